@@ -1,0 +1,1 @@
+"""Tools that know other servers over HTTP only."""

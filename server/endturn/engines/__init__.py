@@ -1,0 +1,1 @@
+"""Engines take one sequence of token ids and stream token ids back."""

@@ -1,0 +1,1 @@
+"""vLLM's async engine. No other package imports vllm."""

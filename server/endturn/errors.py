@@ -1,0 +1,59 @@
+"""The failures that endturn explains to people. Anything else is a bug."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SetupError(Exception):
+    """A command cannot run. The message is one line that says what to do."""
+
+
+class RequestError(Exception):
+    """A request cannot be served. The message names the field, the rule and the way out."""
+
+    status = 400
+    code = "invalid_value"
+
+    def __init__(self, param: str | None, reason: str, *, code: str | None = None) -> None:
+        super().__init__(f"{param}: {reason}" if param else reason)
+        self.param = param
+        self.reason = reason
+        if code:
+            self.code = code
+
+
+class NotFoundError(RequestError):
+    status = 404
+    code = "not_found"
+
+
+class EngineError(RequestError):
+    """The engine failed this request and can still serve others."""
+
+    status = 500
+    code = "engine_error"
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(None, reason)
+
+
+class UnavailableError(EngineError):
+    """The engine cannot serve anyone now."""
+
+    status = 503
+    code = "engine_unavailable"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known name is close."""
+    close = difflib.get_close_matches(shorten(name).lower(), list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    """Callers' text is quoted back to them, and can be of any length."""
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def first_line(error: BaseException) -> str:
+    return shorten(str(error).strip().partition("\n")[0], 400) or type(error).__name__

@@ -1,0 +1,1 @@
+"""What a checkpoint's small files say. Nothing here reads weights."""
