@@ -1,0 +1,134 @@
+"""Everything that endturn knows about a checkpoint before its weights load."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import (
+    CONFIG_MAPPING,
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from endturn.errors import SetupError, first_line
+from endturn.model.defaults import sampling_defaults
+from endturn.model.end_tokens import EndToken, adjust_end_tokens, collect_end_tokens
+from endturn.model.files import Source, fetch_small_files, read_json
+from endturn.model.template import ChatTemplate
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """Where the operator knows better than the checkpoint."""
+
+    tokenizer: Source | None = None
+    chat_template: str | None = None
+    add_stop_tokens: tuple[str, ...] = ()
+    remove_stop_tokens: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    source: Source
+    folder: Path
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any]
+    tokenizer: PreTrainedTokenizerBase
+    template: ChatTemplate | None
+    end_tokens: tuple[EndToken, ...]
+    sampling_defaults: Mapping[str, Any]
+    vocab_size: int
+    context_length: int | None
+
+
+def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Checkpoint:
+    overrides = overrides or Overrides()
+    folder = fetch_small_files(source)
+    config = read_json(folder / "config.json")
+    if not config:
+        raise SetupError(f"'{source.name}' has no config.json, so it is not a model checkpoint.")
+    generation_config = read_json(folder / "generation_config.json")
+    text_config = _text_config(config)
+    tokenizer_folder = fetch_small_files(overrides.tokenizer) if overrides.tokenizer else folder
+    tokenizer = _load_tokenizer(tokenizer_folder, source)
+    template = _load_template(tokenizer, tokenizer_folder, overrides.chat_template)
+    vocab_size = text_config.get("vocab_size") or len(tokenizer)
+    return Checkpoint(
+        source=source,
+        folder=folder,
+        config=config,
+        generation_config=generation_config,
+        tokenizer=tokenizer,
+        template=template,
+        end_tokens=adjust_end_tokens(
+            collect_end_tokens(tokenizer, template, config, generation_config, vocab_size),
+            tokenizer,
+            vocab_size,
+            add=overrides.add_stop_tokens,
+            remove=overrides.remove_stop_tokens,
+        ),
+        sampling_defaults=sampling_defaults(generation_config),
+        vocab_size=vocab_size,
+        context_length=next((text_config[k] for k in _CONTEXT_KEYS if text_config.get(k)), None),
+    )
+
+
+def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The language model's settings. A config.json may leave out its architecture's defaults."""
+    stated: Mapping[str, Any] = config.get("text_config") or config
+    if stated.get("model_type") not in CONFIG_MAPPING:
+        return stated
+    architecture = CONFIG_MAPPING[stated["model_type"]]
+    implied = {key: getattr(architecture, key, None) for key in ("vocab_size", *_CONTEXT_KEYS)}
+    return {**implied, **stated}
+
+
+def _load_tokenizer(folder: Path, source: Source) -> PreTrainedTokenizerBase:
+    # Without leave to run a checkpoint's own tokenizer class, tokenizer.json says all we need.
+    has_own_class = "auto_map" in read_json(folder / "tokenizer_config.json")
+    plain = has_own_class and (folder / "tokenizer.json").is_file()
+    try:
+        tokenizer = (PreTrainedTokenizerFast if plain else AutoTokenizer).from_pretrained(
+            folder, trust_remote_code=source.trust_remote_code
+        )
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise SetupError(
+            f"The tokenizer of '{source.name}' did not load: {first_line(error)}"
+        ) from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise SetupError(
+            f"'{source.name}' has no tokenizer.json. Name a copy that has one with --tokenizer."
+        )
+    return tokenizer
+
+
+def _load_template(
+    tokenizer: PreTrainedTokenizerBase, folder: Path, override: str | None
+) -> ChatTemplate | None:
+    source = (
+        _read_template(override)
+        if override
+        else tokenizer.chat_template
+        or read_json(folder / "chat_template.json").get("chat_template")
+    )
+    if isinstance(source, dict):
+        return ChatTemplate(
+            source.get("default") or next(iter(source.values())),
+            tokenizer.special_tokens_map,
+            tool_source=source.get("tool_use"),
+        )
+    return ChatTemplate(source, tokenizer.special_tokens_map) if source else None
+
+
+def _read_template(argument: str) -> str:
+    """As in `vllm serve`, the flag holds a file's path or the template itself."""
+    if "{%" in argument or "{{" in argument:
+        return argument
+    try:
+        return Path(argument).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--chat-template: cannot read '{argument}': {error}") from None

@@ -1,0 +1,80 @@
+"""The model's end tokens: the union of everything that the checkpoint says about stopping."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from endturn.errors import SetupError
+from endturn.model.template import ChatTemplate
+from endturn.model.turn_ends import find_turn_ends
+
+
+@dataclass(frozen=True, slots=True)
+class EndToken:
+    id: int
+    text: str
+    sources: tuple[str, ...]
+
+
+def collect_end_tokens(
+    tokenizer: PreTrainedTokenizerBase,
+    template: ChatTemplate | None,
+    config: Mapping[str, Any],
+    generation_config: Mapping[str, Any],
+    vocab_size: int,
+) -> tuple[EndToken, ...]:
+    added: dict[str, int] = tokenizer.get_added_vocab()
+    by_source = {
+        "tokenizer": _as_list(tokenizer.eos_token_id),
+        "generation_config": eos_ids(generation_config),
+        "config": eos_ids(config) + eos_ids(config.get("text_config") or {}),
+        "chat_template": [added[t] for t in find_turn_ends(template, added)] if template else [],
+    }
+    # An id that the model cannot produce would make vLLM refuse every request.
+    ids = {i for listed in by_source.values() for i in listed if 0 <= i < vocab_size}
+    return tuple(
+        EndToken(
+            token_id,
+            tokenizer.convert_ids_to_tokens(token_id) or "",
+            tuple(source for source, listed in by_source.items() if token_id in listed),
+        )
+        for token_id in sorted(ids)
+    )
+
+
+def adjust_end_tokens(
+    tokens: tuple[EndToken, ...],
+    tokenizer: PreTrainedTokenizerBase,
+    vocab_size: int,
+    *,
+    add: tuple[str, ...],
+    remove: tuple[str, ...],
+) -> tuple[EndToken, ...]:
+    """Apply the operator's corrections, each a token's id or its text."""
+
+    def look_up(flag: str, spelling: str) -> int:
+        backend = tokenizer.backend_tokenizer
+        token_id = int(spelling) if spelling.isdecimal() else backend.token_to_id(spelling)
+        if token_id is None or token_id >= vocab_size:
+            raise SetupError(f"{flag}: '{spelling}' is not a token of this model.")
+        return token_id
+
+    by_id = {token.id: token for token in tokens}
+    for spelling in add:
+        token_id = look_up("--add-stop-token", spelling)
+        text = tokenizer.convert_ids_to_tokens(token_id) or ""
+        by_id.setdefault(token_id, EndToken(token_id, text, ("flag",)))
+    for spelling in remove:
+        if by_id.pop(look_up("--remove-stop-token", spelling), None) is None:
+            raise SetupError(f"--remove-stop-token: '{spelling}' is not a stop token.")
+    return tuple(by_id.values())
+
+
+def eos_ids(config: Mapping[str, Any]) -> list[int]:
+    return _as_list(config.get("eos_token_id"))
+
+
+def _as_list(ids: object) -> list[int]:
+    return [i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]

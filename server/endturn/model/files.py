@@ -1,0 +1,77 @@
+"""Find a checkpoint, in a folder or on the Hub, and fetch what is needed of it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from endturn.errors import SetupError, first_line
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where a checkpoint is, as the operator named it."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    cache_dir: str | None = None
+    token: str | None = None
+
+
+def fetch_small_files(source: Source) -> Path:
+    """The folder that holds the configs, the tokenizer and the template."""
+    name = source.name
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if source.revision:
+            raise SetupError(f"--revision applies to Hub models, and '{name}' is a folder.")
+        return folder
+    if folder.exists() or name.startswith(("/", ".", "~")):
+        raise SetupError(f"'{name}' is not a folder. Give a checkpoint folder or a Hub name.")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name,
+                revision=source.revision,
+                cache_dir=source.cache_dir,
+                token=source.token,
+                allow_patterns=_SMALL_FILES + ["*.py"] * source.trust_remote_code,
+                ignore_patterns=["onnx/*", "original/*"],
+            )
+        )
+    except hub_errors.GatedRepoError:
+        raise SetupError(
+            f"'{name}' is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then set HF_TOKEN."
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise SetupError(f"'{name}' has no revision '{source.revision}'.") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        raise SetupError(
+            f"'{name}' is neither a folder nor a model on the Hugging Face Hub. "
+            "Check the spelling, or set HF_TOKEN if it is private."
+        ) from None
+    except (hub_errors.HfHubHTTPError, OSError) as error:
+        raise SetupError(
+            f"'{name}' is not a folder, and the Hugging Face Hub did not supply it. "
+            f"Check the spelling, HF_TOKEN and the network. ({first_line(error)})"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A config file's content. Most of them are optional, so a missing one is empty."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object.")
+    return content

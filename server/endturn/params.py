@@ -1,0 +1,422 @@
+"""Every sampling parameter, declared once.
+
+The request schemas, the OpenAPI page, `GET /v1/parameters` and the table in the docs all follow
+from `GenerationParams`. A parameter's default is its neutral value: the one that asks for nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+_INT32 = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class About:
+    """What a parameter is, beyond its type."""
+
+    meaning: str
+    aliases: tuple[str, ...] = ()
+    needs: str | None = None
+    """Another parameter, without which this one does nothing."""
+    instead: str | None = None
+    """Set on a parameter that cannot work over HTTP: the nearest thing that does."""
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    """One value stands for a list of one, and an empty string asks for nothing."""
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if item != ""]
+
+
+def _sparse(value: Any) -> Any:
+    if isinstance(value, list):
+        return {token_id: bias for token_id, bias in enumerate(value) if bias != 0}
+    return value
+
+
+def _early_stopping(value: Any) -> Any:
+    return "never" if value == 2 else value  # TensorRT-LLM numbers the three modes.
+
+
+def _zero_if_off(top_k: int) -> int:
+    return max(top_k, 0)
+
+
+Number = BeforeValidator(_no_bool)
+Listed = BeforeValidator(_listed)
+TokenId = Annotated[int, Field(ge=0, le=_INT32), Number]
+Text = Annotated[str, Field(max_length=1024)]
+
+
+class Shape(BaseModel):
+    """A piece of a request. Null means unset, and unknown fields are kept so as to name them."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict) and None in data.values():
+            return {key: value for key, value in data.items() if value is not None}
+        return data
+
+
+class StructuredOutputs(Shape):
+    """Exactly one constraint on the answer."""
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] = []
+    grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+
+
+class GenerationParams(Shape):
+    # Length
+    max_tokens: Annotated[
+        int | None,
+        Field(ge=0),
+        Number,
+        About(
+            "The most tokens to generate. Unset, it is the rest of the context, "
+            "or 16 on `/v1/completions`.",
+            aliases=("max_completion_tokens", "max_new_tokens"),
+        ),
+    ] = None
+    min_tokens: Annotated[
+        int,
+        Field(ge=0),
+        Number,
+        About("Nothing stops the answer before this many tokens.", aliases=("min_length",)),
+    ] = 0
+
+    # The distribution
+    temperature: Annotated[
+        float, Field(ge=0, le=2), Number, About("Divides the logits. 0 is greedy.")
+    ] = 1.0
+    min_p: Annotated[
+        float,
+        Field(ge=0, le=1),
+        Number,
+        About("Drops tokens less likely than this fraction of the best one."),
+    ] = 0.0
+    top_k: Annotated[
+        int,
+        Field(ge=-1, le=_INT32),
+        Number,
+        AfterValidator(_zero_if_off),
+        About("Keeps the k likeliest tokens. 0 and -1 keep all."),
+    ] = 0
+    top_p: Annotated[
+        float,
+        Field(ge=0, le=1),
+        Number,
+        About("Keeps the fewest tokens whose probabilities reach this sum."),
+    ] = 1.0
+    top_p_decay: Annotated[
+        float, Field(gt=0, le=1), Number, About("Multiplies `top_p` after each token.")
+    ] = 1.0
+    top_p_min: Annotated[
+        float,
+        Field(gt=0, le=1),
+        Number,
+        About("The floor under a decaying `top_p`.", needs="top_p_decay"),
+    ] = 1e-6
+    top_p_reset_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=64),
+        Listed,
+        About("Tokens that restore a decaying `top_p`.", needs="top_p_decay"),
+    ] = ()
+    seed: Annotated[
+        int | None,
+        Field(ge=-(2**63), le=2**64 - 1),
+        Number,
+        About("Makes sampling repeatable. Choice i uses seed + i.", aliases=("random_seed",)),
+    ] = None
+
+    # Penalties, biases and bans
+    frequency_penalty: Annotated[
+        float,
+        Field(ge=-2, le=2),
+        Number,
+        About("Subtracted from a logit for each time its token is in the answer."),
+    ] = 0.0
+    presence_penalty: Annotated[
+        float,
+        Field(ge=-2, le=2),
+        Number,
+        About("Subtracted from a logit once if its token is in the answer."),
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float,
+        Field(ge=0.01, le=100),
+        Number,
+        About("Scales down the logits of tokens in the prompt or the answer."),
+    ] = 1.0
+    no_repeat_ngram_size: Annotated[
+        int,
+        Field(ge=0, le=128),
+        Number,
+        About("No run of this many tokens occurs twice, the prompt included."),
+    ] = 0
+    logit_bias: Annotated[
+        dict[TokenId, Annotated[float, Field(ge=-100, le=100), Number]],
+        About("Added to the logits of the given token ids, each from -100 to 100."),
+    ] = Field(default_factory=dict)
+    embedding_bias: Annotated[
+        dict[TokenId, Annotated[float, Field(ge=-1e30, le=1e30), Number]],
+        BeforeValidator(_sparse, json_schema_input_type=list[float] | dict[str, float]),
+        About("Added to the logits: a list indexed by token id, or a map like `logit_bias`."),
+    ] = Field(default_factory=dict)
+    bad: Annotated[
+        tuple[Text, ...],
+        Field(max_length=128),
+        Listed,
+        About(
+            "Words whose tokens, with or without a leading space, are never generated.",
+            aliases=("bad_words",),
+        ),
+    ] = ()
+    bad_token_ids: Annotated[
+        tuple[TokenId, ...], Listed, About("Tokens that are never generated.")
+    ] = ()
+    allowed_token_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=1024),
+        Listed,
+        About("The only tokens that may be generated."),
+    ] = ()
+    structured_outputs: Annotated[
+        StructuredOutputs | None,
+        About(
+            "Constrains the answer by one of `json`, `json_object`, `regex`, `choice`, "
+            "`grammar` and `structural_tag`.",
+            aliases=("guided_decoding",),
+        ),
+    ] = None
+
+    # Stopping
+    stop: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+        About("Strings that end the answer."),
+    ] = ()
+    stop_token_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=64),
+        Listed,
+        About("Tokens that end the answer, besides the model's own."),
+    ] = ()
+    end_id: Annotated[TokenId | None, About("Replaces the model's end tokens.")] = None
+    ignore_eos: Annotated[bool, About("Switches the model's end tokens off.")] = False
+    include_stop_str_in_output: Annotated[
+        bool, About("Keeps the text of the `stop` or `stop_token_ids` match.")
+    ] = False
+
+    # Several sequences
+    n: Annotated[
+        int,
+        Field(ge=1, le=MAX_CHOICES),
+        Number,
+        About("Choices to return for each prompt.", aliases=("num_return_sequences",)),
+    ] = 1
+    best_of: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_CHOICES),
+        Number,
+        About("Samples this many and returns the `n` with the best mean logprob."),
+    ] = None
+    use_beam_search: Annotated[
+        bool, About("Searches instead of sampling, `beam_width`, `best_of` or `n` wide.")
+    ] = False
+    beam_width: Annotated[
+        int,
+        Field(ge=1, le=MAX_LOGPROBS // 2),
+        Number,
+        About("Beams to keep. Above 1, it turns beam search on.", aliases=("num_beams",)),
+    ] = 1
+    length_penalty: Annotated[
+        float,
+        Field(ge=-10, le=10),
+        Number,
+        About(
+            "A beam's score is its logprob over its length to this power.",
+            needs="use_beam_search",
+        ),
+    ] = 1.0
+    early_stopping: Annotated[
+        bool | Literal["never"],
+        BeforeValidator(_early_stopping),
+        About(
+            "Once enough beams have ended: `true` stops, `false` goes on while a better one is "
+            "likely, `never` while one is possible.",
+            needs="use_beam_search",
+        ),
+    ] = False
+    beam_search_diversity_rate: Annotated[
+        float,
+        Field(ge=0, le=1000),
+        Number,
+        About(
+            "A beam's k-th best continuation competes with (k - 1) times this off its logprob.",
+            needs="use_beam_search",
+        ),
+    ] = 0.0
+
+    # The prompt
+    add_special_tokens: Annotated[
+        bool | None,
+        About("Adds the tokenizer's BOS and the like. Unset, it does so for text completions."),
+    ] = None
+    truncate_prompt_tokens: Annotated[
+        int | None,
+        Field(ge=-1),
+        Number,
+        About("Keeps the prompt's last k tokens; -1 keeps as many as fit."),
+    ] = None
+    cache_salt: Annotated[
+        Text, About("Only requests with the same salt share cached prompt prefixes.")
+    ] = ""
+
+    # The reply
+    echo: Annotated[bool, About("Puts the prompt before a completion's text.")] = False
+    exclude_input_from_output: Annotated[bool, About("The opposite of `echo`.")] = True
+    detokenize: Annotated[bool, About("`false` returns `token_ids` and no text.")] = True
+    skip_special_tokens: Annotated[bool, About("Leaves special tokens out of the text.")] = True
+    spaces_between_special_tokens: Annotated[
+        bool, About("Puts a space between adjacent special tokens in the text.")
+    ] = False
+    logprobs: Annotated[
+        bool,
+        About(
+            "Returns each token's logprob, before penalties and temperature. "
+            "On `/v1/completions`, a number also sets `top_logprobs`.",
+            aliases=("return_log_probs",),
+        ),
+    ] = False
+    top_logprobs: Annotated[
+        int,
+        Field(ge=0, le=MAX_LOGPROBS),
+        Number,
+        About("Also returns this many likeliest tokens at each place.", needs="logprobs"),
+    ] = 0
+    prompt_logprobs: Annotated[
+        int | None,
+        Field(ge=0, le=MAX_LOGPROBS),
+        Number,
+        About("Returns the prompt's logprobs, with this many likeliest tokens at each place."),
+    ] = None
+    return_token_ids: Annotated[bool, About("Returns `prompt_token_ids` and `token_ids`.")] = False
+    return_perf_metrics: Annotated[bool, About("Returns each choice's timings.")] = False
+
+    # TensorRT-LLM's fields that cannot work over HTTP
+    additional_model_outputs: Annotated[
+        Any, About("It names tensors of a built TensorRT engine.", instead="Use logprobs.")
+    ] = None
+    apply_batched_logits_processor: Annotated[
+        bool,
+        About("It switches on a Python callback.", instead="Use logit_bias or structured_outputs."),
+    ] = False
+    logits_processor: Annotated[
+        Any, About("It is Python code.", instead="Use logit_bias or structured_outputs.")
+    ] = None
+    lookahead_config: Annotated[
+        Any,
+        About(
+            "Speculation is set for a whole engine.",
+            instead="Start the server with --speculative-config.",
+        ),
+    ] = None
+    pad_id: Annotated[
+        int | None, About("Replies are never padded.", instead="To set the end token, use end_id.")
+    ] = None
+    return_context_logits: Annotated[
+        bool, About("It returns a vocabulary of floats a token.", instead="Use prompt_logprobs.")
+    ] = False
+    return_encoder_output: Annotated[
+        bool,
+        About("A generating model here has no encoder.", instead="Serve an embedding model."),
+    ] = False
+    return_generation_logits: Annotated[
+        bool, About("It returns a vocabulary of floats a token.", instead="Use top_logprobs.")
+    ] = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _fold_aliases(
+        cls, data: Any, handler: ModelWrapValidatorHandler[Any], info: ValidationInfo
+    ) -> Any:
+        """Rename aliases. A `dict` given as the context learns each name's spelling."""
+        if not isinstance(data, dict):
+            return handler(data)
+        spelling = info.context if info.context is not None else {}
+        data = {k: v for k, v in data.items() if not (is_empty(v) and (k in ABOUT or k in ALIASES))}
+        for alias in [key for key in data if key in ALIASES]:
+            name, value = ALIASES[alias], data.pop(alias)
+            if name in data and not _agree(name, data[name], value):
+                raise _disagreement(alias, spelling.get(name, name))
+            if name not in data:
+                data[name], spelling[name] = value, alias
+        params = handler(data)
+        if "exclude_input_from_output" in data:
+            if "echo" in data and params.echo == params.exclude_input_from_output:
+                raise _disagreement("exclude_input_from_output", "echo")
+            spelling["echo"] = "exclude_input_from_output"
+            params = params.model_copy(update={"echo": not params.exclude_input_from_output})
+        return params
+
+    def asks_for(self, name: str) -> bool:
+        """Whether the parameter is off its neutral value."""
+        return bool(getattr(self, name) != NEUTRAL[name])
+
+    @property
+    def searches_beams(self) -> bool:
+        return self.use_beam_search or self.beam_width > 1
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def _agree(name: str, one: Any, other: Any) -> bool:
+    return bool(one == other or (name == "bad" and _listed(one) == _listed(other)))
+
+
+def _disagreement(name: str, other: str) -> PydanticCustomError:
+    return PydanticCustomError(
+        "aliases_disagree",
+        "disagrees with '{other}'. Send one of them",
+        {"at": name, "other": other},
+    )
+
+
+ABOUT: Mapping[str, About] = {
+    name: next(item for item in field.metadata if isinstance(item, About))
+    for name, field in GenerationParams.model_fields.items()
+}
+ALIASES: Mapping[str, str] = {
+    alias: name for name, about in ABOUT.items() for alias in about.aliases
+}
+NEUTRAL: Mapping[str, Any] = dict(GenerationParams())
