@@ -1,0 +1,119 @@
+"""The model under test: ask it something within the budget, and remember what is known of it."""
+
+import json
+from collections.abc import Mapping
+
+from endturn.client.check.endpoint import Endpoint, NoAnswerError, RefusedError
+from endturn.client.check.finding import Finding, Verdict
+from endturn.client.check.reply import Reply
+from endturn.errors import SetupError, did_you_mean, shorten
+
+Fields = Mapping[str, object]
+
+TOKEN_BUDGET = 3000
+CAPS = ("max_tokens", "max_completion_tokens")
+# Every prompt has a short answer, in case nothing else can stop the server.
+QUESTION = "What is the capital of France?"
+
+
+class Subject:
+    def __init__(self, endpoint: Endpoint, model: str) -> None:
+        self.endpoint = endpoint
+        self.model = model
+        self.findings: dict[str, Finding] = {}
+        self.requests = 0
+        self.tokens = 0
+        self._streams = True
+        self._offered_cap = CAPS[0]
+        self._replies: dict[str, Reply] = {}
+        self._acceptance: dict[tuple[str, object], bool] = {}
+
+    def greet(self) -> None:
+        """Finds the plainest request that the server takes, so a later refusal is the probe's."""
+        refusals = []
+        for self._streams in (True, False):
+            for self._offered_cap in CAPS:
+                try:
+                    self.ask(QUESTION, 4)
+                except RefusedError as refusal:
+                    refusals.append(refusal)
+                else:
+                    return
+        raise refusals[0]
+
+    def honours(self, name: str) -> bool:
+        return name in self.findings and self.findings[name].verdict is Verdict.WORKS
+
+    @property
+    def cap(self) -> str | None:
+        """The field that is known to limit a reply's length."""
+        return next(filter(self.honours, CAPS), None)
+
+    def ask(self, prompt: str, tokens: int, fields: Fields | None = None, take: int = 0) -> Reply:
+        """A reply of about `tokens` at most. A request is repeated only as a new `take`."""
+        cap = {self.cap or self._offered_cap: tokens}
+        return self.send(prompt, tokens, {**cap, **(fields or {})}, take)
+
+    def send(self, prompt: str, limit: int, fields: Fields, take: int = 0) -> Reply:
+        body = {"model": self.model, "messages": [{"role": "user", "content": prompt}], **fields}
+        # Until a cap is seen to work, the only brake is to hang up on a stream.
+        if self._streams and not self.cap:
+            body["stream"] = True
+        key = json.dumps([body, limit, take], sort_keys=True)
+        if key not in self._replies:
+            if self.tokens >= TOKEN_BUDGET:
+                raise NoAnswerError(f"the budget of {TOKEN_BUDGET} tokens is spent")
+            self.requests += 1
+            self._replies[key] = self.endpoint.chat(body, limit)
+            self.tokens += self._replies[key].size
+        return self._replies[key]
+
+    def accepted(self, **fields: object) -> Fields:
+        """Those of the fields that a probe can lean on without being refused for them."""
+        return {name: value for name, value in fields.items() if self._accepts(name, value)}
+
+    def steady(self) -> Fields:
+        """Asks for the same reply every time, in two ways, since either may be ignored."""
+        return self.accepted(temperature=0, seed=1)
+
+    def seeded(self, seed: int) -> Fields:
+        return {"seed": seed} if self.accepted(seed=1) else {}
+
+    def quote(self, text: str) -> str:
+        return f'"{shorten(self.endpoint.printable(text.strip()), 48)}"'
+
+    def _accepts(self, name: str, value: object) -> bool:
+        if (name, value) not in self._acceptance:
+            try:
+                self.ask(QUESTION, 4, {name: value})
+            except (RefusedError, NoAnswerError):
+                self._acceptance[name, value] = False
+        return self._acceptance.setdefault((name, value), True)
+
+
+def meet(endpoint: Endpoint, model: str | None) -> Subject:
+    """A subject that has answered once, or an explanation of why there can be none."""
+    names = endpoint.models()
+    listing = shorten(endpoint.printable(", ".join(names)), 200)
+    if model is None:
+        if not names:
+            raise SetupError(f"{endpoint.url} lists no models. Check the URL, or pass --model.")
+        if len(names) > 1:
+            raise SetupError(
+                f"{endpoint.url} has several models. Pass --model with one of: {listing}"
+            )
+        model = names[0]
+
+    subject = Subject(endpoint, model)
+    try:
+        subject.greet()
+    except (RefusedError, NoAnswerError) as error:
+        # Servers take names that they do not list, so the list only explains a failure.
+        hint = ""
+        if names and model not in names:
+            hint = endpoint.printable(did_you_mean(model, names)) or f" It lists: {listing}"
+        raise SetupError(
+            f"{endpoint.url} does not answer a plain chat request "
+            f"for '{shorten(endpoint.printable(model))}' ({error}).{hint}"
+        ) from error
+    return subject
