@@ -1,0 +1,7 @@
+"""Structured output: every constraint becomes one xgrammar EBNF text, which engines only apply."""
+
+from endturn.generation.grammar.builder import GrammarBuilder
+from endturn.generation.grammar.constraint import Constraint
+from endturn.generation.grammar.schema import enforceable
+
+__all__ = ["Constraint", "GrammarBuilder", "enforceable"]

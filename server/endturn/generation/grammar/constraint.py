@@ -1,0 +1,13 @@
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What a reply must look like."""
+
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
+    value: Any
+    """By kind: a schema from `enforceable`, a pattern, strings, EBNF or Lark text, or a tag."""
+    param: str
+    """The request field to name in a refusal."""

@@ -1,0 +1,108 @@
+"""Constraints to EBNF. This can hang or crash on a caller's input, so only the worker runs it."""
+
+import json
+import re
+from typing import Any
+
+import xgrammar
+
+from endturn.errors import RequestError, shorten
+from endturn.generation.grammar.patterns import unsupported_feature
+from endturn.generation.grammar.rules import endless_rule
+from endturn.generation.grammar.schema import enforceable
+
+# A line break and five levels of four-space indentation.
+_MAX_WHITESPACE = 21
+# xgrammar's rule for a character of a length-bounded string admits raw control characters, which
+# is not JSON, and no escapes.
+_BOUNDED_CHARACTER = r"::= (([^\"\\\r\n]))"
+_JSON_CHARACTER = r'::= (([^\0-\x1f\"\\]) | ("\\" [\"\\/bfnrt]))'
+
+
+def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
+    match kind:
+        case "json":
+            grammar = xgrammar.Grammar.from_json_schema(
+                json.dumps(value), max_whitespace_cnt=_MAX_WHITESPACE
+            )
+        case "regex":
+            grammar = xgrammar.Grammar.from_regex(_checked_regex(value))
+        case "choice":
+            grammar = _from_choices(value)
+        case "grammar":
+            grammar = _from_text(value, vocabulary)
+        case _:
+            grammar = _from_tag(value, vocabulary)
+    ebnf = str(grammar)
+    if kind in ("json", "structural_tag"):
+        ebnf = ebnf.replace(_BOUNDED_CHARACTER, _JSON_CHARACTER)
+    if rule := endless_rule(ebnf):
+        raise ValueError(f"no text can satisfy it, as its rule '{shorten(rule)}' never ends")
+    return ebnf
+
+
+def _checked_regex(pattern: str) -> str:
+    if feature := unsupported_feature(pattern):
+        raise ValueError(f"a regex with {feature} is not supported")
+    return pattern
+
+
+def _from_choices(choices: list[str]) -> xgrammar.Grammar:
+    if not choices or any("\0" in choice for choice in choices):
+        raise ValueError("it needs at least one choice, and none with a NUL character")
+    literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals))
+
+
+def _from_text(text: str, vocabulary: xgrammar.TokenizerInfo) -> xgrammar.Grammar:
+    if "\0" in text:
+        raise ValueError("a grammar with a NUL character is not supported")
+    if re.search(r"^\s*[\w.-]+\s*(\[[^\]\n]*\]\s*)?::=", text, re.MULTILINE):
+        return xgrammar.Grammar.from_ebnf(text)
+    return xgrammar.Grammar.from_lark(text, tokenizer_info=vocabulary)
+
+
+def _from_tag(tag: dict[str, Any], vocabulary: xgrammar.TokenizerInfo) -> xgrammar.Grammar:
+    if "structures" in tag:
+        tags = [
+            {
+                "type": "tag",
+                "begin": structure["begin"],
+                "content": {"type": "json_schema", "json_schema": structure["schema"]},
+                "end": structure["end"],
+            }
+            for structure in tag["structures"]
+        ]
+        tag = {"format": {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}}
+    checked = {"type": "structural_tag", "format": _checked_format(tag["format"], vocabulary)}
+    return xgrammar.Grammar.from_structural_tag(json.dumps(checked))
+
+
+def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
+    """Hold what is nested in a structural tag to the rules for the same thing outside one."""
+    match node:
+        case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": dict(schema)}:
+            bound = node.get("max_whitespace_cnt") or _MAX_WHITESPACE
+            return {**node, "json_schema": _checked_schema(schema), "max_whitespace_cnt": bound}
+        case {"type": "regex", "pattern": str(pattern)}:
+            grammar = xgrammar.Grammar.from_regex(_checked_regex(pattern))
+            return {"type": "grammar", "grammar": str(grammar)}
+        case {"type": "grammar", "grammar": str(text)}:
+            return {"type": "grammar", "grammar": str(_from_text(text, vocabulary))}
+        case {"type": "structural_tag"} | {"structures": _}:
+            return {"type": "grammar", "grammar": str(_from_tag(node, vocabulary))}
+        case dict():
+            return {key: _checked_format(child, vocabulary) for key, child in node.items()}
+        case list():
+            return [_checked_format(child, vocabulary) for child in node]
+    return node
+
+
+def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        narrowed, left_out = enforceable(schema, "")
+    except RequestError as error:
+        raise ValueError(error.reason) from None
+    if left_out:
+        raise ValueError(f"a schema in it has {shorten(left_out[0], 200)}, which is not supported")
+    return narrowed

@@ -1,0 +1,158 @@
+import asyncio
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import uvloop
+import xgrammar
+from transformers import AutoTokenizer
+from xgrammar.testing import _is_grammar_accept_string as accepts
+
+from endturn.errors import RequestError
+from endturn.generation.grammar import Constraint, GrammarBuilder
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEADLINE_S = 2
+SLOW = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(5000)}}
+
+
+@pytest.fixture(scope="module")
+def served():
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    builder = GrammarBuilder(tokenizer, len(tokenizer), deadline_s=DEADLINE_S)
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(builder.build(Constraint("regex", "warm", "field")))
+        yield runner.run, builder
+        runner.run(builder.aclose())
+
+
+def build(served, kind, value):
+    run, builder = served
+    return xgrammar.Grammar.from_ebnf(run(builder.build(Constraint(kind, value, "field"))))
+
+
+def tag(**format):
+    return {"type": "structural_tag", "format": format}
+
+
+LEGACY_TAG = {
+    "structures": [{"begin": "<f>", "schema": {"minimum": 3}, "end": "</f>"}],
+    "triggers": ["<f"],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "good", "bad"),
+    [
+        ("json", {"type": "object"}, '{\n    "a": [1]\n}', "{" + " " * 40 + "}"),
+        ("json", {"type": "string", "maxLength": 3}, r'"a\"\n"', '"a\tb"'),
+        ("regex", r"^\d{2}$|^[a-c]+$", "42", "4"),
+        ("choice", ['a"\\', "🦉\n", ""], "🦉\n", "a"),
+        ("grammar", '# Two answers\nroot ::= "yes" | "no"', "no", "maybe"),
+        ("grammar", 'start: "a" NUMBER\nNUMBER: /[0-9]+/', "a12", "a"),
+        ("structural_tag", LEGACY_TAG, "so <f>4</f>", "so <f>2</f>"),
+        ("structural_tag", tag(type="grammar", grammar='start: "a"+'), "aa", "b"),
+    ],
+)
+def test_each_kind_becomes_a_grammar(served, kind, value, good, bad):
+    grammar = build(served, kind, value)
+    assert accepts(grammar, good)
+    assert not accepts(grammar, bad)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "cause"),
+    [
+        ("json", {"$ref": "#"}, "never ends"),
+        ("json", {"type": "string", "pattern": "(["}, "Unclosed"),
+        ("grammar", "root ::= root", "never ends"),
+        ("grammar", 'root ::= "a" | "b" loop\nloop ::= "c" loop', "never ends"),
+        ("grammar", "root ::= missing", "missing"),
+        ("regex", "a\0b", "NUL"),
+        ("regex", r"a\x00", "NUL"),
+        ("regex", "(?=a)b", "lookaround"),
+        ("regex", "a^b", "middle"),
+        ("regex", r"\Aa", "escape"),
+        ("regex", r"[^\s\S]", "no text"),
+        ("choice", [], "at least one"),
+        ("structural_tag", {}, "lacks 'format'"),
+        ("structural_tag", tag(type="nonsense"), "nonsense"),
+        ("structural_tag", tag(type="regex", pattern="(?!a)b"), "lookaround"),
+        ("structural_tag", tag(type="json_schema", json_schema={"not": {}}), "not supported"),
+    ],
+)
+def test_a_bad_constraint_is_refused_in_plain_words(served, kind, value, cause):
+    with pytest.raises(RequestError, match=cause) as refusal:
+        build(served, kind, value)
+    assert (refusal.value.param, refusal.value.status) == ("field", 400)
+    assert ".cc:" not in refusal.value.reason
+
+
+def test_a_slow_schema_is_refused_at_the_deadline_and_delays_no_other(served):
+    run, builder = served
+
+    async def race():
+        leaving, *staying = [
+            asyncio.create_task(builder.build(Constraint("json", SLOW, "slow"))) for _ in range(9)
+        ]
+        await asyncio.sleep(0.1)
+        leaving.cancel()
+        await builder.build(Constraint("regex", "quick", "quick"))
+        assert not any(task.done() for task in staying)
+        return await asyncio.gather(*staying, return_exceptions=True)
+
+    started = time.monotonic()
+    assert all("took over 2 s" in str(error) for error in run(race()))
+    assert time.monotonic() - started < DEADLINE_S + 1.5
+
+
+def test_a_crash_fails_only_its_own_request(served):
+    run, builder = served
+    worker = psutil.Process(builder._worker[0].pid)
+
+    async def crash():
+        task = asyncio.create_task(builder.build(Constraint("json", SLOW, "slow")))
+        await asyncio.sleep(0.3)
+        worker.children()[0].kill()
+        await task
+
+    with pytest.raises(RequestError, match="crashed"):
+        run(crash())
+    assert accepts(build(served, "regex", "after"), "after")
+
+
+def test_a_repeated_constraint_is_not_compiled_again(served):
+    run, builder = served
+    first, second = (run(builder.build(Constraint("regex", "again", p))) for p in "ab")
+    assert first is second
+
+
+SERVER = """
+import asyncio, sys, types
+from tokenizers import Tokenizer, models
+from endturn.generation.grammar import Constraint, GrammarBuilder
+
+async def main():
+    backend = Tokenizer(models.BPE({"</s>": 0, "a": 1}, []))
+    tokenizer = types.SimpleNamespace(backend_tokenizer=backend, eos_token_id=0)
+    builder = GrammarBuilder(tokenizer, 2, deadline_s=60)
+    await builder.build(Constraint("regex", "a", "field"))
+    print({"torch", "xgrammar"} & sys.modules.keys(), flush=True)
+    slow = {"properties": {f"p{i}": {"type": "string"} for i in range(20000)}}
+    await builder.build(Constraint("json", slow, "field"))
+
+asyncio.run(main())
+"""
+
+
+def test_no_worker_outlives_a_killed_server():
+    with subprocess.Popen([sys.executable, "-c", SERVER], stdout=subprocess.PIPE) as server:
+        heavy_imports = server.stdout.readline()
+        time.sleep(0.5)
+        workers = psutil.Process(server.pid).children(recursive=True)
+        server.kill()
+    assert (heavy_imports, len(workers)) == (b"set()\n", 2)
+    _, left = psutil.wait_procs(workers, timeout=2)
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
