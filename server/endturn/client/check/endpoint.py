@@ -148,7 +148,9 @@ def connect(address: str, api_key: str | None) -> Iterator[Endpoint]:
     if api_key and not re.fullmatch(r"[!-~]+", api_key):
         raise SetupError("--api-key holds a space, a line break or a character outside ASCII.")
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    with httpx.Client(headers=headers, timeout=TIMEOUT) as http:
+    # Servers drop a connection after a 500, which would fail the next probe if it were reused.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    with httpx.Client(headers=headers, timeout=TIMEOUT, limits=limits) as http:
         first, *others = (Endpoint(http, base, api_key) for base in bases(address))
         if others and not first.models():
             first = next((other for other in others if other.models()), first)

@@ -7,7 +7,7 @@ from endturn.client.check.subject import Subject
 
 # The first is enough for most servers that apply a penalty. An accusation takes all of them.
 TRIALS = (
-    ("Write a sentence about the sea, the sky and the sand.", 20),
+    ("Describe the sea in two sentences.", 16),
     ("Describe a walk in the park in three sentences.", 48),
     ("Explain in three sentences why cats sleep so much.", 48),
 )
