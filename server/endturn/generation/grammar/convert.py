@@ -15,16 +15,14 @@ from endturn.generation.grammar.schema import enforceable
 _MAX_WHITESPACE = 21
 # xgrammar's rule for a character of a length-bounded string admits raw control characters, which
 # is not JSON, and no escapes.
-_BOUNDED_CHARACTER = r"::= (([^\"\\\r\n]))"
-_JSON_CHARACTER = r'::= (([^\0-\x1f\"\\]) | ("\\" [\"\\/bfnrt]))'
+_BOUNDED_CHARACTER = r"[^\"\\\r\n]"
+_JSON_CHARACTER = r'([^\0-\x1f\"\\] | "\\" [\"\\/bfnrt])'
 
 
 def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
     match kind:
         case "json":
-            grammar = xgrammar.Grammar.from_json_schema(
-                json.dumps(value), max_whitespace_cnt=_MAX_WHITESPACE
-            )
+            grammar = _from_schema(value)
         case "regex":
             grammar = xgrammar.Grammar.from_regex(_checked_regex(value))
         case "choice":
@@ -34,11 +32,15 @@ def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
         case _:
             grammar = _from_tag(value, vocabulary)
     ebnf = str(grammar)
-    if kind in ("json", "structural_tag"):
-        ebnf = ebnf.replace(_BOUNDED_CHARACTER, _JSON_CHARACTER)
     if rule := endless_rule(ebnf):
         raise ValueError(f"no text can satisfy it, as its rule '{shorten(rule)}' never ends")
     return ebnf
+
+
+def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
+    text = json.dumps(schema)
+    ebnf = str(xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE))
+    return xgrammar.Grammar.from_ebnf(ebnf.replace(_BOUNDED_CHARACTER, _JSON_CHARACTER))
 
 
 def _checked_regex(pattern: str) -> str:
@@ -81,21 +83,26 @@ def _from_tag(tag: dict[str, Any], vocabulary: xgrammar.TokenizerInfo) -> xgramm
 def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
     """Hold what is nested in a structural tag to the rules for the same thing outside one."""
     match node:
+        case {"type": "json_schema", "json_schema": dict(schema), **options} if not options:
+            return _embedded(_from_schema(_checked_schema(schema)))
         case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": dict(schema)}:
             bound = node.get("max_whitespace_cnt") or _MAX_WHITESPACE
             return {**node, "json_schema": _checked_schema(schema), "max_whitespace_cnt": bound}
         case {"type": "regex", "pattern": str(pattern)}:
-            grammar = xgrammar.Grammar.from_regex(_checked_regex(pattern))
-            return {"type": "grammar", "grammar": str(grammar)}
+            return _embedded(xgrammar.Grammar.from_regex(_checked_regex(pattern)))
         case {"type": "grammar", "grammar": str(text)}:
-            return {"type": "grammar", "grammar": str(_from_text(text, vocabulary))}
+            return _embedded(_from_text(text, vocabulary))
         case {"type": "structural_tag"} | {"structures": _}:
-            return {"type": "grammar", "grammar": str(_from_tag(node, vocabulary))}
+            return _embedded(_from_tag(node, vocabulary))
         case dict():
             return {key: _checked_format(child, vocabulary) for key, child in node.items()}
         case list():
             return [_checked_format(child, vocabulary) for child in node]
     return node
+
+
+def _embedded(grammar: xgrammar.Grammar) -> dict[str, str]:
+    return {"type": "grammar", "grammar": str(grammar)}
 
 
 def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:

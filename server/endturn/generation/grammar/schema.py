@@ -191,6 +191,7 @@ class _Rewriter:
                 return None
         elif least > max(len(required), 1):  # A free key can be written twice.
             self.left_out += paths(parts, "minProperties")
+            size["minProperties"] = 1
         result = {"type": "object", **schema, **size}
         return self._distinct(result) if _UNSEEN_NAMES & names.keys() else result
 

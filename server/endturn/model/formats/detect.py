@@ -1,0 +1,185 @@
+"""Work out a checkpoint's output format from what it declares and what its template renders."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+from transformers import PreTrainedTokenizerBase
+
+from endturn.errors import SetupError, did_you_mean
+from endturn.model import samples
+from endturn.model.formats import declared
+from endturn.model.formats.calls import ToolFormat
+from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
+from endturn.model.formats.tools import TOOL_FORMATS
+from endturn.model.template import QUESTION, ChatTemplate, assistant, user
+
+_Format = TypeVar("_Format", ToolFormat, ReasoningFormat)
+
+_OTHER_TEMPLATE = (
+    "Start the server with --chat-template and a template that shows them, such as chatml-tools."
+)
+_NOT_UNDERSTOOD = (
+    "the format of this model's tool calls is not understood. Start the server with "
+    "--tool-call-parser and its name, or with --chat-template chatml-tools."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    tools: ToolFormat | None = None
+    tools_refusal: str = ""
+    """When `tools` is None: why, and what to do."""
+    reasoning: ReasoningFormat | None = None
+    shows_calls: bool = False
+    """The template renders past tool calls and their results."""
+    arguments_as_text: bool = False
+    """The template wants a past call's arguments as a JSON string, not a dict."""
+    null_content: bool = False
+    """The template shows past calls only if their message's content is None, not ""."""
+    after_question: str = ""
+    after_result: str = ""
+    """What the template writes from each kind of message up to the reply."""
+
+    def thought_after(self, prompt: str) -> Literal["open", "possible", "over"]:
+        """How a prompt leaves the thought. Only the text of the reply's own turn counts."""
+        if self.reasoning is None:
+            return "over"
+        opening, closing = self.reasoning.open.strip(), self.reasoning.close.strip()
+        if prompt.rstrip().endswith(opening):
+            return "open"
+        if prompt.rstrip().endswith(closing):
+            return "over"
+        if not self.after_question or (self.after_result and prompt.endswith(self.after_result)):
+            return "possible"
+        _, turn, prefill = prompt.rpartition(self.after_question)
+        is_open = turn and prefill.lstrip().startswith(opening) and closing not in prefill
+        return "open" if is_open else "possible"
+
+
+@dataclass(frozen=True, slots=True)
+class _Rendering:
+    """What a template makes of sample calls in one shape, from the question on."""
+
+    text: str
+    with_results: str
+    count: int
+    as_text: bool
+    null_content: bool
+
+
+def detect_format(
+    template: ChatTemplate | None,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    tool_parser: str | None = None,
+    reasoning_parser: str | None = None,
+) -> OutputFormat:
+    """The operator's word comes first, then the checkpoint's, then what its template shows."""
+    stated_tools = _named("--tool-call-parser", tool_parser, TOOL_FORMATS)
+    reasoning = next(iter(_named("--reasoning-parser", reasoning_parser, REASONING_FORMATS)), None)
+    if (spec := tokenizer.response_template) and not (stated_tools and reasoning):
+        response_template = declared.load(spec)
+        stated_tools = stated_tools or declared.declared_tools(response_template)
+        reasoning = reasoning or declared.declared_reasoning(response_template)
+    if template is None:
+        refusal = f"this model has no chat template to show it tools. {_OTHER_TEMPLATE}"
+        return OutputFormat(tools_refusal=refusal, reasoning=reasoning)
+
+    reasoning = reasoning or _shown_reasoning(template)
+    prompt = template.probe([user(QUESTION)], tools=samples.TOOLS, add_generation_prompt=True) or ""
+    after_question = _up_to_thought(prompt.rpartition(QUESTION)[2], reasoning)
+    renderings = _render_calls(template, after_question)
+    shown, rendering = _first_understood([*stated_tools, *TOOL_FORMATS], renderings)
+    tools = _choose_tools(stated_tools, shown) or (None if renderings else _described_in(prompt))
+    if tools and tools.spelling and rendering and rendering.count == 1:
+        tools = replace(tools, spelling=replace(tools.spelling, separator=None))
+
+    refusal = "" if tools else _NOT_UNDERSTOOD
+    if samples.TOOL_NAMES[0] not in prompt:
+        refusal = f"this model's chat template would drop the tools. {_OTHER_TEMPLATE}"
+    rendering = rendering or _Rendering("", "", 0, as_text=False, null_content=False)
+    return OutputFormat(
+        tools=None if refusal else tools,
+        tools_refusal=refusal,
+        reasoning=reasoning,
+        shows_calls=samples.RESULT in rendering.with_results,
+        arguments_as_text=rendering.as_text,
+        null_content=rendering.null_content,
+        after_question=after_question,
+        after_result=_up_to_thought(_after(samples.RESULT, rendering.with_results), reasoning),
+    )
+
+
+def _named(flag: str, name: str | None, formats: Sequence[_Format]) -> list[_Format]:
+    if name in (None, "", "hf"):  # In vLLM, "hf" asks for the checkpoint's response_template.
+        return []
+    if found := [format for format in formats if name in (format.name, *format.aliases)]:
+        return found
+    known = sorted({alias for format in formats for alias in (format.name, *format.aliases)})
+    raise SetupError(
+        f"{flag}: '{name}' is not known.{did_you_mean(str(name), known)} "
+        f"Leave it out, or use one of: {', '.join(known)}."
+    )
+
+
+def _first_understood(
+    formats: list[ToolFormat], renderings: list[_Rendering]
+) -> tuple[ToolFormat | None, _Rendering | None]:
+    """A template may garble a shape that it does not refuse, so the calls must read back."""
+    for format in formats:
+        for rendering in renderings:
+            if declared.reads_sample(format, rendering.text):
+                return format, rendering
+    return None, next(iter(renderings), None)
+
+
+def _choose_tools(stated: list[ToolFormat], shown: ToolFormat | None) -> ToolFormat | None:
+    return shown if not stated or shown in stated else stated[0]
+
+
+def _described_in(prompt: str) -> ToolFormat | None:
+    """A template that renders no calls may still tell the model which marker to use."""
+    return next((format for format in TOOL_FORMATS if format.start.search(prompt)), None)
+
+
+def _shown_reasoning(template: ChatTemplate) -> ReasoningFormat | None:
+    # Many templates never render a thought, and name its markers only to cut past ones out.
+    text = template.source + template.tool_source + (samples.render_reasoning(template) or "")
+    for format in REASONING_FORMATS:
+        if format.open.strip() in text or (format.close in text and not format.reopen):
+            return format
+    return None
+
+
+def _render_calls(template: ChatTemplate, after_question: str) -> list[_Rendering]:
+    found = []
+    for count, as_text, null_content in itertools.product((2, 1), (False, True), (False, True)):
+        calls, results = [], []
+        for i, name in enumerate(samples.TOOL_NAMES[:count]):
+            arguments = {"key": samples.ARGUMENTS[i]}
+            function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
+            call_id = f"qzcall00{i}"  # Some templates insist on nine letters or digits.
+            calls.append({"id": call_id, "type": "function", "function": function})
+            results.append(
+                {"role": "tool", "content": samples.RESULT, "tool_call_id": call_id, "name": name}
+            )
+        chat = [user(QUESTION), assistant(None if null_content else "", tool_calls=calls)]
+        text = _after(QUESTION, template.probe(chat, tools=samples.TOOLS))
+        if all(value in text for value in samples.ARGUMENTS[:count]):
+            answered = template.probe(
+                chat + results, tools=samples.TOOLS, add_generation_prompt=True
+            )
+            reply = text.removeprefix(after_question)
+            found.append(_Rendering(reply, answered or "", count, as_text, null_content))
+    return found
+
+
+def _after(sample: str, text: str | None) -> str:
+    return text.rpartition(sample)[2] if text and sample in text else ""
+
+
+def _up_to_thought(text: str, reasoning: ReasoningFormat | None) -> str:
+    return text.partition(reasoning.open.strip())[0] if reasoning else text

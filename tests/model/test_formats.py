@@ -1,0 +1,163 @@
+import json
+import re
+from importlib.resources import files
+from types import SimpleNamespace
+
+import pytest
+
+from endturn.errors import SetupError
+from endturn.model import samples
+from endturn.model.formats import ToolCall, detect_format
+from endturn.model.template import ChatTemplate, assistant, user
+from tests.support.shared import SHARED, STOP_CASES, needs_shared
+
+CHATML_TOOLS = (files("endturn.model") / "templates/chatml-tools.jinja").read_text()
+PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+
+# Tools, reasoning, and whether past calls are shown. Every other case has none of them.
+EXPECTED = {
+    "command-r7b": ("command", "command", True),
+    "deepseek-r1": (None, "think", True),
+    "deepseek-v3": (None, None, True),
+    "gemma4": ("gemma4", "gemma4", True),
+    "glm4.5": ("glm", "think", True),
+    "gpt-oss": ("harmony", "harmony", True),
+    "gpt-oss-launch": ("harmony", "harmony", True),
+    "granite3.3": ("granite", "think", False),
+    "hermes2-pro-llama3": ("hermes", None, True),
+    "kimi-k2": ("kimi_k2", None, True),
+    "llama3.1": ("llama", None, True),
+    "llama4": ("llama", None, True),
+    "mistral-nemo": ("mistral_list", None, True),
+    "qwen2.5-base": ("hermes", None, True),
+    "qwen2.5-instruct": ("hermes", None, True),
+    "qwen3": ("hermes", "think", True),
+}
+
+
+def shared_template(case, preamble=""):
+    folder = SHARED / "stop-tokens" / case
+    if not (folder / "chat_template.jinja").exists():
+        return None
+    facts = json.loads((folder / "case.json").read_bytes())
+    tokens = {key: facts[key] or "" for key in ("bos_token", "eos_token")}
+    return ChatTemplate(preamble + (folder / "chat_template.jinja").read_text(), tokens)
+
+
+def detect(template, response_template=None, **overrides):
+    if isinstance(template, str):
+        template = ChatTemplate(template, {})
+    tokenizer = SimpleNamespace(response_template=response_template)
+    return detect_format(template, tokenizer, **overrides)
+
+
+def writing_calls_as(call):
+    return (
+        "{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}"
+        "{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    )
+
+
+@needs_shared
+@pytest.mark.parametrize("case", STOP_CASES)
+def test_a_real_template_shows_its_format(case):
+    found = detect(shared_template(case))
+    names = (found.tools and found.tools.name, found.reasoning and found.reasoning.name)
+    assert (*names, found.shows_calls) == EXPECTED.get(case, (None, None, False))
+    assert bool(found.tools_refusal) == (found.tools is None)
+
+
+@pytest.mark.parametrize(
+    ("call", "name", "as_text"),
+    [
+        ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", "mistral_args", False),
+        ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments }}", "mistral_args", True),
+        (
+            "<tool_call><function={{ f.name }}>{% for k, v in f.arguments.items() %}"
+            "<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}</function></tool_call>",
+            "qwen3_xml",
+            False,
+        ),
+    ],
+)
+def test_the_rendered_call_decides(call, name, as_text):
+    found = detect(writing_calls_as(call))
+    assert (found.tools.name, found.arguments_as_text, found.shows_calls) == (name, as_text, True)
+
+
+@pytest.mark.parametrize(
+    ("template", "advice"),
+    [
+        (None, "no chat template.*chatml-tools"),
+        (PLAIN, "would drop the tools.*chatml-tools"),
+        (writing_calls_as("@{{ f.name }}{{ f.arguments }}"), "not understood.*--tool-call-parser"),
+    ],
+)
+def test_a_refusal_says_what_to_do(template, advice):
+    found = detect(template)
+    assert found.tools is None
+    assert re.search(advice, found.tools_refusal)
+
+
+def test_vllm_parser_names_override_detection():
+    found = detect(CHATML_TOOLS, tool_parser="llama3_json", reasoning_parser="deepseek_r1")
+    assert (found.tools.name, found.reasoning.name) == ("llama", "think")
+
+
+def test_no_parser_name_makes_up_for_a_template_that_drops_tools():
+    assert detect(PLAIN, tool_parser="hermes").tools is None
+
+
+def test_an_unknown_parser_name_lists_the_known_ones():
+    with pytest.raises(SetupError, match=r"Did you mean 'hermes'\?.*llama3_json"):
+        detect(CHATML_TOOLS, tool_parser="hermez")
+
+
+def response_template(open, close):
+    calls = {"open": open, "close": close, "content": "json", "repeats": True}
+    thinking = {"open": "<hm>", "close": "</hm>"}
+    return {"start_anchor": "<assistant>", "fields": {"tool_calls": calls, "thinking": thinking}}
+
+
+def test_the_checkpoints_response_template_comes_first():
+    found = detect(CHATML_TOOLS, response_template("<do>", "</do>"))
+    assert (found.tools.name, found.reasoning.open) == ("response_template", "<hm>")
+    text = '<do>{"name": "f", "arguments": {"a": 1}}</do><do>{</do>'
+    assert found.tools.read(text, {"f": {}}) == ([ToolCall("f", '{"a": 1}')], "<do>{</do>")
+
+
+def test_a_response_template_of_a_known_format_can_be_enforced():
+    found = detect(writing_calls_as(""), response_template("<tool_call>", "</tool_call>"))
+    assert found.tools.name == "hermes"
+
+
+def test_a_broken_response_template_is_named():
+    with pytest.raises(SetupError, match="response_template is not valid"):
+        detect(CHATML_TOOLS, {"fields": 1})
+
+
+def test_chatml_tools_is_plain_chatml_without_tools():
+    chat = [{"role": "system", "content": "Be brief."}, user("Hi")]
+    assert ChatTemplate(CHATML_TOOLS, {}).render(chat, add_generation_prompt=True) == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+
+
+def test_chatml_tools_shows_the_system_message_once_beside_the_tools():
+    chat = [{"role": "system", "content": "Be brief."}, user("Hi")]
+    text = ChatTemplate(CHATML_TOOLS, {}).render(chat, tools=samples.TOOLS)
+    assert [text.count(part) for part in ("system", "Be brief.", *samples.TOOL_NAMES)] == [1] * 4
+
+
+def test_chatml_tools_shows_past_calls_even_without_tools():
+    call = {"function": {"name": "f", "arguments": {"a": "é"}}}
+    results = [{"role": "tool", "content": text} for text in "12"]
+    assert ChatTemplate(CHATML_TOOLS, {}).render(
+        [assistant(None, tool_calls=[call]), *results]
+    ) == (
+        '<|im_start|>assistant\n<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
+        "<|im_end|>\n<|im_start|>user\n<tool_response>\n1\n</tool_response>\n"
+        "<tool_response>\n2\n</tool_response><|im_end|>\n"
+    )
