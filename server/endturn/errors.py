@@ -15,11 +15,14 @@ class RequestError(Exception):
     code = "invalid_value"
 
     def __init__(self, param: str | None, reason: str, *, code: str | None = None) -> None:
-        super().__init__(f"{param}: {reason}" if param else reason)
+        super().__init__(param, reason)
         self.param = param
         self.reason = reason
         if code:
             self.code = code
+
+    def __str__(self) -> str:
+        return f"{self.param}: {self.reason}" if self.param else self.reason
 
 
 class NotFoundError(RequestError):
@@ -44,9 +47,9 @@ class UnavailableError(EngineError):
     code = "engine_unavailable"
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message, or nothing when no known name is close."""
-    close = difflib.get_close_matches(shorten(name).lower(), list(known), n=1)
+    close = difflib.get_close_matches(shorten(name).lower(), list(known), n=1, cutoff=cutoff)
     return f" Did you mean '{close[0]}'?" if close else ""
 
 

@@ -6,7 +6,7 @@ from `GenerationParams`. A parameter's default is its neutral value: the one tha
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,8 @@ from pydantic_core import PydanticCustomError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+# vLLM's GPU sampler has buffers of this size, and overflowing one kills the engine for everyone.
+MAX_BIASES = 1024
 _INT32 = 2**31 - 1
 
 
@@ -48,10 +50,17 @@ def _listed(value: Any) -> Any:
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if item != ""]
 
 
+def _few_biases(value: Any) -> Any:
+    """Checked first, since pydantic would build an error for every entry of a huge bad map."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"biases {len(value)} tokens, and the limit is {MAX_BIASES}")
+    return value
+
+
 def _sparse(value: Any) -> Any:
     if isinstance(value, list):
-        return {token_id: bias for token_id, bias in enumerate(value) if bias != 0}
-    return value
+        value = {token_id: bias for token_id, bias in enumerate(value) if bias != 0}
+    return _few_biases(value)
 
 
 def _early_stopping(value: Any) -> Any:
@@ -62,6 +71,9 @@ def _zero_if_off(top_k: int) -> int:
     return max(top_k, 0)
 
 
+T = TypeVar("T")
+# pydantic would otherwise build an error for each item of a huge bad list.
+Items = Annotated[list[T], Field(fail_fast=True)]
 Number = BeforeValidator(_no_bool)
 Listed = BeforeValidator(_listed)
 TokenId = Annotated[int, Field(ge=0, le=_INT32), Number]
@@ -87,7 +99,7 @@ class StructuredOutputs(Shape):
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] = []
+    choice: Items[str] = []
     grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
 
@@ -183,6 +195,7 @@ class GenerationParams(Shape):
     ] = 0
     logit_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-100, le=100), Number]],
+        BeforeValidator(_few_biases),
         About("Added to the logits of the given token ids, each from -100 to 100."),
     ] = Field(default_factory=dict)
     embedding_bias: Annotated[
@@ -200,11 +213,14 @@ class GenerationParams(Shape):
         ),
     ] = ()
     bad_token_ids: Annotated[
-        tuple[TokenId, ...], Listed, About("Tokens that are never generated.")
+        tuple[TokenId, ...],
+        Field(max_length=MAX_BIASES),
+        Listed,
+        About("Tokens that are never generated."),
     ] = ()
     allowed_token_ids: Annotated[
         tuple[TokenId, ...],
-        Field(max_length=1024),
+        Field(max_length=MAX_BIASES),
         Listed,
         About("The only tokens that may be generated."),
     ] = ()
@@ -220,6 +236,7 @@ class GenerationParams(Shape):
     # Stopping
     stop: Annotated[
         tuple[Text, ...],
+        Field(fail_fast=True),
         BeforeValidator(_listed, json_schema_input_type=str | list[str]),
         About("Strings that end the answer."),
     ] = ()
@@ -375,7 +392,7 @@ class GenerationParams(Shape):
         data = {k: v for k, v in data.items() if not (is_empty(v) and (k in ABOUT or k in ALIASES))}
         for alias in [key for key in data if key in ALIASES]:
             name, value = ALIASES[alias], data.pop(alias)
-            if name in data and not _agree(name, data[name], value):
+            if name in data and data[name] != value:
                 raise _disagreement(alias, spelling.get(name, name))
             if name not in data:
                 data[name], spelling[name] = value, alias
@@ -400,16 +417,13 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def _agree(name: str, one: Any, other: Any) -> bool:
-    return bool(one == other or (name == "bad" and _listed(one) == _listed(other)))
+def refusal_at(field: str, rule: str) -> PydanticCustomError:
+    """For a validator of a whole model, whose errors pydantic would attach to no field."""
+    return PydanticCustomError("refusal_at", "{rule}", {"at": field, "rule": rule})
 
 
 def _disagreement(name: str, other: str) -> PydanticCustomError:
-    return PydanticCustomError(
-        "aliases_disagree",
-        "disagrees with '{other}'. Send one of them",
-        {"at": name, "other": other},
-    )
+    return refusal_at(name, f"disagrees with '{other}'. Send one of them")
 
 
 ABOUT: Mapping[str, About] = {

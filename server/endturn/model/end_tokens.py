@@ -28,8 +28,8 @@ def collect_end_tokens(
     added: dict[str, int] = tokenizer.get_added_vocab()
     by_source = {
         "tokenizer": _as_list(tokenizer.eos_token_id),
-        "generation_config": eos_ids(generation_config),
-        "config": eos_ids(config) + eos_ids(config.get("text_config") or {}),
+        "generation_config": _eos_ids(generation_config),
+        "config": _eos_ids(config) + _eos_ids(config.get("text_config") or {}),
         "chat_template": [added[t] for t in find_turn_ends(template, added)] if template else [],
     }
     # An id that the model cannot produce would make vLLM refuse every request.
@@ -72,7 +72,17 @@ def adjust_end_tokens(
     return tuple(by_id.values())
 
 
-def eos_ids(config: Mapping[str, Any]) -> list[int]:
+def corrected_eos_ids(
+    tokens: tuple[EndToken, ...], generation_config: Mapping[str, Any]
+) -> list[int] | None:
+    """What generation_config.json should list, if other servers would miss a token."""
+    # They read the tokenizer and that file, and config.json only in its absence.
+    read = {"tokenizer", "generation_config" if generation_config else "config"}
+    complete = all(read.intersection(token.sources) for token in tokens)
+    return None if complete else [token.id for token in tokens]
+
+
+def _eos_ids(config: Mapping[str, Any]) -> list[int]:
     return _as_list(config.get("eos_token_id"))
 
 

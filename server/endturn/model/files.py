@@ -23,12 +23,16 @@ class Source:
     cache_dir: str | None = None
     token: str | None = None
 
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).expanduser().is_dir()
+
 
 def fetch_small_files(source: Source) -> Path:
     """The folder that holds the configs, the tokenizer and the template."""
     name = source.name
     folder = Path(name).expanduser()
-    if folder.is_dir():
+    if source.is_folder:
         if source.revision:
             raise SetupError(f"--revision applies to Hub models, and '{name}' is a folder.")
         return folder

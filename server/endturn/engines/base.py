@@ -1,0 +1,90 @@
+"""The seam between the server and an engine: one sequence in, token deltas out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from endturn.errors import RequestError
+from endturn.params import GenerationParams
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    """What one running engine can do. Two instances of a class may differ."""
+
+    params: frozenset[str]
+    context_length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sequence:
+    """A validated piece of work. Its own fields take precedence over their sources in `params`."""
+
+    prompt_ids: list[int]
+    params: GenerationParams
+    max_tokens: int
+    stop_ids: frozenset[int]
+    seed: int | None = None
+    bias: Mapping[int, float] = field(default_factory=dict)
+    """Every bias summed, and -inf for each banned token."""
+    banned_runs: tuple[tuple[int, ...], ...] = ()
+    """Banned words of several tokens."""
+    grammar: str | None = None
+    """In xgrammar's EBNF."""
+    logprobs: int | None = None
+    """How many alternatives to score beside each token, if tokens are scored at all."""
+    prompt_logprobs: int | None = None
+
+
+class Score(NamedTuple):
+    """How the raw model rated one token, and its likeliest alternatives from the best down."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class Delta:
+    """The tokens produced since the last delta. After a "stop", the last one is the stop id."""
+
+    token_ids: list[int]
+    finish: Finish | None = None
+    scores: list[Score] | None = None
+    prompt_scores: list[Score] | None = None
+    """In the first delta only, for each prompt token but the first."""
+    cached_tokens: int = 0
+
+
+class DeltaStream(Protocol):
+    async def next(self) -> Delta:
+        """Wait for more tokens. Not to be called again after a delta with `finish`."""
+
+    async def aclose(self) -> None:
+        """Free the sequence's place in the engine. Safe at any point, and more than once."""
+
+
+class Engine(Protocol):
+    name: str
+    capabilities: Capabilities
+
+    async def start(self, sequence: Sequence) -> DeltaStream:
+        """Admit a sequence, raising any refusal now rather than from the stream."""
+
+    def check_health(self) -> None:
+        """Raise `UnavailableError` if the engine has died."""
+
+    def progress(self) -> int | None:
+        """None while idle. With work in hand, a number that changes whenever the work advances."""
+
+    async def aclose(self) -> None: ...
+
+
+def dead_end() -> RequestError:
+    return RequestError(
+        None,
+        "The constraint and the banned tokens together left no token to choose. Relax one of them.",
+        code="no_legal_token",
+    )

@@ -1,0 +1,112 @@
+"""The sampling steps that vLLM lacks, as pure tensor functions that every local engine shares.
+
+Each works on one row of logits. They run inside vLLM's model step, so they never raise, keep no
+state that preemption could corrupt, and never make the host wait for a GPU.
+"""
+
+from collections.abc import Sequence as Items
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from endturn.engines.base import Sequence
+from endturn.params import GenerationParams
+
+NEVER = float("-inf")
+# Below this, float32 logits that differ at all are already infinitely far apart.
+_GREEDY_TEMPERATURE = 1e-7
+
+
+def is_greedy(params: GenerationParams) -> bool:
+    return params.temperature < _GREEDY_TEMPERATURE or params.top_p == 0 or params.top_k == 1
+
+
+@dataclass(frozen=True, slots=True)
+class Bans:
+    """Forbids the token that would repeat an n-gram or complete a banned word."""
+
+    ngram_size: int
+    runs: Items[Items[int]]
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> Self | None:
+        size = sequence.params.no_repeat_ngram_size
+        return cls(size, sequence.banned_runs) if size or sequence.banned_runs else None
+
+    def apply(self, logits: Tensor, history: Tensor, prompt_length: int) -> Tensor:
+        hits = torch.zeros_like(logits)
+        if 0 < self.ngram_size <= len(history):
+            _count_completions(hits, history.unfold(0, self.ngram_size, 1), history)
+        answer = history[prompt_length:]
+        for length in {len(run) for run in self.runs if len(run) <= len(answer) + 1}:
+            runs = torch.tensor([run for run in self.runs if len(run) == length])
+            _count_completions(hits, _to_device_of(logits, runs), answer)
+        allowed = logits.masked_fill(hits > 0, NEVER)
+        # A row with nothing left would be sampled from NaNs.
+        return torch.where(allowed.max() > NEVER, allowed, logits)
+
+
+def _count_completions(hits: Tensor, runs: Tensor, history: Tensor) -> None:
+    """Count each run's last token, where the tokens before it are how the history ends."""
+    tail = history[len(history) - (runs.shape[1] - 1) :]
+    begun = (runs[:, :-1] == tail).all(dim=1)
+    hits.index_add_(0, runs[:, -1].long(), begun.to(hits.dtype))
+
+
+@dataclass(frozen=True, slots=True)
+class Narrowing:
+    """Temperature, min_p, top_k and a top_p that may decay, in vLLM's order."""
+
+    temperature: float
+    min_p: float
+    top_k: int
+    top_p: float
+    decay: float
+    floor: float
+    reset_ids: Items[int]
+
+    @classmethod
+    def of(cls, params: GenerationParams) -> Self:
+        return cls(
+            params.temperature,
+            params.min_p,
+            params.top_k,
+            params.top_p,
+            params.top_p_decay,
+            min(params.top_p_min, params.top_p),
+            params.top_p_reset_ids,
+        )
+
+    def apply(self, logits: Tensor, answer: Tensor) -> Tensor:
+        # With the best logit at 0, a small temperature cannot overflow upwards.
+        logits = (logits - logits.max()) / self.temperature
+        if self.min_p:
+            logits = logits.masked_fill(logits.exp() < self.min_p, NEVER)
+        if 0 < self.top_k < len(logits):
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], NEVER)
+        if self.decay < 1:
+            return _nucleus(logits, self._decayed_top_p(answer))
+        return _nucleus(logits, self.top_p) if self.top_p < 1 else logits
+
+    def _decayed_top_p(self, answer: Tensor) -> Tensor:
+        resets = _to_device_of(answer, torch.tensor(self.reset_ids, dtype=answer.dtype))
+        is_reset = (answer[:, None] == resets).any(dim=1)
+        steps_since_reset = (is_reset.flip(0).cumsum(0) == 0).sum()
+        return (self.top_p * self.decay**steps_since_reset).clamp(min=self.floor)
+
+
+def _nucleus(logits: Tensor, top_p: Tensor | float) -> Tensor:
+    probs = candidates = logits.softmax(dim=0)
+    if logits.device.type == "cpu":
+        # Sorting is most of the cost, and the tokens under this bound hold less than 1 - top_p.
+        candidates = probs[probs >= (1 - top_p) / len(probs) / 2]
+    ranked = candidates.sort(descending=True).values
+    needed = ranked.cumsum(dim=0) - ranked < top_p
+    cutoff = torch.where(needed, ranked, probs.max()).min()
+    return logits.masked_fill(probs < cutoff, NEVER)
+
+
+def _to_device_of(other: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.to(other.device, non_blocking=other.is_cuda)

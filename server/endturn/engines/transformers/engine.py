@@ -1,0 +1,170 @@
+"""The `Engine` protocol over a thread that owns a transformers model."""
+
+import asyncio
+import logging
+import threading
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import xgrammar
+
+from endturn.engines.base import Capabilities, Delta, Sequence
+from endturn.engines.transformers.loading import load_model
+from endturn.engines.transformers.row import Row
+from endturn.engines.transformers.sampler import Sampler
+from endturn.engines.transformers.scheduler import Outputs, Scheduler
+from endturn.errors import SetupError, UnavailableError, first_line
+from endturn.model.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_PARAMS = {
+    "allowed_token_ids",
+    "bad",
+    "bad_token_ids",
+    "cache_salt",
+    "embedding_bias",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "min_p",
+    "min_tokens",
+    "no_repeat_ngram_size",
+    "presence_penalty",
+    "prompt_logprobs",
+    "repetition_penalty",
+    "seed",
+    "structured_outputs",
+    "temperature",
+    "top_k",
+    "top_logprobs",
+    "top_p",
+    "top_p_decay",
+    "top_p_min",
+    "top_p_reset_ids",
+}
+_UNSTATED_CONTEXT = 2048
+_GRAMMAR_CACHE_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    kv_cache_memory_bytes: int = 2 * 2**30
+
+
+class TransformersEngine:
+    name = "transformers"
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.capabilities = Capabilities(frozenset(_PARAMS), _context_length(checkpoint, settings))
+        self._checkpoint = checkpoint
+        model = load_model(checkpoint, settings.dtype)
+        with torch.inference_mode():
+            self._scheduler = Scheduler(
+                model, max_rows=settings.max_num_seqs, cache_bytes=settings.kv_cache_memory_bytes
+            )
+        self._loop = asyncio.get_running_loop()
+        self._streams: set[_Stream] = set()
+        self._wake = threading.Event()
+        self._failure: str | None = None
+        self._steps = 0
+        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+        self._thread.start()
+
+    async def start(self, sequence: Sequence) -> "_Stream":
+        grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
+        self.check_health()
+        stream = _Stream(sequence, Sampler(sequence, grammar), self._streams)
+        self._scheduler.waiting.append(stream.row)
+        self._wake.set()
+        return stream
+
+    def check_health(self) -> None:
+        if self._failure:
+            raise UnavailableError(self._failure)
+
+    def progress(self) -> int | None:
+        return self._steps if self._scheduler.has_work else None
+
+    async def aclose(self) -> None:
+        self._fail("The engine has been closed.")
+        self._wake.set()
+        await asyncio.to_thread(self._thread.join)
+
+    def _run(self) -> None:
+        try:
+            with torch.inference_mode():
+                while not self._failure:
+                    self._wake.wait()
+                    self._wake.clear()
+                    while self._scheduler.has_work and not self._failure:
+                        self._loop.call_soon_threadsafe(_deliver, self._scheduler.step())
+                        self._steps += 1
+        except Exception as error:
+            log.exception("The model's thread died.")
+            self._loop.call_soon_threadsafe(self._fail, f"The engine died: {first_line(error)}")
+
+    def _fail(self, reason: str) -> None:
+        self._failure = reason
+        for stream in self._streams:
+            stream.put(UnavailableError(reason))
+
+    def _compile(self, grammar: str) -> xgrammar.CompiledGrammar:
+        return self._compiler.compile_grammar(grammar)
+
+    @cached_property
+    def _compiler(self) -> xgrammar.GrammarCompiler:
+        checkpoint = self._checkpoint
+        vocabulary = xgrammar.TokenizerInfo.from_huggingface(
+            checkpoint.tokenizer, vocab_size=checkpoint.vocab_size
+        )
+        return xgrammar.GrammarCompiler(vocabulary, cache_limit_bytes=_GRAMMAR_CACHE_BYTES)
+
+
+class _Stream:
+    def __init__(self, sequence: Sequence, sampler: Sampler, open_streams: set["_Stream"]) -> None:
+        self.row = Row(sequence, sampler, self.put)
+        self._pending: Delta | Exception | None = None
+        self._ready = asyncio.Event()
+        self._open_streams = open_streams
+        open_streams.add(self)
+
+    def put(self, output: Delta | Exception) -> None:
+        pending = self._pending
+        if pending is None or isinstance(output, Exception):
+            self._pending = output
+        elif isinstance(pending, Delta):  # The reader is behind, so it gets one larger delta.
+            pending.token_ids += output.token_ids
+            pending.finish = output.finish
+            if pending.scores and output.scores:
+                pending.scores += output.scores
+        self._ready.set()
+
+    async def next(self) -> Delta:
+        while (output := self._pending) is None:
+            await self._ready.wait()
+        self._pending = None
+        self._ready.clear()
+        if isinstance(output, Exception):
+            raise output
+        return output
+
+    async def aclose(self) -> None:
+        self.row.done = True
+        self._open_streams.discard(self)
+
+
+def _deliver(outputs: Outputs) -> None:
+    for row, output in outputs:
+        row.deliver(output)
+
+
+def _context_length(checkpoint: Checkpoint, settings: Settings) -> int:
+    wanted, trained = settings.max_model_len, checkpoint.context_length
+    if wanted and trained and wanted > trained:
+        raise SetupError(f"--max-model-len {wanted} is above this model's context of {trained}.")
+    return wanted or trained or _UNSTATED_CONTEXT

@@ -1,0 +1,101 @@
+"""Choose one sequence's next token, with the steps in the order of vLLM's GPU sampler."""
+
+import secrets
+
+import torch
+import xgrammar
+from torch import Tensor
+
+from endturn.engines.base import Score, Sequence, dead_end
+from endturn.engines.logits import NEVER, Bans, Narrowing, is_greedy
+from endturn.errors import EngineError
+
+
+class Sampler:
+    def __init__(self, sequence: Sequence, grammar: xgrammar.CompiledGrammar | None) -> None:
+        params = sequence.params
+        self._sequence = sequence
+        self._bans = Bans.of(sequence)
+        self._narrowing = None if is_greedy(params) else Narrowing.of(params)
+        self._penalizes = any(
+            map(params.asks_for, ("repetition_penalty", "frequency_penalty", "presence_penalty"))
+        )
+        self._reads_history = bool(self._bans or self._penalizes or params.top_p_decay < 1)
+        self._random: torch.Generator | None = None
+        self._matcher = grammar and xgrammar.GrammarMatcher(
+            grammar, override_stop_tokens=list(sequence.stop_ids) or None
+        )
+
+    def choose(self, logits: Tensor, tokens: list[int]) -> int:
+        """`tokens` is the prompt and the answer so far."""
+        sequence = self._sequence
+        prompt_length = len(sequence.prompt_ids)
+        history = torch.tensor(
+            tokens if self._reads_history else [], dtype=torch.long, device=logits.device
+        )
+        logits = self._restrict(logits.to(torch.float32, copy=True), len(tokens) - prompt_length)
+        if self._penalizes:
+            logits = self._penalize(logits, history, prompt_length)
+        if self._bans:
+            logits = self._bans.apply(logits, history, prompt_length)
+
+        best, choice = logits.max(dim=0)
+        if best == NEVER:
+            raise dead_end()
+        if not best.isfinite():
+            raise EngineError("The model's logits are not finite. Try --dtype float32.")
+        if self._narrowing:
+            choice = self._draw(self._narrowing.apply(logits, history[prompt_length:]))
+        token = int(choice)
+        if self._matcher and not self._matcher.accept_token(token):
+            raise dead_end()
+        return token
+
+    def _restrict(self, logits: Tensor, produced: int) -> Tensor:
+        sequence, params = self._sequence, self._sequence.params
+        if self._matcher:
+            bitmask = xgrammar.allocate_token_bitmask(1, len(logits))
+            self._matcher.fill_next_token_bitmask(bitmask)
+            bits = (bitmask[0, :, None] >> torch.arange(32, dtype=bitmask.dtype)) & 1
+            logits.masked_fill_((bits.flatten()[: len(logits)] == 0).to(logits.device), NEVER)
+        if allowed := list(params.allowed_token_ids):
+            kept = logits[allowed]
+            logits.fill_(NEVER)[allowed] = kept
+        if sequence.bias:
+            logits[list(sequence.bias)] += logits.new_tensor(list(sequence.bias.values()))
+        if produced < params.min_tokens:
+            logits[list(sequence.stop_ids)] = NEVER
+        return logits
+
+    def _penalize(self, logits: Tensor, history: Tensor, prompt_length: int) -> Tensor:
+        params = self._sequence.params
+        seen = logits[history]
+        scale = params.repetition_penalty
+        logits[history] = torch.where(seen > 0, seen / scale, seen * scale)
+        counts = torch.bincount(history[prompt_length:], minlength=len(logits))
+        return logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+
+    def _draw(self, logits: Tensor) -> Tensor:
+        if self._random is None:
+            seed = self._sequence.seed
+            self._random = torch.Generator(logits.device)
+            self._random.manual_seed(secrets.randbits(63) if seed is None else _fold(seed))
+        return torch.multinomial(logits.softmax(dim=0), 1, generator=self._random)
+
+
+def _fold(seed: int) -> int:
+    """The CPU generator reads only a seed's low 32 bits."""
+    return seed ^ (seed >> 32)
+
+
+def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
+    """Rate each token by the row of raw logits that came before it."""
+    logprobs = logits.float().log_softmax(dim=-1)
+    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
+    ranks = (logprobs > chosen).sum(dim=-1) + 1
+    top = logprobs.topk(alternatives, dim=-1)
+    columns = chosen[:, 0].tolist(), ranks.tolist(), top.indices.tolist(), top.values.tolist()
+    return [
+        Score(logprob, rank, list(zip(ids, values, strict=True)))
+        for logprob, rank, ids, values in zip(*columns, strict=True)
+    ]

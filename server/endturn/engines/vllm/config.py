@@ -1,0 +1,73 @@
+"""vLLM's own command-line flags, turned into the engine configuration that endturn needs."""
+
+import argparse
+import copy
+from collections.abc import Sequence
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from endturn.errors import SetupError, did_you_mean, first_line
+
+# Any other context gets batches a fraction of the size that `vllm serve` runs.
+USAGE = UsageContext.OPENAI_API_SERVER
+
+_V1_PROCESSORS = [
+    "endturn.engines.vllm.processor_v1:BansProcessor",
+    "endturn.engines.vllm.processor_v1:NarrowingProcessor",
+]
+_V2_PROCESSORS = ["endturn.engines.vllm.processor_v2:Processor"]
+
+
+def parse_flags(flags: Sequence[str], other_flags: Sequence[str]) -> AsyncEngineArgs:
+    """`other_flags` are endturn's own, to suggest for a misspelling."""
+    parser = AsyncEngineArgs.add_cli_args(
+        FlexibleArgumentParser(prog="endturn serve", allow_abbrev=False, exit_on_error=False)
+    )
+    parser.error = _refuse
+    try:
+        return AsyncEngineArgs.from_cli_args(parser.parse_args(list(flags)))
+    except (argparse.ArgumentError, SetupError) as error:
+        if not str(error).startswith("unrecognized arguments: "):
+            raise SetupError(str(error)) from None
+        flag = str(error).split()[2].partition("=")[0]
+        if not flag.startswith("-"):
+            raise SetupError(
+                f"'{flag}' is out of place. MODEL comes right after 'serve'."
+            ) from None
+        known = [*other_flags, *parser._option_string_actions]
+        raise SetupError(
+            f"{flag} is not a flag of endturn or of vLLM's engine.{did_you_mean(flag, known)}"
+        ) from None
+
+
+def create_config(args: AsyncEngineArgs) -> VllmConfig:
+    args = copy.deepcopy(args)
+    # The other backends end a grammar on the tokenizer's EOS alone, and would run on.
+    if args.structured_outputs_config.backend not in ("auto", "xgrammar"):
+        raise SetupError("--structured-outputs-config: endturn supports only the xgrammar backend.")
+    args.structured_outputs_config.backend = "xgrammar"
+    try:
+        config = args.create_engine_config(USAGE)
+    except (ValueError, RuntimeError, OSError) as error:
+        raise SetupError(f"vLLM refused its settings: {_cause(error)}") from None
+    if runs_our_processor(config):
+        ours = _V2_PROCESSORS if getattr(config, "use_v2_model_runner", True) else _V1_PROCESSORS
+        config.model_config.logits_processors = [*(args.logits_processors or ()), *ours]
+    return config
+
+
+def runs_our_processor(config: VllmConfig) -> bool:
+    return config.speculative_config is None and config.model_config.runner_type == "generate"
+
+
+def _refuse(message: str) -> None:
+    raise SetupError(message)
+
+
+def _cause(error: Exception) -> str:
+    # vLLM's configs are pydantic classes, whose errors open with a line that names no cause.
+    details = getattr(error, "errors", None)
+    return first_line(ValueError(details()[0]["msg"]) if details else error)

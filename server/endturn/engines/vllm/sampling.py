@@ -1,0 +1,63 @@
+"""A `Sequence` as vLLM's `SamplingParams`.
+
+vLLM's core decodes these with strict types in a thread that dies silently on a mismatch, so every
+value here comes from validated parameters and never from a caller's JSON.
+"""
+
+from dataclasses import asdict
+from typing import Any
+
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from endturn.engines.base import Sequence
+from endturn.engines.logits import Bans, Narrowing, is_greedy
+
+BANS_KEY = "endturn_bans"
+NARROWING_KEY = "endturn_narrowing"
+# vLLM raises any lower temperature to this one.
+LOWEST_TEMPERATURE = 0.01
+
+
+def to_sampling_params(sequence: Sequence) -> SamplingParams:
+    params = sequence.params
+    extra_args: dict[str, Any] = {}
+    if bans := Bans.of(sequence):
+        extra_args[BANS_KEY] = asdict(bans)
+
+    distribution: dict[str, float] = {}
+    if is_greedy(params):
+        distribution["temperature"] = 0.0
+    elif params.top_p_decay < 1 or params.temperature < LOWEST_TEMPERATURE:
+        # These steps depend on their order, so our processor takes over all four.
+        extra_args[NARROWING_KEY] = asdict(Narrowing.of(params))
+    else:
+        distribution = {
+            "temperature": params.temperature,
+            "min_p": params.min_p,
+            "top_k": params.top_k,
+            "top_p": params.top_p,
+        }
+
+    grammar = sequence.grammar
+    return SamplingParams(
+        **distribution,
+        seed=sequence.seed,
+        max_tokens=sequence.max_tokens,
+        min_tokens=params.min_tokens,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        repetition_penalty=params.repetition_penalty,
+        logit_bias=dict(sequence.bias) or None,
+        allowed_token_ids=list(params.allowed_token_ids) or None,
+        structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+        # Our ids are the whole stop set, so vLLM's own stay off. A grammar may always end on
+        # those, though, and must not run on after it has.
+        stop_token_ids=list(sequence.stop_ids),
+        ignore_eos=grammar is None,
+        logprobs=sequence.logprobs,
+        prompt_logprobs=sequence.prompt_logprobs,
+        extra_args=extra_args or None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+    )
