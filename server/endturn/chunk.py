@@ -1,0 +1,77 @@
+"""The one stream of output that every dialect translates from."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+
+
+class Token(NamedTuple):
+    id: int
+    text: str
+    bytes: bytes
+    logprob: float | None
+    """None only for a prompt's first token, which nothing predicts."""
+    rank: int
+
+
+class ScoredToken(NamedTuple):
+    token: Token
+    alternatives: list[Token]
+    offset: int
+    """Where its text starts in the choice's text."""
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(slots=True)
+class Chunk:
+    """What one choice gained. A whole choice is the sum of its chunks."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The caller's stop string or stop token id that ended the choice."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] | None = None
+    logprobs: list[ScoredToken] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[ScoredToken] | None = None
+    perf_metrics: dict[str, float] | None = None
+
+
+def join_chunks(chunks: list[Chunk]) -> Chunk:
+    """One choice's chunks, as one."""
+    first, last = chunks[0], chunks[-1]
+    if first is last:
+        return first
+    scored = [chunk.logprobs for chunk in chunks if chunk.logprobs is not None]
+    return Chunk(
+        index=first.index,
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=[call for chunk in chunks for call in chunk.tool_calls or ()] or None,
+        logprobs=[token for tokens in scored for token in tokens] if scored else None,
+        prompt_token_ids=first.prompt_token_ids,
+        prompt_logprobs=first.prompt_logprobs,
+        perf_metrics=last.perf_metrics,
+    )
+
+
+@dataclass(slots=True)
+class Usage:
+    """A request's token counts so far."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0

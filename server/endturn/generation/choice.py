@@ -1,0 +1,162 @@
+"""One sequence's deltas as chunks of text. Every local engine stops through this one layer."""
+
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from endturn.chunk import Chunk, ScoredToken, Usage
+from endturn.engines.base import Delta, DeltaStream, Score
+from endturn.generation.detokenizer import Detokenizer
+from endturn.generation.logprobs import TokenLabels
+from endturn.generation.prompts import Prompt
+from endturn.generation.stop_strings import StopStrings
+from endturn.model.codec import Codec
+from endturn.params import GenerationParams
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What the choices of one prompt share."""
+
+    codec: Codec
+    labels: TokenLabels
+    params: GenerationParams
+    prompt: Prompt
+    end_ids: frozenset[int]
+    usage: Usage
+    started: float
+
+
+class Choice:
+    def __init__(self, setting: Setting, index: int, *, counts_prompt: bool) -> None:
+        params, codec = setting.params, setting.codec
+        self._setting = setting
+        self._params = params
+        self._index = index
+        self._counts_prompt = counts_prompt
+        self._hidden = codec.special_ids if params.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(
+            codec, setting.prompt.ids, self._hidden, spaced=params.spaces_between_special_tokens
+        )
+        keep_match = params.include_stop_str_in_output
+        self._stops = StopStrings(params.stop, keep_match=keep_match) if params.stop else None
+        self._produced = 0
+        self._offset = 0
+        self._first_token_at = 0.0
+        self.total_logprob = 0.0
+
+    async def chunks(self, stream: DeltaStream) -> AsyncGenerator[Chunk]:
+        chunk = self.begin(await stream.next())
+        while not chunk.finish_reason:
+            yield chunk
+            chunk = self.take(await stream.next())
+        await stream.aclose()  # After a stop string, the engine is still generating.
+        yield chunk
+
+    def begin(self, delta: Delta) -> Chunk:
+        """Like `take`, for the first delta, which also brings what is said about the prompt."""
+        params, prompt = self._params, self._setting.prompt
+        self._first_token_at = time.perf_counter()
+        if self._counts_prompt:
+            self._setting.usage.cached_tokens += delta.cached_tokens
+        echo, offsets = self._spell_prompt() if params.echo else ("", [])
+        self._offset = len(echo)
+        chunk = self.take(Delta([], "length") if params.max_tokens == 0 else delta)
+
+        scores = [None, *(delta.prompt_scores or ())]
+        if params.echo and params.detokenize:
+            chunk.text = echo + chunk.text
+        if params.echo and chunk.logprobs is not None:
+            chunk.logprobs[:0] = self._label(scores, params.top_logprobs, offsets)
+        if params.prompt_logprobs is not None:
+            chunk.prompt_logprobs = self._label(scores, params.prompt_logprobs, [0] * len(scores))
+        if params.return_token_ids or not params.detokenize:
+            chunk.prompt_token_ids = prompt.ids
+        return chunk
+
+    def take(self, delta: Delta) -> Chunk:
+        """Tokens are taken singly, so the result is the same however they were grouped."""
+        params, stops, ids = self._params, self._stops, delta.token_ids
+        chunk = Chunk(self._index, "", ids, delta.finish)
+        if params.logprobs:
+            chunk.logprobs = []
+        stop_position = len(ids) - 1 if delta.finish == "stop" else -1
+
+        for position, token_id in enumerate(ids):
+            self._produced += 1
+            if delta.scores:
+                self._record(chunk, token_id, delta.scores[position])
+            if position == stop_position and not self._note_stop_token(chunk, token_id):
+                break
+            piece = self._detokenizer.step(token_id)
+            self._offset += len(piece)
+            chunk.text += self._pass(chunk, piece)
+            if stops and stops.match:
+                chunk.token_ids = ids[: position + 1]
+                break
+
+        self._setting.usage.completion_tokens += len(chunk.token_ids)
+        if chunk.finish_reason or (stops and stops.match):
+            self._finish(chunk)
+        if not params.detokenize:
+            chunk.text = ""
+        return chunk
+
+    def _pass(self, chunk: Chunk, piece: str) -> str:
+        """The part of a decoded piece that joins the answer now."""
+        if self._stops is None:
+            return piece
+        return self._stops.feed(piece, armed=self._produced > self._params.min_tokens)
+
+    def _note_stop_token(self, chunk: Chunk, token_id: int) -> bool:
+        """Whether the token that ended the sequence belongs in the text."""
+        if token_id not in self._params.stop_token_ids:
+            return False
+        chunk.stop_reason = token_id
+        return self._params.include_stop_str_in_output and token_id not in self._setting.end_ids
+
+    def _finish(self, chunk: Chunk) -> None:
+        stops = self._stops
+        if not (stops and stops.match):
+            chunk.text += self._pass(chunk, self._detokenizer.flush())
+        if stops and stops.match:
+            chunk.finish_reason, chunk.stop_reason = "stop", stops.match
+        elif stops:
+            chunk.text += stops.flush()
+        if self._params.return_perf_metrics:
+            chunk.perf_metrics = self._timings()
+
+    def _record(self, chunk: Chunk, token_id: int, score: Score) -> None:
+        self.total_logprob += score.logprob
+        if chunk.logprobs is not None:
+            labels, alternatives = self._setting.labels, self._params.top_logprobs
+            chunk.logprobs.append(labels.scored(token_id, score, alternatives, self._offset))
+
+    def _label(
+        self, scores: list[Score | None], alternatives: int, offsets: list[int]
+    ) -> list[ScoredToken]:
+        places = zip(self._setting.prompt.ids, scores, offsets, strict=True)
+        scored = self._setting.labels.scored
+        return [scored(token_id, score, alternatives, at) for token_id, score, at in places]
+
+    def _spell_prompt(self) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts."""
+        codec, prompt = self._setting.codec, self._setting.prompt
+        hidden = self._hidden
+        if prompt.text is not None:  # Only those that the tokenizer added are not in the text.
+            specials = codec.special_ids.intersection(prompt.ids)
+            hidden = frozenset(i for i in specials if codec.decode([i]) not in prompt.text)
+        detokenizer = Detokenizer(codec, [], hidden)
+        text, offsets = "", []
+        for token_id in prompt.ids:
+            offsets.append(len(text))
+            text += detokenizer.step(token_id)
+        return prompt.text or text + detokenizer.flush(), offsets
+
+    def _timings(self) -> dict[str, float]:
+        now, started = time.perf_counter(), self._setting.started
+        return {
+            "time_to_first_token_s": self._first_token_at - started,
+            "time_per_output_token_s": (now - self._first_token_at) / max(self._produced - 1, 1),
+            "total_time_s": now - started,
+        }

@@ -1,0 +1,65 @@
+"""One prompt as several sequences: `n`, `best_of` and beams, written once for every engine."""
+
+from collections.abc import AsyncGenerator
+
+from endturn.chunk import Chunk, join_chunks
+from endturn.engines.base import DeltaStream, Engine, Sequence
+from endturn.generation import beams
+from endturn.generation.choice import Choice, Setting
+from endturn.generation.reply import Reply, gather
+from endturn.generation.sequences import for_choice
+
+
+async def fan_out(
+    engine: Engine, sequence: Sequence, setting: Setting, reply: Reply, first_index: int
+) -> None:
+    """Start the prompt's choices, which take the reply's indices from `first_index` on."""
+    params = sequence.params
+    if params.searches_beams:
+        reply.add(_beam_search(engine, sequence, setting, first_index))
+        return
+    running = []
+    for i in range(params.best_of or params.n):
+        stream = await engine.start(for_choice(sequence, i))
+        reply.own(stream)
+        running.append((Choice(setting, first_index + i, counts_prompt=i == 0), stream))
+    if len(running) > params.n:
+        reply.add(_best_of(running, params.n, first_index))
+    else:
+        for choice, stream in running:
+            reply.add(choice.chunks(stream))
+
+
+async def _best_of(
+    running: list[tuple[Choice, DeltaStream]], count: int, first_index: int
+) -> AsyncGenerator[Chunk]:
+    async def finish(choice: Choice, stream: DeltaStream) -> tuple[float, Chunk]:
+        whole = join_chunks([chunk async for chunk in choice.chunks(stream)])
+        return choice.total_logprob / max(len(whole.token_ids), 1), whole
+
+    rated = await gather(finish(*pair) for pair in running)
+    rated.sort(key=lambda pair: pair[0], reverse=True)
+    for index, (_, whole) in enumerate(rated[:count], start=first_index):
+        whole.index = index
+        yield whole
+
+
+async def _beam_search(
+    engine: Engine, sequence: Sequence, setting: Setting, first_index: int
+) -> AsyncGenerator[Chunk]:
+    params = sequence.params
+    # No token is shorter than a byte, so this many cover any stop string that just completed.
+    reach = max((len(stop.encode()) for stop in params.stop), default=0) + 1
+
+    def has_stop_string(ids: list[int]) -> bool:
+        if not params.stop:
+            return False
+        skip = params.skip_special_tokens
+        before, after = (
+            setting.codec.decode(tail, skip_special_tokens=skip)
+            for tail in (ids[-reach:-1], ids[-reach:])
+        )
+        return any(after.count(stop) > before.count(stop) for stop in params.stop)
+
+    for i, delta in enumerate(await beams.search(engine, sequence, has_stop_string)):
+        yield Choice(setting, first_index + i, counts_prompt=i == 0).begin(delta)

@@ -1,0 +1,119 @@
+"""Resolve parameters against a model's vocabulary, into sequences that no engine can choke on."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from endturn.engines.base import Sequence
+from endturn.errors import RequestError
+from endturn.generation.prompts import check_token_ids
+from endturn.model.codec import Codec
+from endturn.params import MAX_BIASES, GenerationParams
+
+_MAX_BAD_WORD_TOKENS = 1024
+
+_TOKEN_ID_FIELDS = (
+    "allowed_token_ids",
+    "bad_token_ids",
+    "embedding_bias",
+    "logit_bias",
+    "stop_token_ids",
+    "top_p_reset_ids",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    codec: Codec
+    end_ids: frozenset[int]
+    vocab_size: int
+    context_length: int
+
+    def end_ids_for(self, params: GenerationParams) -> frozenset[int]:
+        if params.ignore_eos:
+            return frozenset()
+        return self.end_ids if params.end_id is None else frozenset([params.end_id])
+
+    def plan(self, prompt_ids: list[int], params: GenerationParams) -> Sequence:
+        for name in _TOKEN_ID_FIELDS:
+            if ids := getattr(params, name):
+                check_token_ids(name, ids, self.vocab_size)
+        check_token_ids("end_id", [params.end_id or 0], self.vocab_size)
+
+        # max_tokens is a ceiling, so the context may lower it.
+        room = self.context_length - len(prompt_ids)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        if params.min_tokens > max_tokens:
+            raise RequestError(
+                "min_tokens",
+                f"{params.min_tokens} is more than the {max_tokens} tokens that max_tokens "
+                "and the context allow.",
+            )
+
+        runs = self._bad_runs(params.bad)
+        banned = {*params.bad_token_ids, *(run[0] for run in runs if len(run) == 1)}
+        stop_ids = self.end_ids_for(params).union(params.stop_token_ids)
+        _check_something_is_allowed(params, banned, stop_ids)
+        echoed = params.top_logprobs if params.echo and params.logprobs else None
+        ranked = (params.best_of or 0) > params.n
+        return Sequence(
+            prompt_ids=prompt_ids,
+            params=params,
+            # Scoring a prompt still takes one step, whose token is dropped.
+            max_tokens=max(max_tokens, 1),
+            stop_ids=stop_ids,
+            bias=_merge_biases(params, banned),
+            banned_runs=tuple(run for run in runs if len(run) > 1),
+            logprobs=params.top_logprobs if params.logprobs or ranked else None,
+            prompt_logprobs=max(
+                (k for k in (params.prompt_logprobs, echoed) if k is not None), default=None
+            ),
+        )
+
+    def _bad_runs(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
+        # A word has other tokens at the start of a text than after a space.
+        spellings = {s for word in words for s in (word, word.lstrip(), " " + word.lstrip())}
+        wanted = (s for s in spellings if s.strip() or s in words)
+        runs = sorted({tuple(self.codec.encode(spelling)) for spelling in wanted} - {()})
+        if (total := sum(map(len, runs))) > _MAX_BAD_WORD_TOKENS:
+            raise RequestError(
+                "bad",
+                f"the words make {total} tokens with and without a leading space, "
+                f"and the limit is {_MAX_BAD_WORD_TOKENS}.",
+            )
+        for run in runs:
+            check_token_ids("bad", run, self.vocab_size)
+        return runs
+
+
+def for_choice(sequence: Sequence, index: int) -> Sequence:
+    seed = sequence.params.seed
+    # vLLM stores a seed as an int64, and takes -1 for none.
+    return sequence if seed is None else replace(sequence, seed=(seed + index) % 2**63)
+
+
+def _merge_biases(params: GenerationParams, banned: set[int]) -> dict[int, float]:
+    if not (params.logit_bias or params.embedding_bias or banned):
+        return {}
+    bias = dict(params.logit_bias)
+    for token_id, amount in params.embedding_bias.items():
+        bias[token_id] = bias.get(token_id, 0.0) + amount
+    bias |= dict.fromkeys(banned, -math.inf)
+    if len(bias) > MAX_BIASES:
+        sources = ("logit_bias", "embedding_bias", "bad_token_ids", "bad")
+        [(largest, _)] = Counter({n: len(getattr(params, n)) for n in sources}).most_common(1)
+        raise RequestError(
+            largest,
+            f"{len(bias)} tokens are biased or banned in all, and the limit is {MAX_BIASES}.",
+        )
+    return bias
+
+
+def _check_something_is_allowed(
+    params: GenerationParams, banned: set[int], stop_ids: frozenset[int]
+) -> None:
+    held_back = stop_ids if params.min_tokens else frozenset()
+    if params.allowed_token_ids and not set(params.allowed_token_ids) - banned - held_back:
+        raise RequestError(
+            "allowed_token_ids", "every one of them is banned, or held back by min_tokens."
+        )

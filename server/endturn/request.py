@@ -1,0 +1,106 @@
+"""The one request that every dialect translates into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from endturn.errors import RequestError
+from endturn.params import GenerationParams
+
+Message = dict[str, Any]
+"""In OpenAI's chat shape, with text parts joined into one string."""
+Tool = dict[str, Any]
+"""In OpenAI's chat shape."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    named_tool: str | None = None
+    """The one tool that a required call must go to."""
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class JsonFormat:
+    """The answer must be JSON that fits this schema."""
+
+    schema: Mapping[str, Any]
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompts: Sequence[Chat] | Sequence[str] | Sequence[list[int]]
+    params: GenerationParams
+    stream: bool = False
+    response_format: JsonFormat | None = None
+    default_max_tokens: int | None = None
+    adapter: str | None = None
+
+    @property
+    def sequences(self) -> int:
+        """The most engine sequences that it occupies at once."""
+        params = self.params
+        return len(self.prompts) * max(params.n, params.best_of or 1, params.beam_width)
+
+
+class Objections:
+    """What a request asked for and will not get: refused when strict, and otherwise named."""
+
+    def __init__(self, *, strict: bool) -> None:
+        self.strict = strict
+        self.ignored: list[str] = []
+        self.spelling: dict[str, str] = {}
+        """The caller's name for a field, where it is not ours."""
+
+    def unsupported(self, param: str, reason: str) -> None:
+        way_out = "Remove it, or start the server with --on-unsupported warn."
+        self.refuse(RequestError(param, f"{reason} {way_out}", code="unsupported_parameter"))
+
+    def refuse(self, error: RequestError) -> None:
+        if self.strict:
+            raise error
+        self.ignore(error.param or "")
+
+    def ignore(self, param: str) -> None:
+        self.ignored.append(self._spell(param))
+
+    def respell(self, error: RequestError) -> RequestError:
+        """The same error, under the name that the caller used."""
+        if error.param:
+            error.param = self._spell(error.param)
+        return error
+
+    def _spell(self, param: str) -> str:
+        head = param.partition(".")[0].partition("[")[0]
+        return self.spelling.get(head, head) + param[len(head) :]
+
+
+def join_parts(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """A message's content: one string, as most templates need, unless there are images."""
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
+
+
+def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def function_tool(
+    name: str, description: str, parameters: dict[str, Any] | None, strict: bool
+) -> Tool:
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters or {"type": "object", "properties": {}},
+    }
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
