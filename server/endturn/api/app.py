@@ -1,0 +1,76 @@
+"""The route table."""
+
+import difflib
+from collections.abc import Awaitable, Callable
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+
+from endturn import __version__
+from endturn.api.chat.body import ChatBody
+from endturn.api.completions import CompletionBody
+from endturn.api.dialect import GenerationBody
+from endturn.api.errors import HttpError
+from endturn.api.exchange import Exchange
+from endturn.api.gate import Gate
+from endturn.api.info import info_routes
+from endturn.api.openapi import document_bodies
+from endturn.api.service import Service
+from endturn.errors import NotFoundError, shorten
+
+_DIALECTS: dict[str, type[GenerationBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+}
+
+
+def create_app(service: Service) -> FastAPI:
+    settings = service.settings
+    app = FastAPI(
+        title="endturn",
+        version=__version__,
+        root_path=settings.root_path,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        redirect_slashes=False,
+        exception_handlers={404: _no_such_route, 405: _wrong_method},
+    )
+    # Routes are matched in order, so the busy ones come before FastAPI's own.
+    pages, app.router.routes = app.router.routes, []
+    for path, shape in _DIALECTS.items():
+        app.add_api_route(path, _endpoint(service, shape), methods=["POST"], name=path)
+    app.include_router(info_routes(service))
+    app.router.routes += pages
+    document_bodies(app, _DIALECTS)
+
+    app.add_middleware(Gate, service=service)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "X-Endturn-Ignored", "Retry-After"],
+        )
+    return app
+
+
+def _endpoint(service: Service, shape: type[GenerationBody]) -> Callable[[], Awaitable[Response]]:
+    async def generate() -> Response:
+        return Exchange(service, shape)
+
+    return generate
+
+
+async def _no_such_route(request: Request, _: Exception) -> Response:
+    path = shorten(request.scope["path"])
+    routes = [*request.app.openapi()["paths"], request.app.docs_url]
+    [nearest] = difflib.get_close_matches(path, routes, n=1, cutoff=0)
+    hint = "The API is described at /docs." if path == "/" else f"Did you mean {nearest}?"
+    raise NotFoundError(None, f"There is no route {path}. {hint}", code="route_not_found")
+
+
+async def _wrong_method(request: Request, error: Exception) -> Response:
+    allowed = getattr(error, "headers", {})["Allow"]
+    reason = f"{shorten(request.scope['path'])} takes {allowed}, not {request.method}."
+    raise HttpError(405, "method_not_allowed", reason)

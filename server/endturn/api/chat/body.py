@@ -1,0 +1,118 @@
+"""The chat request."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from endturn.api.chat.messages import CACHE_HINTS, ChatMessage
+from endturn.api.chat.writer import ChatWriter
+from endturn.api.openai import OpenAIBody
+from endturn.api.validation import Wire
+from endturn.errors import RequestError, shorten
+from endturn.generation.reply import Reply
+from endturn.params import Items
+from endturn.request import Chat, Objections, Request, Tool, function_tool
+
+
+class Function(Wire):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class ChatTool(Wire):
+    HINTS = CACHE_HINTS
+
+    type: str = "function"
+    function: Function | None = None
+
+    @property
+    def is_echo(self) -> bool:
+        return self.type != "function"  # It is refused whole.
+
+
+class FunctionName(Wire):
+    name: str
+
+
+class NamedChoice(Wire):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class Conversation(Wire):
+    """The fields that decide a chat's prompt."""
+
+    messages: Items[ChatMessage] = Field(min_length=1)
+    tools: Items[ChatTool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def to_chat(self, objections: Objections) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError(
+                "continue_final_message", "cannot be combined with add_generation_prompt."
+            )
+        choice = self.tool_choice
+        return Chat(
+            messages=[
+                message.to_message(f"messages[{i}]", objections)
+                for i, message in enumerate(self.messages)
+            ],
+            tools=self._tools(objections),
+            tool_choice=choice if isinstance(choice, str) else "required",
+            named_tool=None if isinstance(choice, str) else choice.function.name,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort or None,
+            enable_thinking=self.enable_thinking,
+            template_kwargs=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False
+            and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+        )
+
+    def _tools(self, objections: Objections) -> list[Tool]:
+        tools = []
+        for i, tool in enumerate(self.tools):
+            if tool.type != "function":
+                reason = f"only function tools can be used, not '{shorten(tool.type)}'."
+                objections.unsupported(f"tools[{i}].type", reason)
+            elif (spec := tool.function) is None:
+                raise RequestError(f"tools[{i}].function", "is required.", code="missing_parameter")
+            else:
+                tools.append(
+                    function_tool(spec.name, spec.description, spec.parameters, spec.strict)
+                )
+        return tools
+
+
+class ChatBody(OpenAIBody, Conversation):
+    HINTS = OpenAIBody.HINTS | {"prediction"}
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        **OpenAIBody.UNSUPPORTED,
+        "audio": "endturn generates text only.",
+        "function_call": "it is now tool_choice.",
+        "functions": "it is now tools.",
+        "moderation": "endturn runs no moderation model.",
+        "prompt": "it belongs to /v1/completions.",
+        "web_search_options": "endturn runs no tools itself.",
+    }
+
+    modalities: list[str] = Field(default_factory=list)
+
+    def to_request(self, objections: Objections) -> Request:
+        self.check_stream_options(objections)
+        if set(self.modalities) - {"text"}:
+            objections.unsupported("modalities", "endturn generates text only.")
+        response_format = self.response_format.to_format(objections)
+        return Request([self.to_chat(objections)], self, self.stream, response_format)
+
+    def writer(self, model: str, reply: Reply) -> ChatWriter:
+        return ChatWriter(self, model, reply)

@@ -1,0 +1,44 @@
+"""What an API dialect supplies: a body that becomes a request, and a writer of its replies."""
+
+from abc import abstractmethod
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+
+from endturn.api.validation import Wire
+from endturn.chunk import Chunk
+from endturn.errors import RequestError
+from endturn.generation.reply import Reply
+from endturn.request import Objections, Request
+
+
+class Writer(Protocol):
+    def whole(self, choices: list[Chunk]) -> dict[str, Any]:
+        """The reply's body when it is not streamed."""
+
+    def events(self, chunk: Chunk) -> bytes:
+        """The server-sent events that a chunk makes, which may be none."""
+
+    def last_events(self) -> bytes: ...
+
+    def error_event(self, error: RequestError) -> bytes: ...
+
+
+class GenerationBody(Wire):
+    model: str | None = None
+    stream: bool = False
+
+    @abstractmethod
+    def to_request(self, objections: Objections) -> Request: ...
+
+    @abstractmethod
+    def writer(self, model: str, reply: Reply) -> Writer: ...
+
+
+def event(data: dict[str, Any]) -> bytes:
+    # ASCII only, since some clients also break lines at U+2028 and U+0085.
+    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (data["type"].encode(), event(data))

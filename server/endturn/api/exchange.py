@@ -1,0 +1,134 @@
+"""One generation over HTTP, from the request's first byte to the reply's last."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from endturn.api.dialect import GenerationBody, Writer
+from endturn.api.errors import ClientGoneError
+from endturn.api.intake import check_limits, receive_body
+from endturn.api.service import Service
+from endturn.api.visit import Visit, visit_of
+from endturn.chunk import Chunk, join_chunks
+from endturn.generation.reply import Reply
+from endturn.request import Request
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
+]
+# Writing out the logprobs of this many tokens takes long enough for other streams to notice.
+_HEAVY_LOGPROBS = 256
+
+
+class Exchange(Response):
+    """A response that drives the connection itself, so no framework code runs per token."""
+
+    def __init__(self, service: Service, shape: type[GenerationBody]) -> None:
+        self.background = None
+        self._service = service
+        self._shape = shape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = visit_of(scope)
+        with ExitStack() as held:
+            reply, writer, stream = await self._start(visit, receive, held)
+            visit.usage = reply.usage
+            try:
+                await (self._stream if stream else self._answer)(visit, reply, writer)
+            finally:
+                visit.stop_interruptions()
+                await reply.aclose()
+
+    async def _start(
+        self, visit: Visit, receive: Receive, held: ExitStack
+    ) -> tuple[Reply, Writer, bool]:
+        """Everything that can be refused. The body is free to go once this returns."""
+        service = self._service
+        async with receive_body(self._shape, service, visit, receive) as received:
+            body = received.body
+            model = service.find_model(body.model)
+
+            def translate() -> Request:
+                request = body.to_request(visit.objections)
+                check_limits(request, service.settings.limits)
+                return request
+
+            held.enter_context(watching_for_disconnect(visit, receive))
+            request = await received.run(translate)
+            if model not in service.settings.model_names:
+                request = replace(request, adapter=model)
+            held.enter_context(service.sequences.borrow(request.sequences))
+            held.enter_context(service.metrics.running.track_inprogress())
+            reply = await service.generator.start(request, visit.objections, heavy=received.heavy)
+            return reply, body.writer(model, reply), request.stream
+
+    async def _stream(self, visit: Visit, reply: Reply, writer: Writer) -> None:
+        await visit.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        visit.error_event = writer.error_event
+        send, meter = visit.send_directly, _Meter(self._service, visit)
+        events = b""
+        async for chunk in reply:
+            meter.count(chunk)
+            events = writer.events(chunk)
+            if len(visit.finish_reasons) == reply.choices:
+                break  # These go out in one write with the stream's end.
+            if events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        await send({"type": "http.response.body", "body": events + writer.last_events()})
+
+    async def _answer(self, visit: Visit, reply: Reply, writer: Writer) -> None:
+        meter = _Meter(self._service, visit)
+        pieces: list[list[Chunk]] = [[] for _ in range(reply.choices)]
+        async for chunk in reply:
+            meter.count(chunk)
+            pieces[chunk.index].append(chunk)
+        choices = [join_chunks(chunks) for chunks in pieces if chunks]
+
+        def write() -> bytes:
+            return to_json(writer.whole(choices))
+
+        scored = sum(len(c.logprobs or ()) + len(c.prompt_logprobs or ()) for c in choices)
+        body = await asyncio.to_thread(write) if scored > _HEAVY_LOGPROBS else write()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await visit.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await visit.send_directly({"type": "http.response.body", "body": body})
+
+
+class _Meter:
+    __slots__ = ("_last_seen", "_observe", "_visit")
+
+    def __init__(self, service: Service, visit: Visit) -> None:
+        self._visit = visit
+        self._observe = service.metrics.inter_token.observe
+        self._last_seen: dict[int, float] = {}
+
+    def count(self, chunk: Chunk) -> None:
+        now, visit = time.perf_counter(), self._visit
+        if (before := self._last_seen.get(chunk.index)) is not None:
+            self._observe((now - before) / (len(chunk.token_ids) or 1))
+        elif visit.first_token_after is None:
+            visit.first_token_after = now - visit.started
+        self._last_seen[chunk.index] = now
+        if chunk.finish_reason:
+            visit.finish_reasons.append(chunk.finish_reason)
+
+
+@contextmanager
+def watching_for_disconnect(visit: Visit, receive: Receive) -> Iterator[None]:
+    async def watch() -> None:
+        await receive()  # With the body read, the only message left is the disconnect.
+        visit.interrupt(ClientGoneError())
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()

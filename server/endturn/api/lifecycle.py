@@ -1,0 +1,114 @@
+"""Serve until told to stop or until the engine fails, and leave no client hanging either way."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import uvicorn
+
+from endturn.api.app import create_app
+from endturn.api.connection import Connection
+from endturn.api.errors import shutting_down
+from endturn.api.service import Service
+from endturn.errors import UnavailableError
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.05
+_WATCHDOG_TICK = 0.25
+# Above the idle timeouts of common load balancers, so that they are the ones to close.
+_KEEP_ALIVE = 75
+# For the last errors to reach clients.
+_FAREWELL = 2
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield  # uvicorn would stop listening at once, then die by the signal.
+
+
+async def serve(
+    service: Service,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    on_ready: Callable[[], None],
+) -> int:
+    """The process's exit code."""
+    config = uvicorn.Config(
+        create_app(service),
+        http=partial(Connection, service.settings.limits),  # type: ignore[arg-type]
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=_FAREWELL,
+    )
+    config.load()
+    config.ssl = tls
+    server = _Server(config)
+
+    def on_signal() -> None:
+        if service.draining:  # A second signal means now.
+            service.interrupt_all(shutting_down())
+        service.draining = True
+
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signum, on_signal)
+    # What start-up built lives for good, so collections need not walk it.
+    gc.collect()
+    gc.freeze()
+    # The event loop waits this long for the GIL whenever a worker thread has it.
+    sys.setswitchinterval(0.001)
+
+    serving = asyncio.create_task(server.serve([listener]))
+    on_ready()
+    try:
+        await _watch(service, serving)
+    except UnavailableError as error:
+        log.error("%s Exiting.", error)
+        service.failure = error
+    service.interrupt_all(service.failure or shutting_down())
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_FAREWELL):
+            while service.visits:  # noqa: ASYNC110
+                await asyncio.sleep(_TICK)
+    server.should_exit = True
+    await serving
+    return 1 if service.failure else 0
+
+
+async def _watch(service: Service, serving: asyncio.Task[None]) -> None:
+    """Return when draining is over, or raise when the engine is dead or stalled."""
+    settings, engine = service.settings, service.generator.engine
+    progress, progressed_at = None, time.monotonic()
+    drain_until = None
+    while not serving.done():
+        await asyncio.sleep(_TICK if service.draining else _WATCHDOG_TICK)
+        now = time.monotonic()
+        engine.check_health()
+        latest = engine.progress()
+        if latest is None or latest != progress:
+            progress, progressed_at = latest, now
+        elif now - progressed_at > settings.stall_timeout:
+            raise UnavailableError(
+                f"The engine made no progress for {settings.stall_timeout:g} s (--stall-timeout)."
+            )
+        if service.draining:
+            if drain_until is None:
+                log.info("Draining %d open requests.", len(service.visits))
+                drain_until = now + settings.shutdown_timeout
+            if not service.visits or now > drain_until:
+                return

@@ -1,0 +1,81 @@
+"""The state that a server's requests share."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from endturn.api.errors import overloaded, shutting_down
+from endturn.api.metrics import Metrics
+from endturn.api.settings import Settings
+from endturn.api.visit import Visit
+from endturn.errors import NotFoundError, RequestError, shorten
+from endturn.generation.generator import Generator
+
+
+class Quota:
+    """An amount that requests borrow from. When it runs out they are refused, never queued."""
+
+    def __init__(self, size: int, what: str) -> None:
+        self.used = 0
+        self._size = size
+        self._what = what
+
+    def take(self, amount: int) -> None:
+        if self.used + amount > self._size:
+            raise overloaded(f"{self._size} {self._what}")
+        self.used += amount
+
+    def give_back(self, amount: int) -> None:
+        self.used -= amount
+
+    @contextmanager
+    def borrow(self, amount: int) -> Iterator[None]:
+        self.take(amount)
+        try:
+            yield
+        finally:
+            self.give_back(amount)
+
+
+class Service:
+    def __init__(self, generator: Generator, settings: Settings) -> None:
+        self.generator = generator
+        self.settings = settings
+        self.created = int(time.time())
+        self.metrics = Metrics()
+        self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")
+        self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
+        self.visits: set[Visit] = set()
+        self.draining = False
+        self.failure: RequestError | None = None
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.settings.model_names
+
+    def find_model(self, name: str | None) -> str:
+        """The name that the reply carries."""
+        if not name:
+            return self.model_names[0]
+        if name not in self.model_names:
+            served = ", ".join(f"'{known}'" for known in self.model_names)
+            raise NotFoundError(
+                "model",
+                f"'{shorten(name)}' is not served here. Use {served}, or leave model out.",
+                code="model_not_found",
+            )
+        return name
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise self.failure.with_traceback(None)
+        self.generator.engine.check_health()
+
+    def check_ready(self) -> None:
+        self.check_health()
+        if self.draining:
+            raise shutting_down()
+
+    def interrupt_all(self, error: RequestError) -> None:
+        for visit in self.visits:
+            visit.interrupt(error)

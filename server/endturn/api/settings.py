@@ -1,0 +1,40 @@
+"""What an operator can set on the HTTP server. The defaults here are the documented ones."""
+
+from dataclasses import dataclass, field
+
+MIB = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_body_bytes: int = 32 * MIB
+    max_body_bytes_in_flight: int = 256 * MIB
+    max_json_depth: int = 64
+    max_json_values: int = 1_000_000
+    max_messages: int = 10_000
+    max_sequences_per_request: int = 1024
+    max_stop_strings: int = 64
+    max_schema_bytes: int = MIB // 4
+    max_concurrent_requests: int = 2048
+    header_timeout: float = 10
+    body_timeout: float = 30
+    write_timeout: float = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    model_names: tuple[str, ...]
+    host: str = "127.0.0.1"
+    port: int = 8000
+    root_path: str = ""
+    on_unsupported: str = "error"
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    stall_timeout: float = 120
+    shutdown_timeout: float = 25
+    limits: Limits = Limits()
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    ssl_ciphers: str | None = None
