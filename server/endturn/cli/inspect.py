@@ -1,0 +1,51 @@
+"""Show a checkpoint's stop tokens and defaults, without reading its weights or running its code."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from endturn.cli.flags import add_checkpoint_flags
+from endturn.launch.options import ModelOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.argument_default = argparse.SUPPRESS
+    parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument("--json", action="store_true", default=False, help="print JSON")
+    add_checkpoint_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from endturn.cli.summary import defaults_line, stop_token_lines, table
+    from endturn.launch.checkpoint import open_checkpoint
+    from endturn.model.end_tokens import corrected_eos_ids
+
+    given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
+    checkpoint = open_checkpoint(ModelOptions(**given))
+    correction = corrected_eos_ids(checkpoint.end_tokens, checkpoint.generation_config)
+    if args.json:
+        report = {
+            "model": args.model,
+            "stop_tokens": [asdict(token) for token in checkpoint.end_tokens],
+            "corrected_eos_token_id": correction,
+            "sampling_defaults": checkpoint.sampling_defaults,
+            "context_length": checkpoint.context_length,
+            "has_chat_template": checkpoint.template is not None,
+        }
+        print(json.dumps(report, indent=2))
+        return 0
+
+    rows: dict[str, str | list[str]] = {
+        "Model": args.model,
+        "Context length": str(checkpoint.context_length or "not stated"),
+        "Chat template": "yes" if checkpoint.template else "none",
+        "Stop tokens": stop_token_lines(checkpoint.end_tokens),
+        "Sampling defaults": defaults_line(checkpoint.sampling_defaults),
+    }
+    print(table(rows))
+    if correction:
+        print(
+            "\nThe configs miss a stop token, so other servers may run past the end of a turn."
+            f'\nTo cure that, put this in generation_config.json:\n\n  "eos_token_id": {correction}'
+        )
+    return 0

@@ -1,0 +1,57 @@
+"""The entry point. Commands import what is heavy only when they run, so `--help` is instant."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+from typing import NoReturn
+
+from endturn import __version__
+from endturn.cli import check, inspect, serve
+from endturn.errors import SetupError
+
+COMMANDS = {"serve": serve, "inspect": inspect, "check": check}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message}. See '{self.prog} --help'.")
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="endturn", description="An OpenAI-compatible inference server.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        summary = (command.__doc__ or "").splitlines()[0]
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_arguments(subparser)
+    return parser
+
+
+def main() -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    _set_up_logging()
+    # As in vLLM, --max_model_len is --max-model-len.
+    argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in sys.argv[1:]]
+    try:
+        if argv[:1] == ["serve"]:  # It passes on what it does not know, so it parses for itself.
+            return serve.run(argv[1:], Parser)
+        args = build_parser().parse_args(argv)
+        return int(COMMANDS[args.command].run(args))
+    except SetupError as error:
+        print(f"endturn: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _set_up_logging() -> None:
+    handler = logging.StreamHandler()
+    for name, level in ("endturn", logging.INFO), ("uvicorn", logging.WARNING):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False

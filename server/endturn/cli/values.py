@@ -1,0 +1,69 @@
+"""Flag values, in the forms that `vllm serve` takes."""
+
+import argparse
+import json
+import math
+import re
+from typing import Any
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kKmMgG])(i?)B?)?")
+
+
+def size(text: str) -> int:
+    """A count. As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    found = _SIZE.fullmatch(text.strip())
+    if found:
+        number, unit, binary = found.groups()
+        base = 1024 if unit and (unit.isupper() or binary) else 1000
+        value = float(number) * base ** (" kmg".index(unit.lower()) if unit else 0)
+        if value >= 1 and (unit or value.is_integer()):
+            return int(value)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a positive count such as 4096, 8k or 32M")
+
+
+def context_size(text: str) -> int:
+    return -1 if text in ("-1", "auto") else size(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("s"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 10**6:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number of seconds")
+    return value
+
+
+def positive_seconds(text: str) -> float:
+    if (value := seconds(text)) == 0:
+        raise argparse.ArgumentTypeError("must be more than 0 seconds")
+    return value
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a JSON object")
+    return value
+
+
+def origins(text: str) -> list[str]:
+    """One origin, or vLLM's JSON list of them."""
+    listed = json.loads(text) if text.startswith("[") else [text]
+    for origin in listed:
+        if origin != "*" and "://" not in origin:
+            raise argparse.ArgumentTypeError(
+                f"'{origin}' is not an origin like https://example.com"
+            )
+    return [origin.rstrip("/") for origin in listed]
+
+
+def secret(text: str) -> str:
+    # An unset variable in a start script must not leave the server open.
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the key is empty")
+    return text.strip()

@@ -1,0 +1,67 @@
+"""The checkpoint and the sampling defaults, with the operator's corrections."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from endturn.errors import SetupError, did_you_mean
+from endturn.launch.options import ModelOptions
+from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
+from endturn.model.defaults import sampling_defaults
+from endturn.model.files import Source, read_json
+from endturn.params import ALIASES, GenerationParams
+
+# The rest shape one request's reply, and would surprise a client that did not ask for them.
+_MAY_HAVE_DEFAULTS = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
+    *("logit_bias", "bad", "bad_token_ids", "skip_special_tokens"),
+)
+
+
+def open_checkpoint(options: ModelOptions) -> Checkpoint:
+    def source(name: str, revision: str | None) -> Source:
+        return Source(
+            name, revision, options.trust_remote_code, options.download_dir, options.hf_token
+        )
+
+    tokenizer = None
+    if options.tokenizer or options.tokenizer_revision:
+        tokenizer = source(options.tokenizer or options.model, options.tokenizer_revision)
+    overrides = Overrides(
+        tokenizer=tokenizer,
+        chat_template=options.chat_template,
+        add_stop_tokens=tuple(options.add_stop_token),
+        remove_stop_tokens=tuple(options.remove_stop_token),
+    )
+    return load_checkpoint(source(options.model, options.revision), overrides)
+
+
+def checkpoint_defaults(checkpoint: Checkpoint, options: ModelOptions) -> dict[str, Any]:
+    """As in `vllm serve`: the checkpoint's own, none for "vllm", or those of another folder."""
+    if options.generation_config == "auto":
+        return dict(checkpoint.sampling_defaults)
+    if options.generation_config == "vllm":
+        return {}
+    path = Path(options.generation_config).expanduser() / "generation_config.json"
+    if not path.is_file():
+        raise SetupError(f"--generation-config: {path} does not exist.")
+    return sampling_defaults(read_json(path))
+
+
+def operator_defaults(options: ModelOptions) -> dict[str, Any]:
+    for name in options.sampling_defaults:
+        if ALIASES.get(name, name) not in _MAY_HAVE_DEFAULTS:
+            hint = did_you_mean(name, _MAY_HAVE_DEFAULTS)
+            raise SetupError(
+                f"--sampling-defaults: '{name}' is not a parameter that can have a default."
+                + (hint or f" Those are {', '.join(_MAY_HAVE_DEFAULTS)}.")
+            )
+    try:
+        params = GenerationParams.model_validate(dict(options.sampling_defaults))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        where = detail["loc"][0] if detail["loc"] else detail["ctx"]["at"]
+        raise SetupError(f"--sampling-defaults: {where}: {detail['msg']}.") from None
+    return params.model_dump(exclude_unset=True)

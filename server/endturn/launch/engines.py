@@ -1,0 +1,81 @@
+"""Choose and start an engine. Each is imported only once chosen, since imports take seconds."""
+
+import logging
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from endturn.engines.base import Engine
+from endturn.errors import SetupError, did_you_mean
+from endturn.launch.options import ModelOptions
+from endturn.model.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_INSTALL_VLLM = "Install it with: pip install '.[vllm]' in endturn's checkout, or pip install vllm"
+# Ours that vLLM must see as well.
+_FORWARDED = (
+    *("revision", "tokenizer", "tokenizer_revision", "download_dir", "hf_token"),
+    *("dtype", "max_model_len", "max_num_seqs", "kv_cache_memory_bytes"),
+)
+
+
+def choose_engine(options: ModelOptions) -> str:
+    has_vllm = find_spec("vllm") is not None
+    if options.engine == "vllm" and not has_vllm:
+        raise SetupError(f"--engine vllm needs the vllm extra. {_INSTALL_VLLM}")
+    if options.engine != "auto":
+        return options.engine
+    import torch
+
+    if not torch.cuda.is_available():
+        return "transformers"
+    if not has_vllm:
+        log.warning("vLLM would be faster on this GPU than transformers. %s", _INSTALL_VLLM)
+    return "vllm" if has_vllm else "transformers"
+
+
+async def start_engine(
+    name: str, checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
+) -> Engine:
+    """`known_flags` are the caller's own, to suggest for one that is misspelt."""
+    if name == "vllm":
+        return await _start_vllm(checkpoint, options, known_flags)
+    refuse_engine_flags(name, options, known_flags)
+    return _start_transformers(checkpoint, options)
+
+
+def refuse_engine_flags(name: str, options: ModelOptions, known_flags: Sequence[str]) -> None:
+    if options.engine_flags:
+        flag = options.engine_flags[0].partition("=")[0]
+        hint = did_you_mean(flag, known_flags, cutoff=0.8)
+        raise SetupError(
+            f"{flag} is not a flag of endturn or of the {name} engine."
+            + (hint or " vLLM's own flags need --engine vllm.")
+        )
+
+
+async def _start_vllm(
+    checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
+) -> Engine:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # A fork would inherit our listening socket, our threads and any CUDA state.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    from endturn.engines.vllm.config import parse_flags
+    from endturn.engines.vllm.engine import VllmEngine
+
+    args = parse_flags(options.engine_flags, known_flags)
+    args.model = str(checkpoint.folder) if checkpoint.source.is_folder else options.model
+    args.trust_remote_code = options.trust_remote_code
+    for name in _FORWARDED:
+        if (value := getattr(options, name)) is not None:
+            setattr(args, name, value)
+    return await VllmEngine.launch(args)
+
+
+def _start_transformers(checkpoint: Checkpoint, options: ModelOptions) -> Engine:
+    from endturn.engines.transformers.engine import Settings, TransformersEngine
+
+    sizes = ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")
+    given = {name: size for name in sizes if (size := getattr(options, name) or 0) > 0}
+    return TransformersEngine(checkpoint, Settings(options.dtype, **given))

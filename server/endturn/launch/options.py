@@ -1,0 +1,36 @@
+"""Which model to run, and how. The names are those of the command's flags."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENGINES = ("auto", "vllm", "transformers")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelOptions:
+    model: str = DEFAULT_MODEL
+    engine: str = "auto"
+
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    trust_remote_code: bool = False
+    download_dir: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
+
+    chat_template: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_stop_token: Sequence[str] = ()
+    remove_stop_token: Sequence[str] = ()
+    generation_config: str = "auto"
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    grammar_timeout: float = 10
+
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    engine_flags: Sequence[str] = ()
+    """vLLM's own flags, as typed."""

@@ -1,0 +1,46 @@
+"""A small process that kills the server's descendants once the server is gone.
+
+A server that is killed cannot clean up, and vLLM's processes would keep the GPU. The reaper
+notices by the end of a pipe that only the server holds.
+"""
+
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_POLL_SECONDS = 0.5
+
+
+@contextmanager
+def reaping() -> Iterator[None]:
+    """No descendant of this process outlives the block, however it ends."""
+    command = [sys.executable, "-P", __file__, str(os.getpid())]
+    # In a session of its own, it survives a signal to the server's process group.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield
+
+
+def _reap_after(server: psutil.Process) -> None:
+    # Orphans are re-parented, so they must be known beforehand. psutil guards against reused ids.
+    descendants: set[psutil.Process] = set()
+    ended = False
+    while not ended:
+        ended = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
+        with suppress(psutil.Error):
+            descendants.update(server.children(recursive=True))
+        descendants = {process for process in descendants if process.is_running()}
+    for process in descendants - {psutil.Process()}:
+        with suppress(psutil.Error):
+            # The tracker frees the others' shared memory, and then exits by itself.
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+
+
+if __name__ == "__main__":
+    with suppress(psutil.NoSuchProcess):
+        _reap_after(psutil.Process(int(sys.argv[1])))

@@ -1,0 +1,63 @@
+"""The checkpoints that tests run."""
+
+import json
+import shutil
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Token ids of that model. A bias of 100 forces one, whatever the model would have said.
+END_OF_TEXT, START_OF_TURN, END_OF_TURN, CAT, DOG = 0, 1, 2, 2644, 2767
+VOCAB_SIZE = 49152
+
+
+def force(token_id):
+    return {"logit_bias": {str(token_id): 100}}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def copy_smol(out, *, weights=True):
+    source = Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    out.mkdir(parents=True, exist_ok=True)
+    for path in source.glob("*.json"):
+        shutil.copyfile(path, out / path.name)
+    if weights:
+        (out / "model.safetensors").symlink_to((source / "model.safetensors").resolve())
+    return out
+
+
+def write_stale(out):
+    """SmolLM2 with configs that forget the token that its template ends a turn with."""
+    copy_smol(out)
+    for name in ("config.json", "generation_config.json"):
+        edit_json(out / name, eos_token_id=END_OF_TEXT)
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        edit_json(out / name, eos_token="<|endoftext|>")
+    return out
+
+
+def write_tiny(out, model_type="llama", **settings):
+    """Random weights behind SmolLM2's tokenizer, so that the engine is nearly free."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    shape = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 8192,
+        "bos_token_id": START_OF_TURN,
+        "eos_token_id": END_OF_TURN,
+    }
+    config = AutoConfig.for_model(model_type, **shape | settings)
+    AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(out)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(out)
+    return out
