@@ -31,7 +31,7 @@ PARAMETERS = [
     "response_format",
 ]
 # A kind of probe each, among those that the proxy can mostly answer from its kept replies.
-QUICK = {"top_k", "n", "presence_penalty", "logit_bias", "stop", "min_tokens", "logprobs"}
+QUICK = {"top_k", "n", "logit_bias", "stop", "min_tokens", "logprobs"}
 
 
 @pytest.fixture(scope="module")
