@@ -47,7 +47,8 @@ LEGACY_TAG = {
     ("kind", "value", "good", "bad"),
     [
         ("json", {"type": "object"}, '{\n    "a": [1]\n}', "{" + " " * 40 + "}"),
-        ("json", {"type": "string", "maxLength": 3}, r'"a\"\n"', '"a\tb"'),
+        ("json", {"type": "string", "maxLength": 3}, '"aé"', '"a\tb"'),
+        ("json", {"type": "string", "minLength": 2}, r'"ab\"\n"', '"a"'),
         ("regex", r"^\d{2}$|^[a-c]+$", "42", "4"),
         ("choice", ['a"\\', "🦉\n", ""], "🦉\n", "a"),
         ("grammar", '# Two answers\nroot ::= "yes" | "no"', "no", "maybe"),
@@ -77,6 +78,7 @@ def test_each_kind_becomes_a_grammar(served, kind, value, good, bad):
         ("regex", r"\Aa", "escape"),
         ("regex", r"[^\s\S]", "no text"),
         ("choice", [], "at least one"),
+        ("structural_tag", tag(type="const_string", value="a\0b"), "NUL"),
         ("structural_tag", {}, "lacks 'format'"),
         ("structural_tag", tag(type="nonsense"), "nonsense"),
         ("structural_tag", tag(type="regex", pattern="(?!a)b"), "lookaround"),

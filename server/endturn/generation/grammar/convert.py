@@ -13,10 +13,12 @@ from endturn.generation.grammar.schema import enforceable
 
 # A line break and five levels of four-space indentation.
 _MAX_WHITESPACE = 21
-# xgrammar's rule for a character of a length-bounded string admits raw control characters, which
-# is not JSON, and no escapes.
+# xgrammar spells a length-bounded string with a class that lets in raw control characters and has
+# no escapes. Counting escapes too makes each mask hundreds of times slower, so they are allowed
+# only where no count runs: past the minimum of a string that has no maximum.
 _BOUNDED_CHARACTER = r"[^\"\\\r\n]"
-_JSON_CHARACTER = r'([^\0-\x1f\"\\] | "\\" [\"\\/bfnrt])'
+_JSON_CHARACTER = r"[^\0-\x1f\"\\]"
+_OPEN_ENDED = re.compile(r'(_characters\w*)\{(\d+), -1\} "\\""')
 
 
 def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
@@ -40,6 +42,7 @@ def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
 def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
     text = json.dumps(schema)
     ebnf = str(xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE))
+    ebnf = _OPEN_ENDED.sub(r"\1{\2, \2} basic_string_sub", ebnf)
     return xgrammar.Grammar.from_ebnf(ebnf.replace(_BOUNDED_CHARACTER, _JSON_CHARACTER))
 
 
@@ -94,6 +97,8 @@ def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
             return _embedded(_from_text(text, vocabulary))
         case {"type": "structural_tag"} | {"structures": _}:
             return _embedded(_from_tag(node, vocabulary))
+        case str() if "\0" in node:
+            raise ValueError("a NUL character is not supported")
         case dict():
             return {key: _checked_format(child, vocabulary) for key, child in node.items()}
         case list():

@@ -67,7 +67,7 @@ def _serve(job: socket.socket, vocabulary: xgrammar.TokenizerInfo, deadline_s: f
 
 def _try_out(ebnf: str, vocabulary: xgrammar.TokenizerInfo) -> str:
     """Do what an engine will, up to the first token."""
-    compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
+    compiler = xgrammar.GrammarCompiler(vocabulary)
     mask = xgrammar.allocate_token_bitmask(1, vocabulary.vocab_size)
     xgrammar.GrammarMatcher(compiler.compile_grammar(ebnf)).fill_next_token_bitmask(mask)
     if not mask.any():

@@ -16,7 +16,7 @@ from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
 from endturn.model.formats.tools import TOOL_FORMATS
 from endturn.model.template import QUESTION, ChatTemplate, assistant, user
 
-_Format = TypeVar("_Format", ToolFormat, ReasoningFormat)
+_Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 
 _OTHER_TEMPLATE = (
     "Start the server with --chat-template and a template that shows them, such as chatml-tools."
@@ -116,9 +116,10 @@ def detect_format(
 def _named(flag: str, name: str | None, formats: Sequence[_Format]) -> list[_Format]:
     if name in (None, "", "hf"):  # In vLLM, "hf" asks for the checkpoint's response_template.
         return []
-    if found := [format for format in formats if name in (format.name, *format.aliases)]:
+    names = [(each.name, *each.aliases) for each in formats]
+    if found := [formats[i] for i, spellings in enumerate(names) if name in spellings]:
         return found
-    known = sorted({alias for format in formats for alias in (format.name, *format.aliases)})
+    known = sorted(set(itertools.chain(*names)))
     raise SetupError(
         f"{flag}: '{name}' is not known.{did_you_mean(str(name), known)} "
         f"Leave it out, or use one of: {', '.join(known)}."
