@@ -40,6 +40,19 @@ def write_stale(out):
     return out
 
 
+def add_bos(folder):
+    """Have the tokenizer start each text with a BOS, as most do and SmolLM2's does not."""
+    from tokenizers import Tokenizer, processors
+
+    path = str(folder / "tokenizer.json")
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|im_start|> $A", special_tokens=[("<|im_start|>", START_OF_TURN)]
+    )
+    tokenizer.save(path)
+    return folder
+
+
 def write_tiny(out, model_type="llama", **settings):
     """Random weights behind SmolLM2's tokenizer, so that the engine is nearly free."""
     import torch

@@ -1,7 +1,9 @@
 """A real `endturn serve` process, and the ways in which users talk to it."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -113,6 +115,19 @@ class Server:
         """The same over plain HTTP, to see statuses and headers."""
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, **fields}
         return self.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    def connect(self):
+        url = httpx.URL(self.url)
+        return socket.create_connection((url.host, url.port), timeout=60)
+
+    def open_post(self, path, body):
+        """Send a request and read nothing. Closing the socket abandons it."""
+        content = json.dumps(body).encode()
+        headers = {"Host": "localhost", "Content-Length": len(content), **self.headers}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        connection = self.connect()
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + content)
+        return connection
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

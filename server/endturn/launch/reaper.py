@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
 
 
 @contextmanager

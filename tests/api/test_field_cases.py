@@ -1,0 +1,28 @@
+"""Requests of the kinds that broke other servers, sent by their own runner."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.shared import SHARED, needs_shared
+
+
+def run_field_cases(server, *names):
+    folder = SHARED / "field-cases"
+    files = [folder / f"{name}.jsonl" for name in names]
+    command = [sys.executable, folder / "run.py", f"{server.url}/v1", *files]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["stopping", "requests", "sampling"])
+def test_field_cases_hold(server, name):
+    result = run_field_cases(server, name)
+    assert result.returncode == 0, result.stdout
+
+
+@needs_shared
+def test_stale_checkpoint_cases_hold(vllm_server):
+    result = run_field_cases(vllm_server, "stale-checkpoint")
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,173 @@
+"""The second promise: a parameter takes effect, or the caller is told by name that it did not."""
+
+import pytest
+
+from tests.support.models import CAT, END_OF_TURN, VOCAB_SIZE, force
+from tests.support.server import refusal
+
+WARN = {"X-Endturn-On-Unsupported": "warn"}
+JSON = {"response_format": {"type": "json_object"}}
+
+
+def message(**fields):
+    return {"messages": [{"role": "user", "content": "Hi", **fields}]}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"seed": None, "stop": "", "logit_bias": {}, "stream_options": None, "n": 1},
+        {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False},
+        {"reasoning_effort": "none", "enable_thinking": False, "store": False},
+        {"user": "u", "metadata": {"a": "b"}, "verbosity": "low", "prompt_cache_key": "k"},
+        {"modalities": ["text"], "response_format": {"type": "text"}, "top_logprobs": 0},
+        {"unheard_of": None, "also_new": [], "length_penalty": 1, "return_context_logits": False},
+        {"max_tokens": 10**9, **force(END_OF_TURN)},
+        {"max_tokens": 1, "max_completion_tokens": 1},
+    ],
+)
+def test_values_that_ask_for_nothing_are_accepted(transformers_server, fields):
+    reply = transformers_server.post_chat(**fields)
+    assert (reply.status_code, reply.headers.get("x-endturn-ignored")) == (200, None)
+
+
+def test_unknown_switch_that_is_off_is_served_and_named(transformers_server):
+    reply = transformers_server.post_chat(web_mode=False, chat_template_kwargs={"think": False})
+    assert reply.status_code == 200
+    assert reply.headers["x-endturn-ignored"] == "web_mode, chat_template_kwargs.think"
+
+
+NOT_APPLIED = [
+    ({"temprature": 0}, "unknown_parameter", "temprature"),
+    (message(contnet="x"), "unknown_parameter", "messages[0].contnet"),
+    (message(role="robot"), "unknown_parameter", "messages[0].role"),
+    ({"response_format": {"typo": 1}}, "unknown_parameter", "response_format.typo"),
+    (
+        {"guided_decoding": {"regex": "a", "backend": "x"}},
+        "unknown_parameter",
+        "guided_decoding.backend",
+    ),
+    (
+        message(content=[{"type": "input_audio", "input_audio": {"data": "x"}}]),
+        "unsupported_parameter",
+        "messages[0].content[0]",
+    ),
+    ({"store": True}, "unsupported_parameter", "store"),
+    ({"modalities": ["audio"]}, "unsupported_parameter", "modalities"),
+    ({"reasoning_effort": "high"}, "unsupported_parameter", "reasoning_effort"),
+    ({"enable_thinking": True}, "unsupported_parameter", "enable_thinking"),
+    ({"chat_template_kwargs": {"a": 1}}, "unsupported_parameter", "chat_template_kwargs.a"),
+    ({"stream_options": {"include_usage": True}}, "unsupported_parameter", "stream_options"),
+    ({"top_logprobs": 2}, "unsupported_parameter", "top_logprobs"),
+    ({"top_p_min": 0.5}, "unsupported_parameter", "top_p_min"),
+    ({"length_penalty": 2}, "unsupported_parameter", "length_penalty"),
+    ({"echo": True}, "unsupported_parameter", "echo"),
+    ({"num_beams": 2, "stream": True}, "unsupported_parameter", "num_beams"),
+    ({"best_of": 2, "stream": True}, "unsupported_parameter", "best_of"),
+    ({"beam_width": 2, "presence_penalty": 1}, "unsupported_parameter", "presence_penalty"),
+    ({"ignore_eos": True, **JSON}, "unsupported_parameter", "ignore_eos"),
+    ({"ignore_eos": True, "end_id": CAT}, "unsupported_parameter", "end_id"),
+]
+
+
+@pytest.mark.parametrize(("fields", "code", "param"), NOT_APPLIED)
+def test_what_cannot_take_effect_is_refused_or_named(transformers_server, fields, code, param):
+    assert refusal(transformers_server.post_chat(**fields)) == (400, code, param)
+    served = transformers_server.post_chat(headers=WARN, **fields)
+    assert (served.status_code, served.headers["x-endturn-ignored"]) == (200, param)
+
+
+def test_misspelling_gets_the_nearest_name(transformers_server):
+    error = transformers_server.post_chat(temprature=1).json()["error"]
+    assert error["message"] == "temprature: unknown parameter. Did you mean 'temperature'?"
+
+
+def test_ignored_name_stays_text_in_the_header_and_the_log(transformers_server):
+    reply = transformers_server.post_chat(headers=WARN, **{"a\r\nSet-Cookie: é": 1})
+    assert reply.headers["x-endturn-ignored"] == "a%0D%0ASet-Cookie%3A%20%C3%A9"
+    assert "\nSet-Cookie" not in transformers_server.log
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"temperature": 2.1}, "temperature"),
+        ({"temperature": True}, "temperature"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"max_tokens": None, "max_new_tokens": -1}, "max_new_tokens"),
+        ({"max_completion_tokens": 2}, "max_completion_tokens"),
+        ({"min_length": 2}, "min_length"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"logit_bias": {"cat": 1}}, "logit_bias.cat"),
+        ({"stop": [1]}, "stop[0]"),
+        ({"n": 10**6}, "n"),
+        ({"n": 2, "best_of": 1}, "best_of"),
+        ({"n": 3, "beam_width": 2}, "n"),
+        ({"messages": []}, "messages"),
+        ({"messages": "Hi"}, "messages"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        (message(content=[{"type": "text", "text": 1}]), "messages[0].content[0].text"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
+        ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "structured_outputs"),
+        ({"add_generation_prompt": True, "continue_final_message": True}, "continue_final_message"),
+    ],
+)
+def test_bad_value_is_refused_by_name_even_when_warning(transformers_server, fields, param):
+    status, _, named = refusal(transformers_server.post_chat(headers=WARN, **fields))
+    assert (status, named) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
+        (
+            {"logit_bias": dict.fromkeys(range(1000), 1), "bad_token_ids": [*range(990, 1030)]},
+            "logit_bias",
+        ),
+        ({"embedding_bias": [1.0] * 1025}, "embedding_bias"),
+        ({"allowed_token_ids": list(range(1025))}, "allowed_token_ids"),
+        ({"allowed_token_ids": [CAT], "bad_token_ids": [CAT]}, "allowed_token_ids"),
+        ({"stop_token_ids": list(range(128)), "min_tokens": 1}, "stop_token_ids"),
+        ({"bad_words": [f"{i}123456789" for i in range(100)]}, "bad_words"),
+        ({"seed": 2**64}, "seed"),
+        ({"top_k": 2**63}, "top_k"),
+        *(({name: [VOCAB_SIZE]}, name) for name in ("stop_token_ids", "bad_token_ids")),
+        ({"end_id": VOCAB_SIZE}, "end_id"),
+    ],
+)
+def test_value_that_would_kill_vllms_core_is_refused(server, fields, param):
+    status, _, named = refusal(server.post_chat(**fields))
+    assert (status, named) == (400, param)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"seed": 2**63 - 1, "n": 2},
+        {"seed": 2**64 - 1},
+        {"seed": 3.0, "max_tokens": 2.0, "top_k": 5.0},
+        {"top_p": 0},
+        {"top_p": 1e-300, "min_p": 1e-300},
+        {"temperature": 1e-300},
+        {"temperature": 1e-6, "embedding_bias": {"7": 1e30}, "repetition_penalty": 0.01},
+        {"top_k": 2**31 - 1},
+        {"allowed_token_ids": [CAT], "no_repeat_ngram_size": 1, "max_tokens": 3},
+    ],
+)
+def test_extreme_legal_value_leaves_the_engine_answering(server, fields):
+    assert server.post_chat(**{"temperature": 1, **fields}).status_code == 200
+    assert server.chat(max_tokens=1, **force(CAT)).choices[0].message.content == " cat"
+
+
+def test_seed_of_minus_one_is_a_seed(server):
+    first, second = (server.complete(temperature=2, seed=-1).choices[0].text for _ in range(2))
+    assert first == second
+
+
+def test_parameter_list_tells_aliases_range_default_and_support(server):
+    listed = {entry["name"]: entry for entry in server.http.get("/v1/parameters").json()["data"]}
+    assert listed["max_tokens"]["aliases"] == ["max_completion_tokens", "max_new_tokens"]
+    assert listed["temperature"]["range"] == {"minimum": 0, "maximum": 2}
+    assert (listed["top_p"]["default"], listed["top_p"]["supported"]) == (1, True)
+    assert listed["pad_id"]["supported"] is False
