@@ -273,7 +273,10 @@ def test_any_jumble_of_markers_parses_the_same_in_any_split(format):
 def test_time_grows_linearly(first, piece):
     def seconds(count):
         started = time.process_time()
-        parse_pieces(named("hermes", "think"), [first, *[piece] * count])
+        parser = ReplyParser(named("hermes", "think"), "", TOOLS)
+        for text in first, *[piece] * count:
+            parser.feed(text)
+        parser.finish(cut_off=False)
         return time.process_time() - started
 
     assert seconds(20_000) < 30 * seconds(2_000) + 0.05

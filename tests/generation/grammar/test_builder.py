@@ -66,7 +66,7 @@ def test_each_kind_becomes_a_grammar(served, kind, value, good, bad):
 @pytest.mark.parametrize(
     ("kind", "value", "cause"),
     [
-        ("json", {"$ref": "#"}, "never ends"),
+        ("json", {"$ref": "#"}, "never ends|Circular"),
         ("json", {"type": "string", "pattern": "(["}, "Unclosed"),
         ("grammar", "root ::= root", "never ends"),
         ("grammar", 'root ::= "a" | "b" loop\nloop ::= "c" loop', "never ends"),
