@@ -1,0 +1,1 @@
+"""Put an OpenAI-compatible endpoint under load, and report how fast it answers."""
