@@ -1,14 +1,15 @@
 """The one request that every dialect translates into."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from endturn.errors import RequestError
 from endturn.params import GenerationParams
 
 Message = dict[str, Any]
-"""In OpenAI's chat shape, with text parts joined into one string."""
+"""In OpenAI's chat shape. Content is one string, unless there are images: then it is a list of
+`{"type": "text", "text": ...}` and `{"type": "image", "url": ..., "param": its field's name}`."""
 Tool = dict[str, Any]
 """In OpenAI's chat shape."""
 
@@ -27,6 +28,15 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
+    def without_images(self) -> "Chat":
+        def text_of(content: str | list[dict[str, Any]]) -> Any:
+            if isinstance(content, str):
+                return content
+            return join_parts([part for part in content if part["type"] == "text"])
+
+        messages = [message | {"content": text_of(message["content"])} for message in self.messages]
+        return replace(self, messages=messages)
+
 
 @dataclass(frozen=True, slots=True)
 class JsonFormat:
@@ -39,11 +49,18 @@ class JsonFormat:
 @dataclass(frozen=True, slots=True)
 class Request:
     prompts: Sequence[Chat] | Sequence[str] | Sequence[list[int]]
+    """One chat, or any number of texts or of token id lists."""
     params: GenerationParams
     stream: bool = False
     response_format: JsonFormat | None = None
     default_max_tokens: int | None = None
     adapter: str | None = None
+
+    @property
+    def has_schemas(self) -> bool:
+        first = self.prompts[0]
+        has_tools = isinstance(first, Chat) and first.tools
+        return bool(self.response_format or self.params.structured_outputs or has_tools)
 
     @property
     def sequences(self) -> int:
@@ -62,8 +79,9 @@ class Objections:
         """The caller's name for a field, where it is not ours."""
 
     def unsupported(self, param: str, reason: str) -> None:
-        way_out = "Remove it, or start the server with --on-unsupported warn."
-        self.refuse(RequestError(param, f"{reason} {way_out}", code="unsupported_parameter"))
+        if "--" not in reason:  # Otherwise it names a better way out already.
+            reason += " Remove it, or start the server with --on-unsupported warn."
+        self.refuse(RequestError(param, reason, code="unsupported_parameter"))
 
     def refuse(self, error: RequestError) -> None:
         if self.strict:

@@ -1,4 +1,4 @@
-"""For each parameter: a request that uses it, and a check of its effect on a real model's output."""
+"""For each parameter: a value, and a check of its effect on a real model's output."""
 
 import secrets
 from dataclasses import dataclass

@@ -63,11 +63,11 @@ class Exchange(Response):
 
             held.enter_context(watching_for_disconnect(visit, receive))
             request = await received.run(translate)
-            if model not in service.settings.model_names:
+            if model in service.backend.adapters:
                 request = replace(request, adapter=model)
             held.enter_context(service.sequences.borrow(request.sequences))
             held.enter_context(service.metrics.running.track_inprogress())
-            reply = await service.generator.start(request, visit.objections, heavy=received.heavy)
+            reply = await service.backend.start(request, visit.objections, heavy=received.heavy)
             return reply, body.writer(model, reply), request.stream
 
     async def _stream(self, visit: Visit, reply: Reply, writer: Writer) -> None:

@@ -12,7 +12,7 @@ from endturn.catalog import describe_parameters
 
 def info_routes(service: Service) -> APIRouter:
     router = APIRouter()
-    generator = service.generator
+    backend = service.backend
 
     def card(name: str) -> dict[str, Any]:
         return {
@@ -20,7 +20,7 @@ def info_routes(service: Service) -> APIRouter:
             "object": "model",
             "created": service.created,
             "owned_by": "endturn",
-            "max_model_len": generator.context_length,
+            "max_model_len": backend.context_length,
         }
 
     @router.get("/v1/models")
@@ -37,12 +37,12 @@ def info_routes(service: Service) -> APIRouter:
         data = [
             entry
             | {
-                "default": getattr(generator.defaults, entry["name"]),
-                "supported": entry["name"] in generator.supported,
+                "default": getattr(backend.defaults, entry["name"]),
+                "supported": entry["name"] in backend.supported,
             }
             for entry in describe_parameters()
         ]
-        return {"object": "list", "engine": generator.engine.name, "data": data}
+        return {"object": "list", "engine": backend.engine.name, "data": data}
 
     @router.get("/health")
     async def health() -> dict[str, str]:
@@ -58,7 +58,7 @@ def info_routes(service: Service) -> APIRouter:
 
     @router.get("/version")
     async def version() -> dict[str, str]:
-        return {"version": __version__, "engine": generator.engine.name}
+        return {"version": __version__, "engine": backend.engine.name}
 
     @router.get("/metrics")
     async def metrics() -> Response:

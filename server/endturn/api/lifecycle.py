@@ -92,7 +92,7 @@ async def serve(
 
 async def _watch(service: Service, serving: asyncio.Task[None]) -> None:
     """Return when draining is over, or raise when the engine is dead or stalled."""
-    settings, engine = service.settings, service.generator.engine
+    settings, engine = service.settings, service.backend.engine
     progress, progressed_at = None, time.monotonic()
     drain_until = None
     while not serving.done():

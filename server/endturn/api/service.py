@@ -9,7 +9,7 @@ from endturn.api.metrics import Metrics
 from endturn.api.settings import Settings
 from endturn.api.visit import Visit
 from endturn.errors import NotFoundError, RequestError, shorten
-from endturn.generation.generator import Generator
+from endturn.generation.backend import Backend
 
 
 class Quota:
@@ -38,8 +38,8 @@ class Quota:
 
 
 class Service:
-    def __init__(self, generator: Generator, settings: Settings) -> None:
-        self.generator = generator
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self.backend = backend
         self.settings = settings
         self.created = int(time.time())
         self.metrics = Metrics()
@@ -51,7 +51,7 @@ class Service:
 
     @property
     def model_names(self) -> tuple[str, ...]:
-        return self.settings.model_names
+        return (*self.settings.model_names, *self.backend.adapters)
 
     def find_model(self, name: str | None) -> str:
         """The name that the reply carries."""
@@ -69,7 +69,7 @@ class Service:
     def check_health(self) -> None:
         if self.failure:
             raise self.failure.with_traceback(None)
-        self.generator.engine.check_health()
+        self.backend.engine.check_health()
 
     def check_ready(self) -> None:
         self.check_health()

@@ -17,6 +17,9 @@ _LIMITS = {
     "max_messages": "messages in one request",
     "max_stop_strings": "stop strings in one request",
     "max_schema_bytes": "size of one schema, grammar or tool",
+    "max_images": "images in one request",
+    "max_image_bytes": "size of one image file",
+    "max_image_pixels": "pixels in all of a request's images",
     "header_timeout": "to send a request's headers",
     "body_timeout": "to send a request's body",
     "write_timeout": "after which a client that reads nothing is dropped",
@@ -38,9 +41,11 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add("--download-dir", metavar="DIR", help="instead of the Hugging Face cache")
     add("--hf-token", metavar="TOKEN", help="for gated models (default: HF_TOKEN)")
     add("--chat-template", metavar="FILE", help="a Jinja file, its text, or chatml-tools")
-    tokens = {"action": "append", "metavar": "TOKEN"}
-    add("--add-stop-token", **tokens, help="also end turns at this token (its text or id)")  # type: ignore[arg-type]
-    add("--remove-stop-token", **tokens, help="do not end turns at this token")  # type: ignore[arg-type]
+    for verb, meaning in ("add", "also end turns"), ("remove", "do not end turns"):
+        meaning += " at this token, given as its text or its id"
+        add(f"--{verb}-stop-token", action="append", metavar="TOKEN", help=meaning)
+    add("--tool-call-parser", metavar="NAME", help="instead of the format that is detected")
+    add("--reasoning-parser", metavar="NAME", help="instead of the format that is detected")
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,11 +72,32 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "engine", "vLLM's other engine flags, such as --tensor-parallel-size, pass through."
     ).add_argument
-    add("--engine", choices=ENGINES, help="auto is vLLM with a GPU, and otherwise transformers")
+    add(
+        "--engine",
+        choices=ENGINES,
+        help="auto: llamacpp for GGUF, vllm on a GPU, else transformers",
+    )
     add("--dtype", choices=("auto", "half", "float16", "bfloat16", "float", "float32"))
     add("--max-model-len", type=values.context_size, metavar="N", help="the context length")
     add("--max-num-seqs", type=values.size, metavar="N", help="sequences in one batch")
     add("--kv-cache-memory-bytes", type=values.size, metavar="N", help="size of the KV cache")
+    add("--lora-modules", nargs="+", action="extend", type=values.adapter, metavar="NAME=PATH")
+    add("--llama-server", metavar="FILE", help="llama.cpp's program (default: found on PATH)")
+    add("--base-url", metavar="URL", help="the upstream of the remote and anthropic engines")
+    add("--upstream", metavar="openai|vllm|FILE", help="what a remote upstream is known to honour")
+    add(
+        "--upstream-timeout",
+        type=values.positive_seconds,
+        metavar="SECONDS",
+        help=f"the longest silence of an upstream {_default('upstream_timeout')}",
+    )
+    add(
+        "--upstream-retries",
+        type=int,
+        choices=range(11),
+        metavar="N",
+        help=_default("upstream_retries"),
+    )
     add("--trust-remote-code", action=argparse.BooleanOptionalAction, help="run checkpoint code")
 
 
@@ -90,6 +116,9 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         help="for what a request leaves unset, ahead of the checkpoint's",
     )
     add("--generation-config", metavar="auto|vllm|DIR", help="vllm drops the checkpoint's defaults")
+    add(
+        "--allowed-media-domains", nargs="+", action="extend", metavar="HOST", help="for image URLs"
+    )
     add("--default-chat-template-kwargs", type=values.json_object, metavar="JSON")
     add(
         "--grammar-timeout",

@@ -16,13 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from endturn.cli.summary import defaults_line, stop_token_lines, table
+    from endturn.cli.summary import defaults_line, format_rows, stop_token_lines, table
     from endturn.launch.checkpoint import open_checkpoint
     from endturn.model.end_tokens import corrected_eos_ids
 
     given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
     checkpoint = open_checkpoint(ModelOptions(**given))
     correction = corrected_eos_ids(checkpoint.end_tokens, checkpoint.generation_config)
+    format = checkpoint.format
     if args.json:
         report = {
             "model": args.model,
@@ -31,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
             "sampling_defaults": checkpoint.sampling_defaults,
             "context_length": checkpoint.context_length,
             "has_chat_template": checkpoint.template is not None,
+            "tool_format": format.tools and format.tools.name,
+            "reasoning_format": format.reasoning and format.reasoning.name,
         }
         print(json.dumps(report, indent=2))
         return 0
@@ -41,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
         "Chat template": "yes" if checkpoint.template else "none",
         "Stop tokens": stop_token_lines(checkpoint.end_tokens),
         "Sampling defaults": defaults_line(checkpoint.sampling_defaults),
+        **format_rows(format),
     }
     print(table(rows))
     if correction:

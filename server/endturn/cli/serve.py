@@ -9,6 +9,7 @@ from typing import Any
 
 from endturn.api.settings import Limits, Settings
 from endturn.cli.flags import add_serve_flags
+from endturn.errors import SetupError
 from endturn.launch.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -58,20 +59,22 @@ def _serve(options: ModelOptions, settings: Settings, known_flags: list[str]) ->
     from endturn.api.access import is_loopback
     from endturn.api.service import Service
     from endturn.cli.summary import describe_server
-    from endturn.launch.generator import open_generator
+    from endturn.launch.backend import open_backend
     from endturn.launch.reaper import reaping
 
     if not settings.api_keys and not is_loopback(settings.host):
         log.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
 
     async def main() -> int:
-        generator = await open_generator(options, known_flags)
-        summary = describe_server(generator, settings, base_url(settings, listener))
+        backend = await open_backend(options, known_flags)
+        if clash := set(backend.adapters).intersection(settings.model_names):
+            raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
+        summary = describe_server(backend, settings, base_url(settings, listener))
         code = await lifecycle.serve(
-            Service(generator, settings), listener, tls, lambda: print(summary, flush=True)
+            Service(backend, settings), listener, tls, lambda: print(summary, flush=True)
         )
         if code == 0:  # A failed engine may never answer a polite request to close.
-            await generator.aclose()
+            await backend.aclose()
         return code
 
     with reaping():

@@ -1,13 +1,13 @@
 """What `serve` and `inspect` tell a person about a model."""
 
 import json
-import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from endturn.api.settings import Settings
-from endturn.generation.generator import Generator
+from endturn.generation.backend import Backend
 from endturn.model.end_tokens import EndToken
+from endturn.model.formats import OutputFormat
 
 
 def table(rows: Mapping[str, str | list[str]]) -> str:
@@ -28,19 +28,30 @@ def defaults_line(defaults: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={json.dumps(value)}" for name, value in defaults.items()) or "none"
 
 
-def describe_server(generator: Generator, settings: Settings, url: str) -> str:
-    defaults = {"temperature": 1.0} | generator.defaults.model_dump(exclude_unset=True)
-    rows: dict[str, str | list[str]] = {
-        "Model": ", ".join(settings.model_names),
-        "Engine": generator.engine.name,
-        "Context length": str(generator.context_length),
-        "Stop tokens": stop_token_lines(generator.checkpoint.end_tokens),
-        "Sampling defaults": defaults_line(defaults),
-        "Listening on": url,
+def format_rows(format: OutputFormat) -> dict[str, str]:
+    return {
+        "Tool calls": format.tools.name if format.tools else f"none: {format.tools_refusal}",
+        "Reasoning": format.reasoning.name if format.reasoning else "none",
     }
-    if generator.checkpoint.template:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+
+
+def describe_server(backend: Backend, settings: Settings, url: str) -> str:
+    checkpoint = backend.checkpoint
+    rows: dict[str, str | list[str]] = {
+        "Model": ", ".join((*settings.model_names, *backend.adapters)),
+        "Engine": backend.engine.name,
+        "Context length": str(backend.context_length or "the upstream's"),
+    }
+    route, body = "chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}]}'
+    if checkpoint and checkpoint.pooling:
+        route, body = "embeddings", '{"input": "Hello!"}'
     else:
-        route, body = "completions", {"prompt": "Once upon a time"}  # type: ignore[dict-item]
+        if checkpoint:
+            rows["Stop tokens"] = stop_token_lines(checkpoint.end_tokens)
+        if checkpoint and not checkpoint.template:
+            route, body = "completions", '{"prompt": "Once upon a time"}'
+        defaults = {"temperature": 1.0} | backend.defaults.model_dump(exclude_unset=True)
+        rows["Sampling defaults"] = defaults_line(defaults)
+    rows["Listening on"] = url
     key = ' -H "Authorization: Bearer $ENDTURN_API_KEY"' if settings.api_keys else ""
-    return f"{table(rows)}\n\n  curl {url}/v1/{route}{key} -d {shlex.quote(json.dumps(body))}\n"
+    return f"{table(rows)}\n\n  curl {url}/v1/{route}{key} -d '{body}'\n"

@@ -62,6 +62,16 @@ def origins(text: str) -> list[str]:
     return [origin.rstrip("/") for origin in listed]
 
 
+def adapter(text: str) -> tuple[str, str]:
+    """NAME=PATH, or vLLM's JSON object with those keys."""
+    name, _, path = text.partition("=")
+    if text.startswith("{"):
+        name, path = (str(json_object(text).get(key, "")) for key in ("name", "path"))
+    if not (name and path):
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=PATH")
+    return name, path
+
+
 def secret(text: str) -> str:
     # An unset variable in a start script must not leave the server open.
     if not text.strip():

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+from PIL.Image import Image
 
 from endturn.errors import RequestError
 from endturn.params import GenerationParams
@@ -16,6 +18,8 @@ class Capabilities:
 
     params: frozenset[str]
     context_length: int
+    images: bool = False
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,9 @@ class Sequence:
     logprobs: int | None = None
     """How many alternatives to score beside each token, if tokens are scored at all."""
     prompt_logprobs: int | None = None
+    media: Any = None
+    """What this engine's `attach_images` returned."""
+    adapter: str | None = None
 
 
 class Score(NamedTuple):
@@ -66,12 +73,10 @@ class DeltaStream(Protocol):
         """Free the sequence's place in the engine. Safe at any point, and more than once."""
 
 
-class Engine(Protocol):
-    name: str
-    capabilities: Capabilities
+class Running(Protocol):
+    """What the server needs of any engine, to supervise it."""
 
-    async def start(self, sequence: Sequence) -> DeltaStream:
-        """Admit a sequence, raising any refusal now rather than from the stream."""
+    name: str
 
     def check_health(self) -> None:
         """Raise `UnavailableError` if the engine has died."""
@@ -80,6 +85,22 @@ class Engine(Protocol):
         """None while idle. With work in hand, a number that changes whenever the work advances."""
 
     async def aclose(self) -> None: ...
+
+
+class Engine(Running, Protocol):
+    capabilities: Capabilities
+
+    async def start(self, sequence: Sequence) -> DeltaStream:
+        """Admit a sequence, raising any refusal now rather than from the stream."""
+
+    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
+        """The prompt with its placeholders expanded, and its `media`. Needs `images`."""
+
+
+class EmbeddingEngine(Running, Protocol):
+    capabilities: Capabilities
+
+    async def embed(self, inputs: list[list[int]]) -> list[list[float]]: ...
 
 
 def dead_end() -> RequestError:

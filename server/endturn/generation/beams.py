@@ -8,9 +8,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from endturn.engines.base import Delta, Engine, Score, Sequence
-from endturn.generation.reply import gather
 from endturn.generation.support import beam_width
 from endturn.params import MAX_LOGPROBS, GenerationParams
+from endturn.tasks import gather
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,7 @@ async def search(
         max_tokens=1,
         stop_ids=frozenset(),
         logprobs=min(wanted, MAX_LOGPROBS),
+        adapter=sequence.adapter,
     )
 
     def rating(beam: _Beam, length: int | None = None) -> float:

@@ -1,7 +1,7 @@
 """One sequence's deltas as chunks of text. Every local engine stops through this one layer."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from endturn.chunk import Chunk, ScoredToken, Usage
@@ -9,6 +9,7 @@ from endturn.engines.base import Delta, DeltaStream, Score
 from endturn.generation.detokenizer import Detokenizer
 from endturn.generation.logprobs import TokenLabels
 from endturn.generation.prompts import Prompt
+from endturn.generation.reading import Reader
 from endturn.generation.stop_strings import StopStrings
 from endturn.model.codec import Codec
 from endturn.params import GenerationParams
@@ -25,6 +26,8 @@ class Setting:
     end_ids: frozenset[int]
     usage: Usage
     started: float
+    new_reader: Callable[[], Reader] | None
+    """None where the reply can hold neither reasoning nor tool calls."""
 
 
 class Choice:
@@ -34,7 +37,9 @@ class Choice:
         self._params = params
         self._index = index
         self._counts_prompt = counts_prompt
-        self._hidden = codec.special_ids if params.skip_special_tokens else frozenset()
+        self._reader = setting.new_reader() if setting.new_reader else None
+        hides = params.skip_special_tokens and not self._reader
+        self._hidden = codec.special_ids if hides else frozenset()
         self._detokenizer = Detokenizer(
             codec, setting.prompt.ids, self._hidden, spaced=params.spaces_between_special_tokens
         )
@@ -90,7 +95,9 @@ class Choice:
                 break
             piece = self._detokenizer.step(token_id)
             self._offset += len(piece)
-            chunk.text += self._pass(chunk, piece)
+            if self._reader:
+                piece = self._reader.read_token(chunk, piece)
+            chunk.text += self._pass(piece) if stops else piece
             if stops and stops.match:
                 chunk.token_ids = ids[: position + 1]
                 break
@@ -102,8 +109,8 @@ class Choice:
             chunk.text = ""
         return chunk
 
-    def _pass(self, chunk: Chunk, piece: str) -> str:
-        """The part of a decoded piece that joins the answer now."""
+    def _pass(self, piece: str) -> str:
+        """The part of a piece of the answer that the stop strings let through now."""
         if self._stops is None:
             return piece
         return self._stops.feed(piece, armed=self._produced > self._params.min_tokens)
@@ -118,7 +125,8 @@ class Choice:
     def _finish(self, chunk: Chunk) -> None:
         stops = self._stops
         if not (stops and stops.match):
-            chunk.text += self._pass(chunk, self._detokenizer.flush())
+            rest = self._detokenizer.flush()
+            chunk.text += self._pass(self._reader.finish(chunk, rest) if self._reader else rest)
         if stops and stops.match:
             chunk.finish_reason, chunk.stop_reason = "stop", stops.match
         elif stops:

@@ -1,32 +1,89 @@
-"""Which constraint a request puts on its answer, if any."""
+"""Which constraint a request puts on its reply, if any."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
 from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, enforceable
-from endturn.params import GenerationParams, StructuredOutputs
-from endturn.request import JsonFormat, Objections
+from endturn.generation.tool_grammar import reply_constraint
+from endturn.model.formats import OutputFormat
+from endturn.params import NEUTRAL, GenerationParams, StructuredOutputs
+from endturn.request import Chat, JsonFormat, Objections, Request, Tool
 
 _FIELD = "structured_outputs"
+# A grammar decides for itself which tokens are legal, and when the answer ends.
+_NOT_WITH_GRAMMAR = ("allowed_token_ids", "end_id", "ignore_eos", "min_tokens")
 
 
-def answer_constraint(
+def constrain(
+    request: Request,
+    params: GenerationParams,
+    chat: Chat | None,
+    format: OutputFormat,
+    prompt_tail: str,
+    objections: Objections,
+) -> tuple[Constraint | None, Sequence[Tool]]:
+    """The constraint, and the tools as it has them, by which their calls are to be read."""
+    answer = _answer_constraint(request.response_format, params, objections)
+    if chat is None or not (answer or chat.tools):
+        return answer, ()
+    tools = [tool for tool in chat.tools if chat.named_tool in (None, tool["function"]["name"])]
+    is_free = chat.tool_choice == "auto" and chat.parallel_tool_calls and answer is None
+    if is_free and not any(tool["function"].get("strict") for tool in tools):
+        return None, tools
+    if answer and chat.tool_choice == "required":
+        objections.ignore(answer.param)  # The reply is a call, so there is no answer to shape.
+    tools = [_checked_tool(tool, chat.tools.index(tool), objections) for tool in tools]
+    constraint = reply_constraint(
+        format,
+        prompt_tail,
+        tools=tools,
+        tool_choice=chat.tool_choice,
+        parallel=chat.parallel_tool_calls and chat.named_tool is None,
+        answer=answer,
+    )
+    return constraint, tools
+
+
+def make_room_for(
+    constraint: Constraint, params: GenerationParams, objections: Objections
+) -> GenerationParams:
+    if params.searches_beams:
+        raise RequestError(
+            constraint.param, "beam search cannot apply it.", code="unsupported_parameter"
+        )
+    clashing = [name for name in _NOT_WITH_GRAMMAR if params.asks_for(name)]
+    for name in clashing:
+        objections.unsupported(name, "it cannot be combined with a constrained answer.")
+    return params.model_copy(update={name: NEUTRAL[name] for name in clashing})
+
+
+def _checked_tool(tool: Tool, index: int, objections: Objections) -> Tool:
+    function = tool["function"]
+    strict = function.get("strict", False)
+    schema = _checked_schema(function["parameters"], f"tools[{index}]", strict, objections)
+    return tool | {"function": function | {"parameters": schema}}
+
+
+def _answer_constraint(
     response_format: JsonFormat | None, params: GenerationParams, objections: Objections
 ) -> Constraint | None:
     if response_format and params.structured_outputs:
         raise RequestError(_FIELD, "cannot be combined with a JSON format. Send one of them.")
     if response_format:
         param = "response_format"
-        schema = checked_schema(response_format.schema, param, response_format.strict, objections)
+        schema = _checked_schema(response_format.schema, param, response_format.strict, objections)
         return Constraint("json", schema, param)
     if params.structured_outputs:
         return _from_structured_outputs(params.structured_outputs, objections)
     return None
 
 
-def checked_schema(schema: Any, param: str, strict: bool, objections: Objections) -> dict[str, Any]:
+def _checked_schema(
+    schema: Any, param: str, strict: bool, objections: Objections
+) -> dict[str, Any]:
     """The part of a schema that a grammar can hold the answer to. The rest is refused or named."""
     usable, unenforced = enforceable(schema, param)
     if unenforced and strict:
@@ -59,7 +116,7 @@ def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -
     if kind in ("json", "structural_tag") and isinstance(value, str):
         value = _parse_object(value, f"{_FIELD}.{kind}")
     if kind == "json":
-        value = checked_schema(value, _FIELD, False, objections)
+        value = _checked_schema(value, _FIELD, False, objections)
     return Constraint(kind, value, _FIELD)
 
 

@@ -6,8 +6,9 @@ from endturn.chunk import Chunk, join_chunks
 from endturn.engines.base import DeltaStream, Engine, Sequence
 from endturn.generation import beams
 from endturn.generation.choice import Choice, Setting
-from endturn.generation.reply import Reply, gather
+from endturn.generation.reply import Reply
 from endturn.generation.sequences import for_choice
+from endturn.tasks import gather
 
 
 async def fan_out(

@@ -2,25 +2,37 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from endturn.engines.base import Engine, Sequence
+from endturn.engines.base import Engine
 from endturn.errors import RequestError
+from endturn.generation.backend import Backend
+from endturn.generation.chats import ChatRenderer
 from endturn.generation.choice import Setting
-from endturn.generation.constraints import answer_constraint
+from endturn.generation.constraints import constrain, make_room_for
 from endturn.generation.fanout import fan_out
 from endturn.generation.grammar import Constraint, GrammarBuilder
+from endturn.generation.images import ImagePolicy, image_parts, load_images
 from endturn.generation.logprobs import TokenLabels
-from endturn.generation.prompts import Prompt, Prompter
+from endturn.generation.parsing import needs_parser
+from endturn.generation.prompts import (
+    Prompt,
+    Prompter,
+    adds_special_tokens,
+    check_token_ids,
+    too_long,
+)
+from endturn.generation.reading import Reader
 from endturn.generation.reply import Reply
 from endturn.generation.sequences import Planner
-from endturn.generation.support import NOT_WITH_GRAMMAR, resolve_params
+from endturn.generation.support import resolve_params
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.codec import Codec
-from endturn.params import NEUTRAL, GenerationParams
-from endturn.request import Objections, Request
+from endturn.params import GenerationParams
+from endturn.request import Chat, Objections, Request
 
 # What this layer does itself, on top of any engine that takes and returns token ids.
 _ON_ANY_ENGINE = {
@@ -35,6 +47,11 @@ _GIVEN_LOGPROBS = {
 }
 
 
+def supported_over(native: frozenset[str]) -> frozenset[str]:
+    """The parameters that take effect on a local engine that applies these itself."""
+    return native | _ON_ANY_ENGINE | (_GIVEN_LOGPROBS if "logprobs" in native else set())
+
+
 @dataclass(frozen=True, slots=True)
 class Policy:
     """What the operator has decided for every request."""
@@ -42,35 +59,38 @@ class Policy:
     sampling_defaults: Mapping[str, Any]
     template_kwargs: Mapping[str, Any]
     grammar_timeout: float
+    images: ImagePolicy
 
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     params: GenerationParams
-    work: list[tuple[Prompt, Sequence]]
+    chat: Chat | None
+    prompts: list[Prompt]
     constraint: Constraint | None
 
 
-class Generator:
+class Generator(Backend):
+    engine: Engine
+    context_length: int
+
     def __init__(self, checkpoint: Checkpoint, engine: Engine, policy: Policy) -> None:
         self.engine = engine
         self.checkpoint = checkpoint
-        self.codec = Codec(checkpoint)
         self.context_length = engine.capabilities.context_length
-        native = engine.capabilities.params
-        self.supported = (
-            native | _ON_ANY_ENGINE | (_GIVEN_LOGPROBS if "logprobs" in native else set())
-        )
-        self.defaults = GenerationParams(
-            **{k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
-        )
+        self.adapters = engine.capabilities.adapters
+        self.supported = supported_over(engine.capabilities.params)
+        usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
+        self.defaults = GenerationParams(**usable)
 
-        vocab_size = checkpoint.vocab_size
+        codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
-        self.prompter = Prompter(
-            self.codec, checkpoint, self.context_length, policy.template_kwargs
-        )
-        self._planner = Planner(self.codec, end_ids, vocab_size, self.context_length)
+        self._codec = codec
+        self._format = checkpoint.format
+        self._image_policy = policy.images
+        self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
+        self._prompter = Prompter(codec, self._chats, vocab_size, self.context_length)
+        self._planner = Planner(codec, end_ids, vocab_size, self.context_length)
         self._labels = TokenLabels(checkpoint)
         self._grammars = GrammarBuilder(
             checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
@@ -78,30 +98,63 @@ class Generator:
         self._planner.plan([], self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
-        """Raises every refusal now. A `heavy` request is prepared off the event loop."""
         started = time.perf_counter()
-        if heavy or request.response_format or request.params.structured_outputs:
+        if heavy or request.has_schemas:
             prepared = await asyncio.to_thread(self._prepare, request, objections)
         else:
             prepared = self._prepare(request, objections)
-        params = prepared.params
+        params, chat, prompts = prepared.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
+        if chat and image_parts(chat):
+            _check_usable_with_images(params)
+            prompts = [await self._with_images(prompts[0], chat)]
+            if len(prompts[0].ids) >= self.context_length:
+                raise too_long("messages", len(prompts[0].ids), self.context_length)
 
-        reply = Reply(choices=len(prepared.work) * params.n)
+        reply = Reply(choices=len(prompts) * params.n)
         end_ids = self._planner.end_ids_for(params)
         try:
-            for i, (prompt, sequence) in enumerate(prepared.work):
-                if grammar:
-                    sequence = replace(sequence, grammar=grammar)
+            for i, prompt in enumerate(prompts):
+                sequence = self._planner.plan(prompt.ids, params)
+                if grammar or prompt.media or request.adapter:
+                    extras = {"grammar": grammar, "media": prompt.media, "adapter": request.adapter}
+                    sequence = replace(sequence, **extras)  # type: ignore[arg-type]
                 reply.usage.prompt_tokens += len(prompt.ids)
+                readers = self._readers(chat, prompt, params, reply)
                 setting = Setting(
-                    self.codec, self._labels, params, prompt, end_ids, reply.usage, started
+                    self._codec,
+                    self._labels,
+                    params,
+                    prompt,
+                    end_ids,
+                    reply.usage,
+                    started,
+                    readers,
                 )
                 await fan_out(self.engine, sequence, setting, reply, first_index=i * params.n)
         except BaseException:
             await reply.aclose()
             raise
         return reply
+
+    async def tokenize(
+        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
+    ) -> list[int]:
+        def encode() -> list[int]:
+            text = source
+            if isinstance(text, Chat):
+                text = self._chats.render(self._settle(text, objections), objections)
+            special = adds_special_tokens(source, add_special_tokens)
+            return self._codec.encode_all(text, add_special_tokens=special)
+
+        prompt = Prompt(await asyncio.to_thread(encode))
+        if isinstance(source, Chat) and image_parts(source):
+            prompt = await self._with_images(prompt, source)
+        return prompt.ids
+
+    async def detokenize(self, ids: list[int]) -> str:
+        check_token_ids("tokens", ids, self._prompter.vocab_size)
+        return await asyncio.to_thread(self._codec.decode, ids)
 
     async def aclose(self) -> None:
         await self._grammars.aclose()
@@ -111,25 +164,44 @@ class Generator:
         params = resolve_params(
             request, self.defaults, self.engine.name, self.supported, objections
         )
-        if params.max_tokens is None and request.default_max_tokens:
-            limit = max(request.default_max_tokens, params.min_tokens)
-            params = params.model_copy(update={"max_tokens": limit})
-        constraint = answer_constraint(request.response_format, params, objections)
+        first = request.prompts[0]
+        chat = self._settle(first, objections) if isinstance(first, Chat) else None
+        sources = [chat] if chat else request.prompts
+        prompts = [self._prompter.build(source, params, objections) for source in sources]
+        tail = prompts[0].tail
+        constraint, tools = constrain(request, params, chat, self._format, tail, objections)
+        if chat and tools:
+            chat = replace(chat, tools=tools)
         if constraint:
-            params = _make_room_for(constraint, params, objections)
-        prompts = [self.prompter.build(source, params, objections) for source in request.prompts]
-        work = [(prompt, self._planner.plan(prompt.ids, params)) for prompt in prompts]
-        return _Prepared(params, work, constraint)
+            if "structured_outputs" not in self.supported:
+                reason = f"the {self.engine.name} engine cannot enforce it."
+                raise RequestError(constraint.param, reason, code="unsupported_parameter")
+            params = make_room_for(constraint, params, objections)
+        return _Prepared(params, chat, prompts, constraint)
+
+    def _settle(self, chat: Chat, objections: Objections) -> Chat:
+        if not self.engine.capabilities.images and (parts := image_parts(chat)):
+            for part in parts:
+                reason = f"this model cannot see images on the {self.engine.name} engine."
+                objections.unsupported(part["param"], reason)
+            chat = chat.without_images()
+        return self._chats.settle_tools(chat, objections)
+
+    async def _with_images(self, prompt: Prompt, chat: Chat) -> Prompt:
+        images = await load_images(image_parts(chat), self._image_policy)
+        ids, media = await self.engine.attach_images(prompt.ids, images)
+        return replace(prompt, ids=ids, media=media)
+
+    def _readers(
+        self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
+    ) -> Callable[[], Reader] | None:
+        if chat is None or not needs_parser(self._format, prompt.tail, chat.tools):
+            return None
+        hidden = self._codec.special_texts if params.skip_special_tokens else None
+        return partial(Reader, self._format, prompt.tail, chat.tools, hidden, reply.usage)
 
 
-def _make_room_for(
-    constraint: Constraint, params: GenerationParams, objections: Objections
-) -> GenerationParams:
-    if params.searches_beams:
-        raise RequestError(
-            constraint.param, "beam search cannot apply it.", code="unsupported_parameter"
-        )
-    clashing = [name for name in NOT_WITH_GRAMMAR if params.asks_for(name)]
-    for name in clashing:
-        objections.unsupported(name, "it cannot be combined with a constrained answer.")
-    return params.model_copy(update={name: NEUTRAL[name] for name in clashing})
+def _check_usable_with_images(params: GenerationParams) -> None:
+    for name in ("truncate_prompt_tokens", "use_beam_search", "beam_width", "prompt_logprobs"):
+        if params.asks_for(name):
+            raise RequestError(name, "it cannot be used with images.", code="unsupported_parameter")

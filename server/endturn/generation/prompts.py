@@ -1,104 +1,72 @@
 """A request's chats, texts or token ids, as token ids that fit the context."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-from endturn.errors import RequestError, did_you_mean, first_line, shorten
-from endturn.model.checkpoint import Checkpoint
+from endturn.errors import RequestError
+from endturn.generation.chats import ChatRenderer
 from endturn.model.codec import Codec
-from endturn.model.template import ChatTemplate
-from endturn.params import GenerationParams, is_empty
+from endturn.params import GenerationParams
 from endturn.request import Chat, Objections
+
+# Enough of a prompt's end to tell how it leaves the reply, such as inside a thought.
+_TAIL_CHARACTERS = 2048
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     ids: list[int]
-    text: str | None
+    text: str | None = None
     """What the ids spell, unless they were given as ids or truncated."""
+    tail: str = ""
+    media: object = None
+    """The engine's own form of the prompt's images."""
 
 
+@dataclass(frozen=True, slots=True)
 class Prompter:
-    def __init__(
-        self,
-        codec: Codec,
-        checkpoint: Checkpoint,
-        context_length: int,
-        template_kwargs: Mapping[str, Any],
-    ) -> None:
-        self._codec = codec
-        self._template = checkpoint.template
-        self._template_kwargs = template_kwargs
-        self._vocab_size = checkpoint.vocab_size
-        self._context_length = context_length
+    codec: Codec
+    chats: ChatRenderer
+    vocab_size: int
+    context_length: int
 
     def build(
         self, source: Chat | str | list[int], params: GenerationParams, objections: Objections
     ) -> Prompt:
         field = "messages" if isinstance(source, Chat) else "prompt"
-        text = None
+        text, tail = None, ""
         if isinstance(source, list):
             ids = source
         else:
-            text = self.render(source, objections) if isinstance(source, Chat) else source
-            # A template writes its own BOS.
-            special = params.add_special_tokens
-            ids = self._codec.encode_tail(
-                text,
-                self._context_length,
-                add_special_tokens=isinstance(source, str) if special is None else special,
-            )
-        keep = self._kept_length(params)
+            text = self.chats.render(source, objections) if isinstance(source, Chat) else source
+            tail = text[-_TAIL_CHARACTERS:]
+            special = adds_special_tokens(source, params.add_special_tokens)
+            ids = self.codec.encode_tail(text, self.context_length, add_special_tokens=special)
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(self.context_length - (params.max_tokens or 1), 1)
         if keep is not None and len(ids) > keep:
-            ids, text = ids[-keep:], None
+            ids, text = ids[len(ids) - keep :], None
         if not ids:
             raise RequestError(field, "the prompt is empty. It needs at least one token.")
-        self.check_length(field, len(ids))
-        check_token_ids(field, ids, self._vocab_size)
-        return Prompt(ids, text)
+        if len(ids) >= self.context_length:
+            raise too_long(field, len(ids), self.context_length)
+        check_token_ids(field, ids, self.vocab_size)
+        return Prompt(ids, text if params.echo else None, tail)
 
-    def check_length(self, field: str, length: int) -> None:
-        if length >= self._context_length:
-            raise RequestError(
-                field,
-                f"the prompt is too long: it has {length} tokens or more, and this model's maximum "
-                f"context length is {self._context_length} tokens, the answer included. "
-                "Shorten it, or set truncate_prompt_tokens.",
-                code="context_length_exceeded",
-            )
 
-    def render(self, chat: Chat, objections: Objections) -> str:
-        template = self._template
-        if template is None:
-            raise RequestError(
-                "messages",
-                "this model has no chat template. Use /v1/completions, "
-                "or start the server with --chat-template.",
-                code="no_chat_template",
-            )
-        variables = {**self._template_kwargs, **_template_variables(chat, template, objections)}
-        messages = chat.messages
-        if not template.knows_developer_role:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        try:
-            return template.render(
-                self._codec.shield_messages(messages),
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                variables=self._codec.shield(variables),
-            )
-        except Exception as error:
-            raise RequestError(
-                "messages",
-                f"the chat template refused them: {first_line(error)}",
-                code="template_error",
-            ) from None
+def adds_special_tokens(source: Chat | str, asked: bool | None) -> bool:
+    return isinstance(source, str) if asked is None else asked  # A template writes its own BOS.
 
-    def _kept_length(self, params: GenerationParams) -> int | None:
-        if params.truncate_prompt_tokens == -1:
-            return max(self._context_length - (params.max_tokens or 1), 1)
-        return params.truncate_prompt_tokens
+
+def too_long(field: str, length: int, context_length: int) -> RequestError:
+    return RequestError(
+        field,
+        f"the prompt is too long: it has {length} tokens or more, and this model's maximum "
+        f"context length is {context_length} tokens, any answer included. "
+        "Shorten it, or set truncate_prompt_tokens.",
+        code="context_length_exceeded",
+    )
 
 
 def check_token_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
@@ -107,19 +75,3 @@ def check_token_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
             field,
             f"token id {highest} is outside this model's vocabulary (0 to {vocab_size - 1}).",
         )
-
-
-def _template_variables(
-    chat: Chat, template: ChatTemplate, objections: Objections
-) -> dict[str, Any]:
-    variables = {}
-    for name, value in chat.template_kwargs.items():
-        field = f"chat_template_kwargs.{shorten(name)}"
-        if name in template.variables:
-            variables[name] = value
-        elif value is False:
-            objections.ignore(field)
-        elif not is_empty(value):
-            hint = did_you_mean(name, template.variables)
-            objections.unsupported(field, f"this model's chat template does not take it.{hint}")
-    return variables

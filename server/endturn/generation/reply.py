@@ -1,12 +1,11 @@
 """A running request: the chunks of all its choices, and the means to stop them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Iterable
-from typing import Any, Protocol, TypeVar
+from collections.abc import AsyncGenerator
+from typing import Protocol
 
 from endturn.chunk import Chunk, Usage, join_chunks
-
-T = TypeVar("T")
+from endturn.tasks import cancel_all
 
 
 class Closable(Protocol):
@@ -66,19 +65,4 @@ async def _merge(sources: list[AsyncGenerator[Chunk]]) -> AsyncGenerator[Chunk]:
                     raise item
                 yield item
     finally:
-        await _cancel(pumps)
-
-
-async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """`asyncio.gather` that leaves nothing running, and raises a plain error, not a group."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await _cancel(tasks)
-
-
-async def _cancel(tasks: list[asyncio.Task[T]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(pumps)

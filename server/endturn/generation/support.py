@@ -14,8 +14,6 @@ _NOT_WITH_BEAMS = {
     *("logit_bias", "embedding_bias", "bad", "bad_token_ids", "allowed_token_ids"),
     "structured_outputs",
 }
-# A grammar decides for itself which tokens are legal, and when the answer ends.
-NOT_WITH_GRAMMAR = ("allowed_token_ids", "end_id", "ignore_eos", "min_tokens")
 
 
 def resolve_params(
@@ -33,6 +31,8 @@ def resolve_params(
     for name, reason in _objections(request, asked, engine, supported):
         objections.unsupported(name, reason)
         del values[name], asked[name]
+    if request.default_max_tokens and values.get("max_tokens", defaults.max_tokens) is None:
+        values["max_tokens"] = max(request.default_max_tokens, values.get("min_tokens", 0))
     params = defaults.model_copy(update=values)
     _check_counts(params)
     return params

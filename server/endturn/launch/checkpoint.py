@@ -9,7 +9,7 @@ from endturn.errors import SetupError, did_you_mean
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
-from endturn.model.files import Source, read_json
+from endturn.model.files import Source, fetch_small_files, read_json
 from endturn.params import ALIASES, GenerationParams
 
 # The rest shape one request's reply, and would surprise a client that did not ask for them.
@@ -34,8 +34,22 @@ def open_checkpoint(options: ModelOptions) -> Checkpoint:
         chat_template=options.chat_template,
         add_stop_tokens=tuple(options.add_stop_token),
         remove_stop_tokens=tuple(options.remove_stop_token),
+        tool_call_parser=options.tool_call_parser,
+        reasoning_parser=options.reasoning_parser,
     )
     return load_checkpoint(source(options.model, options.revision), overrides)
+
+
+def adapter_folders(options: ModelOptions) -> dict[str, Path]:
+    folders: dict[str, Path] = {}
+    for name, location in options.lora_modules:
+        if name in folders:
+            raise SetupError(f"--lora-modules: two adapters are named '{name}'.")
+        source = Source(location, cache_dir=options.download_dir, token=options.hf_token)
+        folders[name] = fetch_small_files(source, also=["adapter_model.*"]).resolve()
+        if not (folders[name] / "adapter_config.json").is_file():
+            raise SetupError(f"--lora-modules: '{location}' has no adapter_config.json.")
+    return folders
 
 
 def checkpoint_defaults(checkpoint: Checkpoint, options: ModelOptions) -> dict[str, Any]:

@@ -4,11 +4,18 @@ import logging
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from endturn.engines.base import Engine
+from endturn.engines.base import EmbeddingEngine, Engine
 from endturn.errors import SetupError, did_you_mean
+from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.pooling import Pooling
+
+if TYPE_CHECKING:
+    from endturn.engines.transformers.loading import Settings
+    from endturn.engines.vllm.engine import VllmEngine
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +48,32 @@ async def start_engine(
     """`known_flags` are the caller's own, to suggest for one that is misspelt."""
     if name == "vllm":
         return await _start_vllm(checkpoint, options, known_flags)
-    refuse_engine_flags(name, options, known_flags)
-    return _start_transformers(checkpoint, options)
+    refuse_vllm_options(name, options, known_flags)
+    from endturn.engines.transformers.engine import TransformersEngine
+
+    return TransformersEngine(checkpoint, _transformers_settings(options))
 
 
-def refuse_engine_flags(name: str, options: ModelOptions, known_flags: Sequence[str]) -> None:
+async def start_embedding_engine(
+    name: str,
+    checkpoint: Checkpoint,
+    pooling: Pooling,
+    options: ModelOptions,
+    known_flags: Sequence[str],
+) -> EmbeddingEngine:
+    if options.lora_modules:
+        raise SetupError("--lora-modules: adapters apply to models that generate text.")
+    if name == "vllm":
+        return await _start_vllm(checkpoint, options, known_flags)
+    refuse_vllm_options(name, options, known_flags)
+    from endturn.engines.transformers.embedding import TransformersEmbeddings
+
+    return TransformersEmbeddings(checkpoint, pooling, _transformers_settings(options))
+
+
+def refuse_vllm_options(name: str, options: ModelOptions, known_flags: Sequence[str]) -> None:
+    if options.lora_modules:
+        raise SetupError(f"--lora-modules needs --engine vllm, and this is the {name} engine.")
     if options.engine_flags:
         flag = options.engine_flags[0].partition("=")[0]
         hint = did_you_mean(flag, known_flags, cutoff=0.8)
@@ -57,7 +85,7 @@ def refuse_engine_flags(name: str, options: ModelOptions, known_flags: Sequence[
 
 async def _start_vllm(
     checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
-) -> Engine:
+) -> "VllmEngine":
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -67,15 +95,17 @@ async def _start_vllm(
     args = parse_flags(options.engine_flags, known_flags)
     args.model = str(checkpoint.folder) if checkpoint.source.is_folder else options.model
     args.trust_remote_code = options.trust_remote_code
+    if checkpoint.pooling:
+        args.runner = "pooling"
     for name in _FORWARDED:
         if (value := getattr(options, name)) is not None:
             setattr(args, name, value)
-    return await VllmEngine.launch(args)
+    return await VllmEngine.launch(args, adapter_folders(options))
 
 
-def _start_transformers(checkpoint: Checkpoint, options: ModelOptions) -> Engine:
-    from endturn.engines.transformers.engine import Settings, TransformersEngine
+def _transformers_settings(options: ModelOptions) -> "Settings":
+    from endturn.engines.transformers.loading import Settings
 
     sizes = ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")
     given = {name: size for name in sizes if (size := getattr(options, name) or 0) > 0}
-    return TransformersEngine(checkpoint, Settings(options.dtype, **given))
+    return Settings(options.dtype, **given)

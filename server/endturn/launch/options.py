@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ENGINES = ("auto", "vllm", "transformers")
+ENGINES = ("auto", "vllm", "transformers", "llamacpp", "remote", "anthropic")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,13 +24,26 @@ class ModelOptions:
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_stop_token: Sequence[str] = ()
     remove_stop_token: Sequence[str] = ()
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     generation_config: str = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10
+
+    allowed_media_domains: Sequence[str] = ()
+    max_images: int = 32
+    max_image_bytes: int = 20 * 2**20
+    max_image_pixels: int = 64 * 2**20
+    lora_modules: Sequence[tuple[str, str]] = ()
 
     dtype: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     kv_cache_memory_bytes: int | None = None
+    llama_server: str | None = None
+    base_url: str | None = None
+    upstream: str = "openai"
+    upstream_timeout: float = 120
+    upstream_retries: int = 2
     engine_flags: Sequence[str] = ()
     """vLLM's own flags, as typed."""

@@ -16,6 +16,8 @@ from endturn.errors import SetupError, first_line
 from endturn.model.defaults import sampling_defaults
 from endturn.model.end_tokens import EndToken, adjust_end_tokens, collect_end_tokens
 from endturn.model.files import Source, fetch_small_files, read_json
+from endturn.model.formats import OutputFormat, detect_format
+from endturn.model.pooling import Pooling, read_pooling
 from endturn.model.template import ChatTemplate
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
@@ -29,6 +31,8 @@ class Overrides:
     chat_template: str | None = None
     add_stop_tokens: tuple[str, ...] = ()
     remove_stop_tokens: tuple[str, ...] = ()
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,9 @@ class Checkpoint:
     sampling_defaults: Mapping[str, Any]
     vocab_size: int
     context_length: int | None
+    format: OutputFormat
+    pooling: Pooling | None
+    """Set for an embedding model."""
 
 
 def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Checkpoint:
@@ -57,6 +64,8 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
     tokenizer = _load_tokenizer(tokenizer_folder, source)
     template = _load_template(tokenizer, tokenizer_folder, overrides.chat_template)
     vocab_size = text_config.get("vocab_size") or len(tokenizer)
+    pooling = read_pooling(folder)
+    stated_lengths = [pooling.max_tokens if pooling else None, *map(text_config.get, _CONTEXT_KEYS)]
     return Checkpoint(
         source=source,
         folder=folder,
@@ -73,7 +82,14 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
         ),
         sampling_defaults=sampling_defaults(generation_config),
         vocab_size=vocab_size,
-        context_length=next((text_config[k] for k in _CONTEXT_KEYS if text_config.get(k)), None),
+        context_length=next(filter(None, stated_lengths), None),
+        format=detect_format(
+            template,
+            tokenizer,
+            tool_parser=overrides.tool_call_parser,
+            reasoning_parser=overrides.reasoning_parser,
+        ),
+        pooling=pooling,
     )
 
 
@@ -125,10 +141,11 @@ def _load_template(
 
 
 def _read_template(argument: str) -> str:
-    """As in `vllm serve`, the flag holds a file's path or the template itself."""
+    """The flag holds one of our names or, as in `vllm serve`, a path or the template itself."""
     if "{%" in argument or "{{" in argument:
         return argument
+    shipped = {path.stem: path for path in (Path(__file__).parent / "templates").glob("*.jinja")}
     try:
-        return Path(argument).expanduser().read_text(encoding="utf-8-sig")
+        return shipped.get(argument, Path(argument).expanduser()).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SetupError(f"--chat-template: cannot read '{argument}': {error}") from None

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from endturn.errors import RequestError
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.template import ANSWER, QUESTION, Message, assistant, user
 
@@ -14,6 +15,7 @@ _WINDOW_CHARS_PER_TOKEN = 8
 # A cut through the text can only disturb the few tokens next to it.
 _CUT_MARGIN = 64
 _LONG_TEXT = 4096
+_MOST_TOKENS = 2**18
 
 
 class Codec:
@@ -26,11 +28,14 @@ class Codec:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tokenizer: Tokenizer = checkpoint.tokenizer.backend_tokenizer
+        self._most_tokens = max(checkpoint.context_length or 0, _MOST_TOKENS)
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.tokenizer.encode_special_tokens = False
         added: dict[int, AddedToken] = self.tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
+
+        self.special_texts = _any_of([token for token in added.values() if token.special])
 
         ends = {token.id for token in checkpoint.end_tokens}
         structural = [t for i, t in added.items() if t.special or i in ends]
@@ -81,6 +86,26 @@ class Codec:
             if window >= len(text) or len(ids) > limit + _CUT_MARGIN:
                 return ids
             window *= 2
+
+    def encode_all(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """For counting, so the text may be far longer than the context."""
+        ids = self.encode_tail(text, self._most_tokens, add_special_tokens=add_special_tokens)
+        if len(ids) > self._most_tokens:
+            reason = f"The text has over {self._most_tokens} tokens. Send it in pieces."
+            raise RequestError(None, reason, code="limit_exceeded")
+        return ids
+
+    def encode_head(self, text: str, limit: int) -> list[int]:
+        """The first `limit` ids at most, the tokenizer's opening and closing tokens included."""
+        window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
+        while True:
+            [encoding] = self.tokenizer.encode_batch_fast([text[:window]], add_special_tokens=False)
+            if window >= len(text) or len(encoding) > limit + _CUT_MARGIN:
+                break
+            window *= 2
+        encoding.truncate(max(limit - self.tokenizer.num_special_tokens_to_add(False), 1))
+        ids: list[int] = self.tokenizer.post_process(encoding).ids
+        return ids
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)

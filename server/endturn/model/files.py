@@ -1,6 +1,7 @@
 """Find a checkpoint, in a folder or on the Hub, and fetch what is needed of it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class Source:
         return Path(self.name).expanduser().is_dir()
 
 
-def fetch_small_files(source: Source) -> Path:
+def fetch_small_files(source: Source, also: Sequence[str] = ()) -> Path:
     """The folder that holds the configs, the tokenizer and the template."""
     name = source.name
     folder = Path(name).expanduser()
@@ -45,7 +46,7 @@ def fetch_small_files(source: Source) -> Path:
                 revision=source.revision,
                 cache_dir=source.cache_dir,
                 token=source.token,
-                allow_patterns=_SMALL_FILES + ["*.py"] * source.trust_remote_code,
+                allow_patterns=[*_SMALL_FILES, *also, *["*.py"] * source.trust_remote_code],
                 ignore_patterns=["onnx/*", "original/*"],
             )
         )

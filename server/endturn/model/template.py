@@ -46,6 +46,8 @@ class ChatTemplate:
                 break
         else:
             self._wants_parts = False
+        with_system = self.probe([{"role": "system", "content": ANSWER}, user(QUESTION)])
+        self.drops_system = with_system is not None and ANSWER not in with_system
         self.knows_developer_role = "'developer'" in source or '"developer"' in source
 
     def render(

@@ -1,6 +1,7 @@
 """Run the model: one sequence alone, or many side by side over one left-padded KV cache."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -78,10 +79,15 @@ class Solo:
         self._arguments = inspect.signature(model.forward).parameters
         self.length = prefix[0][0].shape[2] if prefix else 0
 
-    def feed(self, ids: list[int], *, all_logits: bool = False) -> Tensor:
+    def feed(
+        self, ids: list[int], *, all_logits: bool = False, media: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
         """The logits after the last token, or after each, shaped [tokens, vocabulary]."""
         cache_name = "cache_params" if "cache_params" in self._arguments else "past_key_values"
-        options = {cache_name: self._cache, "use_cache": True}
+        options: dict[str, Any] = {cache_name: self._cache, "use_cache": True}
+        for name, tensor in (media or {}).items():
+            dtype = self._model.dtype if tensor.is_floating_point() else tensor.dtype
+            options[name] = tensor.to(self._model.device, dtype)
         if "logits_to_keep" in self._arguments and not all_logits:
             options["logits_to_keep"] = 1
         output = self._model(input_ids=torch.tensor([ids], device=self._model.device), **options)

@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import threading
-from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import xgrammar
+from PIL.Image import Image
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from endturn.engines.base import Capabilities, Delta, Sequence
-from endturn.engines.transformers.loading import load_model
+from endturn.engines.transformers.loading import Settings, context_length, load_model
 from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
 from endturn.engines.transformers.scheduler import Outputs, Scheduler
-from endturn.errors import SetupError, UnavailableError, first_line
+from endturn.engines.transformers.vision import Vision, sees_images
+from endturn.errors import UnavailableError, first_line
 from endturn.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -44,25 +47,22 @@ _PARAMS = {
     "top_p_min",
     "top_p_reset_ids",
 }
-_UNSTATED_CONTEXT = 2048
 _GRAMMAR_CACHE_BYTES = 256 * 2**20
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    dtype: str = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    kv_cache_memory_bytes: int = 2 * 2**30
 
 
 class TransformersEngine:
     name = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.capabilities = Capabilities(frozenset(_PARAMS), _context_length(checkpoint, settings))
+        self.capabilities = Capabilities(
+            frozenset(_PARAMS), context_length(checkpoint, settings), sees_images(checkpoint)
+        )
+        if self.capabilities.images:
+            self._vision = Vision(checkpoint)
         self._checkpoint = checkpoint
-        model = load_model(checkpoint, settings.dtype)
+        is_multimodal = "vision_config" in checkpoint.config
+        kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+        model = load_model(kind, checkpoint, settings.dtype)
         with torch.inference_mode():
             self._scheduler = Scheduler(
                 model, max_rows=settings.max_num_seqs, cache_bytes=settings.kv_cache_memory_bytes
@@ -82,6 +82,9 @@ class TransformersEngine:
         self._scheduler.waiting.append(stream.row)
         self._wake.set()
         return stream
+
+    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
+        return await asyncio.to_thread(self._vision.attach, ids, images)
 
     def check_health(self) -> None:
         if self._failure:
@@ -161,10 +164,3 @@ class _Stream:
 def _deliver(outputs: Outputs) -> None:
     for row, output in outputs:
         row.deliver(output)
-
-
-def _context_length(checkpoint: Checkpoint, settings: Settings) -> int:
-    wanted, trained = settings.max_model_len, checkpoint.context_length
-    if wanted and trained and wanted > trained:
-        raise SetupError(f"--max-model-len {wanted} is above this model's context of {trained}.")
-    return wanted or trained or _UNSTATED_CONTEXT

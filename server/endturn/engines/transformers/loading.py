@@ -1,7 +1,10 @@
 """Put a checkpoint's weights on the best device."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from endturn.errors import SetupError, first_line
 from endturn.model.checkpoint import Checkpoint
@@ -13,15 +16,31 @@ _DTYPES = {
     "half": torch.float16,
     "bfloat16": torch.bfloat16,
 }
+_UNSTATED_CONTEXT = 2048
 
 
-def load_model(checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
+@dataclass(frozen=True, slots=True)
+class Settings:
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    kv_cache_memory_bytes: int = 2 * 2**30
+
+
+def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
+    wanted, trained = settings.max_model_len, checkpoint.context_length
+    if wanted and trained and wanted > trained:
+        raise SetupError(f"--max-model-len {wanted} is above this model's context of {trained}.")
+    return wanted or trained or _UNSTATED_CONTEXT
+
+
+def load_model(auto_class: Any, checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     source = checkpoint.source
     # Most CPUs emulate half precision, at a tenth of the speed.
     automatic = torch.float32 if device.type == "cpu" else "auto"
     try:
-        model = AutoModelForCausalLM.from_pretrained(
+        model = auto_class.from_pretrained(
             checkpoint.folder if source.is_folder else source.name,
             revision=source.revision,
             cache_dir=source.cache_dir,

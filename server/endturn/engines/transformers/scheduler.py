@@ -81,9 +81,9 @@ class Scheduler:
                 break
             with self._failing([row]):
                 solo = row.solo = row.solo or self._begin(row)
-                budget += solo.length
-                logits = self._prefill(row, solo, budget if self._batches else len(row.tokens))
-                budget -= solo.length
+                start = solo.length
+                logits = self._prefill(row, solo, budget)
+                budget -= solo.length - start
                 if solo.length == len(row.tokens):
                     ready.append(self.waiting.popleft())
                     self._advance(row, logits)
@@ -92,7 +92,8 @@ class Scheduler:
     def _begin(self, row: Row) -> Solo:
         if not self._batches:
             return Solo(self._model, None)
-        if row.prompt_scores is not None:  # A cached prefix has no logits to score with.
+        # A cached prefix has no logits to score with, and ids do not tell two images apart.
+        if row.prompt_scores is not None or row.sequence.media:
             return Solo(self._model, [])
         salt = row.sequence.params.cache_salt
         solo = Solo(self._model, self._prefixes.longest_prefix(row.tokens, salt))
@@ -100,12 +101,14 @@ class Scheduler:
             row.cached_tokens = solo.length
         return solo
 
-    def _prefill(self, row: Row, solo: Solo, until: int) -> Tensor:
-        """Read the row's tokens up to an index, and give the logits that follow."""
-        start = solo.length
-        logits = solo.feed(row.tokens[start:until], all_logits=row.prompt_scores is not None)
+    def _prefill(self, row: Row, solo: Solo, budget: int) -> Tensor:
+        """Read more of the row's tokens, and give the logits that follow them."""
+        start, media = solo.length, row.sequence.media
+        divisible = self._batches and not media
+        ids = row.tokens[start : start + budget] if divisible else row.tokens
+        logits = solo.feed(ids, all_logits=row.prompt_scores is not None, media=media)
         row.score_prompt(logits, start)
-        if self._batches and solo.length == len(row.tokens):
+        if divisible and solo.length == len(row.tokens):
             self._prefixes.add(row.tokens[:], row.sequence.params.cache_salt, solo.key_values())
         return logits[-1]
 

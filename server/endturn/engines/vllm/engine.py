@@ -3,21 +3,28 @@
 import asyncio
 import itertools
 from collections.abc import Mapping
+from contextlib import aclosing
+from pathlib import Path
 from typing import Any, Self
 
+from PIL.Image import Image
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.logprobs import Logprob
+from vllm.lora.request import LoRARequest
+from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from endturn.engines.base import Capabilities, Delta, Score, Sequence, dead_end
+from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.config import USAGE, create_config, runs_our_processor
 from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.errors import EngineError, RequestError, SetupError, UnavailableError, first_line
+from endturn.tasks import gather
 
 _NATIVE = {
     "allowed_token_ids",
@@ -58,18 +65,22 @@ class _Pulse(StatLoggerBase):  # type: ignore[misc]
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, llm: AsyncLLM, pulse: _Pulse) -> None:
-        self._pulse = pulse
+    def __init__(self, llm: AsyncLLM, pulse: _Pulse, adapters: Mapping[str, LoRARequest]) -> None:
         self._llm = llm
+        self._pulse = pulse
+        self._adapters = adapters
         self._request_ids = map(str, itertools.count())
         self._has_processor = runs_our_processor(llm.vllm_config)
         self.capabilities = Capabilities(
             params=frozenset(_NATIVE | (_WITHOUT_SPECULATION if self._has_processor else set())),
             context_length=llm.model_config.max_model_len,
+            images=llm.model_config.is_multimodal_model,
+            adapters=tuple(adapters),
         )
 
     @classmethod
-    async def launch(cls, args: AsyncEngineArgs) -> Self:
+    async def launch(cls, args: AsyncEngineArgs, adapters: Mapping[str, Path]) -> Self:
+        args.enable_lora = args.enable_lora or bool(adapters)
         config = create_config(args)
         pulse = _Pulse()
         try:
@@ -85,7 +96,7 @@ class VllmEngine:
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         await llm.reset_mm_cache()
-        return cls(llm, pulse)
+        return cls(llm, pulse, await load_adapters(llm, adapters))
 
     async def start(self, sequence: Sequence) -> "_Stream":
         params = to_sampling_params(sequence)
@@ -93,17 +104,46 @@ class VllmEngine:
             raise RequestError(
                 "temperature", "under speculative decoding it must be 0, or at least 0.01."
             )
-        prompt = tokens_input(sequence.prompt_ids, cache_salt=sequence.params.cache_salt or None)
+        prompt = dict(sequence.media or tokens_input(sequence.prompt_ids))
+        if sequence.params.cache_salt:
+            prompt["cache_salt"] = sequence.params.cache_salt
+        adapter = self._adapters[sequence.adapter] if sequence.adapter else None
         request_id = next(self._request_ids)
         try:
             # Unlike generate(), this raises a refusal now, before any header has gone out.
-            outputs = await self._llm.add_request(request_id, prompt, params)
+            outputs = await self._llm.add_request(request_id, prompt, params, lora_request=adapter)
         except asyncio.CancelledError:
             await self._llm.abort(request_id)
             raise
         except Exception as error:
             raise _translate(error) from error
         return _Stream(self._llm, outputs, sequence, self._pulse)
+
+    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
+        prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}
+        try:
+            # The cache would note the images as sent, though the request may yet be refused.
+            [rendered] = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
+        except (VLLMClientError, ValueError) as error:
+            reason = f"the model cannot take these images: {first_line(error)}"
+            raise RequestError("messages", reason, code="invalid_image") from None
+        return rendered["prompt_token_ids"], rendered
+
+    async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
+        async def one(ids: list[int]) -> list[float]:
+            outputs = self._llm.encode(
+                tokens_input(ids), PoolingParams(task="embed"), next(self._request_ids)
+            )
+            try:
+                async with aclosing(outputs):
+                    [output] = [output async for output in outputs]
+            except Exception as error:
+                raise _translate(error) from error
+            self._pulse.beats += 1
+            vector: list[float] = output.outputs.data.tolist()
+            return vector
+
+        return await gather(map(one, inputs))
 
     def check_health(self) -> None:
         if self._llm.errored:

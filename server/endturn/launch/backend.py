@@ -1,24 +1,38 @@
-"""Everything from a model's name to a generator, with the cheap checks first."""
+"""Everything from a model's name to a backend, with the cheap checks first."""
 
 from collections.abc import Sequence
 
 from endturn.errors import RequestError, SetupError, did_you_mean
+from endturn.generation.backend import Backend
+from endturn.generation.embedder import Embedder
 from endturn.generation.generator import Generator, Policy
+from endturn.generation.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
-from endturn.launch.engines import choose_engine, start_engine
+from endturn.launch.engines import choose_engine, start_embedding_engine, start_engine
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
 
 
-async def open_generator(options: ModelOptions, known_flags: Sequence[str] = ()) -> Generator:
+async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -> Backend:
     wanted = operator_defaults(options)
     engine_name = choose_engine(options)
     checkpoint = open_checkpoint(options)
+    if pooling := checkpoint.pooling:
+        embeddings = await start_embedding_engine(
+            engine_name, checkpoint, pooling, options, known_flags
+        )
+        return Embedder(checkpoint, embeddings)
     _check_template_kwargs(checkpoint, options)
     policy = Policy(
         sampling_defaults=checkpoint_defaults(checkpoint, options) | wanted,
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
+        images=ImagePolicy(
+            [host.lower() for host in options.allowed_media_domains],
+            options.max_images,
+            options.max_image_bytes,
+            options.max_image_pixels,
+        ),
     )
     engine = await start_engine(engine_name, checkpoint, options, known_flags)
     try:

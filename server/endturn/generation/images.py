@@ -1,0 +1,118 @@
+"""A chat's images, read within the operator's limits."""
+
+import asyncio
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+import httpx
+from PIL import Image, ImageOps
+
+from endturn.errors import RequestError, first_line, shorten
+from endturn.request import Chat
+
+# Pillow reads dozens more, some by running other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FETCH_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class ImagePolicy:
+    allowed_media_domains: Sequence[str]
+    max_images: int
+    max_image_bytes: int
+    max_image_pixels: int
+
+
+def image_parts(chat: Chat) -> list[dict[str, Any]]:
+    lists = (m["content"] for m in chat.messages if isinstance(m["content"], list))
+    return [part for parts in lists for part in parts if part["type"] == "image"]
+
+
+async def load_images(parts: list[dict[str, Any]], policy: ImagePolicy) -> list[Image.Image]:
+    if len(parts) > policy.max_images:
+        reason = f"there are {len(parts)} images; the limit is {policy.max_images} (--max-images)."
+        raise RequestError("messages", reason, code="limit_exceeded")
+    images = []
+    pixels_left = policy.max_image_pixels
+    for part in parts:
+        try:
+            data = await _read(part["url"].strip(), policy)
+            images.append(await asyncio.to_thread(_decode, data, pixels_left, policy))
+        except RequestError as error:
+            error.param = part["param"]
+            raise
+        pixels_left -= images[-1].width * images[-1].height
+    return images
+
+
+async def _read(url: str, policy: ImagePolicy) -> bytes:
+    if url[:5].lower() != "data:":
+        return await _fetch(url, policy)
+    header, _, payload = url.partition(",")
+    if not header.lower().endswith(";base64"):
+        raise _unreadable("a data: URL must have the form data:image/png;base64,...")
+    _check_size(len(payload) * 3 // 4, policy)
+    try:
+        return await asyncio.to_thread(base64.urlsafe_b64decode, unquote(payload) + "==")
+    except ValueError as error:
+        raise _unreadable(f"the data is not base64: {first_line(error)}") from None
+
+
+async def _fetch(text: str, policy: ImagePolicy) -> bytes:
+    try:
+        url = httpx.URL(text)
+        # The host is judged as the client that will connect to it reads it.
+        if url.scheme not in ("http", "https") or url.host not in policy.allowed_media_domains:
+            raise RequestError(
+                None,
+                f"the server fetches no images from '{shorten(url.host or text)}'. Send a data: "
+                "URL, or start the server with --allowed-media-domains.",
+                code="unsupported_parameter",
+            )
+        data = bytearray()
+        async with (
+            asyncio.timeout(_FETCH_SECONDS),
+            await asyncio.to_thread(httpx.AsyncClient) as client,
+            client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response,
+        ):
+            if response.status_code != 200:  # A redirect could lead off the allowed hosts.
+                raise _unreadable(f"its URL answered with HTTP {response.status_code}.")
+            async for piece in response.aiter_raw():
+                data += piece
+                _check_size(len(data), policy)
+        return bytes(data)
+    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError) as error:
+        raise _unreadable(f"its URL could not be fetched: {first_line(error)}") from None
+
+
+def _decode(data: bytes, pixels_left: int, policy: ImagePolicy) -> Image.Image:
+    too_many = RequestError(
+        None,
+        f"the images have over {policy.max_image_pixels} pixels in all (--max-image-pixels).",
+        code="limit_exceeded",
+    )
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > pixels_left:  # Only the header has been read so far.
+            raise too_many
+        upright = ImageOps.exif_transpose(image).convert("RGBA")
+    except Image.DecompressionBombError:
+        raise too_many from None
+    except (OSError, ValueError, SyntaxError):
+        raise _unreadable("it is not a whole PNG, JPEG, WebP or GIF image.") from None
+    # Transparent pixels are mostly black underneath, which would hide black lines.
+    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _check_size(size: int, policy: ImagePolicy) -> None:
+    if size > policy.max_image_bytes:
+        reason = f"the image is over {policy.max_image_bytes} bytes (--max-image-bytes)."
+        raise RequestError(None, reason, code="limit_exceeded")
+
+
+def _unreadable(reason: str) -> RequestError:
+    return RequestError(None, reason, code="invalid_image")
