@@ -6,7 +6,7 @@ from `GenerationParams`. A parameter's default is its neutral value: the one tha
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -105,6 +105,9 @@ class StructuredOutputs(Shape):
 
 
 class GenerationParams(Shape):
+    RENAMED: ClassVar[Mapping[str, str]] = {}
+    """A dialect's own aliases, each with the parameter that it stands for."""
+
     # Length
     max_tokens: Annotated[
         int | None,
@@ -389,9 +392,10 @@ class GenerationParams(Shape):
         if not isinstance(data, dict):
             return handler(data)
         spelling = info.context if info.context is not None else {}
-        data = {k: v for k, v in data.items() if not (is_empty(v) and (k in ABOUT or k in ALIASES))}
-        for alias in [key for key in data if key in ALIASES]:
-            name, value = ALIASES[alias], data.pop(alias)
+        aliases = {**ALIASES, **cls.RENAMED}
+        data = {k: v for k, v in data.items() if not (is_empty(v) and aliases.get(k, k) in ABOUT)}
+        for alias in [key for key in data if key in aliases]:
+            name, value = aliases[alias], data.pop(alias)
             if name in data and data[name] != value:
                 raise _disagreement(alias, spelling.get(name, name))
             if name not in data:

@@ -1,26 +1,41 @@
 """The route table."""
 
 import difflib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 
 from endturn import __version__
+from endturn.api import tokens
 from endturn.api.chat.body import ChatBody
 from endturn.api.completions import CompletionBody
-from endturn.api.dialect import GenerationBody
+from endturn.api.dialect import Body, GenerationBody
+from endturn.api.embeddings import EmbeddingBody, embed
 from endturn.api.errors import HttpError
 from endturn.api.exchange import Exchange
 from endturn.api.gate import Gate
 from endturn.api.info import info_routes
+from endturn.api.messages.body import MessagesBody
 from endturn.api.openapi import document_bodies
+from endturn.api.query import Handler, Query
+from endturn.api.responses.body import ResponsesBody
 from endturn.api.service import Service
 from endturn.errors import NotFoundError, shorten
 
 _DIALECTS: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+_QUERIES: dict[str, tuple[type[Body], Handler[Any]]] = {
+    "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
+    "/v1/embeddings": (EmbeddingBody, embed),
+    "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
 }
 
 
@@ -38,10 +53,12 @@ def create_app(service: Service) -> FastAPI:
     # Routes are matched in order, so the busy ones come before FastAPI's own.
     pages, app.router.routes = app.router.routes, []
     for path, shape in _DIALECTS.items():
-        app.add_api_route(path, _endpoint(service, shape), methods=["POST"], name=path)
+        _add_post(app, path, partial(Exchange, service, shape))
+    for path, query in _QUERIES.items():
+        _add_post(app, path, partial(Query, service, *query))
     app.include_router(info_routes(service))
     app.router.routes += pages
-    document_bodies(app, _DIALECTS)
+    document_bodies(app, {**_DIALECTS, **{path: query[0] for path, query in _QUERIES.items()}})
 
     app.add_middleware(Gate, service=service)
     if settings.allowed_origins:
@@ -55,11 +72,11 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _endpoint(service: Service, shape: type[GenerationBody]) -> Callable[[], Awaitable[Response]]:
-    async def generate() -> Response:
-        return Exchange(service, shape)
+def _add_post(app: FastAPI, path: str, respond: Callable[[], Response]) -> None:
+    async def endpoint() -> Response:
+        return respond()
 
-    return generate
+    app.add_api_route(path, endpoint, methods=["POST"], name=path.removeprefix("/v1")[1:])
 
 
 async def _no_such_route(request: Request, _: Exception) -> Response:

@@ -1,7 +1,7 @@
 """What an API dialect supplies: a body that becomes a request, and a writer of its replies."""
 
 from abc import abstractmethod
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from pydantic_core import to_json
 
@@ -9,6 +9,7 @@ from endturn.api.validation import Wire
 from endturn.chunk import Chunk
 from endturn.errors import RequestError
 from endturn.generation.reply import Reply
+from endturn.params import NEUTRAL, GenerationParams
 from endturn.request import Objections, Request
 
 
@@ -24,8 +25,11 @@ class Writer(Protocol):
     def error_event(self, error: RequestError) -> bytes: ...
 
 
-class GenerationBody(Wire):
+class Body(Wire):
     model: str | None = None
+
+
+class GenerationBody(Body, GenerationParams):
     stream: bool = False
 
     @abstractmethod
@@ -33,6 +37,20 @@ class GenerationBody(Wire):
 
     @abstractmethod
     def writer(self, model: str, reply: Reply) -> Writer: ...
+
+
+class SingleChoiceBody(GenerationBody):
+    """A dialect whose reply is one message, with no room for the extras of a choice."""
+
+    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = (
+        *("n", "detokenize", "prompt_logprobs", "return_perf_metrics", "return_token_ids"),
+    )
+
+    def params_for_one_choice(self, objections: Objections) -> GenerationParams:
+        misplaced = [name for name in self.NO_PLACE_FOR if self.asks_for(name)]
+        for name in misplaced:
+            objections.unsupported(name, "it needs /v1/chat/completions.")
+        return self.model_copy(update={name: NEUTRAL[name] for name in misplaced})
 
 
 def event(data: dict[str, Any]) -> bytes:

@@ -11,11 +11,10 @@ from pydantic import Field
 
 from endturn.api.dialect import GenerationBody, event
 from endturn.api.errors import openai_error
-from endturn.api.validation import Wire
+from endturn.api.validation import Wire, required
 from endturn.chunk import Chunk, ScoredToken
 from endturn.errors import RequestError
 from endturn.generation.reply import Reply
-from endturn.params import GenerationParams
 from endturn.request import JsonFormat, Objections
 
 OPENAI_HINTS = frozenset(
@@ -26,9 +25,11 @@ OPENAI_HINTS = frozenset(
 )
 
 
-class StreamOptions(Wire):
+class PaddingOptions(Wire):
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {"include_obfuscation": "events are not padded."}
 
+
+class StreamOptions(PaddingOptions):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -47,15 +48,14 @@ class ResponseFormat(Wire):
     def to_format(self, objections: Objections) -> JsonFormat | None:
         field = "response_format.json_schema"
         if self.type == "json_schema":
-            if self.json_schema is None:
-                raise RequestError(field, "is required for this type.", code="missing_parameter")
-            return JsonFormat(self.json_schema.definition, self.json_schema.strict)
+            given = required(self.json_schema, field)
+            return JsonFormat(given.definition, given.strict)
         if self.json_schema:
             objections.unsupported(field, "it does nothing unless the type is 'json_schema'.")
         return JsonFormat({"type": "object"}) if self.type == "json_object" else None
 
 
-class OpenAIBody(GenerationBody, GenerationParams):
+class OpenAIBody(GenerationBody):
     HINTS = OPENAI_HINTS
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
         "store": "endturn stores nothing.",

@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
+from endturn.api.completions import CompletionBody
 from endturn.api.validation import Wire
 from endturn.params import ABOUT, MAX_LOGPROBS, GenerationParams
 
@@ -29,15 +30,16 @@ def document_bodies(app: FastAPI, bodies: Mapping[str, type[Wire]]) -> None:
         properties = schemas[shape.__name__]["properties"]
         properties |= {name: {"description": "A label or hint."} for name in sorted(shape.HINTS)}
         if issubclass(shape, GenerationParams):
-            _describe_parameters(properties)
+            _describe_parameters(properties, counts_logprobs=shape is CompletionBody)
+            properties |= {alias: properties[name] for alias, name in shape.RENAMED.items()}
     for schema in schemas.values():
         if schema.get("additionalProperties") is True:  # We keep unknown fields only to name them.
             del schema["additionalProperties"]
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
 
 
-def _describe_parameters(properties: dict[str, Any]) -> None:
-    if "prompt" in properties:
+def _describe_parameters(properties: dict[str, Any], *, counts_logprobs: bool) -> None:
+    if counts_logprobs:
         properties["logprobs"] = {"type": "integer", "minimum": 0, "maximum": MAX_LOGPROBS}
     for name, about in ABOUT.items():
         properties[name]["description"] = f"{about.meaning} {about.instead or ''}".strip()

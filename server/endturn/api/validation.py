@@ -10,7 +10,8 @@ from endturn.errors import RequestError, did_you_mean, shorten
 from endturn.params import ALIASES, GenerationParams, Shape, is_empty
 from endturn.request import Objections
 
-ShapeT = TypeVar("ShapeT", bound=Shape)
+ShapeT = TypeVar("ShapeT", bound="Wire")
+T = TypeVar("T")
 
 
 class Wire(Shape):
@@ -20,6 +21,8 @@ class Wire(Shape):
     """Labels and hints, which ask for no change in the answer."""
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {}
     """Fields of the dialect that endturn lacks, each with its reason."""
+    SPELLING: ClassVar[Mapping[str, str]] = {}
+    """The dialect's names for the internal request's fields, to use in errors."""
 
     @property
     def is_echo(self) -> bool:
@@ -39,7 +42,15 @@ def validate(shape: type[ShapeT], data: dict[str, Any], objections: Objections) 
         raise _refusal(path, detail) from None
     for prefix, owner, name, value in _unknown_fields(body, ""):
         _object_to(prefix + shorten(name), owner, name, value, objections)
+    objections.spelling |= shape.SPELLING
     return body
+
+
+def required(value: T | None, param: str) -> T:
+    """For a field that only some values of its siblings call for."""
+    if value is None:
+        raise RequestError(param, "is required.", code="missing_parameter")
+    return value
 
 
 def _locate(detail: ErrorDetails, data: Any, spelling: Mapping[str, str]) -> list[str | int]:
@@ -106,6 +117,9 @@ def _object_to(param: str, owner: Shape, name: str, value: Any, objections: Obje
         objections.unsupported(param, unsupported[name])
     else:
         known = [field.alias or key for key, field in type(owner).model_fields.items()]
-        known += [*hints, *(ALIASES if isinstance(owner, GenerationParams) else ())]
+        known += [
+            *hints,
+            *([*ALIASES, *owner.RENAMED] if isinstance(owner, GenerationParams) else ()),
+        ]
         reason = f"unknown parameter.{did_you_mean(name, known)}"
         raise RequestError(param, reason, code="unknown_parameter")

@@ -111,7 +111,7 @@ class Generator(Backend):
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
 
-        reply = Reply(choices=len(prompts) * params.n)
+        reply = Reply(choices=len(prompts) * params.n, params=params)
         end_ids = self._planner.end_ids_for(params)
         try:
             for i, prompt in enumerate(prompts):

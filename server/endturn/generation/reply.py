@@ -5,7 +5,10 @@ from collections.abc import AsyncGenerator
 from typing import Protocol
 
 from endturn.chunk import Chunk, Usage, join_chunks
+from endturn.params import GenerationParams
 from endturn.tasks import cancel_all
+
+_NEUTRAL = GenerationParams()
 
 
 class Closable(Protocol):
@@ -13,7 +16,9 @@ class Closable(Protocol):
 
 
 class Reply:
-    def __init__(self, choices: int) -> None:
+    def __init__(self, choices: int, params: GenerationParams = _NEUTRAL) -> None:
+        self.params = params
+        """As they apply, with the defaults filled in."""
         self.choices = choices
         self.usage = Usage()
         self._sources: list[AsyncGenerator[Chunk]] = []

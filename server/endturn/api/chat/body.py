@@ -8,7 +8,7 @@ from pydantic import Field
 from endturn.api.chat.messages import CACHE_HINTS, ChatMessage
 from endturn.api.chat.writer import ChatWriter
 from endturn.api.openai import OpenAIBody
-from endturn.api.validation import Wire
+from endturn.api.validation import Wire, required
 from endturn.errors import RequestError, shorten
 from endturn.generation.reply import Reply
 from endturn.params import Items
@@ -84,9 +84,8 @@ class Conversation(Wire):
             if tool.type != "function":
                 reason = f"only function tools can be used, not '{shorten(tool.type)}'."
                 objections.unsupported(f"tools[{i}].type", reason)
-            elif (spec := tool.function) is None:
-                raise RequestError(f"tools[{i}].function", "is required.", code="missing_parameter")
             else:
+                spec = required(tool.function, f"tools[{i}].function")
                 tools.append(
                     function_tool(spec.name, spec.description, spec.parameters, spec.strict)
                 )

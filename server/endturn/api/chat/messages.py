@@ -4,13 +4,22 @@ from typing import Any
 
 from pydantic import Field
 
-from endturn.api.validation import Wire
+from endturn.api.validation import Wire, required
 from endturn.errors import RequestError, did_you_mean, shorten
 from endturn.params import Items
 from endturn.request import Message, Objections, join_parts, past_call
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+
+
+def known_role(role: str, path: str, objections: Objections) -> str:
+    if role in ROLES:
+        return role
+    hint = did_you_mean(role, ROLES) or f" Use one of {', '.join(ROLES)}."
+    reason = f"unknown role '{shorten(role)}'.{hint}"
+    objections.refuse(RequestError(f"{path}.role", reason, code="unknown_parameter"))
+    return "user"
 
 
 class ImageUrl(Wire):
@@ -36,9 +45,7 @@ class Part(Wire):
         if self.type not in ("text", "refusal", "image_url"):
             objections.unsupported(path, f"a part of type '{shorten(self.type)}' cannot be read.")
             return None
-        value = getattr(self, self.type)
-        if value is None:
-            raise RequestError(f"{path}.{self.type}", "is required.", code="missing_parameter")
+        value = required(getattr(self, self.type), f"{path}.{self.type}")
         for other in self.model_fields_set & {"text", "image_url"} - {self.type}:
             objections.unsupported(f"{path}.{other}", "it belongs in a part of its own.")
         if self.type == "image_url":
@@ -73,12 +80,7 @@ class ChatMessage(Wire):
         return self.role == "assistant"
 
     def to_message(self, path: str, objections: Objections) -> Message:
-        role = self.role
-        if role not in ROLES:
-            hint = did_you_mean(role, ROLES) or f" Use one of {', '.join(ROLES)}."
-            reason = f"unknown role '{shorten(role)}'.{hint}"
-            objections.refuse(RequestError(f"{path}.role", reason, code="unknown_parameter"))
-            role = "user"
+        role = known_role(self.role, path, objections)
         message: Message = {"role": role, "content": self._content(path, objections)}
         if self.name:
             message["name"] = self.name
@@ -99,8 +101,8 @@ class ChatMessage(Wire):
         return message
 
     def _content(self, path: str, objections: Objections) -> str | list[dict[str, Any]]:
-        if self.content is None and self.role in ("system", "developer", "user"):
-            raise RequestError(f"{path}.content", "is required.", code="missing_parameter")
+        if self.role in ("system", "developer", "user"):
+            required(self.content, f"{path}.content")
         if not isinstance(self.content, list):
             return self.content or self.refusal or ""
         parts = (p.to_part(f"{path}.content[{i}]", objections) for i, p in enumerate(self.content))
