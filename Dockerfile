@@ -1,0 +1,28 @@
+ARG VLLM_VERSION=0.35.0
+FROM vllm/vllm-openai:v${VLLM_VERSION}
+ARG VLLM_VERSION
+
+WORKDIR /opt/endturn
+COPY pyproject.toml README.md LICENSE docker/healthcheck.py ./
+COPY server server
+# The pin keeps the image's own vLLM, and holds the packages that we share to its ranges.
+# Unlike pip, uv honours the image's override of the NCCL version.
+RUN uv pip install --system --no-cache ".[vllm]" "vllm==${VLLM_VERSION}"
+
+# The base image's unprivileged user, by number so that Kubernetes can tell that it is not root.
+USER 2000:0
+WORKDIR /home/vllm
+# With the engine named, a container that was given no GPU fails instead of serving slowly.
+ENV HOME=/home/vllm \
+    ENDTURN_ENGINE=vllm \
+    ENDTURN_HOST=0.0.0.0 \
+    ENDTURN_PORT=8000 \
+    DO_NOT_TRACK=1 \
+    HF_HUB_DISABLE_TELEMETRY=1
+
+# Weights and vLLM's compiled graphs.
+VOLUME /home/vllm/.cache
+EXPOSE 8000
+HEALTHCHECK --start-period=30m --interval=10s --timeout=5s \
+    CMD ["python3", "/opt/endturn/healthcheck.py"]
+ENTRYPOINT ["endturn", "serve"]

@@ -1,0 +1,38 @@
+"""The deployment files, read as the programs that they are for would read them."""
+
+import re
+import shlex
+
+import yaml
+
+from tests.support.server import ROOT
+
+DOCKER = ROOT / "docker"
+MANIFESTS = sorted((DOCKER / "kubernetes").glob("*.yaml"))
+
+
+def load(path):
+    return yaml.safe_load(path.read_text())
+
+
+class Dockerfile:
+    def __init__(self, path):
+        self.path = path
+        text = path.read_text().replace("\\\n", " ")
+        self._instructions = re.findall(r"^([A-Z]+) +(.*)$", text, re.MULTILINE)
+
+    def all(self, instruction):
+        return [rest for name, rest in self._instructions if name == instruction]
+
+    def variables(self, instruction):
+        """What ENV or ARG sets."""
+        words = shlex.split(" ".join(self.all(instruction)))
+        return dict(word.split("=", 1) for word in words if "=" in word)
+
+    def copies(self):
+        """Each source, with its destination."""
+        lines = [line.split() for line in self.all("COPY")]
+        return [(source, words[-1]) for words in lines for source in words[:-1]]
+
+
+IMAGES = {"gpu": Dockerfile(ROOT / "Dockerfile"), "cpu": Dockerfile(DOCKER / "Dockerfile.cpu")}
