@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("name", IMAGES)
 def test_dockerfile_passes_the_linter(name):
     # The slow checks would fetch the base image's metadata.
-    options = ["--slow-checks", "off", "--fail-level", "warning", "--format", "json"]
+    options = ["--slow-checks", "off", "--fail-level", "info", "--format", "json"]
+    options += ["--ignore", "tally/prefer-package-cache-mounts"]
     report = run(Path(sys.executable).with_name("tally"), "lint", *options, IMAGES[name].path)
     assert json.loads(report)["files_scanned"] == 1
 
