@@ -13,6 +13,7 @@ CONFIGS = {
     "model_params: {name: '<MODEL>'}": "replace the placeholder",
     "name: a\nname: b": "line 3 is not valid YAML: 'name' is set twice",
     "endpoint_config: {api_key: 'sesame}": "is not valid YAML",
+    "endpoint_config: {api_key:sesame}": "Did you mean 'api_key'?",
     "endpoint_config: sesame": "endpoint_config: must hold lines",
 }
 DATA = [
@@ -23,8 +24,8 @@ DATA = [
 ]
 
 
-def refusal(recorder, *arguments):
-    result = endturn("bench", *arguments, "--url", recorder.url)
+def refusal(recorder, folder, *arguments):
+    result = endturn("bench", *arguments, "--url", recorder.url, "--report-dir", folder)
     assert (result.returncode, result.stdout, recorder.bodies) == (2, "", [])
     [line] = result.stderr.splitlines()
     assert "sesame" not in line
@@ -34,10 +35,10 @@ def refusal(recorder, *arguments):
 @pytest.mark.parametrize(("config", "message"), CONFIGS.items())
 def test_a_mistake_in_the_config_is_named(recorder, tmp_path, config, message):
     (tmp_path / "c.yaml").write_text(GENERATED + config)
-    assert message in refusal(recorder, tmp_path / "c.yaml")
+    assert message in refusal(recorder, tmp_path, tmp_path / "c.yaml")
 
 
 @pytest.mark.parametrize(("name", "content", "message"), DATA)
 def test_a_mistake_in_the_data_is_named(recorder, tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
-    assert message in refusal(recorder, "--dataset", tmp_path / name)
+    assert message in refusal(recorder, tmp_path, "--dataset", tmp_path / name)

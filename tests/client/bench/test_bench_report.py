@@ -98,6 +98,19 @@ def test_tokens_are_not_guessed_where_usage_is_missing(recorder, tmp_path):
     assert "2 of 2 replies had no usage" in result.stdout
 
 
+def test_a_client_that_is_kept_from_reading_says_so(recorder, tmp_path):
+    async def freezing(request, body):
+        process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(0.5)
+        process.send_signal(signal.SIGCONT)
+        return await mock.answer(request, body)
+
+    recorder.answer = freezing
+    flags = "--url", recorder.url, "--requests", "2", "--concurrency", "1", "--report-dir", tmp_path
+    with subprocess.Popen([real.ENDTURN, "bench", *flags], stdout=subprocess.PIPE) as process:
+        assert b"slow to read replies" in process.communicate(timeout=60)[0]
+
+
 def test_ctrl_c_keeps_a_partial_report(recorder, tmp_path):
     recorder.hang_after(3)
     flags = "--url", recorder.url, "--concurrency", "1,2", "--duration", "600"

@@ -50,7 +50,7 @@ def test_sampling_fields_reach_chat_and_token_id_completions_alike(recorder, tmp
 def test_a_row_overrides_its_data_set_which_overrides_model_params(recorder, tmp_path):
     rows = [{"prompt": "a", "n": 3, "stop": "x", "length": 5}, {"prompt": "b", "temperature": 2}]
     table = tmp_path / "rows.csv"
-    table.write_text('prompt,n,stop,length\nc,2,"[""x"", ""y""]",6\nd,,[END],\n')
+    table.write_text("prompt, n, stop, length\nc, 2.0, \"['x', 'y']\", 6\nd, , [END],\n")
     common = {"parser": {"max_tokens": "length"}, "generation_config_override": {"stop": ["set"]}}
     paths = [write_rows(tmp_path / "rows.jsonl", *rows), str(table)]
     config = write_config(
@@ -93,6 +93,15 @@ def test_generated_prompts_have_the_length_asked_for_and_never_repeat(recorder, 
         ("concurrency 1", 5),
         ("concurrency 2", 5),
     ]
+
+
+def test_a_second_command_sends_the_same_prompts_only_if_given_the_seed(recorder, tmp_path):
+    flags = "--url", recorder.url, "--requests", 1
+    _, [run] = bench(tmp_path, *flags)
+    bench(tmp_path, *flags)
+    bench(tmp_path, *flags, "--seed", run["setup"]["prompt_seed"])
+    first, second, seeded = recorder.bodies
+    assert first == seeded != second
 
 
 def test_offline_opens_every_request_at_once(recorder, tmp_path):

@@ -5,11 +5,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, Strict
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    Strict,
+    model_validator,
+)
 
 from endturn.client.bench import sampling
 from endturn.errors import SetupError, did_you_mean, shorten
-from endturn.params import Listed, Number, Shape
+from endturn.params import Listed, Number
 
 _MILLISECONDS = {"": 1, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
 _NO_ACCURACY = "accuracy is not scored"
@@ -37,13 +45,22 @@ Positive = Annotated[float, Field(gt=0), Number]
 Duration = Annotated[float, Field(ge=0), Number, BeforeValidator(_milliseconds)]
 
 
-class Section(Shape):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="allow", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
     IGNORED: ClassVar[Mapping[str, str]] = {}
     """Keys of the layout that have no effect here, each with its reason."""
     FREE: ClassVar[frozenset[str]] = frozenset()
     """Keys that are read from `model_extra`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
     def notices(self, prefix: str = "") -> Iterator[str]:
         """Name each key that asks for something we lack. An unknown key is an error."""
@@ -53,7 +70,10 @@ class Section(Shape):
                     yield f"{prefix}{key} is ignored: {self.IGNORED[key]}."
             elif key not in self.FREE:
                 known = [*type(self).model_fields, *self.IGNORED, *self.FREE]
-                raise SetupError(f"{prefix}{shorten(key)}: unknown key.{did_you_mean(key, known)}")
+                name = shorten(
+                    re.sub("[:=].+", ":...", key)
+                )  # As in api_key:secret, with no space.
+                raise SetupError(f"{prefix}{name}: unknown key.{did_you_mean(name, known)}")
         for key in type(self).model_fields:
             value = getattr(self, key)
             if isinstance(value, Section):
@@ -70,7 +90,7 @@ def _asks(value: Any) -> bool:
 
 
 class Sampling(Section):
-    IGNORED = {"osl_distribution": "map a column to max_new_tokens to vary the length"}  # noqa: RUF012
+    IGNORED = {"osl_distribution": "map a column to max_new_tokens to vary the length"}
     FREE = sampling.NAMES
 
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
@@ -89,7 +109,7 @@ class ModelParams(Sampling):
 
 
 class Dataset(Section):
-    IGNORED = {  # noqa: RUF012
+    IGNORED = {
         "eval_method": _NO_ACCURACY,
         "accuracy_config": _NO_ACCURACY,
         "generate_params": "built-in data sets are not offered",
@@ -111,13 +131,11 @@ class Runtime(Section):
     max_duration_ms: Duration = 0
     n_samples_to_issue: Count | None = None
     scheduler_random_seed: int = 42
-    dataloader_random_seed: int = 42
+    dataloader_random_seed: int | None = None
 
 
 class LoadPattern(Section):
-    IGNORED = {  # noqa: RUF012
-        "use_legacy_loadgen_qps_metrics": "rates are what completed over the run's duration"
-    }
+    IGNORED = {"use_legacy_loadgen_qps_metrics": "rates are what completed over the run's duration"}
 
     type: Annotated[Literal["max_throughput", "poisson", "concurrency"], Word] = "max_throughput"
     target_qps: Positive | None = None
@@ -125,7 +143,7 @@ class LoadPattern(Section):
 
 
 class Warmup(Section):
-    IGNORED = {"salt": "warm-up prompts are sent as they are"}  # noqa: RUF012
+    IGNORED = {"salt": "warm-up prompts are sent as they are"}
 
     enabled: bool = False
     n_requests: Count | None = None
@@ -134,7 +152,7 @@ class Warmup(Section):
 
 
 class Settings(Section):
-    IGNORED = {  # noqa: RUF012
+    IGNORED = {
         "client": _NO_TUNING,
         "service_ready_timeout_s": _NO_TUNING,
         "drain": "open requests are awaited, up to max_duration_ms",
@@ -156,7 +174,7 @@ class EndpointConfig(Section):
 
 
 class Config(Section):
-    IGNORED = {  # noqa: RUF012
+    IGNORED = {
         "submission_ref": _NO_SUBMISSION,
         "audit": _NO_SUBMISSION,
         "metrics": "every figure is always reported",

@@ -1,5 +1,6 @@
 """A data set's records as rows: a prompt, and the sampling settings that come with it."""
 
+import ast
 import itertools
 import json
 from collections.abc import Mapping
@@ -83,10 +84,12 @@ def _row(record: Mapping[str, Any], columns: Mapping[str, str], where: str) -> R
 
 
 def _decoded(role: str, cell: Any) -> Any:
-    """A CSV cell holds a list or a map as JSON. A stop string such as [END] is not JSON."""
-    if role not in ("prompt", "system") and isinstance(cell, str) and cell.startswith(("[", "{")):
-        with suppress(json.JSONDecodeError):
-            return json.loads(cell)
+    """A cell holds a list or a map as JSON, or as pandas writes it. [END] is neither."""
+    openers = {"prompt": (), "system": (), "stop": ("[",)}.get(role, ("[", "{"))
+    if isinstance(cell, str) and cell.startswith(openers):
+        for decode in json.loads, ast.literal_eval:
+            with suppress(ValueError, SyntaxError, TypeError):
+                return decode(cell)
     return cell
 
 

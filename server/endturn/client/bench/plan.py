@@ -1,6 +1,7 @@
 """A config, checked and with its data read, as everything that a run needs."""
 
 import math
+import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,10 +17,11 @@ from endturn.client.bench.load import Load
 from endturn.client.bench.workload import Generated, Workload
 from endturn.errors import SetupError
 
-GENERATED_ROWS = 100
+_GENERATED_ROWS = 100
 # MLCommons' defaults, so that a config means the same in both tools.
 _MAX_TOKENS = 1024
 _OFFLINE_QPS = 10.0
+_SEED = 42
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class Plan:
     workload: Workload
     load: Load
     warmup: Load | None
+    prompt_seed: int
     notices: Sequence[str]
 
 
@@ -42,7 +45,8 @@ def make_plan(path: Path | None, overrides: Mapping[str, Any]) -> Plan:
         workload = _workload(config, notices)
         load = _load(config, len(workload.rows), notices)
         warmup = _warmup(config, load, workload, notices)
-        return Plan(config.name or str(load), config, workload, load, warmup, notices)
+        seed = _prompt_seed(config, workload)
+        return Plan(config.name or str(load), config, workload, load, warmup, seed, notices)
 
 
 def _workload(config: Config, notices: list[str]) -> Workload:
@@ -65,7 +69,7 @@ def _rows(dataset: Dataset, at: str, chat: bool, notices: list[str]) -> Sequence
     override = dataset.generation_config_override
     fields = _fields(override, f"{at}.generation_config_override.", chat, notices)
     if dataset.prompt_tokens and not dataset.path:
-        return [Generated(dataset.prompt_tokens, fields)] * (dataset.samples or GENERATED_ROWS)
+        return [Generated(dataset.prompt_tokens, fields)] * (dataset.samples or _GENERATED_ROWS)
     if dataset.prompt_tokens or not dataset.path:
         raise SetupError(f"{at}: give either a path, or prompt_tokens for generated prompts.")
     _check_filled(f"{at}.path", str(dataset.path))
@@ -127,6 +131,14 @@ def _warmup(config: Config, load: Load, workload: Workload, notices: list[str]) 
         notices.append("settings.warmup.drain is ignored: the warm-up always ends first.")
     count = warmup.n_requests or len(workload.rows)
     return replace(load, count=count, seconds=None, seed=warmup.warmup_random_seed)
+
+
+def _prompt_seed(config: Config, workload: Workload) -> int:
+    """With a fixed default, the same command run twice would measure the server's prefix cache."""
+    if (seed := config.settings.runtime.dataloader_random_seed) is not None:
+        return seed
+    generated = any(isinstance(row, Generated) for row in workload.rows)
+    return random.getrandbits(32) if generated else _SEED
 
 
 def _mode(config: Config) -> str | None:

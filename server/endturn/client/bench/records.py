@@ -52,7 +52,10 @@ def _table(file: TextIO, prompts: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)  # The default is shorter than a long-context prompt.
     top = list(itertools.islice(file, _TITLE_LINES))
     skipped, delimiter = _find_header(top, prompts)
-    rows = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, strict=True)
+    # A stop string may start with a space, so the header decides whether spaces are padding.
+    padded = f"{delimiter} " in "".join(top[skipped : skipped + 1])
+    lines = itertools.chain(top[skipped:], file)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     number = skipped + 1
     try:
         header = _keys(next(rows, []))

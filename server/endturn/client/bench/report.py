@@ -70,6 +70,7 @@ class Summary:
     itl_ms: Spread | None
     latency_ms: Spread | None
     lag_ms: Spread | None
+    stall_ms: Spread | None
     client_cpu: float
     errors: dict[str, Errors]
     finish_reasons: dict[str, int]
@@ -82,6 +83,7 @@ class Setup:
     load: str
     target_qps: float | None
     target_concurrency: int | None
+    prompt_seed: int
     streaming: bool
     datasets: list[str]
     sampling: dict[str, Any]

@@ -30,22 +30,23 @@ async def _measure(plan: Plan, target: Target, position: int) -> Run:
     interrupt = asyncio.Event()
     for signum in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(signum, interrupt.set)
-    settings, warnings = plan.config.settings, []
+    warnings = []
 
     async with open_session(target, plan.config.endpoint_config.request_timeout_s) as http:
         if plan.warmup:
-            seed = f"warm-up {settings.warmup.warmup_random_seed} {position}"
+            seed = f"{plan.prompt_seed} {position} warm-up {plan.warmup.seed}"
             sender = Sender(http, target, plan.workload.calls(target.model, seed))
             await _drive("warm-up", plan.warmup, sender, interrupt)
             warnings += [f"A warm-up request failed: {said}" for said in sender.messages.values()]
-        seed = f"{settings.runtime.dataloader_random_seed} {position}"
+        seed = f"{plan.prompt_seed} {position}"
         started_at, cpu = datetime.now(UTC), process_time()
         sender = Sender(http, target, plan.workload.calls(target.model, seed))
         status = await _drive(plan.name, plan.load, sender, interrupt)
         cpu = process_time() - cpu
 
     samples = sorted(sender.samples, key=lambda sample: sample.start_ms)
-    setup, summary = _setup(plan, target), summarise(samples, sender.gaps, sender.messages, cpu)
+    summary = summarise(samples, sender.gaps, sender.stalls, sender.messages, cpu)
+    setup = _setup(plan, target)
     warnings += doubts(summary, samples, setup, status)
     warnings += [f"The server says that it ignored {names}." for names in sorted(sender.ignored)]
     notices = [*plan.notices, *target.notices]
@@ -76,6 +77,7 @@ def _setup(plan: Plan, target: Target) -> Setup:
         load=plan.config.settings.load_pattern.type,
         target_qps=plan.load.rate,
         target_concurrency=plan.load.clients,
+        prompt_seed=plan.prompt_seed,
         streaming=plan.workload.stream,
         datasets=[
             str(dataset.path or f"generated, {dataset.prompt_tokens} tokens")

@@ -20,17 +20,18 @@ def request_fields(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         if is_empty(value):
             continue
         name = _ON_THE_WIRE.get(key, key)
-        if fields.setdefault(name, value) != value:
+        if name in fields and fields[name] != value:
             raise SetupError(f"{prefix}{key}: '{name}' is set twice, to different values.")
+        fields[name] = value
     if not fields:
         return fields
     try:
         checked = GenerationParams.model_validate(fields)
     except ValidationError as error:
         raise explain(error, prefix) from None
-    # A CSV cell or a variable is text, whatever it stands for.
+    # A CSV cell is text whatever it stands for, and pandas writes 2 as 2.0.
     return {
-        name: getattr(checked, canonical(name)) if isinstance(value, str) else value
+        name: getattr(checked, canonical(name)) if isinstance(value, str | float) else value
         for name, value in fields.items()
     }
 

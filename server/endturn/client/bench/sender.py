@@ -15,6 +15,8 @@ from endturn.client.bench.target import Target, authorization
 from endturn.client.bench.workload import Call
 from endturn.errors import first_line
 
+_WATCH_SECONDS = 0.05
+
 
 def open_session(target: Target, timeout: float | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
@@ -39,6 +41,7 @@ class Sender:
         self.start = perf_counter()
         self.samples: list[Sample] = []
         self.gaps = array("f")
+        self.stalls = array("f")
         self.failed = 0
         self.messages: dict[str, str] = {}
         """The first message of each kind of error."""
@@ -47,7 +50,18 @@ class Sender:
 
     async def run(self, load: Load) -> None:
         self.start = perf_counter()
-        await apply(load, self._send, self.start)
+        watch = asyncio.create_task(self._watch_for_stalls())
+        try:
+            await apply(load, self._send, self.start)
+        finally:
+            watch.cancel()
+
+    async def _watch_for_stalls(self) -> None:
+        """A timer runs as late as a token is read. On a crowded machine, CPU time hides that."""
+        while True:
+            due = perf_counter() + _WATCH_SECONDS
+            await asyncio.sleep(_WATCH_SECONDS)
+            self.stalls.append(max(perf_counter() - due, 0))
 
     async def _send(self, due: float | None) -> bool:
         call, reply = next(self._calls), Reply()

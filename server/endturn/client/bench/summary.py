@@ -12,7 +12,11 @@ _BUSY = 0.8
 
 
 def summarise(
-    samples: Sequence[Sample], gaps: Sequence[float], messages: Mapping[str, str], cpu_s: float
+    samples: Sequence[Sample],
+    gaps: Sequence[float],
+    stalls: Sequence[float],
+    messages: Mapping[str, str],
+    cpu_s: float,
 ) -> Summary:
     """Rates and latencies are those of the requests that succeeded."""
     outcomes = Counter(sample.outcome for sample in samples)
@@ -40,6 +44,7 @@ def summarise(
         itl_ms=_spread(gaps, scale=1000),
         latency_ms=_spread([s.latency_ms for s in good]),
         lag_ms=_spread([s.lag_ms for s in samples]),
+        stall_ms=_spread(stalls, scale=1000),
         client_cpu=cpu_s * per_second,
         errors={
             kind: Errors(n, messages[kind]) for kind, n in outcomes.items() if kind in messages
@@ -74,6 +79,11 @@ def doubts(
         yield (
             f"The client fell behind its schedule, by {summary.lag_ms.p99:.0f} ms at p99. "
             "Latencies include that wait. Lower the rate, or give the client a free core."
+        )
+    if summary.stall_ms and summary.stall_ms.p90 > _LATE_MS:
+        yield (
+            f"The client was slow to read replies, by {summary.stall_ms.p90:.0f} ms at p90. "
+            "Latencies include that wait. Give the client a free core."
         )
     if summary.client_cpu > _BUSY and summary.duration_s > 1:
         yield (
