@@ -1,7 +1,41 @@
 """An OpenAI-compatible inference server that stops at the end of the turn."""
 
+from importlib import import_module
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from endturn.chunk import Chunk
+    from endturn.errors import RequestError, SetupError
+    from endturn.library import Answer, IgnoredParameterWarning, Model
+    from endturn.params import GenerationParams
+
+__all__ = [
+    "Answer",
+    "Chunk",
+    "GenerationParams",
+    "IgnoredParameterWarning",
+    "Model",
+    "RequestError",
+    "SetupError",
+    "__version__",
+]
 
 __version__ = version("endturn")
+
+_HOMES = {
+    "Answer": "library",
+    "Chunk": "chunk",
+    "GenerationParams": "params",
+    "IgnoredParameterWarning": "library",
+    "Model": "library",
+    "RequestError": "errors",
+    "SetupError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use, so that `import endturn` costs nothing."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'endturn' has no attribute '{name}'")
+    return getattr(import_module(f"endturn.{_HOMES[name]}"), name)

@@ -6,7 +6,7 @@ from `GenerationParams`. A parameter's default is its neutral value: the one tha
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -407,6 +407,10 @@ class GenerationParams(Shape):
             spelling["echo"] = "exclude_input_from_output"
             params = params.model_copy(update={"echo": not params.exclude_input_from_output})
         return params
+
+    if TYPE_CHECKING:  # Aliases and lists are accepted, which the field types do not show.
+
+        def __init__(self, **values: Any) -> None: ...
 
     def asks_for(self, name: str) -> bool:
         """Whether the parameter is off its neutral value."""

@@ -1,6 +1,7 @@
 """One generation over HTTP, from the request's first byte to the reply's last."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 ]
+# With fewer, the cost of a write for each token does not matter.
+_MANY_STREAMS = 16
 # Writing out the logprobs of this many tokens takes long enough for other streams to notice.
 _HEAVY_LOGPROBS = 256
 
@@ -73,15 +76,24 @@ class Exchange(Response):
     async def _stream(self, visit: Visit, reply: Reply, writer: Writer) -> None:
         await visit.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         visit.error_event = writer.error_event
-        send, meter = visit.send_directly, _Meter(self._service, visit)
+        service = self._service
+        send, meter = visit.send_directly, _Meter(service, visit)
+        # A margin, since waking up and writing take time too.
+        pause = 0.9 * service.settings.max_stream_delay_ms / 1000 if reply.choices == 1 else 0
         events = b""
-        async for chunk in reply:
-            meter.count(chunk)
-            events = writer.events(chunk)
-            if len(visit.finish_reasons) == reply.choices:
-                break  # These go out in one write with the stream's end.
-            if events:
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+        service.open_streams += 1
+        try:
+            async for chunk in reply:
+                seconds_a_token = meter.count(chunk)
+                events = writer.events(chunk)
+                if len(visit.finish_reasons) == reply.choices:
+                    break  # These go out in one write with the stream's end.
+                if events:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                    if seconds_a_token < pause and service.open_streams >= _MANY_STREAMS:
+                        await asyncio.sleep(pause)  # The engine joins what comes meanwhile.
+        finally:
+            service.open_streams -= 1
         await send({"type": "http.response.body", "body": events + writer.last_events()})
 
     async def _answer(self, visit: Visit, reply: Reply, writer: Writer) -> None:
@@ -110,15 +122,18 @@ class _Meter:
         self._observe = service.metrics.inter_token.observe
         self._last_seen: dict[int, float] = {}
 
-    def count(self, chunk: Chunk) -> None:
-        now, visit = time.perf_counter(), self._visit
+    def count(self, chunk: Chunk) -> float:
+        """Gives the time that each of its tokens took, which is unknown for the first chunk."""
+        now, visit, pace = time.perf_counter(), self._visit, math.inf
         if (before := self._last_seen.get(chunk.index)) is not None:
-            self._observe((now - before) / (len(chunk.token_ids) or 1))
+            pace = (now - before) / (len(chunk.token_ids) or 1)
+            self._observe(pace)
         elif visit.first_token_after is None:
             visit.first_token_after = now - visit.started
         self._last_seen[chunk.index] = now
         if chunk.finish_reason:
             visit.finish_reasons.append(chunk.finish_reason)
+        return pace
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from endturn.api.app import create_app
 from endturn.api.connection import Connection
 from endturn.api.errors import shutting_down
 from endturn.api.service import Service
+from endturn.engines.base import FAIL_SIGNAL
 from endturn.errors import UnavailableError
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,11 @@ async def serve(
 
     for signum in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signum, on_signal)
+
+    def on_group_failure() -> None:
+        service.failure = UnavailableError("Another of the server's processes has failed.")
+
+    asyncio.get_running_loop().add_signal_handler(FAIL_SIGNAL, on_group_failure)
     # What start-up built lives for good, so collections need not walk it.
     gc.collect()
     gc.freeze()
@@ -98,7 +104,7 @@ async def _watch(service: Service, serving: asyncio.Task[None]) -> None:
     while not serving.done():
         await asyncio.sleep(_TICK if service.draining else _WATCHDOG_TICK)
         now = time.monotonic()
-        engine.check_health()
+        service.check_health()
         latest = engine.progress()
         if latest is None or latest != progress:
             progress, progressed_at = latest, now

@@ -1,5 +1,6 @@
 """Our Prometheus series. No label ever takes a caller's text, so their number is bounded."""
 
+import os
 import re
 
 from prometheus_client import (
@@ -10,6 +11,7 @@ from prometheus_client import (
     Histogram,
     generate_latest,
 )
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from endturn.api.errors import ClientGoneError
 from endturn.api.visit import Visit
@@ -76,6 +78,10 @@ class Metrics:
                 self._refused_params.labels(_parameter_label(error.param or "")).inc()
 
     def render(self) -> bytes:
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # Every process of a group writes there.
+            merged = CollectorRegistry()
+            MultiProcessCollector(merged)  # type: ignore[no-untyped-call]
+            return generate_latest(merged)
         # vLLM and the process collectors use the library's default registry.
         return generate_latest(self._registry) + generate_latest(REGISTRY)
 

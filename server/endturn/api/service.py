@@ -46,6 +46,7 @@ class Service:
         self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")
         self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
         self.visits: set[Visit] = set()
+        self.open_streams = 0
         self.draining = False
         self.failure: RequestError | None = None
 

@@ -32,6 +32,7 @@ class Settings:
     allowed_origins: tuple[str, ...] = ()
     stall_timeout: float = 120
     shutdown_timeout: float = 25
+    max_stream_delay_ms: int = 50
     limits: Limits = Limits()
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None

@@ -135,6 +135,18 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", nargs="+", action="extend", metavar="NAME")
     add("--api-key", nargs="+", action="extend", type=values.secret, metavar="KEY")
     add("--allowed-origins", nargs="+", action="extend", type=values.origins, metavar="ORIGIN")
+    add(
+        "--api-server-count",
+        type=values.size,
+        metavar="N",
+        help="front-end processes on one vLLM engine (default: one per data-parallel rank)",
+    )
+    add(
+        "--max-stream-delay-ms",
+        type=values.milliseconds,
+        metavar="MS",
+        help=f"under load, gather text this long for one write {_default('max_stream_delay_ms')}",
+    )
     add("--root-path", metavar="PATH", help="the prefix under which a proxy serves the API")
     for name in ("keyfile", "certfile", "ca-certs"):
         add(f"--ssl-{name}", metavar="FILE")

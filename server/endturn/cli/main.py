@@ -1,17 +1,17 @@
 """The entry point. Commands import what is heavy only when they run, so `--help` is instant."""
 
 import argparse
-import logging
 import os
 import re
 import sys
 from typing import NoReturn
 
 from endturn import __version__
-from endturn.cli import check, inspect, serve
+from endturn.cli import bench, check, inspect, serve
+from endturn.cli.logs import set_up_logging
 from endturn.errors import SetupError
 
-COMMANDS = {"serve": serve, "inspect": inspect, "check": check}
+COMMANDS = {"serve": serve, "inspect": inspect, "check": check, "bench": bench}
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,7 +33,7 @@ def build_parser() -> Parser:
 def main() -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    _set_up_logging()
+    set_up_logging()
     # As in vLLM, --max_model_len is --max-model-len.
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in sys.argv[1:]]
     try:
@@ -46,12 +46,3 @@ def main() -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-
-
-def _set_up_logging() -> None:
-    handler = logging.StreamHandler()
-    for name, level in ("endturn", logging.INFO), ("uvicorn", logging.WARNING):
-        logger = logging.getLogger(name)
-        logger.addHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = False

@@ -3,13 +3,13 @@
 import argparse
 import logging
 import os
-import sys
+import socket
 from dataclasses import fields
 from typing import Any
 
 from endturn.api.settings import Limits, Settings
 from endturn.cli.flags import add_serve_flags
-from endturn.errors import SetupError
+from endturn.cli.logs import set_up_logging
 from endturn.launch.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,9 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
     from endturn.cli.sources import gather_settings
 
     given = gather_settings(parser, argv, os.environ)
-    logging.getLogger("endturn").setLevel(given.get("log_level", "info").upper())
-    if given.get("disable_uvicorn_access_log"):
-        logging.getLogger("endturn.requests").setLevel(logging.WARNING)
+    quiet = given.get("disable_uvicorn_access_log")
+    log_levels = given.get("log_level", "info").upper(), "WARNING" if quiet else "NOTSET"
+    set_up_logging(*log_levels)
     options = ModelOptions(**_pick(given, ModelOptions))
     given |= {
         "model_names": tuple(given.get("served_model_name", [options.model])),
@@ -40,47 +40,25 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
         "limits": Limits(**_pick(given, Limits)),
     }
     settings = Settings(**_pick(given, Settings))
-    return _serve(options, settings, list(parser._option_string_actions))
+    listener = _listen(settings)  # Before the slow imports, so that a busy port shows at once.
+    from endturn.cli.running import Plan
+
+    known_flags = list(parser._option_string_actions)
+    return Plan(options, settings, known_flags, given.get("api_server_count"), log_levels).run(
+        listener
+    )
 
 
 def _pick(given: dict[str, Any], kind: type) -> dict[str, Any]:
     return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
 
-def _serve(options: ModelOptions, settings: Settings, known_flags: list[str]) -> int:
-    from endturn.api.listening import base_url, listen, tls_context
-
-    tls = tls_context(settings)
-    listener = listen(settings)
-
-    import uvloop
-
-    from endturn.api import lifecycle
+def _listen(settings: Settings) -> socket.socket:
     from endturn.api.access import is_loopback
-    from endturn.api.service import Service
-    from endturn.cli.summary import describe_server
-    from endturn.launch.backend import open_backend
-    from endturn.launch.reaper import reaping
+    from endturn.api.listening import listen, tls_context
 
+    tls_context(settings)
+    listener = listen(settings)
     if not settings.api_keys and not is_loopback(settings.host):
         log.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
-
-    async def main() -> int:
-        backend = await open_backend(options, known_flags)
-        if clash := set(backend.adapters).intersection(settings.model_names):
-            raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
-        summary = describe_server(backend, settings, base_url(settings, listener))
-        code = await lifecycle.serve(
-            Service(backend, settings), listener, tls, lambda: print(summary, flush=True)
-        )
-        if code == 0:  # A failed engine may never answer a polite request to close.
-            await backend.aclose()
-        return code
-
-    with reaping():
-        # Unlike asyncio.run, this lets Ctrl-C interrupt the blocking load of a model.
-        code = uvloop.new_event_loop().run_until_complete(main())
-    if code:
-        sys.stderr.flush()
-        os._exit(code)  # Exit handlers would wait for the failed engine's threads.
-    return code
+    return listener

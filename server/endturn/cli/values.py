@@ -41,6 +41,13 @@ def positive_seconds(text: str) -> float:
     return value
 
 
+def milliseconds(text: str) -> int:
+    digits = text.strip().removesuffix("ms").strip()
+    if not digits.isdecimal() or int(digits) > 10_000:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 to 10000")
+    return int(digits)
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

@@ -1,5 +1,6 @@
 """The seam between the server and an engine: one sequence in, token deltas out."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -10,6 +11,8 @@ from endturn.errors import RequestError
 from endturn.params import GenerationParams
 
 Finish = Literal["stop", "length"]
+FAIL_SIGNAL = signal.SIGUSR1
+"""From an engine's supervisor, to a front end that cannot see the failure for itself."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,3 +47,5 @@ class ModelOptions:
     upstream_retries: int = 2
     engine_flags: Sequence[str] = ()
     """vLLM's own flags, as typed."""
+    group_member: Any = None
+    """Set by the server, in a front-end process that shares its engine with others."""

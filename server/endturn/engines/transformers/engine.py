@@ -12,6 +12,7 @@ from PIL.Image import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from endturn.engines.base import Capabilities, Delta, Sequence
+from endturn.engines.transformers.attention import use_grouped_attention
 from endturn.engines.transformers.loading import Settings, context_length, load_model
 from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
@@ -63,6 +64,7 @@ class TransformersEngine:
         is_multimodal = "vision_config" in checkpoint.config
         kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
         model = load_model(kind, checkpoint, settings.dtype)
+        use_grouped_attention(model)
         with torch.inference_mode():
             self._scheduler = Scheduler(
                 model, max_rows=settings.max_num_seqs, cache_bytes=settings.kv_cache_memory_bytes

@@ -22,6 +22,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from endturn.engines.base import Capabilities, Delta, Score, Sequence, dead_end
 from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.config import USAGE, create_config, runs_our_processor
+from endturn.engines.vllm.group import Member
 from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.errors import EngineError, RequestError, SetupError, UnavailableError, first_line
 from endturn.tasks import gather
@@ -52,8 +53,15 @@ _WITHOUT_SPECULATION = {
 class _Pulse(StatLoggerBase):  # type: ignore[misc]
     """Counts signs of life. Statistics also come from steps of a long prefill, tokens do not."""
 
-    def __init__(self) -> None:
+    def __init__(self, member: Member | None) -> None:
         self.beats = 0
+        self._member = member
+
+    def total(self) -> int:
+        if self._member is None:
+            return self.beats
+        self._member.beats[self._member.index] = self.beats
+        return sum(self._member.beats)
 
     def record(self, *_: Any, **__: Any) -> None:
         self.beats += 1
@@ -79,10 +87,12 @@ class VllmEngine:
         )
 
     @classmethod
-    async def launch(cls, args: AsyncEngineArgs, adapters: Mapping[str, Path]) -> Self:
-        args.enable_lora = args.enable_lora or bool(adapters)
+    async def launch(
+        cls, args: AsyncEngineArgs, adapters: Mapping[str, Path], member: Member | None = None
+    ) -> Self:
+        link = member.join(args) if member else {}
         config = create_config(args)
-        pulse = _Pulse()
+        pulse = _Pulse(member)
         try:
             llm = AsyncLLM.from_vllm_config(
                 vllm_config=config,
@@ -92,6 +102,7 @@ class VllmEngine:
                 disable_log_stats=args.disable_log_stats,
                 # Any logger would switch the statistics back on.
                 stat_loggers=None if args.disable_log_stats else [lambda *_: pulse],
+                **link,
             )
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
@@ -150,7 +161,8 @@ class VllmEngine:
             raise _translate(EngineDeadError())
 
     def progress(self) -> int | None:
-        return self._pulse.beats if self._llm.get_num_unfinished_requests() else None
+        beats = self._pulse.total()
+        return beats if self._llm.get_num_unfinished_requests() else None
 
     async def aclose(self) -> None:
         self._llm.shutdown()

@@ -1,0 +1,46 @@
+"""Our options as vLLM's."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from endturn.launch.checkpoint import adapter_folders
+from endturn.launch.options import ModelOptions
+from endturn.model.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from endturn.engines.vllm.engine import VllmEngine
+
+# Ours that vLLM must see as well.
+_FORWARDED = (
+    *("revision", "tokenizer", "tokenizer_revision", "download_dir", "hf_token"),
+    *("dtype", "max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "trust_remote_code"),
+)
+
+
+def vllm_arguments(
+    checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
+) -> Any:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # A fork would inherit our listening socket, our threads and any CUDA state.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    from endturn.engines.vllm.config import parse_flags
+
+    args = parse_flags(options.engine_flags, known_flags)
+    args.model = str(checkpoint.folder) if checkpoint.source.is_folder else options.model
+    args.enable_lora = args.enable_lora or bool(options.lora_modules)
+    if checkpoint.pooling:
+        args.runner = "pooling"
+    for name in _FORWARDED:
+        if (value := getattr(options, name)) is not None:
+            setattr(args, name, value)
+    return args
+
+
+async def start_vllm(
+    checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
+) -> "VllmEngine":
+    args = vllm_arguments(checkpoint, options, known_flags)
+    from endturn.engines.vllm.engine import VllmEngine
+
+    return await VllmEngine.launch(args, adapter_folders(options), options.group_member)

@@ -1,0 +1,223 @@
+"""endturn from Python: the server's own code, without HTTP."""
+
+import asyncio
+import threading
+import warnings
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self, TypeVar
+
+from tqdm.auto import tqdm
+
+from endturn.api.chat.body import ChatBody
+from endturn.api.completions import CompletionBody
+from endturn.api.dialect import GenerationBody
+from endturn.api.validation import validate
+from endturn.chunk import Chunk, Usage
+from endturn.errors import RequestError, SetupError, did_you_mean
+from endturn.generation.reply import Reply
+from endturn.launch.backend import open_backend
+from endturn.launch.options import ENGINES, ModelOptions
+from endturn.params import ABOUT, ALIASES, GenerationParams
+from endturn.request import Objections
+
+T = TypeVar("T")
+Conversation = str | Sequence[Mapping[str, Any]]
+"""Messages in OpenAI's chat shape, or just the text of one from the user."""
+
+
+class IgnoredParameterWarning(UserWarning):
+    """A parameter did not take effect."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    choices: list[Chunk]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.choices[0].finish_reason
+
+
+class Model:
+    """A model on any engine. `options` are the flags of `endturn serve`, with underscores.
+
+    The engine runs on an event loop of its own, so this works inside a notebook's loop too.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        engine: str = "auto",
+        defaults: GenerationParams | None = None,
+        on_unsupported: Literal["warn", "error"] = "warn",
+        **options: Any,
+    ) -> None:
+        known = [field.name for field in fields(ModelOptions)]
+        for name in options.keys() - known:
+            raise SetupError(f"'{name}' is not an option.{did_you_mean(name, known)}")
+        if engine not in ENGINES or on_unsupported not in ("warn", "error"):
+            raise SetupError(f"engine is one of {ENGINES}, and on_unsupported 'warn' or 'error'.")
+        self._defaults = _as_fields(defaults)
+        self._strict = on_unsupported == "error"
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="endturn", daemon=True)
+        self._thread.start()
+        try:
+            self._backend = self._run(open_backend(ModelOptions(model, engine, **options)))
+        except BaseException:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._run(self._backend.aclose())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def supported_params(self) -> frozenset[str]:
+        """The names, aliases included, that take effect on this engine."""
+        supported = self._backend.supported
+        return frozenset(n for n in (*ABOUT, *ALIASES) if ALIASES.get(n, n) in supported)
+
+    def generate(
+        self, conversation: Conversation, params: GenerationParams | None = None, **fields: Any
+    ) -> Answer:
+        """`fields` are further fields of a chat request, such as `tools` or `response_format`."""
+        return self._answer(ChatBody, self._chat(conversation, params, fields))
+
+    def complete(
+        self, prompt: str | list[int], params: GenerationParams | None = None, **fields: Any
+    ) -> Answer:
+        """Continue a text or token ids, with no chat template."""
+        return self._answer(CompletionBody, {"prompt": prompt, **self._merge(params, fields)})
+
+    def generate_many(
+        self,
+        conversations: Iterable[Conversation],
+        params: GenerationParams | None = None,
+        *,
+        concurrency: int = 256,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[Answer]:
+        """Answers in the order of the conversations. The first failure stops the rest."""
+        if isinstance(conversations, str) or concurrency < 1:
+            raise ValueError("Give a list of conversations, and a concurrency of 1 or more.")
+        bodies = [self._chat(conversation, params, fields) for conversation in conversations]
+        ignored: list[str] = []
+        jobs: list[Future[Answer]] = []
+        running: set[Future[Answer]] = set()
+        try:
+            with tqdm(total=len(bodies), unit="answer", disable=not progress) as bar:
+                while running or len(jobs) < len(bodies):
+                    for body in bodies[len(jobs) : len(jobs) + concurrency - len(running)]:
+                        jobs.append(self._submit(self._collect(ChatBody, body, ignored)))
+                        running.add(jobs[-1])
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    for job in done:
+                        if error := job.exception():
+                            error.add_note(f"In conversation {jobs.index(job)}.")
+                            raise error
+                    bar.update(len(done))
+        finally:
+            for job in running:
+                job.cancel()
+        _warn(ignored, stacklevel=3)
+        return [job.result() for job in jobs]
+
+    def stream(
+        self, conversation: Conversation, params: GenerationParams | None = None, **fields: Any
+    ) -> Iterator[Chunk]:
+        """Chunks as they are generated. Leaving the loop early stops the generation."""
+        ignored: list[str] = []
+        body = self._chat(conversation, params, fields) | {"stream": True}
+        reply = self._run(self._start(ChatBody, body, ignored))
+        chunks = aiter(reply)
+
+        async def next_chunk() -> Chunk | None:
+            return await anext(chunks, None)
+
+        try:
+            _warn(ignored, stacklevel=3)
+            while chunk := self._run(next_chunk()):
+                yield chunk
+        finally:
+            if not self._loop.is_closed():
+                self._run(reply.aclose())
+
+    def _chat(
+        self, conversation: Conversation, params: GenerationParams | None, fields: dict[str, Any]
+    ) -> dict[str, Any]:
+        if isinstance(conversation, str):
+            conversation = [{"role": "user", "content": conversation}]
+        return {"messages": list(conversation), **self._merge(params, fields)}
+
+    def _merge(self, params: GenerationParams | None, fields: dict[str, Any]) -> dict[str, Any]:
+        overridden = {ALIASES.get(name, name) for name in fields}
+        given = self._defaults | _as_fields(params)
+        return {name: value for name, value in given.items() if name not in overridden} | fields
+
+    def _answer(self, shape: type[GenerationBody], data: dict[str, Any]) -> Answer:
+        ignored: list[str] = []
+        answer = self._run(self._collect(shape, data, ignored))
+        _warn(ignored, stacklevel=4)
+        return answer
+
+    async def _collect(
+        self, shape: type[GenerationBody], data: dict[str, Any], ignored: list[str]
+    ) -> Answer:
+        reply = await self._start(shape, data, ignored)
+        try:
+            return Answer(await reply.collect(), reply.usage)
+        finally:
+            await reply.aclose()
+
+    async def _start(
+        self, shape: type[GenerationBody], data: dict[str, Any], ignored: list[str]
+    ) -> Reply:
+        objections = Objections(strict=self._strict)
+        try:
+            request = validate(shape, data, objections).to_request(objections)
+            reply = await self._backend.start(request, objections, heavy=False)
+        except RequestError as error:
+            raise objections.respell(error) from None
+        ignored += objections.ignored
+        return reply
+
+    def _submit(self, job: Coroutine[Any, Any, T]) -> Future[T]:
+        if self._loop.is_closed():
+            job.close()
+            raise SetupError("The model has been closed.")
+        return asyncio.run_coroutine_threadsafe(job, self._loop)
+
+    def _run(self, job: Coroutine[Any, Any, T]) -> T:
+        future = self._submit(job)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, the engine must not go on with it.
+
+
+def _as_fields(params: GenerationParams | None) -> dict[str, Any]:
+    return params.model_dump(exclude_unset=True, by_alias=True) if params else {}
+
+
+def _warn(ignored: list[str], stacklevel: int) -> None:
+    if ignored:
+        message = f"These did not take effect: {', '.join(dict.fromkeys(ignored))}."
+        warnings.warn(message, IgnoredParameterWarning, stacklevel=stacklevel)
