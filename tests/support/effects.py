@@ -9,8 +9,9 @@ from tests.support.models import CAT, DOG, END_OF_TURN, START_OF_TURN, force
 
 STORY = "Once upon a time"
 HOT = {"prompt": STORY, "temperature": 2, "seed": 1}
+WORDS = list(range(2600, 2664))
 BEAMS = {"prompt": "My favourite", "beam_width": 3, "n": 3, "max_tokens": 5}
-TO_A_FULL_STOP = {"prompt": "The sky is", "beam_width": 2, "stop": ".", "max_tokens": 10}
+TO_A_FULL_STOP = {"prompt": "Thank you", "beam_width": 2, "stop": [".", ","], "max_tokens": 6}
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def check_decay(ask, plain):
 
 def check_reset(ask, plain):
     # Every allowed token resets the nucleus, so it never narrows.
-    base = {**HOT, "allowed_token_ids": [CAT, DOG], "max_tokens": 16}
+    base = {**HOT, "allowed_token_ids": WORDS, "max_tokens": 6}
     decaying = {**base, "top_p_decay": 1e-6}
     assert text(ask(**decaying)) == text(plain(**base)) != text(plain(**decaying))
 
@@ -168,7 +169,7 @@ EFFECTS = {
     "top_p": Effect(1e-6, makes_greedy),
     "top_p_decay": Effect(1e-6, check_decay),
     "top_p_min": Effect(0.99, changes_text(**HOT, top_p_decay=1e-6)),
-    "top_p_reset_ids": Effect([CAT, DOG], check_reset),
+    "top_p_reset_ids": Effect(WORDS, check_reset),
     "seed": Effect(11, check_seed),
     "frequency_penalty": Effect(2, changes_text(**COUNTING)),
     "presence_penalty": Effect(-2, changes_text(prompt=STORY, max_tokens=16)),

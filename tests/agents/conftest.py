@@ -1,0 +1,38 @@
+import pytest
+
+from tests.support import models
+from tests.support.scripted import COMMAND
+from tests.support.server import ROOT, Server
+
+
+@pytest.fixture(scope="session")
+def agent_server():
+    with Server(models.SMOL, "--chat-template", "chatml-tools", "--served-model-name", "smol") as s:
+        s.model = "smol"
+        yield s
+
+
+@pytest.fixture(scope="session")
+def vllm_agent_server(stale_checkpoint):
+    with Server(stale_checkpoint, "--chat-template", "chatml-tools", engine="vllm") as server:
+        yield server
+
+
+@pytest.fixture(params=["agent_server", pytest.param("vllm_agent_server", marks=pytest.mark.slow)])
+def agent(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """Tools in Hermes' format, and a thought that the prompt opens unless it is switched off."""
+    template = (ROOT / "server/endturn/model/templates/chatml-tools.jinja").read_text() + (
+        "{%- if reasoning_effort %}{{- 'Effort: ' ~ reasoning_effort ~ '\\n' }}{% endif %}"
+        "{%- if add_generation_prompt %}"
+        "{{- '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}"
+        "{%- endif %}"
+    )
+    folder = models.copy_smol(tmp_path_factory.mktemp("scripted"), weights=False)
+    models.edit_json(folder / "tokenizer_config.json", chat_template=template)
+    with Server(folder, command=COMMAND) as server:
+        yield server

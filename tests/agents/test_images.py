@@ -1,0 +1,116 @@
+"""Images in chat, on a real vision model."""
+
+import base64
+import io
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import snapshot_download
+from PIL import Image
+
+from tests.support.models import edit_json
+from tests.support.server import Server, refusal
+
+LIMITS = ("--max-images", 2, "--max-image-bytes", 50_000, "--max-image-pixels", 1_000_000)
+
+
+def png(colour, size=(64, 64)):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def about(*urls, text="What colour is this image? One word."):
+    images = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
+    return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """SmolVLM, reading an image as one tile instead of seventeen, which take a CPU minutes."""
+    source = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", ignore_patterns=["onnx/*"])
+    folder = shutil.copytree(source, tmp_path_factory.mktemp("vision") / "model")
+    edit_json(
+        folder / "preprocessor_config.json", do_image_splitting=False, size={"longest_edge": 512}
+    )
+    return folder
+
+
+@pytest.fixture(
+    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
+)
+def seeing(request, checkpoint):
+    flags = ["--max-model-len", 1024, "--allowed-media-domains", "127.0.0.1", *LIMITS]
+    if request.param == "vllm":
+        flags += ["--skip-mm-profiling"]
+    with Server(checkpoint, *flags, engine=request.param) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def image_host(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    (folder / "blue.png").write_bytes(png("blue"))
+    (folder / "big.png").write_bytes(bytes(60_000))
+    (folder / "redirects").mkdir()
+    host = ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
+    )
+    threading.Thread(target=host.serve_forever, daemon=True).start()
+    yield f"http://127.0.0.1:{host.server_port}"
+    host.shutdown()
+
+
+def test_model_sees_the_image(seeing, image_host):
+    replies = [seeing.chat(about(url)) for url in (data_url(png("red")), f"{image_host}/blue.png")]
+    answers = [reply.choices[0].message.content.strip(" .").lower() for reply in replies]
+    assert answers == ["red", "blue"]
+    assert replies[0].choices[0].finish_reason == "stop"
+    assert replies[0].usage.prompt_tokens > 64
+
+
+def test_text_that_spells_the_image_token_is_not_an_image(seeing):
+    messages = about(data_url(png("red")), data_url(png("blue")), text="<image>")
+    body = {"messages": messages, "return_token_strs": True}
+    assert seeing.http.post("/tokenize", json=body).json()["token_strs"].count("<image>") == 2 * 64
+
+
+def test_other_dialects_carry_images(seeing):
+    data = base64.b64encode(png("red")).decode()
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    body = {"messages": [{"role": "user", "content": [block]}]}
+    counted = seeing.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+    part = {"type": "input_image", "image_url": data_url(png("red"))}
+    body = {"input": [{"role": "user", "content": [part]}], "max_output_tokens": 1}
+    assert (
+        seeing.http.post("/v1/responses", json=body).json()["usage"]["input_tokens"] == counted > 64
+    )
+
+
+def test_bad_images_are_refused_by_place(seeing, image_host):
+    cases = [
+        (data_url(b"not an image"), "invalid_image"),
+        (data_url(png("red")[:80]), "invalid_image"),
+        ("data:image/png,raw", "invalid_image"),
+        (data_url(bytes(60_000)), "limit_exceeded"),
+        (data_url(png("red", (1001, 1000))), "limit_exceeded"),
+        (f"{image_host}/big.png", "limit_exceeded"),
+        (f"{image_host}/redirects", "invalid_image"),
+        (f"{image_host.replace('127.0.0.1', 'localhost')}/blue.png", "unsupported_parameter"),
+    ]
+    got = [refusal(seeing.post_chat(messages=about(url))) for url, _ in cases]
+    assert got == [(400, code, "messages[0].content[0]") for _, code in cases]
+    three = about(*[data_url(png("red"))] * 3)
+    assert refusal(seeing.post_chat(messages=three)) == (400, "limit_exceeded", "messages")
+
+
+def test_text_model_says_that_it_cannot_see(server):
+    reply = server.post_chat(messages=about(data_url(png("red"))))
+    assert refusal(reply) == (400, "unsupported_parameter", "messages[0].content[0]")
