@@ -10,11 +10,15 @@ from endturn.generation.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.engines import choose_engine, start_embedding_engine, start_engine
 from endturn.launch.options import ModelOptions
+from endturn.launch.remote import REMOTE_ENGINES, open_relay, refuse_upstream_options
 from endturn.model.checkpoint import Checkpoint
 
 
 async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -> Backend:
     wanted = operator_defaults(options)
+    if options.engine in REMOTE_ENGINES:
+        return await open_relay(options, wanted, _image_policy(options), known_flags)
+    refuse_upstream_options(options)
     engine_name = choose_engine(options)
     checkpoint = open_checkpoint(options)
     if pooling := checkpoint.pooling:
@@ -27,12 +31,7 @@ async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -
         sampling_defaults=checkpoint_defaults(checkpoint, options) | wanted,
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
-        images=ImagePolicy(
-            [host.lower() for host in options.allowed_media_domains],
-            options.max_images,
-            options.max_image_bytes,
-            options.max_image_pixels,
-        ),
+        images=_image_policy(options),
     )
     engine = await start_engine(engine_name, checkpoint, options, known_flags)
     try:
@@ -43,6 +42,15 @@ async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -
         await engine.aclose()
         raise SetupError(f"--sampling-defaults: {error}") from None
     return generator
+
+
+def _image_policy(options: ModelOptions) -> ImagePolicy:
+    return ImagePolicy(
+        [host.lower() for host in options.allowed_media_domains],
+        options.max_images,
+        options.max_image_bytes,
+        options.max_image_pixels,
+    )
 
 
 def _check_template_kwargs(checkpoint: Checkpoint, options: ModelOptions) -> None:
