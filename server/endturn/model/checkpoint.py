@@ -15,8 +15,9 @@ from transformers import (
 from endturn.errors import SetupError, first_line
 from endturn.model.defaults import sampling_defaults
 from endturn.model.end_tokens import EndToken, adjust_end_tokens, collect_end_tokens
-from endturn.model.files import Source, fetch_small_files, read_json
+from endturn.model.files import Source, fetch_gguf, fetch_small_files, read_json
 from endturn.model.formats import OutputFormat, detect_format
+from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
 from endturn.model.pooling import Pooling, read_pooling
 from endturn.model.template import ChatTemplate
 
@@ -50,25 +51,33 @@ class Checkpoint:
     format: OutputFormat
     pooling: Pooling | None
     """Set for an embedding model."""
+    gguf: Gguf | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Contents:
+    """What a folder and a GGUF file both provide."""
+
+    folder: Path
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any]
+    tokenizer: PreTrainedTokenizerBase
+    pooling: Pooling | None = None
+    gguf: Gguf | None = None
 
 
 def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Checkpoint:
     overrides = overrides or Overrides()
-    folder = fetch_small_files(source)
-    config = read_json(folder / "config.json")
-    if not config:
-        raise SetupError(f"'{source.name}' has no config.json, so it is not a model checkpoint.")
-    generation_config = read_json(folder / "generation_config.json")
+    contents = (_read_file if source.is_gguf else _read_folder)(source, overrides.tokenizer)
+    config, generation_config = contents.config, contents.generation_config
+    tokenizer, pooling = contents.tokenizer, contents.pooling
     text_config = _text_config(config)
-    tokenizer_folder = fetch_small_files(overrides.tokenizer) if overrides.tokenizer else folder
-    tokenizer = _load_tokenizer(tokenizer_folder, source)
-    template = _load_template(tokenizer, tokenizer_folder, overrides.chat_template)
+    template = _load_template(tokenizer, overrides.chat_template)
     vocab_size = text_config.get("vocab_size") or len(tokenizer)
-    pooling = read_pooling(folder)
     stated_lengths = [pooling.max_tokens if pooling else None, *map(text_config.get, _CONTEXT_KEYS)]
     return Checkpoint(
         source=source,
-        folder=folder,
+        folder=contents.folder,
         config=config,
         generation_config=generation_config,
         tokenizer=tokenizer,
@@ -90,7 +99,32 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
             reasoning_parser=overrides.reasoning_parser,
         ),
         pooling=pooling,
+        gguf=contents.gguf,
     )
+
+
+def _read_folder(source: Source, tokenizer_source: Source | None) -> _Contents:
+    folder = fetch_small_files(source)
+    config = read_json(folder / "config.json")
+    if not config:
+        raise SetupError(
+            f"'{source.name}' has no config.json, so it is not a model checkpoint. "
+            "For a GGUF model, give the file or repo:quant."
+        )
+    generation_config = read_json(folder / "generation_config.json")
+    tokenizer_folder = fetch_small_files(tokenizer_source) if tokenizer_source else folder
+    tokenizer = _load_tokenizer(tokenizer_folder, source)
+    return _Contents(folder, config, generation_config, tokenizer, read_pooling(folder))
+
+
+def _read_file(source: Source, tokenizer_source: Source | None) -> _Contents:
+    gguf = read_gguf(fetch_gguf(source))
+    if tokenizer_source:
+        tokenizer = _load_tokenizer(fetch_small_files(tokenizer_source), tokenizer_source)
+    else:
+        tokenizer = build_tokenizer(gguf)
+    tokenizer.chat_template = tokenizer.chat_template or gguf.chat_templates
+    return _Contents(gguf.path.parent, gguf.config, gguf.generation_config, tokenizer, gguf=gguf)
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -119,19 +153,14 @@ def _load_tokenizer(folder: Path, source: Source) -> PreTrainedTokenizerBase:
         raise SetupError(
             f"'{source.name}' has no tokenizer.json. Name a copy that has one with --tokenizer."
         )
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
     return tokenizer
 
 
-def _load_template(
-    tokenizer: PreTrainedTokenizerBase, folder: Path, override: str | None
-) -> ChatTemplate | None:
-    source = (
-        _read_template(override)
-        if override
-        else tokenizer.chat_template
-        or read_json(folder / "chat_template.json").get("chat_template")
-    )
-    if isinstance(source, dict):
+def _load_template(tokenizer: PreTrainedTokenizerBase, override: str | None) -> ChatTemplate | None:
+    source = _read_template(override) if override else tokenizer.chat_template
+    if source and isinstance(source, dict):
         return ChatTemplate(
             source.get("default") or next(iter(source.values())),
             tokenizer.special_tokens_map,

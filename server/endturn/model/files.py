@@ -1,6 +1,7 @@
 """Find a checkpoint, in a folder or on the Hub, and fetch what is needed of it."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 from endturn.errors import SetupError, first_line
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_REPO_AND_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w-]+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,14 @@ class Source:
     def is_folder(self) -> bool:
         return Path(self.name).expanduser().is_dir()
 
+    @property
+    def is_gguf(self) -> bool:
+        """A file, or `repo:quant` on the Hub."""
+        if self.is_folder:
+            return False
+        is_file = self.name.lower().endswith(".gguf")
+        return is_file or _REPO_AND_QUANT.fullmatch(self.name) is not None
+
 
 def fetch_small_files(source: Source, also: Sequence[str] = ()) -> Path:
     """The folder that holds the configs, the tokenizer and the template."""
@@ -39,6 +49,34 @@ def fetch_small_files(source: Source, also: Sequence[str] = ()) -> Path:
         return folder
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise SetupError(f"'{name}' is not a folder. Give a checkpoint folder or a Hub name.")
+    return _download(source, name, [*_SMALL_FILES, *also, *["*.py"] * source.trust_remote_code])
+
+
+def fetch_gguf(source: Source) -> Path:
+    """The file, or the first part of a split one."""
+    if named := _REPO_AND_QUANT.fullmatch(source.name):
+        return _download_gguf(source, *named.groups())
+    path = Path(source.name).expanduser()
+    if not path.is_file():
+        raise SetupError(f"'{source.name}' is not a file. Give a GGUF file, or repo:quant.")
+    if source.revision:
+        raise SetupError(f"--revision applies to Hub models, and '{source.name}' is a file.")
+    return path
+
+
+def _download_gguf(source: Source, repo: str, quant: str) -> Path:
+    any_case = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in quant)
+    whole, split = f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"
+    folder = _download(source, repo, [whole, split])
+    found = [*folder.rglob(whole), *folder.rglob(split)]
+    # An image projector is often published in the same precision as its model.
+    if not (found := [path for path in found if "mmproj" not in path.name]):
+        raise SetupError(f"'{repo}' has no GGUF file for the quantisation '{quant}'.")
+    # A longer name is a variant of the quantisation.
+    return min(found, key=lambda path: (len(path.name), path.name))
+
+
+def _download(source: Source, name: str, patterns: list[str]) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(
@@ -46,8 +84,8 @@ def fetch_small_files(source: Source, also: Sequence[str] = ()) -> Path:
                 revision=source.revision,
                 cache_dir=source.cache_dir,
                 token=source.token,
-                allow_patterns=[*_SMALL_FILES, *also, *["*.py"] * source.trust_remote_code],
-                ignore_patterns=["onnx/*", "original/*"],
+                allow_patterns=patterns,
+                ignore_patterns=["onnx/*", "original/*", "*mmproj*"],
             )
         )
     except hub_errors.GatedRepoError:

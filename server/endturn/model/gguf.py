@@ -1,0 +1,162 @@
+"""What a GGUF file's metadata says, in the terms of a Hugging Face checkpoint's small files."""
+
+import logging
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from endturn.errors import SetupError, first_line
+
+log = logging.getLogger(__name__)
+
+_VOCABULARY = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+
+# A GGUF holds no rule for splitting text, only llama.cpp's name for one. transformers has the
+# patterns for most names, and these are what it leaves out.
+_PLAIN_SPLIT = ("gpt-2", "phi-2", "mpt", "olmo", "jais")
+_DIGITS_APART = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+_WORDS_BEFORE_MERGES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2", "tekken")
+
+
+@dataclass(frozen=True, slots=True)
+class Gguf:
+    path: Path
+    metadata: Mapping[str, Any] = field(repr=False)
+
+    def of_model(self, key: str) -> Any:
+        return self.metadata.get(f"{self.metadata['general.architecture']}.{key}")
+
+    def of_vocabulary(self, key: str, default: Any = None) -> Any:
+        return self.metadata.get(_VOCABULARY + key, default)
+
+    @property
+    def is_byte_level(self) -> bool:
+        return bool(self.of_vocabulary("model") == "gpt2")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        ends = (self.of_vocabulary(f"{role}_token_id") for role in ("eos", "eot", "eom"))
+        return {
+            "vocab_size": len(self.of_vocabulary("tokens")),
+            "max_position_embeddings": self.of_model("context_length"),
+            "eos_token_id": [token_id for token_id in ends if token_id is not None],
+        }
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        stated = {
+            ours: self.metadata.get(f"general.sampling.{its}") for its, ours in _SAMPLING.items()
+        }
+        # They are stored in 32 bits, where 0.7 is 0.699999988.
+        return {name: round(value, 6) for name, value in stated.items() if value is not None}
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        return {
+            key.removeprefix(_TEMPLATE).removeprefix(".") or "default": text
+            for key, text in self.metadata.items()
+            if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
+        }
+
+
+def read_gguf(path: Path) -> Gguf:
+    """No tensor is read."""
+    from transformers.integrations.gguf import read_gguf_metadata
+
+    try:
+        metadata, _ = read_gguf_metadata(path, [f"{_VOCABULARY}tokens", f"{_VOCABULARY}merges"])
+    except (OSError, ValueError, struct.error) as error:
+        raise SetupError(f"'{path}' is not a readable GGUF file: {first_line(error)}") from None
+    model = Gguf(path, metadata)
+    if model.of_model("pooling_type"):
+        raise SetupError(f"'{path}' is an embedding model. Serve its original checkpoint instead.")
+    if not model.of_vocabulary("tokens"):
+        raise SetupError(f"'{path}' has no vocabulary, so it is not a language model.")
+    return model
+
+
+def build_tokenizer(model: Gguf) -> PreTrainedTokenizerBase:
+    try:
+        backend = _byte_level(model) if model.is_byte_level else _converted(model)
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise SetupError(
+            f"The tokenizer in '{model.path}' did not load ({first_line(error)}). "
+            "Name the original checkpoint with --tokenizer."
+        ) from None
+    tokens = model.of_vocabulary("tokens")
+    backend.add_tokens(
+        [
+            AddedToken(text, special=kind != _USER_DEFINED, normalized=False)
+            for text, kind in zip(tokens, model.of_vocabulary("token_type", ()), strict=False)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    ids = {role: model.of_vocabulary(f"{key}_token_id") for role, key in _ROLES.items()}
+    roles = {role: tokens[i] for role, i in ids.items() if i is not None and i < len(tokens)}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    tokenizer.backend_tokenizer.post_processor = _framing(model)
+    return tokenizer
+
+
+def _byte_level(model: Gguf) -> Tokenizer:
+    """transformers' own conversion loses the control tokens that are not spelt in ASCII."""
+    split = model.of_vocabulary("pre", "default")
+    vocab = {text: i for i, text in enumerate(model.of_vocabulary("tokens"))}
+    merges = [tuple(merge.split(" ")) for merge in model.of_vocabulary("merges")]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=split in _WORDS_BEFORE_MERGES))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(_splitting(split))
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _splitting(name: str) -> list[pre_tokenizers.PreTokenizer]:
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    pattern = GGUF_PRE_TOKENIZER_SPLITS.get(name)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None)
+    if pattern:
+        return [pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes]
+    if name in _DIGITS_APART:
+        return [pre_tokenizers.Digits(individual_digits=True), to_bytes]
+    if name not in _PLAIN_SPLIT:
+        log.warning(
+            "The GGUF's pre-tokenizer %r is unknown, so prompts may not be split as in training. "
+            "Name the original checkpoint with --tokenizer.",
+            name,
+        )
+    return [to_bytes]
+
+
+def _converted(model: Gguf) -> Tokenizer:
+    from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
+
+    architecture, vocabulary, _ = get_gguf_tokenizer(model.path)
+    tokenizer, _ = convert_gguf_tokenizer(architecture, vocabulary)
+    return tokenizer
+
+
+def _framing(model: Gguf) -> processors.TemplateProcessing:
+    """Where the file is silent, llama.cpp gives BOS to SentencePiece and to one family of BPE."""
+    usual = not model.is_byte_level or model.of_vocabulary("pre") in _WORDS_BEFORE_MERGES
+    bos, eos = (model.of_vocabulary(f"{role}_token_id") for role in ("bos", "eos"))
+    before = [bos] if bos is not None and model.of_vocabulary("add_bos_token", usual) else []
+    after = [eos] if eos is not None and model.of_vocabulary("add_eos_token") else []
+    return processors.TemplateProcessing(
+        single=[*map(str, before), "$A", *map(str, after)],
+        special_tokens=[(str(token_id), token_id) for token_id in {*before, *after}],
+    )
