@@ -1,0 +1,103 @@
+"""The command line of the private llama-server."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from endturn.errors import SetupError, did_you_mean
+from endturn.model.gguf import Gguf
+
+# These decide where and how fast the model runs. llama-server's other flags set what endturn sets
+# itself, or what it would override in each request.
+_PASSED_ON = (
+    *("--threads", "-t", "--threads-batch", "-tb", "--cpu-mask", "-C", "--cpu-range", "-Cr"),
+    *("--cpu-strict", "--prio", "--poll", "--numa", "--mlock", "--mmap", "--no-mmap"),
+    *("--batch-size", "-b", "--ubatch-size", "-ub", "--flash-attn", "-fa", "--no-repack"),
+    *("--gpu-layers", "--n-gpu-layers", "-ngl", "--device", "-dev", "--main-gpu", "-mg"),
+    *("--split-mode", "-sm", "--tensor-split", "-ts", "--override-tensor", "-ot"),
+    *("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--fit", "-fit", "--fit-target", "-fitt"),
+    *("--cache-type-k", "-ctk", "--cache-type-v", "-ctv", "--no-kv-offload", "-nkvo"),
+    *("--cache-ram", "-cram", "--swa-full", "--ctx-checkpoints", "--no-op-offload"),
+    *("--rope-scaling", "--rope-scale", "--rope-freq-base", "--rope-freq-scale", "--yarn-orig-ctx"),
+    *("--no-warmup", "--check-tensors", "--log-verbosity", "-lv"),
+)
+_OUR_NAME_FOR = {
+    **dict.fromkeys(("--ctx-size", "-c"), "--max-model-len"),
+    **dict.fromkeys(("--parallel", "-np"), "--max-num-seqs"),
+}
+_FLAG = re.compile(r"--?[a-zA-Z]")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    program: str
+    context_length: int
+    slots: int
+    flags: Sequence[str] = ()
+
+
+def find_program(named: str | None) -> str:
+    if found := shutil.which(Path(named or "llama-server").expanduser()):
+        return found
+    if named:
+        raise SetupError(f"--llama-server: '{named}' is not a program.")
+    raise SetupError(
+        "A GGUF model needs llama-server, which is not on PATH. Install it with "
+        "'brew install llama.cpp' or 'conda install -c conda-forge llama.cpp', "
+        "or name it with --llama-server."
+    )
+
+
+def checked_flags(words: Sequence[str], known_flags: Sequence[str]) -> list[str]:
+    """The operator's flags as llama-server takes them, which is never with an equals sign."""
+    checked = []
+    for word in words:
+        if not _FLAG.match(word):
+            checked.append(word)
+            continue
+        flag, *value = word.split("=", 1)
+        if flag in _OUR_NAME_FOR:
+            raise SetupError(f"{flag} is set by endturn. Use {_OUR_NAME_FOR[flag]}.")
+        if flag not in _PASSED_ON:
+            raise SetupError(
+                f"{flag} is not a flag of endturn, or one that it passes to llama-server."
+                + did_you_mean(flag, [*known_flags, *_PASSED_ON], cutoff=0.8)
+            )
+        checked += [flag, *value]
+    return checked
+
+
+def command_line(model: Gguf, settings: Settings, port: int) -> list[str]:
+    values = {
+        "--model": model.path,
+        "--host": "127.0.0.1",
+        "--port": port,
+        "--parallel": settings.slots,
+        # It is divided among the slots, so that no sequence can run another out of room.
+        "--ctx-size": settings.context_length * settings.slots,
+        # An abandoned request keeps its thread for a moment.
+        "--threads-http": 2 * settings.slots + 2,
+        "--override-kv": f"tokenizer.ggml.model=str:{_misreading(model)}",
+        # No template is used there, but one that it cannot parse would keep it from starting.
+        "--chat-template": "chatml",
+    }
+    if not {"--log-verbosity", "-lv"}.intersection(settings.flags):
+        values["--log-verbosity"] = 1  # Errors only.
+    return [
+        settings.program,
+        *(str(word) for pair in values.items() for word in pair),
+        *("--no-jinja", "--no-context-shift", "--no-webui", "--no-slots", "--offline"),
+        *settings.flags,
+    ]
+
+
+def _misreading(model: Gguf) -> str:
+    """A kind of vocabulary under which every token of this one spells whole characters.
+
+    llama-server never sends the id of a token that ends inside a character, and fails a request
+    whose text is not UTF-8. Told the wrong kind, it leaves byte tokens undecoded and does neither.
+    The ids and the logits are the same, and we never read its text.
+    """
+    return "llama" if model.is_byte_level else "rwkv"

@@ -1,0 +1,118 @@
+"""The `Engine` protocol over a private llama-server."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import cached_property, partial
+from typing import Any, Self
+
+import xgrammar
+from PIL.Image import Image
+
+from endturn.engines.base import Capabilities, Delta, Sequence
+from endturn.engines.llamacpp.command import Settings
+from endturn.engines.llamacpp.process import LlamaServer
+from endturn.engines.llamacpp.referee import Referee
+from endturn.engines.llamacpp.run import Run
+from endturn.engines.llamacpp.sampling import check_applicable
+from endturn.errors import RequestError
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.gguf import Gguf
+
+PARAMS = frozenset(
+    {
+        *("temperature", "min_p", "top_k", "top_p", "seed", "min_tokens"),
+        *("top_p_decay", "top_p_min", "top_p_reset_ids"),
+        *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
+        *("logit_bias", "embedding_bias", "bad", "bad_token_ids", "allowed_token_ids"),
+        *("structured_outputs", "logprobs", "top_logprobs"),
+    }
+)
+_GRAMMAR_CACHE_BYTES = 256 * 2**20
+
+_Deliver = Callable[[Delta], None]
+
+
+class LlamaCppEngine:
+    name = "llamacpp"
+
+    def __init__(
+        self, server: LlamaServer, checkpoint: Checkpoint, slots: int, context_length: int
+    ) -> None:
+        self.capabilities = Capabilities(PARAMS, context_length)
+        self._server = server
+        self._checkpoint = checkpoint
+        # Sequences queue here, so that none loses its slot between two of its requests.
+        self._slots = asyncio.Semaphore(slots)
+        self._running = 0
+
+    @classmethod
+    async def launch(cls, checkpoint: Checkpoint, model: Gguf, settings: Settings) -> Self:
+        server = await LlamaServer.launch(model, settings)
+        # It rounds a slot's length up, and caps it at what the model was trained for.
+        length = min(settings.context_length, await server.slot_length())
+        return cls(server, checkpoint, settings.slots, length)
+
+    async def start(self, sequence: Sequence) -> "_Stream":
+        check_applicable(sequence)
+        grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
+        self.check_health()
+        referee = Referee(sequence, grammar or None, self._checkpoint.vocab_size)
+        return _Stream(partial(self._generate, sequence, referee))
+
+    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
+        raise RequestError("messages", "the llamacpp engine takes no images.")
+
+    def check_health(self) -> None:
+        self._server.check_health()
+
+    def progress(self) -> int | None:
+        return self._server.events if self._running else None
+
+    async def aclose(self) -> None:
+        await self._server.aclose()
+
+    async def _generate(self, sequence: Sequence, referee: Referee, deliver: _Deliver) -> None:
+        async with self._slots:
+            self.check_health()
+            self._running += 1
+            try:
+                await Run(self._server, sequence, referee, deliver).to_the_end()
+            finally:
+                self._running -= 1
+
+    def _compile(self, ebnf: str) -> xgrammar.CompiledGrammar:
+        return self._compiler.compile_grammar(ebnf)
+
+    @cached_property
+    def _compiler(self) -> xgrammar.GrammarCompiler:
+        checkpoint = self._checkpoint
+        vocabulary = xgrammar.TokenizerInfo.from_huggingface(
+            checkpoint.tokenizer,
+            vocab_size=checkpoint.vocab_size,
+            stop_token_ids=[token.id for token in checkpoint.end_tokens] or None,
+        )
+        return xgrammar.GrammarCompiler(vocabulary, cache_limit_bytes=_GRAMMAR_CACHE_BYTES)
+
+
+class _Stream:
+    """Generates in a task of its own, so that a slow reader holds no slot."""
+
+    __slots__ = ("_outputs", "_task")
+
+    def __init__(self, generate: Callable[[_Deliver], Coroutine[None, None, None]]) -> None:
+        self._outputs: asyncio.Queue[Delta | BaseException] = asyncio.Queue()
+        self._task = asyncio.create_task(generate(self._outputs.put_nowait))
+        self._task.add_done_callback(self._pass_on_failure)
+
+    def _pass_on_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._outputs.put_nowait(error)
+
+    async def next(self) -> Delta:
+        output = await self._outputs.get()
+        if isinstance(output, BaseException):
+            raise output
+        return output
+
+    async def aclose(self) -> None:
+        self._task.cancel()

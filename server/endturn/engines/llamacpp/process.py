@@ -1,0 +1,123 @@
+"""A llama-server process that only we can reach, and its HTTP API."""
+
+import asyncio
+import json
+import os
+import secrets
+import socket
+import subprocess
+import weakref
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any, Self
+
+import aiohttp
+
+from endturn.engines.llamacpp.command import Settings, command_line
+from endturn.errors import EngineError, SetupError, UnavailableError, first_line
+from endturn.model.gguf import Gguf
+
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 1
+
+
+class LlamaServer:
+    def __init__(self, process: subprocess.Popen[bytes], http: aiohttp.ClientSession) -> None:
+        self._process = process
+        self._http = http
+        self.events = 0
+        """How many it has sent, reports on a prompt's progress included."""
+        weakref.finalize(self, process.kill)  # For a script that exits without closing it.
+
+    @classmethod
+    async def launch(cls, model: Gguf, settings: Settings) -> Self:
+        port, key = _free_port(), secrets.token_hex()
+        process = _spawn(command_line(model, settings, port), key)
+        http = aiohttp.ClientSession(
+            f"http://127.0.0.1:{port}",
+            headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
+            # An idle connection would hold one of its threads.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),  # The server's watchdog is what notices a stall.
+        )
+        server = cls(process, http)
+        try:
+            await server._wait_until_ready()
+        except BaseException:
+            await server.aclose()
+            raise
+        return server
+
+    async def slot_length(self) -> int:
+        async with self._http.get("/props", raise_for_status=True) as response:
+            return int((await response.json())["default_generation_settings"]["n_ctx"])
+
+    async def complete(self, body: bytes) -> AsyncGenerator[dict[str, Any]]:
+        """A completion's events, short of the closing one. Closing this cancels the work."""
+        try:
+            async with self._http.post("/completion", data=body) as response:
+                if not response.ok:
+                    raise _failure(await response.text())
+                async for line in response.content:
+                    if not line.startswith(b"data: "):
+                        continue
+                    event = json.loads(line[6:])
+                    self.events += 1
+                    if "error" in event:
+                        raise _failure(event["error"])
+                    if event["stop"]:
+                        return
+                    yield event
+            cause = "its answer broke off"
+        except aiohttp.ClientError as error:
+            cause = first_line(error)
+        await self._wait_for_exit()  # Its sockets close just before it can be seen to be dead.
+        self.check_health()
+        raise _failure(cause)
+
+    def check_health(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise UnavailableError(f"llama-server has exited with status {status}.")
+
+    async def aclose(self) -> None:
+        self._process.kill()  # It has nothing to save.
+        await self._http.close()
+        await self._wait_for_exit()
+
+    async def _wait_until_ready(self) -> None:
+        while (status := self._process.poll()) is None:
+            with suppress(aiohttp.ClientError):
+                async with self._http.get("/health") as response:
+                    if response.ok:
+                        return
+            await asyncio.sleep(_POLL_SECONDS)
+        raise SetupError(
+            f"llama-server exited with status {status} while starting. Its output above says why."
+        )
+
+    async def _wait_for_exit(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._process.wait, _EXIT_SECONDS)
+
+
+def _spawn(command: list[str], key: str) -> subprocess.Popen[bytes]:
+    # These variables are flags by another name, and would get past the check on those.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
+    try:
+        return subprocess.Popen(
+            command,
+            env=inherited | {"LLAMA_API_KEY": key},  # Any user can read a command line.
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C must not kill it while requests drain.
+        )
+    except OSError as error:
+        raise SetupError(f"llama-server did not start: {first_line(error)}") from None
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _failure(cause: object) -> EngineError:
+    return EngineError(f"llama-server failed: {cause}")

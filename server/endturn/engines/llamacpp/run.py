@@ -1,0 +1,111 @@
+"""One sequence, as however many llama-server requests it takes.
+
+Most take one. Another follows, with the answer so far in its prompt, when llama.cpp stops on a
+token that we do not, when a setting has to change, or when the referee turns a token down. The
+slot's cache makes that cheap.
+"""
+
+import asyncio
+import math
+import random
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
+
+from pydantic_core import to_json
+
+from endturn.engines.base import Delta, Finish, Score, Sequence
+from endturn.engines.llamacpp.process import LlamaServer
+from endturn.engines.llamacpp.referee import Referee
+from endturn.engines.llamacpp.sampling import steady_for, to_request
+from endturn.errors import EngineError
+
+# Whatever follows a token that the referee turns down is wasted, and this bounds the waste.
+_LONGEST_STRIDE = 32
+_SEEDS = 2**32 - 1  # Its seeds have 32 bits, and the highest means none.
+
+
+class Run:
+    def __init__(
+        self,
+        server: LlamaServer,
+        sequence: Sequence,
+        referee: Referee,
+        deliver: Callable[[Delta], None],
+    ) -> None:
+        self._server = server
+        self._sequence = sequence
+        self._referee = referee
+        self._deliver = deliver
+        # With the same seed in each request, each would begin with the same draw.
+        self._seeds = random.Random(sequence.seed)
+        self._answer: list[int] = []
+        self._cached_tokens: int | None = None
+        self._finish: Finish | None = None
+
+    async def to_the_end(self) -> None:
+        stride = 1
+        while not self._finish:
+            count = steady_for(self._sequence, self._answer)
+            if await self._request(min(count, stride) if self._referee.may_object else count):
+                stride = min(2 * stride, _LONGEST_STRIDE)
+            else:
+                await self._request(1, masked=True)
+                stride = 1
+
+    async def _request(self, count: int, *, masked: bool = False) -> bool:
+        """Whether the referee took every token."""
+        if masked or self._sequence.params.allowed_token_ids:  # These list most of the vocabulary.
+            body = await asyncio.to_thread(self._body, count, masked)
+        else:
+            body = self._body(count, masked)
+        referee, received, legal = self._referee, 0, True
+        async with aclosing(self._server.complete(body)) as events:
+            async for event in events:
+                if progress := event.get("prompt_progress"):
+                    if self._cached_tokens is None:
+                        self._cached_tokens = progress["cache"]
+                    continue
+                received += 1
+                if event["tokens_predicted"] != received:
+                    raise EngineError("llama-server left a token out of its answer.")
+                # After an illegal token we read on, so that this slot is free for the next request.
+                if legal and referee.may_object:
+                    legal = referee.accept(event["tokens"][0], masked=masked)
+                if legal:
+                    self._take(event)
+                if self._finish:
+                    break
+        if not received:
+            raise EngineError("llama-server answered without a token.")
+        return legal
+
+    def _body(self, count: int, masked: bool) -> bytes:
+        bans = self._referee.full_mask if masked else self._referee.fixed_bans
+        seed, banned = self._seeds.randrange(_SEEDS), bans(len(self._answer))
+        request = to_request(self._sequence, self._answer, count=count, seed=seed, banned=banned)
+        return to_json(request)
+
+    def _take(self, event: dict[str, Any]) -> None:
+        sequence, [token] = self._sequence, event["tokens"]
+        self._answer.append(token)
+        if token in sequence.stop_ids:
+            self._finish = "stop"
+        elif len(self._answer) == sequence.max_tokens:
+            self._finish = "length"
+        scores = None
+        if sequence.logprobs is not None:
+            scores = [_score(event["completion_probabilities"][0], sequence.logprobs)]
+        self._deliver(Delta([token], self._finish, scores, None, self._cached_tokens or 0))
+
+
+def _score(chosen: dict[str, Any], alternatives: int) -> Score:
+    top = [(other["id"], _logprob(other)) for other in chosen["top_logprobs"]]
+    logprob = _logprob(chosen)
+    # It gives no rank, so that of a token outside the top is a lower bound.
+    rank = 1 + sum(other > logprob for _, other in top)
+    return Score(logprob, rank, top[:alternatives])
+
+
+def _logprob(entry: dict[str, Any]) -> float:
+    return -math.inf if entry["logprob"] is None else float(entry["logprob"])

@@ -1,0 +1,113 @@
+"""Our parameters in llama-server's terms, for the next stretch of an answer."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
+from endturn.engines.base import Sequence
+from endturn.engines.logits import is_greedy
+from endturn.errors import RequestError
+from endturn.params import GenerationParams
+
+_ALWAYS = {
+    "stream": True,
+    "return_progress": True,
+    "response_fields": ["stop"],  # The closing event would repeat the prompt and every setting.
+    # A GGUF's metadata can switch this on, and it replaces all other samplers.
+    "mirostat": 0,
+}
+
+
+def check_applicable(sequence: Sequence) -> None:
+    params = sequence.params
+    if sequence.prompt_logprobs is not None:
+        reason = "the llamacpp engine cannot score a prompt, so it cannot go with logprobs."
+        raise RequestError("echo", reason, code="unsupported_parameter")
+    for name in ("frequency_penalty", "presence_penalty"):
+        # llama.cpp has one window for all three, and ours differ in whether the prompt is in it.
+        if params.asks_for(name) and params.asks_for("repetition_penalty"):
+            reason = (
+                "the llamacpp engine cannot apply it together with repetition_penalty. "
+                "Remove it, or set repetition_penalty to 1."
+            )
+            raise RequestError(name, reason, code="unsupported_parameter")
+
+
+def steady_for(sequence: Sequence, answer: list[int]) -> int:
+    """For how many more tokens one request's settings stay right."""
+    params, produced = sequence.params, len(answer)
+    if params.presence_penalty or _top_p_may_change(params, answer):
+        return 1
+    return (params.min_tokens if produced < params.min_tokens else sequence.max_tokens) - produced
+
+
+def to_request(
+    sequence: Sequence, answer: list[int], *, count: int, seed: int, banned: Iterable[int]
+) -> dict[str, Any]:
+    """`banned` stands in for every ban of the sequence's own."""
+    penalties, refunds = _penalties(sequence, answer)
+    biases = [pair for pair in sequence.bias.items() if pair[1] > -math.inf]
+    return {
+        **_ALWAYS,
+        **_narrowing(sequence.params, answer),
+        **penalties,
+        "prompt": sequence.prompt_ids + answer,
+        "n_predict": count,
+        "seed": seed,
+        # Entries for one token add up.
+        "logit_bias": [*biases, *refunds, *((token, False) for token in banned)],
+        "n_probs": 0 if sequence.logprobs is None else max(sequence.logprobs, 1),
+    }
+
+
+def _narrowing(params: GenerationParams, answer: list[int]) -> dict[str, Any]:
+    if is_greedy(params):
+        return {"samplers": ["penalties", "top_k"], "top_k": 1}
+    return {
+        "samplers": ["penalties", "temperature", "min_p", "top_k", "top_p"],
+        "temperature": params.temperature,
+        "min_p": params.min_p,
+        "top_k": params.top_k,
+        "top_p": _top_p(params, answer),
+    }
+
+
+def _top_p(params: GenerationParams, answer: list[int]) -> float:
+    since_reset = takewhile(lambda token: token not in params.top_p_reset_ids, reversed(answer))
+    decayed = params.top_p * params.top_p_decay ** len(list(since_reset))
+    return max(decayed, min(params.top_p_min, params.top_p))
+
+
+def _top_p_may_change(params: GenerationParams, answer: list[int]) -> bool:
+    if params.top_p_decay == 1 or is_greedy(params):
+        return False
+    if not params.top_p_reset_ids:
+        return _top_p(params, answer) > params.top_p_min
+    allowed = params.allowed_token_ids
+    return not (allowed and set(allowed).issubset(params.top_p_reset_ids))
+
+
+def _penalties(
+    sequence: Sequence, answer: list[int]
+) -> tuple[dict[str, float], list[tuple[int, float]]]:
+    """The settings, and the biases that give back what they wrongly take for the prompt.
+
+    llama.cpp penalises the last n tokens, wherever the prompt ends among them.
+    """
+    params = sequence.params
+    window, refunds = 0, []
+    if params.presence_penalty:
+        window = len(answer)  # Right for one token only.
+    elif params.frequency_penalty or params.repetition_penalty != 1:
+        window = len(sequence.prompt_ids) + sequence.max_tokens
+        if rate := params.frequency_penalty:
+            refunds = [(token, n * rate) for token, n in Counter(sequence.prompt_ids).items()]
+    settings = {
+        "repeat_last_n": window,
+        "repeat_penalty": params.repetition_penalty,
+        "frequency_penalty": params.frequency_penalty,
+        "presence_penalty": params.presence_penalty,
+    }
+    return settings, refunds
