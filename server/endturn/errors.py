@@ -49,8 +49,9 @@ class UnavailableError(EngineError):
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message, or nothing when no known name is close."""
-    close = difflib.get_close_matches(shorten(name).lower(), list(known), n=1, cutoff=cutoff)
-    return f" Did you mean '{close[0]}'?" if close else ""
+    by_lower = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(shorten(name).lower(), by_lower, n=1, cutoff=cutoff)
+    return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
 
 
 def shorten(text: str, limit: int = 80) -> str:

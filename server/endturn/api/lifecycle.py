@@ -17,6 +17,7 @@ import uvicorn
 from endturn.api.app import create_app
 from endturn.api.connection import Connection
 from endturn.api.errors import shutting_down
+from endturn.api.listening import open_port
 from endturn.api.service import Service
 from endturn.engines.base import FAIL_SIGNAL
 from endturn.errors import UnavailableError
@@ -79,6 +80,7 @@ async def serve(
     # The event loop waits this long for the GIL whenever a worker thread has it.
     sys.setswitchinterval(0.001)
 
+    open_port(listener)
     serving = asyncio.create_task(server.serve([listener]))
     on_ready()
     try:
@@ -91,6 +93,8 @@ async def serve(
         async with asyncio.timeout(_FAREWELL):
             while service.visits:  # noqa: ASYNC110
                 await asyncio.sleep(_TICK)
+    if service.failure:  # Long enough for a probe to see why, rather than a closed port.
+        await asyncio.sleep(1)
     server.should_exit = True
     await serving
     return 1 if service.failure else 0

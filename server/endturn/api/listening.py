@@ -9,21 +9,29 @@ from uvicorn.config import create_ssl_context
 from endturn.api.settings import Settings
 from endturn.errors import SetupError
 
-_BACKLOG = 4096
 
-
-def listen(settings: Settings) -> socket.socket:
+def reserve_port(settings: Settings) -> socket.socket:
+    """Bound but not listening, so that a balancer tries elsewhere while the model loads."""
     host, port = settings.host, settings.port
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
-        # Only a listening socket keeps a second server off the port while this one loads.
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
     except (OSError, OverflowError) as error:
+        listener.close()
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(
                 f"Port {port} on {host} is in use. Pick another with --port."
             ) from None
         raise SetupError(f"Cannot listen on {host} port {port}: {error}") from None
+    # Left on, the option would let a second server bind the port until this one listens.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return listener
+
+
+def open_port(listener: socket.socket) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.listen(socket.SOMAXCONN)
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

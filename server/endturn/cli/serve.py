@@ -3,7 +3,9 @@
 import argparse
 import logging
 import os
+import signal
 import socket
+import sys
 from dataclasses import fields
 from typing import Any
 
@@ -40,7 +42,9 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
         "limits": Limits(**_pick(given, Limits)),
     }
     settings = Settings(**_pick(given, Settings))
-    listener = _listen(settings)  # Before the slow imports, so that a busy port shows at once.
+    listener = _reserve(settings)  # Before the slow imports, so that a busy port shows at once.
+    # As a container's first process, we would otherwise ignore it until the model has loaded.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from endturn.cli.running import Plan
 
     known_flags = list(parser._option_string_actions)
@@ -53,12 +57,12 @@ def _pick(given: dict[str, Any], kind: type) -> dict[str, Any]:
     return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _reserve(settings: Settings) -> socket.socket:
     from endturn.api.access import is_loopback
-    from endturn.api.listening import listen, tls_context
+    from endturn.api.listening import reserve_port, tls_context
 
     tls_context(settings)
-    listener = listen(settings)
+    listener = reserve_port(settings)
     if not settings.api_keys and not is_loopback(settings.host):
         log.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
     return listener

@@ -5,7 +5,6 @@ The variables and the file are rewritten as flags, so one parser checks all thre
 
 import argparse
 import json
-import logging
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +13,6 @@ from typing import Any
 import yaml
 
 from endturn.errors import SetupError, did_you_mean
-
-log = logging.getLogger(__name__)
 
 _PREFIX = "ENDTURN_"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -61,9 +58,9 @@ def _from_environment(
         if not name.startswith(_PREFIX) or is_service_link:
             continue
         if name not in names:
-            hint = did_you_mean(name, [known.lower() for known in names]).replace("endturn_", "")
-            log.warning("%s is not a setting of endturn, and has no effect.%s", name, hint)
-        elif text or name == "ENDTURN_API_KEY":
+            # A misspelt ENDTURN_API_KEY must not leave the server open.
+            raise SetupError(f"{name} is not a setting of endturn.{did_you_mean(name, names)}")
+        if text or name == "ENDTURN_API_KEY":
             is_list = parser._option_string_actions[names[name]].nargs == "+"
             value = text.split(",") if is_list and not text.startswith("[") else text
             settings |= _parse_one(parser, names[name], value, where=name)
@@ -84,13 +81,21 @@ def _from_file(parser: argparse.ArgumentParser, path: Path) -> dict[str, Any]:
 
     settings: dict[str, Any] = {}
     passed_on: list[str] = []
-    for key, value in entries.items():
+    as_typed = yaml.load(content, yaml.BaseLoader) or {}
+    for (key, value), typed in zip(entries.items(), as_typed.values(), strict=False):
+        # YAML would turn a key of 0123 into 83, and a revision of 1.10 into 1.1.
+        value = typed if _is_numeric(value) else value
         if value is not None:
             settings |= _parse_one(parser, _flag(key), value, where=f"{path}: {key}")
             passed_on += settings["engine_flags"]
     if "config" in settings:
         raise SetupError(f"{path}: a config file cannot name another.")
     return settings | {"engine_flags": passed_on}
+
+
+def _is_numeric(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any(type(item) in (int, float) for item in items)
 
 
 def _flag(key: object) -> str:

@@ -21,9 +21,10 @@ def can_batch(model: PreTrainedModel) -> bool:
     layers = set(getattr(config, "layer_types", None) or ())
     rope = str(getattr(config, "rope_parameters", None))
     return (
-        not model._is_stateful
+        not getattr(model, "_is_stateful", False)  # Newer releases say so in layer_types.
         and layers <= {"full_attention", "sliding_attention"}
-        and "position_ids" in inspect.signature(model.forward).parameters
+        and {"position_ids", "past_key_values"}
+        <= inspect.signature(model.forward).parameters.keys()
         # These scale by the batch's largest position, so a long neighbour would change a row.
         and "'dynamic'" not in rope
         and "'longrope'" not in rope

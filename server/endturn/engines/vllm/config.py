@@ -14,11 +14,11 @@ from endturn.errors import SetupError, did_you_mean, first_line
 # Any other context gets batches a fraction of the size that `vllm serve` runs.
 USAGE = UsageContext.OPENAI_API_SERVER
 
-_V1_PROCESSORS = [
+V1_PROCESSORS = [
     "endturn.engines.vllm.processor_v1:BansProcessor",
     "endturn.engines.vllm.processor_v1:NarrowingProcessor",
 ]
-_V2_PROCESSORS = ["endturn.engines.vllm.processor_v2:Processor"]
+V2_PROCESSORS = ["endturn.engines.vllm.processor_v2:Processor"]
 
 
 def parse_flags(flags: Sequence[str], other_flags: Sequence[str]) -> AsyncEngineArgs:
@@ -54,7 +54,7 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
     except (ValueError, RuntimeError, OSError) as error:
         raise SetupError(f"vLLM refused its settings: {_cause(error)}") from None
     if runs_our_processor(config):
-        ours = _V2_PROCESSORS if getattr(config, "use_v2_model_runner", True) else _V1_PROCESSORS
+        ours = V2_PROCESSORS if getattr(config, "use_v2_model_runner", True) else V1_PROCESSORS
         config.model_config.logits_processors = [*(args.logits_processors or ()), *ours]
     return config
 
