@@ -30,14 +30,17 @@ def copy_smol(out, *, weights=True):
     return out
 
 
-def write_stale(out):
-    """SmolLM2 with configs that forget the token that its template ends a turn with."""
-    copy_smol(out)
+def forget_end_of_turn(folder):
+    """Make the configs forget the token that the template ends a turn with."""
     for name in ("config.json", "generation_config.json"):
-        edit_json(out / name, eos_token_id=END_OF_TEXT)
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        edit_json(out / name, eos_token="<|endoftext|>")
-    return out
+        edit_json(folder / name, eos_token_id=END_OF_TEXT)
+    for path in (folder / "tokenizer_config.json", *folder.glob("special_tokens_map.json")):
+        edit_json(path, eos_token="<|endoftext|>")
+    return folder
+
+
+def write_stale(out):
+    return forget_end_of_turn(copy_smol(out))
 
 
 def add_bos(folder):

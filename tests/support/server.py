@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -115,6 +116,9 @@ class Server:
         """The same over plain HTTP, to see statuses and headers."""
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, **fields}
         return self.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
 
     def connect(self):
         url = httpx.URL(self.url)

@@ -1,0 +1,10 @@
+"""Run every benchmark, or the named ones. Each prints one JSON object."""
+
+import subprocess
+import sys
+
+NAMES = ("frontend", "engine_bound", "transformers_engine", "llamacpp", "large_requests")
+
+for name in sys.argv[1:] or NAMES:
+    print(f"# {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,77 @@
+"""Flags, variables and the config file."""
+
+import pytest
+
+from endturn.cli import serve
+from endturn.cli.main import Parser
+from endturn.cli.sources import gather_settings
+from endturn.errors import SetupError
+
+
+@pytest.fixture
+def settings(tmp_path):
+    def gather(text="", *argv, encoding="utf-8", **environ):
+        (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+        parser = Parser(allow_abbrev=False)
+        serve.add_arguments(parser)
+        found = gather_settings(parser, [*argv, "--config", str(tmp_path / "c.yaml")], environ)
+        return {name: value for name, value in found.items() if name != "config" and value != []}
+
+    return gather
+
+
+def test_flag_beats_variable_which_beats_file(settings):
+    text = "model: a\nhost: file\nport: 1\napi-key: [x, y]\nstall-timeout: 5"
+    got = settings(
+        text, "b", "--host", "flag", ENDTURN_HOST="env", ENDTURN_PORT="2", ENDTURN_API_KEY="k,l"
+    )
+    assert got == {
+        "model": "b",
+        "host": "flag",
+        "port": 2,
+        "api_key": ["k", "l"],
+        "stall_timeout": 5,
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_file_as_people_save_it(settings, encoding):
+    text = "# mine\r\nPort: '9000'\r\n--max_body_bytes: 8 MiB\r\n"
+    text += "trust-remote-code: yes\r\nrevision:\r\n"
+    expected = {"port": 9000, "max_body_bytes": 8 * 2**20, "trust_remote_code": True}
+    assert settings(text, encoding=encoding) == expected
+
+
+def test_vllms_keys_pass_through_with_flags_last(settings):
+    text = "tensor-parallel-size: 2\nenforce_eager: true\n"
+    text += "enable-prefix-caching: false\nhf-overrides: {a: 1}"
+    assert settings(text, "--seed", "1")["engine_flags"] == [
+        *("--tensor-parallel-size", "2", "--enforce-eager", "--no-enable-prefix-caching"),
+        *("--hf-overrides", '{"a": 1}', "--seed", "1"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("port: eighty", "port: invalid int value"),
+        ("port: 1\nPORT: 2", "'port' is set twice"),
+        ("port: [1, 2]", "takes one value"),
+        ("port = 1", "flag-name: value"),
+        ("a: b: c", "line 1"),
+        ("max-messages: 1,000", "not a positive count"),
+    ],
+)
+def test_mistake_in_the_file_is_named(settings, text, words):
+    with pytest.raises(SetupError, match=words):
+        settings(text)
+
+
+def test_key_that_looks_like_a_number_stays_as_typed(settings):
+    assert settings("api-key: 0123\nrevision: 1.10") == {"api_key": ["0123"], "revision": "1.10"}
+
+
+def test_unknown_variable_is_named_unless_kubernetes_set_it(settings):
+    assert settings(ENDTURN_PORT="tcp://127.0.0.1:80", ENDTURN_SERVICE_HOST="x") == {}
+    with pytest.raises(SetupError, match=r"ENDTURN_APIKEY .* Did you mean 'ENDTURN_API_KEY'"):
+        settings(ENDTURN_APIKEY="k")

@@ -1,0 +1,34 @@
+"""Programs written against a release keep working, and generated docs match the code."""
+
+import json
+import subprocess
+import sys
+
+from scripts import parameter_table, surface
+
+
+def test_nothing_released_is_removed_or_changed():
+    released, now = json.loads(surface.SNAPSHOT.read_bytes()), surface.current()
+    assert {name: now.get(name) for name in released} == released
+
+
+def test_additions_are_in_the_snapshot():
+    added = surface.current().keys() - json.loads(surface.SNAPSHOT.read_bytes()).keys()
+    assert not added, "Run `make generated`."
+
+
+def test_parameter_table_in_the_docs_is_current():
+    page = parameter_table.PAGE.read_text()
+    assert page == parameter_table.refreshed(page), "Run `make generated`."
+
+
+def test_import_and_help_load_nothing_heavy():
+    program = (
+        "import sys, endturn; from endturn.cli.main import build_parser;"
+        "build_parser().format_help();"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    assert {"torch", "vllm", "transformers", "fastapi"}.isdisjoint(loaded.stdout.split())
