@@ -1,4 +1,4 @@
-"""Throughput and time to first token beside stock vLLM, on a model where the engine is the limit."""
+"""Throughput and time to first token beside stock vLLM, where the engine is the limit."""
 
 import json
 import statistics
