@@ -87,7 +87,7 @@ class OpenAIReader:
         self._last_finished = chunk.index
 
         stop = piece.get("stop_reason")
-        if stop not in self._end_tokens:
+        if stop is None or stop not in self._end_tokens:
             chunk.stop_reason = stop
         elif self._params.include_stop_str_in_output:
             chunk.text = chunk.text.removesuffix(self._end_tokens[stop])
