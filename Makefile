@@ -22,7 +22,7 @@ lint: .venv/.test
 
 test: lint .venv-clients/.done
 	scripts/install_tools.sh 'llama.cpp=*=cpu*' || echo "The llama.cpp tests will be skipped."
-	$(BIN)/pytest -ra
+	OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup
 
 test-slow: .venv/.test
 	$(PIP) --no-warn-conflicts -e '.[slow]'

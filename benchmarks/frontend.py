@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -94,6 +95,9 @@ def main():
         interval = round(1 / results["endturn"]["events_per_token"])
         with servers.stock_vllm(model, *FLAGS, "--stream-interval", interval, **ENV) as target:
             results[f"stock, --stream-interval {interval}"] = streaming(target)
+        if program := os.environ.get("VLLM_RS"):  # The file vllm/vllm-rs of the official wheel.
+            with servers.stock_vllm_in_rust(program, model, *FLAGS, **ENV) as target:
+                results["stock, Rust front end"] = everything(target)
     print(json.dumps(results, indent=2))
 
 

@@ -1,7 +1,5 @@
 """Tokens per second through endturn, against a bare llama-server with the same settings.
 
-    python benchmarks/llamacpp.py MODEL.gguf [--llama-server FILE]
-
 Both servers stay up and take turns, so that a machine's drift falls on both. Each client streams
 one greedy text completion of a fixed length.
 """
@@ -13,12 +11,16 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import aiohttp
+
+from tests.support.gguf import convert
+from tests.support.models import copy_smol
 
 CONTEXT = 512
 
@@ -116,10 +118,14 @@ async def main(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model", metavar="MODEL.gguf")
-    parser.add_argument("--llama-server", default="llama-server", metavar="FILE")
+    parser.add_argument("model", nargs="?", metavar="MODEL.gguf", help="default: SmolLM2-135M")
+    parser.add_argument("--llama-server", default=".tools/bin/llama-server", metavar="FILE")
     parser.add_argument("--threads", type=int, help="default: llama.cpp's own")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--tokens", type=int, default=32, help="in each completion")
     parser.add_argument("--runs", type=int, default=4, help="for each server and client count")
-    asyncio.run(main(parser.parse_args()))
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.model is None:
+            arguments.model = str(convert(copy_smol(Path(folder)), Path(folder, "smol.gguf")))
+        asyncio.run(main(arguments))

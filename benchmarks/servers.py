@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -38,6 +38,21 @@ def endturn(model, *flags, **env):
 def stock_vllm(model, *flags, **env):
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     return _running([*command, *flags], model, env)
+
+
+@contextmanager
+def stock_vllm_in_rust(program, model, *flags, **env):
+    # The CPU build's own `vllm` command is broken, and only `serve` starts this front end.
+    serve = (
+        "from vllm.entrypoints.cli.serve import ServeSubcommand as Serve;"
+        "from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser;"
+        "parser = Parser(); Serve().subparser_init(parser.add_subparsers(dest='subparser'));"
+        "Serve.cmd(parser.parse_args())"
+    )
+    env |= {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": program}
+    with _running([sys.executable, "-c", serve, "serve", model, *flags], model, env) as target:
+        [rust] = [p for p in target.process.children() if Path(p.exe()).samefile(program)]
+        yield replace(target, process=rust)
 
 
 def transformers_serve(model, *flags):
@@ -72,6 +87,6 @@ def _running(command, model, env):
 
 def _is_up(url):
     try:
-        return httpx.get(f"{url}/health").status_code == 200
+        return httpx.get(f"{url}/health", timeout=2).status_code == 200
     except httpx.TransportError:
         return False

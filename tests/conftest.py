@@ -11,6 +11,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Two workers share the suite, split so that few servers have to start in both.
+_WITH_THE_MAIN_SERVERS = ("tests/api/", "tests/agents/", "tests/client/test_", "tests/test_library")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        group = "main" if item.nodeid.startswith(_WITH_THE_MAIN_SERVERS) else "rest"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def stale_checkpoint(tmp_path_factory):
     return models.write_stale(tmp_path_factory.mktemp("stale"))

@@ -13,6 +13,8 @@ class RequestError(Exception):
 
     status = 400
     code = "invalid_value"
+    retry_after = 1
+    """Seconds, for a failure that may pass."""
 
     def __init__(self, param: str | None, reason: str, *, code: str | None = None) -> None:
         super().__init__(param, reason)

@@ -55,6 +55,8 @@ class Request:
     response_format: JsonFormat | None = None
     default_max_tokens: int | None = None
     adapter: str | None = None
+    running_usage: bool = False
+    """The caller wants usage in every chunk."""
 
     @property
     def has_schemas(self) -> bool:

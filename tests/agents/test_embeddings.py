@@ -1,6 +1,7 @@
-"""`/v1/embeddings`, against sentence-transformers."""
+"""`/v1/embeddings`, on a sentence-transformers checkpoint."""
 
 import pytest
+from transformers import AutoModel, AutoTokenizer
 
 from tests.support.openapi import violations
 from tests.support.server import Server, refusal
@@ -21,9 +22,13 @@ def embedder(request):
 
 @pytest.fixture(scope="module")
 def expected():
-    from sentence_transformers import SentenceTransformer
-
-    return SentenceTransformer(MINILM, device="cpu").encode([*TEXTS, LONG]).tolist()
+    """What that library does for this model: cut at 256 tokens, average, normalise."""
+    tokenizer, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM)
+    inputs = [
+        tokenizer(t, truncation=True, max_length=256, return_tensors="pt") for t in [*TEXTS, LONG]
+    ]
+    means = [model(**each).last_hidden_state[0].mean(dim=0) for each in inputs]
+    return [(mean / mean.norm()).tolist() for mean in means]
 
 
 def vectors(server, inputs, **fields):
@@ -34,9 +39,18 @@ def vectors(server, inputs, **fields):
 
 
 @pytest.mark.parametrize("fields", [{}, {"encoding_format": "float", "dimensions": 384}])
-def test_vectors_match_sentence_transformers(embedder, expected, fields):
+def test_vectors_match_a_direct_computation(embedder, expected, fields):
     # Left to itself, the SDK asks for base64.
     assert vectors(embedder, TEXTS, **fields) == [pytest.approx(v, abs=1e-4) for v in expected[:-1]]
+
+
+@pytest.mark.slow  # With that library installed, every start of transformers takes seconds more.
+def test_vectors_match_sentence_transformers(embedder):
+    from sentence_transformers import SentenceTransformer
+
+    theirs = SentenceTransformer(MINILM, device="cpu").encode([*TEXTS, LONG]).tolist()
+    ours = vectors(embedder, [*TEXTS, LONG], extra_body={"truncate_prompt_tokens": -1})
+    assert ours == [pytest.approx(vector, abs=1e-4) for vector in theirs]
 
 
 def test_token_ids_give_the_same_vector(embedder, expected):

@@ -47,11 +47,7 @@ class CompletionBody(OpenAIBody):
         return {**data, "logprobs": True, "top_logprobs": count}
 
     def to_request(self, objections: Objections) -> Request:
-        self.check_stream_options(objections)
-        response_format = self.response_format.to_format(objections)
-        return Request(
-            as_batch(self.prompt), self, self.stream, response_format, _DEFAULT_MAX_TOKENS
-        )
+        return self.request_for(as_batch(self.prompt), objections, _DEFAULT_MAX_TOKENS)
 
     def writer(self, model: str, reply: Reply) -> "CompletionWriter":
         return CompletionWriter(self, model, reply)

@@ -98,7 +98,7 @@ async def _send_error(
         shape = anthropic_error if path.startswith("/v1/messages") else openai_error
         response = Response(to_json(shape(error)), error.status, media_type="application/json")
         if error.status in (429, 503):
-            response.headers["retry-after"] = "1"
+            response.headers["retry-after"] = str(error.retry_after)
         if error.status == 401:
             response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, visit.send)

@@ -37,7 +37,7 @@ def info_routes(service: Service) -> APIRouter:
         data = [
             entry
             | {
-                "default": getattr(backend.defaults, entry["name"]),
+                "default": backend.default_of(entry["name"]),
                 "supported": entry["name"] in backend.supported,
             }
             for entry in describe_parameters()

@@ -15,7 +15,7 @@ from endturn.api.validation import Wire, required
 from endturn.chunk import Chunk, ScoredToken
 from endturn.errors import RequestError
 from endturn.generation.reply import Reply
-from endturn.request import JsonFormat, Objections
+from endturn.request import JsonFormat, Objections, Request
 
 OPENAI_HINTS = frozenset(
     {
@@ -68,10 +68,20 @@ class OpenAIBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
 
-    def check_stream_options(self, objections: Objections) -> None:
+    def request_for(
+        self, prompts: Any, objections: Objections, default_max_tokens: int | None = None
+    ) -> Request:
         options = self.stream_options
         if not self.stream and (options.include_usage or options.continuous_usage_stats):
             objections.unsupported("stream_options", "it does nothing without stream.")
+        return Request(
+            prompts,
+            self,
+            self.stream,
+            self.response_format.to_format(objections),
+            default_max_tokens,
+            running_usage=self.stream and options.continuous_usage_stats,
+        )
 
 
 class OpenAIWriter(ABC):

@@ -49,7 +49,9 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help=f"a Hub name or a folder {_default('model')}")
+    parser.add_argument(
+        "--model", help=f"a Hub name, folder, .gguf or repo:quant {_default('model')}"
+    )
     parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags")
     add_checkpoint_flags(parser)
     _add_engine_flags(parser)

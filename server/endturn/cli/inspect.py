@@ -10,7 +10,9 @@ from endturn.launch.options import ModelOptions
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.argument_default = argparse.SUPPRESS
-    parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hub name, a folder, a .gguf file or repo:quant"
+    )
     parser.add_argument("--json", action="store_true", default=False, help="print JSON")
     add_checkpoint_flags(parser)
 
@@ -48,8 +50,10 @@ def run(args: argparse.Namespace) -> int:
     }
     print(table(rows))
     if correction:
+        and_convert = " and convert the checkpoint again" if checkpoint.gguf else ""
         print(
             "\nThe configs miss a stop token, so other servers may run past the end of a turn."
-            f'\nTo cure that, put this in generation_config.json:\n\n  "eos_token_id": {correction}'
+            f"\nTo cure that, put this in generation_config.json{and_convert}:"
+            f'\n\n  "eos_token_id": {correction}'
         )
     return 0

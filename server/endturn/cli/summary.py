@@ -50,8 +50,11 @@ def describe_server(backend: Backend, settings: Settings, url: str) -> str:
             rows["Stop tokens"] = stop_token_lines(checkpoint.end_tokens)
         if checkpoint and not checkpoint.template:
             route, body = "completions", '{"prompt": "Once upon a time"}'
-        defaults = {"temperature": 1.0} | backend.defaults.model_dump(exclude_unset=True)
-        rows["Sampling defaults"] = defaults_line(defaults)
+        names = dict.fromkeys(["temperature", *sorted(backend.defaults.model_fields_set)])
+        defaults = {name: backend.default_of(name) for name in names}
+        rows["Sampling defaults"] = defaults_line(
+            {k: v for k, v in defaults.items() if v is not None}
+        )
     rows["Listening on"] = url
     key = ' -H "Authorization: Bearer $ENDTURN_API_KEY"' if settings.api_keys else ""
     return f"{table(rows)}\n\n  curl {url}/v1/{route}{key} -d '{body}'\n"

@@ -111,6 +111,7 @@ class Upstream:
             except UpstreamError as error:
                 pause = _pause(attempt, headers.get("retry-after", ""))
                 if not error.transient or attempt >= self._retries or pause > _LONGEST_PAUSE:
+                    error.retry_after = max(round(min(pause, 86_400)), 1)
                     raise
             log.warning("The upstream failed a request. Retrying in %.1f s.", pause)
             await asyncio.sleep(pause)

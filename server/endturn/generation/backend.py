@@ -1,6 +1,7 @@
 """What the API and the Python interface run on. Each kind refuses what it cannot serve."""
 
 from collections.abc import Sequence, Set
+from typing import Any
 
 from endturn.engines.base import Running
 from endturn.errors import RequestError
@@ -18,6 +19,10 @@ class Backend:
     """The parameters that take effect."""
     defaults = GenerationParams()
     adapters: tuple[str, ...] = ()
+
+    def default_of(self, name: str) -> Any:
+        """What applies when a request leaves the parameter unset, or None if that is unknown."""
+        return getattr(self.defaults, name)
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         """Raises every refusal now. A `heavy` request is prepared off the event loop."""

@@ -36,6 +36,10 @@ class Relay(Backend):
         self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
         self._image_policy = images
 
+    def default_of(self, name: str) -> Any:
+        is_ours = name in self.defaults.model_fields_set  # Otherwise the upstream has its own.
+        return getattr(self.defaults, name) if is_ours else None
+
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         if heavy:
             request, route, body = await asyncio.to_thread(self._prepare, request, objections)
@@ -56,6 +60,9 @@ class Relay(Backend):
         if format and params.structured_outputs:
             reason = "cannot be combined with a JSON format. Send one of them."
             raise RequestError("structured_outputs", reason)
+        if request.running_usage:
+            # An upstream's usage is known only at the end. Load testers send this unasked.
+            objections.ignore("stream_options.continuous_usage_stats")
         screen = _Screen(engine, objections)
         if format and not screen.passes("response_format"):
             format = None

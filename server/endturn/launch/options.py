@@ -41,7 +41,7 @@ class ModelOptions:
     max_num_seqs: int | None = None
     kv_cache_memory_bytes: int | None = None
     llama_server: str | None = None
-    base_url: str | None = None
+    base_url: str | None = field(default=None, repr=False)
     upstream: str = "openai"
     upstream_timeout: float = 120
     upstream_retries: int = 2

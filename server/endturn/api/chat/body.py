@@ -107,11 +107,9 @@ class ChatBody(OpenAIBody, Conversation):
     modalities: list[str] = Field(default_factory=list)
 
     def to_request(self, objections: Objections) -> Request:
-        self.check_stream_options(objections)
         if set(self.modalities) - {"text"}:
             objections.unsupported("modalities", "endturn generates text only.")
-        response_format = self.response_format.to_format(objections)
-        return Request([self.to_chat(objections)], self, self.stream, response_format)
+        return self.request_for([self.to_chat(objections)], objections)
 
     def writer(self, model: str, reply: Reply) -> ChatWriter:
         return ChatWriter(self, model, reply)

@@ -23,7 +23,7 @@ from endturn.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_PARAMS = {
+PARAMS = {
     "allowed_token_ids",
     "bad",
     "bad_token_ids",
@@ -56,7 +56,7 @@ class TransformersEngine:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.capabilities = Capabilities(
-            frozenset(_PARAMS), context_length(checkpoint, settings), sees_images(checkpoint)
+            frozenset(PARAMS), context_length(checkpoint, settings), sees_images(checkpoint)
         )
         if self.capabilities.images:
             self._vision = Vision(checkpoint)

@@ -24,30 +24,9 @@ from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.config import USAGE, create_config, runs_our_processor
 from endturn.engines.vllm.group import Member
 from endturn.engines.vllm.sampling import to_sampling_params
+from endturn.engines.vllm.support import ALWAYS, WITHOUT_SPECULATION
 from endturn.errors import EngineError, RequestError, SetupError, UnavailableError, first_line
 from endturn.tasks import gather
-
-_NATIVE = {
-    "allowed_token_ids",
-    "cache_salt",
-    "frequency_penalty",
-    "logprobs",
-    "min_tokens",
-    "presence_penalty",
-    "prompt_logprobs",
-    "repetition_penalty",
-    "seed",
-    "structured_outputs",
-    "temperature",
-    "top_k",
-    "top_logprobs",
-    "top_p",
-}
-# Under speculative decoding, vLLM cannot apply the first row and our processor is not loaded.
-_WITHOUT_SPECULATION = {
-    *("bad_token_ids", "embedding_bias", "logit_bias", "min_p"),
-    *("bad", "no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_ids"),
-}
 
 
 class _Pulse(StatLoggerBase):  # type: ignore[misc]
@@ -80,7 +59,7 @@ class VllmEngine:
         self._request_ids = map(str, itertools.count())
         self._has_processor = runs_our_processor(llm.vllm_config)
         self.capabilities = Capabilities(
-            params=frozenset(_NATIVE | (_WITHOUT_SPECULATION if self._has_processor else set())),
+            params=frozenset(ALWAYS | (WITHOUT_SPECULATION if self._has_processor else set())),
             context_length=llm.model_config.max_model_len,
             images=llm.model_config.is_multimodal_model,
             adapters=tuple(adapters),

@@ -1,0 +1,54 @@
+"""Our options as llama.cpp's."""
+
+from collections.abc import Sequence
+
+from endturn.engines.base import Engine
+from endturn.engines.llamacpp.command import Settings, checked_flags, find_program
+from endturn.errors import SetupError
+from endturn.launch.options import ModelOptions
+from endturn.model.checkpoint import Checkpoint
+
+_NOT_APPLICABLE = {
+    "dtype": "a GGUF file's precision is fixed",
+    "kv_cache_memory_bytes": "its cache holds --max-num-seqs times --max-model-len tokens",
+    "lora_modules": "adapters need --engine vllm",
+}
+# llama.cpp allocates every slot's whole context at once, and often runs on a laptop.
+_SLOTS = 4
+_CONTEXT = 8192
+
+
+def check_llamacpp_options(options: ModelOptions, is_gguf: bool) -> None:
+    """Before gigabytes are downloaded."""
+    if not is_gguf:
+        raise SetupError(
+            f"--engine llamacpp needs a .gguf file or repo:quant, and '{options.model}' is neither."
+        )
+    for name, reason in _NOT_APPLICABLE.items():
+        if getattr(options, name) not in (getattr(ModelOptions(), name), []):
+            flag = "--" + name.replace("_", "-")
+            raise SetupError(f"{flag} does not apply to the llamacpp engine: {reason}.")
+    find_program(options.llama_server)
+
+
+async def start_llamacpp(
+    checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
+) -> Engine:
+    from endturn.engines.llamacpp.engine import LlamaCppEngine
+
+    assert checkpoint.gguf is not None
+    settings = Settings(
+        program=find_program(options.llama_server),
+        context_length=_context_length(options.max_model_len, checkpoint.context_length),
+        slots=options.max_num_seqs or _SLOTS,
+        flags=checked_flags(options.engine_flags, known_flags),
+    )
+    return await LlamaCppEngine.launch(checkpoint, checkpoint.gguf, settings)
+
+
+def _context_length(wanted: int | None, trained: int | None) -> int:
+    if wanted is None or wanted < 0:
+        return min(trained or _CONTEXT, _CONTEXT)
+    if trained and wanted > trained:
+        raise SetupError(f"--max-model-len {wanted} is above this model's context of {trained}.")
+    return wanted
