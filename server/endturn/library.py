@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, fields
+from queue import SimpleQueue
 from typing import Any, Literal, Self, TypeVar
 
 from tqdm.auto import tqdm
@@ -147,17 +148,16 @@ class Model:
         ignored: list[str] = []
         body = self._chat(conversation, params, fields) | {"stream": True}
         reply = self._run(self._start(ChatBody, body, ignored))
-        chunks = aiter(reply)
-
-        async def next_chunk() -> Chunk | None:
-            return await anext(chunks, None)
-
+        chunks: SimpleQueue[Chunk | None] = SimpleQueue()
+        job = self._submit(reply.run(chunks.put))
+        job.add_done_callback(lambda _: chunks.put(None))
         try:
             _warn(ignored, stacklevel=3)
-            while chunk := self._run(next_chunk()):
-                yield chunk
+            yield from iter(chunks.get, None)
+            job.result()
         finally:
             if not self._loop.is_closed():
+                job.cancel()
                 self._run(reply.aclose())
 
     def _chat(

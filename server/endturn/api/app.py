@@ -1,8 +1,6 @@
 """The route table."""
 
 import difflib
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -50,17 +48,16 @@ def create_app(service: Service) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={404: _no_such_route, 405: _wrong_method},
     )
-    # Routes are matched in order, so the busy ones come before FastAPI's own.
-    pages, app.router.routes = app.router.routes, []
-    for path, shape in _DIALECTS.items():
-        _add_post(app, path, partial(Exchange, service, shape))
-    for path, query in _QUERIES.items():
-        _add_post(app, path, partial(Query, service, *query))
+    posts: dict[str, Response] = {
+        **{path: Exchange(service, shape) for path, shape in _DIALECTS.items()},
+        **{path: Query(service, *query) for path, query in _QUERIES.items()},
+    }
+    for path, response in posts.items():
+        _add_post(app, path, response)
     app.include_router(info_routes(service))
-    app.router.routes += pages
     document_bodies(app, {**_DIALECTS, **{path: query[0] for path, query in _QUERIES.items()}})
 
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(Gate, service=service, posts=posts)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -72,9 +69,9 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _add_post(app: FastAPI, path: str, respond: Callable[[], Response]) -> None:
+def _add_post(app: FastAPI, path: str, response: Response) -> None:
     async def endpoint() -> Response:
-        return respond()
+        return response
 
     app.add_api_route(path, endpoint, methods=["POST"], name=path.removeprefix("/v1")[1:])
 

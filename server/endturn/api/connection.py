@@ -46,6 +46,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope["endturn.transport"] = self.transport  # type: ignore[typeddict-unknown-key]
         self._header_bytes = 0
         self._expect_within(self._limits.header_timeout)
 

@@ -1,7 +1,6 @@
 """One generation over HTTP, from the request's first byte to the reply's last."""
 
 import asyncio
-import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +13,10 @@ from starlette.types import Receive, Scope, Send
 from endturn.api.dialect import GenerationBody, Writer
 from endturn.api.errors import ClientGoneError
 from endturn.api.intake import check_limits, receive_body
+from endturn.api.outbox import Outbox
 from endturn.api.service import Service
 from endturn.api.visit import Visit, visit_of
-from endturn.chunk import Chunk, join_chunks
+from endturn.chunk import Chunk
 from endturn.generation.reply import Reply
 from endturn.request import Request
 
@@ -25,8 +25,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 ]
-# With fewer, the cost of a write for each token does not matter.
-_MANY_STREAMS = 16
 # Writing out the logprobs of this many tokens takes long enough for other streams to notice.
 _HEAVY_LOGPROBS = 256
 
@@ -76,33 +74,25 @@ class Exchange(Response):
     async def _stream(self, visit: Visit, reply: Reply, writer: Writer) -> None:
         await visit.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         visit.error_event = writer.error_event
-        service = self._service
-        send, meter = visit.send_directly, _Meter(service, visit)
-        # A margin, since waking up and writing take time too.
-        pause = 0.9 * service.settings.max_stream_delay_ms / 1000 if reply.choices == 1 else 0
-        events = b""
-        service.open_streams += 1
-        try:
-            async for chunk in reply:
-                seconds_a_token = meter.count(chunk)
-                events = writer.events(chunk)
-                if len(visit.finish_reasons) == reply.choices:
-                    break  # These go out in one write with the stream's end.
-                if events:
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-                    if seconds_a_token < pause and service.open_streams >= _MANY_STREAMS:
-                        await asyncio.sleep(pause)  # The engine joins what comes meanwhile.
-        finally:
-            service.open_streams -= 1
-        await send({"type": "http.response.body", "body": events + writer.last_events()})
+        meter, closing, has_spoken = _Meter(self._service, visit), b"", False
+
+        def forward(chunk: Chunk) -> None:
+            nonlocal closing, has_spoken
+            meter.count(chunk)
+            events = writer.events(chunk)
+            if chunk.finish_reason and len(visit.finish_reasons) == reply.choices:
+                closing = events  # These go out in one write with the stream's end.
+            elif events:
+                outbox.put(events, not has_spoken)
+                has_spoken = has_spoken or bool(chunk.text or chunk.reasoning)
+
+        with Outbox(self._service.courier, visit.transport) as outbox:
+            await reply.run(forward)
+            body = outbox.take() + closing + writer.last_events()
+        await visit.send({"type": "http.response.body", "body": body})
 
     async def _answer(self, visit: Visit, reply: Reply, writer: Writer) -> None:
-        meter = _Meter(self._service, visit)
-        pieces: list[list[Chunk]] = [[] for _ in range(reply.choices)]
-        async for chunk in reply:
-            meter.count(chunk)
-            pieces[chunk.index].append(chunk)
-        choices = [join_chunks(chunks) for chunks in pieces if chunks]
+        choices = await reply.collect(_Meter(self._service, visit).count)
 
         def write() -> bytes:
             return to_json(writer.whole(choices))
@@ -111,29 +101,31 @@ class Exchange(Response):
         body = await asyncio.to_thread(write) if scored > _HEAVY_LOGPROBS else write()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await visit.send({"type": "http.response.start", "status": 200, "headers": headers})
-        await visit.send_directly({"type": "http.response.body", "body": body})
+        await visit.send({"type": "http.response.body", "body": body})
 
 
 class _Meter:
-    __slots__ = ("_last_seen", "_observe", "_visit")
+    """Reads the clock only at a choice's first and last chunk."""
+
+    __slots__ = ("_began", "_observe", "_tokens_since", "_visit")
 
     def __init__(self, service: Service, visit: Visit) -> None:
         self._visit = visit
         self._observe = service.metrics.inter_token.observe
-        self._last_seen: dict[int, float] = {}
+        self._began: dict[int, float] = {}
+        self._tokens_since: dict[int, int] = {}
 
-    def count(self, chunk: Chunk) -> float:
-        """Gives the time that each of its tokens took, which is unknown for the first chunk."""
-        now, visit, pace = time.perf_counter(), self._visit, math.inf
-        if (before := self._last_seen.get(chunk.index)) is not None:
-            pace = (now - before) / (len(chunk.token_ids) or 1)
-            self._observe(pace)
-        elif visit.first_token_after is None:
-            visit.first_token_after = now - visit.started
-        self._last_seen[chunk.index] = now
+    def count(self, chunk: Chunk) -> None:
+        index, visit = chunk.index, self._visit
+        if index in self._began:
+            self._tokens_since[index] += len(chunk.token_ids) or 1
+        else:
+            self._began[index], self._tokens_since[index] = time.perf_counter(), 0
+            visit.first_token_after = visit.first_token_after or self._began[index] - visit.started
         if chunk.finish_reason:
             visit.finish_reasons.append(chunk.finish_reason)
-        return pace
+            if tokens := self._tokens_since[index]:
+                self._observe((time.perf_counter() - self._began[index]) / tokens)
 
 
 @contextmanager

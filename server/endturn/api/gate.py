@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -22,7 +23,9 @@ _ON_UNSUPPORTED = b"x-endturn-on-unsupported"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: Service, posts: Mapping[str, ASGIApp]) -> None:
+        """`posts` are served straight from here. The router would only find the same ones."""
+        self._posts = posts
         self._app = app
         self._service = service
         self._access = Access(service.settings)
@@ -37,7 +40,7 @@ class Gate:
         )
         try:
             self._admit(visit, path)
-            await self._run(visit, scope, receive)
+            await self._run(visit, path, scope, receive)
         except Exception as error:
             visit.error = visit.objections.respell(_explain(error, visit))
             await _send_error(visit, visit.error, path, scope, receive)
@@ -57,12 +60,13 @@ class Gate:
                 raise RequestError("X-Endturn-On-Unsupported", "must be 'error' or 'warn'.")
             visit.objections.strict = policy == b"error"
 
-    async def _run(self, visit: Visit, scope: Scope, receive: Receive) -> None:
+    async def _run(self, visit: Visit, path: str, scope: Scope, receive: Receive) -> None:
+        app = self._posts.get(path, self._app) if scope["method"] == "POST" else self._app
         async with visit.deadline:
             visit.interruptible = True
             self._service.visits.add(visit)
             try:
-                await self._app(scope, receive, visit.send)
+                await app(scope, receive, visit.send)
             finally:
                 visit.interruptible = False
                 self._service.visits.discard(visit)
@@ -71,7 +75,8 @@ class Gate:
         if path in _MONITORING and not visit.error:
             return
         duration = time.perf_counter() - visit.started
-        self._service.metrics.record(visit, getattr(scope.get("route"), "path", "other"), duration)
+        route = path if path in self._posts else getattr(scope.get("route"), "path", "other")
+        self._service.metrics.record(visit, route, duration)
         failed = visit.error and visit.error.status >= 500
         level = logging.ERROR if failed else logging.WARNING if visit.ignored else logging.INFO
         if request_log.isEnabledFor(level):

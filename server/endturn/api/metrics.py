@@ -43,7 +43,7 @@ class Metrics:
             registry=registry,
             multiprocess_mode="livesum",
         )
-        self.inter_token = seconds("inter_token", "Time between a choice's tokens.")
+        self.inter_token = seconds("inter_token", "The mean time between one choice's tokens.")
         self._first_token = seconds("time_to_first_token", "From arrival to the first token.")
         self._duration = seconds("request_duration", "From arrival to the end of a generation.")
         self._requests = counter("requests", "Requests, by route and status.", "route", "status")

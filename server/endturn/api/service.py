@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from endturn.api.errors import overloaded, shutting_down
 from endturn.api.metrics import Metrics
+from endturn.api.outbox import Courier
 from endturn.api.settings import Settings
 from endturn.api.visit import Visit
 from endturn.errors import NotFoundError, RequestError, shorten
@@ -46,7 +47,7 @@ class Service:
         self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")
         self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
         self.visits: set[Visit] = set()
-        self.open_streams = 0
+        self.courier = Courier(settings.max_stream_delay_ms)
         self.draining = False
         self.failure: RequestError | None = None
 

@@ -24,8 +24,8 @@ class Visit:
         given_id = self.headers.get(b"x-request-id", b"")
         self.id = given_id.decode() if _USABLE_ID.fullmatch(given_id) else secrets.token_hex(16)
         self.objections = Objections(strict=strict)
-        self.send_directly = send
-        """Skips the framework's wrappers, which would cost a call per token each."""
+        self.transport: asyncio.Transport = scope["endturn.transport"]
+        self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None
         """Set once a stream has begun, when a status can no longer tell of a failure."""
         self.status: int | None = None
@@ -47,7 +47,7 @@ class Visit:
                 # The names are the caller's text, so they must not be able to end the header.
                 names = ", ".join(quote(name, safe="[]$") for name in self.ignored)
                 headers.append((b"x-endturn-ignored", names.encode()))
-        await self.send_directly(message)
+        await self._send(message)
 
     @property
     def ignored(self) -> list[str]:

@@ -33,6 +33,8 @@ def build_parser() -> Parser:
 def main() -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # One text gains nothing from a pool of threads, and waking them costs.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     set_up_logging()
     # As in vLLM, --max_model_len is --max-model-len.
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in sys.argv[1:]]

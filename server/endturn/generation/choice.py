@@ -1,15 +1,18 @@
 """One sequence's deltas as chunks of text. Every local engine stops through this one layer."""
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from endturn.chunk import Chunk, ScoredToken, Usage
 from endturn.engines.base import Delta, DeltaStream, Score
+from endturn.engines.mailbox import Mailbox
 from endturn.generation.detokenizer import Detokenizer
 from endturn.generation.logprobs import TokenLabels
 from endturn.generation.prompts import Prompt
 from endturn.generation.reading import Reader
+from endturn.generation.reply import Sink
 from endturn.generation.stop_strings import StopStrings
 from endturn.model.codec import Codec
 from endturn.params import GenerationParams
@@ -50,13 +53,30 @@ class Choice:
         self._first_token_at = 0.0
         self.total_logprob = 0.0
 
-    async def chunks(self, stream: DeltaStream) -> AsyncGenerator[Chunk]:
-        chunk = self.begin(await stream.next())
-        while not chunk.finish_reason:
-            yield chunk
-            chunk = self.take(await stream.next())
+    async def run(self, stream: DeltaStream, sink: Sink) -> None:
+        """Send every chunk of the choice to the sink."""
+        finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def receive(output: Delta | Exception) -> None:
+            if finished.done():
+                return
+            try:
+                if isinstance(output, Exception):
+                    raise output
+                chunk = self.take(output) if self._first_token_at else self.begin(output)
+                sink(chunk)
+                if chunk.finish_reason:
+                    finished.set_result(None)
+            except Exception as error:
+                finished.set_exception(error)
+
+        if isinstance(stream, Mailbox):
+            stream.listen(receive)
+        else:
+            while not finished.done():
+                receive(await stream.next())
+        await finished
         await stream.aclose()  # After a stop string, the engine is still generating.
-        yield chunk
 
     def begin(self, delta: Delta) -> Chunk:
         """Like `take`, for the first delta, which also brings what is said about the prompt."""

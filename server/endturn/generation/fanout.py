@@ -1,12 +1,12 @@
 """One prompt as several sequences: `n`, `best_of` and beams, written once for every engine."""
 
-from collections.abc import AsyncGenerator
+from functools import partial
 
 from endturn.chunk import Chunk, join_chunks
 from endturn.engines.base import DeltaStream, Engine, Sequence
 from endturn.generation import beams
 from endturn.generation.choice import Choice, Setting
-from endturn.generation.reply import Reply
+from endturn.generation.reply import Reply, Sink
 from endturn.generation.sequences import for_choice
 from endturn.tasks import gather
 
@@ -17,7 +17,7 @@ async def fan_out(
     """Start the prompt's choices, which take the reply's indices from `first_index` on."""
     params = sequence.params
     if params.searches_beams:
-        reply.add(_beam_search(engine, sequence, setting, first_index))
+        reply.add(partial(_beam_search, engine, sequence, setting, first_index))
         return
     running = []
     for i in range(params.best_of or params.n):
@@ -25,29 +25,31 @@ async def fan_out(
         reply.own(stream)
         running.append((Choice(setting, first_index + i, counts_prompt=i == 0), stream))
     if len(running) > params.n:
-        reply.add(_best_of(running, params.n, first_index))
+        reply.add(partial(_best_of, running, params.n, first_index))
     else:
         for choice, stream in running:
-            reply.add(choice.chunks(stream))
+            reply.add(partial(choice.run, stream))
 
 
 async def _best_of(
-    running: list[tuple[Choice, DeltaStream]], count: int, first_index: int
-) -> AsyncGenerator[Chunk]:
+    running: list[tuple[Choice, DeltaStream]], count: int, first_index: int, sink: Sink
+) -> None:
     async def finish(choice: Choice, stream: DeltaStream) -> tuple[float, Chunk]:
-        whole = join_chunks([chunk async for chunk in choice.chunks(stream)])
+        chunks: list[Chunk] = []
+        await choice.run(stream, chunks.append)
+        whole = join_chunks(chunks)
         return choice.total_logprob / max(len(whole.token_ids), 1), whole
 
     rated = await gather(finish(*pair) for pair in running)
     rated.sort(key=lambda pair: pair[0], reverse=True)
     for index, (_, whole) in enumerate(rated[:count], start=first_index):
         whole.index = index
-        yield whole
+        sink(whole)
 
 
 async def _beam_search(
-    engine: Engine, sequence: Sequence, setting: Setting, first_index: int
-) -> AsyncGenerator[Chunk]:
+    engine: Engine, sequence: Sequence, setting: Setting, first_index: int, sink: Sink
+) -> None:
     params = sequence.params
     # No token is shorter than a byte, so this many cover any stop string that just completed.
     reach = max((len(stop.encode()) for stop in params.stop), default=0) + 1
@@ -63,4 +65,4 @@ async def _beam_search(
         return any(after.count(stop) > before.count(stop) for stop in params.stop)
 
     for i, delta in enumerate(await beams.search(engine, sequence, has_stop_string)):
-        yield Choice(setting, first_index + i, counts_prompt=i == 0).begin(delta)
+        sink(Choice(setting, first_index + i, counts_prompt=i == 0).begin(delta))

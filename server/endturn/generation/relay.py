@@ -1,19 +1,19 @@
 """The way through to another server: a request is checked, forwarded and read back."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 
-from endturn.chunk import Chunk
 from endturn.engines.upstream import Events, Reader, RemoteEngine, cut_short, malformed
 from endturn.errors import RequestError, shorten
 from endturn.generation.backend import Backend
 from endturn.generation.chats import check_tool_choice
 from endturn.generation.images import ImagePolicy, image_parts, load_images
-from endturn.generation.reply import Reply
+from endturn.generation.reply import Reply, Sink
 from endturn.generation.support import resolve_params
 from endturn.model.checkpoint import Checkpoint
 from endturn.params import GenerationParams, is_empty
@@ -51,7 +51,7 @@ class Relay(Backend):
         reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
         reader = self.engine.reader(request, reply.usage)
         reply.own(events := await self.engine.upstream.open(route, body))
-        reply.add(_chunks(events, reader, reply.choices))
+        reply.add(partial(_forward, events, reader, reply.choices))
         return reply
 
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
@@ -130,7 +130,7 @@ class _Screen:
         return replace(chat, template_kwargs={})
 
 
-async def _chunks(events: Events, reader: Reader, choices: int) -> AsyncGenerator[Chunk]:
+async def _forward(events: Events, reader: Reader, choices: int, sink: Sink) -> None:
     """The very last chunk waits for the stream's end, because the usage comes after it."""
     unfinished = set(range(choices))
     last = None
@@ -145,9 +145,9 @@ async def _chunks(events: Events, reader: Reader, choices: int) -> AsyncGenerato
             if chunk.finish_reason:
                 unfinished.remove(chunk.index)
             if unfinished:
-                yield chunk
+                sink(chunk)
             else:
                 last = chunk
     if last is None:
         raise cut_short()
-    yield last
+    sink(last)

@@ -14,7 +14,6 @@ from endturn.model.template import ANSWER, QUESTION, Message, assistant, user
 _WINDOW_CHARS_PER_TOKEN = 8
 # A cut through the text can only disturb the few tokens next to it.
 _CUT_MARGIN = 64
-_LONG_TEXT = 4096
 _MOST_TOKENS = 2**18
 
 
@@ -67,10 +66,8 @@ class Codec:
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         tokenizer = self._unwedging if self._wedge in text else self.tokenizer
-        if len(text) < _LONG_TEXT:
-            encoding = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        else:  # Only the batch call releases the GIL.
-            [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        # Unlike encode, this skips the offsets and releases the GIL.
+        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
 

@@ -24,7 +24,7 @@ RECEIVERS = {
     "llm": "vllm.v1.engine.async_llm",
     "_llm": "vllm.v1.engine.async_llm",
     "renderer": "vllm.renderers.base",
-    "_outputs": "vllm.v1.engine.output_processor",
+    "outputs": "vllm.v1.engine.output_processor",
     "output": "vllm.outputs",
     "completion": "vllm.outputs",
     "args": "vllm.engine.arg_utils",

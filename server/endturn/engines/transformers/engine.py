@@ -11,7 +11,8 @@ import xgrammar
 from PIL.Image import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from endturn.engines.base import Capabilities, Delta, Sequence
+from endturn.engines.base import Capabilities, Sequence
+from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.attention import use_grouped_attention
 from endturn.engines.transformers.loading import Settings, context_length, load_model
 from endturn.engines.transformers.row import Row
@@ -130,39 +131,19 @@ class TransformersEngine:
         return xgrammar.GrammarCompiler(vocabulary, cache_limit_bytes=_GRAMMAR_CACHE_BYTES)
 
 
-class _Stream:
+class _Stream(Mailbox):
     def __init__(self, sequence: Sequence, sampler: Sampler, open_streams: set["_Stream"]) -> None:
-        self.row = Row(sequence, sampler, self.put)
-        self._pending: Delta | Exception | None = None
-        self._ready = asyncio.Event()
+        super().__init__()
+        self.row = Row(sequence, sampler, self)
         self._open_streams = open_streams
         open_streams.add(self)
 
-    def put(self, output: Delta | Exception) -> None:
-        pending = self._pending
-        if pending is None or isinstance(output, Exception):
-            self._pending = output
-        elif isinstance(pending, Delta):  # The reader is behind, so it gets one larger delta.
-            pending.token_ids += output.token_ids
-            pending.finish = output.finish
-            if pending.scores and output.scores:
-                pending.scores += output.scores
-        self._ready.set()
-
-    async def next(self) -> Delta:
-        while (output := self._pending) is None:
-            await self._ready.wait()
-        self._pending = None
-        self._ready.clear()
-        if isinstance(output, Exception):
-            raise output
-        return output
-
     async def aclose(self) -> None:
+        await super().aclose()
         self.row.done = True
         self._open_streams.discard(self)
 
 
 def _deliver(outputs: Outputs) -> None:
     for row, output in outputs:
-        row.deliver(output)
+        row.mailbox.put(output)

@@ -1,21 +1,18 @@
 """One sequence's state inside the model's thread."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from endturn.engines.base import Delta, Finish, Score, Sequence
+from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.batch import Solo
 from endturn.engines.transformers.sampler import Sampler, score
 
 
 class Row:
-    def __init__(
-        self, sequence: Sequence, sampler: Sampler, deliver: Callable[[Delta | Exception], None]
-    ) -> None:
+    def __init__(self, sequence: Sequence, sampler: Sampler, mailbox: Mailbox) -> None:
         self.sequence = sequence
-        self.deliver = deliver
-        """Runs on the event loop, not in this thread."""
+        self.mailbox = mailbox
+        """Belongs to the event loop, not to this thread."""
         self.tokens = list(sequence.prompt_ids)
         self.solo: Solo | None = None
         self.cached_tokens = 0

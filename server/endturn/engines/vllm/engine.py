@@ -9,50 +9,30 @@ from typing import Any, Self
 
 from PIL.Image import Image
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.envs import enable_envs_cache
+from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.logprobs import Logprob
 from vllm.lora.request import LoRARequest
 from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
-from vllm.v1.engine.output_processor import RequestOutputCollector
-from vllm.v1.metrics.loggers import StatLoggerBase
 
-from endturn.engines.base import Capabilities, Delta, Score, Sequence, dead_end
+from endturn.engines.base import Capabilities, Sequence
 from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.config import USAGE, create_config, runs_our_processor
 from endturn.engines.vllm.group import Member
+from endturn.engines.vllm.pulse import Pulse
 from endturn.engines.vllm.sampling import to_sampling_params
+from endturn.engines.vllm.stream import Stream, translate
 from endturn.engines.vllm.support import ALWAYS, WITHOUT_SPECULATION
-from endturn.errors import EngineError, RequestError, SetupError, UnavailableError, first_line
+from endturn.errors import RequestError, SetupError, first_line
 from endturn.tasks import gather
-
-
-class _Pulse(StatLoggerBase):  # type: ignore[misc]
-    """Counts signs of life. Statistics also come from steps of a long prefill, tokens do not."""
-
-    def __init__(self, member: Member | None) -> None:
-        self.beats = 0
-        self._member = member
-
-    def total(self) -> int:
-        if self._member is None:
-            return self.beats
-        self._member.beats[self._member.index] = self.beats
-        return sum(self._member.beats)
-
-    def record(self, *_: Any, **__: Any) -> None:
-        self.beats += 1
-
-    def log_engine_initialized(self) -> None:
-        pass
 
 
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, llm: AsyncLLM, pulse: _Pulse, adapters: Mapping[str, LoRARequest]) -> None:
+    def __init__(self, llm: AsyncLLM, pulse: Pulse, adapters: Mapping[str, LoRARequest]) -> None:
         self._llm = llm
         self._pulse = pulse
         self._adapters = adapters
@@ -71,7 +51,7 @@ class VllmEngine:
     ) -> Self:
         link = member.join(args) if member else {}
         config = create_config(args)
-        pulse = _Pulse(member)
+        pulse = Pulse(member)
         try:
             llm = AsyncLLM.from_vllm_config(
                 vllm_config=config,
@@ -86,9 +66,10 @@ class VllmEngine:
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         await llm.reset_mm_cache()
+        enable_envs_cache()  # Or vLLM reads the environment anew at every step.
         return cls(llm, pulse, await load_adapters(llm, adapters))
 
-    async def start(self, sequence: Sequence) -> "_Stream":
+    async def start(self, sequence: Sequence) -> Stream:
         params = to_sampling_params(sequence)
         if params.extra_args and not self._has_processor:
             raise RequestError(
@@ -106,8 +87,8 @@ class VllmEngine:
             await self._llm.abort(request_id)
             raise
         except Exception as error:
-            raise _translate(error) from error
-        return _Stream(self._llm, outputs, sequence, self._pulse)
+            raise translate(error) from error
+        return Stream(self._llm, outputs, sequence, self._pulse)
 
     async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
         prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}
@@ -128,7 +109,7 @@ class VllmEngine:
                 async with aclosing(outputs):
                     [output] = [output async for output in outputs]
             except Exception as error:
-                raise _translate(error) from error
+                raise translate(error) from error
             self._pulse.beats += 1
             vector: list[float] = output.outputs.data.tolist()
             return vector
@@ -137,7 +118,7 @@ class VllmEngine:
 
     def check_health(self) -> None:
         if self._llm.errored:
-            raise _translate(EngineDeadError())
+            raise translate(EngineDeadError())
 
     def progress(self) -> int | None:
         beats = self._pulse.total()
@@ -145,65 +126,3 @@ class VllmEngine:
 
     async def aclose(self) -> None:
         self._llm.shutdown()
-
-
-class _Stream:
-    __slots__ = ("_llm", "_open", "_outputs", "_pulse", "_sequence")
-
-    def __init__(
-        self, llm: AsyncLLM, outputs: RequestOutputCollector, sequence: Sequence, pulse: _Pulse
-    ) -> None:
-        self._llm = llm
-        self._pulse = pulse
-        self._outputs = outputs
-        self._sequence = sequence
-        self._open = True
-
-    async def next(self) -> Delta:
-        try:
-            output = await self._outputs.get()
-        except Exception as error:
-            raise _translate(error) from error
-        self._pulse.beats += 1
-        completion = output.outputs[0]
-        ids, finish, sequence = completion.token_ids, completion.finish_reason, self._sequence
-        if finish is not None:
-            self._open = False
-            # A failure arrives as an ordinary output, and must not pass for an answer.
-            if finish == "error" and sequence.grammar and sequence.bias:
-                raise dead_end()
-            if finish not in ("stop", "length"):
-                raise EngineError(f"vLLM ended the request with the reason '{finish}'.")
-        delta = Delta(ids, finish, None, None, output.num_cached_tokens or 0)
-        if sequence.logprobs is not None:
-            delta.scores = _scores(ids, completion.logprobs, sequence.logprobs)
-        if sequence.prompt_logprobs is not None and output.prompt_logprobs:
-            delta.prompt_scores = _scores(
-                sequence.prompt_ids[1:], output.prompt_logprobs[1:], sequence.prompt_logprobs
-            )
-        return delta
-
-    async def aclose(self) -> None:
-        if self._open and not self._llm.errored:
-            self._open = False
-            await self._llm.abort(self._outputs.request_id, internal=True)
-
-
-def _scores(ids: list[int], places: list[Mapping[int, Logprob]], count: int) -> list[Score]:
-    scores = []
-    for token_id, place in zip(ids, places, strict=True):
-        # vLLM lists the chosen token first, whether or not it is among the likeliest.
-        ranked = sorted(place.items(), key=lambda item: item[1].rank)[:count]
-        top = [(other_id, other.logprob) for other_id, other in ranked]
-        scores.append(Score(place[token_id].logprob, place[token_id].rank, top))
-    return scores
-
-
-def _translate(error: Exception) -> RequestError:
-    if isinstance(error, VLLMClientError):
-        return RequestError(getattr(error, "parameter", None), first_line(error))
-    if isinstance(error, GracefulHTTPError):
-        return UnavailableError(first_line(error))
-    if isinstance(error, EngineDeadError):
-        return UnavailableError("The vLLM engine has died. The server's log has the cause.")
-    return EngineError(f"vLLM failed: {first_line(error)}")

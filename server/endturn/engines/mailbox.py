@@ -1,0 +1,51 @@
+"""A stream of deltas that an engine pushes."""
+
+import asyncio
+from collections.abc import Callable
+
+from endturn.engines.base import Delta
+
+Listener = Callable[[Delta | Exception], None]
+
+
+class Mailbox:
+    """A reader either pulls with `next`, or listens, which spares waking a task for each token."""
+
+    def __init__(self) -> None:
+        self._pending: Delta | Exception | None = None
+        self._ready = asyncio.Event()
+        self.put: Listener = self._keep
+
+    def listen(self, listener: Listener) -> None:
+        """The listener runs inside the loop that serves every sequence, so it must not raise."""
+        self.put = listener
+        if (pending := self._pending) is not None:
+            self._pending = None
+            listener(pending)
+
+    async def next(self) -> Delta:
+        while (output := self._pending) is None:
+            await self._ready.wait()
+        self._pending = None
+        self._ready.clear()
+        if isinstance(output, Exception):
+            raise output
+        return output
+
+    async def aclose(self) -> None:
+        self.put = _discard  # A listener holds its whole request in memory.
+
+    def _keep(self, output: Delta | Exception) -> None:
+        pending = self._pending
+        if pending is None or isinstance(output, Exception):
+            self._pending = output
+        elif isinstance(pending, Delta):  # The reader is behind, so it gets one larger delta.
+            pending.token_ids = [*pending.token_ids, *output.token_ids]
+            pending.finish = output.finish
+            if pending.scores and output.scores:
+                pending.scores += output.scores
+        self._ready.set()
+
+
+def _discard(_: Delta | Exception) -> None:
+    pass
