@@ -393,7 +393,7 @@ class GenerationParams(Shape):
             return handler(data)
         spelling = info.context if info.context is not None else {}
         aliases = {**ALIASES, **cls.RENAMED}
-        data = {k: v for k, v in data.items() if not (is_empty(v) and aliases.get(k, k) in ABOUT)}
+        data = {k: v for k, v in data.items() if not is_empty(v) or cls._requires(k)}
         for alias in [key for key in data if key in aliases]:
             name, value = aliases[alias], data.pop(alias)
             if name in data and data[name] != value:
@@ -407,6 +407,10 @@ class GenerationParams(Shape):
             spelling["echo"] = "exclude_input_from_output"
             params = params.model_copy(update={"echo": not params.exclude_input_from_output})
         return params
+
+    @classmethod
+    def _requires(cls, name: str) -> bool:
+        return name in cls.model_fields and cls.model_fields[name].is_required()
 
     if TYPE_CHECKING:  # Aliases and lists are accepted, which the field types do not show.
 

@@ -23,6 +23,7 @@ def message(**fields):
         {"modalities": ["text"], "response_format": {"type": "text"}, "top_logprobs": 0},
         {"unheard_of": None, "also_new": [], "length_penalty": 1, "return_context_logits": False},
         {"max_tokens": 10**9, **force(END_OF_TURN)},
+        {"tool_choice": "", "stream_options": [], "guided_decoding": {"json_object": False}},
         {"max_tokens": 1, "max_completion_tokens": 1},
     ],
 )

@@ -65,6 +65,15 @@ def test_request_just_inside_the_limits_is_served(guarded):
     assert guarded.post_chat(**fields, user="x" * 31 * MIB).status_code == 200
 
 
+def test_flood_of_prompt_logprobs_is_refused(guarded):
+    body = {"prompt": [[5] * 8000] * 8, "echo": True, "logprobs": 20}
+    assert refusal(guarded.http.post("/v1/completions", json=body)) == (
+        400,
+        "limit_exceeded",
+        "echo",
+    )
+
+
 def test_chunked_body_is_limited_too(guarded):
     reply = guarded.http.post("/v1/completions", content=(b" " * MIB for _ in range(33)))
     assert refusal(reply) == (413, "limit_exceeded", None)

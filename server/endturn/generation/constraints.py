@@ -98,7 +98,7 @@ def _checked_schema(
     return usable
 
 
-def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -> Constraint:
+def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -> Constraint | None:
     options: dict[Any, Any] = {
         "json": given.json_schema,
         "json_object": given.json_object or None,
@@ -108,8 +108,10 @@ def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -
         "structural_tag": given.structural_tag,
     }
     chosen = [(kind, value) for kind, value in options.items() if value is not None]
-    if len(chosen) != 1:
-        raise RequestError(_FIELD, f"needs exactly one of {', '.join(options)}.")
+    if not chosen:  # TensorRT-LLM's clients send the object with every member at its default.
+        return None
+    if len(chosen) > 1:
+        raise RequestError(_FIELD, f"takes only one of {', '.join(options)}.")
     [(kind, value)] = chosen
     if kind == "json_object":
         kind, value = "json", {"type": "object"}

@@ -1,5 +1,6 @@
 """One prompt as several sequences: `n`, `best_of` and beams, written once for every engine."""
 
+import asyncio
 from functools import partial
 
 from endturn.chunk import Chunk, join_chunks
@@ -21,6 +22,8 @@ async def fan_out(
         return
     running = []
     for i in range(params.best_of or params.n):
+        if i or first_index:  # A thousand starts in a row would hold up every other stream.
+            await asyncio.sleep(0)
         stream = await engine.start(for_choice(sequence, i))
         reply.own(stream)
         running.append((Choice(setting, first_index + i, counts_prompt=i == 0), stream))

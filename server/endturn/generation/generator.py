@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from endturn.engines.base import Engine
+from endturn.engines.base import Engine, Sequence
 from endturn.errors import RequestError
 from endturn.generation.backend import Backend
 from endturn.generation.chats import ChatRenderer
@@ -27,7 +27,7 @@ from endturn.generation.prompts import (
 )
 from endturn.generation.reading import Reader
 from endturn.generation.reply import Reply
-from endturn.generation.sequences import Planner
+from endturn.generation.sequences import Planner, check_prompt_scores
 from endturn.generation.support import resolve_params
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.codec import Codec
@@ -64,7 +64,7 @@ class Policy:
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
-    params: GenerationParams
+    planned: Sequence
     chat: Chat | None
     prompts: list[Prompt]
     constraint: Constraint | None
@@ -95,7 +95,7 @@ class Generator(Backend):
         self._grammars = GrammarBuilder(
             checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
         )
-        self._planner.plan([], self.defaults)  # A bad default must not wait for a request to show.
+        self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         started = time.perf_counter()
@@ -103,7 +103,7 @@ class Generator(Backend):
             prepared = await asyncio.to_thread(self._prepare, request, objections)
         else:
             prepared = self._prepare(request, objections)
-        params, chat, prompts = prepared.params, prepared.chat, prepared.prompts
+        params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
         if chat and image_parts(chat):
             _check_usable_with_images(params)
@@ -115,10 +115,9 @@ class Generator(Backend):
         end_ids = self._planner.end_ids_for(params)
         try:
             for i, prompt in enumerate(prompts):
-                sequence = self._planner.plan(prompt.ids, params)
-                if grammar or prompt.media or request.adapter:
-                    extras = {"grammar": grammar, "media": prompt.media, "adapter": request.adapter}
-                    sequence = replace(sequence, **extras)  # type: ignore[arg-type]
+                sequence = self._planner.place(
+                    prepared.planned, prompt, grammar=grammar, adapter=request.adapter
+                )
                 reply.usage.prompt_tokens += len(prompt.ids)
                 readers = self._readers(chat, prompt, params, reply)
                 setting = Setting(
@@ -177,7 +176,9 @@ class Generator(Backend):
                 reason = f"the {self.engine.name} engine cannot enforce it."
                 raise RequestError(constraint.param, reason, code="unsupported_parameter")
             params = make_room_for(constraint, params, objections)
-        return _Prepared(params, chat, prompts, constraint)
+        planned = self._planner.plan(params)
+        check_prompt_scores(planned, prompts)
+        return _Prepared(planned, chat, prompts, constraint)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if not self.engine.capabilities.images and (parts := image_parts(chat)):

@@ -3,14 +3,18 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 from endturn.engines.base import Sequence
 from endturn.errors import RequestError
-from endturn.generation.prompts import check_token_ids
+from endturn.generation.prompts import Prompt, check_token_ids
 from endturn.model.codec import Codec
 from endturn.params import MAX_BIASES, GenerationParams
 
+# More would overflow a buffer of vLLM's GPU sampler.
 _MAX_BAD_WORD_TOKENS = 1024
+# They all arrive at once, and each takes some 500 bytes on its way to JSON.
+_MAX_PROMPT_SCORES = 2**20
 
 _TOKEN_ID_FIELDS = (
     "allowed_token_ids",
@@ -34,21 +38,12 @@ class Planner:
             return frozenset()
         return self.end_ids if params.end_id is None else frozenset([params.end_id])
 
-    def plan(self, prompt_ids: list[int], params: GenerationParams) -> Sequence:
+    def plan(self, params: GenerationParams) -> Sequence:
+        """What all of a request's sequences share. `place` completes it for one prompt."""
         for name in _TOKEN_ID_FIELDS:
             if ids := getattr(params, name):
                 check_token_ids(name, ids, self.vocab_size)
         check_token_ids("end_id", [params.end_id or 0], self.vocab_size)
-
-        # max_tokens is a ceiling, so the context may lower it.
-        room = self.context_length - len(prompt_ids)
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        if params.min_tokens > max_tokens:
-            raise RequestError(
-                "min_tokens",
-                f"{params.min_tokens} is more than the {max_tokens} tokens that max_tokens "
-                "and the context allow.",
-            )
 
         runs = self._bad_runs(params.bad)
         banned = {*params.bad_token_ids, *(run[0] for run in runs if len(run) == 1)}
@@ -57,10 +52,9 @@ class Planner:
         echoed = params.top_logprobs if params.echo and params.logprobs else None
         ranked = (params.best_of or 0) > params.n
         return Sequence(
-            prompt_ids=prompt_ids,
+            prompt_ids=[],
             params=params,
-            # Scoring a prompt still takes one step, whose token is dropped.
-            max_tokens=max(max_tokens, 1),
+            max_tokens=self.context_length if params.max_tokens is None else params.max_tokens,
             stop_ids=stop_ids,
             bias=_merge_biases(params, banned),
             banned_runs=tuple(run for run in runs if len(run) > 1),
@@ -68,6 +62,21 @@ class Planner:
             prompt_logprobs=max(
                 (k for k in (params.prompt_logprobs, echoed) if k is not None), default=None
             ),
+        )
+
+    def place(self, planned: Sequence, prompt: Prompt, **extras: Any) -> Sequence:
+        # max_tokens is a ceiling, so the context may lower it.
+        max_tokens = min(planned.max_tokens, self.context_length - len(prompt.ids))
+        if (min_tokens := planned.params.min_tokens) > max_tokens:
+            raise RequestError(
+                "min_tokens",
+                f"{min_tokens} is more than the {max_tokens} tokens that max_tokens "
+                "and the context allow.",
+            )
+        # Scoring a prompt still takes one step, whose token is dropped.
+        steps = max(max_tokens, 1)
+        return replace(
+            planned, prompt_ids=prompt.ids, media=prompt.media, max_tokens=steps, **extras
         )
 
     def _bad_runs(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
@@ -84,6 +93,20 @@ class Planner:
         for run in runs:
             check_token_ids("bad", run, self.vocab_size)
         return runs
+
+
+def check_prompt_scores(planned: Sequence, prompts: list[Prompt]) -> None:
+    if planned.prompt_logprobs is None:
+        return
+    params = planned.params
+    places = sum(len(prompt.ids) for prompt in prompts) * (params.best_of or params.n)
+    if (count := places * (planned.prompt_logprobs + 1)) > _MAX_PROMPT_SCORES:
+        raise RequestError(
+            "echo" if params.prompt_logprobs is None else "prompt_logprobs",
+            f"that is {count} prompt logprobs, and the limit is {_MAX_PROMPT_SCORES}. "
+            "Send fewer prompts at a time, or ask for fewer alternatives.",
+            code="limit_exceeded",
+        )
 
 
 def for_choice(sequence: Sequence, index: int) -> Sequence:

@@ -35,6 +35,8 @@ def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
 
 
 def load_model(auto_class: Any, checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
+    if dtype not in ("auto", *_DTYPES):
+        raise SetupError(f"dtype '{dtype}' is not auto or one of {', '.join(_DTYPES)}.")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     source = checkpoint.source
     # Most CPUs emulate half precision, at a tenth of the speed.
