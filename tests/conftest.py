@@ -40,8 +40,11 @@ def transformers_server():
 
 @pytest.fixture(scope="session")
 def vllm_server(stale_checkpoint):
-    """vLLM is slow to start, so one server runs everything, on the harder checkpoint."""
-    with Server(stale_checkpoint, engine="vllm") as server:
+    """vLLM is slow to start, so one server runs everything, on the harder checkpoint.
+
+    That is a folder, which must need no Hub.
+    """
+    with Server(stale_checkpoint, engine="vllm", env={"HF_HUB_OFFLINE": "1"}) as server:
         yield server
 
 

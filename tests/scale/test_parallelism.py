@@ -11,7 +11,11 @@ pytestmark = pytest.mark.slow
 
 MODES = {
     "tensor": ["--tensor-parallel-size", 2],
-    "pipeline": ["--pipeline-parallel-size", 2],
+    # The CPU build allocates a stage's buffers only in the warm-up, which --enforce-eager skips.
+    "pipeline": [
+        *("--pipeline-parallel-size", 2, "--no-enforce-eager"),
+        *("--compilation-config", '{"mode": 2, "backend": "eager"}'),
+    ],
     "data": ["--data-parallel-size", 2],
     "front ends": ["--api-server-count", 2],
 }

@@ -26,15 +26,14 @@ def vllm_arguments(
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from endturn.engines.vllm.config import parse_flags
 
-    args = parse_flags(options.engine_flags, known_flags)
-    args.model = str(checkpoint.folder) if checkpoint.source.is_folder else options.model
-    args.enable_lora = args.enable_lora or bool(options.lora_modules)
-    if checkpoint.pooling:
-        args.runner = "pooling"
-    for name in _FORWARDED:
-        if (value := getattr(options, name)) is not None:
-            setattr(args, name, value)
-    return args
+    settings = {name: getattr(options, name) for name in _FORWARDED}
+    settings |= {
+        "model": str(checkpoint.folder) if checkpoint.source.is_folder else options.model,
+        "enable_lora": True if options.lora_modules else None,
+        "runner": "pooling" if checkpoint.pooling else None,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    return parse_flags(options.engine_flags, given, known_flags)
 
 
 async def start_vllm(

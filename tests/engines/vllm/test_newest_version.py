@@ -24,7 +24,7 @@ RECEIVERS = {
     "llm": "vllm.v1.engine.async_llm",
     "_llm": "vllm.v1.engine.async_llm",
     "renderer": "vllm.renderers.base",
-    "outputs": "vllm.v1.engine.output_processor",
+    "collector": "vllm.v1.engine.output_processor",
     "output": "vllm.outputs",
     "completion": "vllm.outputs",
     "args": "vllm.engine.arg_utils",
@@ -58,10 +58,12 @@ def source(tmp_path_factory):
 
 
 def find(source, module, name):
-    """A name's definition, following re-exports."""
+    """A name's definition with its base classes, following re-exports."""
     for node in source(module).body:
         if getattr(node, "name", None) == name:
-            return node
+            bases = {last_name(base) for base in getattr(node, "bases", ())}
+            parents = [n for n in source(module).body if getattr(n, "name", "") in bases]
+            return ast.Module([node, *parents], [])
         if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
             return find(source, f"{module}.{node.module}" if node.level else node.module, name)
     pytest.fail(f"{module} has no {name}")
@@ -101,6 +103,6 @@ def test_names_and_arguments_exist(source, path):
             elif owner := owners.get(last_name(getattr(node.func, "value", None))):
                 methods = [n for n in ast.walk(owner) if getattr(n, "name", None) == name]
                 callee = ast.Module(methods, [])
-            if callee:
+            if callee and name != "FlexibleArgumentParser":  # It takes argparse's arguments.
                 missing += {k.arg for k in node.keywords if k.arg} - set(names_in(callee))
     assert missing == []

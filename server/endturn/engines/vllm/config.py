@@ -2,7 +2,8 @@
 
 import argparse
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -21,14 +22,16 @@ V1_PROCESSORS = [
 V2_PROCESSORS = ["endturn.engines.vllm.processor_v2:Processor"]
 
 
-def parse_flags(flags: Sequence[str], other_flags: Sequence[str]) -> AsyncEngineArgs:
-    """`other_flags` are endturn's own, to suggest for a misspelling."""
+def parse_flags(
+    flags: Sequence[str], settings: Mapping[str, Any], other_flags: Sequence[str]
+) -> AsyncEngineArgs:
+    """`settings` are those that endturn has parsed, and `other_flags` its own, to suggest."""
     parser = AsyncEngineArgs.add_cli_args(
         FlexibleArgumentParser(prog="endturn serve", allow_abbrev=False, exit_on_error=False)
     )
     parser.error = _refuse
     try:
-        return AsyncEngineArgs.from_cli_args(parser.parse_args(list(flags)))
+        parsed = parser.parse_args(list(flags))
     except (argparse.ArgumentError, SetupError) as error:
         if not str(error).startswith("unrecognized arguments: "):
             raise SetupError(str(error)) from None
@@ -41,6 +44,8 @@ def parse_flags(flags: Sequence[str], other_flags: Sequence[str]) -> AsyncEngine
         raise SetupError(
             f"{flag} is not a flag of endturn or of vLLM's engine.{did_you_mean(flag, known)}"
         ) from None
+    # The constructor acts on its values, such as the model's name, so none may come later.
+    return AsyncEngineArgs.from_cli_args(argparse.Namespace(**vars(parsed) | dict(settings)))
 
 
 def create_config(args: AsyncEngineArgs) -> VllmConfig:

@@ -82,13 +82,15 @@ class VllmEngine:
         request_id = next(self._request_ids)
         try:
             # Unlike generate(), this raises a refusal now, before any header has gone out.
-            outputs = await self._llm.add_request(request_id, prompt, params, lora_request=adapter)
+            collector = await self._llm.add_request(
+                request_id, prompt, params, lora_request=adapter
+            )
         except asyncio.CancelledError:
             await self._llm.abort(request_id)
             raise
         except Exception as error:
             raise translate(error) from error
-        return Stream(self._llm, outputs, sequence, self._pulse)
+        return Stream(self._llm, collector, sequence, self._pulse)
 
     async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
         prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}

@@ -17,17 +17,17 @@ from endturn.errors import EngineError, RequestError, UnavailableError, first_li
 
 class Stream(Mailbox):
     def __init__(
-        self, llm: AsyncLLM, outputs: RequestOutputCollector, sequence: Sequence, pulse: Pulse
+        self, llm: AsyncLLM, collector: RequestOutputCollector, sequence: Sequence, pulse: Pulse
     ) -> None:
         super().__init__()
         self._llm = llm
         self._pulse = pulse
         self._sequence = sequence
-        self._request_id: str | None = outputs.request_id
+        self._request_id: str | None = collector.request_id
         # vLLM now hands each output straight to us, instead of waking a task to fetch it.
-        outputs.put = self._receive
-        if outputs.output is not None:
-            self._receive(outputs.output)
+        collector.put = self._receive
+        if collector.output is not None:
+            self._receive(collector.output)
 
     async def aclose(self) -> None:
         await super().aclose()
