@@ -1,4 +1,4 @@
-"""Run every benchmark, or the named ones. Each prints one JSON object."""
+"""Run every benchmark, or the named ones. Each prints its figures as JSON."""
 
 import subprocess
 import sys

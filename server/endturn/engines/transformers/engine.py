@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from endturn.engines.base import Capabilities, Sequence
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.attention import use_grouped_attention
+from endturn.engines.transformers.cpu_linear import pack_linear_layers
 from endturn.engines.transformers.loading import Settings, context_length, load_model
 from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
@@ -62,21 +64,18 @@ class TransformersEngine:
         if self.capabilities.images:
             self._vision = Vision(checkpoint)
         self._checkpoint = checkpoint
-        is_multimodal = "vision_config" in checkpoint.config
-        kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-        model = load_model(kind, checkpoint, settings.dtype)
-        use_grouped_attention(model)
-        with torch.inference_mode():
-            self._scheduler = Scheduler(
-                model, max_rows=settings.max_num_seqs, cache_bytes=settings.kv_cache_memory_bytes
-            )
         self._loop = asyncio.get_running_loop()
         self._streams: set[_Stream] = set()
         self._wake = threading.Event()
         self._failure: str | None = None
         self._steps = 0
-        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+        # The model loads in its thread too. A second pool of OpenMP threads would slow the first.
+        loaded: Future[Scheduler] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(settings, loaded), name="model", daemon=True
+        )
         self._thread.start()
+        self._scheduler = loaded.result()
 
     async def start(self, sequence: Sequence) -> "_Stream":
         grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
@@ -101,7 +100,23 @@ class TransformersEngine:
         self._wake.set()
         await asyncio.to_thread(self._thread.join)
 
-    def _run(self) -> None:
+    def _load(self, settings: Settings) -> Scheduler:
+        is_multimodal = "vision_config" in self._checkpoint.config
+        kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+        model = load_model(kind, self._checkpoint, settings.dtype)
+        use_grouped_attention(model)
+        pack_linear_layers(model)
+        with torch.inference_mode():
+            return Scheduler(
+                model, max_rows=settings.max_num_seqs, cache_bytes=settings.kv_cache_memory_bytes
+            )
+
+    def _run(self, settings: Settings, loaded: Future[Scheduler]) -> None:
+        try:
+            loaded.set_result(self._load(settings))
+        except Exception as error:
+            loaded.set_exception(error)
+            return
         try:
             with torch.inference_mode():
                 while not self._failure:
