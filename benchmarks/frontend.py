@@ -43,6 +43,46 @@ def short_requests(target, sentences=8, requests=1000):
 
 def kib_per_open_stream(target):
     async def main():
+        async with session_for(target) as session:
+            before = target.resident_bytes()
+            bodies = [chat_body(target, 3000, ignore_eos=True) for _ in range(OPEN_STREAMS)]
+            replies = await asyncio.gather(
+                *(session.post("/v1/chat/completions", json=b) for b in bodies)
+            )
+            assert {reply.status for reply in replies} == {200}
+            await asyncio.sleep(3)
+            grown = target.resident_bytes() - before
+            for reply in replies:
+                reply.close()
+        await asyncio.sleep(3)
+        return round(grown / OPEN_STREAMS / 1024, 1)
+
+    return asyncio.run(main())
+
+
+def everything(target):
+    drive(target, requests=4, clients=4, tokens=4, ignore_eos=True)
+    # First, since memory that an earlier load freed would be reused unseen.
+    memory = kib_per_open_stream(target)
+    return {
+        "kib_per_open_stream": memory,
+        **streaming(target),
+        "ms_per_request": short_requests(target),
+    }
+
+
+def growth(target):
+    short, long = (
+        drive(target, requests=n, clients=64, tokens=t, ignore_eos=True)
+        for n, t in ((640, 100), (64, 1000))
+    )
+    return {
+        "us_per_token_at_100_and_1000_tokens": [short.us_per_token, long.us_per_token],
+        "ms_per_request_at_10_times_the_prompt": short_requests(target, sentences=80, requests=200),
+    }
+
+
+def main():
     def report(name, figures):
         print(json.dumps({"server": name, **figures}), flush=True)
         return figures
