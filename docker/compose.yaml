@@ -11,7 +11,7 @@ x-server: &server
   networks:
     default:
       aliases: [endturn]
-  # Process 1 would ignore SIGTERM while the model loads.
+  # An init process collects the engine's orphans.
   init: true
   # --shutdown-timeout, and time to close the engine.
   stop_grace_period: 35s

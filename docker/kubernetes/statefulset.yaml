@@ -18,7 +18,7 @@ spec:
     spec:
       # The preStop sleep, --shutdown-timeout, and time to close the engine.
       terminationGracePeriodSeconds: 40
-      # Process 1 would ignore SIGTERM while the model loads. This gives that place to the sandbox.
+      # The sandbox becomes process 1, and collects the engine's orphans.
       shareProcessNamespace: true
       # The Service's links would be variables with our prefix.
       enableServiceLinks: false
