@@ -15,7 +15,7 @@ QUESTIONS = [
 ]
 
 
-def score(folder, model, **arguments):
+def score(folder, kind, **arguments):
     import lm_eval
 
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
@@ -34,7 +34,7 @@ def score(folder, model, **arguments):
         "metric_list": [{"metric": "acc"}],
     }
     results = lm_eval.simple_evaluate(
-        model, arguments, tasks=[task], device="cpu", bootstrap_iters=0
+        kind, arguments, tasks=[task], device="cpu", bootstrap_iters=0
     )
     return [pair for sample in results["samples"]["questions"] for pair in sample["filtered_resps"]]
 
