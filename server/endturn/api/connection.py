@@ -1,7 +1,8 @@
-"""Deadlines for slow clients, which uvicorn would wait for without end."""
+"""A client's connection: deadlines that uvicorn lacks, and word of its loss."""
 
 import asyncio
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,15 @@ class Connection(HttpToolsProtocol):
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._header_bytes: int | None = None
+        self._on_lost: Callable[[], None] | None = None
+
+    def when_lost(self, callback: Callable[[], None]) -> None:
+        """For a request whose body has been read. ASGI's way to learn this takes a task."""
+        self._on_lost = callback
+        if self.transport.is_closing():
+            callback()
+        else:
+            self.flow.resume_reading()  # A large body pauses it, and only a read meets the end.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -33,6 +43,8 @@ class Connection(HttpToolsProtocol):
         self._expect_within(None)
         self._stop_write_timer()
         super().connection_lost(exc)
+        if self._on_lost:
+            self._on_lost()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -46,7 +58,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope["endturn.transport"] = self.transport  # type: ignore[typeddict-unknown-key]
+        self.scope["endturn.connection"] = self  # type: ignore[typeddict-unknown-key]
         self._header_bytes = 0
         self._expect_within(self._limits.header_timeout)
 

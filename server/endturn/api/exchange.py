@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 from pydantic_core import to_json
@@ -11,7 +10,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from endturn.api.dialect import GenerationBody, Writer
-from endturn.api.errors import ClientGoneError
 from endturn.api.intake import check_limits, receive_body
 from endturn.api.outbox import Outbox
 from endturn.api.service import Service
@@ -62,7 +60,7 @@ class Exchange(Response):
                 check_limits(request, service.settings.limits)
                 return request
 
-            held.enter_context(watching_for_disconnect(visit, receive))
+            visit.end_if_client_leaves()
             request = await received.run(translate)
             if model in service.backend.adapters:
                 request = replace(request, adapter=model)
@@ -86,7 +84,7 @@ class Exchange(Response):
                 outbox.put(events, not has_spoken)
                 has_spoken = has_spoken or bool(chunk.text or chunk.reasoning)
 
-        with Outbox(self._service.courier, visit.transport) as outbox:
+        with Outbox(self._service.courier, visit.connection.transport) as outbox:
             await reply.run(forward)
             body = outbox.take() + closing + writer.last_events()
         await visit.send({"type": "http.response.body", "body": body})
@@ -126,16 +124,3 @@ class _Meter:
             visit.finish_reasons.append(chunk.finish_reason)
             if tokens := self._tokens_since[index]:
                 self._observe((time.perf_counter() - self._began[index]) / tokens)
-
-
-@contextmanager
-def watching_for_disconnect(visit: Visit, receive: Receive) -> Iterator[None]:
-    async def watch() -> None:
-        await receive()  # With the body read, the only message left is the disconnect.
-        visit.interrupt(ClientGoneError())
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watcher.cancel()

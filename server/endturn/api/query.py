@@ -9,7 +9,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from endturn.api.dialect import Body
-from endturn.api.exchange import watching_for_disconnect
 from endturn.api.intake import receive_body
 from endturn.api.service import Service
 from endturn.api.visit import Visit, visit_of
@@ -29,7 +28,8 @@ class Query(Response, Generic[BodyT]):
         service, visit = self._service, visit_of(scope)
         async with receive_body(self._shape, service, visit, receive) as received:
             service.find_model(received.body.model)
-            with watching_for_disconnect(visit, receive), service.sequences.borrow(1):
+            visit.end_if_client_leaves()
+            with service.sequences.borrow(1):
                 answer = await self._handler(received.body, service, visit)
         content = await asyncio.to_thread(to_json, answer)
         await Response(content, media_type="application/json")(scope, receive, send)

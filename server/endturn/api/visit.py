@@ -9,6 +9,8 @@ from urllib.parse import quote
 
 from starlette.types import Message, Scope, Send
 
+from endturn.api.connection import Connection
+from endturn.api.errors import ClientGoneError
 from endturn.chunk import Usage
 from endturn.errors import RequestError, shorten
 from endturn.request import Objections
@@ -24,7 +26,7 @@ class Visit:
         given_id = self.headers.get(b"x-request-id", b"")
         self.id = given_id.decode() if _USABLE_ID.fullmatch(given_id) else secrets.token_hex(16)
         self.objections = Objections(strict=strict)
-        self.transport: asyncio.Transport = scope["endturn.transport"]
+        self.connection: Connection = scope["endturn.connection"]
         self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None
         """Set once a stream has begun, when a status can no longer tell of a failure."""
@@ -59,6 +61,9 @@ class Visit:
         if self.interruptible:
             self.interruptible, self.error = False, error
             self.deadline.reschedule(0)
+
+    def end_if_client_leaves(self) -> None:
+        self.connection.when_lost(lambda: self.interrupt(ClientGoneError()))
 
     def stop_interruptions(self) -> None:
         """Clean-up must run to its end."""

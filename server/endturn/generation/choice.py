@@ -48,6 +48,8 @@ class Choice:
         )
         keep_match = params.include_stop_str_in_output
         self._stops = StopStrings(params.stop, keep_match=keep_match) if params.stop else None
+        self._is_plain = params.detokenize and not (self._stops or self._reader or params.logprobs)
+        self._usage = setting.usage
         self._produced = 0
         self._offset = 0
         self._first_token_at = 0.0
@@ -83,7 +85,7 @@ class Choice:
         params, prompt = self._params, self._setting.prompt
         self._first_token_at = time.perf_counter()
         if self._counts_prompt:
-            self._setting.usage.cached_tokens += delta.cached_tokens
+            self._usage.cached_tokens += delta.cached_tokens
         echo, offsets = self._spell_prompt() if params.echo else ("", [])
         self._offset = len(echo)
         chunk = self.take(Delta([], "length") if params.max_tokens == 0 else delta)
@@ -101,7 +103,13 @@ class Choice:
 
     def take(self, delta: Delta) -> Chunk:
         """Tokens are taken singly, so the result is the same however they were grouped."""
-        params, stops, ids = self._params, self._stops, delta.token_ids
+        ids = delta.token_ids
+        if self._is_plain and len(ids) == 1 and not (delta.finish or delta.scores):
+            self._produced += 1  # Nearly every token takes this path.
+            self._usage.completion_tokens += 1
+            return Chunk(self._index, self._detokenizer.step(ids[0]), ids)
+
+        params, stops = self._params, self._stops
         chunk = Chunk(self._index, "", ids, delta.finish)
         if params.logprobs:
             chunk.logprobs = []
@@ -122,7 +130,7 @@ class Choice:
                 chunk.token_ids = ids[: position + 1]
                 break
 
-        self._setting.usage.completion_tokens += len(chunk.token_ids)
+        self._usage.completion_tokens += len(chunk.token_ids)
         if chunk.finish_reason or (stops and stops.match):
             self._finish(chunk)
         if not params.detokenize:

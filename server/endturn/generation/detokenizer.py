@@ -24,14 +24,26 @@ class Detokenizer:
         self._spaced = spaced
         self._after_special = False
         self._pending: list[int] = []
-        context = context[-_CONTEXT_TOKENS:]
-        if codec.decode(context).endswith("\ufffd"):  # The stream would repeat such a context.
+        context = [] if codec.is_byte_level else context[-_CONTEXT_TOKENS:]
+        if context and codec.decode(context).endswith(
+            "\ufffd"
+        ):  # The stream would repeat such a context.
             context = []
         self._stream = DecodeStream(ids=context, skip_special_tokens=False)
 
     def step(self, token_id: int) -> str:
         if token_id in self._hidden:
             return ""
+        known = None if self._pending else self._codec.whole_texts.get(token_id)
+        text = known or self._decode(token_id)
+        if self._spaced:
+            was_special = self._after_special
+            self._after_special = token_id in self._codec.special_ids
+            if was_special and self._after_special:
+                return " " + text
+        return text
+
+    def _decode(self, token_id: int) -> str:
         try:
             text: str | None = self._stream.step(self._codec.tokenizer, token_id)
         except Exception:  # Untyped: raised when a token changes how earlier ones decode.
@@ -39,17 +51,11 @@ class Detokenizer:
             return self.flush()
         if text is None:
             self._pending.append(token_id)
-            self._after_special = False
             return self.flush() if len(self._pending) > _MAX_PENDING else ""
         if self._pending:
             self._pending = []
-        if self._spaced:
-            was_special, self._after_special = (
-                self._after_special,
-                token_id in self._codec.special_ids,
-            )
-            if was_special and self._after_special:
-                return " " + text
+        elif self._codec.is_byte_level:
+            self._codec.whole_texts[token_id] = text
         return text
 
     def flush(self) -> str:

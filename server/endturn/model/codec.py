@@ -4,7 +4,7 @@ import re
 import secrets
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 from endturn.errors import RequestError
 from endturn.model.checkpoint import Checkpoint
@@ -33,8 +33,11 @@ class Codec:
         self.tokenizer.encode_special_tokens = False
         added: dict[int, AddedToken] = self.tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
-
         self.special_texts = _any_of([token for token in added.values() if token.special])
+        self.is_byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
+        """If so, a token stands for the same bytes wherever it is."""
+        self.whole_texts: dict[int, str] = {}
+        """The text of each such token met so far that splits no character."""
 
         ends = {token.id for token in checkpoint.end_tokens}
         structural = [t for i, t in added.items() if t.special or i in ends]

@@ -95,12 +95,18 @@ def _with_parts(message: Message) -> Message:
     return message
 
 
-def _variables(source: str) -> set[str]:
+def _compile(source: str) -> jinja2.Template:
     try:
         # Only transformers' own environment knows the tags and filters that templates may use.
-        environment = chat_template_utils._compile_jinja_template(source).environment
+        compiled: jinja2.Template = chat_template_utils._compile_jinja_template(source)
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(
             f"The chat template is not valid Jinja (line {error.lineno}): {error.message}"
         ) from None
-    return jinja2.meta.find_undeclared_variables(environment.parse(source))
+    # It keeps the compiled template, whose chain of globals Jinja would flatten at each render.
+    compiled.globals = dict(compiled.globals)
+    return compiled
+
+
+def _variables(source: str) -> set[str]:
+    return jinja2.meta.find_undeclared_variables(_compile(source).environment.parse(source))

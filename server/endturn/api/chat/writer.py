@@ -1,6 +1,6 @@
 """The chat reply."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from endturn.api.openai import OpenAIBody, OpenAIWriter, about_prompt, content_logprobs
@@ -16,7 +16,7 @@ class ChatWriter(OpenAIWriter):
 
     def __init__(self, body: OpenAIBody, model: str, reply: Reply) -> None:
         super().__init__(body, model, reply)
-        self._calls_sent: Counter[int] = Counter()
+        self._calls_sent: defaultdict[int, int] = defaultdict(int)
 
     def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant"} if first else {}

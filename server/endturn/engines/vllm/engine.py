@@ -1,6 +1,7 @@
 """The `Engine` protocol over vLLM's `AsyncLLM`."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -20,6 +21,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from endturn.engines.base import Capabilities, Sequence
 from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.config import USAGE, create_config, runs_our_processor
+from endturn.engines.vllm.express import Express
 from endturn.engines.vllm.group import Member
 from endturn.engines.vllm.pulse import Pulse
 from endturn.engines.vllm.sampling import to_sampling_params
@@ -35,6 +37,7 @@ class VllmEngine:
     def __init__(self, llm: AsyncLLM, pulse: Pulse, adapters: Mapping[str, LoRARequest]) -> None:
         self._llm = llm
         self._pulse = pulse
+        self._express = Express(llm.output_processor, pulse)
         self._adapters = adapters
         self._request_ids = map(str, itertools.count())
         self._has_processor = runs_our_processor(llm.vllm_config)
@@ -66,7 +69,9 @@ class VllmEngine:
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         await llm.reset_mm_cache()
-        enable_envs_cache()  # Or vLLM reads the environment anew at every step.
+        # Or vLLM reads the environment anew at every step, and its tokenizer for every request.
+        enable_envs_cache()
+        llm.renderer.get_eos_token_id = functools.cache(llm.renderer.get_eos_token_id)
         return cls(llm, pulse, await load_adapters(llm, adapters))
 
     async def start(self, sequence: Sequence) -> Stream:
@@ -90,7 +95,7 @@ class VllmEngine:
             raise
         except Exception as error:
             raise translate(error) from error
-        return Stream(self._llm, collector, sequence, self._pulse)
+        return Stream(self._llm, collector, sequence, self._express)
 
     async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
         prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}
@@ -112,7 +117,6 @@ class VllmEngine:
                     [output] = [output async for output in outputs]
             except Exception as error:
                 raise translate(error) from error
-            self._pulse.beats += 1
             vector: list[float] = output.outputs.data.tolist()
             return vector
 

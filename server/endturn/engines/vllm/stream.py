@@ -11,19 +11,20 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from endturn.engines.base import Delta, Score, Sequence, dead_end
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.vllm.pulse import Pulse
+from endturn.engines.vllm.express import Express
 from endturn.errors import EngineError, RequestError, UnavailableError, first_line
 
 
 class Stream(Mailbox):
     def __init__(
-        self, llm: AsyncLLM, collector: RequestOutputCollector, sequence: Sequence, pulse: Pulse
+        self, llm: AsyncLLM, collector: RequestOutputCollector, sequence: Sequence, express: Express
     ) -> None:
         super().__init__()
         self._llm = llm
-        self._pulse = pulse
+        self._express = express
         self._sequence = sequence
-        self._request_id: str | None = collector.request_id
+        self._request_id: str = collector.request_id
+        self._is_running = True
         # vLLM now hands each output straight to us, instead of waking a task to fetch it.
         collector.put = self._receive
         if collector.output is not None:
@@ -31,13 +32,13 @@ class Stream(Mailbox):
 
     async def aclose(self) -> None:
         await super().aclose()
-        request_id, self._request_id = self._request_id, None
-        if request_id and not self._llm.errored:
-            await self._llm.abort(request_id, internal=True)
+        self._express.leave(self._request_id)
+        was_running, self._is_running = self._is_running, False
+        if was_running and not self._llm.errored:
+            await self._llm.abort(self._request_id, internal=True)
 
     def _receive(self, output: RequestOutput | Exception) -> None:
         """An exception from here would end vLLM's output loop for every request."""
-        self._pulse.beats += 1
         try:
             if isinstance(output, Exception):
                 raise output
@@ -49,7 +50,7 @@ class Stream(Mailbox):
         completion, sequence = output.outputs[0], self._sequence
         ids, finish = completion.token_ids, completion.finish_reason
         if finish is not None:
-            self._request_id = None
+            self._is_running = False
             # A failure arrives as an ordinary output, and must not pass for an answer.
             if finish == "error" and sequence.grammar and sequence.bias:
                 raise dead_end()
@@ -58,6 +59,8 @@ class Stream(Mailbox):
         delta = Delta(ids, finish, None, None, output.num_cached_tokens or 0)
         if sequence.logprobs is not None:
             delta.scores = _scores(ids, completion.logprobs, sequence.logprobs)
+        elif self._is_running:
+            self._express.board(self._request_id, self)
         if sequence.prompt_logprobs is not None and output.prompt_logprobs:
             delta.prompt_scores = _scores(
                 sequence.prompt_ids[1:], output.prompt_logprobs[1:], sequence.prompt_logprobs
