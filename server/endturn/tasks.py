@@ -1,10 +1,17 @@
-"""Concurrent work that never outlives its caller."""
+"""Concurrent work that takes turns, and never outlives its caller."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def take_turns() -> Awaitable[None]:
+    """Let the other ready tasks run. Open streams get their tokens out, and a burst of requests
+    goes through each stage together, while that stage's code is in the processor's cache.
+    """
+    return asyncio.sleep(0)
 
 
 async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

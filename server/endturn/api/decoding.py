@@ -10,8 +10,6 @@ from endturn.api.errors import over_limit
 from endturn.api.settings import Limits
 from endturn.errors import RequestError, shorten
 
-# pydantic's parser gives up here by itself.
-PARSER_DEPTH = 200
 _QUICK_TO_REPARSE = 2**20
 
 

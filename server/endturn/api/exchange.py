@@ -17,6 +17,7 @@ from endturn.api.visit import Visit, visit_of
 from endturn.chunk import Chunk
 from endturn.generation.reply import Reply
 from endturn.request import Request
+from endturn.tasks import take_turns
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -66,6 +67,7 @@ class Exchange(Response):
                 request = replace(request, adapter=model)
             held.enter_context(service.sequences.borrow(request.sequences))
             held.enter_context(service.metrics.running.track_inprogress())
+            await take_turns()
             reply = await service.backend.start(request, visit.objections, heavy=received.heavy)
             return reply, body.writer(model, reply), request.stream
 

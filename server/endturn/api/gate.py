@@ -13,6 +13,7 @@ from endturn.api.errors import ClientGoneError, HttpError, anthropic_error, open
 from endturn.api.service import Service
 from endturn.api.visit import Visit
 from endturn.errors import RequestError, shorten
+from endturn.tasks import take_turns
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("endturn.requests")
@@ -43,10 +44,14 @@ class Gate:
             await self._run(visit, path, scope, receive)
         except Exception as error:
             visit.error = visit.objections.respell(_explain(error, visit))
+            error.__traceback__ = None  # Its frames hold the body, and the visit holds it.
             await _send_error(visit, visit.error, path, scope, receive)
         else:
             visit.error = None  # An interruption may have come too late to matter.
-        self._record(visit, scope, path)
+        del scope["endturn.visit"]  # It refers back to the scope, which would outlive the request.
+        duration = time.perf_counter() - visit.started
+        await take_turns()
+        self._record(visit, scope, path, duration)
 
     def _admit(self, visit: Visit, path: str) -> None:
         if path in PROBES:
@@ -71,10 +76,9 @@ class Gate:
                 visit.interruptible = False
                 self._service.visits.discard(visit)
 
-    def _record(self, visit: Visit, scope: Scope, path: str) -> None:
+    def _record(self, visit: Visit, scope: Scope, path: str, duration: float) -> None:
         if path in _MONITORING and not visit.error:
             return
-        duration = time.perf_counter() - visit.started
         route = path if path in self._posts else getattr(scope.get("route"), "path", "other")
         self._service.metrics.record(visit, route, duration)
         failed = visit.error and visit.error.status >= 500

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from endturn import __version__
 from endturn.cli import bench, check, inspect, serve
+from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import set_up_logging
 from endturn.errors import SetupError
 
@@ -35,6 +36,7 @@ def main() -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # One text gains nothing from a pool of threads, and waking them costs.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    collect_rarely()
     set_up_logging()
     # As in vLLM, --max_model_len is --max-model-len.
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in sys.argv[1:]]

@@ -13,6 +13,7 @@ from endturn.api import lifecycle
 from endturn.api.listening import base_url, tls_context
 from endturn.api.service import Service
 from endturn.api.settings import Settings
+from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import set_up_logging
 from endturn.cli.summary import describe_server
 from endturn.errors import SetupError
@@ -60,7 +61,8 @@ class Plan:
         return run_group(args, size, listener, self._run_member)
 
     def _run_member(self, listener: socket.socket, member: "Member") -> None:
-        set_up_logging(*self.log_levels)  # This is a new interpreter.
+        collect_rarely()  # This is a new interpreter.
+        set_up_logging(*self.log_levels)
         plan = replace(self, options=replace(self.options, engine="vllm", group_member=member))
         try:
             code = plan._run_one(listener, announce=member.index == 0)

@@ -1,6 +1,5 @@
 """One prompt as several sequences: `n`, `best_of` and beams, written once for every engine."""
 
-import asyncio
 from functools import partial
 
 from endturn.chunk import Chunk, join_chunks
@@ -9,7 +8,7 @@ from endturn.generation import beams
 from endturn.generation.choice import Choice, Setting
 from endturn.generation.reply import Reply, Sink
 from endturn.generation.sequences import for_choice
-from endturn.tasks import gather
+from endturn.tasks import gather, take_turns
 
 
 async def fan_out(
@@ -22,8 +21,7 @@ async def fan_out(
         return
     running = []
     for i in range(params.best_of or params.n):
-        if i or first_index:  # A thousand starts in a row would hold up every other stream.
-            await asyncio.sleep(0)
+        await take_turns()
         stream = await engine.start(for_choice(sequence, i))
         reply.own(stream)
         running.append((Choice(setting, first_index + i, counts_prompt=i == 0), stream))
