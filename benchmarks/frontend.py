@@ -1,107 +1,97 @@
 """The API process's CPU and memory, beside stock vLLM's, on a model that costs almost nothing."""
 
 import asyncio
-import json
 import os
-import statistics
 import tempfile
 from pathlib import Path
 
 from benchmarks import servers
-from benchmarks.load import chat_body, drive, percentile_ms, session_for
+from benchmarks.load import chat_body, drive, session_for
+from benchmarks.plot import draw
+from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import write_tiny
 
 FLAGS = (*servers.ON_VLLM, "--max-model-len", 4096)
 # One core for the engine, and one for the front end and the clients.
 ENV = {"OMP_NUM_THREADS": "1"}
-ROUNDS = 3
+STREAMS = {"requests": 128, "clients": 64, "tokens": 256, "ignore_eos": True}
+SHORT = {"requests": 1000, "clients": 64, "tokens": 1, "stream": False}
 OPEN_STREAMS = 1000
+# The defaults share each write between two tokens here. Compare `writes_per_token`.
+MATCHING_INTERVAL = os.environ.get("STREAM_INTERVAL", "2")
+PLOT = Path("bench-reports/frontend.svg")
 
 
-def streaming(target):
-    drive(target, requests=64, clients=64, tokens=16, ignore_eos=True)
-    runs = [
-        drive(target, requests=128, clients=64, tokens=256, ignore_eos=True) for _ in range(ROUNDS)
-    ]
-    run = sorted(runs, key=lambda each: each.us_per_token)[ROUNDS // 2]
-    return {
-        "us_per_token": run.us_per_token,
-        "us_per_token_each_round": [each.us_per_token for each in runs],
-        "events_per_token": round(run.events / run.tokens, 2),
-        "writes_per_token": round(len(run.gaps_s) / run.tokens, 2),
-        "tokens_per_s": run.tokens_per_s,
-        "gap_ms": {f"p{p}": percentile_ms(run.gaps_s, p) for p in (50, 99)},
+def contenders(model):
+    """Servers on their default settings, and those that differ only in how they stream."""
+    ours = (model, "--engine", "vllm", *FLAGS)
+    defaults = {
+        "endturn": servers.endturn(*ours, **ENV),
+        "vLLM": servers.stock_vllm(model, *FLAGS, **ENV),
+    }
+    if program := os.environ.get("VLLM_RS"):  # The file vllm/vllm-rs of the official wheel.
+        defaults["vLLM, Rust"] = servers.stock_vllm_in_rust(program, model, *FLAGS, **ENV)
+    interval = ("--stream-interval", MATCHING_INTERVAL)
+    return defaults, {
+        "endturn, a write a token": servers.endturn(*ours, "--max-stream-delay-ms", 0, **ENV),
+        f"vLLM, interval {MATCHING_INTERVAL}": servers.stock_vllm(model, *FLAGS, *interval, **ENV),
     }
 
 
-def short_requests(target, sentences=8, requests=1000):
-    fields = {"clients": 64, "tokens": 1, "stream": False, "sentences": sentences}
-    return statistics.median(
-        drive(target, requests=requests, **fields).ms_per_request for _ in range(ROUNDS)
-    )
-
-
-def kib_per_open_stream(target):
-    async def main():
+def memory(target):
+    async def growth():
         async with session_for(target) as session:
             before = target.resident_bytes()
             bodies = [chat_body(target, 3000, ignore_eos=True) for _ in range(OPEN_STREAMS)]
             replies = await asyncio.gather(
-                *(session.post("/v1/chat/completions", json=b) for b in bodies)
+                *(session.post("/v1/chat/completions", json=body) for body in bodies)
             )
             assert {reply.status for reply in replies} == {200}
             await asyncio.sleep(3)
-            grown = target.resident_bytes() - before
-            for reply in replies:
-                reply.close()
-        await asyncio.sleep(3)
-        return round(grown / OPEN_STREAMS / 1024, 1)
+            return target.resident_bytes() - before
 
-    return asyncio.run(main())
-
-
-def everything(target):
-    drive(target, requests=4, clients=4, tokens=4, ignore_eos=True)
-    # First, since memory that an earlier load freed would be reused unseen.
-    memory = kib_per_open_stream(target)
-    return {
-        "kib_per_open_stream": memory,
-        **streaming(target),
-        "ms_per_request": short_requests(target),
-    }
+    with target.awake():
+        drive(target, requests=4, clients=4, tokens=4, ignore_eos=True)
+        grown = asyncio.run(growth())
+        drive(target, requests=1, clients=1, tokens=1)  # It waits out the abandoned streams.
+    return {"median": round(grown / OPEN_STREAMS / 1024, 1)}
 
 
-def growth(target):
-    short, long = (
-        drive(target, requests=n, clients=64, tokens=t, ignore_eos=True)
-        for n, t in ((640, 100), (64, 1000))
-    )
-    return {
-        "us_per_token_at_100_and_1000_tokens": [short.us_per_token, long.us_per_token],
-        "ms_per_request_at_10_times_the_prompt": short_requests(target, sentences=80, requests=200),
-    }
+def tenfold(target, figure, small, large):
+    runs = {"1x": [], "10x": []}
+    with target.awake():
+        for _ in range(3):
+            runs["1x"].append(drive(target, **small))
+            runs["10x"].append(drive(target, **large))
+    return compare(runs, figure, "1x")
 
 
 def main():
-    def report(name, figures):
-        print(json.dumps({"server": name, **figures}), flush=True)
-        return figures
-
     with tempfile.TemporaryDirectory() as folder:
-        model = write_tiny(Path(folder))
-        ours = (model, "--engine", "vllm", *FLAGS)
-        with servers.stock_vllm(model, *FLAGS, **ENV) as target:
-            report("stock", everything(target))
-        with servers.endturn(*ours, "--max-stream-delay-ms", 0, **ENV) as target:
-            report("endturn, a write per token", streaming(target))
-        with servers.endturn(*ours, **ENV) as target:
-            figures = report("endturn", everything(target) | growth(target))
-        interval = round(1 / figures["writes_per_token"])
-        with servers.stock_vllm(model, *FLAGS, "--stream-interval", interval, **ENV) as target:
-            report(f"stock, --stream-interval {interval}", streaming(target))
-        if program := os.environ.get("VLLM_RS"):  # The file vllm/vllm-rs of the official wheel.
-            with servers.stock_vllm_in_rust(program, model, *FLAGS, **ENV) as target:
-                report("stock, Rust front end", everything(target))
+        defaults, variants = contenders(write_tiny(Path(folder)))
+        with servers.side_by_side(defaults | variants) as everyone:
+            # First, since memory that an earlier load freed would be reused unseen.
+            kib = report("kib_per_open_stream", {n: memory(t) for n, t in defaults.items()})
+
+            runs = in_turns(everyone, 5, **STREAMS)
+            tokens = report("us_per_token", compare(runs, "us_per_token", "endturn"))
+            for figure in "events_per_token", "writes_per_token", "gap_p50_ms", "gap_p99_ms":
+                report(figure, compare(runs, figure, "vLLM"))
+
+            runs = in_turns(defaults, 7, **SHORT)
+            requests = report("ms_per_request", compare(runs, "ms_per_request", "endturn"))
+
+            ours, few = defaults["endturn"], SHORT | {"requests": 200}
+            lengths = (STREAMS | {"requests": 64, "tokens": n} for n in (100, 1000))
+            report("us_per_token by output", tenfold(ours, "us_per_token", *lengths))
+            prompts = few, few | {"sentences": 80}
+            report("ms_per_request by prompt", tenfold(ours, "ms_per_request", *prompts))
+    panels = {
+        "CPU per streamed token (µs)": tokens,
+        "CPU per short request (ms)": requests,
+        "Memory per open stream (KiB)": kib,
+    }
+    draw(panels, PLOT)
 
 
 if __name__ == "__main__":

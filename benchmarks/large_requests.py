@@ -67,6 +67,7 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         servers.endturn(write_tiny(Path(folder)), "--engine", "transformers") as target,
     ):
+        target.wait_until_up()
         trial(target, "/tokenize", json.dumps({"prompt": "word " * 2000}))
         results = {
             n: trial(target, route, json.dumps(body).encode())

@@ -35,8 +35,29 @@ class Run:
     def tokens_per_s(self):
         return round(self.tokens / self.wall_s, 1)
 
+    @property
+    def events_per_token(self):
+        return round(self.events / self.tokens, 2)
 
-def percentile_ms(seconds, percent):
+    @property
+    def writes_per_token(self):
+        """As the client saw them arrive."""
+        return round((len(self.gaps_s) + self.requests) / self.tokens, 2)
+
+    @property
+    def first_token_p99_ms(self):
+        return _percentile_ms(self.first_token_s, 99)
+
+    @property
+    def gap_p50_ms(self):
+        return _percentile_ms(self.gaps_s, 50)
+
+    @property
+    def gap_p99_ms(self):
+        return _percentile_ms(self.gaps_s, 99)
+
+
+def _percentile_ms(seconds, percent):
     return round(float(np.percentile(seconds, percent)) * 1000, 1)
 
 
@@ -50,7 +71,7 @@ def session_for(target):
 
 
 def chat_body(target, tokens, *, stream=True, sentences=8, **fields):
-    """Each prompt starts differently, so that no prefix cache answers it."""
+    """One of 900 prompts, so that a short run seldom finds its own in a prefix cache."""
     text = f"{secrets.randbelow(900) + 100} Tell me about the history of the sea. " * sentences
     return {
         "model": target.model,

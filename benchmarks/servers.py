@@ -5,8 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -16,13 +15,54 @@ from tests.support.server import ENDTURN, environment
 
 KEY = "benchmark"
 ON_VLLM = ("--dtype", "float32", "--enforce-eager", "--api-key", KEY)
+# The CPU build's own `vllm` command is broken, and only `serve` starts the Rust front end.
+_VLLM_COMMAND = (
+    "from vllm.entrypoints.cli.serve import ServeSubcommand as Serve;"
+    "from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser;"
+    "parser = Parser(); Serve().subparser_init(parser.add_subparsers(dest='subparser'));"
+    "Serve.cmd(parser.parse_args())"
+)
 
 
-@dataclass(frozen=True)
 class Target:
-    url: str
-    model: str
-    process: psutil.Process
+    """A server's processes. `front_end` is the program that serves HTTP, if a child does."""
+
+    def __init__(self, command, model, env=None, front_end=None):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url, self.model = f"http://127.0.0.1:{port}", str(model)
+        self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        self._env, self._front_end = environment(**env or {}), front_end
+
+    def __enter__(self):
+        self._log = tempfile.TemporaryFile()
+        self.process = self._root = psutil.Popen(
+            self._command, stdout=self._log, stderr=subprocess.STDOUT, env=self._env
+        )
+        return self
+
+    def __exit__(self, *_):
+        self._for_each_process(psutil.Process.kill)
+        self._root.wait()
+        self._log.close()
+
+    def wait_until_up(self):
+        while not self._is_up():
+            if self._root.poll() is not None:
+                self._log.seek(0)
+                sys.exit(f"{self._command} exited:\n{self._log.read().decode()[-4000:]}")
+            time.sleep(0.5)
+        if program := self._front_end:
+            [self.process] = [p for p in self._root.children() if Path(p.exe()).samefile(program)]
+
+    def pause(self):
+        self._for_each_process(psutil.Process.suspend)
+
+    @contextmanager
+    def awake(self):
+        self._for_each_process(psutil.Process.resume)
+        yield self
+        self.pause()
 
     def cpu_seconds(self):
         return sum(self.process.cpu_times()[:2])
@@ -30,63 +70,43 @@ class Target:
     def resident_bytes(self):
         return self.process.memory_info().rss
 
+    def _is_up(self):
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/health", timeout=2).status_code == 200
+
+    def _for_each_process(self, act):
+        with suppress(psutil.NoSuchProcess):
+            for member in (self._root, *self._root.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    act(member)
+
+
+@contextmanager
+def side_by_side(targets):
+    """Start these named servers. Each is paused unless `awake`, since an idle engine polls."""
+    with ExitStack() as stack:
+        for target in targets.values():
+            stack.enter_context(target)
+        for target in targets.values():
+            target.wait_until_up()
+            target.pause()
+        yield targets
+
 
 def endturn(model, *flags, **env):
-    return _running([ENDTURN, "serve", model, *flags], model, env)
+    return Target([ENDTURN, "serve", model, *flags], model, env)
 
 
 def stock_vllm(model, *flags, **env):
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
-    return _running([*command, *flags], model, env)
+    return Target([*command, *flags], model, env)
 
 
-@contextmanager
 def stock_vllm_in_rust(program, model, *flags, **env):
-    # The CPU build's own `vllm` command is broken, and only `serve` starts this front end.
-    serve = (
-        "from vllm.entrypoints.cli.serve import ServeSubcommand as Serve;"
-        "from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser;"
-        "parser = Parser(); Serve().subparser_init(parser.add_subparsers(dest='subparser'));"
-        "Serve.cmd(parser.parse_args())"
-    )
     env |= {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": program}
-    with _running([sys.executable, "-c", serve, "serve", model, *flags], model, env) as target:
-        [rust] = [p for p in target.process.children() if Path(p.exe()).samefile(program)]
-        yield replace(target, process=rust)
+    command = [sys.executable, "-c", _VLLM_COMMAND, "serve", model, *flags]
+    return Target(command, model, env, front_end=program)
 
 
 def transformers_serve(model, *flags):
-    program = Path(sys.executable).with_name("transformers")
-    return _running([program, "serve", model, *flags], model, {})
-
-
-@contextmanager
-def _running(command, model, env):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with tempfile.TemporaryFile() as log:
-        process = psutil.Popen(
-            command, stdout=log, stderr=subprocess.STDOUT, env=environment(**env)
-        )
-        url = f"http://127.0.0.1:{port}"
-        try:
-            while not _is_up(url):
-                if process.poll() is not None:
-                    log.seek(0)
-                    sys.exit(f"{command} exited:\n{log.read().decode()[-4000:]}")
-                time.sleep(0.5)
-            yield Target(url, str(model), process)
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                for member in (*process.children(recursive=True), process):
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
-            process.wait()
-
-
-def _is_up(url):
-    try:
-        return httpx.get(f"{url}/health", timeout=2).status_code == 200
-    except httpx.TransportError:
-        return False
+    return Target([Path(sys.executable).with_name("transformers"), "serve", model, *flags], model)

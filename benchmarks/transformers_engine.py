@@ -1,42 +1,28 @@
 """The transformers engine's tokens per second, beside both modes of `transformers serve`."""
 
-import json
-import statistics
-
 from benchmarks import servers
-from benchmarks.load import drive
+from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import SMOL
 
 FLOAT32 = ("--dtype", "float32")
+# Left to itself, that mode takes most of the machine's memory for its cache.
+BATCHING = ("--continuous-batching", "--cb-max-memory-percent", 0.25)
 # That server cannot ignore the end token, so answers are cut well before the model would end them.
 LOAD = {"tokens": 48, "sentences": 1}
-ROUNDS = 3
-
-
-def rates(target):
-    drive(target, requests=1, clients=1, **LOAD)
-    return {
-        f"{clients} clients": statistics.median(
-            drive(target, requests=clients, clients=clients, **LOAD).tokens_per_s
-            for _ in range(ROUNDS)
-        )
-        for clients in (1, 16)
-    }
 
 
 def main():
     contenders = {
-        "endturn": lambda: servers.endturn(SMOL, "--engine", "transformers", *FLOAT32),
-        "transformers serve": lambda: servers.transformers_serve(SMOL, *FLOAT32),
-        "transformers serve --continuous-batching": lambda: servers.transformers_serve(
-            SMOL, *FLOAT32, "--continuous-batching"
-        ),
+        "endturn": servers.endturn(SMOL, "--engine", "transformers", *FLOAT32),
+        "peer": servers.transformers_serve(SMOL, *FLOAT32),
+        "peer, batching": servers.transformers_serve(SMOL, *FLOAT32, *BATCHING),
     }
-    results = {}
-    for name, start in contenders.items():
-        with start() as target:
-            results[name] = rates(target)
-    print(json.dumps(results, indent=2))
+    with servers.side_by_side(contenders) as targets:
+        runs = in_turns(targets, 5, requests=1, clients=1, **LOAD)
+        report("tokens_per_s, 1 client", compare(runs, "tokens_per_s", "endturn"))
+        del targets["peer"]  # It serves one request at a time, so more clients gain it nothing.
+        runs = in_turns(targets, 5, requests=16, clients=16, **LOAD)
+        report("tokens_per_s, 16 clients", compare(runs, "tokens_per_s", "endturn"))
 
 
 if __name__ == "__main__":
