@@ -4,10 +4,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PLATFORM := $(shell uname -sm)
+REFERENCES := .venv/references
 
 export DO_NOT_TRACK := 1
+# Modules are compiled as they are first imported, which most of them never are.
+export PIP_COMPILE := 0
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install lint test test-slow bench generated
+.PHONY: serve install lint llama-server test test-slow bench generated
 
 serve: .venv/.serve
 	$(BIN)/endturn serve $(MODEL) $(FLAGS)
@@ -20,18 +24,20 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint .venv-clients/.done
+llama-server:
 	scripts/install_tools.sh 'llama.cpp=*=cpu*' || echo "The llama.cpp tests will be skipped."
+
+test:
+	$(MAKE) -j 3 lint .venv-clients/.done llama-server
 	OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup
 
-test-slow: .venv/.test
+test-slow: $(REFERENCES)/.done
 	$(PIP) --no-warn-conflicts -e '.[slow]'
 	scripts/install_tools.sh nginx prometheus docker-compose
-	$(BIN)/pytest -ra -m slow
+	$(BIN)/pytest -ra -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
 
-bench: .venv/.test
+bench: .venv/.test llama-server
 	$(PIP) --no-warn-conflicts -e '.[bench]'
-	scripts/install_tools.sh 'llama.cpp=*=cpu*'
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # The docs' parameter table, and additions to the snapshot of the public surface.
@@ -58,5 +64,9 @@ endif
 
 .venv-clients/.done: tests/agents/clients.txt
 	$(PYTHON) -m venv .venv-clients
-	.venv-clients/bin/python -m pip install --quiet --no-compile -r $<
+	.venv-clients/bin/python -m pip install --quiet -r $<
+	touch $@
+
+$(REFERENCES)/.done: tests/references.txt .venv/.test
+	$(PIP) --no-warn-conflicts --no-warn-script-location --prefix $(REFERENCES) -r $<
 	touch $@

@@ -1,11 +1,11 @@
 """The one request that every dialect translates into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from endturn.errors import RequestError
-from endturn.params import GenerationParams
+from endturn.params import NEUTRAL, GenerationParams
 
 Message = dict[str, Any]
 """In OpenAI's chat shape. Content is one string, unless there are images: then it is a list of
@@ -84,6 +84,15 @@ class Objections:
         if "--" not in reason:  # Otherwise it names a better way out already.
             reason += " Remove it, or start the server with --on-unsupported warn."
         self.refuse(RequestError(param, reason, code="unsupported_parameter"))
+
+    def strip(
+        self, params: GenerationParams, names: Iterable[str], reason: str
+    ) -> GenerationParams:
+        """Object to each of these parameters that is asked for, and go on without them."""
+        asked = [name for name in names if params.asks_for(name)]
+        for name in asked:
+            self.unsupported(name, reason)
+        return params.model_copy(update={name: NEUTRAL[name] for name in asked})
 
     def refuse(self, error: RequestError) -> None:
         if self.strict:

@@ -44,7 +44,7 @@ def test_vectors_match_a_direct_computation(embedder, expected, fields):
     assert vectors(embedder, TEXTS, **fields) == [pytest.approx(v, abs=1e-4) for v in expected[:-1]]
 
 
-@pytest.mark.slow  # With that library installed, every start of transformers takes seconds more.
+@pytest.mark.slow
 def test_vectors_match_sentence_transformers(embedder):
     from sentence_transformers import SentenceTransformer
 

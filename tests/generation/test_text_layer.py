@@ -1,14 +1,17 @@
 """However an engine groups its tokens, the text is the same, and it is the right text."""
 
+import json
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from endturn.chunk import Usage, join_chunks
 from endturn.engines.base import Delta
 from endturn.generation.choice import Choice, Setting
+from endturn.generation.detokenizer import Detokenizer
 from endturn.generation.prompts import Prompt
 from endturn.generation.stop_strings import StopStrings
 from endturn.model.checkpoint import load_checkpoint
@@ -60,6 +63,32 @@ def test_streamed_text_equals_unstreamed_text(codec, data, ended, stop, keep, sk
 def test_text_is_what_the_tokenizer_decodes(codec, ids):
     whole, _ = run(codec, [[i] for i in ids], "length")
     assert whole.text == codec.decode(ids, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """Here a token's text depends on its place: the first one loses its space."""
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    pieces = ["</s>", "▁a", "b", "▁", "<0xC3>", "<0xA9>"]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps({"vocab_size": len(pieces)}))
+    return Codec(load_checkpoint(Source(str(folder))))
+
+
+@given(
+    prompt=st.sampled_from([[], [2], [1, 4, 5]]),
+    pieces=st.lists(st.sampled_from([[1], [2], [3], [4, 5]])),
+)
+def test_text_continues_the_prompts(sentencepiece, prompt, pieces):
+    ids = [token_id for piece in pieces for token_id in piece]
+    detokenizer = Detokenizer(sentencepiece, prompt, hidden=frozenset())
+    text = "".join(map(detokenizer.step, ids)) + detokenizer.flush()
+    assert sentencepiece.decode(prompt) + text == sentencepiece.decode(prompt + ids)
 
 
 @settings(max_examples=400)

@@ -60,6 +60,14 @@ def test_request_past_a_limit_is_refused_in_bounded_memory(guarded, fields, expe
     assert resident(guarded) - before < 300 * MIB
 
 
+@pytest.mark.parametrize("mistake", [{"n": 0}, {"pad_id": 1}])
+def test_refused_bodies_do_not_pile_up(guarded, mistake):
+    before = resident(guarded)
+    for _ in range(16):
+        assert guarded.post_chat(user="x" * 30 * MIB, **mistake).status_code == 400
+    assert resident(guarded) - before < 200 * MIB
+
+
 def test_request_just_inside_the_limits_is_served(guarded):
     fields = {"metadata": nested(63), "n": ADMITTED, "stop": [f"s{i}" for i in range(64)]}
     assert guarded.post_chat(**fields, user="x" * 31 * MIB).status_code == 200
@@ -114,6 +122,16 @@ def test_client_that_sends_half_a_request_is_dropped(guarded, sent):
         while reply := connection.recv(4096):
             assert b" 200 " not in reply
     assert guarded.post_chat().status_code == 200
+
+
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_client_that_leaves_before_a_whole_answer_ends_it(guarded, padding):
+    dropped = guarded.metric("endturn_requests_dropped_total")
+    body = long_stream(8000) | {"stream": False, "user": "x" * padding}
+    with guarded.open_post("/v1/completions", body):
+        wait_until(lambda: guarded.metric("endturn_requests_running") == 1, "it runs")
+    wait_until_idle(guarded)
+    assert guarded.metric("endturn_requests_dropped_total") == dropped + 1
 
 
 def test_client_that_never_reads_is_dropped(guarded):

@@ -67,6 +67,8 @@ class Server:
     ):
         if engine == "vllm":
             require_vllm()
+            # As on one GPU, the core then runs the model itself, and one process fewer starts.
+            env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
         self.engine = engine
         self.model = str(model)
         self._log = tempfile.NamedTemporaryFile(prefix="endturn-", suffix=".log")  # noqa: SIM115

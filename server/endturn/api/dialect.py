@@ -9,7 +9,7 @@ from endturn.api.validation import Wire
 from endturn.chunk import Chunk
 from endturn.errors import RequestError
 from endturn.generation.reply import Reply
-from endturn.params import NEUTRAL, GenerationParams
+from endturn.params import GenerationParams
 from endturn.request import Objections, Request
 
 
@@ -47,10 +47,7 @@ class SingleChoiceBody(GenerationBody):
     )
 
     def params_for_one_choice(self, objections: Objections) -> GenerationParams:
-        misplaced = [name for name in self.NO_PLACE_FOR if self.asks_for(name)]
-        for name in misplaced:
-            objections.unsupported(name, "it needs /v1/chat/completions.")
-        return self.model_copy(update={name: NEUTRAL[name] for name in misplaced})
+        return objections.strip(self, self.NO_PLACE_FOR, "it needs /v1/chat/completions.")
 
 
 def event(data: dict[str, Any]) -> bytes:

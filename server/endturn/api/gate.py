@@ -44,7 +44,8 @@ class Gate:
             await self._run(visit, path, scope, receive)
         except Exception as error:
             visit.error = visit.objections.respell(_explain(error, visit))
-            error.__traceback__ = None  # Its frames hold the body, and the visit holds it.
+            # Their frames hold the body and the visit, in a cycle that would linger.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
             await _send_error(visit, visit.error, path, scope, receive)
         else:
             visit.error = None  # An interruption may have come too late to matter.

@@ -9,7 +9,7 @@ from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, enforceable
 from endturn.generation.tool_grammar import reply_constraint
 from endturn.model.formats import OutputFormat
-from endturn.params import NEUTRAL, GenerationParams, StructuredOutputs
+from endturn.params import GenerationParams, StructuredOutputs
 from endturn.request import Chat, JsonFormat, Objections, Request, Tool
 
 _FIELD = "structured_outputs"
@@ -54,10 +54,8 @@ def make_room_for(
         raise RequestError(
             constraint.param, "beam search cannot apply it.", code="unsupported_parameter"
         )
-    clashing = [name for name in _NOT_WITH_GRAMMAR if params.asks_for(name)]
-    for name in clashing:
-        objections.unsupported(name, "it cannot be combined with a constrained answer.")
-    return params.model_copy(update={name: NEUTRAL[name] for name in clashing})
+    reason = "it cannot be combined with a constrained answer."
+    return objections.strip(params, _NOT_WITH_GRAMMAR, reason)
 
 
 def _checked_tool(tool: Tool, index: int, objections: Objections) -> Tool:
@@ -70,8 +68,6 @@ def _checked_tool(tool: Tool, index: int, objections: Objections) -> Tool:
 def _answer_constraint(
     response_format: JsonFormat | None, params: GenerationParams, objections: Objections
 ) -> Constraint | None:
-    if response_format and params.structured_outputs:
-        raise RequestError(_FIELD, "cannot be combined with a JSON format. Send one of them.")
     if response_format:
         param = "response_format"
         schema = _checked_schema(response_format.schema, param, response_format.strict, objections)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from endturn.engines.upstream import Events, Reader, RemoteEngine, cut_short, malformed
-from endturn.errors import RequestError, shorten
+from endturn.errors import shorten
 from endturn.generation.backend import Backend
 from endturn.generation.chats import check_tool_choice
 from endturn.generation.images import ImagePolicy, image_parts, load_images
@@ -57,9 +57,6 @@ class Relay(Backend):
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
         engine, format = self.engine, request.response_format
         params = resolve_params(request, self.defaults, engine.name, self.supported, objections)
-        if format and params.structured_outputs:
-            reason = "cannot be combined with a JSON format. Send one of them."
-            raise RequestError("structured_outputs", reason)
         if request.running_usage:
             # An upstream's usage is known only at the end. Load testers send this unasked.
             objections.ignore("stream_options.continuous_usage_stats")

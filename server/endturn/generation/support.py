@@ -34,6 +34,9 @@ def resolve_params(
     if request.default_max_tokens and values.get("max_tokens", defaults.max_tokens) is None:
         values["max_tokens"] = max(request.default_max_tokens, values.get("min_tokens", 0))
     params = defaults.model_copy(update=values)
+    if request.response_format and params.structured_outputs:
+        reason = "cannot be combined with a JSON format. Send one of them."
+        raise RequestError("structured_outputs", reason)
     _check_counts(params)
     return params
 

@@ -39,16 +39,14 @@ async def start_llamacpp(
     assert checkpoint.gguf is not None
     settings = Settings(
         program=find_program(options.llama_server),
-        context_length=_context_length(options.max_model_len, checkpoint.context_length),
+        context_length=_context_length(options.max_model_len, checkpoint),
         slots=options.max_num_seqs or _SLOTS,
         flags=checked_flags(options.engine_flags, known_flags),
     )
     return await LlamaCppEngine.launch(checkpoint, checkpoint.gguf, settings)
 
 
-def _context_length(wanted: int | None, trained: int | None) -> int:
+def _context_length(wanted: int | None, checkpoint: Checkpoint) -> int:
     if wanted is None or wanted < 0:
-        return min(trained or _CONTEXT, _CONTEXT)
-    if trained and wanted > trained:
-        raise SetupError(f"--max-model-len {wanted} is above this model's context of {trained}.")
-    return wanted
+        return min(checkpoint.context_length or _CONTEXT, _CONTEXT)
+    return checkpoint.check_context(wanted)

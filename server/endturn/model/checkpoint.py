@@ -53,6 +53,13 @@ class Checkpoint:
     """Set for an embedding model."""
     gguf: Gguf | None = None
 
+    def check_context(self, wanted: int) -> int:
+        if (trained := self.context_length) and wanted > trained:
+            raise SetupError(
+                f"--max-model-len {wanted} is above this model's context of {trained}."
+            )
+        return wanted
+
 
 @dataclass(frozen=True, slots=True)
 class _Contents:

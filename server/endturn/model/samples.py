@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from endturn.model.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 
@@ -37,29 +37,34 @@ def render_reasoning(template: ChatTemplate) -> str | None:
     return text if text and THOUGHT in text else None
 
 
+class Calls(NamedTuple):
+    """A chat that ends in sample calls, in one of the shapes that templates want."""
+
+    chat: list[Message]
+    results: list[Message]
+    as_text: bool
+    null_content: bool
+
+
+def call_shapes() -> Iterator[Calls]:
+    """Templates raise on shapes they dislike, so offer each shape in turn."""
+    for count, as_text, null_content in itertools.product((2, 1), (False, True), (False, True)):
+        calls, results = [], []
+        for call_id, name, value in zip(_CALL_IDS[:count], TOOL_NAMES, ARGUMENTS, strict=False):
+            arguments = json.dumps({"key": value}) if as_text else {"key": value}
+            function = {"name": name, "arguments": arguments}
+            calls.append({"id": call_id, "type": "function", "function": function})
+            results.append(
+                {"role": "tool", "content": RESULT, "tool_call_id": call_id, "name": name}
+            )
+        turn = assistant(None if null_content else "", tool_calls=calls)
+        yield Calls([user(QUESTION), turn], results, as_text, null_content)
+
+
 def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
     """A turn of tool calls: as the last message, and followed by their results."""
-    for turn in _call_turns():
-        chat = [user(QUESTION), turn]
-        text = template.probe(chat, tools=TOOLS)
+    for calls in call_shapes():
+        text = template.probe(calls.chat, tools=TOOLS)
         if text and ARGUMENTS[0] in text:
-            results = [
-                {"role": "tool", "content": RESULT, "tool_call_id": call["id"], "name": name}
-                for call, name in zip(turn["tool_calls"], TOOL_NAMES, strict=False)
-            ]
-            return text, template.probe([*chat, *results], tools=TOOLS)
+            return text, template.probe(calls.chat + calls.results, tools=TOOLS)
     return None
-
-
-def _call_turns() -> Iterator[Message]:
-    """Templates raise on shapes they dislike, so offer each shape in turn."""
-    for count, encode, content in itertools.product((2, 1), (dict, json.dumps), ("", None)):
-        calls = [
-            {
-                "id": call_id,
-                "type": "function",
-                "function": {"name": name, "arguments": encode({"key": value})},
-            }
-            for call_id, name, value in zip(_CALL_IDS, TOOL_NAMES, ARGUMENTS, strict=True)
-        ]
-        yield assistant(content, tool_calls=calls[:count])

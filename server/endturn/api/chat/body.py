@@ -8,8 +8,9 @@ from pydantic import Field
 from endturn.api.chat.messages import CACHE_HINTS, ChatMessage
 from endturn.api.chat.writer import ChatWriter
 from endturn.api.openai import OpenAIBody
+from endturn.api.tools import TypedTool, functions_among
 from endturn.api.validation import Wire, required
-from endturn.errors import RequestError, shorten
+from endturn.errors import RequestError
 from endturn.generation.reply import Reply
 from endturn.params import Items
 from endturn.request import Chat, Objections, Request, Tool, function_tool
@@ -22,15 +23,14 @@ class Function(Wire):
     strict: bool = False
 
 
-class ChatTool(Wire):
+class ChatTool(TypedTool):
     HINTS = CACHE_HINTS
 
-    type: str = "function"
     function: Function | None = None
 
-    @property
-    def is_echo(self) -> bool:
-        return self.type != "function"  # It is refused whole.
+    def to_tool(self, path: str) -> Tool:
+        spec = required(self.function, f"{path}.function")
+        return function_tool(spec.name, spec.description, spec.parameters, spec.strict)
 
 
 class FunctionName(Wire):
@@ -66,7 +66,7 @@ class Conversation(Wire):
                 message.to_message(f"messages[{i}]", objections)
                 for i, message in enumerate(self.messages)
             ],
-            tools=self._tools(objections),
+            tools=[tool.to_tool(path) for path, tool in functions_among(self.tools, objections)],
             tool_choice=choice if isinstance(choice, str) else "required",
             named_tool=None if isinstance(choice, str) else choice.function.name,
             parallel_tool_calls=self.parallel_tool_calls,
@@ -77,19 +77,6 @@ class Conversation(Wire):
             and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
         )
-
-    def _tools(self, objections: Objections) -> list[Tool]:
-        tools = []
-        for i, tool in enumerate(self.tools):
-            if tool.type != "function":
-                reason = f"only function tools can be used, not '{shorten(tool.type)}'."
-                objections.unsupported(f"tools[{i}].type", reason)
-            else:
-                spec = required(tool.function, f"tools[{i}].function")
-                tools.append(
-                    function_tool(spec.name, spec.description, spec.parameters, spec.strict)
-                )
-        return tools
 
 
 class ChatBody(OpenAIBody, Conversation):

@@ -9,8 +9,9 @@ from endturn.api.dialect import SingleChoiceBody
 from endturn.api.openai import OPENAI_HINTS, PaddingOptions
 from endturn.api.responses.items import Item, needs_state, to_messages
 from endturn.api.responses.writer import ResponsesWriter
+from endturn.api.tools import TypedTool, functions_among
 from endturn.api.validation import Wire, required
-from endturn.errors import RequestError, shorten
+from endturn.errors import RequestError
 from endturn.generation.reply import Reply
 from endturn.params import Items
 from endturn.request import Chat, JsonFormat, Objections, Request, Tool, function_tool
@@ -18,16 +19,15 @@ from endturn.request import Chat, JsonFormat, Objections, Request, Tool, functio
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class ResponsesTool(Wire):
-    type: str = "function"
+class ResponsesTool(TypedTool):
     name: str | None = None
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
-    @property
-    def is_echo(self) -> bool:
-        return self.type != "function"  # It is refused whole.
+    def to_tool(self, path: str) -> Tool:
+        name = required(self.name or None, f"{path}.name")
+        return function_tool(name, self.description, self.parameters, self.strict)
 
 
 class NamedFunction(Wire):
@@ -127,24 +127,13 @@ class ResponsesBody(SingleChoiceBody):
         choice = self.tool_choice
         return Chat(
             messages,
-            tools=self._tools(objections),
+            tools=[tool.to_tool(path) for path, tool in functions_among(self.tools, objections)],
             tool_choice=choice if isinstance(choice, str) else "required",
             named_tool=None if isinstance(choice, str) else choice.name,
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning.effort or None,
             template_kwargs=self.chat_template_kwargs,
         )
-
-    def _tools(self, objections: Objections) -> list[Tool]:
-        tools = []
-        for i, tool in enumerate(self.tools):
-            if tool.type == "function":
-                name = required(tool.name or None, f"tools[{i}].name")
-                tools.append(function_tool(name, tool.description, tool.parameters, tool.strict))
-            else:
-                reason = f"only function tools can be used, not '{shorten(tool.type)}'."
-                objections.unsupported(f"tools[{i}].type", reason)
-        return tools
 
     def _format(self, objections: Objections) -> JsonFormat | None:
         format = self.text.format

@@ -28,10 +28,8 @@ class Settings:
 
 
 def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
-    wanted, trained = settings.max_model_len, checkpoint.context_length
-    if wanted and trained and wanted > trained:
-        raise SetupError(f"--max-model-len {wanted} is above this model's context of {trained}.")
-    return wanted or trained or _UNSTATED_CONTEXT
+    wanted = settings.max_model_len or checkpoint.context_length or _UNSTATED_CONTEXT
+    return checkpoint.check_context(wanted)
 
 
 def load_model(auto_class: Any, checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:

@@ -37,14 +37,16 @@ class Express:
         self, outputs: list[EngineCoreOutput], at: float, stats: IterationStats | None, **rest: Any
     ) -> Any:
         self._pulse.beats += 1
-        riders, adapters, others = self._riders, self._processor.lora_states, []
-        for output in outputs:
-            rider = riders.get(output.request_id)
-            if rider is None or output.finish_reason is not None or not output.new_token_ids:
-                others.append(output)
+        riders, loras, others = self._riders, self._processor.lora_states, []
+        for core_output in outputs:
+            rider, ids = riders.get(core_output.request_id), core_output.new_token_ids
+            if rider is None or not ids or core_output.finish_reason is not None:
+                others.append(core_output)
                 continue
             state, mailbox = rider
-            if stats:
-                stats.update_from_output(output, at, False, state.stats, adapters, state.lora_name)
-            mailbox.put(Delta(output.new_token_ids))
+            if stats:  # The False says that the request is past its prefill.
+                stats.update_from_output(
+                    core_output, at, False, state.stats, loras, state.lora_name
+                )
+            mailbox.put(Delta(ids))
         return self._process_in_full(others, at, stats, **rest)

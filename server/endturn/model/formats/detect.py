@@ -1,7 +1,6 @@
 """Work out a checkpoint's output format from what it declares and what its template renders."""
 
 import itertools
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
@@ -14,7 +13,7 @@ from endturn.model.formats import declared
 from endturn.model.formats.calls import ToolFormat
 from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
 from endturn.model.formats.tools import TOOL_FORMATS
-from endturn.model.template import QUESTION, ChatTemplate, assistant, user
+from endturn.model.template import QUESTION, ChatTemplate, user
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 
@@ -157,17 +156,8 @@ def _shown_reasoning(template: ChatTemplate) -> ReasoningFormat | None:
 
 def _render_calls(template: ChatTemplate, after_question: str) -> list[_Rendering]:
     found = []
-    for count, as_text, null_content in itertools.product((2, 1), (False, True), (False, True)):
-        calls, results = [], []
-        for i, name in enumerate(samples.TOOL_NAMES[:count]):
-            arguments = {"key": samples.ARGUMENTS[i]}
-            function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
-            call_id = f"qzcall00{i}"  # Some templates insist on nine letters or digits.
-            calls.append({"id": call_id, "type": "function", "function": function})
-            results.append(
-                {"role": "tool", "content": samples.RESULT, "tool_call_id": call_id, "name": name}
-            )
-        chat = [user(QUESTION), assistant(None if null_content else "", tool_calls=calls)]
+    for chat, results, as_text, null_content in samples.call_shapes():
+        count = len(results)
         text = _after(QUESTION, template.probe(chat, tools=samples.TOOLS))
         if all(value in text for value in samples.ARGUMENTS[:count]):
             answered = template.probe(
