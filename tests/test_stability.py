@@ -22,13 +22,15 @@ def test_parameter_table_in_the_docs_is_current():
     assert page == parameter_table.refreshed(page), "Run `make generated`."
 
 
+def modules_after(program):
+    command = [sys.executable, "-c", f"import sys; {program}; print(*sys.modules)"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+
+
 def test_import_and_help_load_nothing_heavy():
-    program = (
-        "import sys, endturn; from endturn.cli.main import build_parser;"
-        "build_parser().format_help();"
-        "print(*sys.modules)"
-    )
-    loaded = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    )
-    assert {"torch", "vllm", "transformers", "fastapi"}.isdisjoint(loaded.stdout.split())
+    loaded = modules_after("from endturn.cli.main import build_parser as b; b().format_help()")
+    assert {"torch", "vllm", "transformers", "fastapi"}.isdisjoint(loaded)
+
+
+def test_mistakes_and_remote_engines_do_not_wait_for_torch():
+    assert "torch" not in modules_after("import endturn.cli.running")

@@ -1,7 +1,5 @@
 """An engine's scores, with each token's text and bytes."""
 
-import xgrammar
-
 from endturn.chunk import ScoredToken, Token
 from endturn.engines.base import Score
 from endturn.model.checkpoint import Checkpoint
@@ -12,6 +10,8 @@ _LOWEST = -9999.0
 
 class TokenLabels:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        import xgrammar  # It loads torch, which a remote engine does without.
+
         # Decoding one token gives text, which loses the bytes of a partial character.
         self._bytes: list[bytes] = xgrammar.TokenizerInfo.from_huggingface(
             checkpoint.tokenizer, stop_token_ids=[0]

@@ -8,7 +8,12 @@ from endturn.generation.embedder import Embedder
 from endturn.generation.generator import Generator, Policy
 from endturn.generation.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
-from endturn.launch.engines import choose_engine, start_embedding_engine, start_engine
+from endturn.launch.engines import (
+    choose_engine,
+    refuse_vllm_options,
+    start_embedding_engine,
+    start_engine,
+)
 from endturn.launch.options import ModelOptions
 from endturn.launch.remote import REMOTE_ENGINES, open_relay, refuse_upstream_options
 from endturn.model.checkpoint import Checkpoint
@@ -20,6 +25,8 @@ async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -
         return await open_relay(options, wanted, _image_policy(options), known_flags)
     refuse_upstream_options(options)
     engine_name = choose_engine(options)
+    if engine_name == "transformers":
+        refuse_vllm_options(engine_name, options, known_flags)
     checkpoint = open_checkpoint(options)
     if pooling := checkpoint.pooling:
         embeddings = await start_embedding_engine(

@@ -53,7 +53,6 @@ async def start_engine(
         return await start_llamacpp(checkpoint, options, known_flags)
     if name == "vllm":
         return await start_vllm(checkpoint, options, known_flags)
-    refuse_vllm_options(name, options, known_flags)
     from endturn.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(checkpoint, _transformers_settings(options))
@@ -70,7 +69,6 @@ async def start_embedding_engine(
         raise SetupError("--lora-modules: adapters apply to models that generate text.")
     if name == "vllm":
         return await start_vllm(checkpoint, options, known_flags)
-    refuse_vllm_options(name, options, known_flags)
     from endturn.engines.transformers.embedding import TransformersEmbeddings
 
     return TransformersEmbeddings(checkpoint, pooling, _transformers_settings(options))

@@ -5,12 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import (
-    CONFIG_MAPPING,
-    AutoTokenizer,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-)
+import transformers  # Its classes are named at their use, since most of them load torch.
+from transformers import PreTrainedTokenizerBase
 
 from endturn.errors import SetupError, first_line
 from endturn.model.defaults import sampling_defaults
@@ -137,9 +133,9 @@ def _read_file(source: Source, tokenizer_source: Source | None) -> _Contents:
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's settings. A config.json may leave out its architecture's defaults."""
     stated: Mapping[str, Any] = config.get("text_config") or config
-    if stated.get("model_type") not in CONFIG_MAPPING:
+    if stated.get("model_type") not in transformers.CONFIG_MAPPING:
         return stated
-    architecture = CONFIG_MAPPING[stated["model_type"]]
+    architecture = transformers.CONFIG_MAPPING[stated["model_type"]]
     implied = {key: getattr(architecture, key, None) for key in ("vocab_size", *_CONTEXT_KEYS)}
     return {**implied, **stated}
 
@@ -148,10 +144,9 @@ def _load_tokenizer(folder: Path, source: Source) -> PreTrainedTokenizerBase:
     # Without leave to run a checkpoint's own tokenizer class, tokenizer.json says all we need.
     has_own_class = "auto_map" in read_json(folder / "tokenizer_config.json")
     plain = has_own_class and (folder / "tokenizer.json").is_file()
+    kind = transformers.PreTrainedTokenizerFast if plain else transformers.AutoTokenizer
     try:
-        tokenizer = (PreTrainedTokenizerFast if plain else AutoTokenizer).from_pretrained(
-            folder, trust_remote_code=source.trust_remote_code
-        )
+        tokenizer = kind.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise SetupError(
             f"The tokenizer of '{source.name}' did not load: {first_line(error)}"

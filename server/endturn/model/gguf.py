@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from endturn.errors import SetupError, first_line
 
@@ -90,7 +90,7 @@ def read_gguf(path: Path) -> Gguf:
     return model
 
 
-def build_tokenizer(model: Gguf) -> PreTrainedTokenizerBase:
+def build_tokenizer(model: Gguf) -> transformers.PreTrainedTokenizerBase:
     try:
         backend = _byte_level(model) if model.is_byte_level else _converted(model)
     except Exception as error:  # tokenizers raises nothing narrower.
@@ -108,7 +108,7 @@ def build_tokenizer(model: Gguf) -> PreTrainedTokenizerBase:
     )
     ids = {role: model.of_vocabulary(f"{key}_token_id") for role, key in _ROLES.items()}
     roles = {role: tokens[i] for role, i in ids.items() if i is not None and i < len(tokens)}
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
     tokenizer.backend_tokenizer.post_processor = _framing(model)
     return tokenizer
 
