@@ -28,10 +28,10 @@ llama-server:
 	scripts/install_tools.sh 'llama.cpp=*=cpu*' || echo "The llama.cpp tests will be skipped."
 
 test:
-	$(MAKE) -j 3 lint .venv-clients/.done llama-server
+	$(MAKE) -j 2 lint llama-server
 	OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup
 
-test-slow: $(REFERENCES)/.done
+test-slow: $(REFERENCES)/.done .venv-clients/.done llama-server
 	$(PIP) --no-warn-conflicts -e '.[slow]'
 	scripts/install_tools.sh nginx prometheus docker-compose
 	$(BIN)/pytest -ra -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from endturn.cli.garbage import collect_rarely
 from tests.support import models
 from tests.support.server import QUIET, Server
 
@@ -10,15 +11,28 @@ os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+collect_rarely()
 
-# Two workers share the suite, split so that few servers have to start in both.
-_WITH_THE_MAIN_SERVERS = ("tests/api/", "tests/agents/", "tests/client/test_", "tests/test_library")
+_FOLDERS_WITH_SERVERS = (
+    "tests/agents/",
+    "tests/engines/llamacpp/",
+    "tests/engines/remote/",
+    "tests/production/",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Tests that share a server go to the same worker, so that it starts only once."""
     for item in items:
-        group = "main" if item.nodeid.startswith(_WITH_THE_MAIN_SERVERS) else "rest"
+        file = item.nodeid.partition("::")[0]
+        on_main_server = (
+            "transformers_server" in item.fixturenames or "local_engine" in item.fixturenames
+        )
+        if on_main_server or file.startswith(("tests/api/", "tests/test_library")):
+            group = "main"
+        else:
+            group = next(filter(file.startswith, _FOLDERS_WITH_SERVERS), file)
         item.add_marker(pytest.mark.xdist_group(group))
 
 
@@ -49,8 +63,13 @@ def vllm_server(stale_checkpoint):
 
 
 @pytest.fixture(params=["transformers", "vllm"])
-def server(request):
-    return request.getfixturevalue(f"{request.param}_server")
+def local_engine(request):
+    return request.param
+
+
+@pytest.fixture
+def server(request, local_engine):
+    return request.getfixturevalue(f"{local_engine}_server")
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,15 @@
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 
 from tests.support.server import ROOT, environment
 from tests.support.shared import SHARED, needs_shared
 
-PYTHON = ROOT / ".venv-clients/bin/python"
+FRAMEWORKS_PYTHON = ROOT / ".venv-clients/bin/python"
+SDKS = ("OpenAI SDK", "Anthropic SDK")
 PAGE = (ROOT / "docs/clients.md").read_text()
 RECIPES = dict(re.findall(r"^(?:## |# )([^\n]+)\n.*?```python\n(.*?)```", PAGE, re.S | re.M))
 PREAMBLE = RECIPES.pop("Client recipes")
@@ -20,12 +22,15 @@ OFFLINE = {
 }
 
 
-@pytest.mark.skipif(not PYTHON.exists(), reason="`make test` builds the clients' environment")
-@pytest.mark.parametrize("client", RECIPES)
+@pytest.mark.parametrize(
+    "client",
+    [c if c.startswith(SDKS) else pytest.param(c, marks=pytest.mark.slow) for c in RECIPES],
+)
 def test_client_finishes_a_tool_loop(agent_server, client):
+    python = sys.executable if client.startswith(SDKS) else FRAMEWORKS_PYTHON
     program = PREAMBLE.replace("http://127.0.0.1:8000", agent_server.url) + RECIPES[client]
     result = subprocess.run(
-        [PYTHON, "-"],
+        [python, "-"],
         input=program,
         capture_output=True,
         text=True,

@@ -16,6 +16,9 @@ def run_field_cases(server, *names):
 
 
 @needs_shared
+@pytest.mark.parametrize(
+    "local_engine", [pytest.param("transformers", marks=pytest.mark.slow), "vllm"]
+)
 @pytest.mark.parametrize("name", ["stopping", "requests", "sampling"])
 def test_field_cases_hold(server, name):
     result = run_field_cases(server, name)

@@ -72,6 +72,7 @@ def test_mistaken_flag_is_one_line(tiny_checkpoint, flags, words):
     assert words in only_line(result)
 
 
+@pytest.mark.slow
 def test_misspelt_vllm_flag_gets_the_nearest(tiny_checkpoint):
     require_vllm()
     result = endturn("serve", tiny_checkpoint, "--engine", "vllm", "--port", 0, "--enforce-eagre")

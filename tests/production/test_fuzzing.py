@@ -91,6 +91,7 @@ def test_mutated_request_gets_an_answer_or_a_4xx(target, route, data):
     assert "internal_error" not in reply.text
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(target, tmp_path):
     command = [
         *(ENDTURN.replace("bin/endturn", "bin/schemathesis"), "run", f"{target.url}/openapi.json"),

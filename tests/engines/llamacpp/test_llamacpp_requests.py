@@ -25,6 +25,7 @@ def token_ids(server, *prompt, **fields):
     return server.complete(*prompt, return_token_ids=True, **fields).choices[0].token_ids
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("name", ["stopping", "requests", "stale-checkpoint"])
 def test_field_cases_hold(server, name):
