@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PLATFORM := $(shell uname -sm)
 REFERENCES := .venv/references
@@ -29,12 +30,12 @@ llama-server:
 
 test:
 	$(MAKE) -j 2 lint llama-server
-	OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup
+	$(PYTEST)
 
 test-slow: $(REFERENCES)/.done .venv-clients/.done llama-server
 	$(PIP) --no-warn-conflicts -e '.[slow]'
 	scripts/install_tools.sh nginx prometheus docker-compose
-	$(BIN)/pytest -ra -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
+	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
 
 bench: .venv/.test llama-server
 	$(PIP) --no-warn-conflicts -e '.[bench]'
