@@ -5,7 +5,9 @@ from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import SMOL
 
 FLAGS = (*servers.ON_VLLM, "--max-model-len", 2048)
-LOAD = {"requests": 16, "clients": 16, "tokens": 48, "sentences": 2, "ignore_eos": True}
+LOAD = {"requests": 16, "clients": 16, "tokens": 16, "sentences": 2, "ignore_eos": True}
+# Many and short, since the difference to be found is smaller than a shared machine's noise.
+ROUNDS = 40
 
 
 def main():
@@ -14,7 +16,7 @@ def main():
         "endturn": servers.endturn(SMOL, "--engine", "vllm", *FLAGS),
     }
     with servers.side_by_side(contenders) as targets:
-        runs = in_turns(targets, 9, **LOAD)
+        runs = in_turns(targets, ROUNDS, **LOAD)
     for figure in "tokens_per_s", "first_token_p99_ms":
         report(figure, compare(runs, figure, "stock"))
 

@@ -1,7 +1,8 @@
 """Servers take turns under one load, so that a drift in the machine's speed falls on all."""
 
 import json
-import statistics
+
+import numpy as np
 
 from benchmarks.load import drive
 
@@ -22,16 +23,22 @@ def in_turns(targets, rounds, **load):
 def compare(runs, figure, baseline):
     """Each server's figure, and the median over rounds of its ratio to the baseline's."""
     rounds = {name: [getattr(run, figure) for run in each] for name, each in runs.items()}
+    ratios = {name: np.divide(values, rounds[baseline]) for name, values in rounds.items()}
     return {
         name: {
-            "median": round(statistics.median(values), 2),
-            "ratio": round(
-                statistics.median(a / b for a, b in zip(values, rounds[baseline], strict=True)), 3
-            ),
+            "median": np.median(values).round(2),
+            "ratio": np.median(ratios[name]).round(3),
+            "ratio_95_percent": _bootstrap(ratios[name]),
             "rounds": values,
         }
         for name, values in rounds.items()
     }
+
+
+def _bootstrap(values):
+    """An interval for their median."""
+    resampled = np.random.default_rng(0).choice(values, (10_000, len(values)))
+    return np.percentile(np.median(resampled, axis=1), (2.5, 97.5)).round(3).tolist()
 
 
 def report(measure, by_server):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
@@ -64,8 +65,9 @@ def test_wheel_installs_and_names_the_missing_extra(wheel, venv, shell, tiny_che
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **shell)
     [line] = (done.stdout + done.stderr).splitlines()
     assert done.returncode == 2
-    assert "pip install" in line
-    assert "[vllm]" in line
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [requirement] = project["optional-dependencies"]["vllm"]
+    assert "vllm extra" in line and line.endswith(f"pip install '{requirement}'")
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
