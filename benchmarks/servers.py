@@ -42,6 +42,10 @@ class Target:
         return self
 
     def __exit__(self, *_):
+        if (code := self._root.poll()) is not None:
+            self._log.seek(0)
+            log = self._log.read().decode()[-6000:]
+            print(f"{self._command} exited with {code}:\n{log}", file=sys.stderr)
         self._for_each_process(psutil.Process.kill)
         self._root.wait()
         self._log.close()
@@ -49,8 +53,7 @@ class Target:
     def wait_until_up(self):
         while not self._is_up():
             if self._root.poll() is not None:
-                self._log.seek(0)
-                sys.exit(f"{self._command} exited:\n{self._log.read().decode()[-4000:]}")
+                sys.exit("A server did not start.")
             time.sleep(0.5)
         if program := self._front_end:
             [self.process] = [p for p in self._root.children() if Path(p.exe()).samefile(program)]

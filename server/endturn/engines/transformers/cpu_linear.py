@@ -3,6 +3,7 @@
 For the few rows of a decode step, torch's own multiply takes half as long again.
 """
 
+from collections import defaultdict
 from fnmatch import fnmatchcase
 
 import torch
@@ -12,17 +13,39 @@ from transformers import PreTrainedModel
 _TYPICAL_ROWS = 16
 
 
+class _Pack:
+    """Layers that read the same input, such as query, key and value, as one multiply."""
+
+    def __init__(self, layers: list[nn.Linear]) -> None:
+        weight = torch.cat([layer.weight.detach() for layer in layers])
+        biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        self._bias = torch.cat(biases) if biases else None
+        self._widths = [layer.out_features for layer in layers]
+        self._input: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}
+
+    def output(self, index: int, input: Tensor) -> Tensor:
+        if input is not self._input or index not in self._unclaimed:
+            multiply = torch.ops.mkldnn._linear_pointwise.default
+            whole: Tensor = multiply(input, self.weight, self._bias, "none", [], "")
+            if len(self._widths) == 1:
+                return whole
+            self._unclaimed = dict(enumerate(whole.split_with_sizes(self._widths, -1)))
+        part = self._unclaimed.pop(index)
+        self._input = input if self._unclaimed else None
+        return part.contiguous()
+
+
 class _PackedLinear(nn.Module):
-    def __init__(self, plain: nn.Linear) -> None:
+    def __init__(self, plain: nn.Linear, pack: _Pack, index: int) -> None:
         super().__init__()
         self.in_features, self.out_features = plain.in_features, plain.out_features
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _TYPICAL_ROWS)
-        self.bias = None if plain.bias is None else plain.bias.detach()
+        self.weight = pack.weight  # Models read its dtype and device.
+        self._pack, self._index = pack, index
 
     def forward(self, input: Tensor) -> Tensor:
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        output: Tensor = multiply(input, self.weight, self.bias, "none", [], "")
-        return output
+        return self._pack.output(self._index, input)
 
 
 def pack_linear_layers(model: PreTrainedModel) -> None:
@@ -30,10 +53,22 @@ def pack_linear_layers(model: PreTrainedModel) -> None:
     on_cpu = model.device.type == "cpu" and model.dtype == torch.float32
     if not (on_cpu and is_x86 and torch.backends.mkldnn.is_available()):
         return
-    # A packed weight cannot be read directly. The layers that a model lets tensor parallelism
-    # split are the ones that it only ever calls.
-    called = [pattern for pattern, style in model.tp_plan.items() if "wise" in str(style)]
-    names = [name for name, module in model.named_modules() if type(module) is nn.Linear]
-    for name in names:
-        if any(fnmatchcase(name, pattern) for pattern in called):
-            model.set_submodule(name, _PackedLinear(model.get_submodule(name)))
+    for names in _packable(model):
+        layers = [model.get_submodule(name) for name in names]
+        pack = _Pack(layers)
+        for index, name in enumerate(names):
+            model.set_submodule(name, _PackedLinear(layers[index], pack, index))
+
+
+def _packable(model: PreTrainedModel) -> list[list[str]]:
+    """A packed weight cannot be read directly. The layers that a model lets tensor parallelism
+    split are the ones that it only ever calls, and siblings split by column share their input.
+    """
+    plan = model.tp_plan
+    groups: defaultdict[object, list[str]] = defaultdict(list)
+    for name, layer in model.named_modules():
+        style = next((str(s) for key, s in plan.items() if fnmatchcase(name, key)), "")
+        if type(layer) is nn.Linear and "wise" in style:
+            siblings = name.rpartition(".")[0], layer.in_features, layer.bias is None
+            groups[siblings if style == "colwise" else name].append(name)
+    return list(groups.values())
