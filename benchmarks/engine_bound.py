@@ -5,15 +5,15 @@ from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import SMOL
 
 FLAGS = (*servers.ON_VLLM, "--max-model-len", 2048)
-LOAD = {"requests": 16, "clients": 16, "tokens": 16, "sentences": 2, "ignore_eos": True}
+LOAD = {"requests": 16, "clients": 16, "tokens": 16, "sentences": 1, "ignore_eos": True}
 # Many and short, since the difference to be found is smaller than a shared machine's noise.
-ROUNDS = 40
+ROUNDS = 30
 
 
 def main():
     contenders = {
-        "stock": servers.stock_vllm(SMOL, *FLAGS),
-        "endturn": servers.endturn(SMOL, "--engine", "vllm", *FLAGS),
+        "stock": servers.stock_vllm(SMOL, *FLAGS, **servers.ONE_CORE),
+        "endturn": servers.endturn(SMOL, "--engine", "vllm", *FLAGS, **servers.ONE_CORE),
     }
     with servers.side_by_side(contenders) as targets:
         runs = in_turns(targets, ROUNDS, **LOAD)

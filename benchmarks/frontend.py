@@ -12,8 +12,7 @@ from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import write_tiny
 
 FLAGS = (*servers.ON_VLLM, "--max-model-len", 4096)
-# One core for the engine, and one for the front end and the clients.
-ENV = {"OMP_NUM_THREADS": "1"}
+ENV = servers.ONE_CORE
 STREAMS = {"requests": 128, "clients": 64, "tokens": 256, "ignore_eos": True}
 SHORT = {"requests": 1000, "clients": 64, "tokens": 1, "stream": False}
 OPEN_STREAMS = 1000

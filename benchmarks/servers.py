@@ -15,6 +15,8 @@ from tests.support.server import ENDTURN, environment
 
 KEY = "benchmark"
 ON_VLLM = ("--dtype", "float32", "--enforce-eager", "--api-key", KEY)
+# For the engine. The other of two cores is for the front end and the clients.
+ONE_CORE = {"OMP_NUM_THREADS": "1"}
 # The CPU build's own `vllm` command is broken, and only `serve` starts the Rust front end.
 _VLLM_COMMAND = (
     "from vllm.entrypoints.cli.serve import ServeSubcommand as Serve;"
