@@ -5,6 +5,10 @@ from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import SMOL
 
 FLAGS = (*servers.ON_VLLM, "--max-model-len", 2048)
+# Whether glibc gives the CPU engine's activations back after each layer depends on its heap's
+# layout, which differs from start to start and moves a prefill's time by 15%.
+KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+ENV = servers.ONE_CORE | KEEP_HEAP
 LOAD = {"requests": 16, "clients": 16, "tokens": 16, "sentences": 1, "ignore_eos": True}
 # Many and short, since the difference to be found is smaller than a shared machine's noise.
 ROUNDS = 30
@@ -12,8 +16,8 @@ ROUNDS = 30
 
 def main():
     contenders = {
-        "stock": servers.stock_vllm(SMOL, *FLAGS, **servers.ONE_CORE),
-        "endturn": servers.endturn(SMOL, "--engine", "vllm", *FLAGS, **servers.ONE_CORE),
+        "stock": servers.stock_vllm(SMOL, *FLAGS, **ENV),
+        "endturn": servers.endturn(SMOL, "--engine", "vllm", *FLAGS, **ENV),
     }
     with servers.side_by_side(contenders) as targets:
         runs = in_turns(targets, ROUNDS, **LOAD)
