@@ -25,10 +25,8 @@ class Detokenizer:
         self._after_special = False
         self._pending: list[int] = []
         context = [] if codec.is_byte_level else context[-_CONTEXT_TOKENS:]
-        if context and codec.decode(context).endswith(
-            "\ufffd"
-        ):  # The stream would repeat such a context.
-            context = []
+        if context and codec.decode(context).endswith("\ufffd"):
+            context = []  # The stream would repeat it.
         self._stream = DecodeStream(ids=context, skip_special_tokens=False)
 
     def step(self, token_id: int) -> str:
