@@ -42,6 +42,7 @@ class _PackedLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = plain.in_features, plain.out_features
         self.weight = pack.weight  # Models read its dtype and device.
+        self.bias = None if plain.bias is None else plain.bias.detach()
         self._pack, self._index = pack, index
 
     def forward(self, input: Tensor) -> Tensor:
@@ -67,8 +68,10 @@ def _packable(model: PreTrainedModel) -> list[list[str]]:
     plan = model.tp_plan
     groups: defaultdict[object, list[str]] = defaultdict(list)
     for name, layer in model.named_modules():
+        if type(layer) is not nn.Linear:
+            continue
         style = next((str(s) for key, s in plan.items() if fnmatchcase(name, key)), "")
-        if type(layer) is nn.Linear and "wise" in style:
+        if "wise" in style:
             siblings = name.rpartition(".")[0], layer.in_features, layer.bias is None
             groups[siblings if style == "colwise" else name].append(name)
     return list(groups.values())
