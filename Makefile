@@ -37,8 +37,9 @@ test-slow: $(REFERENCES)/.done .venv-clients/.done llama-server
 	scripts/install_tools.sh nginx prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
 
-bench: .venv/.test llama-server
+bench: .venv/.test
 	$(PIP) --no-warn-conflicts -e '.[bench]'
+	scripts/install_tools.sh 'llama.cpp=*=cpu*'
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # The docs' parameter table, and additions to the snapshot of the public surface.
