@@ -1,6 +1,5 @@
 """endturn and its peers, each on a free loopback port."""
 
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.server import ENDTURN, environment
+from tests.support.server import ENDTURN, environment, free_port
 
 KEY = "benchmark"
 ON_VLLM = ("--dtype", "float32", "--enforce-eager", "--api-key", KEY)
@@ -30,8 +29,7 @@ class Target:
     """A server's processes. `front_end` is the program that serves HTTP, if a child does."""
 
     def __init__(self, command, model, env=None, front_end=None):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.model = f"http://127.0.0.1:{port}", str(model)
         self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
         self._env, self._front_end = environment(**env or {}), front_end

@@ -14,11 +14,6 @@ def run(*command, **options):
     return done.stdout
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextmanager
 def listening(port, *command, **options):
     def accepts():

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from tests.deploy.files import DOCKER
-from tests.deploy.programs import free_port, listening, rewrite
-from tests.support.server import Server, wait_until
+from tests.deploy.programs import listening, rewrite
+from tests.support.server import Server, free_port, wait_until
 from tests.support.tools import find_tool
 
 pytestmark = pytest.mark.slow

@@ -14,9 +14,9 @@ import httpx
 import pytest
 
 from tests.deploy.files import IMAGES
-from tests.deploy.programs import free_port, listening, run
+from tests.deploy.programs import listening, run
 from tests.support.models import CAT, force
-from tests.support.server import ROOT, environment
+from tests.support.server import ROOT, environment, free_port
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,9 @@ import httpx
 import pytest
 
 from tests.deploy.files import DOCKER
-from tests.deploy.programs import free_port, listening, rewrite
+from tests.deploy.programs import listening, rewrite
 from tests.support.models import CAT, force
-from tests.support.server import Server, events, wait_until
+from tests.support.server import Server, events, free_port, wait_until
 from tests.support.tools import find_tool
 
 pytestmark = pytest.mark.slow

@@ -53,6 +53,11 @@ def endturn(*arguments, env=None, timeout=120):
     )
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 def wait_until(condition, what, timeout=30):
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -1,6 +1,5 @@
 """Another project's server, on loopback."""
 
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
@@ -8,7 +7,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from tests.support.server import environment, wait_until
+from tests.support.server import environment, free_port, wait_until
 
 FRANCE = "What is the capital of France?"
 PARIS = "The capital of France is Paris."
@@ -17,8 +16,7 @@ PARIS = "The capital of France is Paris."
 @contextmanager
 def peer(*command):
     """Its URL, once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
 
