@@ -38,9 +38,15 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--tokenizer", metavar="NAME", help="take the tokenizer from another checkpoint")
     add("--tokenizer-revision", metavar="REVISION")
+    add("--tokenizer-mode", metavar="MODE", help="one of vLLM's, instead of the one detected")
     add("--download-dir", metavar="DIR", help="instead of the Hugging Face cache")
     add("--hf-token", metavar="TOKEN", help="for gated models (default: HF_TOKEN)")
     add("--chat-template", metavar="FILE", help="a Jinja file, its text, or chatml-tools")
+    add(
+        "--chat-template-content-format",
+        choices=("auto", "string", "openai"),
+        help="give the template a message's text as a string, or as a list of parts",
+    )
     for verb, meaning in ("add", "also end turns"), ("remove", "do not end turns"):
         meaning += " at this token, given as its text or its id"
         add(f"--{verb}-stop-token", action="append", metavar="TOKEN", help=meaning)

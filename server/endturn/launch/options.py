@@ -16,11 +16,13 @@ class ModelOptions:
     revision: str | None = None
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
+    tokenizer_mode: str = "auto"
     trust_remote_code: bool = False
     download_dir: str | None = None
     hf_token: str | None = field(default=None, repr=False)
 
     chat_template: str | None = None
+    chat_template_content_format: str = "auto"
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_stop_token: Sequence[str] = ()
     remove_stop_token: Sequence[str] = ()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # Ours that vLLM must see as well.
 _FORWARDED = (
-    *("revision", "tokenizer", "tokenizer_revision", "download_dir", "hf_token"),
+    *("revision", "tokenizer", "tokenizer_revision", "tokenizer_mode", "download_dir", "hf_token"),
     *("dtype", "max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "trust_remote_code"),
 )
 
@@ -24,7 +24,7 @@ def vllm_arguments(
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    from endturn.engines.vllm.config import parse_flags
+    from endturn.engines.vllm.flags import parse_flags
 
     settings = {name: getattr(options, name) for name in _FORWARDED}
     settings |= {

@@ -7,10 +7,11 @@ value here comes from validated parameters and never from a caller's JSON.
 from dataclasses import asdict
 from typing import Any
 
-from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from endturn.engines.base import Sequence
 from endturn.engines.logits import Bans, Narrowing, is_greedy
+from endturn.engines.vllm.grammar import to_structured_outputs
 
 BANS_KEY = "endturn_bans"
 NARROWING_KEY = "endturn_narrowing"
@@ -38,7 +39,6 @@ def to_sampling_params(sequence: Sequence) -> SamplingParams:
             "top_p": params.top_p,
         }
 
-    grammar = sequence.grammar
     return SamplingParams(
         **distribution,
         seed=sequence.seed,
@@ -49,11 +49,11 @@ def to_sampling_params(sequence: Sequence) -> SamplingParams:
         repetition_penalty=params.repetition_penalty,
         logit_bias=dict(sequence.bias) or None,
         allowed_token_ids=list(params.allowed_token_ids) or None,
-        structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+        structured_outputs=to_structured_outputs(sequence),
         # Our ids are the whole stop set, so vLLM's own stay off. A grammar may always end on
         # those, though, and must not run on after it has.
         stop_token_ids=list(sequence.stop_ids),
-        ignore_eos=grammar is None,
+        ignore_eos=sequence.grammar is None,
         logprobs=sequence.logprobs,
         prompt_logprobs=sequence.prompt_logprobs,
         extra_args=extra_args or None,
