@@ -14,7 +14,9 @@ from endturn.generation.generator import supported_over
 
 PAGE = Path(__file__).parents[1] / "docs/parameters.md"
 ENGINES = {
-    "vllm": supported_over(frozenset(vllm.ALWAYS | vllm.WITHOUT_SPECULATION)),
+    "vllm": supported_over(
+        frozenset({*vllm.NATIVE, *vllm.ALWAYS, *vllm.OF_OUR_PROCESSOR, *vllm.GIVEN_FLAGS})
+    ),
     "transformers": supported_over(frozenset(transformers.PARAMS)),
     "llamacpp": supported_over(llamacpp.PARAMS),
     "remote (openai)": OPENAI_PARAMS,

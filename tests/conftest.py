@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -5,7 +6,7 @@ from hypothesis import settings
 
 from endturn.cli.garbage import collect_rarely
 from tests.support import models
-from tests.support.server import QUIET, Server
+from tests.support.server import QUIET, ROOT, Server
 
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -13,6 +14,7 @@ settings.load_profile("seeded")
 
 collect_rarely()
 
+_MAIN_SERVERS = {"transformers_server", "vllm_server", "local_engine"}
 _FOLDERS_WITH_SERVERS = (
     "tests/agents/",
     "tests/engines/llamacpp/",
@@ -26,9 +28,7 @@ def pytest_collection_modifyitems(items):
     """Tests that share a server go to the same worker, so that it starts only once."""
     for item in items:
         file = item.nodeid.partition("::")[0]
-        on_main_server = (
-            "transformers_server" in item.fixturenames or "local_engine" in item.fixturenames
-        )
+        on_main_server = not _MAIN_SERVERS.isdisjoint(item.fixturenames)
         if on_main_server or file.startswith(("tests/api/", "tests/test_library")):
             group = "main"
         else:
@@ -56,9 +56,13 @@ def transformers_server():
 def vllm_server(stale_checkpoint):
     """vLLM is slow to start, so one server runs everything, on the harder checkpoint.
 
-    That is a folder, which must need no Hub.
+    That is a folder, which must need no Hub. Its template also shows tools.
     """
-    with Server(stale_checkpoint, engine="vllm", env={"HF_HUB_OFFLINE": "1"}) as server:
+    own = json.loads((stale_checkpoint / "tokenizer_config.json").read_bytes())["chat_template"]
+    with_tools = (ROOT / "server/endturn/model/templates/chatml-tools.jinja").read_text()
+    template = "{% if tools %}" + with_tools.strip() + "{% else %}" + own + "{% endif %}"
+    flags = ["--chat-template", template]
+    with Server(stale_checkpoint, *flags, engine="vllm", env={"HF_HUB_OFFLINE": "1"}) as server:
         yield server
 
 

@@ -20,7 +20,7 @@ def describe_parameters() -> list[dict[str, Any]]:
                 "range": {key: form[key] for form in forms for key in _BOUNDS if key in form},
                 "default": NEUTRAL[name],
                 "needs": about.needs,
-                "description": f"{about.meaning} {about.instead or ''}".strip(),
+                "description": about.description,
             }
         )
     return entries

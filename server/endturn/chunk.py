@@ -1,7 +1,7 @@
 """The one stream of output that every dialect translates from."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
@@ -44,6 +44,8 @@ class Chunk:
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[ScoredToken] | None = None
     perf_metrics: dict[str, float] | None = None
+    transfer_params: dict[str, Any] | None = None
+    """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
@@ -64,6 +66,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         prompt_token_ids=first.prompt_token_ids,
         prompt_logprobs=first.prompt_logprobs,
         perf_metrics=last.perf_metrics,
+        transfer_params=last.transfer_params,
     )
 
 

@@ -192,10 +192,11 @@ class Model:
     ) -> Reply:
         objections = Objections(strict=self._strict)
         try:
-            request = validate(shape, data, objections).to_request(objections)
-            reply = await self._backend.start(request, objections, heavy=False)
+            body = validate(shape, data, objections)
+            reply = await self._backend.start(body.to_request(objections), objections, heavy=False)
         except RequestError as error:
             raise objections.respell(error) from None
+        reply.hides_reasoning = not body.include_reasoning
         ignored += objections.ignored
         return reply
 

@@ -35,8 +35,15 @@ class About:
     aliases: tuple[str, ...] = ()
     needs: str | None = None
     """Another parameter, without which this one does nothing."""
+    flag: str | None = None
+    """How to start the vllm engine so that it applies this one."""
     instead: str | None = None
     """Set on a parameter that cannot work over HTTP: the nearest thing that does."""
+
+    @property
+    def description(self) -> str:
+        advice = f"Needs `{self.flag}`." if self.flag else self.instead
+        return f"{self.meaning} {advice}" if advice else self.meaning
 
 
 def _no_bool(value: Any) -> Any:
@@ -67,6 +74,25 @@ def _early_stopping(value: Any) -> Any:
     return "never" if value == 2 else value  # TensorRT-LLM numbers the three modes.
 
 
+def _packable(value: dict[str, Any]) -> dict[str, Any]:
+    """It travels to vLLM's core as MessagePack, whose integers have 64 bits."""
+    pending: list[Any] = [value]
+    for item in pending:
+        if isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, int) and not -(2**63) <= item < 2**64:
+            raise ValueError("holds an integer of over 64 bits")
+    return value
+
+
+def _unreserved(value: dict[str, Any]) -> dict[str, Any]:
+    """These share a map with others that the engine trusts to be well formed."""
+    for key in value:
+        if key.startswith("endturn_") or key.endswith("_transfer_params"):
+            raise ValueError(f"the key '{key[:80]}' is reserved")
+    return value
+
+
 def _zero_if_off(top_k: int) -> int:
     return max(top_k, 0)
 
@@ -78,6 +104,8 @@ Number = BeforeValidator(_no_bool)
 Listed = BeforeValidator(_listed)
 TokenId = Annotated[int, Field(ge=0, le=_INT32), Number]
 Text = Annotated[str, Field(max_length=1024)]
+EngineJson = Annotated[dict[str, Any], AfterValidator(_packable)]
+Scalar = bool | int | float | str
 
 
 class Shape(BaseModel):
@@ -314,8 +342,12 @@ class GenerationParams(Shape):
         int | None,
         Field(ge=-1),
         Number,
-        About("Keeps the prompt's last k tokens; -1 keeps as many as fit."),
+        About("Keeps k of the prompt's tokens; -1 keeps as many as fit."),
     ] = None
+    truncation_side: Annotated[
+        Literal["left", "right"],
+        About("The end at which the prompt is cut.", needs="truncate_prompt_tokens"),
+    ] = "left"
     cache_salt: Annotated[
         Text, About("Only requests with the same salt share cached prompt prefixes.")
     ] = ""
@@ -349,7 +381,39 @@ class GenerationParams(Shape):
         About("Returns the prompt's logprobs, with this many likeliest tokens at each place."),
     ] = None
     return_token_ids: Annotated[bool, About("Returns `prompt_token_ids` and `token_ids`.")] = False
+    return_tokens_as_token_ids: Annotated[
+        bool, About("Writes each token in logprobs as `token_id:N`.")
+    ] = False
     return_perf_metrics: Annotated[bool, About("Returns each choice's timings.")] = False
+
+    # For vLLM's scheduler, connectors and plugins
+    priority: Annotated[
+        int,
+        Field(ge=-_INT32 - 1, le=_INT32),
+        Number,
+        About("The lowest is served first.", flag="--scheduling-policy priority"),
+    ] = 0
+    kv_transfer_params: Annotated[
+        EngineJson,
+        About(
+            "For the KV connector, in disaggregated prefill. The reply has the connector's answer.",
+            flag="--kv-transfer-config",
+        ),
+    ] = Field(default_factory=dict)
+    ec_transfer_params: Annotated[
+        EngineJson, About("The same for the encoder cache.", flag="--ec-transfer-config")
+    ] = Field(default_factory=dict)
+    mm_processor_kwargs: Annotated[
+        EngineJson,
+        About("Settings for the model's image processor.", flag="--trust-request-mm-kwargs"),
+    ] = Field(default_factory=dict)
+    vllm_xargs: Annotated[
+        dict[str, Scalar | Items[Scalar]],
+        Field(max_length=256),
+        AfterValidator(_packable),
+        AfterValidator(_unreserved),
+        About("Handed as it is to the operator's logits processors and other plugins."),
+    ] = Field(default_factory=dict)
 
     # TensorRT-LLM's fields that cannot work over HTTP
     additional_model_outputs: Annotated[

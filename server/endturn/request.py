@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from endturn.errors import RequestError
 from endturn.params import NEUTRAL, GenerationParams
@@ -46,6 +46,18 @@ class JsonFormat:
     strict: bool = False
 
 
+class Routing(NamedTuple):
+    """What proxies and tracers say of a request. None of it changes the answer."""
+
+    request_id: str = ""
+    session_id: str | None = None
+    data_parallel_rank: int | None = None
+    trace_headers: Mapping[str, str] | None = None
+
+
+NO_ROUTING = Routing()
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     prompts: Sequence[Chat] | Sequence[str] | Sequence[list[int]]
@@ -57,6 +69,7 @@ class Request:
     adapter: str | None = None
     running_usage: bool = False
     """The caller wants usage in every chunk."""
+    routing: Routing = NO_ROUTING
 
     @property
     def has_schemas(self) -> bool:

@@ -13,17 +13,6 @@ def agent_server():
 
 
 @pytest.fixture(scope="session")
-def vllm_agent_server(stale_checkpoint):
-    with Server(stale_checkpoint, "--chat-template", "chatml-tools", engine="vllm") as server:
-        yield server
-
-
-@pytest.fixture(params=["agent_server", pytest.param("vllm_agent_server", marks=pytest.mark.slow)])
-def agent(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
     """Tools in Hermes' format, and a thought that the prompt opens unless it is switched off."""
     template = (ROOT / "server/endturn/model/templates/chatml-tools.jinja").read_text() + (

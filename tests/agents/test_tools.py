@@ -36,16 +36,18 @@ def turn(server, content, stream, **fields):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_required_call_fits_the_schema_whatever_the_model_prefers(agent, stream):
+def test_required_call_fits_the_schema_whatever_the_model_prefers(agent_server, stream):
     fields = {"tools": [CHAT_TOOL], "tool_choice": "required", "parallel_tool_calls": False}
-    _, content, [(name, arguments)], finish = turn(agent, QUESTION, stream, **fields, **force(CAT))
+    _, content, [(name, arguments)], finish = turn(
+        agent_server, QUESTION, stream, **fields, **force(CAT)
+    )
     assert (content, name, finish) == ("", "get_weather", "tool_calls")
     assert arguments in ({"city": "Paris"}, {"city": "Madrid"})
 
 
-def test_named_call_goes_to_that_tool(agent):
+def test_named_call_goes_to_that_tool(agent_server):
     fields = {"tools": [CHAT_TOOL, TIME_TOOL], "tool_choice": TIME_TOOL}
-    assert turn(agent, QUESTION, False, **fields)[2:] == ([("get_time", {})], "tool_calls")
+    assert turn(agent_server, QUESTION, False, **fields)[2:] == ([("get_time", {})], "tool_calls")
 
 
 def test_tool_result_reaches_the_prompt(agent_server, tokenizer):

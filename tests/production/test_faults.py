@@ -47,6 +47,11 @@ def none_left(processes):
     return wait_until(lambda: all(map(is_gone, processes)), "every process is gone", timeout=10)
 
 
+def warmed(server):
+    assert server.post_chat().status_code == 200
+    return server
+
+
 def completion(tokens, **fields):
     return "/v1/completions", long_stream(tokens) | fields
 
@@ -60,7 +65,7 @@ def test_broken_engine_fails_every_request_and_the_process(start, how, tmp_path)
         ("/v1/responses", {"input": "Hi", **common}),
         ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], **common}),
     ]
-    with start("--stall-timeout", 5) as server, running(server, *requests) as replies:
+    with start("--stall-timeout", 5) as server, running(warmed(server), *requests) as replies:
         processes = server.descendants()
         break_engine(server, how, tmp_path)
         streamed, whole, responses, messages = (reply.result(timeout=30) for reply in replies)
@@ -98,3 +103,10 @@ def test_nothing_outlives_a_killed_server(start):
         assert len(processes) >= 2
         server.process.kill()
         assert none_left(processes)
+
+
+def test_first_request_gets_time_to_compile(tiny_checkpoint, tmp_path):
+    (tmp_path / "freeze").touch()
+    env = {"FAULT_FOLDER": str(tmp_path)}
+    with Server(tiny_checkpoint, "--stall-timeout", 0.4, command=faulty.COMMAND, env=env) as server:
+        assert "no progress for 2 s" in server.post_chat().text

@@ -5,7 +5,7 @@ import pytest
 from tests.production.load import run_all
 from tests.support import models
 from tests.support.models import CAT, DOG, END_OF_TURN, force
-from tests.support.server import Server
+from tests.support.server import FAST_VLLM, Server
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,9 @@ def test_mode_stops_and_applies_our_processor(divisible_stale, mode):
         return tuple(answers)
 
     flags = [*MODES[mode], "--max-model-len", 256]
-    with Server(divisible_stale, *flags, engine="vllm", env=ONE_THREAD) as server:
+    with Server(
+        divisible_stale, *flags, engine="vllm", command=FAST_VLLM, env=ONE_THREAD
+    ) as server:
         assert "<|im_end|> (id 2) from chat_template\n" in server.log
         assert set(run_all(server, [ask] * 16)) == {(("", "stop"), (" cat cat dog cat", "length"))}
         server.process.terminate()

@@ -114,6 +114,27 @@ def check_truncation(ask, plain):
     assert cut.prompt_token_ids == whole.prompt_token_ids[-3:]
 
 
+def check_truncation_side(ask, plain):
+    fields = {"prompt": [7, 8, 9], "truncate_prompt_tokens": 2, "return_token_ids": True}
+    kept = [f(**fields, max_tokens=1).choices[0].prompt_token_ids for f in (ask, plain)]
+    assert kept == [[7, 8], [8, 9]]
+
+
+def check_tokens_as_ids(ask, plain):
+    logprobs = ask(max_tokens=1, logprobs=1, **force(CAT)).choices[0].logprobs
+    assert logprobs.tokens == [f"token_id:{CAT}"]
+    assert all(label.startswith("token_id:") for label in logprobs.top_logprobs[0])
+
+
+def changes_nothing(ask, plain):
+    """Without a plugin, that is. tests/engines/vllm/test_deployment.py has one."""
+    assert text(ask(max_tokens=2)) == text(plain(max_tokens=2))
+
+
+def needs_flag(ask, plain):
+    pytest.fail("This server lacks the flag that the parameter needs.")
+
+
 def check_cache_salt(ask, plain):
     def cached(send):
         return send(prompt, max_tokens=1).usage.prompt_tokens_details.cached_tokens
@@ -195,6 +216,7 @@ EFFECTS = {
     "beam_search_diversity_rate": Effect(50, changes_text(**BEAMS)),
     "add_special_tokens": Effect(False, check_special_tokens),
     "truncate_prompt_tokens": Effect(3, check_truncation),
+    "truncation_side": Effect("right", check_truncation_side),
     "cache_salt": Effect("tenant", check_cache_salt),
     "echo": Effect(True, gives("Red fox cat cat", **TWO_CATS)),
     "exclude_input_from_output": Effect(False, gives("Red fox cat cat", **TWO_CATS)),
@@ -208,6 +230,12 @@ EFFECTS = {
     "prompt_logprobs": Effect(2, check_prompt_logprobs),
     "return_token_ids": Effect(True, check_token_ids),
     "return_perf_metrics": Effect(True, check_timings),
+    "return_tokens_as_token_ids": Effect(True, check_tokens_as_ids),
+    "priority": Effect(1, needs_flag),
+    "kv_transfer_params": Effect({"do_remote_decode": True}, needs_flag),
+    "ec_transfer_params": Effect({"hash": {}}, needs_flag),
+    "mm_processor_kwargs": Effect({"do_image_splitting": False}, needs_flag),
+    "vllm_xargs": Effect({"ngram_size": 30}, changes_nothing),
     "additional_model_outputs": Effect(["hidden"], is_refused),
     "apply_batched_logits_processor": Effect(True, is_refused),
     "logits_processor": Effect("module:Class", is_refused),

@@ -20,6 +20,18 @@ from prometheus_client.parser import text_string_to_metric_families
 ENDTURN = str(Path(sys.executable).with_name("endturn"))
 ROOT = Path(__file__).resolve().parents[2]
 
+
+def _endturn_in(environment):
+    """Outside `make`, which builds these environments, the tests' own one stands in."""
+    program = ROOT / environment / "bin/endturn"
+    return (str(program),) if program.exists() else (ENDTURN,)
+
+
+# With the newest dependencies and no vLLM, as `pip install .` gives it.
+PLAIN = _endturn_in(".venv-plain")
+# On a third-party CPU build of vLLM, for loads that the official wheel is too slow for here.
+FAST_VLLM = _endturn_in(".venv-cpu")
+
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
 VLLM_ON_CPU = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -34,7 +46,7 @@ ENGINE_FLAGS = {
 
 def require_vllm():
     if find_spec("vllm") is None:
-        pytest.skip("vLLM is not installed; its CPU build exists for Linux x86-64 only")
+        pytest.skip("vLLM is not installed; without a GPU it runs on Linux x86-64 only")
 
 
 def environment(**extra):
@@ -67,11 +79,11 @@ def wait_until(condition, what, timeout=30):
 
 
 class Server:
-    def __init__(
-        self, model, *flags, engine="transformers", command=(ENDTURN,), env=None, key=None
-    ):
+    def __init__(self, model, *flags, engine="transformers", command=None, env=None, key=None):
+        command = command or ((ENDTURN,) if engine == "vllm" else PLAIN)
         if engine == "vllm":
             require_vllm()
+        if command is FAST_VLLM:
             # As on one GPU, the core then runs the model itself, and one process fewer starts.
             env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
         self.engine = engine
@@ -156,6 +168,8 @@ class Server:
         self.process.terminate()
         try:
             self.process.wait(timeout=45)
+            # What a dependency deprecates today, it removes in a later release.
+            assert self.engine == "vllm" or "FutureWarning" not in self.log, self.log
         finally:
             self.process.kill()
             self._log.close()

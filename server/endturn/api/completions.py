@@ -25,6 +25,7 @@ def as_batch(prompts: Prompts) -> list[str] | list[list[int]]:
 
 
 class CompletionBody(OpenAIBody):
+    ID_PREFIX = "cmpl-"
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
         **OpenAIBody.UNSUPPORTED,
         "suffix": "write the model's own fill-in-the-middle tokens into the prompt instead.",
@@ -49,12 +50,11 @@ class CompletionBody(OpenAIBody):
     def to_request(self, objections: Objections) -> Request:
         return self.request_for(as_batch(self.prompt), objections, _DEFAULT_MAX_TOKENS)
 
-    def writer(self, model: str, reply: Reply) -> "CompletionWriter":
-        return CompletionWriter(self, model, reply)
+    def writer(self, model: str, reply: Reply, reply_id: str) -> "CompletionWriter":
+        return CompletionWriter(self, model, reply, reply_id)
 
 
 class CompletionWriter(OpenAIWriter):
-    ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
     PLAIN_CHOICE = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
 

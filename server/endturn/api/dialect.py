@@ -3,13 +3,14 @@
 from abc import abstractmethod
 from typing import Any, ClassVar, Protocol
 
+from pydantic import Field
 from pydantic_core import to_json
 
 from endturn.api.validation import Wire
 from endturn.chunk import Chunk
 from endturn.errors import RequestError
 from endturn.generation.reply import Reply
-from endturn.params import GenerationParams
+from endturn.params import GenerationParams, Text
 from endturn.request import Objections, Request
 
 
@@ -27,16 +28,23 @@ class Writer(Protocol):
 
 class Body(Wire):
     model: str | None = None
+    request_id: Text = Field("", pattern=r"^[ -~]*$")  # vLLM writes it into log lines.
 
 
 class GenerationBody(Body, GenerationParams):
+    ID_PREFIX: ClassVar[str] = ""
+    """What stands before the caller's request id in the reply's id."""
+
     stream: bool = False
+    session_id: Text | None = None
+    include_reasoning: bool = True
 
     @abstractmethod
     def to_request(self, objections: Objections) -> Request: ...
 
     @abstractmethod
-    def writer(self, model: str, reply: Reply) -> Writer: ...
+    def writer(self, model: str, reply: Reply, reply_id: str) -> Writer:
+        """Without a `reply_id`, it makes one up."""
 
 
 class SingleChoiceBody(GenerationBody):

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from endturn.api.dialect import GenerationBody, Writer
 from endturn.api.intake import check_limits, receive_body
 from endturn.api.outbox import Outbox
+from endturn.api.routing import routed
 from endturn.api.service import Service
 from endturn.api.visit import Visit, visit_of
 from endturn.chunk import Chunk
@@ -57,7 +58,7 @@ class Exchange(Response):
             model = service.find_model(body.model)
 
             def translate() -> Request:
-                request = body.to_request(visit.objections)
+                request = routed(body.to_request(visit.objections), body, visit, service.backend)
                 check_limits(request, service.settings.limits)
                 return request
 
@@ -69,7 +70,8 @@ class Exchange(Response):
             held.enter_context(service.metrics.running.track_inprogress())
             await take_turns()
             reply = await service.backend.start(request, visit.objections, heavy=received.heavy)
-            return reply, body.writer(model, reply), request.stream
+            reply.hides_reasoning = not body.include_reasoning
+            return reply, body.writer(model, reply, request.routing.request_id), request.stream
 
     async def _stream(self, visit: Visit, reply: Reply, writer: Writer) -> None:
         await visit.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -107,11 +109,11 @@ class Exchange(Response):
 class _Meter:
     """Reads the clock only at a choice's first and last chunk."""
 
-    __slots__ = ("_began", "_observe", "_tokens_since", "_visit")
+    __slots__ = ("_began", "_service", "_tokens_since", "_visit")
 
     def __init__(self, service: Service, visit: Visit) -> None:
         self._visit = visit
-        self._observe = service.metrics.inter_token.observe
+        self._service = service
         self._began: dict[int, float] = {}
         self._tokens_since: dict[int, int] = {}
 
@@ -121,8 +123,10 @@ class _Meter:
             self._tokens_since[index] += len(chunk.token_ids) or 1
         else:
             self._began[index], self._tokens_since[index] = time.perf_counter(), 0
+            self._service.is_warm = True
             visit.first_token_after = visit.first_token_after or self._began[index] - visit.started
         if chunk.finish_reason:
             visit.finish_reasons.append(chunk.finish_reason)
             if tokens := self._tokens_since[index]:
-                self._observe((time.perf_counter() - self._began[index]) / tokens)
+                seconds = time.perf_counter() - self._began[index]
+                self._service.metrics.inter_token.observe(seconds / tokens)

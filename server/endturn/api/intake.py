@@ -10,14 +10,16 @@ from pydantic_core import to_json
 from starlette.types import Receive
 
 from endturn.api.decoding import decode_body
+from endturn.api.dialect import Body
 from endturn.api.errors import ClientGoneError, over_limit
 from endturn.api.service import Service
 from endturn.api.settings import Limits
-from endturn.api.validation import ShapeT, validate
+from endturn.api.validation import validate
 from endturn.api.visit import Visit
 from endturn.request import Chat, Request
 
 T = TypeVar("T")
+ShapeT = TypeVar("ShapeT", bound=Body)
 
 # Handling a larger body takes over a millisecond, for which other streams should not wait.
 _HEAVY_BYTES = 8192
@@ -60,7 +62,9 @@ async def receive_body(
             size += len(piece)
             pieces.append(piece)
         heavy = size > _HEAVY_BYTES
-        yield Received(await asyncio.to_thread(parse) if heavy else parse(), heavy)
+        body = await asyncio.to_thread(parse) if heavy else parse()
+        visit.adopt_id(body.request_id)
+        yield Received(body, heavy)
     finally:
         pieces.clear()  # An error's traceback would keep them alive.
         service.body_bytes.give_back(size)

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.05
 _WATCHDOG_TICK = 0.25
+# Of the stall timeout, until the first token: a first request may have to compile kernels.
+_COLD_FACTOR = 5
 # Above the idle timeouts of common load balancers, so that they are the ones to close.
 _KEEP_ALIVE = 75
 # For the last errors to reach clients.
@@ -110,11 +112,12 @@ async def _watch(service: Service, serving: asyncio.Task[None]) -> None:
         now = time.monotonic()
         service.check_health()
         latest = engine.progress()
+        timeout = settings.stall_timeout * (1 if service.is_warm else _COLD_FACTOR)
         if latest is None or latest != progress:
             progress, progressed_at = latest, now
-        elif now - progressed_at > settings.stall_timeout:
+        elif now - progressed_at > timeout:
             raise UnavailableError(
-                f"The engine made no progress for {settings.stall_timeout:g} s (--stall-timeout)."
+                f"The engine made no progress for {timeout:g} s (--stall-timeout)."
             )
         if service.draining:
             if drain_until is None:

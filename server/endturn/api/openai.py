@@ -85,18 +85,17 @@ class OpenAIBody(GenerationBody):
 
 
 class OpenAIWriter(ABC):
-    ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
     PLAIN_CHOICE: ClassVar[bytes]
     """A choice that has only text, with slots for its index and that text as JSON."""
 
-    def __init__(self, body: OpenAIBody, model: str, reply: Reply) -> None:
+    def __init__(self, body: OpenAIBody, model: str, reply: Reply, reply_id: str) -> None:
         self._usage = reply.usage
         self._options = body.stream_options
         self._with_ids = body.return_token_ids or not body.detokenize
         self._head = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
+            "id": reply_id or body.ID_PREFIX + secrets.token_hex(16),
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
             "model": model,
@@ -115,7 +114,7 @@ class OpenAIWriter(ABC):
 
     def whole(self, choices: list[Chunk]) -> dict[str, Any]:
         written = [self._choice(chunk, first=True, streamed=False) for chunk in choices]
-        return {**self._head, "choices": written, **self.prompt_fields(choices[0]), **self._used()}
+        return {**self._head, "choices": written, **self._beside(choices[0]), **self._used()}
 
     def prompt_fields(self, chunk: Chunk) -> dict[str, Any]:
         """What the dialect says about the prompt beside the choices."""
@@ -133,7 +132,7 @@ class OpenAIWriter(ABC):
         self._begun.add(chunk.index)
         choice = self._choice(chunk, first=first, streamed=True)
         used = self._used() if self._options.continuous_usage_stats else {}
-        return event({**self._head, "choices": [choice], **self.prompt_fields(chunk), **used})
+        return event({**self._head, "choices": [choice], **self._beside(chunk), **used})
 
     def last_events(self) -> bytes:
         wanted = self._options.include_usage
@@ -142,6 +141,9 @@ class OpenAIWriter(ABC):
 
     def error_event(self, error: RequestError) -> bytes:
         return event(openai_error(error))
+
+    def _beside(self, chunk: Chunk) -> dict[str, Any]:
+        return self.prompt_fields(chunk) | (chunk.transfer_params or {})
 
     def _choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
         choice = {

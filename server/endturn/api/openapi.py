@@ -42,6 +42,6 @@ def _describe_parameters(properties: dict[str, Any], *, counts_logprobs: bool) -
     if counts_logprobs:
         properties["logprobs"] = {"type": "integer", "minimum": 0, "maximum": MAX_LOGPROBS}
     for name, about in ABOUT.items():
-        properties[name]["description"] = f"{about.meaning} {about.instead or ''}".strip()
+        properties[name]["description"] = about.description
         for alias in about.aliases:
             properties[alias] = properties[name] | {"description": f"Another name for `{name}`."}

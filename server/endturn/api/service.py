@@ -48,6 +48,8 @@ class Service:
         self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
         self.visits: set[Visit] = set()
         self.courier = Courier(settings.max_stream_delay_ms)
+        self.is_warm = False
+        """Whether the engine has produced anything yet."""
         self.draining = False
         self.failure: RequestError | None = None
 

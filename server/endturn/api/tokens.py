@@ -1,7 +1,8 @@
 """`POST /tokenize` and `/detokenize` as vLLM has them, and Anthropic's token count."""
 
 import asyncio
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -17,6 +18,11 @@ from endturn.params import Items
 
 
 class TokenizeBody(Body, Conversation):
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        "mm_processor_kwargs": "images are counted with the server's own settings.",
+        "response_format": "it does not change the prompt.",
+    }
+
     prompt: str | None = None
     messages: Items[ChatMessage] = Field(default_factory=list)
     add_special_tokens: bool | None = None

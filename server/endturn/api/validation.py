@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_json
 
+from endturn.api.vllm_fields import LACKING
 from endturn.errors import RequestError, did_you_mean, shorten
 from endturn.params import ALIASES, GenerationParams, Shape, is_empty
 from endturn.request import Objections
@@ -111,10 +112,15 @@ def _object_to(param: str, owner: Shape, name: str, value: Any, objections: Obje
     hints, unsupported = (owner.HINTS, owner.UNSUPPORTED) if isinstance(owner, Wire) else ((), {})
     if name in hints or is_empty(value) or (name in unsupported and value is False):
         return
+    lacking = LACKING.get(name) if param == name else None  # They are all at the top of a body.
+    if lacking and value == lacking.neutral:
+        return
     if value is False or not objections.strict:  # UIs send their switches unasked.
         objections.ignore(param)
     elif name in unsupported:
         objections.unsupported(param, unsupported[name])
+    elif lacking:
+        objections.unsupported(param, lacking.reason)
     else:
         known = [field.alias or key for key, field in type(owner).model_fields.items()]
         known += [

@@ -51,6 +51,11 @@ class Visit:
                 headers.append((b"x-endturn-ignored", names.encode()))
         await self._send(message)
 
+    def adopt_id(self, given: str) -> None:
+        """Take the body's id, unless a header gave one."""
+        if given and b"x-request-id" not in self.headers and _USABLE_ID.fullmatch(given.encode()):
+            self.id = given
+
     @property
     def ignored(self) -> list[str]:
         names = list(dict.fromkeys(self.objections.ignored))

@@ -53,9 +53,9 @@ class Plan:
             flag = "--api-server-count" if self.process_count else "--data-parallel-size"
             raise SetupError(f"{flag} needs --engine vllm, and this is the {engine} engine.")
         args = vllm_arguments(open_checkpoint(self.options), self.options, self.known_flags)
-        from endturn.engines.vllm.group import default_size, run_group
+        from endturn.engines.vllm.group import group_size, run_group
 
-        size = self.process_count or default_size(args)
+        size = group_size(args, self.process_count)
         if size == 1:
             return self._run_one(listener)
         return run_group(args, size, listener, self._run_member)

@@ -3,12 +3,13 @@
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from PIL.Image import Image
 
 from endturn.errors import RequestError
 from endturn.params import GenerationParams
+from endturn.request import NO_ROUTING, Routing
 
 Finish = Literal["stop", "length"]
 FAIL_SIGNAL = signal.SIGUSR1
@@ -46,6 +47,7 @@ class Sequence:
     media: Any = None
     """What this engine's `attach_images` returned."""
     adapter: str | None = None
+    routing: Routing = NO_ROUTING
 
 
 class Score(NamedTuple):
@@ -66,6 +68,8 @@ class Delta:
     prompt_scores: list[Score] | None = None
     """In the first delta only, for each prompt token but the first."""
     cached_tokens: int = 0
+    transfer_params: dict[str, Any] | None = None
+    """In the last delta only: `kv_transfer_params` and the like, for the next server."""
 
 
 class DeltaStream(Protocol):
@@ -96,8 +100,18 @@ class Engine(Running, Protocol):
     async def start(self, sequence: Sequence) -> DeltaStream:
         """Admit a sequence, raising any refusal now rather than from the stream."""
 
-    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
+    async def attach_images(
+        self, ids: list[int], images: list[Image], processor_kwargs: Mapping[str, Any], /
+    ) -> tuple[list[int], Any]:
         """The prompt with its placeholders expanded, and its `media`. Needs `images`."""
+
+
+@runtime_checkable
+class TransfersCache(Protocol):
+    """An engine that can take over a prompt's KV cache from another server."""
+
+    async def release_transfer(self, transfer_params: dict[str, Any], routing: Routing) -> None:
+        """Tell that server that a refused request will not fetch it."""
 
 
 class EmbeddingEngine(Running, Protocol):

@@ -41,7 +41,7 @@ class Mailbox:
             self._pending = output
         elif isinstance(pending, Delta):  # The reader is behind, so it gets one larger delta.
             pending.token_ids = [*pending.token_ids, *output.token_ids]
-            pending.finish = output.finish
+            pending.finish, pending.transfer_params = output.finish, output.transfer_params
             if pending.scores and output.scores:
                 pending.scores += output.scores
         self._ready.set()

@@ -30,11 +30,14 @@ async def search(
     wanted = max(2 * width, width + len(sequence.stop_ids), params.top_logprobs)
     step = Sequence(
         prompt_ids=sequence.prompt_ids,
-        params=GenerationParams(temperature=0, cache_salt=params.cache_salt),
+        params=GenerationParams(
+            temperature=0, cache_salt=params.cache_salt, priority=params.priority
+        ),
         max_tokens=1,
         stop_ids=frozenset(),
         logprobs=min(wanted, MAX_LOGPROBS),
         adapter=sequence.adapter,
+        routing=sequence.routing,
     )
 
     def rating(beam: _Beam, length: int | None = None) -> float:

@@ -110,7 +110,7 @@ class Choice:
             return Chunk(self._index, self._detokenizer.step(ids[0]), ids)
 
         params, stops = self._params, self._stops
-        chunk = Chunk(self._index, "", ids, delta.finish)
+        chunk = Chunk(self._index, "", ids, delta.finish, transfer_params=delta.transfer_params)
         if params.logprobs:
             chunk.logprobs = []
         stop_position = len(ids) - 1 if delta.finish == "stop" else -1
@@ -165,15 +165,24 @@ class Choice:
     def _record(self, chunk: Chunk, token_id: int, score: Score) -> None:
         self.total_logprob += score.logprob
         if chunk.logprobs is not None:
-            labels, alternatives = self._setting.labels, self._params.top_logprobs
-            chunk.logprobs.append(labels.scored(token_id, score, alternatives, self._offset))
+            alternatives = self._params.top_logprobs
+            chunk.logprobs.append(self._scored(token_id, score, alternatives, self._offset))
+
+    def _scored(self, token_id: int, score: Score | None, count: int, offset: int) -> ScoredToken:
+        scored = self._setting.labels.scored(token_id, score, count, offset)
+        if not self._params.return_tokens_as_token_ids:
+            return scored
+        token, *alternatives = (
+            each._replace(text=f"token_id:{each.id}")
+            for each in (scored.token, *scored.alternatives)
+        )
+        return ScoredToken(token, alternatives, offset)
 
     def _label(
         self, scores: list[Score | None], alternatives: int, offsets: list[int]
     ) -> list[ScoredToken]:
         places = zip(self._setting.prompt.ids, scores, offsets, strict=True)
-        scored = self._setting.labels.scored
-        return [scored(token_id, score, alternatives, at) for token_id, score, at in places]
+        return [self._scored(token_id, score, alternatives, at) for token_id, score, at in places]
 
     def _spell_prompt(self) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""

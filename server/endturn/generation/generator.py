@@ -1,13 +1,14 @@
 """The one way through: a request is checked, prepared and started on a local engine."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from endturn.engines.base import Engine, Sequence
+from endturn.engines.base import Engine, Sequence, TransfersCache
 from endturn.errors import RequestError
 from endturn.generation.backend import Backend
 from endturn.generation.chats import ChatRenderer
@@ -31,18 +32,20 @@ from endturn.generation.sequences import Planner, check_prompt_scores
 from endturn.generation.support import resolve_params
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.codec import Codec
-from endturn.params import GenerationParams
+from endturn.params import NEUTRAL, GenerationParams
 from endturn.request import Chat, Objections, Request
+
+log = logging.getLogger(__name__)
 
 # What this layer does itself, on top of any engine that takes and returns token ids.
 _ON_ANY_ENGINE = {
-    *("max_tokens", "n", "add_special_tokens", "truncate_prompt_tokens"),
+    *("max_tokens", "n", "add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
     *("stop", "stop_token_ids", "end_id", "ignore_eos", "include_stop_str_in_output"),
     *("echo", "exclude_input_from_output", "detokenize", "return_token_ids"),
     *("skip_special_tokens", "spaces_between_special_tokens", "return_perf_metrics"),
 }
 _GIVEN_LOGPROBS = {
-    *("best_of", "use_beam_search", "beam_width"),
+    *("best_of", "use_beam_search", "beam_width", "return_tokens_as_token_ids"),
     *("length_penalty", "early_stopping", "beam_search_diversity_rate"),
 }
 
@@ -60,6 +63,7 @@ class Policy:
     template_kwargs: Mapping[str, Any]
     grammar_timeout: float
     images: ImagePolicy
+    trusts_processor_kwargs: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +84,15 @@ class Generator(Backend):
         self.context_length = engine.capabilities.context_length
         self.adapters = engine.capabilities.adapters
         self.supported = supported_over(engine.capabilities.params)
+        if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.
+            self.supported -= {"mm_processor_kwargs"}
         usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
         self.defaults = GenerationParams(**usable)
+        for name, value in policy.sampling_defaults.items():
+            if name not in usable and value != NEUTRAL[name]:
+                log.warning(
+                    "The default %s=%s is unused: this engine cannot apply it.", name, value
+                )
 
         codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
@@ -98,6 +109,15 @@ class Generator(Backend):
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
+        try:
+            return await self._start(request, objections, heavy)
+        except BaseException:
+            transfer = "kv_transfer_params" in self.supported and request.params.kv_transfer_params
+            if transfer and isinstance(self.engine, TransfersCache):
+                await self.engine.release_transfer(transfer, request.routing)
+            raise
+
+    async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
         started = time.perf_counter()
         if heavy or request.has_schemas:
             prepared = await asyncio.to_thread(self._prepare, request, objections)
@@ -107,16 +127,22 @@ class Generator(Backend):
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
         if chat and image_parts(chat):
             _check_usable_with_images(params)
-            prompts = [await self._with_images(prompts[0], chat)]
+            prompts = [await self._with_images(prompts[0], chat, params.mm_processor_kwargs)]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
+        elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
+            objections.ignore("mm_processor_kwargs")
 
         reply = Reply(choices=len(prompts) * params.n, params=params)
         end_ids = self._planner.end_ids_for(params)
         try:
             for i, prompt in enumerate(prompts):
                 sequence = self._planner.place(
-                    prepared.planned, prompt, grammar=grammar, adapter=request.adapter
+                    prepared.planned,
+                    prompt,
+                    grammar=grammar,
+                    adapter=request.adapter,
+                    routing=request.routing,
                 )
                 reply.usage.prompt_tokens += len(prompt.ids)
                 readers = self._readers(chat, prompt, params, reply)
@@ -148,7 +174,7 @@ class Generator(Backend):
 
         prompt = Prompt(await asyncio.to_thread(encode))
         if isinstance(source, Chat) and image_parts(source):
-            prompt = await self._with_images(prompt, source)
+            prompt = await self._with_images(prompt, source, {})
         return prompt.ids
 
     async def detokenize(self, ids: list[int]) -> str:
@@ -188,9 +214,9 @@ class Generator(Backend):
             chat = chat.without_images()
         return self._chats.settle_tools(chat, objections)
 
-    async def _with_images(self, prompt: Prompt, chat: Chat) -> Prompt:
+    async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
         images = await load_images(image_parts(chat), self._image_policy)
-        ids, media = await self.engine.attach_images(prompt.ids, images)
+        ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)
 
     def _readers(

@@ -41,12 +41,19 @@ class Prompter:
             text = self.chats.render(source, objections) if isinstance(source, Chat) else source
             tail = text[-_TAIL_CHARACTERS:]
             special = adds_special_tokens(source, params.add_special_tokens)
-            ids = self.codec.encode_tail(text, self.context_length, add_special_tokens=special)
+            if params.truncation_side == "right":
+                ids = self.codec.encode_all(text, add_special_tokens=special)
+            else:
+                ids = self.codec.encode_tail(text, self.context_length, add_special_tokens=special)
         keep = params.truncate_prompt_tokens
         if keep == -1:
             keep = max(self.context_length - (params.max_tokens or 1), 1)
         if keep is not None and len(ids) > keep:
-            ids, text = ids[len(ids) - keep :], None
+            text = None
+            if params.truncation_side == "right":
+                ids, tail = ids[:keep], ""
+            else:
+                ids = ids[len(ids) - keep :]
         if not ids:
             raise RequestError(field, "the prompt is empty. It needs at least one token.")
         if len(ids) >= self.context_length:

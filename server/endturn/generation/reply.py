@@ -1,6 +1,7 @@
 """A running request: the chunks of all its choices, and the means to stop them."""
 
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Any, Protocol
 
 from endturn.chunk import Chunk, Usage, join_chunks
@@ -23,6 +24,7 @@ class Reply:
         self.params = params
         """As they apply, with the defaults filled in."""
         self.usage = Usage()
+        self.hides_reasoning = False
         self._sources: list[Source] = []
         self._owned: list[Closable] = []
 
@@ -35,6 +37,8 @@ class Reply:
 
     async def run(self, sink: Sink) -> None:
         """Return once every choice has finished."""
+        if self.hides_reasoning:
+            sink = _without_reasoning(sink)
         sources, self._sources = self._sources, []
         if len(sources) == 1:
             await sources[0](sink)
@@ -56,3 +60,7 @@ class Reply:
     async def aclose(self) -> None:
         while self._owned:
             await self._owned.pop().aclose()
+
+
+def _without_reasoning(sink: Sink) -> Sink:
+    return lambda chunk: sink(replace(chunk, reasoning=""))

@@ -12,7 +12,7 @@ _NOT_WITH_BEAMS = {
     *("min_p", "top_k", "top_p", "top_p_decay", "temperature"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
     *("logit_bias", "embedding_bias", "bad", "bad_token_ids", "allowed_token_ids"),
-    "structured_outputs",
+    *("structured_outputs", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"),
 }
 
 
@@ -48,6 +48,8 @@ def _objections(
         about = ABOUT[name]
         if about.instead:
             yield name, f"cannot work over HTTP. {about.meaning} {about.instead}"
+        elif name not in supported and about.flag:
+            yield name, f"it needs the vllm engine, started with {about.flag}."
         elif name not in supported:
             yield name, f"the {engine} engine cannot apply it."
 

@@ -52,6 +52,7 @@ class Conversation(Wire):
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    documents: Items[dict[str, str]] = Field(default_factory=list)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -61,6 +62,7 @@ class Conversation(Wire):
                 "continue_final_message", "cannot be combined with add_generation_prompt."
             )
         choice = self.tool_choice
+        documents = {"documents": self.documents} if self.documents else {}
         return Chat(
             messages=[
                 message.to_message(f"messages[{i}]", objections)
@@ -72,7 +74,7 @@ class Conversation(Wire):
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning_effort or None,
             enable_thinking=self.enable_thinking,
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=self.chat_template_kwargs | documents,
             add_generation_prompt=self.add_generation_prompt is not False
             and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
@@ -80,6 +82,7 @@ class Conversation(Wire):
 
 
 class ChatBody(OpenAIBody, Conversation):
+    ID_PREFIX = "chatcmpl-"
     HINTS = OpenAIBody.HINTS | {"prediction"}
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
         **OpenAIBody.UNSUPPORTED,
@@ -98,5 +101,5 @@ class ChatBody(OpenAIBody, Conversation):
             objections.unsupported("modalities", "endturn generates text only.")
         return self.request_for([self.to_chat(objections)], objections)
 
-    def writer(self, model: str, reply: Reply) -> ChatWriter:
-        return ChatWriter(self, model, reply)
+    def writer(self, model: str, reply: Reply, reply_id: str) -> ChatWriter:
+        return ChatWriter(self, model, reply, reply_id)

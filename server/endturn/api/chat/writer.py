@@ -9,13 +9,12 @@ from endturn.generation.reply import Reply
 
 
 class ChatWriter(OpenAIWriter):
-    ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
     PLAIN_CHOICE = b'{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}'
 
-    def __init__(self, body: OpenAIBody, model: str, reply: Reply) -> None:
-        super().__init__(body, model, reply)
+    def __init__(self, body: OpenAIBody, model: str, reply: Reply, reply_id: str) -> None:
+        super().__init__(body, model, reply, reply_id)
         self._calls_sent: defaultdict[int, int] = defaultdict(int)
 
     def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:

@@ -60,6 +60,7 @@ class OutputConfig(Wire):
 
 
 class MessagesBody(SingleChoiceBody):
+    ID_PREFIX = "msg_"
     HINTS = frozenset({"cache_control", "metadata", "service_tier", "speed", "user_profile_id"})
     RENAMED: ClassVar[Mapping[str, str]] = {"stop_sequences": "stop"}
     SPELLING: ClassVar[Mapping[str, str]] = {
@@ -85,8 +86,8 @@ class MessagesBody(SingleChoiceBody):
             [chat], params, self.stream, JsonFormat(format.definition) if format else None
         )
 
-    def writer(self, model: str, reply: Reply) -> MessagesWriter:
-        return MessagesWriter(model, reply.usage)
+    def writer(self, model: str, reply: Reply, reply_id: str) -> MessagesWriter:
+        return MessagesWriter(model, reply.usage, reply_id)
 
     def to_chat(self, objections: Objections) -> Chat:
         if self.thread is not None:  # At this code, the SDK resends the whole conversation.

@@ -21,15 +21,16 @@ _STOP_REASONS = {
 
 
 class MessagesWriter:
-    def __init__(self, model: str, usage: Usage) -> None:
+    def __init__(self, model: str, usage: Usage, reply_id: str) -> None:
         self._usage = usage
         self._head = {
-            "id": f"msg_{secrets.token_hex(16)}",
+            "id": reply_id or f"msg_{secrets.token_hex(16)}",
             "type": "message",
             "role": "assistant",
             "model": model,
         }
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+        self._transfer_params: Json = {}
         self._begun = False
         self._index = -1
         self._open: str | None = None
@@ -40,14 +41,15 @@ class MessagesWriter:
         if chunk.text or not (blocks or chunk.tool_calls):
             blocks.append(_block("text", chunk.text))
         blocks += [_tool_use(call, json.loads(call.arguments)) for call in chunk.tool_calls or ()]
-        return {**self._head, "content": blocks, **_ending(chunk), "usage": self._used()}
+        message = {**self._head, "content": blocks, **_ending(chunk), "usage": self._used()}
+        return message | (chunk.transfer_params or {})
 
     def events(self, chunk: Chunk) -> bytes:
         return b"".join(map(named_event, self._take(chunk)))
 
     def last_events(self) -> bytes:
         delta = {"type": "message_delta", "delta": self._ending, "usage": self._used()}
-        return named_event(delta) + named_event({"type": "message_stop"})
+        return named_event(delta | self._transfer_params) + named_event({"type": "message_stop"})
 
     def error_event(self, error: RequestError) -> bytes:
         return named_event(anthropic_error(error))
@@ -65,7 +67,7 @@ class MessagesWriter:
             yield from self._start(_tool_use(call, {}))
             yield self._delta({"type": "input_json_delta", "partial_json": call.arguments})
         if chunk.finish_reason:
-            self._ending = _ending(chunk)
+            self._ending, self._transfer_params = _ending(chunk), chunk.transfer_params or {}
             yield {"type": "content_block_stop", "index": self._index}
 
     def _extend(self, kind: str, text: str) -> Iterator[Json]:

@@ -55,6 +55,7 @@ class Reasoning(Wire):
 
 
 class ResponsesBody(SingleChoiceBody):
+    ID_PREFIX = "resp_"
     HINTS = OPENAI_HINTS
     RENAMED: ClassVar[Mapping[str, str]] = {"max_output_tokens": "max_tokens"}
     SPELLING: ClassVar[Mapping[str, str]] = {
@@ -101,7 +102,7 @@ class ResponsesBody(SingleChoiceBody):
             params = params.model_copy(update={"logprobs": True})
         return Request([self._chat(objections)], params, self.stream, self._format(objections))
 
-    def writer(self, model: str, reply: Reply) -> ResponsesWriter:
+    def writer(self, model: str, reply: Reply, reply_id: str) -> ResponsesWriter:
         params = reply.params
         tools = [
             t.model_dump(exclude=set(t.model_extra or ())) for t in self.tools if not t.is_echo
@@ -116,7 +117,7 @@ class ResponsesBody(SingleChoiceBody):
             "parallel_tool_calls": self.parallel_tool_calls,
             **self.model_dump(include={"tool_choice"}),
         }
-        return ResponsesWriter(settings, reply.usage)
+        return ResponsesWriter(settings, reply.usage, reply_id)
 
     def _chat(self, objections: Objections) -> Chat:
         given = required(self.input, "input")

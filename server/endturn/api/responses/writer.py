@@ -19,11 +19,11 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 
 class ResponsesWriter:
-    def __init__(self, settings: Json, usage: Usage) -> None:
+    def __init__(self, settings: Json, usage: Usage, reply_id: str) -> None:
         self._usage = usage
         self._output: list[Json] = []
         self._response: Json = {
-            "id": _new_id("resp"),
+            "id": reply_id or _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -82,6 +82,7 @@ class ResponsesWriter:
             reason = _INCOMPLETE.get(chunk.finish_reason)
             self._response["status"] = "incomplete" if reason else "completed"
             self._response["incomplete_details"] = reason and {"reason": reason}
+            self._response |= chunk.transfer_params or {}
             yield from self._close(self._response["status"])
 
     def _extend(self, kind: str, text: str, extra: Json) -> Iterator[Json]:

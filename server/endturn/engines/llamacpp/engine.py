@@ -59,7 +59,9 @@ class LlamaCppEngine:
         referee = Referee(sequence, grammar or None, self._checkpoint.vocab_size)
         return _Stream(partial(self._generate, sequence, referee))
 
-    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
+    async def attach_images(
+        self, ids: list[int], images: list[Image], _: object
+    ) -> tuple[list[int], Any]:
         raise RequestError("messages", "the llamacpp engine takes no images.")
 
     def check_health(self) -> None:

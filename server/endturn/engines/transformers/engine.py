@@ -85,7 +85,9 @@ class TransformersEngine:
         self._wake.set()
         return stream
 
-    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
+    async def attach_images(
+        self, ids: list[int], images: list[Image], _: object
+    ) -> tuple[list[int], Any]:
         return await asyncio.to_thread(self._vision.attach, ids, images)
 
     def check_health(self) -> None:

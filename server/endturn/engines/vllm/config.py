@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 
+from endturn.engines.vllm import private
 from endturn.errors import SetupError, first_line
 
 # Any other context gets batches a fraction of the size that `vllm serve` runs.
@@ -28,14 +29,19 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
         config = args.create_engine_config(USAGE)
     except (ValueError, RuntimeError, OSError) as error:
         raise SetupError(f"vLLM refused its settings: {_cause(error)}") from None
-    if runs_our_processor(config):
-        ours = V2_PROCESSORS if getattr(config, "use_v2_model_runner", True) else V1_PROCESSORS
+    if ours := our_processors(config):
         config.model_config.logits_processors = [*(args.logits_processors or ()), *ours]
     return config
 
 
-def runs_our_processor(config: VllmConfig) -> bool:
-    return config.speculative_config is None and config.model_config.runner_type == "generate"
+def our_processors(config: VllmConfig) -> list[str]:
+    """None under speculative decoding, where a request has several rows of logits."""
+    if config.speculative_config is not None or config.model_config.runner_type != "generate":
+        return []
+    if not getattr(config, "use_v2_model_runner", True):
+        return V1_PROCESSORS
+    instead = "the parameters that need endturn's logits processor are refused"
+    return V2_PROCESSORS if private.load("sampler_state", instead) else []
 
 
 def _cause(error: Exception) -> str:

@@ -1,7 +1,6 @@
 """The `Engine` protocol over vLLM's `AsyncLLM`."""
 
 import asyncio
-import functools
 import itertools
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from PIL.Image import Image
+from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.envs import enable_envs_cache
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -18,35 +17,40 @@ from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from endturn.engines.base import Capabilities, Sequence
+from endturn.engines.base import Sequence
+from endturn.engines.vllm import private
 from endturn.engines.vllm.adapters import load_adapters
-from endturn.engines.vllm.config import USAGE, create_config, runs_our_processor
-from endturn.engines.vllm.express import Express
+from endturn.engines.vllm.capabilities import capabilities_of
+from endturn.engines.vllm.config import USAGE, create_config
 from endturn.engines.vllm.group import Member
-from endturn.engines.vllm.pulse import Pulse
-from endturn.engines.vllm.sampling import to_sampling_params
-from endturn.engines.vllm.stream import Stream, translate
-from endturn.engines.vllm.support import ALWAYS, WITHOUT_SPECULATION
+from endturn.engines.vllm.heartbeat import Heartbeat
+from endturn.engines.vllm.sampling import NARROWING_KEY, to_sampling_params
+from endturn.engines.vllm.stream import PublicPath, Stream, translate
 from endturn.errors import RequestError, SetupError, first_line
-from endturn.tasks import gather
+from endturn.request import Routing
+from endturn.tasks import cancel_all, gather
 
 
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, llm: AsyncLLM, pulse: Pulse, adapters: Mapping[str, LoRARequest]) -> None:
+    def __init__(
+        self,
+        llm: AsyncLLM,
+        args: AsyncEngineArgs,
+        heartbeat: Heartbeat,
+        adapters: Mapping[str, LoRARequest],
+    ) -> None:
         self._llm = llm
-        self._pulse = pulse
-        self._express = Express(llm.output_processor, pulse)
+        self._heartbeat = heartbeat
         self._adapters = adapters
-        self._request_ids = map(str, itertools.count())
-        self._has_processor = runs_our_processor(llm.vllm_config)
-        self.capabilities = Capabilities(
-            params=frozenset(ALWAYS | (WITHOUT_SPECULATION if self._has_processor else set())),
-            context_length=llm.model_config.max_model_len,
-            images=llm.model_config.is_multimodal_model,
-            adapters=tuple(adapters),
-        )
+        self._numbers = itertools.count()
+        self._open_ids: set[str] = set()
+        self._traces = args.otlp_traces_endpoint is not None
+        self._tasks = [] if args.disable_log_stats else [asyncio.create_task(_log_stats(llm))]
+        fast = private.load("fast_path", "tokens take its public path, which costs more CPU")
+        self._path: PublicPath = fast.FastPath(llm) if fast else PublicPath(llm)
+        self.capabilities = capabilities_of(llm, tuple(adapters))
 
     @classmethod
     async def launch(
@@ -54,7 +58,7 @@ class VllmEngine:
     ) -> Self:
         link = member.join(args) if member else {}
         config = create_config(args)
-        pulse = Pulse(member)
+        heartbeat = Heartbeat(member)
         try:
             llm = AsyncLLM.from_vllm_config(
                 vllm_config=config,
@@ -62,47 +66,63 @@ class VllmEngine:
                 enable_log_requests=args.enable_log_requests,
                 aggregate_engine_logging=args.aggregate_engine_logging,
                 disable_log_stats=args.disable_log_stats,
-                # Any logger would switch the statistics back on.
-                stat_loggers=None if args.disable_log_stats else [lambda *_: pulse],
+                stat_loggers=[lambda *_: heartbeat],  # With any logger, statistics are kept.
                 **link,
             )
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         await llm.reset_mm_cache()
-        # Or vLLM reads the environment anew at every step, and its tokenizer for every request.
-        enable_envs_cache()
-        llm.renderer.get_eos_token_id = functools.cache(llm.renderer.get_eos_token_id)
-        return cls(llm, pulse, await load_adapters(llm, adapters))
+        await llm.get_supported_tasks()  # It is kept, so no request waits before its checks.
+        return cls(llm, args, heartbeat, await load_adapters(llm, adapters))
 
     async def start(self, sequence: Sequence) -> Stream:
-        params = to_sampling_params(sequence)
-        if params.extra_args and not self._has_processor:
-            raise RequestError(
-                "temperature", "under speculative decoding it must be 0, or at least 0.01."
-            )
+        params, routing = to_sampling_params(sequence), sequence.routing
+        narrows = NARROWING_KEY in (params.extra_args or ())
+        if narrows and "top_p_decay" not in self.capabilities.params:
+            raise RequestError("temperature", "on this server it must be 0, or at least 0.01.")
         prompt = dict(sequence.media or tokens_input(sequence.prompt_ids))
         if sequence.params.cache_salt:
             prompt["cache_salt"] = sequence.params.cache_salt
-        adapter = self._adapters[sequence.adapter] if sequence.adapter else None
-        request_id = next(self._request_ids)
+        request_id = self._unused_id(routing)
+        arguments = {
+            "request_id": request_id,
+            "prompt": prompt,
+            "sampling_params": params,
+            "lora_request": self._adapters[sequence.adapter] if sequence.adapter else None,
+            "priority": sequence.params.priority,
+            "session_id": routing.session_id,
+            "data_parallel_rank": routing.data_parallel_rank,
+            "trace_headers": routing.trace_headers if self._traces else None,
+        }
+        self._open_ids.add(request_id)
         try:
-            # Unlike generate(), this raises a refusal now, before any header has gone out.
-            collector = await self._llm.add_request(
-                request_id, prompt, params, lora_request=adapter
-            )
-        except asyncio.CancelledError:
-            await self._llm.abort(request_id)
+            stream = await self._path.open(sequence, arguments)
+        except BaseException:
+            self._open_ids.discard(request_id)
             raise
-        except Exception as error:
-            raise translate(error) from error
-        return Stream(self._llm, collector, sequence, self._express)
+        stream.on_close = lambda: self._open_ids.discard(request_id)
+        return stream
 
-    async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
-        prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}
+    async def release_transfer(self, transfer_params: dict[str, Any], routing: Routing) -> None:
+        if transfer_params.get("do_remote_prefill") and not self._llm.errored:
+            await self._llm.notify_kv_transfer_request_rejected(
+                self._unused_id(routing),
+                transfer_params,
+                data_parallel_rank=routing.data_parallel_rank,
+            )
+
+    async def attach_images(
+        self, ids: list[int], images: list[Image], processor_kwargs: Mapping[str, Any]
+    ) -> tuple[list[int], Any]:
+        prompt = {
+            "prompt_token_ids": ids,
+            "multi_modal_data": {"image": images},
+            "mm_processor_kwargs": processor_kwargs,
+        }
         try:
             # The cache would note the images as sent, though the request may yet be refused.
             [rendered] = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
-        except (VLLMClientError, ValueError) as error:
+        except (VLLMClientError, ValueError, TypeError) as error:
             reason = f"the model cannot take these images: {first_line(error)}"
             raise RequestError("messages", reason, code="invalid_image") from None
         return rendered["prompt_token_ids"], rendered
@@ -110,7 +130,7 @@ class VllmEngine:
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
         async def one(ids: list[int]) -> list[float]:
             outputs = self._llm.encode(
-                tokens_input(ids), PoolingParams(task="embed"), next(self._request_ids)
+                tokens_input(ids), PoolingParams(task="embed"), str(next(self._numbers))
             )
             try:
                 async with aclosing(outputs):
@@ -127,8 +147,23 @@ class VllmEngine:
             raise translate(EngineDeadError())
 
     def progress(self) -> int | None:
-        beats = self._pulse.total()
+        beats = self._heartbeat.total()
         return beats if self._llm.get_num_unfinished_requests() else None
 
     async def aclose(self) -> None:
+        await cancel_all(self._tasks)
         self._llm.shutdown()
+
+    def _unused_id(self, routing: Routing) -> str:
+        """The caller's own, which some KV connectors read, unless an abort would then hit two."""
+        request_id = routing.request_id
+        while not request_id or request_id in self._open_ids:
+            request_id = f"{routing.request_id or 'endturn'}-{next(self._numbers)}"
+        return request_id
+
+
+async def _log_stats(llm: AsyncLLM) -> None:
+    """vLLM's line about throughput. Its logger keeps what it has gathered until this is called."""
+    while True:
+        await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
+        await llm.do_log_stats()

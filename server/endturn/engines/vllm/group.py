@@ -1,14 +1,11 @@
-"""Several front-end processes on one engine. Every use of vLLM's internals for that is here."""
+"""Several front-end processes on one engine."""
 
 import logging
-import multiprocessing
 import os
 import signal
 import socket
 import tempfile
-import threading
 import time
-from argparse import Namespace
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -16,12 +13,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.v1.engine.utils import bind_engine_zmq_listeners, launch_core_engines
-from vllm.v1.executor import Executor
-from vllm.v1.utils import APIServerProcessManager
 
 from endturn.engines.base import FAIL_SIGNAL
-from endturn.engines.vllm.config import create_config
+from endturn.engines.vllm import private
 from endturn.errors import SetupError, first_line
 
 log = logging.getLogger(__name__)
@@ -35,21 +29,22 @@ class Member:
     """One front end's link to the shared engine."""
 
     index: int
-    addresses: dict[str, Any]
     beats: MutableSequence[int]
     """Shared. The engine may be busy for the others while this one hears nothing from it."""
-
-    def join(self, args: AsyncEngineArgs) -> dict[str, Any]:
-        """Mark the engine's settings, and give the extra arguments of `AsyncLLM`."""
-        args._api_process_count, args._api_process_rank = len(self.beats), self.index
-        return {
-            "client_addresses": self.addresses,
-            "client_count": len(self.beats),
-            "client_index": self.index,
-        }
+    join: Callable[[AsyncEngineArgs], dict[str, Any]]
+    """Marks the engine's settings, and gives the extra arguments of `AsyncLLM`."""
 
 
 FrontEnd = Callable[[socket.socket, Member], None]
+
+
+def group_size(args: AsyncEngineArgs, wanted: int | None) -> int:
+    size = wanted or default_size(args)
+    return size if size > 1 and _shared_engine() else 1
+
+
+def _shared_engine() -> Any:
+    return private.load("shared_engine", "one front-end process serves every request")
 
 
 def default_size(args: AsyncEngineArgs) -> int:
@@ -65,61 +60,18 @@ def run_group(
     args: AsyncEngineArgs, size: int, listener: socket.socket, front_end: FrontEnd
 ) -> int:
     """Run the engine and `size` front ends until they have drained or one fails. The exit code."""
-    args._api_process_count, args._api_process_rank = size, -1
-    config = create_config(args)
-    sockets = bind_engine_zmq_listeners(config, size)
-    shared = Namespace(
-        front_end=front_end,
-        beats=multiprocessing.get_context("spawn").RawArray("q", size),
-        max_num_queued_reqs=args.max_num_queued_reqs,
-    )
-    collects_stats = not args.disable_log_stats or bool(args.otlp_traces_endpoint)
     with tempfile.TemporaryDirectory(prefix="endturn-metrics-") as metrics_folder:
         # prometheus-client reads this at import, which in the spawned processes is still to come.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
         try:
-            # By position, since the third parameter's name differs between versions.
-            with launch_core_engines(
-                config, Executor.get_class(config), collects_stats, sockets.addresses
-            ) as launch:
-                coordinator = launch.coordinator
-                manager = APIServerProcessManager(
-                    listen_address="",
-                    sock=listener,
-                    args=shared,
-                    num_servers=size,
-                    input_listeners=sockets.inputs,
-                    output_listeners=sockets.outputs,
-                    target_server_fn=_run_member,
-                    stats_update_address=coordinator and coordinator.get_stats_publish_address(),
-                    tensor_queue=launch.tensor_queue,
-                )
-                launch.watched_frontend_processes = manager.processes
+            engine = _shared_engine().SharedEngine(args, size, listener, front_end)
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         listener.close()  # Or clients would still connect after the front ends had gone.
-
-        if not _supervise(manager.processes, _watch_engine(launch)):
+        if not _supervise(engine.front_ends, engine.is_alive):
             return 1
-        for part in filter(None, (launch.engine_manager, coordinator)):
-            part.shutdown(timeout=0)
+        engine.shutdown()
         return 0
-
-
-def _run_member(_: str, listener: socket.socket, shared: Namespace, link: dict[str, Any]) -> None:
-    shared.front_end(listener, Member(link["client_index"], link, shared.beats))
-
-
-def _watch_engine(launch: Any) -> Callable[[], bool]:
-    """Gives a test of whether all of the engine's local processes are alive."""
-    monitor = None
-    if launch.engine_manager:
-        monitor = threading.Thread(
-            target=launch.engine_manager.monitor_engine_liveness, daemon=True
-        )
-        monitor.start()
-    parts = [part for part in (monitor, launch.coordinator and launch.coordinator.proc) if part]
-    return lambda: all(part.is_alive() for part in parts)
 
 
 def _supervise(members: Sequence[BaseProcess], engine_is_alive: Callable[[], bool]) -> bool:

@@ -1,7 +1,7 @@
 """A `Sequence` as vLLM's `SamplingParams`.
 
 vLLM's core decodes these with strict types in a thread that dies silently on a mismatch, so every
-value here comes from validated parameters and never from a caller's JSON.
+value here comes from validated parameters. Only `extra_args`, which has no types, holds JSON.
 """
 
 from dataclasses import asdict
@@ -15,13 +15,17 @@ from endturn.engines.vllm.grammar import to_structured_outputs
 
 BANS_KEY = "endturn_bans"
 NARROWING_KEY = "endturn_narrowing"
+TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 # vLLM raises any lower temperature to this one.
 LOWEST_TEMPERATURE = 0.01
 
 
 def to_sampling_params(sequence: Sequence) -> SamplingParams:
     params = sequence.params
-    extra_args: dict[str, Any] = {}
+    extra_args: dict[str, Any] = dict(params.vllm_xargs)
+    for name in TRANSFERS:
+        if transfer := getattr(params, name):
+            extra_args[name] = transfer
     if bans := Bans.of(sequence):
         extra_args[BANS_KEY] = asdict(bans)
 

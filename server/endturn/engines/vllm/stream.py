@@ -1,44 +1,38 @@
 """One request's outputs and errors, in our terms."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
 
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
-from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from endturn.engines.base import Delta, Score, Sequence, dead_end
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.vllm.express import Express
+from endturn.engines.vllm.sampling import TRANSFERS
 from endturn.errors import EngineError, RequestError, UnavailableError, first_line
+from endturn.tasks import cancel_all, take_turns
 
 
 class Stream(Mailbox):
-    def __init__(
-        self, llm: AsyncLLM, collector: RequestOutputCollector, sequence: Sequence, express: Express
-    ) -> None:
+    def __init__(self, sequence: Sequence) -> None:
         super().__init__()
-        self._llm = llm
-        self._express = express
         self._sequence = sequence
-        self._request_id: str = collector.request_id
-        self._is_running = True
-        # vLLM now hands each output straight to us, instead of waking a task to fetch it.
-        collector.put = self._receive
-        if collector.output is not None:
-            self._receive(collector.output)
+        self.is_running = True
+        self.on_close: Callable[[], None] | None = None
 
     async def aclose(self) -> None:
         await super().aclose()
-        self._express.leave(self._request_id)
-        was_running, self._is_running = self._is_running, False
-        if was_running and not self._llm.errored:
-            await self._llm.abort(self._request_id, internal=True)
+        if on_close := self.on_close:
+            self.on_close = None
+            on_close()
 
-    def _receive(self, output: RequestOutput | Exception) -> None:
-        """An exception from here would end vLLM's output loop for every request."""
+    def receive(self, output: RequestOutput | Exception) -> None:
+        """It never raises, since that could end vLLM's output loop for every request."""
         try:
             if isinstance(output, Exception):
                 raise output
@@ -49,23 +43,62 @@ class Stream(Mailbox):
     def _delta(self, output: RequestOutput) -> Delta:
         completion, sequence = output.outputs[0], self._sequence
         ids, finish = completion.token_ids, completion.finish_reason
+        delta = Delta(ids, finish, None, None, output.num_cached_tokens or 0)
         if finish is not None:
-            self._is_running = False
+            self.is_running = False
             # A failure arrives as an ordinary output, and must not pass for an answer.
             if finish == "error" and sequence.grammar and sequence.bias:
                 raise dead_end()
             if finish not in ("stop", "length"):
                 raise EngineError(f"vLLM ended the request with the reason '{finish}'.")
-        delta = Delta(ids, finish, None, None, output.num_cached_tokens or 0)
+            delta.transfer_params = {
+                name: value for name in TRANSFERS if (value := getattr(output, name, None))
+            }
         if sequence.logprobs is not None:
             delta.scores = _scores(ids, completion.logprobs, sequence.logprobs)
-        elif self._is_running:
-            self._express.board(self._request_id, self)
         if sequence.prompt_logprobs is not None and output.prompt_logprobs:
             delta.prompt_scores = _scores(
                 sequence.prompt_ids[1:], output.prompt_logprobs[1:], sequence.prompt_logprobs
             )
         return delta
+
+
+class PublicPath:
+    """Reads each request through `AsyncLLM.generate`, at the price of a task woken per token."""
+
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm = llm
+
+    async def open(self, sequence: Sequence, arguments: dict[str, Any]) -> Stream:
+        stream = _PulledStream(sequence, self._llm.generate(**arguments))
+        try:
+            await take_turns()  # vLLM checks a request before it first waits.
+            if stream.failure:
+                raise translate(stream.failure)
+        except BaseException:
+            await stream.aclose()
+            raise
+        return stream
+
+
+class _PulledStream(Stream):
+    def __init__(self, sequence: Sequence, outputs: AsyncGenerator[RequestOutput]) -> None:
+        super().__init__(sequence)
+        self.failure: Exception | None = None
+        self._task = asyncio.create_task(self._pull(outputs))
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await cancel_all([self._task])  # At this, vLLM aborts the request.
+
+    async def _pull(self, outputs: AsyncGenerator[RequestOutput]) -> None:
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    self.receive(output)
+        except Exception as error:
+            self.failure = error
+            self.receive(error)
 
 
 def _scores(ids: list[int], places: list[Mapping[int, Logprob]], count: int) -> list[Score]:
@@ -87,4 +120,4 @@ def translate(error: Exception) -> RequestError:
         return UnavailableError(first_line(error))
     if isinstance(error, EngineDeadError):
         return UnavailableError("The vLLM engine has died. The server's log has the cause.")
-    return EngineError(f"vLLM failed: {first_line(error)}")
+    return EngineError(f"vLLM failed: {first_line(error.__cause__ or error)}")

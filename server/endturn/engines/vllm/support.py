@@ -1,23 +1,28 @@
-"""The parameters that the vLLM engine applies. This imports no vllm, so the docs can read it."""
+"""The parameters that the vLLM engine can apply. This imports no vllm, so the docs can read it."""
 
-ALWAYS = {
-    "allowed_token_ids",
-    "cache_salt",
-    "frequency_penalty",
-    "logprobs",
-    "min_tokens",
-    "presence_penalty",
-    "prompt_logprobs",
-    "repetition_penalty",
-    "seed",
-    "structured_outputs",
-    "temperature",
-    "top_k",
-    "top_logprobs",
-    "top_p",
+from typing import Any
+
+_BIAS = {"logit_bias": {0: 1.0}}
+
+NATIVE: dict[str, dict[str, Any]] = {
+    "allowed_token_ids": {"allowed_token_ids": [0]},
+    "bad_token_ids": _BIAS,
+    "embedding_bias": _BIAS,
+    "frequency_penalty": {"frequency_penalty": 1.0},
+    "logit_bias": _BIAS,
+    "logprobs": {"logprobs": 0},
+    "min_p": {"min_p": 0.5},
+    "min_tokens": {"min_tokens": 1},
+    "presence_penalty": {"presence_penalty": 1.0},
+    "prompt_logprobs": {"prompt_logprobs": 0},
+    "repetition_penalty": {"repetition_penalty": 2.0},
+    "seed": {"seed": 1},
+    "temperature": {"temperature": 0.5},
+    "top_k": {"top_k": 2},
+    "top_logprobs": {"logprobs": 1},
+    "top_p": {"top_p": 0.5},
 }
-# Under speculative decoding, vLLM cannot apply the first row and our processor is not loaded.
-WITHOUT_SPECULATION = {
-    *("bad_token_ids", "embedding_bias", "logit_bias", "min_p"),
-    *("bad", "no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_ids"),
-}
+"""Each with a sample in vLLM's terms, by which a running engine is asked whether it applies it."""
+ALWAYS = {"cache_salt", "structured_outputs", "vllm_xargs"}
+OF_OUR_PROCESSOR = {"bad", "no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_ids"}
+GIVEN_FLAGS = {"ec_transfer_params", "kv_transfer_params", "mm_processor_kwargs", "priority"}

@@ -1,0 +1,117 @@
+"""Outputs pushed straight from vLLM's output loop, without a task or its objects for each token."""
+
+import asyncio
+import functools
+from typing import Any
+
+from vllm.envs import enable_envs_cache
+from vllm.renderers import BaseRenderer
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
+from vllm.v1.metrics.stats import IterationStats
+
+from endturn.engines.base import Delta, Sequence
+from endturn.engines.vllm.private import expect_attributes, expect_parameters
+from endturn.engines.vllm.stream import Stream, translate
+
+
+def check() -> None:
+    expect_parameters(AsyncLLM.add_request, "self", request_id=None, prompt=None, params=None)
+    expect_parameters(AsyncLLM.abort, "self", "request_id", internal=None)
+    expect_parameters(
+        OutputProcessor.process_outputs,
+        *("self", "engine_core_outputs", "engine_core_timestamp", "iteration_stats"),
+    )
+    expect_parameters(
+        IterationStats.update_from_output,
+        *("self", "output", "engine_core_timestamp", "is_prefilling"),
+        *("req_stats", "lora_states", "lora_name"),
+    )
+    expect_attributes(AsyncLLM, "output_processor")
+    expect_attributes(OutputProcessor, "request_states", "lora_states")
+    expect_attributes(RequestState, "stream_interval", "stats", "lora_name")
+    expect_attributes(RequestOutputCollector, "request_id", "output", "put")
+    expect_attributes(EngineCoreOutput, "request_id", "new_token_ids", "finish_reason")
+    expect_attributes(BaseRenderer, "get_eos_token_id")
+
+
+class FastPath:
+    """vLLM wraps each token in two large objects, of which we would read one field.
+
+    Between a request's first output and its last, this keeps vLLM's statistics and skips the rest.
+    """
+
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm = llm
+        self._processor = llm.output_processor
+        self._streams: dict[str, tuple[RequestState, Stream]] = {}
+        self._process_in_full = self._processor.process_outputs
+        self._processor.process_outputs = self._process
+        # Or vLLM reads the environment anew at every step, and its tokenizer for every request.
+        enable_envs_cache()
+        llm.renderer.get_eos_token_id = functools.cache(llm.renderer.get_eos_token_id)
+
+    async def open(self, sequence: Sequence, arguments: dict[str, Any]) -> Stream:
+        arguments["params"] = arguments.pop("sampling_params")
+        try:
+            collector = await self._llm.add_request(**arguments)
+        except asyncio.CancelledError:
+            await self._llm.abort(arguments["request_id"])
+            raise
+        except Exception as error:
+            raise translate(error) from error
+        return _PushedStream(sequence, collector, self)
+
+    def add(self, request_id: str, stream: Stream) -> None:
+        """For a request that has had its first output, and wants no logprobs."""
+        state = self._processor.request_states.get(request_id)
+        if state and state.stream_interval == 1:  # --stream-interval acts on the long way.
+            self._streams[request_id] = state, stream
+
+    async def close(self, request_id: str, *, abort: bool) -> None:
+        self._streams.pop(request_id, None)
+        if abort and not self._llm.errored:
+            await self._llm.abort(request_id, internal=True)
+
+    def _process(
+        self,
+        outputs: list[EngineCoreOutput],
+        at: float,
+        stats: IterationStats | None,
+        *more: Any,
+        **named: Any,
+    ) -> Any:
+        streams, loras, others = self._streams, self._processor.lora_states, []
+        for output in outputs:
+            entry, ids = streams.get(output.request_id), output.new_token_ids
+            if entry is None or not ids or output.finish_reason is not None:
+                others.append(output)
+                continue
+            state, stream = entry
+            if stats:  # The False says that the request is past its prefill.
+                stats.update_from_output(output, at, False, state.stats, loras, state.lora_name)
+            stream.put(Delta(ids))
+        return self._process_in_full(others, at, stats, *more, **named)
+
+
+class _PushedStream(Stream):
+    def __init__(
+        self, sequence: Sequence, collector: RequestOutputCollector, path: FastPath
+    ) -> None:
+        super().__init__(sequence)
+        self._path = path
+        self._request_id: str = collector.request_id
+        collector.put = self._push
+        if collector.output is not None:
+            self._push(collector.output)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        was_running, self.is_running = self.is_running, False
+        await self._path.close(self._request_id, abort=was_running)
+
+    def _push(self, output: Any) -> None:
+        self.receive(output)
+        if self.is_running and self._sequence.logprobs is None:
+            self._path.add(self._request_id, self)

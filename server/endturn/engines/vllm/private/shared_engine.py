@@ -1,0 +1,95 @@
+"""Start an engine that several front-end processes share, the way `vllm serve` does."""
+
+import multiprocessing
+import socket
+import threading
+from argparse import Namespace
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.v1.engine.coordinator import DPCoordinator
+from vllm.v1.engine.utils import (
+    CoreEngineLaunch,
+    CoreEngineProcManager,
+    bind_engine_zmq_listeners,
+    launch_core_engines,
+)
+from vllm.v1.executor import Executor
+from vllm.v1.utils import APIServerProcessManager
+
+from endturn.engines.vllm.config import create_config
+from endturn.engines.vllm.group import FrontEnd, Member
+from endturn.engines.vllm.private import expect_attributes, expect_parameters
+
+
+def check() -> None:
+    expect_parameters(bind_engine_zmq_listeners, "vllm_config", "num_api_servers")
+    # The third parameter's name differs between versions.
+    expect_parameters(launch_core_engines, "vllm_config", "executor_class", None, "addresses")
+    expect_parameters(
+        APIServerProcessManager.__init__,
+        *("self", "listen_address", "sock", "args", "num_servers"),
+        *("input_listeners", "output_listeners"),
+        target_server_fn=None,
+        stats_update_address=None,
+        tensor_queue=None,
+    )
+    expect_attributes(AsyncEngineArgs, "_api_process_count", "_api_process_rank")
+    expect_attributes(APIServerProcessManager, "processes")
+    expect_attributes(CoreEngineLaunch, "engine_manager", "coordinator", "tensor_queue")
+    expect_attributes(CoreEngineProcManager, "monitor_engine_liveness", "shutdown")
+    expect_attributes(DPCoordinator, "proc", "get_stats_publish_address", "shutdown")
+
+
+class SharedEngine:
+    def __init__(
+        self, args: AsyncEngineArgs, size: int, listener: socket.socket, front_end: FrontEnd
+    ) -> None:
+        args._api_process_count, args._api_process_rank = size, -1
+        config = create_config(args)
+        sockets = bind_engine_zmq_listeners(config, size)
+        shared = Namespace(
+            front_end=front_end,
+            beats=multiprocessing.get_context("spawn").RawArray("q", size),
+            max_num_queued_reqs=args.max_num_queued_reqs,
+        )
+        executor, collects_stats = Executor.get_class(config), True  # They are the heartbeat.
+        with launch_core_engines(config, executor, collects_stats, sockets.addresses) as launch:
+            coordinator = launch.coordinator
+            # Kept, since it ends the processes when it is collected.
+            self._manager = APIServerProcessManager(
+                *("", listener, shared, size, sockets.inputs, sockets.outputs),
+                target_server_fn=_run_member,
+                stats_update_address=coordinator and coordinator.get_stats_publish_address(),
+                tensor_queue=launch.tensor_queue,
+            )
+            launch.watched_frontend_processes = self._manager.processes
+        self.front_ends: list[BaseProcess] = self._manager.processes
+        self._parts = [part for part in (launch.engine_manager, coordinator) if part]
+        self._liveness: list[Callable[[], bool]] = []
+        if coordinator:
+            self._liveness.append(coordinator.proc.is_alive)
+        if manager := launch.engine_manager:
+            monitor = threading.Thread(target=manager.monitor_engine_liveness, daemon=True)
+            monitor.start()
+            self._liveness.append(monitor.is_alive)
+
+    def is_alive(self) -> bool:
+        """Whether all of the engine's local processes are."""
+        return all(is_alive() for is_alive in self._liveness)
+
+    def shutdown(self) -> None:
+        for part in self._parts:
+            part.shutdown(timeout=0)
+
+
+def _run_member(_: str, listener: socket.socket, shared: Namespace, link: dict[str, Any]) -> None:
+    index, count = link["client_index"], len(shared.beats)
+
+    def join(args: AsyncEngineArgs) -> dict[str, Any]:
+        args._api_process_count, args._api_process_rank = count, index
+        return {"client_addresses": link, "client_count": count, "client_index": index}
+
+    shared.front_end(listener, Member(index, shared.beats, join))
