@@ -23,12 +23,18 @@ def can_batch(model: PreTrainedModel) -> bool:
     return (
         not getattr(model, "_is_stateful", False)  # Newer releases say so in layer_types.
         and layers <= {"full_attention", "sliding_attention"}
-        and {"position_ids", "past_key_values"}
-        <= inspect.signature(model.forward).parameters.keys()
+        and "position_ids" in inspect.signature(model.forward).parameters
+        and _cache_name(model) in ("cache", "past_key_values")
         # These scale by the batch's largest position, so a long neighbour would change a row.
         and "'dynamic'" not in rope
         and "'longrope'" not in rope
     )
+
+
+def _cache_name(model: PreTrainedModel) -> str:
+    """The argument, and the field of the output. Newer releases call it `cache` in every model."""
+    arguments = inspect.signature(model.forward).parameters
+    return next((n for n in ("cache", "cache_params") if n in arguments), "past_key_values")
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
@@ -78,21 +84,21 @@ class Solo:
         self._model = model
         self._cache = None if prefix is None else _cache_of(prefix)
         self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = _cache_name(model)
         self.length = prefix[0][0].shape[2] if prefix else 0
 
     def feed(
         self, ids: list[int], *, all_logits: bool = False, media: Mapping[str, Tensor] | None = None
     ) -> Tensor:
         """The logits after the last token, or after each, shaped [tokens, vocabulary]."""
-        cache_name = "cache_params" if "cache_params" in self._arguments else "past_key_values"
-        options: dict[str, Any] = {cache_name: self._cache, "use_cache": True}
+        options: dict[str, Any] = {self._cache_name: self._cache, "use_cache": True}
         for name, tensor in (media or {}).items():
             dtype = self._model.dtype if tensor.is_floating_point() else tensor.dtype
             options[name] = tensor.to(self._model.device, dtype)
         if "logits_to_keep" in self._arguments and not all_logits:
             options["logits_to_keep"] = 1
         output = self._model(input_ids=torch.tensor([ids], device=self._model.device), **options)
-        self._cache = output[cache_name]
+        self._cache = output[self._cache_name]
         self.length += len(ids)
         logits: Tensor = output.logits[0]
         return logits
@@ -106,6 +112,7 @@ class Batch:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
+        self._cache_name = _cache_name(model)
         self._cache = _cache_of([])
         self._lengths: list[int] = []
 
@@ -137,8 +144,8 @@ class Batch:
             input_ids=torch.tensor(tokens, device=device)[:, None],
             position_ids=positions,
             attention_mask=torch.arange(width + 1, device=device) >= width - positions,
-            past_key_values=self._cache,
             use_cache=True,
+            **{self._cache_name: self._cache},
         )
         self._lengths = [length + 1 for length in self._lengths]
         logits: Tensor = output.logits[:, -1]
