@@ -1,7 +1,15 @@
 """How a checkpoint writes its tool calls and its reasoning."""
 
 from endturn.model.formats.calls import ToolCall, ToolFormat
-from endturn.model.formats.detect import OutputFormat, detect_format
+from endturn.model.formats.detect import REASONING_NAMES, TOOL_NAMES, OutputFormat, detect_format
 from endturn.model.formats.reasoning import ReasoningFormat
 
-__all__ = ["OutputFormat", "ReasoningFormat", "ToolCall", "ToolFormat", "detect_format"]
+__all__ = [
+    "REASONING_NAMES",
+    "TOOL_NAMES",
+    "OutputFormat",
+    "ReasoningFormat",
+    "ToolCall",
+    "ToolFormat",
+    "detect_format",
+]

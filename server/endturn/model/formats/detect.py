@@ -17,6 +17,12 @@ from endturn.model.template import QUESTION, ChatTemplate, user
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 
+_DECLARED = "hf"  # vLLM's name for the checkpoint's response_template.
+TOOL_NAMES, REASONING_NAMES = (
+    frozenset({_DECLARED, *(name for each in formats for name in (each.name, *each.aliases))})
+    for formats in (TOOL_FORMATS, REASONING_FORMATS)
+)
+
 _OTHER_TEMPLATE = (
     "Start the server with --chat-template and a template that shows them, such as chatml-tools."
 )
