@@ -100,18 +100,25 @@ def test_a_refusal_says_what_to_do(template, advice):
     assert re.search(advice, found.tools_refusal)
 
 
-def test_vllm_parser_names_override_detection():
-    found = detect(CHATML_TOOLS, tool_parser="llama3_json", reasoning_parser="deepseek_r1")
+def test_a_formats_own_name_overrides_detection():
+    found = detect(CHATML_TOOLS + "{# [THINK] #}", tool_parser="llama", reasoning_parser="think")
     assert (found.tools.name, found.reasoning.name) == ("llama", "think")
+
+
+def test_an_alias_decides_where_the_template_shows_nothing():
+    template = writing_calls_as("@{{ f.name }}{{ f.arguments }}")
+    found = detect(template, tool_parser="llama3_json", reasoning_parser="deepseek_r1")
+    assert (found.tools.name, found.reasoning.name) == ("llama", "think")
+
+
+def test_an_alias_gives_way_to_another_format_that_the_template_shows():
+    template = CHATML_TOOLS + "{# [THINK] #}"
+    found = detect(template, tool_parser="qwen3_coder", reasoning_parser="deepseek_r1")
+    assert (found.tools.name, found.reasoning.name) == ("hermes", "mistral")
 
 
 def test_no_parser_name_makes_up_for_a_template_that_drops_tools():
     assert detect(PLAIN, tool_parser="hermes").tools is None
-
-
-def test_an_unknown_parser_name_lists_the_known_ones():
-    with pytest.raises(SetupError, match=r"Did you mean 'hermes'\?.*llama3_json"):
-        detect(CHATML_TOOLS, tool_parser="hermez")
 
 
 def response_template(open, close):

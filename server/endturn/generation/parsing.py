@@ -7,7 +7,9 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from endturn.model.formats import OutputFormat, ToolCall
+from endturn.generation.delegation import DelegatedReply
+from endturn.model.formats import OutputFormat, ToolCall, ToolFormat
+from endturn.model.formats.delegate import DelegatedTools, Step
 
 __all__ = ["Parsed", "ReplyParser", "ToolCall", "needs_parser"]
 
@@ -24,19 +26,30 @@ class Parsed:
 def needs_parser(
     format: OutputFormat, prompt_tail: str, tools: Sequence[Mapping[str, Any]]
 ) -> bool:
-    return bool(tools or _framing(format)) or format.thought_after(prompt_tail) != "over"
+    always = _framing(format) or format.delegates_reasoning
+    return bool(tools or always) or format.thought_after(prompt_tail) != "over"
 
 
 class ReplyParser:
     """The thought and the answer stream. Calls are held from the first marker to the end.
 
     Only then is it certain whether a closing marker was one, or stood inside an argument.
+    Text passes our reading of thoughts, a delegate and our reading of calls, where each applies.
     """
 
     def __init__(
-        self, format: OutputFormat, prompt_tail: str, tools: Sequence[Mapping[str, Any]]
+        self,
+        format: OutputFormat,
+        prompt_tail: str,
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
-        self._tools = format.tools if tools else None
+        self._tools = format.tools if tools and isinstance(format.tools, ToolFormat) else None
+        self._delegated: DelegatedReply | None = None
+        self._delegates_reasoning = format.delegates_reasoning
+        theirs = tools if isinstance(format.tools, DelegatedTools) else ()
+        if format.delegate and (theirs or format.delegates_reasoning):
+            self._delegated = DelegatedReply(format.delegate, prompt_tail, theirs, variables or {})
         self._schemas = {
             t["function"]["name"]: t["function"].get("parameters") or {} for t in tools
         }
@@ -62,7 +75,7 @@ class ReplyParser:
     def feed(self, text: str) -> Parsed:
         parsed = Parsed()
         if self._thoughts is None:
-            self._take_answer(text, parsed)
+            self._delegate(text, parsed)
             return parsed
         events = self._thoughts.split(text)
         self._take_thoughts(events, parsed)
@@ -73,6 +86,10 @@ class ReplyParser:
     def finish(self, *, cut_off: bool) -> Parsed:
         parsed = Parsed()
         self._end_thoughts(parsed)
+        if self._delegated:
+            self._take_step(self._delegated.feed("", last=True), parsed)
+            rest, parsed.calls = self._delegated.finish(cut_off=cut_off)
+            self._take_answer(rest, parsed)
         if self._answer:
             self._take_content(self._answer.finalize()[1], parsed)
         rest = "".join(self._held or ())
@@ -91,13 +108,25 @@ class ReplyParser:
     def _take_thoughts(self, events: list[Event], parsed: Parsed) -> None:
         for event in events:
             if event["field"] == "outside":
-                self._take_answer(event.get("text", ""), parsed)
+                self._delegate(event.get("text", ""), parsed)
             elif event["type"] == "region_chunk":
                 parsed.reasoning += self._reasoning.push(event["text"], skip_leading=True)
             else:
                 self.in_reasoning = event["type"] == "region_open"
                 if not self.in_reasoning:
                     self._reasoning.push("\n")  # It parts this thought from any next one.
+
+    def _delegate(self, text: str, parsed: Parsed) -> None:
+        if self._delegated:
+            self._take_step(self._delegated.feed(text), parsed)
+        else:
+            self._take_answer(text, parsed)
+
+    def _take_step(self, step: Step, parsed: Parsed) -> None:
+        if self._delegates_reasoning and any(step):
+            self.in_reasoning = not (step.content or step.calling)
+        parsed.reasoning += self._reasoning.push(step.reasoning, skip_leading=True)
+        self._take_answer(step.content, parsed)
 
     def _take_answer(self, text: str, parsed: Parsed) -> None:
         if self._skips_breaks:
@@ -106,7 +135,7 @@ class ReplyParser:
         if self._held is not None:
             self._held.append(text)
         elif self._answer is None:
-            parsed.content += text
+            parsed.content += self._content.push(text) if self._delegated else text
         else:
             events = self._answer.split(text)
             if events and events[-1]["field"] == "inside":

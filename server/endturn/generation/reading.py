@@ -3,7 +3,8 @@
 import re
 import secrets
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from endturn.chunk import Chunk, ToolCall, Usage
 from endturn.generation.parsing import Parsed, ReplyParser
@@ -23,9 +24,10 @@ class Reader:
         tools: Sequence[Tool],
         hidden: re.Pattern[str] | None,
         usage: Usage,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
         """Markers may be special tokens, so those are `hidden` only after parsing."""
-        self._parser = ReplyParser(format, prompt_tail, tools)
+        self._parser = ReplyParser(format, prompt_tail, tools, variables)
         self._hidden = hidden
         self._usage = usage
 

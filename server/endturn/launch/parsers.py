@@ -1,29 +1,86 @@
 """What --tool-call-parser and --reasoning-parser name: a format of ours, or a parser of vLLM's."""
 
+import logging
+from dataclasses import replace
 from importlib.util import find_spec
 
 from endturn.errors import SetupError, did_you_mean
 from endturn.launch.options import ModelOptions
-from endturn.model.formats import REASONING_NAMES, TOOL_NAMES
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.formats import (
+    REASONING_NAMES,
+    TOOL_NAMES,
+    OutputFormat,
+    ReasoningFormat,
+    ToolFormat,
+)
+from endturn.model.formats.delegate import DelegatedTools
 
-_TOOL_FLAG, _REASONING_FLAG = "--tool-call-parser", "--reasoning-parser"
+log = logging.getLogger(__name__)
+
+_TOOLS, _REASONING = "--tool-call-parser", "--reasoning-parser"
+_OURS = {_TOOLS: TOOL_NAMES, _REASONING: REASONING_NAMES}
 
 
 def check_parser_names(options: ModelOptions) -> None:
     """Refuse a name that neither we nor the installed vLLM know. No checkpoint is read."""
-    for flag, name, ours in (
-        (_TOOL_FLAG, options.tool_call_parser, TOOL_NAMES),
-        (_REASONING_FLAG, options.reasoning_parser, REASONING_NAMES),
-    ):
-        # Without vLLM's registry, only the checkpoint can tell whether a name is needed.
-        if name and name not in ours and find_spec("vllm"):
-            from endturn.engines.vllm import parsers
+    foreign = _foreign_names(options)
+    if not foreign or not find_spec("vllm"):
+        return  # Without vLLM's registries, only the checkpoint can tell.
+    from endturn.engines.vllm.parsers import reasoning_names, tool_names
 
-            known = ours | (
-                parsers.tool_names() if flag == _TOOL_FLAG else parsers.reasoning_names()
+    for flag, name in foreign.items():
+        known = _OURS[flag] | (tool_names() if flag == _TOOLS else reasoning_names())
+        if name not in known:
+            raise SetupError(
+                f"{flag}: '{name}' is not known.{did_you_mean(name, known)} "
+                f"Leave it out, or use one of: {', '.join(sorted(known))}."
             )
-            if name not in known:
+
+
+def with_named_parsers(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
+    """A name that is not ours gets the format found in the checkpoint, or else vLLM's parser."""
+    check_parser_names(options)
+    format, foreign = checkpoint.format, _foreign_names(options)
+    if foreign and find_spec("vllm"):
+        from endturn.launch.vllm_parsers import with_vllm_parsers
+
+        format = with_vllm_parsers(checkpoint, foreign.get(_TOOLS), foreign.get(_REASONING))
+    else:
+        for flag, name in foreign.items():
+            if _found(flag, format) is None:
                 raise SetupError(
-                    f"{flag}: '{name}' is not known.{did_you_mean(name, known)} "
-                    f"Leave it out, or use one of: {', '.join(sorted(known))}."
+                    f"{flag}: '{name}' is not one of endturn's, and the checkpoint shows no "
+                    f"format that endturn reads.{did_you_mean(name, _OURS[flag])} "
+                    "vLLM's own parsers need the vllm extra."
                 )
+    for flag, name in _names(options).items():
+        _announce(flag, name, format)
+    return replace(checkpoint, format=format)
+
+
+def _names(options: ModelOptions) -> dict[str, str]:
+    given = {_TOOLS: options.tool_call_parser, _REASONING: options.reasoning_parser}
+    return {flag: name for flag, name in given.items() if name}
+
+
+def _foreign_names(options: ModelOptions) -> dict[str, str]:
+    return {flag: name for flag, name in _names(options).items() if name not in _OURS[flag]}
+
+
+def _found(flag: str, format: OutputFormat) -> ToolFormat | DelegatedTools | ReasoningFormat | None:
+    return format.tools if flag == _TOOLS else format.reasoning
+
+
+def _announce(flag: str, name: str, format: OutputFormat) -> None:
+    found = _found(flag, format)
+    if found is None:
+        reason = format.tools_refusal if flag == _TOOLS else "the checkpoint shows no reasoning."
+        log.warning("%s %s has no effect: %s", flag, name, reason)
+    elif isinstance(found, DelegatedTools) or found.name == f"vllm:{name}":
+        log.info("%s %s: using vLLM's parser of that name.", flag, name)
+    elif name not in (found.name, *found.aliases):
+        log.info("%s %s: using the %s format, which the checkpoint shows.", flag, name, found.name)
+    elif flag == _TOOLS and format.overridden:
+        advice = "If calls come back as text, leave the flag out."
+        log.warning("%s %s: the chat template shows %s. %s", flag, name, format.overridden, advice)

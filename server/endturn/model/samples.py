@@ -37,6 +37,12 @@ def render_reasoning(template: ChatTemplate) -> str | None:
     return text if text and THOUGHT in text else None
 
 
+def render_turn(template: ChatTemplate) -> str:
+    """All that follows a question: an answer, with its reasoning if the template shows that."""
+    text = render_reasoning(template) or template.probe([user(QUESTION), assistant(ANSWER)])
+    return (text or "").rpartition(QUESTION)[2]
+
+
 class Calls(NamedTuple):
     """A chat that ends in sample calls, in one of the shapes that templates want."""
 

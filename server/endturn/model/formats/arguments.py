@@ -4,6 +4,7 @@ A reader takes the reply and a position, and gives what it read and where that e
 ValueError. JSON that the model wrote is kept as written, so no number loses digits.
 """
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -72,8 +73,7 @@ class Markup:
         while found := opening.match(text, at):
             options = alternatives(schema.get("properties", {}).get(found[1], {}), schema)
             members[found[1]], at = self._read_value(text, found.end(), options)
-        pairs = (f"{_quoted(key)}: {value}" for key, value in members.items())
-        return f"{{{', '.join(pairs)}}}", at
+        return _object(members), at
 
     def _read_value(self, text: str, at: int, options: list[Schema]) -> tuple[str, int]:
         close = self.after_value.strip()
@@ -112,6 +112,29 @@ class LooseJson:
         if (arguments := as_json("".join(pieces))) is None:
             raise ValueError("the arguments are malformed")
         return arguments, at
+
+
+def retyped(arguments: str, schema: Schema) -> str:
+    """Another parser's arguments, with each value a string or not as the schema has it."""
+    if not (as_json(arguments) or "").startswith("{"):
+        raise ValueError("the arguments are not a JSON object")
+    members, _ = read_members(arguments, 0)
+    for key, value in members.items():
+        options = alternatives(schema.get("properties", {}).get(key, {}), schema)
+        if options and all("type" in option or "enum" in option for option in options):
+            members[key] = _retyped(value, options)
+    return _object(members)
+
+
+def _retyped(value: str, options: list[Schema]) -> str:
+    if not value.startswith('"'):
+        return _typed(value, options)
+    text = json.loads(value)
+    if "string" not in _types(options):
+        return as_json(text) or _python_as_json(text) or value
+    # Their grammars allow whitespace around a value, which their parsers then keep.
+    listed = [word for option in options for word in option.get("enum", ())]
+    return _quoted(text.strip()) if text not in listed and text.strip() in listed else value
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
@@ -157,6 +180,18 @@ def _typed(value: str, options: list[Schema]) -> str:
     if literal is None or is_plain_text(options):
         return _quoted(value)
     return literal if literal.startswith('"') or types - {"string", "null"} else _quoted(value)
+
+
+def _python_as_json(text: str) -> str | None:
+    try:
+        return json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
+    except (ValueError, SyntaxError, TypeError, MemoryError):
+        return None
+
+
+def _object(members: Mapping[str, str]) -> str:
+    pairs = (f"{_quoted(key)}: {value}" for key, value in members.items())
+    return f"{{{', '.join(pairs)}}}"
 
 
 def _json_end(text: str, at: int) -> int:

@@ -86,6 +86,11 @@ class Spelling:
     """These follow the last call, in order. Any may be an end token, so the reply can end there."""
     arguments: Markup | LooseJson | None = None
 
+    @property
+    def is_marked(self) -> bool:
+        """Otherwise a call is bare JSON, which templates of many formats render."""
+        return any(marker in self.openers[0] + self.head for marker in self.triggers)
+
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:

@@ -1,16 +1,15 @@
 """Work out a checkpoint's output format from what it declares and what its template renders."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
-from endturn.errors import SetupError, did_you_mean
 from endturn.model import samples
 from endturn.model.formats import declared
 from endturn.model.formats.calls import ToolFormat
+from endturn.model.formats.delegate import Delegate, DelegatedTools
 from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
 from endturn.model.formats.tools import TOOL_FORMATS
 from endturn.model.template import QUESTION, ChatTemplate, user
@@ -34,9 +33,11 @@ _NOT_UNDERSTOOD = (
 
 @dataclass(frozen=True, slots=True)
 class OutputFormat:
-    tools: ToolFormat | None = None
+    tools: ToolFormat | DelegatedTools | None = None
     tools_refusal: str = ""
     """When `tools` is None: why, and what to do."""
+    overridden: str = ""
+    """The tool format that the template shows, where another is used."""
     reasoning: ReasoningFormat | None = None
     shows_calls: bool = False
     """The template renders past tool calls and their results."""
@@ -47,10 +48,28 @@ class OutputFormat:
     after_question: str = ""
     after_result: str = ""
     """What the template writes from each kind of message up to the reply."""
+    delegate: Delegate | None = None
+    """It reads delegated tools, and reasoning that has no markers."""
+
+    @property
+    def shows_tools(self) -> bool:
+        return self.tools_refusal in ("", _NOT_UNDERSTOOD)
+
+    @property
+    def delegates_reasoning(self) -> bool:
+        return self.reasoning is not None and not self.reasoning.close
+
+    def with_reasoning(self, reasoning: ReasoningFormat) -> "OutputFormat":
+        return replace(
+            self,
+            reasoning=reasoning,
+            after_question=_up_to_thought(self.after_question, reasoning),
+            after_result=_up_to_thought(self.after_result, reasoning),
+        )
 
     def thought_after(self, prompt: str) -> Literal["open", "possible", "over"]:
         """How a prompt leaves the thought. Only the text of the reply's own turn counts."""
-        if self.reasoning is None:
+        if self.reasoning is None or self.delegates_reasoning:
             return "over"
         opening, closing = self.reasoning.open.strip(), self.reasoning.close.strip()
         if prompt.rstrip().endswith(opening):
@@ -82,9 +101,13 @@ def detect_format(
     tool_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> OutputFormat:
-    """The operator's word comes first, then the checkpoint's, then what its template shows."""
-    stated_tools = _named("--tool-call-parser", tool_parser, TOOL_FORMATS)
-    reasoning = next(iter(_named("--reasoning-parser", reasoning_parser, REASONING_FORMATS)), None)
+    """What the checkpoint declares comes first, then what its template shows.
+
+    A format's own name overrides that. So does an alias, unless the template shows only some other
+    format: vLLM may mean more by the name than we do. Any other name is left to the caller.
+    """
+    stated_tools = _named(tool_parser, TOOL_FORMATS)
+    reasoning = next(iter(_named(reasoning_parser, REASONING_FORMATS)), None)
     if (spec := tokenizer.response_template) and not (stated_tools and reasoning):
         response_template = declared.load(spec)
         stated_tools = stated_tools or declared.declared_tools(response_template)
@@ -93,12 +116,17 @@ def detect_format(
         refusal = f"this model has no chat template to show it tools. {_OTHER_TEMPLATE}"
         return OutputFormat(tools_refusal=refusal, reasoning=reasoning)
 
+    if reasoning and reasoning_parser in reasoning.aliases:
+        reasoning = _shown_reasoning(template, reasoning) or reasoning
     reasoning = reasoning or _shown_reasoning(template)
     prompt = template.probe([user(QUESTION)], tools=samples.TOOLS, add_generation_prompt=True) or ""
     after_question = _up_to_thought(prompt.rpartition(QUESTION)[2], reasoning)
     renderings = _render_calls(template, after_question)
     shown, rendering = _first_understood([*stated_tools, *TOOL_FORMATS], renderings)
-    tools = _choose_tools(stated_tools, shown) or (None if renderings else _described_in(prompt))
+    tools = _choose_tools(stated_tools, shown, tool_parser)
+    overridden = shown.name if shown and shown is not tools else ""
+    if not (tools or renderings) and (not tool_parser or tool_parser in TOOL_NAMES):
+        tools = _described_in(prompt)
     if tools and tools.spelling and rendering and rendering.count == 1:
         tools = replace(tools, spelling=replace(tools.spelling, separator=None))
 
@@ -109,6 +137,7 @@ def detect_format(
     return OutputFormat(
         tools=None if refusal else tools,
         tools_refusal=refusal,
+        overridden=overridden,
         reasoning=reasoning,
         shows_calls=samples.RESULT in rendering.with_results,
         arguments_as_text=rendering.as_text,
@@ -118,17 +147,8 @@ def detect_format(
     )
 
 
-def _named(flag: str, name: str | None, formats: Sequence[_Format]) -> list[_Format]:
-    if name in (None, "", "hf"):  # In vLLM, "hf" asks for the checkpoint's response_template.
-        return []
-    names = [(each.name, *each.aliases) for each in formats]
-    if found := [formats[i] for i, spellings in enumerate(names) if name in spellings]:
-        return found
-    known = sorted(set(itertools.chain(*names)))
-    raise SetupError(
-        f"{flag}: '{name}' is not known.{did_you_mean(str(name), known)} "
-        f"Leave it out, or use one of: {', '.join(known)}."
-    )
+def _named(name: str | None, formats: Sequence[_Format]) -> list[_Format]:
+    return [each for each in formats if name in (each.name, *each.aliases)]
 
 
 def _first_understood(
@@ -142,8 +162,13 @@ def _first_understood(
     return None, next(iter(renderings), None)
 
 
-def _choose_tools(stated: list[ToolFormat], shown: ToolFormat | None) -> ToolFormat | None:
-    return shown if not stated or shown in stated else stated[0]
+def _choose_tools(
+    stated: list[ToolFormat], shown: ToolFormat | None, name: str | None
+) -> ToolFormat | None:
+    if not stated or shown in stated:
+        return shown
+    is_sure = shown and shown.spelling and shown.spelling.is_marked
+    return shown if is_sure and name in stated[0].aliases else stated[0]
 
 
 def _described_in(prompt: str) -> ToolFormat | None:
@@ -151,10 +176,10 @@ def _described_in(prompt: str) -> ToolFormat | None:
     return next((format for format in TOOL_FORMATS if format.start.search(prompt)), None)
 
 
-def _shown_reasoning(template: ChatTemplate) -> ReasoningFormat | None:
+def _shown_reasoning(template: ChatTemplate, *first: ReasoningFormat) -> ReasoningFormat | None:
     # Many templates never render a thought, and name its markers only to cut past ones out.
     text = template.source + template.tool_source + (samples.render_reasoning(template) or "")
-    for format in REASONING_FORMATS:
+    for format in (*first, *REASONING_FORMATS):
         if format.open.strip() in text or (format.close in text and not format.reopen):
             return format
     return None
@@ -179,4 +204,4 @@ def _after(sample: str, text: str | None) -> str:
 
 
 def _up_to_thought(text: str, reasoning: ReasoningFormat | None) -> str:
-    return text.partition(reasoning.open.strip())[0] if reasoning else text
+    return text.partition(reasoning.open.strip())[0] if reasoning and reasoning.open else text

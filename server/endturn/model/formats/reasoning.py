@@ -9,6 +9,7 @@ class ReasoningFormat:
     name: str
     open: str
     close: str
+    """Both are empty where a delegate tells the thought from the answer."""
     aliases: tuple[str, ...] = ()
     """vLLM's names for it."""
     reopen: str = ""

@@ -1,0 +1,31 @@
+"""What can be enforced of a reply that a delegate reads."""
+
+from endturn.errors import RequestError
+from endturn.generation.grammar import Constraint, tags
+from endturn.model.formats import OutputFormat
+from endturn.model.formats.delegate import DelegatedTools, Tools
+
+_FREE_CALLS = "Use tool_choice 'auto' without strict, parallel_tool_calls or response_format."
+
+
+def check_markers(format: OutputFormat, answer: Constraint | None) -> None:
+    if format.reasoning and format.delegates_reasoning:
+        reason = (
+            f"it cannot be enforced, since the reasoning parser {format.reasoning.name} does not "
+            f"say where an answer begins. {'Remove it.' if answer else _FREE_CALLS}"
+        )
+        raise RequestError(
+            answer.param if answer else "tools", reason, code="unsupported_parameter"
+        )
+
+
+def delegated_body(
+    format: DelegatedTools, tools: Tools, required: bool, parallel: bool, answer: Constraint | None
+) -> tags.Tag:
+    """All that may follow the thought."""
+    only_calls = required or answer is not None
+    calls = format.parser.calls_tag(tools, required=only_calls, parallel=parallel)
+    if calls is None:
+        reason = f"the parser {format.name} reads calls but has no grammar for them. {_FREE_CALLS}"
+        raise RequestError("tools", reason, code="unsupported_parameter")
+    return tags.either(tags.of(answer), calls) if answer and not required else calls

@@ -1,0 +1,60 @@
+"""A parser from elsewhere, which reads the part of a reply whose format we do not know."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from endturn.model.formats.calls import ToolCall
+
+Tools = Sequence[Mapping[str, Any]]
+
+
+class Step(NamedTuple):
+    reasoning: str = ""
+    content: str = ""
+    calling: bool = False
+    """A tool call has begun."""
+
+
+class Parse(Protocol):
+    """The reading of one reply. Either method may raise anything."""
+
+    def step(self, text: str, *, last: bool) -> Step:
+        """What is certain after one more piece of the reply."""
+
+    def whole(self, text: str) -> tuple[str, list[ToolCall]]:
+        """The answer and the calls of the finished reply."""
+
+
+class Parser(Protocol):
+    def start(self, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]) -> Parse:
+        """`variables` are those that the chat template was given."""
+
+    def calls_tag(self, tools: Tools, *, required: bool, parallel: bool) -> dict[str, Any] | None:
+        """A structural tag for calls, or for free text and calls. None if it has none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Delegate:
+    parser: Parser
+    sample_turn: str
+    """A turn as the template writes it. Text that a parser drops is framing if it stands here."""
+    reads_thoughts: bool
+    leaks_calls: bool
+    """It streams the start of a call as content, so an answer beside tools must wait."""
+
+
+@dataclass(frozen=True, slots=True)
+class DelegatedTools:
+    """Stands for a `ToolFormat` where the delegate reads the calls."""
+
+    name: str
+    parser: Parser
+    spelling: None = None
+
+
+def other_words(text: str, known: str) -> list[str]:
+    """The words of a text that a sample does not have. Markers count by the words in them."""
+    words = set(re.findall(r"\w+", known))
+    return [word for word in re.findall(r"\w+", text) if word not in words]
