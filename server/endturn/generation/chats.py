@@ -65,6 +65,12 @@ class ChatRenderer:
                 code="template_error",
             ) from None
 
+    def variables(self, chat: Chat) -> Mapping[str, Any]:
+        """What `render` gave the template."""
+        assert self.template
+        asked = template_variables(chat, self.template, True, Objections(strict=False))
+        return {**self.default_variables, **asked}
+
     def _check_nothing_is_dropped(
         self, chat: Chat, template: ChatTemplate, objections: Objections
     ) -> None:

@@ -225,7 +225,10 @@ class Generator(Backend):
         if chat is None or not needs_parser(self._format, prompt.tail, chat.tools):
             return None
         hidden = self._codec.special_texts if params.skip_special_tokens else None
-        return partial(Reader, self._format, prompt.tail, chat.tools, hidden, reply.usage)
+        variables = self._chats.variables(chat) if self._format.delegate else None
+        return partial(
+            Reader, self._format, prompt.tail, chat.tools, hidden, reply.usage, variables
+        )
 
 
 def _check_usable_with_images(params: GenerationParams) -> None:

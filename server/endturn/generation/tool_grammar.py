@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from endturn.errors import RequestError
+from endturn.generation.delegated_grammar import check_markers, delegated_body
 from endturn.generation.grammar import Constraint, tags
 from endturn.generation.grammar.tags import Tag
 from endturn.model.formats import OutputFormat, ReasoningFormat
 from endturn.model.formats.arguments import LooseJson, Markup, Schema, alternatives, is_plain_text
 from endturn.model.formats.calls import Spelling
+from endturn.model.formats.delegate import DelegatedTools
 
 _LINE_BREAKS = tags.regex(r"\n{0,2}")
 _BARE_KEY = re.compile(r"[\w.-]+")
@@ -26,6 +28,7 @@ def reply_constraint(
 ) -> Constraint | None:
     """Each tool's `parameters` must come from `enforceable`. None if nothing needs enforcing."""
     functions = [tool["function"] for tool in tools if tool_choice != "none"]
+    check_markers(format, answer)
     thought = _thought(format, prompt_tail)
     if not functions:
         if answer is None or not (thought or (format.reasoning and format.reasoning.answer_open)):
@@ -35,6 +38,9 @@ def reply_constraint(
     strict = any(function.get("strict") for function in functions)
     if tool_choice == "auto" and parallel and not strict and answer is None:
         return None
+    if isinstance(format.tools, DelegatedTools):
+        body = delegated_body(format.tools, tools, tool_choice == "required", parallel, answer)
+        return _constraint(thought, body, "tools")
     spelling = _spelling(format)
     calls = _calls(spelling, functions, parallel)
     if tool_choice == "required":

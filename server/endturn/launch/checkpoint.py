@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from endturn.errors import SetupError, did_you_mean
 from endturn.launch.options import ModelOptions
+from endturn.launch.parsers import with_named_parsers
 from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
@@ -37,7 +38,8 @@ def open_checkpoint(options: ModelOptions) -> Checkpoint:
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
     )
-    return load_checkpoint(source(options.model, options.revision), overrides)
+    checkpoint = load_checkpoint(source(options.model, options.revision), overrides)
+    return with_named_parsers(checkpoint, options)
 
 
 def adapter_folders(options: ModelOptions) -> dict[str, Path]:
