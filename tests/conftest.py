@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 collect_rarely()
 
-_MAIN_SERVERS = {"transformers_server", "vllm_server", "local_engine"}
+_MAIN_SERVERS = {"transformers_server", "local_engine"}
 _FOLDERS_WITH_SERVERS = (
     "tests/agents/",
     "tests/engines/llamacpp/",
@@ -28,8 +28,11 @@ def pytest_collection_modifyitems(items):
     """Tests that share a server go to the same worker, so that it starts only once."""
     for item in items:
         file = item.nodeid.partition("::")[0]
-        on_main_server = not _MAIN_SERVERS.isdisjoint(item.fixturenames)
-        if on_main_server or file.startswith(("tests/api/", "tests/test_library")):
+        values = getattr(getattr(item, "callspec", None), "params", {})
+        uses = {*item.fixturenames, *(v for v in values.values() if isinstance(v, str))}
+        if "vllm_server" in uses or values.get("local_engine") == "vllm":
+            group = "vllm"
+        elif not _MAIN_SERVERS.isdisjoint(uses) or file.startswith(("tests/api/", "tests/test_library")):
             group = "main"
         else:
             group = next(filter(file.startswith, _FOLDERS_WITH_SERVERS), file)

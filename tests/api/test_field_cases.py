@@ -17,7 +17,7 @@ def run_field_cases(server, *names):
 
 @needs_shared
 @pytest.mark.parametrize(
-    "local_engine", [pytest.param("transformers", marks=pytest.mark.slow), "vllm"]
+    "local_engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("name", ["stopping", "requests", "sampling"])
 def test_field_cases_hold(server, name):
