@@ -169,7 +169,7 @@ def _plain_text(option: Schema, close: str) -> Tag | None:
     if "minLength" in option or "maxLength" in option:
         count = f"{option.get('minLength', 0)},{option.get('maxLength', '')}"
         return tags.regex(f"[^{re.escape(close[0])}]{{{count}}}")
-    return tags.text_without([close])
+    return tags.argument_until(close)
 
 
 def _allows_null(options: list[Schema]) -> bool:

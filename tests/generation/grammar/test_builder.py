@@ -30,7 +30,7 @@ def served():
 
 def build(served, kind, value):
     run, builder = served
-    return xgrammar.Grammar.from_ebnf(run(builder.build(Constraint(kind, value, "field"))))
+    return xgrammar.Grammar.from_ebnf(run(builder.build(Constraint(kind, value, "field"))).guarded)
 
 
 def tag(**format):
@@ -128,7 +128,7 @@ def test_a_crash_fails_only_its_own_request(served):
 def test_a_repeated_constraint_is_not_compiled_again(served):
     run, builder = served
     first, second = (run(builder.build(Constraint("regex", "again", p))) for p in "ab")
-    assert first is second
+    assert first.guarded is second.guarded
 
 
 SERVER = """

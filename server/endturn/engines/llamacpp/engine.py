@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
-import xgrammar
 from PIL.Image import Image
 
 from endturn.engines.base import Capabilities, Delta, Sequence
+from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.llamacpp.command import Settings
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.referee import Referee
@@ -27,7 +27,6 @@ PARAMS = frozenset(
         *("structured_outputs", "logprobs", "top_logprobs"),
     }
 )
-_GRAMMAR_CACHE_BYTES = 256 * 2**20
 
 _Deliver = Callable[[Delta], None]
 
@@ -41,6 +40,7 @@ class LlamaCppEngine:
         self.capabilities = Capabilities(PARAMS, context_length)
         self._server = server
         self._checkpoint = checkpoint
+        self._compile = GrammarCompiler(checkpoint).compile
         # Sequences queue here, so that none loses its slot between two of its requests.
         self._slots = asyncio.Semaphore(slots)
         self._running = 0
@@ -56,7 +56,7 @@ class LlamaCppEngine:
         check_applicable(sequence)
         grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
         self.check_health()
-        referee = Referee(sequence, grammar or None, self._checkpoint.vocab_size)
+        referee = Referee(sequence, grammar, self._checkpoint.vocab_size)
         return _Stream(partial(self._generate, sequence, referee))
 
     async def attach_images(self, ids: list[int], images: list[Image]) -> tuple[list[int], Any]:
@@ -79,19 +79,6 @@ class LlamaCppEngine:
                 await Run(self._server, sequence, referee, deliver).to_the_end()
             finally:
                 self._running -= 1
-
-    def _compile(self, ebnf: str) -> xgrammar.CompiledGrammar:
-        return self._compiler.compile_grammar(ebnf)
-
-    @cached_property
-    def _compiler(self) -> xgrammar.GrammarCompiler:
-        checkpoint = self._checkpoint
-        vocabulary = xgrammar.TokenizerInfo.from_huggingface(
-            checkpoint.tokenizer,
-            vocab_size=checkpoint.vocab_size,
-            stop_token_ids=[token.id for token in checkpoint.end_tokens] or None,
-        )
-        return xgrammar.GrammarCompiler(vocabulary, cache_limit_bytes=_GRAMMAR_CACHE_BYTES)
 
 
 class _Stream:

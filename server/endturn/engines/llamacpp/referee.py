@@ -34,12 +34,11 @@ class Referee:
 
     def accept(self, token: int, *, masked: bool) -> bool:
         """Take the token if it is legal. One that was drawn under the full mask has to be."""
-        if not masked and token in self._completions():
+        # The matcher alone would take a special token inside a string. Only its mask refuses one.
+        if not masked and (token in self._completions() or not self._grammar_mask()[token]):
             return False
         if self._matcher and not self._matcher.accept_token(token):
-            if masked:
-                raise dead_end()
-            return False
+            raise dead_end()
         if self._ngram_size:
             self._followers[self._ngram_before(len(self._history))].add(token)
         self._history.append(token)
@@ -50,16 +49,19 @@ class Referee:
 
     def full_mask(self, produced: int) -> list[int]:
         """Every token that may not come next."""
-        allowed = self._allowed(produced)
-        if self._matcher:
-            bitmask = xgrammar.allocate_token_bitmask(1, self._vocab_size)
-            self._matcher.fill_next_token_bitmask(bitmask)
-            bits = np.unpackbits(bitmask.numpy().view(np.uint8), bitorder="little")
-            allowed &= bits[: self._vocab_size].astype(bool)
+        allowed = self._allowed(produced) & self._grammar_mask()
         narrowed = allowed.copy()
         narrowed[list(self._completions())] = False
         # As on the other engines, these bans give way when they would leave nothing.
         return _banned(narrowed if narrowed.any() else allowed)
+
+    def _grammar_mask(self) -> NDArray[np.bool_]:
+        if not self._matcher:
+            return np.ones(self._vocab_size, dtype=bool)
+        bitmask = xgrammar.allocate_token_bitmask(1, self._vocab_size)
+        self._matcher.fill_next_token_bitmask(bitmask)
+        bits = np.unpackbits(bitmask.numpy().view(np.uint8), bitorder="little")
+        return bits[: self._vocab_size].view(np.bool_)
 
     def _allowed(self, produced: int) -> NDArray[np.bool_]:
         sequence, params = self._sequence, self._sequence.params

@@ -4,15 +4,14 @@ import asyncio
 import logging
 import threading
 from concurrent.futures import Future
-from functools import cached_property
 from typing import Any
 
 import torch
-import xgrammar
 from PIL.Image import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from endturn.engines.base import Capabilities, Sequence
+from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.attention import use_grouped_attention
 from endturn.engines.transformers.cpu_linear import pack_linear_layers
@@ -51,7 +50,6 @@ PARAMS = {
     "top_p_min",
     "top_p_reset_ids",
 }
-_GRAMMAR_CACHE_BYTES = 256 * 2**20
 
 
 class TransformersEngine:
@@ -64,6 +62,7 @@ class TransformersEngine:
         if self.capabilities.images:
             self._vision = Vision(checkpoint)
         self._checkpoint = checkpoint
+        self._compile = GrammarCompiler(checkpoint).compile
         self._loop = asyncio.get_running_loop()
         self._streams: set[_Stream] = set()
         self._wake = threading.Event()
@@ -133,17 +132,6 @@ class TransformersEngine:
         self._failure = reason
         for stream in self._streams:
             stream.put(UnavailableError(reason))
-
-    def _compile(self, grammar: str) -> xgrammar.CompiledGrammar:
-        return self._compiler.compile_grammar(grammar)
-
-    @cached_property
-    def _compiler(self) -> xgrammar.GrammarCompiler:
-        checkpoint = self._checkpoint
-        vocabulary = xgrammar.TokenizerInfo.from_huggingface(
-            checkpoint.tokenizer, vocab_size=checkpoint.vocab_size
-        )
-        return xgrammar.GrammarCompiler(vocabulary, cache_limit_bytes=_GRAMMAR_CACHE_BYTES)
 
 
 class _Stream(Mailbox):

@@ -1,9 +1,27 @@
 """A sequence's grammar, in the form that vLLM takes."""
 
+import json
+
+import vllm
+from transformers import PreTrainedTokenizerBase
 from vllm.sampling_params import StructuredOutputsParams
 
-from endturn.engines.base import Sequence
+from endturn.engines.grammar import Grammar
 
 
-def to_structured_outputs(sequence: Sequence) -> StructuredOutputsParams | None:
-    return StructuredOutputsParams(grammar=sequence.grammar) if sequence.grammar else None
+def blanks_special_tokens(tokenizer: object) -> bool:
+    """Whether vLLM, with this tokenizer, compiles EBNF for a vocabulary without special tokens."""
+    # Mistral's tokenizer and PLaMo's bring vocabularies of their own, which vLLM leaves whole.
+    is_usual = isinstance(tokenizer, PreTrainedTokenizerBase)
+    is_usual &= not hasattr(tokenizer, "init_xgrammar")
+    return is_usual and vllm.__version_tuple__[:2] >= (0, 35)
+
+
+def to_structured_outputs(grammar: Grammar | None, blanks: bool) -> StructuredOutputsParams | None:
+    if grammar is None:
+        return None
+    if blanks and grammar.plain:
+        return StructuredOutputsParams(grammar=grammar.plain)
+    # A structural tag always gets the whole vocabulary.
+    tag = {"type": "structural_tag", "format": {"type": "grammar", "grammar": grammar.guarded}}
+    return StructuredOutputsParams(structural_tag=json.dumps(tag))

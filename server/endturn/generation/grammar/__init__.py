@@ -1,4 +1,4 @@
-"""Structured output: every constraint becomes one xgrammar EBNF text, which engines only apply."""
+"""Structured output: every constraint becomes xgrammar's EBNF, which engines only apply."""
 
 from endturn.generation.grammar.builder import GrammarBuilder
 from endturn.generation.grammar.constraint import Constraint

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
+from endturn.engines.grammar import Grammar
 from endturn.errors import EngineError, RequestError
 from endturn.generation.grammar.constraint import Constraint
 
@@ -30,11 +31,12 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_
 
 @dataclass(frozen=True, slots=True)
 class _Outcome:
-    ebnf: str = ""
+    guarded: str = ""
+    plain: str | None = None
     error: str = ""
 
     def size(self) -> int:
-        return sys.getsizeof(self.ebnf) + sys.getsizeof(self.error) + _ENTRY_BYTES
+        return sum(map(sys.getsizeof, (self.guarded, self.plain, self.error))) + _ENTRY_BYTES
 
 
 class GrammarBuilder:
@@ -50,8 +52,7 @@ class GrammarBuilder:
         self._starting = asyncio.Lock()
         self._worker: tuple[asyncio.subprocess.Process, socket.socket] | None = None
 
-    async def build(self, constraint: Constraint) -> str:
-        """The constraint as xgrammar EBNF."""
+    async def build(self, constraint: Constraint) -> Grammar:
         job = json.dumps([constraint.kind, constraint.value]).encode()
         key = hashlib.sha256(job).digest()
         outcome = self._cache.get(key) or await self._compile_once(key, job)
@@ -61,7 +62,7 @@ class GrammarBuilder:
                 f"cannot be enforced: {outcome.error.rstrip('.')}.",
                 code="invalid_schema" if constraint.kind == "json" else None,
             )
-        return outcome.ebnf
+        return Grammar(outcome.guarded, outcome.plain)
 
     async def aclose(self) -> None:
         for task in self._running.values():

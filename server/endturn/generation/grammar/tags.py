@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endturn.generation.grammar.constraint import Constraint
+from endturn.generation.grammar.ebnf import literal
 
 Tag = dict[str, Any]
+ARGUMENT_RULE = "endturn.argument"
 
 
 def of(constraint: Constraint) -> Tag:
@@ -31,6 +33,12 @@ def regex(pattern: str) -> Tag:
 
 def text_without(markers: Sequence[str]) -> Tag:
     return {"type": "any_text", "excludes": list(markers)}
+
+
+def argument_until(close: str) -> Tag:
+    """Free text up to `close`, in a rule whose name has special tokens kept out of it."""
+    text = f"TagDispatch(excludes=({literal(close)}), loop_after_dispatch=false)"
+    return {"type": "grammar", "grammar": f"root ::= {ARGUMENT_RULE}\n{ARGUMENT_RULE} ::= {text}"}
 
 
 def text_until(marker: str) -> Tag:

@@ -1,0 +1,13 @@
+"""A constraint in the forms that engines compile."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """Two texts in xgrammar's EBNF. Both keep special tokens out of strings and wildcards."""
+
+    guarded: str
+    """For the whole vocabulary."""
+    plain: str | None
+    """Quicker, for a vocabulary without special tokens. None if the grammar names one."""

@@ -1,0 +1,98 @@
+"""Read and write grammars as xgrammar prints them: each rule a choice of flat sequences."""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+STRING = r'"(?:\\.|[^"\\])*"'
+_CLASS = r"\[(?:\\.|[^\]\\])*\]"
+_RULE = re.compile(rf"^([\w.-]+)((?:\[(?:{STRING}|[^\]])*\])?) ::= (.*(?:\n[ )].*)*)", re.MULTILINE)
+_PIECE = re.compile(rf"{STRING}|{_CLASS}\*?|[\w.-]+(?:\{{[^}}]*\}}|\([^)]*\))?|\||\(=.*")
+_CHARACTER = re.compile(r"\\(?:x..|u.{4}|U.{8}|.)|.", re.DOTALL)
+_RANGE = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
+_CONTROLS = dict(zip("0abefnrtv", "\0\a\b\x1b\f\n\r\t\v", strict=True))
+
+Choices = list[list[str]]
+
+
+@dataclass(slots=True)
+class Rule:
+    body: Choices | str
+    """A string is a macro, such as a tag dispatch."""
+    attributes: str = ""
+    lookahead: str = ""
+
+
+def parse(ebnf: str) -> dict[str, Rule]:
+    rules = {}
+    for name, attributes, body in _RULE.findall(ebnf):
+        if not body.startswith("("):
+            rules[name] = Rule(body, attributes)
+            continue
+        pieces = _PIECE.findall(body)
+        lookahead = pieces.pop() if pieces[-1].startswith("(=") else ""
+        groups = itertools.groupby(pieces, "|".__eq__)
+        rules[name] = Rule([list(g) for is_bar, g in groups if not is_bar], attributes, lookahead)
+    return rules
+
+
+def unparse(rules: dict[str, Rule]) -> str:
+    lines = []
+    for name, rule in rules.items():
+        body = rule.body
+        if not isinstance(body, str):
+            body = " | ".join(" ".join(sequence) or '""' for sequence in body)
+        lines.append(f"{name}{rule.attributes} ::= {body} {rule.lookahead}\n")
+    return "".join(lines)
+
+
+def literal(text: str) -> str:
+    return f'"{"".join(_escape(ord(character)) for character in text)}"'
+
+
+def text_of(literal: str) -> str:
+    return "".join(map(_unescape, _CHARACTER.findall(literal[1:-1])))
+
+
+def one_of(characters: Iterable[str], *, negated: bool = False) -> str:
+    return f"[{'^' * negated}{''.join(_escape(ord(c)) for c in sorted(characters))}]"
+
+
+def matches(character_class: str, character: str) -> bool:
+    return any(low <= ord(character) <= high for low, high in _ranges(character_class))
+
+
+def without(character_class: str, characters: Iterable[str]) -> str | None:
+    """None if that leaves nothing."""
+    ranges = _subtract(_ranges(character_class), [(ord(c), ord(c)) for c in characters])
+    if not ranges:
+        return None
+    negated = ranges[-1][1] == sys.maxunicode  # xgrammar is quicker with these so written.
+    shown = _subtract([(0, sys.maxunicode)], ranges) if negated else ranges
+    return f"[{'^' * negated}{''.join(f'{_escape(a)}-{_escape(b)}' for a, b in shown)}]"
+
+
+def _ranges(character_class: str) -> list[tuple[int, int]]:
+    inside = character_class[1:-1]
+    pairs = _RANGE.findall(inside.removeprefix("^"))
+    ranges = sorted((ord(_unescape(low)), ord(_unescape(high or low))) for low, high in pairs)
+    return _subtract([(0, sys.maxunicode)], ranges) if inside.startswith("^") else ranges
+
+
+def _subtract(ranges: list[tuple[int, int]], holes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    for start, end in holes:
+        sides = (((a, min(b, start - 1)), (max(a, end + 1), b)) for a, b in ranges)
+        ranges = [(a, b) for a, b in itertools.chain(*sides) if a <= b]
+    return ranges
+
+
+def _escape(code: int) -> str:
+    return chr(code) if code < 128 and chr(code).isalnum() else f"\\U{code:08x}"
+
+
+def _unescape(spelling: str) -> str:
+    if len(spelling) > 2:
+        return chr(int(spelling[2:], 16))
+    return _CONTROLS.get(spelling[1], spelling[1]) if len(spelling) == 2 else spelling

@@ -1,0 +1,40 @@
+"""A model that wants nothing but one special token gets it only where the constraint names it."""
+
+import json
+
+import pytest
+
+from tests.support.models import START_OF_TURN
+
+MARKER = "<|im_start|>"
+QUOTE = 18
+STRING = {"type": "string"}
+MARKED_STRING = {
+    "type": "tag",
+    "begin": f"a{MARKER}",
+    "content": {"type": "json_schema", "json_schema": STRING},
+    "end": MARKER,
+}
+CASES = [
+    ({"json": STRING}, [QUOTE, QUOTE]),
+    ({"json": STRING | {"maxLength": 40}}, [QUOTE, QUOTE]),
+    ({"choice": [f'"{MARKER}']}, [QUOTE, START_OF_TURN]),
+    ({"regex": r'<\|im_start\|>"[^"]*"'}, [START_OF_TURN, QUOTE, QUOTE]),
+    (
+        {"structural_tag": json.dumps({"format": MARKED_STRING})},
+        [81, START_OF_TURN, QUOTE, QUOTE, START_OF_TURN],
+    ),
+]
+
+
+def written(server, constraint):
+    """The ids before the end token."""
+    bias = {START_OF_TURN: 100, QUOTE: 60}
+    reply = server.chat(structured_outputs=constraint, logit_bias=bias, return_token_ids=True)
+    assert reply.choices[0].finish_reason == "stop"
+    return reply.choices[0].token_ids[:-1]
+
+
+@pytest.mark.parametrize(("constraint", "ids"), CASES)
+def test_special_token_is_written_only_where_it_is_named(server, constraint, ids):
+    assert written(server, constraint) == ids
