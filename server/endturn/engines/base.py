@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from PIL.Image import Image
 
+from endturn.engines.grammar import Grammar
 from endturn.errors import RequestError
 from endturn.params import GenerationParams
 from endturn.request import NO_ROUTING, Routing
@@ -39,8 +40,7 @@ class Sequence:
     """Every bias summed, and -inf for each banned token."""
     banned_runs: tuple[tuple[int, ...], ...] = ()
     """Banned words of several tokens."""
-    grammar: str | None = None
-    """In xgrammar's EBNF."""
+    grammar: Grammar | None = None
     logprobs: int | None = None
     """How many alternatives to score beside each token, if tokens are scored at all."""
     prompt_logprobs: int | None = None

@@ -22,6 +22,7 @@ from endturn.engines.vllm import private
 from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.capabilities import capabilities_of
 from endturn.engines.vllm.config import USAGE, create_config
+from endturn.engines.vllm.grammar import blanks_special_tokens
 from endturn.engines.vllm.group import Member
 from endturn.engines.vllm.heartbeat import Heartbeat
 from endturn.engines.vllm.sampling import NARROWING_KEY, to_sampling_params
@@ -46,6 +47,7 @@ class VllmEngine:
         self._adapters = adapters
         self._numbers = itertools.count()
         self._open_ids: set[str] = set()
+        self._blanks = blanks_special_tokens(llm.tokenizer)
         self._traces = args.otlp_traces_endpoint is not None
         self._tasks = [] if args.disable_log_stats else [asyncio.create_task(_log_stats(llm))]
         fast = private.load("fast_path", "tokens take its public path, which costs more CPU")
@@ -76,7 +78,7 @@ class VllmEngine:
         return cls(llm, args, heartbeat, await load_adapters(llm, adapters))
 
     async def start(self, sequence: Sequence) -> Stream:
-        params, routing = to_sampling_params(sequence), sequence.routing
+        params, routing = to_sampling_params(sequence, blanks=self._blanks), sequence.routing
         narrows = NARROWING_KEY in (params.extra_args or ())
         if narrows and "top_p_decay" not in self.capabilities.params:
             raise RequestError("temperature", "on this server it must be 0, or at least 0.01.")

@@ -20,7 +20,7 @@ TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 LOWEST_TEMPERATURE = 0.01
 
 
-def to_sampling_params(sequence: Sequence) -> SamplingParams:
+def to_sampling_params(sequence: Sequence, *, blanks: bool) -> SamplingParams:
     params = sequence.params
     extra_args: dict[str, Any] = dict(params.vllm_xargs)
     for name in TRANSFERS:
@@ -53,7 +53,7 @@ def to_sampling_params(sequence: Sequence) -> SamplingParams:
         repetition_penalty=params.repetition_penalty,
         logit_bias=dict(sequence.bias) or None,
         allowed_token_ids=list(params.allowed_token_ids) or None,
-        structured_outputs=to_structured_outputs(sequence),
+        structured_outputs=to_structured_outputs(sequence.grammar, blanks),
         # Our ids are the whole stop set, so vLLM's own stay off. A grammar may always end on
         # those, though, and must not run on after it has.
         stop_token_ids=list(sequence.stop_ids),
