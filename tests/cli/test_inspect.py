@@ -2,8 +2,11 @@
 
 import json
 
+import pytest
+
+from tests.support import unusual
 from tests.support.models import SMOL, copy_smol, edit_json
-from tests.support.server import endturn
+from tests.support.server import endturn, require_vllm
 
 
 def test_stale_checkpoint_gets_the_line_that_corrects_it(stale_checkpoint):
@@ -31,3 +34,23 @@ def test_checkpoints_own_code_is_not_run(tmp_path):
     report = json.loads(endturn("inspect", folder, "--json").stdout)
     assert report["sampling_defaults"] == {"temperature": 0.6, "top_k": 20}
     assert not (tmp_path / "ran").exists()
+
+
+def test_stop_tokens_of_an_own_tokenizer_class_are_shown_without_running_it(tmp_path):
+    require_vllm()
+    folder = unusual.write_own_class(tmp_path)
+    (folder / "own.py").write_text("raise SystemExit(9)")
+    result = endturn("inspect", folder, "--json")
+    stops = [(token["id"], token["text"]) for token in json.loads(result.stdout)["stop_tokens"]]
+    assert stops == [(unusual.RANKS, "[EOS]"), (unusual.RANKS + 5, "<|im_end|>")]
+    assert "--trust-remote-code" in result.stderr
+
+
+@pytest.mark.slow
+def test_trusted_checkpoint_is_read_through_vllms_renderer(tmp_path):
+    require_vllm()
+    folder = unusual.write_own_class(tmp_path, unusual.ENCODES_CHATS, template=None)
+    flags = ["--json", "--trust-remote-code", "--tokenizer-mode", "kimi_k3"]
+    report = json.loads(endturn("inspect", folder, *flags).stdout)
+    assert (report["tokenizer_mode"], report["has_chat_template"]) == ("kimi_k3", True)
+    assert [token["text"] for token in report["stop_tokens"]] == ["[EOS]", "<|im_end|>"]

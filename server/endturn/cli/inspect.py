@@ -1,7 +1,9 @@
-"""Show a checkpoint's stop tokens and defaults, without reading its weights or running its code."""
+"""Show a checkpoint's stop tokens and defaults, without reading its weights."""
 
 import argparse
 import json
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
 from endturn.cli.flags import add_checkpoint_flags
@@ -14,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a Hub name, a folder, a .gguf file or repo:quant"
     )
     parser.add_argument("--json", action="store_true", default=False, help="print JSON")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the checkpoint's own tokenizer"
+    )
     add_checkpoint_flags(parser)
 
 
@@ -21,9 +26,17 @@ def run(args: argparse.Namespace) -> int:
     from endturn.cli.summary import defaults_line, format_rows, stop_token_lines, table
     from endturn.launch.checkpoint import open_checkpoint
     from endturn.model.end_tokens import corrected_eos_ids
+    from endturn.model.python_template import PythonTemplate
 
     given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
-    checkpoint = open_checkpoint(ModelOptions(**given))
+    with redirect_stdout(sys.stderr):  # vLLM logs to stdout, and a checkpoint's code may print.
+        checkpoint = open_checkpoint(ModelOptions(**given), allow_partial=True)
+    if checkpoint.is_partial:
+        print(
+            "The checkpoint's own tokenizer was not run, so what it adds to the template is "
+            "missing here. --trust-remote-code runs it.",
+            file=sys.stderr,
+        )
     correction = corrected_eos_ids(checkpoint.end_tokens, checkpoint.generation_config)
     format = checkpoint.format
     if args.json:
@@ -34,16 +47,20 @@ def run(args: argparse.Namespace) -> int:
             "sampling_defaults": checkpoint.sampling_defaults,
             "context_length": checkpoint.context_length,
             "has_chat_template": checkpoint.template is not None,
+            "tokenizer_mode": None if checkpoint.is_partial else checkpoint.tokenizer_mode,
             "tool_format": format.tools and format.tools.name,
             "reasoning_format": format.reasoning and format.reasoning.name,
         }
         print(json.dumps(report, indent=2))
         return 0
 
+    template = "yes" if checkpoint.template else "none"
+    if isinstance(checkpoint.template, PythonTemplate):
+        template = f"vLLM's {checkpoint.tokenizer_mode} renderer"
     rows: dict[str, str | list[str]] = {
         "Model": args.model,
         "Context length": str(checkpoint.context_length or "not stated"),
-        "Chat template": "yes" if checkpoint.template else "none",
+        "Chat template": template,
         "Stop tokens": stop_token_lines(checkpoint.end_tokens),
         "Sampling defaults": defaults_line(checkpoint.sampling_defaults),
         **format_rows(format),

@@ -1,5 +1,6 @@
 """The checkpoint and the sampling defaults, with the operator's corrections."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from pydantic import ValidationError
 
 from endturn.errors import SetupError, did_you_mean
 from endturn.launch.options import ModelOptions
+from endturn.launch.tokenizer_mode import open_tokenizer_mode
 from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
@@ -20,12 +22,15 @@ _MAY_HAVE_DEFAULTS = (
 )
 
 
-def open_checkpoint(options: ModelOptions) -> Checkpoint:
+def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Checkpoint:
     def source(name: str, revision: str | None) -> Source:
         return Source(
             name, revision, options.trust_remote_code, options.download_dir, options.hf_token
         )
 
+    model, mode = source(options.model, options.revision), options.tokenizer_mode.lower()
+    if model.is_gguf and mode not in ("auto", "hf"):
+        raise SetupError(f"--tokenizer-mode {mode} does not apply to a GGUF model.")
     tokenizer = None
     if options.tokenizer or options.tokenizer_revision:
         tokenizer = source(options.tokenizer or options.model, options.tokenizer_revision)
@@ -36,8 +41,11 @@ def open_checkpoint(options: ModelOptions) -> Checkpoint:
         remove_stop_tokens=tuple(options.remove_stop_token),
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
+        content_format=options.chat_template_content_format,
+        open_mode=partial(open_tokenizer_mode, mode, model, tokenizer or model),
+        allow_partial=allow_partial,
     )
-    return load_checkpoint(source(options.model, options.revision), overrides)
+    return load_checkpoint(model, overrides)
 
 
 def adapter_folders(options: ModelOptions) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """Everything that endturn knows about a checkpoint before its weights load."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,18 @@ from typing import Any
 import transformers  # Its classes are named at their use, since most of them load torch.
 from transformers import PreTrainedTokenizerBase
 
-from endturn.errors import SetupError, first_line
+from endturn.errors import SetupError
 from endturn.model.defaults import sampling_defaults
 from endturn.model.end_tokens import EndToken, adjust_end_tokens, collect_end_tokens
 from endturn.model.files import Source, fetch_gguf, fetch_small_files, read_json
 from endturn.model.formats import OutputFormat, detect_format
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
 from endturn.model.pooling import Pooling, read_pooling
+from endturn.model.python_template import PythonTemplate
 from endturn.model.template import ChatTemplate
+from endturn.model.tokenizer import Tokenization, load_added_tokens, load_tokenizer, needs_own_code
+
+log = logging.getLogger(__name__)
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
 
@@ -30,6 +35,11 @@ class Overrides:
     remove_stop_tokens: tuple[str, ...] = ()
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    content_format: str = "auto"
+    open_mode: Callable[[Path, Mapping[str, Any]], Tokenization | None] | None = None
+    """Given the tokenizer's folder and config.json, opens the tokenizer if vLLM has to."""
+    allow_partial: bool = False
+    """Nothing will be encoded, so a tokenizer whose code may not run is no obstacle."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +58,9 @@ class Checkpoint:
     pooling: Pooling | None
     """Set for an embedding model."""
     gguf: Gguf | None = None
+    tokenizer_mode: str = "hf"
+    is_partial: bool = False
+    """The tokenizer knows only its added tokens: see `Overrides.allow_partial`."""
 
     def check_context(self, wanted: int) -> int:
         if (trained := self.context_length) and wanted > trained:
@@ -64,18 +77,18 @@ class _Contents:
     folder: Path
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
-    tokenizer: PreTrainedTokenizerBase
+    tokenization: Tokenization
     pooling: Pooling | None = None
     gguf: Gguf | None = None
 
 
 def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Checkpoint:
     overrides = overrides or Overrides()
-    contents = (_read_file if source.is_gguf else _read_folder)(source, overrides.tokenizer)
+    contents = (_read_file if source.is_gguf else _read_folder)(source, overrides)
     config, generation_config = contents.config, contents.generation_config
-    tokenizer, pooling = contents.tokenizer, contents.pooling
+    tokenizer, pooling = contents.tokenization.tokenizer, contents.pooling
     text_config = _text_config(config)
-    template = _load_template(tokenizer, overrides.chat_template)
+    template = _load_template(contents.tokenization, overrides)
     vocab_size = text_config.get("vocab_size") or len(tokenizer)
     stated_lengths = [pooling.max_tokens if pooling else None, *map(text_config.get, _CONTEXT_KEYS)]
     return Checkpoint(
@@ -103,31 +116,42 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
         ),
         pooling=pooling,
         gguf=contents.gguf,
+        tokenizer_mode=contents.tokenization.mode,
+        is_partial=contents.tokenization.is_partial,
     )
 
 
-def _read_folder(source: Source, tokenizer_source: Source | None) -> _Contents:
+def _read_folder(source: Source, overrides: Overrides) -> _Contents:
     folder = fetch_small_files(source)
     config = read_json(folder / "config.json")
-    if not config:
+    if not config and not (folder / "params.json").is_file():
         raise SetupError(
             f"'{source.name}' has no config.json, so it is not a model checkpoint. "
             "For a GGUF model, give the file or repo:quant."
         )
     generation_config = read_json(folder / "generation_config.json")
-    tokenizer_folder = fetch_small_files(tokenizer_source) if tokenizer_source else folder
-    tokenizer = _load_tokenizer(tokenizer_folder, source)
-    return _Contents(folder, config, generation_config, tokenizer, read_pooling(folder))
-
-
-def _read_file(source: Source, tokenizer_source: Source | None) -> _Contents:
-    gguf = read_gguf(fetch_gguf(source))
-    if tokenizer_source:
-        tokenizer = _load_tokenizer(fetch_small_files(tokenizer_source), tokenizer_source)
+    files = fetch_small_files(overrides.tokenizer) if overrides.tokenizer else folder
+    if needs_own_code(files) and not source.trust_remote_code:
+        tokenization = (
+            load_added_tokens(files) if overrides.allow_partial else load_tokenizer(files, source)
+        )
     else:
-        tokenizer = build_tokenizer(gguf)
+        from_vllm = overrides.open_mode(files, config) if overrides.open_mode else None
+        tokenization = from_vllm or load_tokenizer(files, source)
+    if not (settings := config or tokenization.config):
+        raise SetupError(f"'{source.name}' has only a params.json, which needs the vllm extra.")
+    return _Contents(folder, settings, generation_config, tokenization, read_pooling(folder))
+
+
+def _read_file(source: Source, overrides: Overrides) -> _Contents:
+    gguf = read_gguf(fetch_gguf(source))
+    if named := overrides.tokenizer:
+        tokenization = load_tokenizer(fetch_small_files(named), named)
+    else:
+        tokenization = Tokenization(build_tokenizer(gguf))
+    tokenizer = tokenization.tokenizer
     tokenizer.chat_template = tokenizer.chat_template or gguf.chat_templates
-    return _Contents(gguf.path.parent, gguf.config, gguf.generation_config, tokenizer, gguf=gguf)
+    return _Contents(gguf.path.parent, gguf.config, gguf.generation_config, tokenization, gguf=gguf)
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -140,35 +164,23 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**implied, **stated}
 
 
-def _load_tokenizer(folder: Path, source: Source) -> PreTrainedTokenizerBase:
-    # Without leave to run a checkpoint's own tokenizer class, tokenizer.json says all we need.
-    has_own_class = "auto_map" in read_json(folder / "tokenizer_config.json")
-    plain = has_own_class and (folder / "tokenizer.json").is_file()
-    kind = transformers.PreTrainedTokenizerFast if plain else transformers.AutoTokenizer
-    try:
-        tokenizer = kind.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    except Exception as error:  # Each tokenizer class fails in its own way.
-        raise SetupError(
-            f"The tokenizer of '{source.name}' did not load: {first_line(error)}"
-        ) from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise SetupError(
-            f"'{source.name}' has no tokenizer.json. Name a copy that has one with --tokenizer."
-        )
-    if not tokenizer.chat_template:
-        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
-    return tokenizer
-
-
-def _load_template(tokenizer: PreTrainedTokenizerBase, override: str | None) -> ChatTemplate | None:
-    source = _read_template(override) if override else tokenizer.chat_template
-    if source and isinstance(source, dict):
-        return ChatTemplate(
-            source.get("default") or next(iter(source.values())),
-            tokenizer.special_tokens_map,
-            tool_source=source.get("tool_use"),
-        )
-    return ChatTemplate(source, tokenizer.special_tokens_map) if source else None
+def _load_template(tokenization: Tokenization, overrides: Overrides) -> ChatTemplate | None:
+    tokenizer, mode, given = tokenization.tokenizer, tokenization.mode, overrides.chat_template
+    if tokenization.renderer and not given:
+        if overrides.content_format != "auto":
+            log.warning("--chat-template-content-format does not apply: %s has no Jinja.", mode)
+        return PythonTemplate(mode, tokenization.renderer, tokenizer.backend_tokenizer)
+    if not (source := _read_template(given) if given else tokenizer.chat_template):
+        return None
+    named = source if isinstance(source, dict) else {"default": source}
+    return ChatTemplate(
+        named.get("default") or next(iter(named.values())),
+        tokenizer.special_tokens_map,
+        tool_source=named.get("tool_use"),
+        content_format=overrides.content_format,
+        # A class that replaces Jinja altogether would pass over the operator's template.
+        apply=None if tokenization.renderer else tokenization.apply_template,
+    )
 
 
 def _read_template(argument: str) -> str:

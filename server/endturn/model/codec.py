@@ -1,5 +1,6 @@
 """Text to token ids, such that a caller's text can never act as a control token."""
 
+import itertools
 import re
 import secrets
 from typing import Any
@@ -8,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 from endturn.errors import RequestError
 from endturn.model.checkpoint import Checkpoint
-from endturn.model.template import ANSWER, QUESTION, Message, assistant, user
+from endturn.model.template import ANSWER, QUESTION, EncodedText, Message, assistant, user
 
 # Ordinary text has about four characters a token, so this window almost never needs to grow.
 _WINDOW_CHARS_PER_TOKEN = 8
@@ -32,6 +33,7 @@ class Codec:
         self.tokenizer.no_padding()
         self.tokenizer.encode_special_tokens = False
         added: dict[int, AddedToken] = self.tokenizer.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.special_texts = _any_of([token for token in added.values() if token.special])
         self.is_byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
@@ -80,12 +82,24 @@ class Codec:
         Tokenising costs a hundred times the text's size in memory, which a prompt that will be
         refused or truncated does not deserve.
         """
+        if isinstance(text, EncodedText):
+            opening = self.encode("", add_special_tokens=add_special_tokens)
+            return opening + (self._without_wedges(text.ids) if self._wedge in text else text.ids)
         window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
         while True:
             ids = self.encode(text[-window:], add_special_tokens=add_special_tokens)
             if window >= len(text) or len(ids) > limit + _CUT_MARGIN:
                 return ids
             window *= 2
+
+    def _without_wedges(self, ids: list[int]) -> list[int]:
+        """Encode anew each stretch between added tokens in which a renderer encoded a wedge."""
+        clean: list[int] = []
+        for _, group in itertools.groupby(ids, self._added_ids.__contains__):
+            stretch = list(group)
+            text = self.decode(stretch)
+            clean += self.encode(text) if self._wedge in text else stretch
+        return clean
 
     def encode_all(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """For counting, so the text may be far longer than the context."""

@@ -12,7 +12,10 @@ from huggingface_hub import errors as hub_errors
 
 from endturn.errors import SetupError, first_line
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_SMALL_FILES = [
+    *("*.json", "*.jinja", "merges.txt", "vocab.txt"),
+    *("*.model", "tokenizer.model.v*", "*.tiktoken"),
+]
 _REPO_AND_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w-]+)")
 
 

@@ -1,7 +1,8 @@
 """A chat template, and what can be learnt about it by rendering samples."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import jinja2
 import jinja2.meta
@@ -25,30 +26,64 @@ _RESERVED = {
     "chat_template",
     "return_assistant_tokens_mask",
 }
+_NO_TOOLS: list[Any] = []
+
+
+class EncodedText(str):
+    """A prompt that was rendered straight to ids, which its text might not encode to again."""
+
+    ids: list[int]
+
+    def __new__(cls, text: str, ids: list[int]) -> Self:
+        self = super().__new__(cls, text)
+        self.ids = ids
+        return self
 
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], *, tool_source: str | None = None
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        *,
+        tool_source: str | None = None,
+        content_format: str = "auto",
+        apply: Callable[..., str] | None = None,
     ) -> None:
-        """`tool_source` is the second template that some checkpoints keep for tool use."""
+        """`tool_source` is the second template that some checkpoints keep for tool use.
+
+        `apply` is the `apply_chat_template` of a tokenizer that has its own.
+        """
         self.source = source
         self.tool_source = tool_source or source
         self._special_tokens = special_tokens
         used = _variables(source) | _variables(self.tool_source)
         self.variables = used - _RESERVED - set(special_tokens)
+        self._apply = apply
+        # As in vLLM, a tool's result stays a string when the operator asks for parts.
+        self._results_as_text = content_format == "openai"
         # Multimodal templates want content as a list of parts, and some tool templates loop over
         # `tools` unasked. Settle on the first combination that shows a question.
+        forms = {"auto": (False, True), "string": (False,), "openai": (True,)}[content_format]
         self._wants_parts = False
         self._no_tools: list[Any] | None = None
-        for self._wants_parts, self._no_tools in (False, None), (False, []), (True, None):
-            if QUESTION in (self.probe([user(QUESTION)]) or ""):
+        for self._wants_parts, self._no_tools in itertools.product(forms, (None, _NO_TOOLS)):
+            text = self.probe([user(QUESTION)]) or ""
+            if QUESTION in text and f"'text': '{QUESTION}'" not in text:  # Not a printed list.
                 break
         else:
-            self._wants_parts = False
-        with_system = self.probe([{"role": "system", "content": ANSWER}, user(QUESTION)])
-        self.drops_system = with_system is not None and ANSWER not in with_system
+            if content_format != "auto":
+                raise SetupError(
+                    f"--chat-template-content-format {content_format}: the chat template does "
+                    "not show a message that is given in that form. Leave the flag out."
+                )
+            self._wants_parts, self._no_tools = False, None
+        self.drops_system = self._drops_system()
         self.knows_developer_role = "'developer'" in source or '"developer"' in source
+
+    def _drops_system(self) -> bool:
+        with_system = self.probe([{"role": "system", "content": ANSWER}, user(QUESTION)])
+        return with_system is not None and ANSWER not in with_system
 
     def render(
         self,
@@ -61,15 +96,21 @@ class ChatTemplate:
     ) -> str:
         """The prompt text. A template is a program, so this can raise anything."""
         if self._wants_parts:
-            messages = [_with_parts(message) for message in messages]
-        rendered, _ = chat_template_utils.render_jinja_template(
-            [messages],
-            tools=tools or self._no_tools,
-            chat_template=self.tool_source if tools else self.source,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            **self._special_tokens,
+            messages = [
+                m if self._results_as_text and m["role"] == "tool" else _with_parts(m)
+                for m in messages
+            ]
+        arguments = {
             **(variables or {}),
+            "tools": tools or self._no_tools,
+            "chat_template": self.tool_source if tools else self.source,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        if self._apply:
+            return self._apply(list(messages), tokenize=False, **arguments)
+        rendered, _ = chat_template_utils.render_jinja_template(
+            [messages], **self._special_tokens, **arguments
         )
         return str(rendered[0])
 

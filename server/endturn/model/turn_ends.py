@@ -34,7 +34,8 @@ def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> lis
     markers = _Markers(added_tokens)
     chat = [user(QUESTION), assistant(ANSWER)]
     answered = template.probe(chat)
-    after_answer = markers.between(answered, ANSWER)
+    inside_turn = markers.between(samples.render_reasoning(template), samples.THOUGHT, ANSWER)
+    after_answer = [t for t in markers.between(answered, ANSWER) if t not in inside_turn]
     after_question = markers.between(answered, QUESTION, ANSWER)
 
     # A token that also closes the user's message is the general end of a turn. Where nothing
@@ -45,7 +46,6 @@ def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> lis
         or markers.between(template.probe([*chat, user(_FOLLOW_UP)]), ANSWER, _FOLLOW_UP)
     )
     ends = _with_tool_call_ends(template, markers, closers[:1], after_answer)
-    inside_turn = markers.between(samples.render_reasoning(template), samples.THOUGHT, ANSWER)
     return [token for token in dict.fromkeys(ends) if token not in inside_turn]
 
 

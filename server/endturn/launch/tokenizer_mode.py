@@ -1,0 +1,48 @@
+"""Decide whether a checkpoint needs one of vLLM's tokenizer modes, without importing vLLM."""
+
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from endturn.errors import SetupError
+from endturn.model.files import Source
+from endturn.model.tokenizer import Tokenization
+
+
+def open_tokenizer_mode(
+    mode: str, model: Source, tokenizer: Source, folder: Path, config: Mapping[str, Any]
+) -> Tokenization | None:
+    """None for an ordinary checkpoint. `folder` holds the tokenizer's files."""
+    is_mistral = (folder / "tekken.json").is_file() or any(folder.glob("tokenizer.model.v*"))
+    has_hf_files = any(folder.glob("tokenizer*.json"))
+    if mode == "auto" and is_mistral and not has_hf_files:
+        mode = "mistral"  # Nothing else knows its BOS, its EOS or its chat format.
+    if mode == "hf" and config:
+        return None
+    vllm = find_spec("vllm")
+    if vllm is None or vllm.origin is None:
+        if mode in ("auto", "hf"):
+            return None
+        raise SetupError(
+            f"'{tokenizer.name}' is read with vLLM's tokenizer mode {mode}, and vLLM is not "
+            "installed. Install the vllm extra, or name a tokenizer.json with --tokenizer."
+        )
+    is_native = not config or (is_mistral and (folder / "params.json").is_file())
+    if mode == "auto" and not is_native and not _is_singled_out(config, Path(vllm.origin).parent):
+        return None
+    from endturn.engines.vllm.renderers import open_mode
+
+    return open_mode(mode, model, tokenizer)
+
+
+def _is_singled_out(config: Mapping[str, Any], package: Path) -> bool:
+    """Whether the code in which vLLM picks a mode names this architecture.
+
+    Asking vLLM takes many seconds, so it is asked only where the answer can be other than "hf".
+    """
+    code = (package / "config" / "model.py").read_text(encoding="utf-8")
+    if choice := re.search(r'tokenizer_mode == "auto".*self\.tokenizer_mode = ', code, re.DOTALL):
+        code = choice[0]
+    return any(f'"{name}"' in code for name in config.get("architectures") or ())
