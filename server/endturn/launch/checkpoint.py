@@ -1,5 +1,6 @@
 """The checkpoint and the sampling defaults, with the operator's corrections."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 from endturn.errors import SetupError, did_you_mean
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
+from endturn.launch.tokenizer_mode import open_tokenizer_mode
 from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
@@ -21,12 +23,15 @@ _MAY_HAVE_DEFAULTS = (
 )
 
 
-def open_checkpoint(options: ModelOptions) -> Checkpoint:
+def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Checkpoint:
     def source(name: str, revision: str | None) -> Source:
         return Source(
             name, revision, options.trust_remote_code, options.download_dir, options.hf_token
         )
 
+    model, mode = source(options.model, options.revision), options.tokenizer_mode.lower()
+    if model.is_gguf and mode not in ("auto", "hf"):
+        raise SetupError(f"--tokenizer-mode {mode} does not apply to a GGUF model.")
     tokenizer = None
     if options.tokenizer or options.tokenizer_revision:
         tokenizer = source(options.tokenizer or options.model, options.tokenizer_revision)
@@ -37,9 +42,11 @@ def open_checkpoint(options: ModelOptions) -> Checkpoint:
         remove_stop_tokens=tuple(options.remove_stop_token),
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
+        content_format=options.chat_template_content_format,
+        open_mode=partial(open_tokenizer_mode, mode, model, tokenizer or model),
+        allow_partial=allow_partial,
     )
-    checkpoint = load_checkpoint(source(options.model, options.revision), overrides)
-    return with_named_parsers(checkpoint, options)
+    return with_named_parsers(load_checkpoint(model, overrides), options)
 
 
 def adapter_folders(options: ModelOptions) -> dict[str, Path]:
