@@ -1,5 +1,6 @@
 ARG VLLM_VERSION=0.35.0
-FROM vllm/vllm-openai:v${VLLM_VERSION}
+# With --target as-root, the image stands in for vLLM's: the same user, home, folder and defaults.
+FROM vllm/vllm-openai:v${VLLM_VERSION} AS as-root
 ARG VLLM_VERSION
 
 WORKDIR /opt/endturn
@@ -9,20 +10,26 @@ COPY server server
 # Unlike pip, uv honours the image's override of the NCCL version.
 RUN uv pip install --system --no-cache ".[vllm]" "vllm==${VLLM_VERSION}"
 
-# The base image's unprivileged user, by number so that Kubernetes can tell that it is not root.
-USER 2000:0
-WORKDIR /home/vllm
+# The base image's own, which holds examples/ and its chat templates.
+WORKDIR /vllm-workspace
 # With the engine named, a container that was given no GPU fails instead of serving slowly.
-ENV HOME=/home/vllm \
-    ENDTURN_ENGINE=vllm \
-    ENDTURN_HOST=0.0.0.0 \
-    ENDTURN_PORT=8000 \
+ENV ENDTURN_ENGINE=vllm \
+    ENDTURN_DEFAULT_HOST=0.0.0.0 \
     DO_NOT_TRACK=1 \
     HF_HUB_DISABLE_TELEMETRY=1
+ENTRYPOINT ["endturn", "serve"]
+
+FROM as-root
+# Relative paths may be written to as well.
+RUN chmod g+w /vllm-workspace
+# The base image's unprivileged user, by number so that Kubernetes can tell that it is not root.
+USER 2000:0
+ENV HOME=/home/vllm \
+    ENDTURN_HOST=0.0.0.0 \
+    ENDTURN_PORT=8000
 
 # Weights and vLLM's compiled graphs.
 VOLUME /home/vllm/.cache
 EXPOSE 8000
 HEALTHCHECK --start-period=30m --interval=10s --timeout=5s \
     CMD ["python3", "/opt/endturn/healthcheck.py"]
-ENTRYPOINT ["endturn", "serve"]

@@ -75,3 +75,43 @@ def test_unknown_variable_is_named_unless_kubernetes_set_it(settings):
     assert settings(ENDTURN_PORT="tcp://127.0.0.1:80", ENDTURN_SERVICE_HOST="x") == {}
     with pytest.raises(SetupError, match=r"ENDTURN_APIKEY .* Did you mean 'ENDTURN_API_KEY'"):
         settings(ENDTURN_APIKEY="k")
+
+
+def test_vllms_key_is_one_key_and_ours_win(settings):
+    assert settings(VLLM_API_KEY="a,b") == {"api_key": ["a,b"]}
+    assert settings(VLLM_API_KEY="") == {}
+    for text, argv, environ in (
+        ("api-key: ours", [], {}),
+        ("", ["--api-key", "ours"], {}),
+        ("", [], {"ENDTURN_API_KEY": "ours"}),
+    ):
+        assert settings(text, *argv, **environ, VLLM_API_KEY="theirs") == {"api_key": ["ours"]}
+
+
+def test_vllms_limits_become_ours_and_the_lowest_holds(settings):
+    environ = {"VLLM_MAX_N_SEQUENCES": "8", "VLLM_MAX_COMPLETION_PROMPTS": "4"}
+    environ |= {"VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": "2", "VLLM_MAX_STOP_STRINGS": "1"}
+    assert settings("max-stop-strings: 9", **environ) == {
+        "max_sequences_per_request": 4,
+        "max_image_bytes": 2 * 2**20,
+        "max_stop_strings": 9,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("VLLM_API_KEY", " "),
+        ("VLLM_MAX_N_SEQUENCES", "many"),
+        ("VLLM_MAX_STOP_TOKEN_IDS", "8"),
+        ("VLLM_MEDIA_CONNECTOR", "vetted"),
+    ],
+)
+def test_guard_of_vllms_that_cannot_be_kept_stops_the_start(settings, name, value):
+    with pytest.raises(SetupError, match=name):
+        settings(**{name: value})
+
+
+def test_limit_of_vllms_that_is_looser_than_a_fixed_one_is_a_warning(settings):
+    [warning] = settings(VLLM_MAX_STOP_TOKEN_IDS="256")["warnings"]
+    assert warning.startswith("VLLM_MAX_STOP_TOKEN_IDS has no effect")

@@ -16,9 +16,12 @@ def load(path):
 
 
 class Dockerfile:
-    def __init__(self, path):
+    def __init__(self, path, target=None):
+        """Each stage builds on the one before it, so a target is the file up to the next."""
         self.path = path
         text = path.read_text().replace("\\\n", " ")
+        if target:
+            text = text[: text.index(f"\nFROM {target}\n")]
         self._instructions = re.findall(r"^([A-Z]+) +(.*)$", text, re.MULTILINE)
 
     def all(self, instruction):

@@ -9,7 +9,7 @@ import pytest
 from endturn.api.gate import PROBES
 from endturn.api.settings import MIB, Limits, Settings
 from endturn.cli.flags import add_serve_flags
-from tests.deploy.files import DOCKER, IMAGES, MANIFESTS, load
+from tests.deploy.files import DOCKER, IMAGES, MANIFESTS, Dockerfile, load
 from tests.support.server import ROOT
 
 DEFAULTS = Settings(model_names=())
@@ -48,6 +48,19 @@ def test_pod_fits_the_image():
     assert image.all("USER") == ["{runAsUser}:{runAsGroup}".format(**POD["securityContext"])]
     assert CONTAINER["ports"][0]["containerPort"] == int(image.variables("ENV")["ENDTURN_PORT"])
     assert image.all("VOLUME")[0] in [mount["mountPath"] for mount in CONTAINER["volumeMounts"]]
+
+
+def test_gpu_images_resolve_relative_paths_where_vllms_image_does():
+    for image in IMAGES["gpu"], Dockerfile(ROOT / "Dockerfile", "as-root"):
+        assert image.all("WORKDIR")[-1] == "/vllm-workspace"
+        assert image.all("ENTRYPOINT") == ['["endturn", "serve"]']
+
+
+def test_root_image_keeps_vllms_user_and_outranks_no_config_file():
+    image = Dockerfile(ROOT / "Dockerfile", "as-root")
+    assert not image.all("USER") + image.all("HEALTHCHECK") + image.all("VOLUME")
+    assert {"HOME", "ENDTURN_HOST", "ENDTURN_PORT"}.isdisjoint(image.variables("ENV"))
+    assert image.variables("ENV")["ENDTURN_DEFAULT_HOST"] == "0.0.0.0"
 
 
 @pytest.mark.parametrize("name", IMAGES)

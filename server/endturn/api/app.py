@@ -14,6 +14,7 @@ from endturn.api.dialect import Body, GenerationBody
 from endturn.api.embeddings import EmbeddingBody, embed
 from endturn.api.errors import HttpError
 from endturn.api.exchange import Exchange
+from endturn.api.forced_usage import with_forced_usage
 from endturn.api.gate import Gate
 from endturn.api.info import info_routes
 from endturn.api.messages.body import MessagesBody
@@ -43,13 +44,18 @@ def create_app(service: Service) -> FastAPI:
         title="endturn",
         version=__version__,
         root_path=settings.root_path,
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        docs_url=None if settings.disable_fastapi_docs else "/docs",
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         exception_handlers={404: _no_such_route, 405: _wrong_method},
     )
+    dialects = _DIALECTS
+    if settings.enable_force_include_usage:
+        dialects = {path: with_forced_usage(shape) for path, shape in dialects.items()}
     posts: dict[str, Response] = {
-        **{path: Exchange(service, shape) for path, shape in _DIALECTS.items()},
+        **{path: Exchange(service, shape) for path, shape in dialects.items()},
         **{path: Query(service, *query) for path, query in _QUERIES.items()},
     }
     for path, response in posts.items():
@@ -62,8 +68,9 @@ def create_app(service: Service) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
             expose_headers=["X-Request-Id", "X-Endturn-Ignored", "Retry-After"],
         )
     return app
@@ -78,9 +85,12 @@ def _add_post(app: FastAPI, path: str, response: Response) -> None:
 
 async def _no_such_route(request: Request, _: Exception) -> Response:
     path = shorten(request.scope["path"])
-    routes = [*request.app.openapi()["paths"], request.app.docs_url]
+    docs = request.app.docs_url
+    routes = [*request.app.openapi()["paths"], *([docs] if docs else [])]
     [nearest] = difflib.get_close_matches(path, routes, n=1, cutoff=0)
-    hint = "The API is described at /docs." if path == "/" else f"Did you mean {nearest}?"
+    hint = (
+        f"The API is described at {docs}." if docs and path == "/" else f"Did you mean {nearest}?"
+    )
     raise NotFoundError(None, f"There is no route {path}. {hint}", code="route_not_found")
 
 

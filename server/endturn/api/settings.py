@@ -26,10 +26,17 @@ class Settings:
     model_names: tuple[str, ...]
     host: str = "127.0.0.1"
     port: int = 8000
+    uds: str | None = None
     root_path: str = ""
     on_unsupported: str = "error"
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
+    allowed_methods: tuple[str, ...] = ("GET", "POST")
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+    disable_fastapi_docs: bool = False
+    trust_request_mm_kwargs: bool = False
+    enable_force_include_usage: bool = False
     stall_timeout: float = 120
     shutdown_timeout: float = 25
     max_stream_delay_ms: int = 50
@@ -39,3 +46,4 @@ class Settings:
     ssl_ca_certs: str | None = None
     ssl_cert_reqs: int = 0
     ssl_ciphers: str | None = None
+    enable_ssl_refresh: bool = False

@@ -1,10 +1,12 @@
 """The flags of `serve`. None has a default here, so that other sources can fill the gaps."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from endturn.api.settings import Limits, Settings
-from endturn.cli import values
+from endturn.cli import values, vllm_flags
 from endturn.launch.options import ENGINES, ModelOptions
 
 _LIMITS = {
@@ -24,13 +26,31 @@ _LIMITS = {
     "body_timeout": "to send a request's body",
     "write_timeout": "after which a client that reads nothing is dropped",
 }
-# Switches that `vllm serve` needs for what endturn always does.
-_ALWAYS_ON = (
-    "--enable-auto-tool-choice",
-    "--enable-prompt-tokens-details",
-    "--enable-request-id-headers",
-)
-_DEFAULTS = {f.name: f.default for kind in (Limits, Settings, ModelOptions) for f in fields(kind)}
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+DEFAULTS: dict[str, Any] = {
+    field.name: field.default for kind in (Limits, Settings, ModelOptions) for field in fields(kind)
+}
+
+
+class Switch(argparse.Action):
+    """As in vLLM, --enable-x is undone by --no-enable-x or by --disable-x, and the other way."""
+
+    def __init__(self, option_strings: Sequence[str], dest: str, **options: Any) -> None:
+        [flag] = option_strings
+        opposites = [f"--no-{flag[2:]}"]
+        for one, other in ("--enable-", "--disable-"), ("--disable-", "--enable-"):
+            opposites += [flag.replace(one, other)] if flag.startswith(one) else []
+        super().__init__([flag, *opposites], dest, nargs=0, **options)
+
+    def __call__(self, _: Any, namespace: Any, __: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, option_string == self.option_strings[0])
+
+
+def vllm_spellings(parser: argparse.ArgumentParser) -> set[str]:
+    """The flags of our parser that `vllm serve` has too."""
+    spellings = {*vllm_flags.HONOURED, *vllm_flags.RULES}
+    switches = [parser._option_string_actions[flag] for flag in spellings]
+    return spellings.union(*(switch.option_strings for switch in switches if switch.nargs == 0))
 
 
 def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +60,7 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer-revision", metavar="REVISION")
     add("--tokenizer-mode", metavar="MODE", help="one of vLLM's, instead of the one detected")
     add("--download-dir", metavar="DIR", help="instead of the Hugging Face cache")
-    add("--hf-token", metavar="TOKEN", help="for gated models (default: HF_TOKEN)")
+    add("--hf-token", nargs="?", metavar="TOKEN", help="for gated models (default: HF_TOKEN)")
     add("--chat-template", metavar="FILE", help="a Jinja file, its text, or chatml-tools")
     add(
         "--chat-template-content-format",
@@ -59,10 +79,15 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         "--model", help=f"a Hub name, folder, .gguf or repo:quant {_default('model')}"
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the settings, print them and exit"
+    )
     add_checkpoint_flags(parser)
     _add_engine_flags(parser)
     _add_generation_flags(parser)
     _add_server_flags(parser)
+    _add_access_flags(parser)
+    _add_log_flags(parser)
     add = parser.add_argument_group("limits").add_argument
     for name, meaning in _LIMITS.items():
         is_time = name.endswith("_timeout")
@@ -72,8 +97,11 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
             metavar="SECONDS" if is_time else "N",
             help=f"{meaning} {_default(name)}",
         )
-    for flag in _ALWAYS_ON:
-        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    for flag in vllm_flags.SWITCHES:
+        parser.add_argument(flag, action=Switch, help=argparse.SUPPRESS)
+    for flag in vllm_flags.VALUES:
+        kind = values.json_object if flag in vllm_flags.JSON_VALUES else str
+        parser.add_argument(flag, type=kind, help=argparse.SUPPRESS)
 
 
 def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -90,6 +118,8 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-num-seqs", type=values.size, metavar="N", help="sequences in one batch")
     add("--kv-cache-memory-bytes", type=values.size, metavar="N", help="size of the KV cache")
     add("--lora-modules", nargs="+", action="extend", type=values.adapter, metavar="NAME=PATH")
+    add("--reasoning-parser-plugin", metavar="FILE", help="registers a parser with vLLM")
+    add("--headless", action="store_true", help="run vLLM's engine for another machine's server")
     add("--llama-server", metavar="FILE", help="llama.cpp's program (default: found on PATH)")
     add("--base-url", metavar="URL", help="the upstream of the remote and anthropic engines")
     add("--upstream", metavar="openai|vllm|FILE", help="what a remote upstream is known to honour")
@@ -139,13 +169,14 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", help=_default("host"))
-    add("--port", type=int, help=_default("port"))
+    add("--default-host", metavar="HOST", help="for an image to set: any --host outranks it")
+    add("--port", type=values.port, help=_default("port"))
+    add("--uds", metavar="PATH", help="a Unix socket, instead of the host and port")
     add("--served-model-name", nargs="+", action="extend", metavar="NAME")
-    add("--api-key", nargs="+", action="extend", type=values.secret, metavar="KEY")
-    add("--allowed-origins", nargs="+", action="extend", type=values.origins, metavar="ORIGIN")
     add(
         "--api-server-count",
-        type=values.size,
+        "-asc",
+        type=values.process_count,
         metavar="N",
         help="front-end processes on one vLLM engine (default: one per data-parallel rank)",
     )
@@ -155,11 +186,8 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="MS",
         help=f"under load, gather text this long for one write {_default('max_stream_delay_ms')}",
     )
+    add("--enable-force-include-usage", action=Switch, help="usage in every event of a stream")
     add("--root-path", metavar="PATH", help="the prefix under which a proxy serves the API")
-    for name in ("keyfile", "certfile", "ca-certs"):
-        add(f"--ssl-{name}", metavar="FILE")
-    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="2 requires a client certificate")
-    add("--ssl-ciphers", metavar="LIST")
     add(
         "--stall-timeout",
         type=values.positive_seconds,
@@ -172,14 +200,32 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for open requests to finish after SIGTERM {_default('shutdown_timeout')}",
     )
-    add(
-        "--log-level",
-        "--uvicorn-log-level",
-        choices=("debug", "info", "warning", "error", "critical"),
-        type=str.lower,
-    )
-    add("--disable-uvicorn-access-log", action="store_true", help="log no successful requests")
+
+
+def _add_access_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("access").add_argument
+    listed: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add("--api-key", **listed, type=values.secret, metavar="KEY", help="(default: VLLM_API_KEY)")
+    add("--allowed-origins", **listed, type=values.origins, metavar="ORIGIN", help="for CORS")
+    add("--allowed-methods", **listed, type=values.names, metavar="METHOD", help="for CORS")
+    add("--allowed-headers", **listed, type=values.names, metavar="HEADER", help="for CORS")
+    add("--allow-credentials", action=Switch, help="for CORS")
+    for name in ("keyfile", "certfile", "ca-certs"):
+        add(f"--ssl-{name}", metavar="FILE")
+    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="2 requires a client certificate")
+    add("--ssl-ciphers", metavar="LIST")
+    add("--enable-ssl-refresh", action=Switch, help="take up the --ssl-* files when they change")
+    add("--disable-fastapi-docs", action=Switch, help="serve neither /docs nor /openapi.json")
+    add("--trust-request-mm-kwargs", action=Switch, help="let requests set mm_processor_kwargs")
+
+
+def _add_log_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("log").add_argument
+    add("--log-level", choices=(*_LOG_LEVELS, "notset"), type=str.lower, help="ours and vLLM's")
+    add("--uvicorn-log-level", choices=("trace", *_LOG_LEVELS), type=str.lower, help="ours alone")
+    add("--disable-uvicorn-access-log", action=Switch, help="log no successful requests")
+    add("--disable-access-log-for-endpoints", metavar="PATH,...", help="the same, for these paths")
 
 
 def _default(name: str) -> str:
-    return f"(default: {_DEFAULTS[name]})"
+    return f"(default: {DEFAULTS[name]})"

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import signal
 import sys
 from typing import NoReturn
 
@@ -42,6 +43,8 @@ def main() -> int:
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in sys.argv[1:]]
     try:
         if argv[:1] == ["serve"]:  # It passes on what it does not know, so it parses for itself.
+            # As a container's first process, we would ignore it until the model had loaded.
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             return serve.run(argv[1:], Parser)
         args = build_parser().parse_args(argv)
         return int(COMMANDS[args.command].run(args))

@@ -1,20 +1,20 @@
-"""Run the server: in this process, or as a group of front ends around one vLLM engine."""
+"""Run the server: in this process, as a group of front ends around one vLLM engine, or headless."""
 
 import logging
 import os
 import socket
 import sys
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
 from endturn.api import lifecycle
-from endturn.api.listening import base_url, tls_context
+from endturn.api.listening import base_url, release_address, tls_context
 from endturn.api.service import Service
 from endturn.api.settings import Settings
 from endturn.cli.garbage import collect_rarely
-from endturn.cli.logs import set_up_logging
+from endturn.cli.logs import LogSettings, set_up_logging
 from endturn.cli.summary import describe_server
 from endturn.errors import SetupError
 from endturn.launch.backend import open_backend
@@ -22,7 +22,7 @@ from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.engines import choose_engine
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
-from endturn.launch.vllm import vllm_arguments
+from endturn.launch.vllm import load_parser_plugin, vllm_arguments
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.group import Member
@@ -34,25 +34,46 @@ class Plan:
     settings: Settings
     known_flags: list[str]
     process_count: int | None
-    log_levels: tuple[str, str]
+    """Of front ends. With none, the engine serves another machine's."""
+    log_settings: LogSettings
 
-    def run(self, listener: socket.socket) -> int:
+    def run(self, listener: socket.socket | None) -> int:
         with reaping():
-            code = self._run_group(listener) if self._may_be_group() else self._run_one(listener)
+            code = self._run_front_ends(listener) if listener else self._run_headless()
         return _exit_now(code) if code else 0
 
-    def _may_be_group(self) -> bool:
-        if (self.process_count or 1) > 1:
-            return True
+    @property
+    def vllm_only_flag(self) -> str | None:
+        """The flag that asks for anything but one front end with an engine of its own."""
+        if self.process_count is not None:
+            return {0: "--headless", 1: None}.get(self.process_count, "--api-server-count")
         flags = self.options.engine_flags
         is_parallel = any(flag.startswith(("--data-parallel", "-dp")) for flag in flags)
-        return is_parallel and self.process_count is None
+        return "--data-parallel-size" if is_parallel else None
+
+    def check_engine(self, engine: str) -> None:
+        if engine != "vllm" and (flag := self.vllm_only_flag):
+            raise SetupError(f"{flag} needs --engine vllm, and this is the {engine} engine.")
+
+    def _vllm_arguments(self) -> Any:
+        self.check_engine(choose_engine(self.options))
+        load_parser_plugin(self.options)
+        return vllm_arguments(open_checkpoint(self.options), self.options, self.known_flags)
+
+    def _run_headless(self) -> int:
+        args = self._vllm_arguments()
+        from endturn.engines.vllm.headless import run_headless
+
+        return run_headless(args)
+
+    def _run_front_ends(self, listener: socket.socket) -> int:
+        try:
+            return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
+        finally:
+            release_address(self.settings)
 
     def _run_group(self, listener: socket.socket) -> int:
-        if (engine := choose_engine(self.options)) != "vllm":
-            flag = "--api-server-count" if self.process_count else "--data-parallel-size"
-            raise SetupError(f"{flag} needs --engine vllm, and this is the {engine} engine.")
-        args = vllm_arguments(open_checkpoint(self.options), self.options, self.known_flags)
+        args = self._vllm_arguments()
         from endturn.engines.vllm.group import default_size, run_group
 
         size = self.process_count or default_size(args)
@@ -62,7 +83,7 @@ class Plan:
 
     def _run_member(self, listener: socket.socket, member: "Member") -> None:
         collect_rarely()  # This is a new interpreter.
-        set_up_logging(*self.log_levels)
+        set_up_logging(self.log_settings)
         plan = replace(self, options=replace(self.options, engine="vllm", group_member=member))
         try:
             code = plan._run_one(listener, announce=member.index == 0)
@@ -77,9 +98,8 @@ class Plan:
 
     async def _serve(self, listener: socket.socket, announce: bool) -> int:
         settings = self.settings
+        load_parser_plugin(self.options)
         backend = await open_backend(self.options, self.known_flags)
-        if clash := set(backend.adapters).intersection(settings.model_names):
-            raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
 
         def on_ready() -> None:
             if announce:

@@ -3,18 +3,23 @@
 import argparse
 import logging
 import os
-import signal
 import socket
-import sys
+from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from endturn.api.settings import Limits, Settings
 from endturn.cli.flags import add_serve_flags
-from endturn.cli.logs import set_up_logging
+from endturn.cli.logs import LogSettings, set_up_logging
+from endturn.errors import SetupError
 from endturn.launch.options import ModelOptions
 
+if TYPE_CHECKING:
+    from endturn.cli.running import Plan
+
 log = logging.getLogger(__name__)
+
+_LEVEL_NAMES = {"trace": "debug", "notset": "debug"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,42 +32,84 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
     parser = parser_class(prog="endturn serve", description=__doc__, allow_abbrev=False)
     add_arguments(parser)
+    from endturn.cli.mounts import unused_cache_mounts
     from endturn.cli.sources import gather_settings
 
     given = gather_settings(parser, argv, os.environ)
-    quiet = given.get("disable_uvicorn_access_log")
-    log_levels = given.get("log_level", "info").upper(), "WARNING" if quiet else "NOTSET"
-    set_up_logging(*log_levels)
-    options = ModelOptions(**_pick(given, ModelOptions))
-    given |= {
-        "model_names": tuple(given.get("served_model_name", [options.model])),
-        "api_keys": tuple(given.get("api_key", ())),
-        "allowed_origins": tuple(o for group in given.get("allowed_origins", ()) for o in group),
-        "root_path": f"/{given.get('root_path', '').strip('/')}".rstrip("/"),
-        "limits": Limits(**_pick(given, Limits)),
-    }
-    settings = Settings(**_pick(given, Settings))
-    listener = _reserve(settings)  # Before the slow imports, so that a busy port shows at once.
-    # As a container's first process, we would otherwise ignore it until the model has loaded.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    given["warnings"] += unused_cache_mounts(os.environ)
+    if given.get("dry_run"):
+        from endturn.cli.dry_run import report
+
+        print(report(_plan(given, parser), given))
+        return 0
+
+    set_up_logging(_log_settings(given))
+    if "log_level" in given:  # As in `vllm serve`, it is the engine's level too.
+        os.environ["VLLM_LOGGING_LEVEL"] = _log_settings(given).level
+    for warning in given["warnings"]:
+        log.warning("%s", warning)
+    # Before the slow imports, so that a busy port shows at once.
+    listener = None if _is_headless(given) else _reserve(_settings(given))
+    return _plan(given, parser).run(listener)
+
+
+def _plan(given: Mapping[str, Any], parser: argparse.ArgumentParser) -> "Plan":
     from endturn.cli.running import Plan
 
-    known_flags = list(parser._option_string_actions)
-    return Plan(options, settings, known_flags, given.get("api_server_count"), log_levels).run(
-        listener
+    return Plan(
+        ModelOptions(**_pick(given, ModelOptions)),
+        _settings(given),
+        list(parser._option_string_actions),
+        0 if _is_headless(given) else given.get("api_server_count"),
+        _log_settings(given),
     )
 
 
-def _pick(given: dict[str, Any], kind: type) -> dict[str, Any]:
+def _is_headless(given: Mapping[str, Any]) -> bool:
+    if given.get("headless") and given.get("api_server_count"):
+        raise SetupError("--headless runs no front end, so --api-server-count does not apply.")
+    return bool(given.get("headless")) or given.get("api_server_count") == 0
+
+
+def _settings(given: Mapping[str, Any]) -> Settings:
+    chosen = _pick(given, Settings)
+    if "default_host" in given:
+        chosen.setdefault("host", given["default_host"])
+    for name in chosen.keys() & {"allowed_origins", "allowed_methods", "allowed_headers"}:
+        chosen[name] = tuple(item for group in chosen[name] for item in group)
+    names = given.get("served_model_name", [given.get("model", ModelOptions().model)])
+    adapters = [name for name, _ in given.get("lora_modules", ())]
+    if clash := set(adapters).intersection(names):
+        raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
+    chosen |= {
+        "model_names": tuple(names),
+        "api_keys": tuple(given.get("api_key", ())),
+        "root_path": f"/{given.get('root_path', '').strip('/')}".rstrip("/"),
+        "limits": Limits(**_pick(given, Limits)),
+    }
+    return Settings(**chosen)
+
+
+def _log_settings(given: Mapping[str, Any]) -> LogSettings:
+    level = given.get("log_level") or given.get("uvicorn_log_level", "info")
+    paths = given.get("disable_access_log_for_endpoints", "").split(",")
+    return LogSettings(
+        _LEVEL_NAMES.get(level, level).upper(),
+        "WARNING" if given.get("disable_uvicorn_access_log") else "NOTSET",
+        tuple(filter(None, map(str.strip, paths))),
+    )
+
+
+def _pick(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
     return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
 
 def _reserve(settings: Settings) -> socket.socket:
     from endturn.api.access import is_loopback
-    from endturn.api.listening import reserve_port, tls_context
+    from endturn.api.listening import reserve_address, tls_context
 
     tls_context(settings)
-    listener = reserve_port(settings)
-    if not settings.api_keys and not is_loopback(settings.host):
+    listener = reserve_address(settings)
+    if not (settings.api_keys or settings.uds or is_loopback(settings.host)):
         log.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
     return listener

@@ -1,6 +1,8 @@
 """What `serve` and `inspect` tell a person about a model."""
 
 import json
+import os
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -55,6 +57,9 @@ def describe_server(backend: Backend, settings: Settings, url: str) -> str:
         rows["Sampling defaults"] = defaults_line(
             {k: v for k, v in defaults.items() if v is not None}
         )
-    rows["Listening on"] = url
-    key = ' -H "Authorization: Bearer $ENDTURN_API_KEY"' if settings.api_keys else ""
-    return f"{table(rows)}\n\n  curl {url}/v1/{route}{key} -d '{body}'\n"
+    rows["Listening on"] = settings.uds or url
+    flags = f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else ""
+    if settings.api_keys:
+        owner = "VLLM" if os.environ.get("VLLM_API_KEY") in settings.api_keys else "ENDTURN"
+        flags += f' -H "Authorization: Bearer ${owner}_API_KEY"'
+    return f"{table(rows)}\n\n  curl {url}/v1/{route}{flags} -d '{body}'\n"

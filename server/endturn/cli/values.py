@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kKmMgG])(i?)B?)?")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kKmMgGtT])(i?)B?)?")
 
 
 def size(text: str) -> int:
@@ -15,14 +15,28 @@ def size(text: str) -> int:
     if found:
         number, unit, binary = found.groups()
         base = 1024 if unit and (unit.isupper() or binary) else 1000
-        value = float(number) * base ** (" kmg".index(unit.lower()) if unit else 0)
+        value = float(number) * base ** (" kmgt".index(unit.lower()) if unit else 0)
         if value >= 1 and (unit or value.is_integer()):
             return int(value)
     raise argparse.ArgumentTypeError(f"'{text}' is not a positive count such as 4096, 8k or 32M")
 
 
 def context_size(text: str) -> int:
-    return -1 if text in ("-1", "auto") else size(text)
+    return -1 if text.strip().lower() in ("-1", "auto") else size(text)
+
+
+def process_count(text: str) -> int:
+    return 0 if text.strip() == "0" else size(text)
+
+
+def port(text: str) -> int:
+    try:
+        number = int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"invalid int value: '{text}'") from None
+    if not 0 <= number <= 65535:
+        raise argparse.ArgumentTypeError(f"{number} is not a port from 0 to 65535")
+    return number
 
 
 def seconds(text: str) -> float:
@@ -58,9 +72,24 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def json_value(text: str) -> Any:
+    """The value of a dotted key: JSON, a count such as 8k, or else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return size(text) if re.fullmatch(r"[1-9]\d*(\.\d+)?[kKmMgGtT]", text) else text
+
+
+def names(text: str) -> list[str]:
+    """One name, or vLLM's JSON list of them."""
+    listed = json_value(text) if text.lstrip().startswith("[") else [text]
+    if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a JSON list of strings")
+    return listed
+
+
 def origins(text: str) -> list[str]:
-    """One origin, or vLLM's JSON list of them."""
-    listed = json.loads(text) if text.startswith("[") else [text]
+    listed = names(text)
     for origin in listed:
         if origin != "*" and "://" not in origin:
             raise argparse.ArgumentTypeError(

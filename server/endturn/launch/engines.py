@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from endturn.engines.base import EmbeddingEngine, Engine
+from endturn.engines.llamacpp.command import find_program
 from endturn.errors import SetupError, did_you_mean
 from endturn.launch.llamacpp import check_llamacpp_options, start_llamacpp
 from endturn.launch.options import ModelOptions
@@ -22,7 +23,8 @@ log = logging.getLogger(__name__)
 _INSTALL_VLLM = "Install it with: pip install 'vllm>=0.32,<0.36'"
 
 
-def choose_engine(options: ModelOptions) -> str:
+def engine_without_probing(options: ModelOptions) -> str:
+    """What the options say, whatever is installed. It is "auto" if that depends on a GPU."""
     is_gguf = Source(options.model).is_gguf
     if options.engine == "llamacpp" or (options.engine == "auto" and is_gguf):
         check_llamacpp_options(options, is_gguf)
@@ -31,11 +33,18 @@ def choose_engine(options: ModelOptions) -> str:
         raise SetupError(f"A GGUF model needs --engine llamacpp, not {options.engine}.")
     if options.llama_server:
         raise SetupError("--llama-server applies to the llamacpp engine, which runs GGUF models.")
+    return options.engine
+
+
+def choose_engine(options: ModelOptions) -> str:
+    name = engine_without_probing(options)
+    if name == "llamacpp":
+        find_program(options.llama_server)  # Before gigabytes are downloaded.
     has_vllm = find_spec("vllm") is not None
-    if options.engine == "vllm" and not has_vllm:
+    if name == "vllm" and not has_vllm:
         raise SetupError(f"--engine vllm needs the vllm extra. {_INSTALL_VLLM}")
-    if options.engine != "auto":
-        return options.engine
+    if name != "auto":
+        return name
     import torch
 
     if not torch.cuda.is_available():

@@ -19,7 +19,6 @@ _CONTEXT = 8192
 
 
 def check_llamacpp_options(options: ModelOptions, is_gguf: bool) -> None:
-    """Before gigabytes are downloaded."""
     if not is_gguf:
         raise SetupError(
             f"--engine llamacpp needs a .gguf file or repo:quant, and '{options.model}' is neither."
@@ -28,7 +27,6 @@ def check_llamacpp_options(options: ModelOptions, is_gguf: bool) -> None:
         if getattr(options, name) not in (getattr(ModelOptions(), name), []):
             flag = "--" + name.replace("_", "-")
             raise SetupError(f"{flag} does not apply to the llamacpp engine: {reason}.")
-    find_program(options.llama_server)
 
 
 async def start_llamacpp(

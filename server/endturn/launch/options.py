@@ -12,6 +12,7 @@ ENGINES = ("auto", "vllm", "transformers", "llamacpp", "remote", "anthropic")
 class ModelOptions:
     model: str = DEFAULT_MODEL
     engine: str = "auto"
+    served_model_name: Sequence[str] = ()
 
     revision: str | None = None
     tokenizer: str | None = None
@@ -28,6 +29,7 @@ class ModelOptions:
     remove_stop_token: Sequence[str] = ()
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    reasoning_parser_plugin: str | None = None
     generation_config: str = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10

@@ -29,6 +29,7 @@ _OF_UPSTREAMS = ("base_url", "upstream", "upstream_timeout", "upstream_retries")
 _OF_ANY_RELAY = {
     *("model", "engine", "sampling_defaults", "base_url", "upstream_timeout", "upstream_retries"),
     *("allowed_media_domains", "max_images", "max_image_bytes", "max_image_pixels"),
+    "served_model_name",
 }
 # Of a checkpoint, only its end tokens are used.
 _OF_CHECKPOINTS = {
@@ -43,7 +44,7 @@ async def open_relay(
     images: ImagePolicy,
     known_flags: Sequence[str],
 ) -> Relay:
-    refuse_vllm_options(options.engine, options, known_flags)
+    check_remote_options(options, known_flags)
     engine, checkpoint = (_anthropic if options.engine == "anthropic" else _remote)(options)
     try:
         for name in sampling_defaults.keys() - engine.params:
@@ -57,16 +58,36 @@ async def open_relay(
     return Relay(engine, checkpoint, sampling_defaults, images)
 
 
+def check_remote_options(options: ModelOptions, known_flags: Sequence[str]) -> None:
+    """All that needs neither the upstream nor a checkpoint."""
+    refuse_vllm_options(options.engine, options, known_flags)
+    if options.base_url:
+        _url(options.base_url)
+    if options.engine == "anthropic":
+        _allow_only(options, _OF_ANY_RELAY)
+        if not _key("ANTHROPIC_API_KEY") and not options.base_url:
+            raise SetupError("--engine anthropic needs a key in ANTHROPIC_API_KEY.")
+        return
+    if not options.base_url:
+        raise SetupError("--engine remote needs --base-url, such as http://localhost:8001/v1.")
+    _key("OPENAI_API_KEY")
+    profile = load_profile(options.upstream)
+    _allow_only(
+        options, {*_OF_ANY_RELAY, *_OF_CHECKPOINTS, "upstream", "default_chat_template_kwargs"}
+    )
+    if "chat_template_kwargs" not in profile.features:
+        _refuse(options, ["default_chat_template_kwargs"], "needs --upstream vllm.")
+    if "stop_token_ids" not in profile.params:
+        _refuse(options, _OF_CHECKPOINTS, "needs an --upstream that takes stop_token_ids.")
+
+
 def refuse_upstream_options(options: ModelOptions) -> None:
     """For a local engine."""
     _refuse(options, _OF_UPSTREAMS, "needs --engine remote or --engine anthropic.")
 
 
 def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
-    _allow_only(options, _OF_ANY_RELAY)
     key = _key("ANTHROPIC_API_KEY")
-    if not key and not options.base_url:
-        raise SetupError("--engine anthropic needs a key in ANTHROPIC_API_KEY.")
     url = _url(options.base_url or ANTHROPIC_URL)
     # Anthropic's SDKs take the URL without /v1, and OpenAI's with it.
     url = url.copy_with(path=f"{url.path.rstrip('/').removesuffix('/v1')}/v1")
@@ -75,22 +96,11 @@ def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
 
 
 def _remote(options: ModelOptions) -> tuple[RemoteEngine, Checkpoint | None]:
-    if not options.base_url:
-        raise SetupError("--engine remote needs --base-url, such as http://localhost:8001/v1.")
-    url, key = _url(options.base_url), _key("OPENAI_API_KEY")
+    url, key = _url(options.base_url or ""), _key("OPENAI_API_KEY")
     if url.path == "/":
         url = url.copy_with(path="/v1")
     profile = load_profile(options.upstream)
-    _allow_only(
-        options, {*_OF_ANY_RELAY, *_OF_CHECKPOINTS, "upstream", "default_chat_template_kwargs"}
-    )
-    if "chat_template_kwargs" not in profile.features:
-        _refuse(options, ["default_chat_template_kwargs"], "needs --upstream vllm.")
-    checkpoint = None
-    if "stop_token_ids" in profile.params:
-        checkpoint = _named_checkpoint(options)
-    else:
-        _refuse(options, _OF_CHECKPOINTS, "needs an --upstream that takes stop_token_ids.")
+    checkpoint = _named_checkpoint(options) if "stop_token_ids" in profile.params else None
     engine = OpenAIEngine(
         _upstream(url, openai_headers(key), key, options),
         options.model,

@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from endturn.errors import SetupError
 from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
@@ -15,7 +18,33 @@ if TYPE_CHECKING:
 _FORWARDED = (
     *("revision", "tokenizer", "tokenizer_revision", "tokenizer_mode", "download_dir", "hf_token"),
     *("dtype", "max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "trust_remote_code"),
+    "reasoning_parser_plugin",
 )
+
+
+def vllm_flag_nargs() -> dict[str, int | str | None]:
+    if find_spec("vllm") is None:
+        return {}
+    from endturn.engines.vllm.flags import flag_nargs
+
+    return flag_nargs()
+
+
+def check_vllm_flags(options: ModelOptions, known_flags: Sequence[str]) -> None:
+    from endturn.engines.vllm.flags import read_flags
+
+    read_flags(options.engine_flags, known_flags)
+
+
+def load_parser_plugin(options: ModelOptions) -> None:
+    """Before the checkpoint is opened, which is when a parser's name is looked up."""
+    if not (path := options.reasoning_parser_plugin):
+        return
+    if find_spec("vllm") is None or not Path(path).is_file():
+        raise SetupError(f"--reasoning-parser-plugin needs vLLM, and a Python file at '{path}'.")
+    from endturn.engines.vllm.flags import import_reasoning_parser
+
+    import_reasoning_parser(path)
 
 
 def vllm_arguments(
@@ -26,9 +55,12 @@ def vllm_arguments(
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from endturn.engines.vllm.flags import parse_flags
 
+    is_folder = checkpoint.source.is_folder
     settings = {name: getattr(options, name) for name in _FORWARDED}
     settings |= {
-        "model": str(checkpoint.folder) if checkpoint.source.is_folder else options.model,
+        "model": str(checkpoint.folder) if is_folder else options.model,
+        # This labels the metrics. Left unset, vLLM would show a folder as we spell it.
+        "served_model_name": list(options.served_model_name or [options.model] * is_folder) or None,
         "enable_lora": True if options.lora_modules else None,
         "runner": "pooling" if checkpoint.pooling else None,
     }

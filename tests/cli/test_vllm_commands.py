@@ -1,0 +1,177 @@
+"""Command lines of `vllm serve`, judged beside vLLM's own parser."""
+
+import json
+import random
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+from endturn.cli import serve, vllm_flags, vllm_variables
+from endturn.cli.flags import vllm_spellings
+from endturn.cli.main import Parser
+from endturn.cli.sources import gather_settings
+from endturn.cli.spelling import full_name
+from endturn.errors import SetupError
+from tests.support.shared import SHARED, needs_shared
+
+vllm = pytest.importorskip("vllm")
+
+MAY_BE_REFUSED = ("--tool-server", "--tool-parser-plugin")
+# Given by us to vLLM, or read by us alone.
+OURS_BY_VLLMS_NAME = {
+    "override_generation_config": "sampling_defaults",
+    **{name: name for name in ("port", "max_model_len", "served_model_name", "trust_remote_code")},
+    **{name: name for name in ("default_chat_template_kwargs", "disable_fastapi_docs", "revision")},
+}
+
+
+@pytest.fixture(scope="module")
+def stock():
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+@pytest.fixture(scope="module")
+def ours():
+    parser = Parser(allow_abbrev=False)
+    serve.add_arguments(parser)
+    return parser
+
+
+def engine_values(flags):
+    from endturn.engines.vllm.flags import read_flags
+
+    return read_flags(flags, [])
+
+
+@needs_shared
+def test_every_recipe_is_accepted_and_means_the_same(dry_run, stock, ours, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
+    lines = (SHARED / "vllm-official/commands.jsonl").read_text().splitlines()
+    assert len(lines) > 300
+    for argv in (json.loads(line)["argv"] for line in lines):
+        if refused := [flag for flag in MAY_BE_REFUSED if flag in argv]:
+            with pytest.raises(SetupError, match=f"{refused[0]} cannot be honoured: "):
+                dry_run(*argv)
+        else:
+            assert dry_run(*argv).endswith("The command is accepted.\n"), argv
+            assert_same_meaning(argv, stock, ours)
+
+
+def assert_same_meaning(argv, stock, ours):
+    theirs = vars(stock.parse_args(argv))
+    given = gather_settings(ours, argv, {})
+    assert given["model"] == (theirs["model_tag"] or theirs["model"]), argv
+    for name, our_name in OURS_BY_VLLMS_NAME.items():
+        assert given.get(our_name, stock.get_default(name)) == theirs[name], argv
+    taken = {action.dest for action in ours._actions} | OURS_BY_VLLMS_NAME.keys()
+    for name, value in engine_values(given["engine_flags"]).items():
+        assert name in taken or value == theirs[name], (name, argv)
+
+
+SPELLINGS = [
+    ["-tp 2", "-tp=2", "--tensor_parallel_size 2", "--tensor-parallel=2"],
+    ["-O3", "-O 2", "-O=1", "--optimization-level 0"],
+    ["-cc.mode=3", "-cc.mode 0", "--compilation_config.pass_config.fuse_allreduce_rms true"],
+    ["--enforce-eager", "--no-enforce-eager", "--enforce_e"],
+    ["--no-enable-prefix-caching", "--enable-prefix-c"],
+    ["--port 81", "--por=82"],
+    ["--max-model-len 8k", "--max_model_l=1.5k", "--max-model-len AUTO", "--max-model-len -1"],
+    ["--served-model-name a b --seed 1", "--served-m=a"],
+    ["--trust-remote-code", "--no-trust_remote", "--trust-rem"],
+    ["--disable-fastapi-docs", "--no-disable-fastapi"],
+    ["--revision v1.0", "--revision None", "--revision="],
+    ["--hf-token --max-logprobs 3", "--hf-token hf_abc"],
+    [
+        '--override-generation-config {"top_k":2}',
+        "--override_generation_config.top_k 2 --override-generation-config.max_tokens=1K",
+        "--override-gen.stop+ a,b --override-gen.stop+=c",
+    ],
+    ["--default-chat-template-kwargs.enable_thinking false", "--default-chat.a.b_c=x"],
+]
+
+
+def test_any_spelling_with_the_model_anywhere_means_the_same(stock, ours):
+    rng = random.Random(0)
+    for _ in range(150):
+        parts = [rng.choice(forms).split() for forms in rng.sample(SPELLINGS, 5)]
+        parts += [rng.choice([["org/M"], ["org/M"], ["--model", "org/M"], ["--model=org/M"]])]
+        parts += [['--hf-overrides={"a": 1}']]
+        rng.shuffle(parts)
+        assert_same_meaning([word for part in parts for word in part], stock, ours)
+
+
+def test_config_file_of_vllms_means_the_same(stock, ours, tmp_path):
+    path = tmp_path / "c.yaml"
+    path.write_text(
+        "model: org/M\ntensor-parallel: 2\nserved-model: [a, b]\ndisable-log-stats: false\n"
+        "enforce-eager: false\nhf-token: true\nignore-patterns: []\n"
+        "override-generation-config.top_k: 3\noverride-generation-config.top_p: 0.5\n"
+        "speculative-config.num_speculative_tokens: 2\nhf-overrides: {Ab_c: 1}\n"
+    )
+    assert_same_meaning(["--config", str(path), "-tp", "4"], stock, ours)
+
+
+def test_every_front_end_flag_is_classified(stock, ours):
+    from endturn.engines.vllm.flags import flag_nargs
+
+    theirs = stock._option_string_actions
+    shared = vllm_spellings(ours) | {"-asc"}
+    assert theirs.keys() - flag_nargs().keys() - shared == set()
+    # One of the engine's that we take for ourselves must not count as our own invention.
+    assert theirs.keys() & ours._option_string_actions.keys() <= shared
+    for flag in theirs.keys() & shared:
+        assert (theirs[flag].nargs == 0) == (ours._option_string_actions[flag].nargs == 0), flag
+
+
+def test_every_prefix_that_vllm_takes_finds_the_same_flag(stock, ours):
+    names = [flag for flag in stock._option_string_actions if flag.startswith("--")]
+    for flag in names:
+        prefixes = (flag[:end] for end in range(3, len(flag) + 1))
+        unique = [p for p in prefixes if p == flag or sum(n.startswith(p) for n in names) == 1]
+        is_ours = flag in ours._option_string_actions
+        assert full_name(ours, unique[0]) == (flag if is_ours else unique[0])
+        assert ours._option_string_actions.keys().isdisjoint(unique[:-1])
+
+
+def test_every_variable_of_the_front_end_is_classified():
+    """A new one may be a guard, so someone must look at it."""
+    root = Path(vllm.__file__).parent
+    paths = [*root.glob("entrypoints/**/*.py"), *root.glob("multimodal/media/*.py")]
+    paths += [root / "connections.py", root / "sampling_params.py"]
+    read = {name for path in paths for name in re.findall(r"envs\.(VLLM_\w+)", path.read_text())}
+    known = {"VLLM_API_KEY", *vllm_variables.LIMITS, *vllm_variables.RULES}
+    of_what_is_not_served = "AUDIO|VIDEO|MCP|RUST|COHERE|EXPERIMENTAL_PARSER|TOOL_JSON"
+    not_guards = "LOG|MEDIA_CACHE|RETRIES|THREAD_COUNT|BATCH_INVARIANT|CPU_KVCACHE"
+    rest = {n for n in read - known if not re.search(f"{of_what_is_not_served}|{not_guards}", n)}
+    assert rest == set()
+
+
+def test_docs_name_every_flag_and_variable_that_is_not_honoured():
+    page = (Path(__file__).parents[2] / "docs/from-vllm.md").read_text()
+    names = [*vllm_flags.RULES, *vllm_variables.RULES, *vllm_variables.LIMITS]
+    assert [name for name in names if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        ("m --enforce-eagre", "Did you mean '--enforce-eager'?"),
+        ("m -tp two", "invalid int value"),
+        ("m -cc.mode", "-cc.mode needs a value"),
+        ("m --max-lo 3", "could be short for any of --max-log-len, --max-logprobs"),
+        ("m --enforce-eager n", "'n' belongs to no flag"),
+        ("--enforce-eager m -tp 2 n", "The model is given twice"),
+        ("--ignore-patterns *.bin org/M", "--ignore-patterns may have taken it"),
+        ("m --tool-call-parser hermez", "Did you mean 'hermes'?"),
+        ("m -dpm", "endturn listens on one port"),
+        ("m --structured-outputs-config.backend guidance", "only the xgrammar backend"),
+    ],
+)
+def test_mistake_is_named(dry_run, argv, words):
+    with pytest.raises(SetupError, match=re.escape(words)):
+        dry_run(*argv.split())
