@@ -14,6 +14,9 @@ from endturn.cli.main import Parser
 from endturn.cli.sources import gather_settings
 from endturn.cli.spelling import full_name
 from endturn.errors import SetupError
+from endturn.launch.options import ModelOptions
+from endturn.launch.parsers import check_parser_names
+from endturn.launch.vllm import load_parser_plugin
 from tests.support.shared import SHARED, needs_shared
 
 vllm = pytest.importorskip("vllm")
@@ -175,3 +178,19 @@ def test_docs_name_every_flag_and_variable_that_is_not_honoured():
 def test_mistake_is_named(dry_run, argv, words):
     with pytest.raises(SetupError, match=re.escape(words)):
         dry_run(*argv.split())
+
+
+def test_reasoning_parser_plugin_makes_its_name_known(tmp_path):
+    (tmp_path / "plugin.py").write_text(
+        "from vllm.reasoning import ReasoningParserManager as Manager\n"
+        "base = Manager.get_reasoning_parser('deepseek_r1')\n"
+        "@Manager.register_module('from_plugin')\n"
+        "class Parser(base): pass\n"
+    )
+    options = ModelOptions(
+        reasoning_parser="from_plugin", reasoning_parser_plugin=str(tmp_path / "plugin.py")
+    )
+    with pytest.raises(SetupError, match="'from_plugin' is not known"):
+        check_parser_names(options)
+    load_parser_plugin(options)
+    check_parser_names(options)

@@ -55,7 +55,7 @@ def read_flags(flags: Sequence[str], other_flags: Sequence[str]) -> dict[str, An
         )
     if parsed.structured_outputs_config.backend not in ("auto", "xgrammar"):
         raise SetupError("--structured-outputs-config: endturn supports only the xgrammar backend.")
-    return vars(parsed)
+    return dict(vars(parsed))
 
 
 def import_reasoning_parser(path: str) -> None:
