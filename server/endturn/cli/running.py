@@ -74,9 +74,9 @@ class Plan:
 
     def _run_group(self, listener: socket.socket) -> int:
         args = self._vllm_arguments()
-        from endturn.engines.vllm.group import default_size, run_group
+        from endturn.engines.vllm.group import group_size, run_group
 
-        size = self.process_count or default_size(args)
+        size = group_size(args, self.process_count)
         if size == 1:
             return self._run_one(listener)
         return run_group(args, size, listener, self._run_member)
