@@ -35,7 +35,6 @@ class Settings:
     allowed_headers: tuple[str, ...] = ("*",)
     allow_credentials: bool = False
     disable_fastapi_docs: bool = False
-    trust_request_mm_kwargs: bool = False
     enable_force_include_usage: bool = False
     stall_timeout: float = 120
     shutdown_timeout: float = 25

@@ -35,6 +35,7 @@ class ModelOptions:
     grammar_timeout: float = 10
 
     allowed_media_domains: Sequence[str] = ()
+    trust_request_mm_kwargs: bool = False
     max_images: int = 32
     max_image_bytes: int = 20 * 2**20
     max_image_pixels: int = 64 * 2**20

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,4 +75,8 @@ async def start_vllm(
     args = vllm_arguments(checkpoint, options, known_flags)
     from endturn.engines.vllm.engine import VllmEngine
 
-    return await VllmEngine.launch(args, adapter_folders(options), options.group_member)
+    engine = await VllmEngine.launch(args, adapter_folders(options), options.group_member)
+    if not options.trust_request_mm_kwargs:  # With them, a caller decides how much an image costs.
+        params = engine.capabilities.params - {"mm_processor_kwargs"}
+        engine.capabilities = replace(engine.capabilities, params=params)
+    return engine
