@@ -32,7 +32,9 @@ def pytest_collection_modifyitems(items):
         uses = {*item.fixturenames, *(v for v in values.values() if isinstance(v, str))}
         if "vllm_server" in uses or values.get("local_engine") == "vllm":
             group = "vllm"
-        elif not _MAIN_SERVERS.isdisjoint(uses) or file.startswith(("tests/api/", "tests/test_library")):
+        elif not _MAIN_SERVERS.isdisjoint(uses) or file.startswith(
+            ("tests/api/", "tests/test_library")
+        ):
             group = "main"
         else:
             group = next(filter(file.startswith, _FOLDERS_WITH_SERVERS), file)

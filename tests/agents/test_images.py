@@ -114,3 +114,29 @@ def test_bad_images_are_refused_by_place(seeing, image_host):
 def test_text_model_says_that_it_cannot_see(server):
     reply = server.post_chat(messages=about(data_url(png("red"))))
     assert refusal(reply) == (400, "unsupported_parameter", "messages[0].content[0]")
+
+
+def test_request_cannot_set_the_image_processor_unless_trusted(seeing):
+    reply = seeing.post_chat(mm_processor_kwargs={"do_image_splitting": False})
+    assert refusal(reply) == (400, "unsupported_parameter", "mm_processor_kwargs")
+    assert "--trust-request-mm-kwargs" in reply.text
+
+
+@pytest.mark.slow
+def test_trusted_request_sets_the_image_processor(checkpoint):
+    flags = ["--max-model-len", 1024, "--skip-mm-profiling", "--trust-request-mm-kwargs"]
+    messages = about(data_url(png("red")))
+    tiles = {"do_image_splitting": True, "size": {"longest_edge": 1024}}
+    with Server(checkpoint, *flags, engine="vllm") as server:
+        whole = server.chat(messages, max_tokens=1).usage
+        split = server.chat(messages, max_tokens=1, mm_processor_kwargs=tiles).usage
+    assert split.prompt_tokens > 3 * whole.prompt_tokens
+
+
+@pytest.mark.slow
+def test_language_model_only_serves_text_and_refuses_images(checkpoint):
+    flags = ["--max-model-len", 1024, "--language-model-only"]
+    with Server(checkpoint, *flags, engine="vllm") as server:
+        assert server.chat("What is the capital of France?").choices[0].message.content
+        reply = server.post_chat(messages=about(data_url(png("red"))))
+    assert refusal(reply) == (400, "unsupported_parameter", "messages[0].content[0]")

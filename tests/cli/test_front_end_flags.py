@@ -15,7 +15,6 @@ from tests.support.server import (
     environment,
     events,
     free_port,
-    refusal,
     wait_until,
 )
 
@@ -132,15 +131,6 @@ def test_vllm_labels_its_metrics_as_under_vllm_serve(tiny_checkpoint, names):
     options = ModelOptions(f"{tiny_checkpoint}/", served_model_name=names)
     config = vllm_arguments(open_checkpoint(options), options, []).create_model_config()
     assert config.served_model_name == (names[0] if names else f"{tiny_checkpoint}/")
-
-
-@pytest.mark.slow
-def test_request_cannot_set_the_image_processor_unless_trusted():
-    flags = ["--max-model-len", "2K", "--skip-mm-profiling"]
-    with Server("HuggingFaceTB/SmolVLM-256M-Instruct", *flags, engine="vllm") as server:
-        reply = server.post_chat(mm_processor_kwargs={"do_image_splitting": False})
-    assert refusal(reply) == (400, "unsupported_parameter", "mm_processor_kwargs")
-    assert "--trust-request-mm-kwargs" in reply.text
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ SWITCHES = {
     "--cohere-is-reasoning-model": warn(_NO_COHERE),
     "--enable-flash-late-interaction": warn("there is no route for scoring."),
     "--return-tokens-as-token-ids": stop(
-        "logprobs name tokens by their text. A request can set return_token_ids.", "false"
+        "each request decides, with return_tokens_as_token_ids.", "false"
     ),
     "--enable-per-request-metrics": stop("timings go to the log, not into replies.", "false"),
     "--tokens-only": stop(_NO_TOKEN_ROUTES, "false"),

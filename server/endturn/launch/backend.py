@@ -39,6 +39,7 @@ async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
         images=_image_policy(options),
+        trusts_processor_kwargs=options.trust_request_mm_kwargs,
     )
     engine = await start_engine(engine_name, checkpoint, options, known_flags)
     try:

@@ -34,7 +34,7 @@ _OF_ANY_RELAY = {
 # Of a checkpoint, only its end tokens are used.
 _OF_CHECKPOINTS = {
     *("tokenizer", "tokenizer_revision", "trust_remote_code", "download_dir", "hf_token"),
-    *("add_stop_token", "remove_stop_token"),
+    *("tokenizer_mode", "add_stop_token", "remove_stop_token"),
 }
 
 

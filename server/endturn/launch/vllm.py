@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,6 +64,8 @@ def vllm_arguments(
         "enable_lora": True if options.lora_modules else None,
         "runner": "pooling" if checkpoint.pooling else None,
     }
+    if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.
+        settings["tokenizer_mode"] = checkpoint.tokenizer_mode
     given = {name: value for name, value in settings.items() if value is not None}
     return parse_flags(options.engine_flags, given, known_flags)
 
@@ -75,8 +76,4 @@ async def start_vllm(
     args = vllm_arguments(checkpoint, options, known_flags)
     from endturn.engines.vllm.engine import VllmEngine
 
-    engine = await VllmEngine.launch(args, adapter_folders(options), options.group_member)
-    if not options.trust_request_mm_kwargs:  # With them, a caller decides how much an image costs.
-        params = engine.capabilities.params - {"mm_processor_kwargs"}
-        engine.capabilities = replace(engine.capabilities, params=params)
-    return engine
+    return await VllmEngine.launch(args, adapter_folders(options), options.group_member)
