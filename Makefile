@@ -82,7 +82,7 @@ $(BIN)/uv:
 	.venv-cpu/bin/python scripts/install_vllm_cpu.py -e .
 	touch $@
 
-.venv-clients/.done: tests/agents/clients.txt | $(BIN)/uv
+.venv-clients/.done: tests/dialects/clients.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-clients
 	$(INSTALL) .venv-clients -r $<
 	touch $@

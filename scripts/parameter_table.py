@@ -4,13 +4,13 @@ import json
 import re
 from pathlib import Path
 
+from endturn.backends.local import supported_over
 from endturn.catalog import describe_parameters
-from endturn.engines.anthropic.engine import ANTHROPIC_PARAMS
 from endturn.engines.llamacpp import engine as llamacpp
-from endturn.engines.remote.profiles import OPENAI_PARAMS, VLLM_PARAMS
 from endturn.engines.transformers import engine as transformers
 from endturn.engines.vllm import support as vllm
-from endturn.generation.generator import supported_over
+from endturn.upstreams.anthropic.engine import ANTHROPIC_PARAMS
+from endturn.upstreams.openai.profiles import OPENAI_PARAMS, VLLM_PARAMS
 
 PAGE = Path(__file__).parents[1] / "docs/parameters.md"
 ENGINES = {

@@ -8,10 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import endturn
-from endturn.api.app import create_app
-from endturn.api.settings import Limits, Settings
 from endturn.catalog import describe_parameters
 from endturn.cli.main import build_parser
+from endturn.http.app import create_app
+from endturn.http.settings import Limits, Settings
 from endturn.launch.options import ModelOptions
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/surface.json"

@@ -14,13 +14,16 @@ settings.load_profile("seeded")
 
 collect_rarely()
 
-_MAIN_SERVERS = {"transformers_server", "local_engine"}
-_FOLDERS_WITH_SERVERS = (
-    "tests/agents/",
-    "tests/engines/llamacpp/",
-    "tests/engines/remote/",
-    "tests/production/",
-)
+_GROUP_OF_FIXTURE = {
+    "vllm_server": "vllm",
+    "transformers_server": "main",
+    "local_engine": "main",
+    "reference": "main",
+    "agent_server": "agents",
+    "scripted": "agents",
+    "guarded": "guarded",
+}
+_FOLDERS_WITH_SERVERS = ("tests/engines/llamacpp/", "tests/upstreams/")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,14 +33,10 @@ def pytest_collection_modifyitems(items):
         file = item.nodeid.partition("::")[0]
         values = getattr(getattr(item, "callspec", None), "params", {})
         uses = {*item.fixturenames, *(v for v in values.values() if isinstance(v, str))}
-        if "vllm_server" in uses or values.get("local_engine") == "vllm":
-            group = "vllm"
-        elif not _MAIN_SERVERS.isdisjoint(uses) or file.startswith(
-            ("tests/api/", "tests/test_library")
-        ):
-            group = "main"
-        else:
-            group = next(filter(file.startswith, _FOLDERS_WITH_SERVERS), file)
+        if values.get("local_engine") == "vllm":
+            uses.add("vllm_server")
+        groups = [group for fixture, group in _GROUP_OF_FIXTURE.items() if fixture in uses]
+        group = next(iter([*groups, *filter(file.startswith, _FOLDERS_WITH_SERVERS), file]))
         item.add_marker(pytest.mark.xdist_group(group))
 
 

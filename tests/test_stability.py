@@ -33,4 +33,4 @@ def test_import_and_help_load_nothing_heavy():
 
 
 def test_mistakes_and_remote_engines_do_not_wait_for_torch():
-    assert "torch" not in modules_after("import endturn.cli.running")
+    assert "torch" not in modules_after("import endturn.cli.serve.runner")

@@ -11,16 +11,16 @@ from typing import Any, Literal, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from endturn.api.chat.body import ChatBody
-from endturn.api.completions import CompletionBody
-from endturn.api.dialect import GenerationBody
-from endturn.api.validation import validate
 from endturn.chunk import Chunk, Usage
+from endturn.dialects.base import GenerationBody
+from endturn.dialects.chat.body import ChatBody
+from endturn.dialects.completions import CompletionBody
+from endturn.dialects.validation import validate
 from endturn.errors import RequestError, SetupError, did_you_mean
-from endturn.generation.reply import Reply
 from endturn.launch.backend import open_backend
 from endturn.launch.options import ENGINES, ModelOptions
 from endturn.params import ABOUT, ALIASES, GenerationParams
+from endturn.reply import Reply
 from endturn.request import Objections
 
 T = TypeVar("T")

@@ -108,7 +108,7 @@ EngineJson = Annotated[dict[str, Any], AfterValidator(_packable)]
 Scalar = bool | int | float | str
 
 
-class Shape(BaseModel):
+class RequestModel(BaseModel):
     """A piece of a request. Null means unset, and unknown fields are kept so as to name them."""
 
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
@@ -121,7 +121,7 @@ class Shape(BaseModel):
         return data
 
 
-class StructuredOutputs(Shape):
+class StructuredOutputs(RequestModel):
     """Exactly one constraint on the answer."""
 
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
@@ -132,7 +132,7 @@ class StructuredOutputs(Shape):
     structural_tag: dict[str, Any] | str | None = None
 
 
-class GenerationParams(Shape):
+class GenerationParams(RequestModel):
     RENAMED: ClassVar[Mapping[str, str]] = {}
     """A dialect's own aliases, each with the parameter that it stands for."""
 

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from endturn.cli import serve
 from endturn.cli.main import Parser
+from endturn.cli.serve import command as serve
 
 
 @pytest.fixture

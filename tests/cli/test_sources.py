@@ -2,9 +2,9 @@
 
 import pytest
 
-from endturn.cli import serve
 from endturn.cli.main import Parser
-from endturn.cli.sources import gather_settings
+from endturn.cli.serve import command as serve
+from endturn.cli.settings.sources import gather_settings
 from endturn.errors import SetupError
 
 

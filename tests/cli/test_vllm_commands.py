@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from endturn.cli import serve, vllm_flags, vllm_variables
-from endturn.cli.flags import vllm_spellings
 from endturn.cli.main import Parser
-from endturn.cli.sources import gather_settings
-from endturn.cli.spelling import full_name
+from endturn.cli.serve import command as serve
+from endturn.cli.settings import vllm_flags, vllm_variables
+from endturn.cli.settings.flags import vllm_spellings
+from endturn.cli.settings.sources import gather_settings
+from endturn.cli.settings.spelling import full_name
 from endturn.errors import SetupError
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import check_parser_names
@@ -46,7 +47,7 @@ def ours():
 
 
 def engine_values(flags):
-    from endturn.engines.vllm.flags import read_flags
+    from endturn.engines.vllm.startup.flags import read_flags
 
     return read_flags(flags, [])
 
@@ -120,7 +121,7 @@ def test_config_file_of_vllms_means_the_same(stock, ours, tmp_path):
 
 
 def test_every_front_end_flag_is_classified(stock, ours):
-    from endturn.engines.vllm.flags import flag_nargs
+    from endturn.engines.vllm.startup.flags import flag_nargs
 
     theirs = stock._option_string_actions
     shared = vllm_spellings(ours) | {"-asc"}

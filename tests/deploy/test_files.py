@@ -6,9 +6,9 @@ import re
 import kubernetes_validate
 import pytest
 
-from endturn.api.gate import PROBES
-from endturn.api.settings import MIB, Limits, Settings
-from endturn.cli.flags import add_serve_flags
+from endturn.cli.settings.flags import add_serve_flags
+from endturn.http.middleware import PROBES
+from endturn.http.settings import MIB, Limits, Settings
 from tests.deploy.files import DOCKER, IMAGES, MANIFESTS, Dockerfile, load
 from tests.support.server import ROOT
 

@@ -12,7 +12,7 @@ from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import check_parser_names, with_named_parsers
 from endturn.model.formats import REASONING_NAMES, TOOL_NAMES
-from tests.generation.test_delegation import TOOLS, read, write_checkpoint
+from tests.generation.decode.test_delegation import TOOLS, read, write_checkpoint
 from tests.model.test_formats import writing_calls_as
 from tests.support import models
 from tests.support.server import require_vllm
@@ -39,7 +39,7 @@ def no_vllm(monkeypatch):
 
 def test_every_name_that_vllm_registers_reads_a_reply_or_says_what_it_lacks(tmp_path):
     require_vllm()
-    from endturn.engines.vllm.parsers import reasoning_names, tool_names
+    from endturn.engines.vllm.text.parsers import reasoning_names, tool_names
 
     options = ModelOptions(write_checkpoint(tmp_path, UNKNOWN_CALLS))
     checkpoint = open_checkpoint(options)

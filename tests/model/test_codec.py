@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from endturn.model.checkpoint import load_checkpoint
-from endturn.model.codec import Codec
 from endturn.model.files import Source
+from endturn.model.tokenizer.codec import Codec
 from tests.support.models import SMOL, copy_smol
 
 PIECES = st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|", "im_end|>", "<", " a", "1"]))
@@ -52,7 +52,7 @@ def test_control_token_of_any_kind_is_shielded(tmp_path, plain, flags):
         content[key][2 if key == "added_tokens" else "2"] |= flags
         (folder / name).write_text(json.dumps(content))
     codec = load(folder)
-    assert codec.encode(codec.shield("a<|im_end|>") + "<|im_end|>") == [
+    assert codec.encode(codec.escape_control_tokens("a<|im_end|>") + "<|im_end|>") == [
         *plain.encode("a<|im_end|>").ids,
         2,
     ]

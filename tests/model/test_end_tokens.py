@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from endturn.model.chat.template import ChatTemplate
+from endturn.model.chat.turn_ends import find_turn_ends
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
-from endturn.model.template import ChatTemplate
-from endturn.model.turn_ends import find_turn_ends
 from tests.support.models import SMOL, copy_smol, edit_json
 from tests.support.shared import SHARED, STOP_CASES, materialize, needs_shared
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from endturn.errors import SetupError
-from endturn.model import samples
+from endturn.model.chat import samples
+from endturn.model.chat.template import ChatTemplate, assistant, user
 from endturn.model.formats import ToolCall, detect_format
-from endturn.model.template import ChatTemplate, assistant, user
 from tests.support.shared import SHARED, STOP_CASES, needs_shared
 
 CHATML_TOOLS = (files("endturn.model") / "templates/chatml-tools.jinja").read_text()

@@ -12,14 +12,14 @@ from unittest import mock
 
 import pytest
 
-from endturn.api.chat.body import ChatBody
-from endturn.api.validation import validate
+from endturn.dialects.chat.body import ChatBody
+from endturn.dialects.validation import validate
 from endturn.errors import RequestError, SetupError
-from endturn.generation.chats import ChatRenderer
-from endturn.generation.logprobs import TokenLabels
+from endturn.generation.decode.logprobs import TokenLabels
+from endturn.generation.prepare.chats import ChatRenderer
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
-from endturn.model.codec import Codec
+from endturn.model.tokenizer.codec import Codec
 from endturn.request import Objections
 from tests.support import unusual
 from tests.support.models import SMOL, edit_json

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from endturn.errors import SetupError
 
 if TYPE_CHECKING:
-    from endturn.client.bench.plan import Plan
+    from endturn.client.bench.plan.build import Plan
 
 _TOKENS = 128
 _API_TYPES = {"chat": "openai", "completions": "openai_completions"}
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.configs and not args.url:
         raise SetupError("Give a config or --url. 'endturn bench --init online' writes a config.")
 
-    from endturn.client.bench.plan import make_plan
+    from endturn.client.bench.plan.build import make_plan
 
     shared = _overrides(args) if args.configs else _defaults() | _overrides(args)
     paths = args.configs or [None]
@@ -76,10 +76,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _bench(plans: Sequence["Plan"]) -> int:
-    from endturn.client.bench import folder, table
-    from endturn.client.bench.report import Run
-    from endturn.client.bench.runner import measure
-    from endturn.client.bench.target import locate
+    from endturn.client.bench.report import folder, table
+    from endturn.client.bench.report.schema import Run
+    from endturn.client.bench.run.runner import measure
+    from endturn.client.bench.run.target import locate
 
     _notify([notice for plan in plans for notice in plan.notices])
     targets = [locate(plan.config.endpoint_config, plan.config.model_params.name) for plan in plans]
@@ -105,7 +105,7 @@ def _bench(plans: Sequence["Plan"]) -> int:
 
 
 def _init(kind: str, paths: Sequence[Path]) -> int:
-    from endturn.client.bench.starter import write_starter
+    from endturn.client.bench.plan.starter import write_starter
 
     for path in paths or [Path(f"{kind}.yaml")]:
         write_starter(kind, path)
@@ -114,8 +114,8 @@ def _init(kind: str, paths: Sequence[Path]) -> int:
 
 
 def _compare(reports: Sequence[Path], place: Path) -> int:
-    from endturn.client.bench import folder, table
-    from endturn.client.bench.report import read_runs
+    from endturn.client.bench.report import folder, table
+    from endturn.client.bench.report.schema import read_runs
 
     runs = [run for path in reports for run in read_runs(path)]
     folder.prepare(place)

@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from endturn.cli.flags import add_checkpoint_flags
+from endturn.cli.settings.flags import add_checkpoint_flags
 from endturn.launch.options import ModelOptions
 
 
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from endturn.cli.summary import defaults_line, format_rows, stop_token_lines, table
     from endturn.launch.checkpoint import open_checkpoint
+    from endturn.model.chat.python_template import PythonTemplate
     from endturn.model.end_tokens import corrected_eos_ids
-    from endturn.model.python_template import PythonTemplate
 
     given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, and a checkpoint's code may print.

@@ -8,9 +8,10 @@ import sys
 from typing import NoReturn
 
 from endturn import __version__
-from endturn.cli import bench, check, inspect, serve
+from endturn.cli import bench, check, inspect
 from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import set_up_logging
+from endturn.cli.serve import command as serve
 from endturn.errors import SetupError
 
 COMMANDS = {"serve": serve, "inspect": inspect, "check": check, "bench": bench}

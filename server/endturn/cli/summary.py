@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from endturn.api.settings import Settings
-from endturn.generation.backend import Backend
+from endturn.backends.base import Backend
+from endturn.http.settings import Settings
 from endturn.model.end_tokens import EndToken
 from endturn.model.formats import OutputFormat
 

@@ -28,7 +28,7 @@ class Capabilities:
 
 
 @dataclass(frozen=True, slots=True)
-class Sequence:
+class EngineRequest:
     """A validated piece of work. Its own fields take precedence over their sources in `params`."""
 
     prompt_ids: list[int]
@@ -80,7 +80,7 @@ class DeltaStream(Protocol):
         """Free the sequence's place in the engine. Safe at any point, and more than once."""
 
 
-class Running(Protocol):
+class Supervised(Protocol):
     """What the server needs of any engine, to supervise it."""
 
     name: str
@@ -94,10 +94,10 @@ class Running(Protocol):
     async def aclose(self) -> None: ...
 
 
-class Engine(Running, Protocol):
+class Engine(Supervised, Protocol):
     capabilities: Capabilities
 
-    async def start(self, sequence: Sequence) -> DeltaStream:
+    async def start(self, sequence: EngineRequest) -> DeltaStream:
         """Admit a sequence, raising any refusal now rather than from the stream."""
 
     async def attach_images(
@@ -114,7 +114,7 @@ class TransfersCache(Protocol):
         """Tell that server that a refused request will not fetch it."""
 
 
-class EmbeddingEngine(Running, Protocol):
+class EmbeddingEngine(Supervised, Protocol):
     capabilities: Capabilities
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]: ...

@@ -4,14 +4,14 @@ Each works on one row of logits. They run inside vLLM's model step, so they neve
 state that preemption could corrupt, and never make the host wait for a GPU.
 """
 
-from collections.abc import Sequence as Items
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from endturn.engines.base import Sequence
+from endturn.engines.base import EngineRequest
 from endturn.params import GenerationParams
 
 NEVER = float("-inf")
@@ -28,10 +28,10 @@ class Bans:
     """Forbids the token that would repeat an n-gram or complete a banned word."""
 
     ngram_size: int
-    runs: Items[Items[int]]
+    runs: Sequence[Sequence[int]]
 
     @classmethod
-    def of(cls, sequence: Sequence) -> Self | None:
+    def of(cls, sequence: EngineRequest) -> Self | None:
         size = sequence.params.no_repeat_ngram_size
         return cls(size, sequence.banned_runs) if size or sequence.banned_runs else None
 
@@ -65,7 +65,7 @@ class Narrowing:
     top_p: float
     decay: float
     floor: float
-    reset_ids: Items[int]
+    reset_ids: Sequence[int]
 
     @classmethod
     def of(cls, params: GenerationParams) -> Self:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from endturn.backends.base import Backend
+from endturn.backends.embedding import EmbeddingBackend
+from endturn.backends.local import LocalBackend, Policy
 from endturn.errors import RequestError, SetupError, did_you_mean
-from endturn.generation.backend import Backend
-from endturn.generation.embedder import Embedder
-from endturn.generation.generator import Generator, Policy
-from endturn.generation.images import ImagePolicy
+from endturn.generation.prepare.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.engines import (
     choose_engine,
@@ -15,14 +15,14 @@ from endturn.launch.engines import (
     start_engine,
 )
 from endturn.launch.options import ModelOptions
-from endturn.launch.remote import REMOTE_ENGINES, open_relay, refuse_upstream_options
+from endturn.launch.upstreams import REMOTE_ENGINES, open_remote, refuse_upstream_options
 from endturn.model.checkpoint import Checkpoint
 
 
 async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -> Backend:
     wanted = operator_defaults(options)
     if options.engine in REMOTE_ENGINES:
-        return await open_relay(options, wanted, _image_policy(options), known_flags)
+        return await open_remote(options, wanted, _image_policy(options), known_flags)
     refuse_upstream_options(options)
     engine_name = choose_engine(options)
     if engine_name == "transformers":
@@ -32,7 +32,7 @@ async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -
         embeddings = await start_embedding_engine(
             engine_name, checkpoint, pooling, options, known_flags
         )
-        return Embedder(checkpoint, embeddings)
+        return EmbeddingBackend(checkpoint, embeddings)
     _check_template_kwargs(checkpoint, options)
     policy = Policy(
         sampling_defaults=checkpoint_defaults(checkpoint, options) | wanted,
@@ -43,13 +43,13 @@ async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -
     )
     engine = await start_engine(engine_name, checkpoint, options, known_flags)
     try:
-        generator = Generator(checkpoint, engine, policy)
-        for name in wanted.keys() - generator.supported:
+        backend = LocalBackend(checkpoint, engine, policy)
+        for name in wanted.keys() - backend.supported:
             raise RequestError(name, f"the {engine_name} engine cannot apply it.")
     except RequestError as error:
         await engine.aclose()
         raise SetupError(f"--sampling-defaults: {error}") from None
-    return generator
+    return backend
 
 
 def _image_policy(options: ModelOptions) -> ImagePolicy:

@@ -27,7 +27,7 @@ def check_parser_names(options: ModelOptions) -> None:
     foreign = _foreign_names(options)
     if not foreign or not find_spec("vllm"):
         return  # Without vLLM's registries, only the checkpoint can tell.
-    from endturn.engines.vllm.parsers import reasoning_names, tool_names
+    from endturn.engines.vllm.text.parsers import reasoning_names, tool_names
 
     for flag, name in foreign.items():
         known = _OURS[flag] | (tool_names() if flag == _TOOLS else reasoning_names())

@@ -8,7 +8,7 @@ from typing import Any
 
 from endturn.errors import SetupError
 from endturn.model.files import Source
-from endturn.model.tokenizer import Tokenization
+from endturn.model.tokenizer.loading import Tokenization
 
 
 def open_tokenizer_mode(
@@ -32,7 +32,7 @@ def open_tokenizer_mode(
     is_native = not config or (is_mistral and (folder / "params.json").is_file())
     if mode == "auto" and not is_native and not _is_singled_out(config, Path(vllm.origin).parent):
         return None
-    from endturn.engines.vllm.renderers import open_mode
+    from endturn.engines.vllm.text.renderers import open_mode
 
     return open_mode(mode, model, tokenizer)
 

@@ -25,13 +25,13 @@ _FORWARDED = (
 def vllm_flag_nargs() -> dict[str, int | str | None]:
     if find_spec("vllm") is None:
         return {}
-    from endturn.engines.vllm.flags import flag_nargs
+    from endturn.engines.vllm.startup.flags import flag_nargs
 
     return flag_nargs()
 
 
 def check_vllm_flags(options: ModelOptions, known_flags: Sequence[str]) -> None:
-    from endturn.engines.vllm.flags import read_flags
+    from endturn.engines.vllm.startup.flags import read_flags
 
     read_flags(options.engine_flags, known_flags)
 
@@ -42,7 +42,7 @@ def load_parser_plugin(options: ModelOptions) -> None:
         return
     if find_spec("vllm") is None or not Path(path).is_file():
         raise SetupError(f"--reasoning-parser-plugin needs vLLM, and a Python file at '{path}'.")
-    from endturn.engines.vllm.flags import import_reasoning_parser
+    from endturn.engines.vllm.startup.flags import import_reasoning_parser
 
     import_reasoning_parser(path)
 
@@ -53,7 +53,7 @@ def vllm_arguments(
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    from endturn.engines.vllm.flags import parse_flags
+    from endturn.engines.vllm.startup.flags import parse_flags
 
     is_folder = checkpoint.source.is_folder
     settings = {name: getattr(options, name) for name in _FORWARDED}

@@ -3,13 +3,13 @@
 import re
 from dataclasses import replace
 
-from endturn.engines.vllm.parsers import VllmParser
+from endturn.engines.vllm.text.parsers import VllmParser
 from endturn.errors import SetupError
-from endturn.model import samples
+from endturn.model.chat import samples
+from endturn.model.chat.template import ANSWER, QUESTION
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.formats import OutputFormat, ReasoningFormat, ToolFormat
 from endturn.model.formats.delegate import Delegate, DelegatedTools, other_words
-from endturn.model.template import ANSWER, QUESTION
 
 
 def with_vllm_parsers(

@@ -10,15 +10,20 @@ import transformers  # Its classes are named at their use, since most of them lo
 from transformers import PreTrainedTokenizerBase
 
 from endturn.errors import SetupError
+from endturn.model.chat.python_template import PythonTemplate
+from endturn.model.chat.template import ChatTemplate
 from endturn.model.defaults import sampling_defaults
 from endturn.model.end_tokens import EndToken, adjust_end_tokens, collect_end_tokens
 from endturn.model.files import Source, fetch_gguf, fetch_small_files, read_json
 from endturn.model.formats import OutputFormat, detect_format
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
 from endturn.model.pooling import Pooling, read_pooling
-from endturn.model.python_template import PythonTemplate
-from endturn.model.template import ChatTemplate
-from endturn.model.tokenizer import Tokenization, load_added_tokens, load_tokenizer, needs_own_code
+from endturn.model.tokenizer.loading import (
+    Tokenization,
+    load_added_tokens,
+    load_tokenizer,
+    needs_own_code,
+)
 
 log = logging.getLogger(__name__)
 

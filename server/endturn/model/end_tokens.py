@@ -7,8 +7,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from endturn.errors import SetupError
-from endturn.model.template import ChatTemplate
-from endturn.model.turn_ends import find_turn_ends
+from endturn.model.chat.template import ChatTemplate
+from endturn.model.chat.turn_ends import find_turn_ends
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from endturn.engines.base import Sequence
+from endturn.engines.base import EngineRequest
 from endturn.errors import SetupError, UnavailableError
 from endturn.launch.backend import open_backend
 from endturn.launch.engines import choose_engine
@@ -47,7 +47,7 @@ def with_engine(path, use):
 
 def cats(count, prompt=(models.DOG,)):
     params = GenerationParams(temperature=0)
-    return Sequence(list(prompt), params, count, frozenset(), bias={models.CAT: 100})
+    return EngineRequest(list(prompt), params, count, frozenset(), bias={models.CAT: 100})
 
 
 async def finish(stream):

@@ -7,8 +7,8 @@ import openai
 import pytest
 import torch
 
-from tests.api.test_field_cases import run_field_cases
-from tests.api.test_parameter_effects import check_effect, supported
+from tests.generation.prepare.test_parameter_effects import check_effect, supported
+from tests.http.test_field_cases import run_field_cases
 from tests.support.effects import EFFECTS
 from tests.support.models import CAT, DOG, END_OF_TEXT, END_OF_TURN, force
 from tests.support.shared import needs_shared

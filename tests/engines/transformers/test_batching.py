@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from endturn.engines.base import Sequence
+from endturn.engines.base import EngineRequest
 from endturn.engines.transformers.engine import TransformersEngine
 from endturn.engines.transformers.loading import Settings
 from endturn.model.checkpoint import load_checkpoint
@@ -48,7 +48,7 @@ def run_staggered(name, sequences, settings):
 
         jobs = []
         for sequence in sequences:
-            doomed = await engine.start(Sequence([5] * 30, GREEDY, 500, frozenset()))
+            doomed = await engine.start(EngineRequest([5] * 30, GREEDY, 500, frozenset()))
             stream = await engine.start(sequence)
             await doomed.next()
             await doomed.aclose()
@@ -64,7 +64,7 @@ def assert_equals_generate(name, model, lengths, settings):
     chance = random.Random(0)
     opening = [chance.randrange(100, 9000) for _ in range(6)]  # For the prefix cache to find.
     prompts = [opening + [chance.randrange(100, 9000) for _ in range(n)] for n in lengths]
-    sequences = [Sequence(p, GREEDY, chance.randint(8, 20), frozenset()) for p in prompts]
+    sequences = [EngineRequest(p, GREEDY, chance.randint(8, 20), frozenset()) for p in prompts]
     expected = [
         model.generate(
             torch.tensor([s.prompt_ids]),
@@ -98,7 +98,9 @@ def test_rows_that_outgrow_the_cache_wait_and_resume(tmp_path):
 
 def test_seeded_row_is_the_same_alone_and_among_others(tiny_checkpoint):
     sequences = [
-        Sequence([7, 8, 9][: 1 + seed % 3], GenerationParams(top_k=5 + seed), 12, frozenset(), seed)
+        EngineRequest(
+            [7, 8, 9][: 1 + seed % 3], GenerationParams(top_k=5 + seed), 12, frozenset(), seed
+        )
         for seed in range(4)
     ]
     together = run_staggered(tiny_checkpoint, sequences, Settings())

@@ -11,9 +11,9 @@ import xgrammar
 from endturn.generation.grammar import Constraint, enforceable, tags
 from endturn.generation.grammar.convert import to_ebnf
 from endturn.generation.grammar.special_tokens import SpecialTokens, guard
-from endturn.generation.tool_grammar import reply_constraint
+from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.model.formats.tools import TOOL_FORMATS
-from tests.generation.test_parsing import deepseek, named
+from tests.generation.decode.test_parsing import deepseek, named
 
 END = "</s>"
 SPECIAL = [

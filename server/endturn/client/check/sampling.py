@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from statistics import fmean
 
-from endturn.client.check.endpoint import RefusedError
 from endturn.client.check.finding import Finding, ignored, inconclusive, works
 from endturn.client.check.subject import Fields, Subject
+from endturn.client.endpoint import RefusedError
 
 PROMPT = "Write one surprising sentence on any topic, with no introduction."
 TOKENS = 10

@@ -1,8 +1,8 @@
 """Probes whose effect shows in the shape of a single reply."""
 
-from endturn.client.check.endpoint import RefusedError
 from endturn.client.check.finding import Finding, Verdict, ignored, inconclusive, works
 from endturn.client.check.subject import QUESTION, Subject
+from endturn.client.endpoint import RefusedError
 
 UNKNOWN_FIELD = "no_such_parameter"
 # No model would answer the question like this unprompted.

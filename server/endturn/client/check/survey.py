@@ -6,10 +6,10 @@ from functools import partial
 from tqdm import tqdm
 
 from endturn.client.check import penalties, sampling, shape, stopping
-from endturn.client.check.endpoint import NoAnswerError, RefusedError, connect
 from endturn.client.check.finding import Finding, Verdict, inconclusive
 from endturn.client.check.report import Report
 from endturn.client.check.subject import Subject, meet
+from endturn.client.endpoint import NoAnswerError, RefusedError, connect
 
 # A probe may lean on the findings above it. They run one request at a time, because sharing a
 # batch changes a server's rounding, and some servers keep one random state for all requests.

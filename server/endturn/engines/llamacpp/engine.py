@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from PIL.Image import Image
 
-from endturn.engines.base import Capabilities, Delta, Sequence
+from endturn.engines.base import Capabilities, Delta, EngineRequest
 from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.llamacpp.command import Settings
 from endturn.engines.llamacpp.process import LlamaServer
-from endturn.engines.llamacpp.referee import Referee
 from endturn.engines.llamacpp.run import Run
 from endturn.engines.llamacpp.sampling import check_applicable
+from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.errors import RequestError
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.gguf import Gguf
@@ -52,12 +52,12 @@ class LlamaCppEngine:
         length = min(settings.context_length, await server.slot_length())
         return cls(server, checkpoint, settings.slots, length)
 
-    async def start(self, sequence: Sequence) -> "_Stream":
+    async def start(self, sequence: EngineRequest) -> "_Stream":
         check_applicable(sequence)
         grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
         self.check_health()
-        referee = Referee(sequence, grammar, self._checkpoint.vocab_size)
-        return _Stream(partial(self._generate, sequence, referee))
+        token_filter = TokenFilter(sequence, grammar, self._checkpoint.vocab_size)
+        return _Stream(partial(self._generate, sequence, token_filter))
 
     async def attach_images(
         self, ids: list[int], images: list[Image], _: object
@@ -73,12 +73,14 @@ class LlamaCppEngine:
     async def aclose(self) -> None:
         await self._server.aclose()
 
-    async def _generate(self, sequence: Sequence, referee: Referee, deliver: _Deliver) -> None:
+    async def _generate(
+        self, sequence: EngineRequest, token_filter: TokenFilter, deliver: _Deliver
+    ) -> None:
         async with self._slots:
             self.check_health()
             self._running += 1
             try:
-                await Run(self._server, sequence, referee, deliver).to_the_end()
+                await Run(self._server, sequence, token_filter, deliver).to_the_end()
             finally:
                 self._running -= 1
 

@@ -1,7 +1,7 @@
 """One sequence, as however many llama-server requests it takes.
 
 Most take one. Another follows, with the answer so far in its prompt, when llama.cpp stops on a
-token that we do not, when a setting has to change, or when the referee turns a token down. The
+token that we do not, when a setting has to change, or when the filter turns a token down. The
 slot's cache makes that cheap.
 """
 
@@ -14,13 +14,13 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from endturn.engines.base import Delta, Finish, Score, Sequence
+from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.llamacpp.process import LlamaServer
-from endturn.engines.llamacpp.referee import Referee
 from endturn.engines.llamacpp.sampling import steady_for, to_request
+from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.errors import EngineError
 
-# Whatever follows a token that the referee turns down is wasted, and this bounds the waste.
+# Whatever follows a token that the filter turns down is wasted, and this bounds the waste.
 _LONGEST_STRIDE = 32
 _SEEDS = 2**32 - 1  # Its seeds have 32 bits, and the highest means none.
 
@@ -29,13 +29,13 @@ class Run:
     def __init__(
         self,
         server: LlamaServer,
-        sequence: Sequence,
-        referee: Referee,
+        sequence: EngineRequest,
+        token_filter: TokenFilter,
         deliver: Callable[[Delta], None],
     ) -> None:
         self._server = server
         self._sequence = sequence
-        self._referee = referee
+        self._filter = token_filter
         self._deliver = deliver
         # With the same seed in each request, each would begin with the same draw.
         self._seeds = random.Random(sequence.seed)
@@ -47,19 +47,19 @@ class Run:
         stride = 1
         while not self._finish:
             count = steady_for(self._sequence, self._answer)
-            if await self._request(min(count, stride) if self._referee.may_object else count):
+            if await self._request(min(count, stride) if self._filter.may_object else count):
                 stride = min(2 * stride, _LONGEST_STRIDE)
             else:
                 await self._request(1, masked=True)
                 stride = 1
 
     async def _request(self, count: int, *, masked: bool = False) -> bool:
-        """Whether the referee took every token."""
+        """Whether the token filter took every token."""
         if masked or self._sequence.params.allowed_token_ids:  # These list most of the vocabulary.
             body = await asyncio.to_thread(self._body, count, masked)
         else:
             body = self._body(count, masked)
-        referee, received, legal = self._referee, 0, True
+        token_filter, received, legal = self._filter, 0, True
         async with aclosing(self._server.complete(body)) as events:
             async for event in events:
                 if progress := event.get("prompt_progress"):
@@ -70,8 +70,8 @@ class Run:
                 if event["tokens_predicted"] != received:
                     raise EngineError("llama-server left a token out of its answer.")
                 # After an illegal token we read on, so that this slot is free for the next request.
-                if legal and referee.may_object:
-                    legal = referee.accept(event["tokens"][0], masked=masked)
+                if legal and token_filter.may_object:
+                    legal = token_filter.accept(event["tokens"][0], masked=masked)
                 if legal:
                     self._take(event)
                 if self._finish:
@@ -81,7 +81,7 @@ class Run:
         return legal
 
     def _body(self, count: int, masked: bool) -> bytes:
-        bans = self._referee.full_mask if masked else self._referee.fixed_bans
+        bans = self._filter.full_mask if masked else self._filter.fixed_bans
         seed, banned = self._seeds.randrange(_SEEDS), bans(len(self._answer))
         request = to_request(self._sequence, self._answer, count=count, seed=seed, banned=banned)
         return to_json(request)

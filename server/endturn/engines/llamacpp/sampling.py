@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
-from endturn.engines.base import Sequence
+from endturn.engines.base import EngineRequest
 from endturn.engines.logits import is_greedy
 from endturn.errors import RequestError
 from endturn.params import GenerationParams
@@ -20,7 +20,7 @@ _ALWAYS = {
 }
 
 
-def check_applicable(sequence: Sequence) -> None:
+def check_applicable(sequence: EngineRequest) -> None:
     params = sequence.params
     if sequence.prompt_logprobs is not None:
         reason = "the llamacpp engine cannot score a prompt, so it cannot go with logprobs."
@@ -35,7 +35,7 @@ def check_applicable(sequence: Sequence) -> None:
             raise RequestError(name, reason, code="unsupported_parameter")
 
 
-def steady_for(sequence: Sequence, answer: list[int]) -> int:
+def steady_for(sequence: EngineRequest, answer: list[int]) -> int:
     """For how many more tokens one request's settings stay right."""
     params, produced = sequence.params, len(answer)
     if params.presence_penalty or _top_p_may_change(params, answer):
@@ -44,7 +44,7 @@ def steady_for(sequence: Sequence, answer: list[int]) -> int:
 
 
 def to_request(
-    sequence: Sequence, answer: list[int], *, count: int, seed: int, banned: Iterable[int]
+    sequence: EngineRequest, answer: list[int], *, count: int, seed: int, banned: Iterable[int]
 ) -> dict[str, Any]:
     """`banned` stands in for every ban of the sequence's own."""
     penalties, refunds = _penalties(sequence, answer)
@@ -90,7 +90,7 @@ def _top_p_may_change(params: GenerationParams, answer: list[int]) -> bool:
 
 
 def _penalties(
-    sequence: Sequence, answer: list[int]
+    sequence: EngineRequest, answer: list[int]
 ) -> tuple[dict[str, float], list[tuple[int, float]]]:
     """The settings, and the biases that give back what they wrongly take for the prompt.
 

@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from endturn.engines.base import Capabilities, Sequence
+from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.attention import use_grouped_attention
@@ -76,7 +76,7 @@ class TransformersEngine:
         self._thread.start()
         self._scheduler = loaded.result()
 
-    async def start(self, sequence: Sequence) -> "_Stream":
+    async def start(self, sequence: EngineRequest) -> "_Stream":
         grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
         self.check_health()
         stream = _Stream(sequence, Sampler(sequence, grammar), self._streams)
@@ -137,7 +137,9 @@ class TransformersEngine:
 
 
 class _Stream(Mailbox):
-    def __init__(self, sequence: Sequence, sampler: Sampler, open_streams: set["_Stream"]) -> None:
+    def __init__(
+        self, sequence: EngineRequest, sampler: Sampler, open_streams: set["_Stream"]
+    ) -> None:
         super().__init__()
         self.row = Row(sequence, sampler, self)
         self._open_streams = open_streams

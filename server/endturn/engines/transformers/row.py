@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from endturn.engines.base import Delta, Finish, Score, Sequence
+from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.batch import Solo
 from endturn.engines.transformers.sampler import Sampler, score
 
 
 class Row:
-    def __init__(self, sequence: Sequence, sampler: Sampler, mailbox: Mailbox) -> None:
+    def __init__(self, sequence: EngineRequest, sampler: Sampler, mailbox: Mailbox) -> None:
         self.sequence = sequence
         self.mailbox = mailbox
         """Belongs to the event loop, not to this thread."""

@@ -6,13 +6,13 @@ import torch
 import xgrammar
 from torch import Tensor
 
-from endturn.engines.base import Score, Sequence, dead_end
+from endturn.engines.base import EngineRequest, Score, dead_end
 from endturn.engines.logits import NEVER, Bans, Narrowing, is_greedy
 from endturn.errors import EngineError
 
 
 class Sampler:
-    def __init__(self, sequence: Sequence, grammar: xgrammar.CompiledGrammar | None) -> None:
+    def __init__(self, sequence: EngineRequest, grammar: xgrammar.CompiledGrammar | None) -> None:
         params = sequence.params
         self._sequence = sequence
         self._bans = Bans.of(sequence)

@@ -5,7 +5,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from endturn.engines.base import Capabilities
 from endturn.engines.vllm import private
-from endturn.engines.vllm.config import our_processors
+from endturn.engines.vllm.startup.config import our_processors
 from endturn.engines.vllm.support import ALWAYS, NATIVE, OF_OUR_PROCESSOR
 
 

@@ -17,15 +17,15 @@ from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from endturn.engines.base import Sequence
+from endturn.engines.base import EngineRequest
 from endturn.engines.vllm import private
 from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.capabilities import capabilities_of
-from endturn.engines.vllm.config import USAGE, create_config
 from endturn.engines.vllm.grammar import blanks_special_tokens
-from endturn.engines.vllm.group import Member
 from endturn.engines.vllm.heartbeat import Heartbeat
 from endturn.engines.vllm.sampling import NARROWING_KEY, to_sampling_params
+from endturn.engines.vllm.startup.config import USAGE, create_config
+from endturn.engines.vllm.startup.group import Member
 from endturn.engines.vllm.stream import PublicPath, Stream, translate
 from endturn.errors import RequestError, SetupError, first_line
 from endturn.request import Routing
@@ -77,7 +77,7 @@ class VllmEngine:
         await llm.get_supported_tasks()  # It is kept, so no request waits before its checks.
         return cls(llm, args, heartbeat, await load_adapters(llm, adapters))
 
-    async def start(self, sequence: Sequence) -> Stream:
+    async def start(self, sequence: EngineRequest) -> Stream:
         params, routing = to_sampling_params(sequence, blanks=self._blanks), sequence.routing
         narrows = NARROWING_KEY in (params.extra_args or ())
         if narrows and "top_p_decay" not in self.capabilities.params:

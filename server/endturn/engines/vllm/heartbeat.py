@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from endturn.engines.vllm.group import Member
+from endturn.engines.vllm.startup.group import Member
 
 
 class Heartbeat(StatLoggerBase):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""A `Sequence` as vLLM's `SamplingParams`.
+"""A `EngineRequest` as vLLM's `SamplingParams`.
 
 vLLM's core decodes these with strict types in a thread that dies silently on a mismatch, so every
 value here comes from validated parameters. Only `extra_args`, which has no types, holds JSON.
@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from endturn.engines.base import Sequence
+from endturn.engines.base import EngineRequest
 from endturn.engines.logits import Bans, Narrowing, is_greedy
 from endturn.engines.vllm.grammar import to_structured_outputs
 
@@ -20,7 +20,7 @@ TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 LOWEST_TEMPERATURE = 0.01
 
 
-def to_sampling_params(sequence: Sequence, *, blanks: bool) -> SamplingParams:
+def to_sampling_params(sequence: EngineRequest, *, blanks: bool) -> SamplingParams:
     params = sequence.params
     extra_args: dict[str, Any] = dict(params.vllm_xargs)
     for name in TRANSFERS:

@@ -11,7 +11,7 @@ from vllm.outputs import RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from endturn.engines.base import Delta, Score, Sequence, dead_end
+from endturn.engines.base import Delta, EngineRequest, Score, dead_end
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.vllm.sampling import TRANSFERS
 from endturn.errors import EngineError, RequestError, UnavailableError, first_line
@@ -19,7 +19,7 @@ from endturn.tasks import cancel_all, take_turns
 
 
 class Stream(Mailbox):
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: EngineRequest) -> None:
         super().__init__()
         self._sequence = sequence
         self.is_running = True
@@ -69,7 +69,7 @@ class PublicPath:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
 
-    async def open(self, sequence: Sequence, arguments: dict[str, Any]) -> Stream:
+    async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         stream = _PulledStream(sequence, self._llm.generate(**arguments))
         try:
             await take_turns()  # vLLM checks a request before it first waits.
@@ -82,7 +82,7 @@ class PublicPath:
 
 
 class _PulledStream(Stream):
-    def __init__(self, sequence: Sequence, outputs: AsyncGenerator[RequestOutput]) -> None:
+    def __init__(self, sequence: EngineRequest, outputs: AsyncGenerator[RequestOutput]) -> None:
         super().__init__(sequence)
         self.failure: Exception | None = None
         self._task = asyncio.create_task(self._pull(outputs))

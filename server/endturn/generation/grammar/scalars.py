@@ -9,7 +9,7 @@ from typing import Any
 
 from jsonschema import Draft7Validator
 
-from endturn.generation.grammar.dialect import BOUNDS, Part, Path, paths, values
+from endturn.generation.grammar.drafts import BOUNDS, Part, Path, paths, values
 from endturn.generation.grammar.patterns import fits_json_string
 
 Schema = dict[str, Any]

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.errors import RequestError
-from endturn.generation.grammar import dialect, scalars
-from endturn.generation.grammar.dialect import Part, Path, SchemaError, paths, subschemas, values
+from endturn.generation.grammar import drafts as dialect
+from endturn.generation.grammar import scalars
+from endturn.generation.grammar.drafts import Part, Path, SchemaError, paths, subschemas, values
 from endturn.generation.grammar.patterns import fits_json_string
 from endturn.generation.grammar.scalars import Narrowed, Schema
 

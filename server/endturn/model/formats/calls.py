@@ -28,7 +28,7 @@ class ToolCall:
     """A JSON object."""
 
 
-class Reader(Protocol):
+class CallReader(Protocol):
     def read(
         self, text: str, at: int, schemas: Mapping[str, Schema], *, cut_off: bool
     ) -> tuple[list[ToolCall], int]:
@@ -70,7 +70,7 @@ class Syntax:
 
 
 @dataclass(frozen=True, slots=True)
-class Spelling:
+class CallGrammar:
     """The one way in which a grammar makes a model write calls."""
 
     head: str
@@ -97,8 +97,8 @@ class ToolFormat:
     name: str
     start: re.Pattern[str]
     """Where the answer gives way to calls. A match is short, since text is held back for it."""
-    reader: Reader
-    spelling: Spelling | None
+    reader: CallReader
+    spelling: CallGrammar | None
     """None where calls can be read but not enforced."""
     aliases: tuple[str, ...] = ()
     """vLLM's names for it."""

@@ -12,9 +12,9 @@ from transformers.utils.chat_parsing.response_templates import (
 )
 
 from endturn.errors import SetupError, first_line
-from endturn.model import samples
+from endturn.model.chat import samples
 from endturn.model.formats.arguments import LooseJson, Markup, Schema, as_json
-from endturn.model.formats.calls import Spelling, ToolCall, ToolFormat
+from endturn.model.formats.calls import CallGrammar, ToolCall, ToolFormat
 from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
 from endturn.model.formats.tools import TOOL_FORMATS
 
@@ -94,7 +94,7 @@ def reads_sample(format: ToolFormat, text: str) -> bool:
     return any(json.loads(call.arguments) == {"key": samples.ARGUMENTS[0]} for call in calls)
 
 
-def _sample(spelling: Spelling) -> str:
+def _sample(spelling: CallGrammar) -> str:
     value = samples.ARGUMENTS[0]
     match spelling.arguments:
         case Markup(before_key, before_value, after_value):

@@ -6,13 +6,13 @@ from typing import Literal, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
-from endturn.model import samples
+from endturn.model.chat import samples
+from endturn.model.chat.template import QUESTION, ChatTemplate, user
 from endturn.model.formats import declared
 from endturn.model.formats.calls import ToolFormat
 from endturn.model.formats.delegate import Delegate, DelegatedTools
 from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
 from endturn.model.formats.tools import TOOL_FORMATS
-from endturn.model.template import QUESTION, ChatTemplate, user
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 

@@ -3,7 +3,7 @@
 import re
 
 from endturn.model.formats.arguments import LooseJson, Markup
-from endturn.model.formats.calls import Spelling, Syntax, ToolFormat
+from endturn.model.formats.calls import CallGrammar, Syntax, ToolFormat
 
 _NAME = r'(?P<name>[^\s<>{}\[\]"]+)'
 _KEYS_AND_VALUES = Markup("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
@@ -18,7 +18,7 @@ _CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = (
 
 
 def _format(
-    name: str, syntax: Syntax, spelling: Spelling, *aliases: str, start: str = ""
+    name: str, syntax: Syntax, spelling: CallGrammar, *aliases: str, start: str = ""
 ) -> ToolFormat:
     pattern = re.compile(start or "|".join(map(re.escape, spelling.triggers)))
     return ToolFormat(name, pattern, syntax, spelling, aliases)
@@ -28,7 +28,7 @@ TOOL_FORMATS = (
     _format(
         "hermes",
         Syntax("<tool_call>", "</tool_call>"),
-        Spelling(
+        CallGrammar(
             '<tool_call>\n{"name": "NAME", "arguments": ',
             triggers=("<tool_call>",),
             tail="}\n",
@@ -42,7 +42,7 @@ TOOL_FORMATS = (
         Syntax(
             rf"<tool_call>\s*<function={_NAME}>", r"</function>\s*(?:</tool_call>)?", _PARAMETERS
         ),
-        Spelling(
+        CallGrammar(
             "<tool_call>\n<function=NAME>\n",
             triggers=("<tool_call>",),
             tail="</function>\n",
@@ -55,7 +55,7 @@ TOOL_FORMATS = (
     _format(
         "glm",
         Syntax(rf"<tool_call>\s*{_NAME}", "</tool_call>", _KEYS_AND_VALUES),
-        Spelling(
+        CallGrammar(
             "<tool_call>NAME\n",
             triggers=("<tool_call>",),
             separator="</tool_call>\n",
@@ -68,7 +68,7 @@ TOOL_FORMATS = (
     _format(
         "gemma4",
         Syntax(rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>", _MARKED_STRINGS),
-        Spelling(
+        CallGrammar(
             "<|tool_call>call:NAME",
             triggers=("<|tool_call>",),
             separator="<tool_call|>",
@@ -79,13 +79,13 @@ TOOL_FORMATS = (
     _format(
         "mistral_args",
         Syntax(rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?"),
-        Spelling("[TOOL_CALLS]NAME[ARGS]", triggers=("[TOOL_CALLS]",)),
+        CallGrammar("[TOOL_CALLS]NAME[ARGS]", triggers=("[TOOL_CALLS]",)),
         "mistral",
     ),
     _format(
         "mistral_list",
         Syntax(r"\[TOOL_CALLS\]\s*\[?|,", r"\]?"),
-        Spelling(
+        CallGrammar(
             '{"name": "NAME", "arguments": ',
             triggers=("[TOOL_CALLS]",),
             tail="}",
@@ -98,7 +98,7 @@ TOOL_FORMATS = (
     _format(
         "granite",
         Syntax(r"<\|tool_call\|>\s*\[?|,", r"\]?"),
-        Spelling(
+        CallGrammar(
             '{"name": "NAME", "arguments": ',
             triggers=("<|tool_call|>",),
             tail="}",
@@ -110,7 +110,7 @@ TOOL_FORMATS = (
     _format(
         "command",
         Syntax(r"<\|START_ACTION\|>\s*\[|,", r"(?:\]\s*(?:<\|END_ACTION\|>)?)?"),
-        Spelling(
+        CallGrammar(
             '\n    {"tool_call_id": "INDEX", "tool_name": "NAME", "parameters": ',
             triggers=("<|START_ACTION|>",),
             tail="}",
@@ -126,7 +126,7 @@ TOOL_FORMATS = (
             rf"(?:{_CALLS_BEGIN}\s*)?{_CALL_BEGIN}function{_SEP}{_NAME}\s*```(?:json)?",
             rf"```\s*(?:{_CALL_END}\s*)?(?:{_CALLS_END})?",
         ),
-        Spelling(
+        CallGrammar(
             f"{_CALL_BEGIN}function{_SEP}NAME\n```json\n",
             triggers=(_CALLS_BEGIN, _CALL_BEGIN),
             tail="\n```",
@@ -141,7 +141,7 @@ TOOL_FORMATS = (
             rf"(?:{_CALLS_BEGIN}\s*)?{_CALL_BEGIN}{_NAME}{_SEP}",
             rf"{_CALL_END}\s*(?:{_CALLS_END})?",
         ),
-        Spelling(
+        CallGrammar(
             f"{_CALL_BEGIN}NAME{_SEP}",
             triggers=(_CALLS_BEGIN, _CALL_BEGIN),
             separator=_CALL_END,
@@ -156,7 +156,7 @@ TOOL_FORMATS = (
             rf"(?:functions\.)?{_NAME}:\d+\s*<\|tool_call_argument_begin\|>",
             r"<\|tool_call_end\|>\s*(?:<\|tool_calls_section_end\|>)?",
         ),
-        Spelling(
+        CallGrammar(
             "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>",
             triggers=("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
             separator="<|tool_call_end|>",
@@ -172,7 +172,7 @@ TOOL_FORMATS = (
             rf"to=functions\.{_NAME}[^{{]{{0,80}}?<\|message\|>",
             r"(?:<\|call\|>|<\|end\|>)?",
         ),
-        Spelling(
+        CallGrammar(
             "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>",
             triggers=("<|channel|>", " to=functions."),
             separator=None,
@@ -183,7 +183,7 @@ TOOL_FORMATS = (
     _format(
         "llama",
         Syntax(r"(?:[\s;]|<\|python_(?:tag|start|end)\|>)*+", r"(?:<\|python_end\|>)?"),
-        Spelling(
+        CallGrammar(
             '{"name": "NAME", "parameters": ',
             triggers=("<|python_tag|>", "<|python_start|>"),
             tail="}",

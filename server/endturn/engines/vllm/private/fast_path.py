@@ -11,7 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 from vllm.v1.metrics.stats import IterationStats
 
-from endturn.engines.base import Delta, Sequence
+from endturn.engines.base import Delta, EngineRequest
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
 from endturn.engines.vllm.stream import Stream, translate
 
@@ -52,7 +52,7 @@ class FastPath:
         enable_envs_cache()
         llm.renderer.get_eos_token_id = functools.cache(llm.renderer.get_eos_token_id)
 
-    async def open(self, sequence: Sequence, arguments: dict[str, Any]) -> Stream:
+    async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         arguments["params"] = arguments.pop("sampling_params")
         try:
             collector = await self._llm.add_request(**arguments)
@@ -97,7 +97,7 @@ class FastPath:
 
 class _PushedStream(Stream):
     def __init__(
-        self, sequence: Sequence, collector: RequestOutputCollector, path: FastPath
+        self, sequence: EngineRequest, collector: RequestOutputCollector, path: FastPath
     ) -> None:
         super().__init__(sequence)
         self._path = path

@@ -12,8 +12,8 @@ from vllm.v1.engine.utils import CoreEngineProcManager
 from vllm.v1.executor import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-from endturn.engines.vllm.config import create_config
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
+from endturn.engines.vllm.startup.config import create_config
 from endturn.errors import SetupError
 
 

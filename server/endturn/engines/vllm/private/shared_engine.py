@@ -19,9 +19,9 @@ from vllm.v1.engine.utils import (
 from vllm.v1.executor import Executor
 from vllm.v1.utils import APIServerProcessManager
 
-from endturn.engines.vllm.config import create_config
-from endturn.engines.vllm.group import FrontEnd, Member
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
+from endturn.engines.vllm.startup.config import create_config
+from endturn.engines.vllm.startup.group import FrontEnd, Member
 
 
 def check() -> None:

@@ -1,0 +1,1 @@
+"""One served model: local, remote or for embeddings."""

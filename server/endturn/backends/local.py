@@ -1,0 +1,237 @@
+"""The one way through: a request is checked, prepared and started on a local engine."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from endturn.backends.base import Backend
+from endturn.engines.base import Engine, EngineRequest, TransfersCache
+from endturn.errors import RequestError
+from endturn.generation.decode.choice import ChoiceContext
+from endturn.generation.decode.chunk_parser import ChunkParser
+from endturn.generation.decode.logprobs import TokenLabels
+from endturn.generation.decode.parsing import needs_parser
+from endturn.generation.grammar import Constraint, GrammarBuilder
+from endturn.generation.prepare.chats import ChatRenderer
+from endturn.generation.prepare.constraints import constrain, drop_conflicting_params
+from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
+from endturn.generation.prepare.images import ImagePolicy, image_parts, load_images
+from endturn.generation.prepare.parameters import resolve_params
+from endturn.generation.prepare.prompts import (
+    Prompt,
+    PromptBuilder,
+    adds_special_tokens,
+    check_token_ids,
+    too_long,
+)
+from endturn.generation.run.fanout import fan_out
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.tokenizer.codec import Codec
+from endturn.params import NEUTRAL, GenerationParams
+from endturn.reply import Reply
+from endturn.request import Chat, Objections, Request
+
+log = logging.getLogger(__name__)
+
+# What this layer does itself, on top of any engine that takes and returns token ids.
+_ON_ANY_ENGINE = {
+    *("max_tokens", "n", "add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
+    *("stop", "stop_token_ids", "end_id", "ignore_eos", "include_stop_str_in_output"),
+    *("echo", "exclude_input_from_output", "detokenize", "return_token_ids"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "return_perf_metrics"),
+}
+_GIVEN_LOGPROBS = {
+    *("best_of", "use_beam_search", "beam_width", "return_tokens_as_token_ids"),
+    *("length_penalty", "early_stopping", "beam_search_diversity_rate"),
+}
+
+
+def supported_over(native: frozenset[str]) -> frozenset[str]:
+    """The parameters that take effect on a local engine that applies these itself."""
+    return native | _ON_ANY_ENGINE | (_GIVEN_LOGPROBS if "logprobs" in native else set())
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What the operator has decided for every request."""
+
+    sampling_defaults: Mapping[str, Any]
+    template_kwargs: Mapping[str, Any]
+    grammar_timeout: float
+    images: ImagePolicy
+    trusts_processor_kwargs: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    planned: EngineRequest
+    chat: Chat | None
+    prompts: list[Prompt]
+    constraint: Constraint | None
+
+
+class LocalBackend(Backend):
+    engine: Engine
+    context_length: int
+
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, policy: Policy) -> None:
+        self.engine = engine
+        self.checkpoint = checkpoint
+        self.context_length = engine.capabilities.context_length
+        self.adapters = engine.capabilities.adapters
+        self.supported = supported_over(engine.capabilities.params)
+        if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.
+            self.supported -= {"mm_processor_kwargs"}
+        usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
+        self.defaults = GenerationParams(**usable)
+        for name, value in policy.sampling_defaults.items():
+            if name not in usable and value != NEUTRAL[name]:
+                log.warning(
+                    "The default %s=%s is unused: this engine cannot apply it.", name, value
+                )
+
+        codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
+        end_ids = frozenset(token.id for token in checkpoint.end_tokens)
+        self._codec = codec
+        self._format = checkpoint.format
+        self._image_policy = policy.images
+        self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
+        self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
+        self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
+        self._labels = TokenLabels(checkpoint)
+        self._grammars = GrammarBuilder(
+            checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
+        )
+        self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
+
+    async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
+        try:
+            return await self._start(request, objections, heavy)
+        except BaseException:
+            transfer = "kv_transfer_params" in self.supported and request.params.kv_transfer_params
+            if transfer and isinstance(self.engine, TransfersCache):
+                await self.engine.release_transfer(transfer, request.routing)
+            raise
+
+    async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
+        started = time.perf_counter()
+        if heavy or request.has_schemas:
+            prepared = await asyncio.to_thread(self._prepare, request, objections)
+        else:
+            prepared = self._prepare(request, objections)
+        params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
+        grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
+        if chat and image_parts(chat):
+            _check_usable_with_images(params)
+            prompts = [await self._with_images(prompts[0], chat, params.mm_processor_kwargs)]
+            if len(prompts[0].ids) >= self.context_length:
+                raise too_long("messages", len(prompts[0].ids), self.context_length)
+        elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
+            objections.ignore("mm_processor_kwargs")
+
+        reply = Reply(choices=len(prompts) * params.n, params=params)
+        end_ids = self._planner.end_ids_for(params)
+        try:
+            for i, prompt in enumerate(prompts):
+                sequence = self._planner.place(
+                    prepared.planned,
+                    prompt,
+                    grammar=grammar,
+                    adapter=request.adapter,
+                    routing=request.routing,
+                )
+                reply.usage.prompt_tokens += len(prompt.ids)
+                parsers = self._parsers(chat, prompt, params, reply)
+                context = ChoiceContext(
+                    self._codec,
+                    self._labels,
+                    params,
+                    prompt,
+                    end_ids,
+                    reply.usage,
+                    started,
+                    parsers,
+                )
+                await fan_out(self.engine, sequence, context, reply, first_index=i * params.n)
+        except BaseException:
+            await reply.aclose()
+            raise
+        return reply
+
+    async def tokenize(
+        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
+    ) -> list[int]:
+        def encode() -> list[int]:
+            text = source
+            if isinstance(text, Chat):
+                text = self._chats.render(self._settle(text, objections), objections)
+            special = adds_special_tokens(source, add_special_tokens)
+            return self._codec.encode_all(text, add_special_tokens=special)
+
+        prompt = Prompt(await asyncio.to_thread(encode))
+        if isinstance(source, Chat) and image_parts(source):
+            prompt = await self._with_images(prompt, source, {})
+        return prompt.ids
+
+    async def detokenize(self, ids: list[int]) -> str:
+        check_token_ids("tokens", ids, self._prompts.vocab_size)
+        return await asyncio.to_thread(self._codec.decode, ids)
+
+    async def aclose(self) -> None:
+        await self._grammars.aclose()
+        await self.engine.aclose()
+
+    def _prepare(self, request: Request, objections: Objections) -> _Prepared:
+        params = resolve_params(
+            request, self.defaults, self.engine.name, self.supported, objections
+        )
+        first = request.prompts[0]
+        chat = self._settle(first, objections) if isinstance(first, Chat) else None
+        sources = [chat] if chat else request.prompts
+        prompts = [self._prompts.build(source, params, objections) for source in sources]
+        tail = prompts[0].tail
+        constraint, tools = constrain(request, params, chat, self._format, tail, objections)
+        if chat and tools:
+            chat = replace(chat, tools=tools)
+        if constraint:
+            if "structured_outputs" not in self.supported:
+                reason = f"the {self.engine.name} engine cannot enforce it."
+                raise RequestError(constraint.param, reason, code="unsupported_parameter")
+            params = drop_conflicting_params(constraint, params, objections)
+        planned = self._planner.plan(params)
+        check_prompt_scores(planned, prompts)
+        return _Prepared(planned, chat, prompts, constraint)
+
+    def _settle(self, chat: Chat, objections: Objections) -> Chat:
+        if not self.engine.capabilities.images and (parts := image_parts(chat)):
+            for part in parts:
+                reason = f"this model cannot see images on the {self.engine.name} engine."
+                objections.unsupported(part["param"], reason)
+            chat = chat.without_images()
+        return self._chats.settle_tools(chat, objections)
+
+    async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
+        images = await load_images(image_parts(chat), self._image_policy)
+        ids, media = await self.engine.attach_images(prompt.ids, images, settings)
+        return replace(prompt, ids=ids, media=media)
+
+    def _parsers(
+        self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
+    ) -> Callable[[], ChunkParser] | None:
+        if chat is None or not needs_parser(self._format, prompt.tail, chat.tools):
+            return None
+        hidden = self._codec.special_texts if params.skip_special_tokens else None
+        variables = self._chats.variables(chat) if self._format.delegate else None
+        return partial(
+            ChunkParser, self._format, prompt.tail, chat.tools, hidden, reply.usage, variables
+        )
+
+
+def _check_usable_with_images(params: GenerationParams) -> None:
+    for name in ("truncate_prompt_tokens", "use_beam_search", "beam_width", "prompt_logprobs"):
+        if params.asks_for(name):
+            raise RequestError(name, "it cannot be used with images.", code="unsupported_parameter")

@@ -1,0 +1,151 @@
+"""The way through to another server: a request is checked, forwarded and read back."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic_core import to_json
+
+from endturn.backends.base import Backend
+from endturn.errors import shorten
+from endturn.generation.prepare.chats import check_tool_choice
+from endturn.generation.prepare.images import ImagePolicy, image_parts, load_images
+from endturn.generation.prepare.parameters import resolve_params
+from endturn.model.checkpoint import Checkpoint
+from endturn.params import GenerationParams, is_empty
+from endturn.reply import Reply, Sink
+from endturn.request import Chat, Objections, Request, Tool
+from endturn.upstreams.base import EventReader, RemoteEngine
+from endturn.upstreams.transport import Events, cut_short, malformed
+
+
+class RemoteBackend(Backend):
+    engine: RemoteEngine
+
+    def __init__(
+        self,
+        engine: RemoteEngine,
+        checkpoint: Checkpoint | None,
+        sampling_defaults: Mapping[str, Any],
+        images: ImagePolicy,
+    ) -> None:
+        self.engine = engine
+        self.checkpoint = checkpoint
+        self.supported = engine.params
+        self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
+        self._image_policy = images
+
+    def default_of(self, name: str) -> Any:
+        is_ours = name in self.defaults.model_fields_set  # Otherwise the upstream has its own.
+        return getattr(self.defaults, name) if is_ours else None
+
+    async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
+        if heavy:
+            request, route, body = await asyncio.to_thread(self._prepare, request, objections)
+        else:
+            request, route, body = self._prepare(request, objections)
+        if isinstance(chat := request.prompts[0], Chat):
+            # Unchecked, a caller could have the upstream fetch from any host that it can reach.
+            await load_images(image_parts(chat), self._image_policy)
+        reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
+        reader = self.engine.reader(request, reply.usage)
+        reply.own(events := await self.engine.upstream.open(route, body))
+        reply.add(partial(_forward, events, reader, reply.choices))
+        return reply
+
+    def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
+        engine, format = self.engine, request.response_format
+        params = resolve_params(request, self.defaults, engine.name, self.supported, objections)
+        if request.running_usage:
+            # An upstream's usage is known only at the end. Load testers send this unasked.
+            objections.ignore("stream_options.continuous_usage_stats")
+        screen = _Screen(engine, objections)
+        if format and not screen.passes("response_format"):
+            format = None
+        first = request.prompts[0]
+        prompts = [screen.chat(first)] if isinstance(first, Chat) else request.prompts
+        request = replace(request, prompts=prompts, params=params, response_format=format)
+        route, body = engine.write(request, objections)
+        return request, route, to_json(body)
+
+
+class _Screen:
+    """Takes out of a request what the engine cannot carry, objecting to each by name."""
+
+    def __init__(self, engine: RemoteEngine, objections: Objections) -> None:
+        self._engine = engine
+        self._objections = objections
+
+    def passes(self, feature: str, param: str = "", *, is_off: bool = False) -> bool:
+        """UIs send switches that are off unasked, so those are named and never refused."""
+        if feature in self._engine.features:
+            return True
+        if is_off:
+            self._objections.ignore(param or feature)
+        else:
+            reason = f"the {self._engine.name} engine cannot apply it."
+            self._objections.unsupported(param or feature, reason)
+        return False
+
+    def chat(self, chat: Chat) -> Chat:
+        check_tool_choice(chat)
+        chat = self._template(self._tools(chat) if chat.tools else chat)
+        effort, thinks = chat.reasoning_effort, chat.enable_thinking
+        if effort and not self.passes("reasoning_effort", is_off=effort == "none"):
+            effort = None
+        if thinks is not None and not self.passes("enable_thinking", is_off=not thinks):
+            thinks = None
+        return replace(chat, reasoning_effort=effort, enable_thinking=thinks)
+
+    def _tools(self, chat: Chat) -> Chat:
+        if chat.tool_choice == "none" and "tool_choice" not in self._engine.features:
+            return replace(chat, tools=())  # A model that sees no tools calls none.
+        if chat.tool_choice == "required" and not self.passes("tool_choice"):
+            chat = replace(chat, tool_choice="auto", named_tool=None)
+        if not chat.parallel_tool_calls and not self.passes("parallel_tool_calls"):
+            chat = replace(chat, parallel_tool_calls=True)
+        return replace(chat, tools=[self._tool(tool, i) for i, tool in enumerate(chat.tools)])
+
+    def _tool(self, tool: Tool, index: int) -> Tool:
+        function = dict(tool["function"])
+        if function.get("strict") and not self.passes("strict", f"tools[{index}].strict"):
+            del function["strict"]
+        return tool | {"function": function}
+
+    def _template(self, chat: Chat) -> Chat:
+        if not chat.add_generation_prompt and not self.passes(
+            "continue_final_message" if chat.continue_final_message else "add_generation_prompt"
+        ):
+            chat = replace(chat, add_generation_prompt=True, continue_final_message=False)
+        feature = "chat_template_kwargs"
+        if feature in self._engine.features:
+            return chat
+        for name, value in chat.template_kwargs.items():
+            if not is_empty(value):
+                self.passes(feature, f"{feature}.{shorten(name)}", is_off=value is False)
+        return replace(chat, template_kwargs={})
+
+
+async def _forward(events: Events, reader: EventReader, choices: int, sink: Sink) -> None:
+    """The very last chunk waits for the stream's end, because the usage comes after it."""
+    unfinished = set(range(choices))
+    last = None
+    async for event in events:
+        try:
+            chunks = reader.feed(event)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise malformed() from None
+        for chunk in chunks:
+            if chunk.index not in unfinished:  # Some servers repeat the finish beside the usage.
+                continue
+            if chunk.finish_reason:
+                unfinished.remove(chunk.index)
+            if unfinished:
+                sink(chunk)
+            else:
+                last = chunk
+    if last is None:
+        raise cut_short()
+    sink(last)

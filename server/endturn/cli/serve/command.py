@@ -1,0 +1,115 @@
+"""Serve a model over HTTP."""
+
+import argparse
+import logging
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from endturn.cli.logs import LogSettings, set_up_logging
+from endturn.cli.settings.flags import add_serve_flags
+from endturn.errors import SetupError
+from endturn.http.settings import Limits, Settings
+from endturn.launch.options import ModelOptions
+
+if TYPE_CHECKING:
+    from endturn.cli.serve.runner import ServerRunner
+
+log = logging.getLogger(__name__)
+
+_LEVEL_NAMES = {"trace": "debug", "notset": "debug"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.argument_default = argparse.SUPPRESS
+    parser.usage = "%(prog)s [MODEL] [options]"
+    parser.epilog = "Each flag is also a variable, such as ENDTURN_PORT, and a key in --config."
+    add_serve_flags(parser)
+
+
+def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
+    parser = parser_class(prog="endturn serve", description=__doc__, allow_abbrev=False)
+    add_arguments(parser)
+    from endturn.cli.serve.mounts import unused_cache_mounts
+    from endturn.cli.settings.sources import gather_settings
+
+    given = gather_settings(parser, argv, os.environ)
+    given["warnings"] += unused_cache_mounts(os.environ)
+    if given.get("dry_run"):
+        from endturn.cli.serve.dry_run import report
+
+        print(report(_runner(given, parser), given))
+        return 0
+
+    set_up_logging(_log_settings(given))
+    if "log_level" in given:  # As in `vllm serve`, it is the engine's level too.
+        os.environ["VLLM_LOGGING_LEVEL"] = _log_settings(given).level
+    for warning in given["warnings"]:
+        log.warning("%s", warning)
+    # Before the slow imports, so that a busy port shows at once.
+    listener = None if _is_headless(given) else _reserve(_settings(given))
+    return _runner(given, parser).run(listener)
+
+
+def _runner(given: Mapping[str, Any], parser: argparse.ArgumentParser) -> "ServerRunner":
+    from endturn.cli.serve.runner import ServerRunner
+
+    return ServerRunner(
+        ModelOptions(**_pick(given, ModelOptions)),
+        _settings(given),
+        list(parser._option_string_actions),
+        0 if _is_headless(given) else given.get("api_server_count"),
+        _log_settings(given),
+    )
+
+
+def _is_headless(given: Mapping[str, Any]) -> bool:
+    if given.get("headless") and given.get("api_server_count"):
+        raise SetupError("--headless runs no front end, so --api-server-count does not apply.")
+    return bool(given.get("headless")) or given.get("api_server_count") == 0
+
+
+def _settings(given: Mapping[str, Any]) -> Settings:
+    chosen = _pick(given, Settings)
+    if "default_host" in given:
+        chosen.setdefault("host", given["default_host"])
+    for name in chosen.keys() & {"allowed_origins", "allowed_methods", "allowed_headers"}:
+        chosen[name] = tuple(item for group in chosen[name] for item in group)
+    names = given.get("served_model_name", [given.get("model", ModelOptions().model)])
+    adapters = [name for name, _ in given.get("lora_modules", ())]
+    if clash := set(adapters).intersection(names):
+        raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
+    chosen |= {
+        "model_names": tuple(names),
+        "api_keys": tuple(given.get("api_key", ())),
+        "root_path": f"/{given.get('root_path', '').strip('/')}".rstrip("/"),
+        "limits": Limits(**_pick(given, Limits)),
+    }
+    return Settings(**chosen)
+
+
+def _log_settings(given: Mapping[str, Any]) -> LogSettings:
+    level = given.get("log_level") or given.get("uvicorn_log_level", "info")
+    paths = given.get("disable_access_log_for_endpoints", "").split(",")
+    return LogSettings(
+        _LEVEL_NAMES.get(level, level).upper(),
+        "WARNING" if given.get("disable_uvicorn_access_log") else "NOTSET",
+        tuple(filter(None, map(str.strip, paths))),
+    )
+
+
+def _pick(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+
+def _reserve(settings: Settings) -> socket.socket:
+    from endturn.http.auth import is_loopback
+    from endturn.http.transport.listening import reserve_address, tls_context
+
+    tls_context(settings)
+    listener = reserve_address(settings)
+    if not (settings.api_keys or settings.uds or is_loopback(settings.host)):
+        log.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
+    return listener

@@ -1,0 +1,175 @@
+"""`serve --dry-run`: what a start would check before it needs the model, the network or a port.
+
+People run it away from the serving machine, so a file or program that is missing here is a note.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from endturn.cli.serve.differences import differences
+from endturn.cli.serve.redaction import HIDDEN, redact
+from endturn.cli.serve.runner import ServerRunner
+from endturn.cli.settings.spelling import split_options
+from endturn.engines.llamacpp.command import checked_flags, find_program
+from endturn.errors import SetupError
+from endturn.http.settings import Settings
+from endturn.http.transport.listening import check_tls_flags, tls_context
+from endturn.launch.checkpoint import operator_defaults
+from endturn.launch.engines import engine_without_probing, refuse_vllm_options
+from endturn.launch.options import ModelOptions
+from endturn.launch.parsers import check_parser_names
+from endturn.launch.upstreams import REMOTE_ENGINES, check_remote_options, refuse_upstream_options
+from endturn.launch.vllm import check_vllm_flags
+from endturn.model.chat.template import ChatTemplate
+
+_FLAG_OF_FIELD = {"model_names": "served_model_name", "api_keys": "api_key"}
+_TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+
+
+def report(runner: ServerRunner, given: Mapping[str, Any]) -> str:
+    """Raises the error that a start would."""
+    options, settings = runner.options, runner.settings
+    notes = [
+        *_check_engine(runner),
+        *_check_parsers(options),
+        *_check_template(options.chat_template),
+        *_check_tls(settings),
+        *_missing_folders(options),
+        "The checkpoint was not read, so nothing that depends on it or on the GPU was checked.",
+    ]
+    sections = {
+        "Settings": _settings(runner),
+        "Passed to the engine": list(_engine_flags(options.engine_flags)),
+        "Differences from vllm serve": differences(given, options, settings),
+        "Notes": notes,
+    }
+    parts = ["\n  ".join((title, *lines)) for title, lines in sections.items() if lines]
+    return "\n\n".join((*parts, "The command is accepted."))
+
+
+def _check_engine(runner: ServerRunner) -> Iterator[str]:
+    options = runner.options
+    operator_defaults(options)
+    if options.engine in REMOTE_ENGINES:
+        runner.check_engine(options.engine)
+        check_remote_options(options, runner.known_flags)
+        yield "The upstream was not contacted."
+        return
+    refuse_upstream_options(options)
+    engine = engine_without_probing(options)
+    if engine != "auto":
+        runner.check_engine(engine)
+    if engine == "transformers":
+        refuse_vllm_options(engine, options, runner.known_flags)
+    elif engine == "llamacpp":
+        checked_flags(options.engine_flags, runner.known_flags)
+        try:
+            find_program(options.llama_server)
+        except SetupError as error:
+            yield str(error)
+    else:
+        yield from _check_vllm(runner)
+
+
+def _check_vllm(runner: ServerRunner) -> Iterator[str]:
+    options = runner.options
+    if options.engine == "auto":
+        needs_vllm = options.engine_flags or options.lora_modules or runner.vllm_only_flag
+        otherwise = "this command stops" if needs_vllm else "it is transformers"
+        yield f"The engine is vLLM where there is a GPU. Elsewhere {otherwise}."
+    if find_spec("vllm") is None:
+        yield (
+            "vLLM is not installed here. The flags passed to the engine were NOT checked, nor were "
+            "parser names, and a MODEL that follows such a flag is taken for its value."
+        )
+    elif options.engine_flags:
+        check_vllm_flags(options, runner.known_flags)
+
+
+def _check_parsers(options: ModelOptions) -> Iterator[str]:
+    if options.reasoning_parser_plugin:
+        yield "--reasoning-parser-plugin was not run, so the parsers' names were not checked."
+    else:
+        check_parser_names(options)
+
+
+def _check_template(argument: str | None) -> Iterator[str]:
+    shipped = {file.name for file in (files("endturn.model") / "templates").iterdir()}
+    if not argument or f"{argument}.jinja" in shipped:
+        return
+    if "{%" not in argument and "{{" not in argument:
+        if not _exists(argument):
+            yield _missing("--chat-template", argument)
+            return
+        try:
+            argument = Path(argument).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"--chat-template: cannot read '{argument}': {error}") from None
+    ChatTemplate(argument, {})
+
+
+def _check_tls(settings: Settings) -> list[str]:
+    check_tls_flags(settings)
+    paths = {_flag(name): getattr(settings, name) for name in _TLS_FILES}
+    notes = [_missing(flag, path) for flag, path in paths.items() if path and not _exists(path)]
+    if not notes:
+        tls_context(settings)
+    return notes
+
+
+def _missing_folders(options: ModelOptions) -> Iterator[str]:
+    # Any other name may be on the Hub.
+    sources = [("MODEL", options.model), ("--tokenizer", options.tokenizer or "")]
+    sources += [("--lora-modules", path) for _, path in options.lora_modules]
+    for flag, name in sources:
+        is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(".gguf")
+        if is_path and not _exists(name):
+            yield _missing(flag, name)
+    folder = options.generation_config
+    if folder not in ("auto", "vllm") and not _exists(f"{folder}/generation_config.json"):
+        yield _missing("--generation-config", f"{folder}/generation_config.json")
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).expanduser().exists()
+    except (OSError, RuntimeError):  # Another user's folder, or another machine's user.
+        return False
+
+
+def _missing(flag: str, path: str) -> str:
+    return f"{flag}: '{path}' does not exist on this machine."
+
+
+def _settings(runner: ServerRunner) -> list[str]:
+    rows: dict[str, Any] = {
+        "api_server_count": runner.process_count,
+        "log_level": runner.log_settings.level.lower(),
+    }
+    for group in (runner.options, runner.settings, runner.settings.limits):
+        for field in fields(group):
+            value = getattr(group, field.name)
+            if value and not field.repr and field.name != "base_url":
+                value = HIDDEN
+            rows[_FLAG_OF_FIELD.get(field.name, field.name)] = value
+    del rows["limits"], rows["engine_flags"]
+    return [
+        f"{_flag(name):<32}{redact(name, value if isinstance(value, str) else json.dumps(value))}"
+        for name, value in sorted(rows.items())
+        if value or type(value) in (int, float)
+    ]
+
+
+def _engine_flags(words: Sequence[str]) -> Iterator[str]:
+    for option in split_options(words)[1]:
+        given = option.words if option.attached is None else [option.attached, *option.words]
+        yield " ".join((option.flag, *(redact(option.flag, word) for word in given)))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

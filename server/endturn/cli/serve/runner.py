@@ -1,0 +1,117 @@
+"""Run the server: in this process, as a group of front ends around one vLLM engine, or headless."""
+
+import logging
+import os
+import socket
+import sys
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from endturn.cli.garbage import collect_rarely
+from endturn.cli.logs import LogSettings, set_up_logging
+from endturn.cli.summary import describe_server
+from endturn.errors import SetupError
+from endturn.http import lifecycle
+from endturn.http.settings import Settings
+from endturn.http.state import ServerState
+from endturn.http.transport.listening import base_url, release_address, tls_context
+from endturn.launch.backend import open_backend
+from endturn.launch.checkpoint import open_checkpoint
+from endturn.launch.engines import choose_engine
+from endturn.launch.options import ModelOptions
+from endturn.launch.reaper import reaping
+from endturn.launch.vllm import load_parser_plugin, vllm_arguments
+
+if TYPE_CHECKING:
+    from endturn.engines.vllm.startup.group import Member
+
+
+@dataclass(frozen=True, slots=True)
+class ServerRunner:
+    options: ModelOptions
+    settings: Settings
+    known_flags: list[str]
+    process_count: int | None
+    """Of front ends. With none, the engine serves another machine's."""
+    log_settings: LogSettings
+
+    def run(self, listener: socket.socket | None) -> int:
+        with reaping():
+            code = self._run_front_ends(listener) if listener else self._run_headless()
+        return _exit_now(code) if code else 0
+
+    @property
+    def vllm_only_flag(self) -> str | None:
+        """The flag that asks for anything but one front end with an engine of its own."""
+        if self.process_count is not None:
+            return {0: "--headless", 1: None}.get(self.process_count, "--api-server-count")
+        flags = self.options.engine_flags
+        is_parallel = any(flag.startswith(("--data-parallel", "-dp")) for flag in flags)
+        return "--data-parallel-size" if is_parallel else None
+
+    def check_engine(self, engine: str) -> None:
+        if engine != "vllm" and (flag := self.vllm_only_flag):
+            raise SetupError(f"{flag} needs --engine vllm, and this is the {engine} engine.")
+
+    def _vllm_arguments(self) -> Any:
+        self.check_engine(choose_engine(self.options))
+        load_parser_plugin(self.options)
+        return vllm_arguments(open_checkpoint(self.options), self.options, self.known_flags)
+
+    def _run_headless(self) -> int:
+        args = self._vllm_arguments()
+        from endturn.engines.vllm.startup.headless import run_headless
+
+        return run_headless(args)
+
+    def _run_front_ends(self, listener: socket.socket) -> int:
+        try:
+            return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
+        finally:
+            release_address(self.settings)
+
+    def _run_group(self, listener: socket.socket) -> int:
+        args = self._vllm_arguments()
+        from endturn.engines.vllm.startup.group import group_size, run_group
+
+        size = group_size(args, self.process_count)
+        if size == 1:
+            return self._run_one(listener)
+        return run_group(args, size, listener, self._run_member)
+
+    def _run_member(self, listener: socket.socket, member: "Member") -> None:
+        collect_rarely()  # This is a new interpreter.
+        set_up_logging(self.log_settings)
+        runner = replace(self, options=replace(self.options, engine="vllm", group_member=member))
+        try:
+            code = runner._run_one(listener, announce=member.index == 0)
+        except SetupError as error:
+            logging.getLogger(__name__).error("endturn: %s", error)
+            code = 2
+        _exit_now(code)
+
+    def _run_one(self, listener: socket.socket, *, announce: bool = True) -> int:
+        # Unlike asyncio.run, this lets Ctrl-C interrupt the blocking load of a model.
+        return uvloop.new_event_loop().run_until_complete(self._serve(listener, announce))
+
+    async def _serve(self, listener: socket.socket, announce: bool) -> int:
+        settings = self.settings
+        load_parser_plugin(self.options)
+        backend = await open_backend(self.options, self.known_flags)
+
+        def on_ready() -> None:
+            if announce:
+                print(describe_server(backend, settings, base_url(settings, listener)), flush=True)
+
+        state = ServerState(backend, settings)
+        code = await lifecycle.serve(state, listener, tls_context(settings), on_ready)
+        if code == 0:  # A failed engine may never answer a polite request to close.
+            await backend.aclose()
+        return code
+
+
+def _exit_now(code: int) -> int:
+    sys.stderr.flush()
+    os._exit(code)  # Exit handlers would wait for a failed engine's threads.

@@ -1,0 +1,1 @@
+"""The settings of `serve`, from flags, variables and a file, in our spelling or vLLM's."""

@@ -1,0 +1,1 @@
+"""A run's figures, as JSON, a table and a page."""

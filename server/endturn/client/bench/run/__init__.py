@@ -1,0 +1,1 @@
+"""Send the requests, and time the replies."""

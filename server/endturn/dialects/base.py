@@ -1,0 +1,67 @@
+"""What an API dialect supplies: a body that becomes a request, and a writer of its replies."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Protocol
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from endturn.chunk import Chunk
+from endturn.dialects.validation import DialectModel
+from endturn.errors import RequestError
+from endturn.params import GenerationParams, Text
+from endturn.reply import Reply
+from endturn.request import Objections, Request
+
+
+class Writer(Protocol):
+    def whole(self, choices: list[Chunk]) -> dict[str, Any]:
+        """The reply's body when it is not streamed."""
+
+    def events(self, chunk: Chunk) -> bytes:
+        """The server-sent events that a chunk makes, which may be none."""
+
+    def last_events(self) -> bytes: ...
+
+    def error_event(self, error: RequestError) -> bytes: ...
+
+
+class Body(DialectModel):
+    model: str | None = None
+    request_id: Text = Field("", pattern=r"^[ -~]*$")  # vLLM writes it into log lines.
+
+
+class GenerationBody(Body, GenerationParams):
+    ID_PREFIX: ClassVar[str] = ""
+    """What stands before the caller's request id in the reply's id."""
+
+    stream: bool = False
+    session_id: Text | None = None
+    include_reasoning: bool = True
+
+    @abstractmethod
+    def to_request(self, objections: Objections) -> Request: ...
+
+    @abstractmethod
+    def writer(self, model: str, reply: Reply, reply_id: str) -> Writer:
+        """Without a `reply_id`, it makes one up."""
+
+
+class SingleChoiceBody(GenerationBody):
+    """A dialect whose reply is one message, with no room for the extras of a choice."""
+
+    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = (
+        *("n", "detokenize", "prompt_logprobs", "return_perf_metrics", "return_token_ids"),
+    )
+
+    def params_for_one_choice(self, objections: Objections) -> GenerationParams:
+        return objections.strip(self, self.NO_PLACE_FOR, "it needs /v1/chat/completions.")
+
+
+def event(data: dict[str, Any]) -> bytes:
+    # ASCII only, since some clients also break lines at U+2028 and U+0085.
+    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (data["type"].encode(), event(data))

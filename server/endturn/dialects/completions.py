@@ -1,0 +1,75 @@
+"""`POST /v1/completions`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, cast
+
+from pydantic import Field, model_validator
+
+from endturn.chunk import Chunk, ScoredToken
+from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt
+from endturn.params import MAX_LOGPROBS, Items, refusal_at
+from endturn.reply import Reply
+from endturn.request import Objections, Request
+
+TokenIds = Items[Annotated[int, Field(strict=True, ge=0)]]
+Prompts = str | Items[str] | TokenIds | Items[TokenIds]
+
+# OpenAI's default, which vLLM shares.
+_DEFAULT_MAX_TOKENS = 16
+
+
+def as_batch(prompts: Prompts) -> list[str] | list[list[int]]:
+    """One prompt or several, as a list of them."""
+    is_single = isinstance(prompts, str) or not prompts or isinstance(prompts[0], int)
+    return cast("list[str] | list[list[int]]", [prompts] if is_single else prompts)
+
+
+class CompletionBody(OpenAIBody):
+    ID_PREFIX = "cmpl-"
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        **OpenAIBody.UNSUPPORTED,
+        "suffix": "write the model's own fill-in-the-middle tokens into the prompt instead.",
+        "messages": "it belongs to /v1/chat/completions.",
+    }
+
+    prompt: Prompts
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_logprobs(cls, data: Any) -> Any:
+        """On this route, `logprobs` is the number of alternatives."""
+        count = data.get("logprobs") if isinstance(data, dict) else None
+        if count is None or isinstance(count, bool) or count == "":
+            return data
+        if data.get("top_logprobs") not in (None, count):
+            raise refusal_at("top_logprobs", "disagrees with 'logprobs'. Send one of them")
+        if count not in range(MAX_LOGPROBS + 1):
+            raise refusal_at("logprobs", f"must be a whole number from 0 to {MAX_LOGPROBS}")
+        return {**data, "logprobs": True, "top_logprobs": count}
+
+    def to_request(self, objections: Objections) -> Request:
+        return self.request_for(as_batch(self.prompt), objections, _DEFAULT_MAX_TOKENS)
+
+    def writer(self, model: str, reply: Reply, reply_id: str) -> "CompletionWriter":
+        return CompletionWriter(self, model, reply, reply_id)
+
+
+class CompletionWriter(OpenAIWriter):
+    OBJECT = CHUNK_OBJECT = "text_completion"
+    PLAIN_CHOICE = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
+
+    def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
+        logprobs = None if chunk.logprobs is None else _logprobs(chunk.logprobs)
+        return {"text": chunk.text, "logprobs": logprobs, **about_prompt(chunk)}
+
+
+def _logprobs(tokens: list[ScoredToken]) -> dict[str, Any]:
+    return {
+        "tokens": [scored.token.text for scored in tokens],
+        "token_logprobs": [scored.token.logprob for scored in tokens],
+        "text_offset": [scored.offset for scored in tokens],
+        "top_logprobs": [
+            None if token.logprob is None else {t.text: t.logprob for t in (*alternatives, token)}
+            for token, alternatives, _ in tokens
+        ],
+    }

@@ -1,0 +1,36 @@
+"""The embeddings request."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from endturn.dialects.base import Body
+from endturn.dialects.completions import Prompts
+from endturn.request import Objections
+
+
+class EmbeddingBody(Body):
+    HINTS = frozenset({"user"})
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        "cache_salt": "it applies to generation only.",
+        "messages": "an embedding's input is text or token ids.",
+        "mm_processor_kwargs": "an embedding's input is text or token ids.",
+    }
+
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    add_special_tokens: bool = True
+    priority: int = 0
+
+    def object_to_rest(self, objections: Objections) -> None:
+        """Of these, only what happens anyway can be asked for."""
+        if self.truncation_side == "left":
+            objections.unsupported("truncation_side", "an input keeps its start.")
+        if self.priority:
+            objections.unsupported("priority", "it applies to generation only.")
+        if not self.add_special_tokens:  # Some clients send it unasked.
+            objections.ignore("add_special_tokens")

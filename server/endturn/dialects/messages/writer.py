@@ -1,0 +1,108 @@
+"""The Messages reply."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from endturn.chunk import Chunk, ToolCall, Usage
+from endturn.dialects.base import named_event
+from endturn.dialects.errors import anthropic_error
+from endturn.errors import RequestError
+
+Json = dict[str, Any]
+
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "content_filter": "refusal",
+}
+
+
+class MessagesWriter:
+    def __init__(self, model: str, usage: Usage, reply_id: str) -> None:
+        self._usage = usage
+        self._head = {
+            "id": reply_id or f"msg_{secrets.token_hex(16)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+        self._transfer_params: Json = {}
+        self._begun = False
+        self._index = -1
+        self._open: str | None = None
+
+    def whole(self, choices: list[Chunk]) -> Json:
+        [chunk] = choices
+        blocks = [_block("thinking", chunk.reasoning)] if chunk.reasoning else []
+        if chunk.text or not (blocks or chunk.tool_calls):
+            blocks.append(_block("text", chunk.text))
+        blocks += [_tool_use(call, json.loads(call.arguments)) for call in chunk.tool_calls or ()]
+        message = {**self._head, "content": blocks, **_ending(chunk), "usage": self._used()}
+        return message | (chunk.transfer_params or {})
+
+    def events(self, chunk: Chunk) -> bytes:
+        return b"".join(map(named_event, self._take(chunk)))
+
+    def last_events(self) -> bytes:
+        delta = {"type": "message_delta", "delta": self._ending, "usage": self._used()}
+        return named_event(delta | self._transfer_params) + named_event({"type": "message_stop"})
+
+    def error_event(self, error: RequestError) -> bytes:
+        return named_event(anthropic_error(error))
+
+    def _take(self, chunk: Chunk) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            message = {**self._head, "content": [], **self._ending, "usage": self._used()}
+            yield {"type": "message_start", "message": message}
+        if chunk.reasoning:
+            yield from self._extend("thinking", chunk.reasoning)
+        if chunk.text or (chunk.finish_reason and self._index < 0 and not chunk.tool_calls):
+            yield from self._extend("text", chunk.text)
+        for call in chunk.tool_calls or ():
+            yield from self._start(_tool_use(call, {}))
+            yield self._delta({"type": "input_json_delta", "partial_json": call.arguments})
+        if chunk.finish_reason:
+            self._ending, self._transfer_params = _ending(chunk), chunk.transfer_params or {}
+            yield {"type": "content_block_stop", "index": self._index}
+
+    def _extend(self, kind: str, text: str) -> Iterator[Json]:
+        if self._open != kind:
+            yield from self._start(_block(kind, ""))
+        yield self._delta({"type": f"{kind}_delta", kind: text})
+
+    def _start(self, block: Json) -> Iterator[Json]:
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+        self._index += 1
+        self._open = block["type"]
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def _used(self) -> Json:
+        usage = self._usage
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+
+def _block(kind: str, text: str) -> Json:
+    return {"type": kind, kind: text, **({"signature": ""} if kind == "thinking" else {})}
+
+
+def _tool_use(call: ToolCall, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+
+
+def _ending(chunk: Chunk) -> Json:
+    if isinstance(chunk.stop_reason, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_reason}
+    return {"stop_reason": _STOP_REASONS[chunk.finish_reason or "stop"], "stop_sequence": None}

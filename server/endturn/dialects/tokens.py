@@ -1,0 +1,28 @@
+"""The requests of `/tokenize` and `/detokenize`, as vLLM has them."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import Field
+
+from endturn.dialects.base import Body
+from endturn.dialects.chat.body import Conversation
+from endturn.dialects.chat.messages import ChatMessage
+from endturn.dialects.completions import TokenIds
+from endturn.params import Items
+
+
+class TokenizeBody(Body, Conversation):
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        "mm_processor_kwargs": "images are counted with the server's own settings.",
+        "response_format": "it does not change the prompt.",
+    }
+
+    prompt: str | None = None
+    messages: Items[ChatMessage] = Field(default_factory=list)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds

@@ -1,0 +1,94 @@
+"""Which tokens a sequence may take next.
+
+Fixed bans go to llama-server with each request. A grammar, banned words and n-grams ban other
+tokens at each step, so they are checked here against what it chose. Its own grammars would not
+do: they lack xgrammar's constructs, and one that fails to parse is silently dropped.
+"""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import xgrammar
+from numpy.typing import NDArray
+
+from endturn.engines.base import EngineRequest, dead_end
+
+
+class TokenFilter:
+    def __init__(
+        self, sequence: EngineRequest, grammar: xgrammar.CompiledGrammar | None, vocab_size: int
+    ) -> None:
+        self._sequence = sequence
+        self._vocab_size = vocab_size
+        self._matcher = grammar and xgrammar.GrammarMatcher(
+            grammar, override_stop_tokens=list(sequence.stop_ids) or None
+        )
+        self._ngram_size = sequence.params.no_repeat_ngram_size
+        self._history = list(sequence.prompt_ids)
+        self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        if self._ngram_size:
+            for end in range(len(self._history)):
+                self._followers[self._ngram_before(end)].add(self._history[end])
+        self.may_object = bool(grammar or self._ngram_size or sequence.banned_runs)
+
+    def accept(self, token: int, *, masked: bool) -> bool:
+        """Take the token if it is legal. One that was drawn under the full mask has to be."""
+        # The matcher alone would take a special token inside a string. Only its mask refuses one.
+        if not masked and (token in self._completions() or not self._grammar_mask()[token]):
+            return False
+        if self._matcher and not self._matcher.accept_token(token):
+            raise dead_end()
+        if self._ngram_size:
+            self._followers[self._ngram_before(len(self._history))].add(token)
+        self._history.append(token)
+        return True
+
+    def fixed_bans(self, produced: int) -> list[int]:
+        return _banned(self._allowed(produced))
+
+    def full_mask(self, produced: int) -> list[int]:
+        """Every token that may not come next."""
+        allowed = self._allowed(produced) & self._grammar_mask()
+        narrowed = allowed.copy()
+        narrowed[list(self._completions())] = False
+        # As on the other engines, these bans give way when they would leave nothing.
+        return _banned(narrowed if narrowed.any() else allowed)
+
+    def _grammar_mask(self) -> NDArray[np.bool_]:
+        if not self._matcher:
+            return np.ones(self._vocab_size, dtype=bool)
+        bitmask = xgrammar.allocate_token_bitmask(1, self._vocab_size)
+        self._matcher.fill_next_token_bitmask(bitmask)
+        bits = np.unpackbits(bitmask.numpy().view(np.uint8), bitorder="little")
+        return bits[: self._vocab_size].view(np.bool_)
+
+    def _allowed(self, produced: int) -> NDArray[np.bool_]:
+        sequence, params = self._sequence, self._sequence.params
+        allowed = np.full(self._vocab_size, not params.allowed_token_ids)
+        allowed[list(params.allowed_token_ids)] = True
+        allowed[[token for token, bias in sequence.bias.items() if bias == -math.inf]] = False
+        if produced < params.min_tokens:
+            allowed[list(sequence.stop_ids)] = False
+        return allowed
+
+    def _completions(self) -> set[int]:
+        """The tokens that would repeat an n-gram or complete a banned word."""
+        history, end = self._history, len(self._history)
+        produced = end - len(self._sequence.prompt_ids)
+        words = {
+            last
+            for *head, last in self._sequence.banned_runs
+            if len(head) <= produced and history[-len(head) :] == head
+        }
+        return words.union(self._followers.get(self._ngram_before(end), ()))
+
+    def _ngram_before(self, end: int) -> tuple[int, ...]:
+        return tuple(self._history[max(end - self._ngram_size + 1, 0) : end])
+
+
+def _banned(allowed: NDArray[np.bool_]) -> list[int]:
+    if not allowed.any():
+        raise dead_end()
+    banned: list[int] = np.flatnonzero(~allowed).tolist()
+    return banned

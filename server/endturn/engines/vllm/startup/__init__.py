@@ -1,0 +1,1 @@
+"""From flags to vLLM's processes."""

@@ -1,0 +1,1 @@
+"""vLLM's tokenizers, renderers and parsers, which any local engine can use."""

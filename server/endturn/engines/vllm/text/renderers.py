@@ -1,0 +1,152 @@
+"""vLLM's tokenizer modes: the tokenizers and chat renderers that it keeps in Python."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from vllm.config import ModelConfig
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
+from vllm.renderers import ChatParams
+from vllm.renderers.hf import HfRenderer
+from vllm.renderers.registry import RENDERER_REGISTRY
+from vllm.tokenizers.registry import TokenizerRegistry, get_tokenizer, tokenizer_args_from_config
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from endturn.errors import SetupError, did_you_mean, first_line
+from endturn.model.chat.template import Message, user
+from endturn.model.files import Source
+from endturn.model.tokenizer.conversion import from_mistral
+from endturn.model.tokenizer.loading import Tokenization, as_fast
+
+
+def open_mode(mode: str, model: Source, tokenizer: Source) -> Tokenization:
+    """The tokenizer and renderer that `vllm serve --tokenizer-mode MODE` would use."""
+    known = ["auto", *sorted(TokenizerRegistry.tokenizers)]
+    if mode not in known:
+        raise SetupError(
+            f"--tokenizer-mode: this vLLM has no tokenizer for '{mode}'.{did_you_mean(mode, known)}"
+            f" Its modes are {', '.join(known)}."
+        )
+    try:
+        config = _model_config(mode, model, tokenizer)
+        mode = tokenizer_args_from_config(config)[0]
+        return replace(_open(mode, config, tokenizer), mode=mode, config=config.hf_config.to_dict())
+    except SetupError:
+        raise
+    except Exception as error:  # Each tokenizer and renderer fails in its own way.
+        details = getattr(error, "errors", None)  # Pydantic's first line names no cause.
+        cause = first_line(ValueError(details()[0]["msg"]) if details else error)
+        raise SetupError(
+            f"vLLM cannot open '{tokenizer.name}' with --tokenizer-mode {mode}: {cause} "
+            "(With --tokenizer-mode hf, its tokenizer.json and Jinja template are used.)"
+        ) from None
+
+
+def _model_config(mode: str, model: Source, tokenizer: Source) -> ModelConfig:
+    return ModelConfig(
+        model=_location(model),
+        revision=model.revision,
+        tokenizer=_location(tokenizer),
+        tokenizer_revision=tokenizer.revision,
+        tokenizer_mode=mode,
+        trust_remote_code=model.trust_remote_code,
+        hf_token=model.token,
+        language_model_only=True,  # Or the renderer would set up a second image processor.
+    )
+
+
+def _location(source: Source) -> str:
+    # Not our copy of a Hub model's small files, since vLLM also goes by the names of the weights.
+    return str(Path(source.name).expanduser()) if source.is_folder else source.name
+
+
+def _open(mode: str, config: ModelConfig, source: Source) -> Tokenization:
+    original = get_tokenizer(
+        config.tokenizer,
+        tokenizer_mode=mode,
+        revision=source.revision,
+        download_dir=source.cache_dir,
+        trust_remote_code=source.trust_remote_code,
+        **({"token": source.token} if source.token else {}),
+    )
+    if is_mistral_tokenizer(original):
+        tokenization = Tokenization(from_mistral(original.tokenizer))
+    elif isinstance(original, PreTrainedTokenizerBase):
+        tokenization = as_fast(original)
+    else:
+        raise SetupError(f"--tokenizer-mode {mode}: endturn cannot convert this mode's tokenizer.")
+    kind = RENDERER_REGISTRY.load_renderer_cls(mode)
+    if issubclass(kind, HfRenderer):
+        return tokenization
+    # A whole VllmConfig would need the engine's hardware, which `inspect` does without.
+    settings = SimpleNamespace(
+        model_config=config, parallel_config=SimpleNamespace(_api_process_rank=0)
+    )
+    render = _render_mistral if is_mistral_tokenizer(original) else _render
+    return replace(tokenization, renderer=partial(render, kind(settings, original)))
+
+
+def _render(
+    renderer: Any, messages: Sequence[Message], arguments: Mapping[str, Any]
+) -> str | list[int]:
+    """Hand over a chat as vLLM's own front end does, since each detail can reach the prompt."""
+    kwargs = dict(arguments)
+    if tools := kwargs["tools"]:
+        kwargs["tools"] = [_as_declared(tool["function"]) for tool in tools]
+    if (effort := kwargs.get("reasoning_effort")) is not None:
+        kwargs.setdefault("enable_thinking", effort != "none")
+    kwargs["tokenize"] = is_mistral_tokenizer(renderer.tokenizer)
+    params = ChatParams(chat_template_kwargs=kwargs, tool_choice="auto" if tools else None)
+    _, prompt = renderer.render_messages([_as_sent(message) for message in messages], params)
+    rendered: str | list[int] = prompt.get("prompt_token_ids") or prompt["prompt"]
+    return rendered
+
+
+def _as_declared(function: Mapping[str, Any]) -> Any:
+    # A missing description has become an empty one, for the sake of Jinja templates.
+    declared = {**function, "description": function.get("description") or None}
+    return ChatCompletionToolsParam(function=declared).model_dump()
+
+
+def _as_sent(message: Message) -> Message:
+    """In OpenAI's form, and a copy, since renderers edit what they are given."""
+    sent = {key: message[key] for key in message.keys() - {"thinking", "reasoning_content"}}
+    if "tool_calls" in sent:
+        sent["tool_calls"] = [
+            call | {"function": _with_text_arguments(call["function"])}
+            for call in sent["tool_calls"]
+        ]
+    return sent
+
+
+def _with_text_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = function["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {**function, "arguments": text}
+
+
+def _render_mistral(
+    renderer: Any, messages: Sequence[Message], arguments: Mapping[str, Any]
+) -> str | list[int]:
+    from vllm.tokenizers.mistral import truncate_tool_call_ids
+
+    request = SimpleNamespace(messages=[_as_sent(message) for message in messages])
+    last = request.messages[-1]
+    is_open = arguments["add_generation_prompt"] or arguments["continue_final_message"]
+    is_answered = last["role"] == "assistant" and not is_open
+    if is_answered:
+        # mistral-common renders only what awaits a reply, so add a turn and cut it off again.
+        request.messages += [
+            {"role": "tool", "content": "-", "tool_call_id": c["id"], "name": c["function"]["name"]}
+            for c in last.get("tool_calls", ())
+        ] or [user("-")]
+    truncate_tool_call_ids(request)
+    ids = _render(renderer, request.messages, arguments)
+    return (
+        ids[: len(ids) - ids[::-1].index(renderer.tokenizer.eos_token_id)] if is_answered else ids
+    )

@@ -1,0 +1,1 @@
+"""From tokens to text, stop strings, reasoning and tool calls."""

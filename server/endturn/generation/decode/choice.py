@@ -1,0 +1,207 @@
+"""One sequence's deltas as chunks of text. Every local engine stops through this one layer."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from endturn.chunk import Chunk, ScoredToken, Usage
+from endturn.engines.base import Delta, DeltaStream, Score
+from endturn.engines.mailbox import Mailbox
+from endturn.generation.decode.chunk_parser import ChunkParser
+from endturn.generation.decode.detokenizer import Detokenizer
+from endturn.generation.decode.logprobs import TokenLabels
+from endturn.generation.decode.stop_strings import StopStrings
+from endturn.generation.prepare.prompts import Prompt
+from endturn.model.tokenizer.codec import Codec
+from endturn.params import GenerationParams
+from endturn.reply import Sink
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceContext:
+    """What the choices of one prompt share."""
+
+    codec: Codec
+    labels: TokenLabels
+    params: GenerationParams
+    prompt: Prompt
+    end_ids: frozenset[int]
+    usage: Usage
+    started: float
+    new_reader: Callable[[], ChunkParser] | None
+    """None where the reply can hold neither reasoning nor tool calls."""
+
+
+class ChoiceDecoder:
+    def __init__(self, context: ChoiceContext, index: int, *, counts_prompt: bool) -> None:
+        params, codec = context.params, context.codec
+        self._context = context
+        self._params = params
+        self._index = index
+        self._counts_prompt = counts_prompt
+        self._parser = context.new_reader() if context.new_reader else None
+        hides = params.skip_special_tokens and not self._parser
+        self._hidden = codec.special_ids if hides else frozenset()
+        self._detokenizer = Detokenizer(
+            codec, context.prompt.ids, self._hidden, spaced=params.spaces_between_special_tokens
+        )
+        keep_match = params.include_stop_str_in_output
+        self._stops = StopStrings(params.stop, keep_match=keep_match) if params.stop else None
+        self._is_plain = params.detokenize and not (self._stops or self._parser or params.logprobs)
+        self._usage = context.usage
+        self._produced = 0
+        self._offset = 0
+        self._first_token_at = 0.0
+        self.total_logprob = 0.0
+
+    async def run(self, stream: DeltaStream, sink: Sink) -> None:
+        """Send every chunk of the choice to the sink."""
+        finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def receive(output: Delta | Exception) -> None:
+            if finished.done():
+                return
+            try:
+                if isinstance(output, Exception):
+                    raise output
+                chunk = self.take(output) if self._first_token_at else self.begin(output)
+                sink(chunk)
+                if chunk.finish_reason:
+                    finished.set_result(None)
+            except Exception as error:
+                finished.set_exception(error)
+
+        if isinstance(stream, Mailbox):
+            stream.listen(receive)
+        else:
+            while not finished.done():
+                receive(await stream.next())
+        await finished
+        await stream.aclose()  # After a stop string, the engine is still generating.
+
+    def begin(self, delta: Delta) -> Chunk:
+        """Like `take`, for the first delta, which also brings what is said about the prompt."""
+        params, prompt = self._params, self._context.prompt
+        self._first_token_at = time.perf_counter()
+        if self._counts_prompt:
+            self._usage.cached_tokens += delta.cached_tokens
+        echo, offsets = self._spell_prompt() if params.echo else ("", [])
+        self._offset = len(echo)
+        chunk = self.take(Delta([], "length") if params.max_tokens == 0 else delta)
+
+        scores = [None, *(delta.prompt_scores or ())]
+        if params.echo and params.detokenize:
+            chunk.text = echo + chunk.text
+        if params.echo and chunk.logprobs is not None:
+            chunk.logprobs[:0] = self._label(scores, params.top_logprobs, offsets)
+        if params.prompt_logprobs is not None:
+            chunk.prompt_logprobs = self._label(scores, params.prompt_logprobs, [0] * len(scores))
+        if params.return_token_ids or not params.detokenize:
+            chunk.prompt_token_ids = prompt.ids
+        return chunk
+
+    def take(self, delta: Delta) -> Chunk:
+        """Tokens are taken singly, so the result is the same however they were grouped."""
+        ids = delta.token_ids
+        if self._is_plain and len(ids) == 1 and not (delta.finish or delta.scores):
+            self._produced += 1  # Nearly every token takes this path.
+            self._usage.completion_tokens += 1
+            return Chunk(self._index, self._detokenizer.step(ids[0]), ids)
+
+        params, stops = self._params, self._stops
+        chunk = Chunk(self._index, "", ids, delta.finish, transfer_params=delta.transfer_params)
+        if params.logprobs:
+            chunk.logprobs = []
+        stop_position = len(ids) - 1 if delta.finish == "stop" else -1
+
+        for position, token_id in enumerate(ids):
+            self._produced += 1
+            if delta.scores:
+                self._record(chunk, token_id, delta.scores[position])
+            if position == stop_position and not self._note_stop_token(chunk, token_id):
+                break
+            piece = self._detokenizer.step(token_id)
+            self._offset += len(piece)
+            if self._parser:
+                piece = self._parser.read_token(chunk, piece)
+            chunk.text += self._pass(piece) if stops else piece
+            if stops and stops.match:
+                chunk.token_ids = ids[: position + 1]
+                break
+
+        self._usage.completion_tokens += len(chunk.token_ids)
+        if chunk.finish_reason or (stops and stops.match):
+            self._finish(chunk)
+        if not params.detokenize:
+            chunk.text = ""
+        return chunk
+
+    def _pass(self, piece: str) -> str:
+        """The part of a piece of the answer that the stop strings let through now."""
+        if self._stops is None:
+            return piece
+        return self._stops.feed(piece, armed=self._produced > self._params.min_tokens)
+
+    def _note_stop_token(self, chunk: Chunk, token_id: int) -> bool:
+        """Whether the token that ended the sequence belongs in the text."""
+        if token_id not in self._params.stop_token_ids:
+            return False
+        chunk.stop_reason = token_id
+        return self._params.include_stop_str_in_output and token_id not in self._context.end_ids
+
+    def _finish(self, chunk: Chunk) -> None:
+        stops = self._stops
+        if not (stops and stops.match):
+            rest = self._detokenizer.flush()
+            chunk.text += self._pass(self._parser.finish(chunk, rest) if self._parser else rest)
+        if stops and stops.match:
+            chunk.finish_reason, chunk.stop_reason = "stop", stops.match
+        elif stops:
+            chunk.text += stops.flush()
+        if self._params.return_perf_metrics:
+            chunk.perf_metrics = self._timings()
+
+    def _record(self, chunk: Chunk, token_id: int, score: Score) -> None:
+        self.total_logprob += score.logprob
+        if chunk.logprobs is not None:
+            alternatives = self._params.top_logprobs
+            chunk.logprobs.append(self._scored(token_id, score, alternatives, self._offset))
+
+    def _scored(self, token_id: int, score: Score | None, count: int, offset: int) -> ScoredToken:
+        scored = self._context.labels.scored(token_id, score, count, offset)
+        if not self._params.return_tokens_as_token_ids:
+            return scored
+        token, *alternatives = (
+            each._replace(text=f"token_id:{each.id}")
+            for each in (scored.token, *scored.alternatives)
+        )
+        return ScoredToken(token, alternatives, offset)
+
+    def _label(
+        self, scores: list[Score | None], alternatives: int, offsets: list[int]
+    ) -> list[ScoredToken]:
+        places = zip(self._context.prompt.ids, scores, offsets, strict=True)
+        return [self._scored(token_id, score, alternatives, at) for token_id, score, at in places]
+
+    def _spell_prompt(self) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts."""
+        codec, prompt = self._context.codec, self._context.prompt
+        hidden = self._hidden
+        if prompt.text is not None:  # Only those that the tokenizer added are not in the text.
+            specials = codec.special_ids.intersection(prompt.ids)
+            hidden = frozenset(i for i in specials if codec.decode([i]) not in prompt.text)
+        detokenizer = Detokenizer(codec, [], hidden)
+        text, offsets = "", []
+        for token_id in prompt.ids:
+            offsets.append(len(text))
+            text += detokenizer.step(token_id)
+        return prompt.text or text + detokenizer.flush(), offsets
+
+    def _timings(self) -> dict[str, float]:
+        now, started = time.perf_counter(), self._context.started
+        return {
+            "time_to_first_token_s": self._first_token_at - started,
+            "time_per_output_token_s": (now - self._first_token_at) / max(self._produced - 1, 1),
+            "total_time_s": now - started,
+        }

@@ -1,0 +1,1 @@
+"""From a request to what an engine takes: defaults, support, template, ids, constraints."""

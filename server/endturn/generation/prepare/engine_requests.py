@@ -1,0 +1,142 @@
+"""Resolve parameters against a model's vocabulary, into sequences that no engine can choke on."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from endturn.engines.base import EngineRequest
+from endturn.errors import RequestError
+from endturn.generation.prepare.prompts import Prompt, check_token_ids
+from endturn.model.tokenizer.codec import Codec
+from endturn.params import MAX_BIASES, GenerationParams
+
+# More would overflow a buffer of vLLM's GPU sampler.
+_MAX_BAD_WORD_TOKENS = 1024
+# They all arrive at once, and each takes some 500 bytes on its way to JSON.
+_MAX_PROMPT_SCORES = 2**20
+
+_TOKEN_ID_FIELDS = (
+    "allowed_token_ids",
+    "bad_token_ids",
+    "embedding_bias",
+    "logit_bias",
+    "stop_token_ids",
+    "top_p_reset_ids",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequestBuilder:
+    codec: Codec
+    end_ids: frozenset[int]
+    vocab_size: int
+    context_length: int
+
+    def end_ids_for(self, params: GenerationParams) -> frozenset[int]:
+        if params.ignore_eos:
+            return frozenset()
+        return self.end_ids if params.end_id is None else frozenset([params.end_id])
+
+    def plan(self, params: GenerationParams) -> EngineRequest:
+        """What all of a request's sequences share. `place` completes it for one prompt."""
+        for name in _TOKEN_ID_FIELDS:
+            if ids := getattr(params, name):
+                check_token_ids(name, ids, self.vocab_size)
+        check_token_ids("end_id", [params.end_id or 0], self.vocab_size)
+
+        runs = self._bad_runs(params.bad)
+        banned = {*params.bad_token_ids, *(run[0] for run in runs if len(run) == 1)}
+        stop_ids = self.end_ids_for(params).union(params.stop_token_ids)
+        _check_something_is_allowed(params, banned, stop_ids)
+        echoed = params.top_logprobs if params.echo and params.logprobs else None
+        ranked = (params.best_of or 0) > params.n
+        return EngineRequest(
+            prompt_ids=[],
+            params=params,
+            max_tokens=self.context_length if params.max_tokens is None else params.max_tokens,
+            stop_ids=stop_ids,
+            bias=_merge_biases(params, banned),
+            banned_runs=tuple(run for run in runs if len(run) > 1),
+            logprobs=params.top_logprobs if params.logprobs or ranked else None,
+            prompt_logprobs=max(
+                (k for k in (params.prompt_logprobs, echoed) if k is not None), default=None
+            ),
+        )
+
+    def place(self, planned: EngineRequest, prompt: Prompt, **extras: Any) -> EngineRequest:
+        # max_tokens is a ceiling, so the context may lower it.
+        max_tokens = min(planned.max_tokens, self.context_length - len(prompt.ids))
+        if (min_tokens := planned.params.min_tokens) > max_tokens:
+            raise RequestError(
+                "min_tokens",
+                f"{min_tokens} is more than the {max_tokens} tokens that max_tokens "
+                "and the context allow.",
+            )
+        # Scoring a prompt still takes one step, whose token is dropped.
+        steps = max(max_tokens, 1)
+        return replace(
+            planned, prompt_ids=prompt.ids, media=prompt.media, max_tokens=steps, **extras
+        )
+
+    def _bad_runs(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
+        # A word has other tokens at the start of a text than after a space.
+        spellings = {s for word in words for s in (word, word.lstrip(), " " + word.lstrip())}
+        wanted = (s for s in spellings if s.strip() or s in words)
+        runs = sorted({tuple(self.codec.encode(spelling)) for spelling in wanted} - {()})
+        if (total := sum(map(len, runs))) > _MAX_BAD_WORD_TOKENS:
+            raise RequestError(
+                "bad",
+                f"the words make {total} tokens with and without a leading space, "
+                f"and the limit is {_MAX_BAD_WORD_TOKENS}.",
+            )
+        for run in runs:
+            check_token_ids("bad", run, self.vocab_size)
+        return runs
+
+
+def check_prompt_scores(planned: EngineRequest, prompts: list[Prompt]) -> None:
+    if planned.prompt_logprobs is None:
+        return
+    params = planned.params
+    places = sum(len(prompt.ids) for prompt in prompts) * (params.best_of or params.n)
+    if (count := places * (planned.prompt_logprobs + 1)) > _MAX_PROMPT_SCORES:
+        raise RequestError(
+            "echo" if params.prompt_logprobs is None else "prompt_logprobs",
+            f"that is {count} prompt logprobs, and the limit is {_MAX_PROMPT_SCORES}. "
+            "Send fewer prompts at a time, or ask for fewer alternatives.",
+            code="limit_exceeded",
+        )
+
+
+def for_choice(sequence: EngineRequest, index: int) -> EngineRequest:
+    seed = sequence.params.seed
+    # vLLM stores a seed as an int64, and takes -1 for none.
+    return sequence if seed is None else replace(sequence, seed=(seed + index) % 2**63)
+
+
+def _merge_biases(params: GenerationParams, banned: set[int]) -> dict[int, float]:
+    if not (params.logit_bias or params.embedding_bias or banned):
+        return {}
+    bias = dict(params.logit_bias)
+    for token_id, amount in params.embedding_bias.items():
+        bias[token_id] = bias.get(token_id, 0.0) + amount
+    bias |= dict.fromkeys(banned, -math.inf)
+    if len(bias) > MAX_BIASES:
+        sources = ("logit_bias", "embedding_bias", "bad_token_ids", "bad")
+        [(largest, _)] = Counter({n: len(getattr(params, n)) for n in sources}).most_common(1)
+        raise RequestError(
+            largest,
+            f"{len(bias)} tokens are biased or banned in all, and the limit is {MAX_BIASES}.",
+        )
+    return bias
+
+
+def _check_something_is_allowed(
+    params: GenerationParams, banned: set[int], stop_ids: frozenset[int]
+) -> None:
+    held_back = stop_ids if params.min_tokens else frozenset()
+    if params.allowed_token_ids and not set(params.allowed_token_ids) - banned - held_back:
+        raise RequestError(
+            "allowed_token_ids", "every one of them is banned, or held back by min_tokens."
+        )

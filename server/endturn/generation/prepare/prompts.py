@@ -1,0 +1,84 @@
+"""A request's chats, texts or token ids, as token ids that fit the context."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from endturn.errors import RequestError
+from endturn.generation.prepare.chats import ChatRenderer
+from endturn.model.tokenizer.codec import Codec
+from endturn.params import GenerationParams
+from endturn.request import Chat, Objections
+
+# Enough of a prompt's end to tell how it leaves the reply, such as inside a thought.
+_TAIL_CHARACTERS = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: list[int]
+    text: str | None = None
+    """What the ids spell, unless they were given as ids or truncated."""
+    tail: str = ""
+    media: object = None
+    """The engine's own form of the prompt's images."""
+
+
+@dataclass(frozen=True, slots=True)
+class PromptBuilder:
+    codec: Codec
+    chats: ChatRenderer
+    vocab_size: int
+    context_length: int
+
+    def build(
+        self, source: Chat | str | list[int], params: GenerationParams, objections: Objections
+    ) -> Prompt:
+        field = "messages" if isinstance(source, Chat) else "prompt"
+        text, tail = None, ""
+        if isinstance(source, list):
+            ids = source
+        else:
+            text = self.chats.render(source, objections) if isinstance(source, Chat) else source
+            tail = text[-_TAIL_CHARACTERS:]
+            special = adds_special_tokens(source, params.add_special_tokens)
+            if params.truncation_side == "right":
+                ids = self.codec.encode_all(text, add_special_tokens=special)
+            else:
+                ids = self.codec.encode_tail(text, self.context_length, add_special_tokens=special)
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(self.context_length - (params.max_tokens or 1), 1)
+        if keep is not None and len(ids) > keep:
+            text = None
+            if params.truncation_side == "right":
+                ids, tail = ids[:keep], ""
+            else:
+                ids = ids[len(ids) - keep :]
+        if not ids:
+            raise RequestError(field, "the prompt is empty. It needs at least one token.")
+        if len(ids) >= self.context_length:
+            raise too_long(field, len(ids), self.context_length)
+        check_token_ids(field, ids, self.vocab_size)
+        return Prompt(ids, text if params.echo else None, tail)
+
+
+def adds_special_tokens(source: Chat | str, asked: bool | None) -> bool:
+    return isinstance(source, str) if asked is None else asked  # A template writes its own BOS.
+
+
+def too_long(field: str, length: int, context_length: int) -> RequestError:
+    return RequestError(
+        field,
+        f"the prompt is too long: it has {length} tokens or more, and this model's maximum "
+        f"context length is {context_length} tokens, any answer included. "
+        "Shorten it, or set truncate_prompt_tokens.",
+        code="context_length_exceeded",
+    )
+
+
+def check_token_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
+    if (highest := max(ids, default=0)) >= vocab_size:
+        raise RequestError(
+            field,
+            f"token id {highest} is outside this model's vocabulary (0 to {vocab_size - 1}).",
+        )

@@ -1,0 +1,106 @@
+"""Beam search over any local engine, by asking for one token's logprobs per beam per step.
+
+It follows transformers' algorithm, so the two agree, but a beam ends on the whole stop set.
+"""
+
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from endturn.engines.base import Delta, Engine, EngineRequest, Score
+from endturn.generation.prepare.parameters import beam_width
+from endturn.params import MAX_LOGPROBS, GenerationParams
+from endturn.tasks import gather
+
+
+@dataclass(frozen=True, slots=True)
+class _Beam:
+    ids: tuple[int, ...] = ()
+    scores: tuple[Score, ...] = ()
+    logprob: float = 0.0
+
+
+async def search(
+    engine: Engine, sequence: EngineRequest, has_stop_string: Callable[[list[int]], bool]
+) -> list[Delta]:
+    """The best `n` beams, best first, each as the one delta of a finished sequence."""
+    params = sequence.params
+    width = beam_width(params)
+    # With this many, every beam still has `width` continuations that do not end it.
+    wanted = max(2 * width, width + len(sequence.stop_ids), params.top_logprobs)
+    step = EngineRequest(
+        prompt_ids=sequence.prompt_ids,
+        params=GenerationParams(
+            temperature=0, cache_salt=params.cache_salt, priority=params.priority
+        ),
+        max_tokens=1,
+        stop_ids=frozenset(),
+        logprobs=min(wanted, MAX_LOGPROBS),
+        adapter=sequence.adapter,
+        routing=sequence.routing,
+    )
+
+    def rating(beam: _Beam, length: int | None = None) -> float:
+        return float(beam.logprob / (length or len(beam.ids)) ** params.length_penalty)
+
+    def has_ended(beam: _Beam) -> bool:
+        return beam.ids[-1] in sequence.stop_ids or (
+            len(beam.ids) > params.min_tokens and has_stop_string(list(beam.ids))
+        )
+
+    first = await _one_token(engine, replace(step, prompt_logprobs=sequence.prompt_logprobs))
+    live, deltas = [_Beam()], [first]
+    ended: list[_Beam] = []
+    for length in range(1, sequence.max_tokens + 1):
+        held_back = sequence.stop_ids if length <= params.min_tokens else frozenset()
+        candidates = _candidates(live, deltas, params.beam_search_diversity_rate, held_back)
+        live = []
+        for place, beam in enumerate(candidates):
+            if not (length == sequence.max_tokens or has_ended(beam)):
+                live.append(beam)
+            elif place < width:
+                ended.append(beam)
+            if len(live) == width:
+                break
+        ended = sorted(ended, key=rating, reverse=True)[:width]
+
+        optimistic = params.early_stopping == "never" and params.length_penalty > 0
+        hope = max(
+            (rating(b, sequence.max_tokens if optimistic else None) for b in live), default=0
+        )
+        full = len(ended) == width
+        if not live or (full and (params.early_stopping is True or hope <= rating(ended[-1]))):
+            break
+        prompts = [[*sequence.prompt_ids, *beam.ids] for beam in live]
+        deltas = await gather([_one_token(engine, replace(step, prompt_ids=p)) for p in prompts])
+
+    return [
+        Delta(
+            token_ids=list(beam.ids),
+            finish="stop" if beam.ids[-1] in sequence.stop_ids else "length",
+            scores=list(beam.scores),
+            prompt_scores=first.prompt_scores,
+            cached_tokens=first.cached_tokens,
+        )
+        for beam in ended[: params.n]
+    ]
+
+
+def _candidates(
+    beams: list[_Beam], deltas: list[Delta], diversity_rate: float, held_back: frozenset[int]
+) -> list[_Beam]:
+    """Every continuation, in the order in which they compete for a place."""
+    ranked = []
+    for beam, delta in zip(beams, deltas, strict=True):
+        top = delta.scores[0].top if delta.scores else []
+        for sibling, (token_id, logprob) in enumerate(top):
+            if token_id not in held_back:
+                score = Score(logprob, sibling + 1, top)
+                child = _Beam((*beam.ids, token_id), (*beam.scores, score), beam.logprob + logprob)
+                ranked.append((child.logprob - diversity_rate * sibling, child))
+    return [child for _, child in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
+
+
+async def _one_token(engine: Engine, sequence: EngineRequest) -> Delta:
+    async with aclosing(await engine.start(sequence)) as stream:
+        return await stream.next()

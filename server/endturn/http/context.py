@@ -1,0 +1,82 @@
+"""What the server knows of one HTTP request while it runs."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Callable
+from urllib.parse import quote
+
+from starlette.types import Message, Scope, Send
+
+from endturn.chunk import Usage
+from endturn.errors import RequestError, shorten
+from endturn.http.errors import ClientGoneError
+from endturn.http.transport.connection import Connection
+from endturn.request import Objections
+
+_USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
+_MAX_IGNORED_NAMES = 32
+
+
+class RequestContext:
+    def __init__(self, scope: Scope, send: Send, *, strict: bool) -> None:
+        self.started = time.perf_counter()
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given_id = self.headers.get(b"x-request-id", b"")
+        self.id = given_id.decode() if _USABLE_ID.fullmatch(given_id) else secrets.token_hex(16)
+        self.objections = Objections(strict=strict)
+        self.connection: Connection = scope["endturn.connection"]
+        self._send = send
+        self.error_event: Callable[[RequestError], bytes] | None = None
+        """Set once a stream has begun, when a status can no longer tell of a failure."""
+        self.status: int | None = None
+        self.error: RequestError | None = None
+        self.usage: Usage | None = None
+        self.finish_reasons: list[str] = []
+        self.first_token_after: float | None = None
+        self.deadline = asyncio.timeout(None)
+        self.interruptible = False
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            headers = message["headers"] = [
+                *message["headers"],
+                (b"x-request-id", self.id.encode()),
+            ]
+            if self.objections.ignored:
+                # The names are the caller's text, so they must not be able to end the header.
+                names = ", ".join(quote(name, safe="[]$") for name in self.ignored)
+                headers.append((b"x-endturn-ignored", names.encode()))
+        await self._send(message)
+
+    def adopt_id(self, given: str) -> None:
+        """Take the body's id, unless a header gave one."""
+        if given and b"x-request-id" not in self.headers and _USABLE_ID.fullmatch(given.encode()):
+            self.id = given
+
+    @property
+    def ignored(self) -> list[str]:
+        names = list(dict.fromkeys(self.objections.ignored))
+        return [shorten(name) for name in names[:_MAX_IGNORED_NAMES]]
+
+    def interrupt(self, error: RequestError) -> None:
+        """End the request with this error, at whatever it is waiting for."""
+        if self.interruptible:
+            self.interruptible, self.error = False, error
+            self.deadline.reschedule(0)
+
+    def end_if_client_leaves(self) -> None:
+        self.connection.when_lost(lambda: self.interrupt(ClientGoneError()))
+
+    def stop_interruptions(self) -> None:
+        """Clean-up must run to its end."""
+        self.interruptible = False
+        if not self.deadline.expired():
+            self.deadline.reschedule(None)
+
+
+def context_of(scope: Scope) -> RequestContext:
+    context: RequestContext = scope["endturn.context"]
+    return context

@@ -1,0 +1,127 @@
+"""Serve until told to stop or until the engine fails, and leave no client hanging either way."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import uvicorn
+
+from endturn.engines.base import FAIL_SIGNAL
+from endturn.errors import UnavailableError
+from endturn.http.app import create_app
+from endturn.http.errors import shutting_down
+from endturn.http.state import ServerState
+from endturn.http.transport.connection import Connection
+from endturn.http.transport.listening import open_port
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.05
+_WATCHDOG_TICK = 0.25
+# Of the stall timeout, until the first token: a first request may have to compile kernels.
+_COLD_FACTOR = 5
+# Above the idle timeouts of common load balancers, so that they are the ones to close.
+_KEEP_ALIVE = 75
+# For the last errors to reach clients.
+_FAREWELL = 2
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield  # uvicorn would stop listening at once, then die by the signal.
+
+
+async def serve(
+    state: ServerState,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    on_ready: Callable[[], None],
+) -> int:
+    """The process's exit code."""
+    config = uvicorn.Config(
+        create_app(state),
+        http=partial(Connection, state.settings.limits),  # type: ignore[arg-type]
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=_FAREWELL,
+    )
+    config.load()
+    config.ssl = tls
+    server = _Server(config)
+
+    def on_signal() -> None:
+        if state.draining:  # A second signal means now.
+            state.interrupt_all(shutting_down())
+        state.draining = True
+
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signum, on_signal)
+
+    def on_group_failure() -> None:
+        state.failure = UnavailableError("Another of the server's processes has failed.")
+
+    asyncio.get_running_loop().add_signal_handler(FAIL_SIGNAL, on_group_failure)
+    # What start-up built lives for good, so collections need not walk it.
+    gc.collect()
+    gc.freeze()
+    # The event loop waits this long for the GIL whenever a worker thread has it.
+    sys.setswitchinterval(0.001)
+
+    open_port(listener)
+    serving = asyncio.create_task(server.serve([listener]))
+    on_ready()
+    try:
+        await _watch(state, serving)
+    except UnavailableError as error:
+        log.error("%s Exiting.", error)
+        state.failure = error
+    state.interrupt_all(state.failure or shutting_down())
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_FAREWELL):
+            while state.contexts:  # noqa: ASYNC110
+                await asyncio.sleep(_TICK)
+    if state.failure:  # Long enough for a probe to see why, rather than a closed port.
+        await asyncio.sleep(1)
+    server.should_exit = True
+    await serving
+    return 1 if state.failure else 0
+
+
+async def _watch(state: ServerState, serving: asyncio.Task[None]) -> None:
+    """Return when draining is over, or raise when the engine is dead or stalled."""
+    settings, engine = state.settings, state.backend.engine
+    progress, progressed_at = None, time.monotonic()
+    drain_until = None
+    while not serving.done():
+        await asyncio.sleep(_TICK if state.draining else _WATCHDOG_TICK)
+        now = time.monotonic()
+        state.check_health()
+        latest = engine.progress()
+        timeout = settings.stall_timeout * (1 if state.is_warm else _COLD_FACTOR)
+        if latest is None or latest != progress:
+            progress, progressed_at = latest, now
+        elif now - progressed_at > timeout:
+            raise UnavailableError(
+                f"The engine made no progress for {timeout:g} s (--stall-timeout)."
+            )
+        if state.draining:
+            if drain_until is None:
+                log.info("Draining %d open requests.", len(state.contexts))
+                drain_until = now + settings.shutdown_timeout
+            if not state.contexts or now > drain_until:
+                return

@@ -1,0 +1,141 @@
+"""The one middleware. Every request enters here, and every failure leaves from here."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from endturn.dialects.errors import anthropic_error, openai_error
+from endturn.errors import RequestError, shorten
+from endturn.http.auth import Access
+from endturn.http.context import RequestContext
+from endturn.http.errors import ClientGoneError, HttpError
+from endturn.http.state import ServerState
+from endturn.tasks import take_turns
+
+log = logging.getLogger(__name__)
+request_log = logging.getLogger("endturn.requests")
+
+PROBES = ("/health", "/ready")
+_MONITORING = (*PROBES, "/metrics")
+_ON_UNSUPPORTED = b"x-endturn-on-unsupported"
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, state: ServerState, posts: Mapping[str, ASGIApp]) -> None:
+        """`posts` are served straight from here. The router would only find the same ones."""
+        self._posts = posts
+        self._app = app
+        self._state = state
+        self._access = Access(state.settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = self._state
+        scope["path"] = scope["path"].rstrip("/") or "/"
+        root = scope["root_path"]
+        path = scope["path"][len(root) :] if scope["path"].startswith(f"{root}/") else scope["path"]
+        context = scope["endturn.context"] = RequestContext(
+            scope, send, strict=state.settings.on_unsupported == "error"
+        )
+        try:
+            self._admit(context, path)
+            await self._run(context, path, scope, receive)
+        except Exception as error:
+            context.error = context.objections.respell(_explain(error, context))
+            # Their frames hold the body and the context, in a cycle that would linger.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+            await _send_error(context, context.error, path, scope, receive)
+        else:
+            context.error = None  # An interruption may have come too late to matter.
+        del scope[
+            "endturn.context"
+        ]  # It refers back to the scope, which would outlive the request.
+        duration = time.perf_counter() - context.started
+        await take_turns()
+        self._record(context, scope, path, duration)
+
+    def _admit(self, context: RequestContext, path: str) -> None:
+        if path in PROBES:
+            return
+        self._access.check_origin(context.headers)
+        self._access.check_key(context.headers)
+        if path not in _MONITORING:
+            self._state.check_ready()
+        if policy := context.headers.get(_ON_UNSUPPORTED, b"").lower():
+            if policy not in (b"error", b"warn"):
+                raise RequestError("X-Endturn-On-Unsupported", "must be 'error' or 'warn'.")
+            context.objections.strict = policy == b"error"
+
+    async def _run(
+        self, context: RequestContext, path: str, scope: Scope, receive: Receive
+    ) -> None:
+        app = self._posts.get(path, self._app) if scope["method"] == "POST" else self._app
+        async with context.deadline:
+            context.interruptible = True
+            self._state.contexts.add(context)
+            try:
+                await app(scope, receive, context.send)
+            finally:
+                context.interruptible = False
+                self._state.contexts.discard(context)
+
+    def _record(self, context: RequestContext, scope: Scope, path: str, duration: float) -> None:
+        if path in _MONITORING and not context.error:
+            return
+        route = path if path in self._posts else getattr(scope.get("route"), "path", "other")
+        self._state.metrics.record(context, route, duration)
+        failed = context.error and context.error.status >= 500
+        level = logging.ERROR if failed else logging.WARNING if context.ignored else logging.INFO
+        if request_log.isEnabledFor(level):
+            request_log.log(level, _log_line(context, scope["method"], path, duration, level))
+
+
+def _explain(error: Exception, context: RequestContext) -> RequestError:
+    if isinstance(error, TimeoutError) and context.error:
+        return context.error
+    if isinstance(error, RequestError):
+        return error
+    log.error("Request %s hit a bug.", context.id, exc_info=error)
+    return HttpError(500, "internal_error", f"The server failed. Its log has request {context.id}.")
+
+
+async def _send_error(
+    context: RequestContext, error: RequestError, path: str, scope: Scope, receive: Receive
+) -> None:
+    if isinstance(error, ClientGoneError):
+        context.status = context.status or error.status
+    elif context.error_event:
+        await context.send({"type": "http.response.body", "body": context.error_event(error)})
+    elif context.status is None:
+        shape = anthropic_error if path.startswith("/v1/messages") else openai_error
+        response = Response(to_json(shape(error)), error.status, media_type="application/json")
+        if error.status in (429, 503):
+            response.headers["retry-after"] = str(error.retry_after)
+        if error.status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        await response(scope, receive, context.send)
+
+
+def _log_line(context: RequestContext, method: str, path: str, duration: float, level: int) -> str:
+    """JSON, so a caller's text stays text. Error messages may quote a prompt, so they stay out."""
+    usage, error, first_token = context.usage, context.error, context.first_token_after
+    fields = {
+        "time": round(time.time(), 3),
+        "level": logging.getLevelName(level).lower(),
+        "request_id": context.id,
+        "method": method,
+        "path": shorten(path),
+        "status": context.status,
+        "duration_s": round(duration, 4),
+        "first_token_s": first_token and round(first_token, 4),
+        "prompt_tokens": usage and usage.prompt_tokens,
+        "completion_tokens": usage and usage.completion_tokens,
+        "finish_reasons": sorted(set(context.finish_reasons)) or None,
+        "error": error and error.code,
+        "param": error and error.param,
+        "ignored": context.ignored or None,
+    }
+    return to_json({k: v for k, v in fields.items() if v is not None}, ensure_ascii=True).decode()

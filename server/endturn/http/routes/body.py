@@ -1,0 +1,104 @@
+"""Read a request's body within the server's limits."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic_core import to_json
+from starlette.types import Receive
+
+from endturn.dialects.base import Body
+from endturn.dialects.validation import validate
+from endturn.http.context import RequestContext
+from endturn.http.errors import ClientGoneError, over_limit
+from endturn.http.routes.json_limits import decode_body
+from endturn.http.settings import Limits
+from endturn.http.state import ServerState
+from endturn.request import Chat, Request
+
+T = TypeVar("T")
+ShapeT = TypeVar("ShapeT", bound=Body)
+
+# Handling a larger body takes over a millisecond, for which other streams should not wait.
+_HEAVY_BYTES = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Received(Generic[ShapeT]):
+    body: ShapeT
+    heavy: bool
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Do work that grows with the body, off the event loop if that is worth a thread."""
+        return await asyncio.to_thread(work) if self.heavy else work()
+
+
+@asynccontextmanager
+async def receive_body(
+    shape: type[ShapeT], state: ServerState, context: RequestContext, receive: Receive
+) -> AsyncIterator[Received[ShapeT]]:
+    """The body counts against the bytes in flight until the block ends."""
+    limits = state.settings.limits
+    pieces: list[bytes] = []
+    size = 0
+
+    def parse() -> ShapeT:
+        raw = b"".join(pieces)
+        pieces.clear()
+        return validate(shape, decode_body(raw, limits), context.objections)
+
+    _check_size(int(context.headers.get(b"content-length", 0)), limits)
+    try:
+        more = True
+        while more:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientGoneError
+            piece, more = message["body"], message["more_body"]
+            _check_size(size + len(piece), limits)
+            state.body_bytes.take(len(piece))
+            size += len(piece)
+            pieces.append(piece)
+        heavy = size > _HEAVY_BYTES
+        body = await asyncio.to_thread(parse) if heavy else parse()
+        context.adopt_id(body.request_id)
+        yield Received(body, heavy)
+    finally:
+        pieces.clear()  # An error's traceback would keep them alive.
+        state.body_bytes.give_back(size)
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    if size > limits.max_body_bytes:
+        what = "The body has too many bytes"
+        raise over_limit(None, what, "--max-body-bytes", limits.max_body_bytes, 413)
+
+
+def check_sequences(param: str, count: int, limits: Limits) -> None:
+    # One that could never be admitted must not be told to retry.
+    limit, flag = min(
+        (limits.max_sequences_per_request, "--max-sequences-per-request"),
+        (limits.max_concurrent_requests, "--max-concurrent-requests"),
+    )
+    if count > limit:
+        raise over_limit(param, f"the request needs {count} sequences", flag, limit)
+
+
+def check_limits(request: Request, limits: Limits) -> None:
+    params, first = request.params, request.prompts[0]
+    widest = max(("n", "best_of", "beam_width"), key=lambda name: getattr(params, name) or 0)
+    check_sequences("prompt" if len(request.prompts) > 1 else widest, request.sequences, limits)
+    if len(params.stop) > limits.max_stop_strings:
+        what = f"there are {len(params.stop)} stop strings"
+        raise over_limit("stop", what, "--max-stop-strings", limits.max_stop_strings)
+    schemas: list[tuple[str, Any]] = [
+        ("response_format", request.response_format),
+        ("structured_outputs", params.structured_outputs),
+        *(("tools", tool) for tool in (first.tools if isinstance(first, Chat) else ())),
+    ]
+    for param, schema in schemas:
+        if schema and (size := len(to_json(schema))) > limits.max_schema_bytes:
+            what = f"the schema has {size} bytes"
+            raise over_limit(param, what, "--max-schema-bytes", limits.max_schema_bytes)

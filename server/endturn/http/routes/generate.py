@@ -1,0 +1,136 @@
+"""One generation over HTTP, from the request's first byte to the reply's last."""
+
+import asyncio
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from endturn.chunk import Chunk
+from endturn.dialects.base import GenerationBody, Writer
+from endturn.http.context import RequestContext, context_of
+from endturn.http.routes.body import check_limits, receive_body
+from endturn.http.routes.headers import routed
+from endturn.http.state import ServerState
+from endturn.http.transport.stream_buffer import StreamBuffer
+from endturn.reply import Reply
+from endturn.request import Request
+from endturn.tasks import take_turns
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
+]
+# Writing out the logprobs of this many tokens takes long enough for other streams to notice.
+_HEAVY_LOGPROBS = 256
+
+
+class GenerationRoute(Response):
+    """A response that drives the connection itself, so no framework code runs per token."""
+
+    def __init__(self, state: ServerState, shape: type[GenerationBody]) -> None:
+        self.background = None
+        self._state = state
+        self._shape = shape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context = context_of(scope)
+        with ExitStack() as held:
+            reply, writer, stream = await self._start(context, receive, held)
+            context.usage = reply.usage
+            try:
+                await (self._stream if stream else self._answer)(context, reply, writer)
+            finally:
+                context.stop_interruptions()
+                await reply.aclose()
+
+    async def _start(
+        self, context: RequestContext, receive: Receive, held: ExitStack
+    ) -> tuple[Reply, Writer, bool]:
+        """Everything that can be refused. The body is free to go once this returns."""
+        state = self._state
+        async with receive_body(self._shape, state, context, receive) as received:
+            body = received.body
+            model = state.find_model(body.model)
+
+            def translate() -> Request:
+                request = routed(body.to_request(context.objections), body, context, state.backend)
+                check_limits(request, state.settings.limits)
+                return request
+
+            context.end_if_client_leaves()
+            request = await received.run(translate)
+            if model in state.backend.adapters:
+                request = replace(request, adapter=model)
+            held.enter_context(state.sequences.borrow(request.sequences))
+            held.enter_context(state.metrics.running.track_inprogress())
+            await take_turns()
+            reply = await state.backend.start(request, context.objections, heavy=received.heavy)
+            reply.hides_reasoning = not body.include_reasoning
+            return reply, body.writer(model, reply, request.routing.request_id), request.stream
+
+    async def _stream(self, context: RequestContext, reply: Reply, writer: Writer) -> None:
+        await context.send(
+            {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+        )
+        context.error_event = writer.error_event
+        meter, closing, has_spoken = _Meter(self._state, context), b"", False
+
+        def forward(chunk: Chunk) -> None:
+            nonlocal closing, has_spoken
+            meter.count(chunk)
+            events = writer.events(chunk)
+            if chunk.finish_reason and len(context.finish_reasons) == reply.choices:
+                closing = events  # These go out in one write with the stream's end.
+            elif events:
+                buffer.put(events, not has_spoken)
+                has_spoken = has_spoken or bool(chunk.text or chunk.reasoning)
+
+        with StreamBuffer(self._state.flush_timer, context.connection.transport) as buffer:
+            await reply.run(forward)
+            body = buffer.take() + closing + writer.last_events()
+        await context.send({"type": "http.response.body", "body": body})
+
+    async def _answer(self, context: RequestContext, reply: Reply, writer: Writer) -> None:
+        choices = await reply.collect(_Meter(self._state, context).count)
+
+        def write() -> bytes:
+            return to_json(writer.whole(choices))
+
+        scored = sum(len(c.logprobs or ()) + len(c.prompt_logprobs or ()) for c in choices)
+        body = await asyncio.to_thread(write) if scored > _HEAVY_LOGPROBS else write()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await context.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await context.send({"type": "http.response.body", "body": body})
+
+
+class _Meter:
+    """Reads the clock only at a choice's first and last chunk."""
+
+    __slots__ = ("_began", "_context", "_state", "_tokens_since")
+
+    def __init__(self, state: ServerState, context: RequestContext) -> None:
+        self._context = context
+        self._state = state
+        self._began: dict[int, float] = {}
+        self._tokens_since: dict[int, int] = {}
+
+    def count(self, chunk: Chunk) -> None:
+        index, context = chunk.index, self._context
+        if index in self._began:
+            self._tokens_since[index] += len(chunk.token_ids) or 1
+        else:
+            self._began[index], self._tokens_since[index] = time.perf_counter(), 0
+            self._state.is_warm = True
+            context.first_token_after = (
+                context.first_token_after or self._began[index] - context.started
+            )
+        if chunk.finish_reason:
+            context.finish_reasons.append(chunk.finish_reason)
+            if tokens := self._tokens_since[index]:
+                seconds = time.perf_counter() - self._began[index]
+                self._state.metrics.inter_token.observe(seconds / tokens)

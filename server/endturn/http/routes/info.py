@@ -1,0 +1,67 @@
+"""The routes that describe the server."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from endturn import __version__
+from endturn.catalog import describe_parameters
+from endturn.http.state import ServerState
+
+
+def info_routes(state: ServerState) -> APIRouter:
+    router = APIRouter()
+    backend = state.backend
+
+    def card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": state.created,
+            "owned_by": "endturn",
+            "max_model_len": backend.context_length,
+        }
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(name) for name in state.model_names]}
+
+    @router.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> dict[str, Any]:
+        return card(state.find_model(model))
+
+    @router.get("/v1/parameters")
+    async def list_parameters() -> dict[str, Any]:
+        """Every sampling parameter, with its effective default and whether it works here."""
+        data = [
+            entry
+            | {
+                "default": backend.default_of(entry["name"]),
+                "supported": entry["name"] in backend.supported,
+            }
+            for entry in describe_parameters()
+        ]
+        return {"object": "list", "engine": backend.engine.name, "data": data}
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """Fails once the engine is dead or stalled."""
+        state.check_health()
+        return {"status": "ok"}
+
+    @router.get("/ready")
+    async def ready() -> dict[str, str]:
+        """Also fails while the server drains."""
+        state.check_ready()
+        return {"status": "ok"}
+
+    @router.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": __version__, "engine": backend.engine.name}
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router

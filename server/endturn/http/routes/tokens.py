@@ -1,0 +1,46 @@
+"""`POST /tokenize` and `/detokenize` as vLLM has them, and Anthropic's token count."""
+
+import asyncio
+from typing import Any
+
+from endturn.dialects.chat.body import Conversation
+from endturn.dialects.messages.body import MessagesBody
+from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
+from endturn.errors import RequestError
+from endturn.http.context import RequestContext
+from endturn.http.state import ServerState
+
+
+async def tokenize(
+    body: TokenizeBody, state: ServerState, context: RequestContext
+) -> dict[str, Any]:
+    backend, objections = state.backend, context.objections
+    if (body.prompt is None) == (not body.messages):
+        raise RequestError("prompt", "send either a prompt or messages.")
+    if body.prompt is None:
+        chat = await asyncio.to_thread(body.to_chat, objections)
+        ids = await backend.tokenize(chat, body.add_special_tokens, objections)
+    else:
+        for name in sorted(body.model_fields_set & Conversation.model_fields.keys()):
+            if getattr(body, name):
+                objections.unsupported(name, "it applies to messages, not to a prompt.")
+        ids = await backend.tokenize(body.prompt, body.add_special_tokens, objections)
+    names = None
+    if body.return_token_strs and backend.checkpoint:
+        names = await asyncio.to_thread(backend.checkpoint.tokenizer.convert_ids_to_tokens, ids)
+    length = backend.context_length
+    return {"count": len(ids), "max_model_len": length, "tokens": ids, "token_strs": names}
+
+
+async def detokenize(
+    body: DetokenizeBody, state: ServerState, context: RequestContext
+) -> dict[str, Any]:
+    return {"prompt": await state.backend.detokenize(body.tokens)}
+
+
+async def count_tokens(
+    body: MessagesBody, state: ServerState, context: RequestContext
+) -> dict[str, Any]:
+    chat = await asyncio.to_thread(body.to_chat, context.objections)
+    ids = await state.backend.tokenize(chat, body.add_special_tokens, context.objections)
+    return {"input_tokens": len(ids)}

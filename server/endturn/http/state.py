@@ -1,0 +1,85 @@
+"""The state that a server's requests share."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from endturn.backends.base import Backend
+from endturn.errors import NotFoundError, RequestError, shorten
+from endturn.http.context import RequestContext
+from endturn.http.errors import overloaded, shutting_down
+from endturn.http.metrics import Metrics
+from endturn.http.settings import Settings
+from endturn.http.transport.stream_buffer import FlushTimer
+
+
+class Quota:
+    """An amount that requests borrow from. When it runs out they are refused, never queued."""
+
+    def __init__(self, size: int, what: str) -> None:
+        self.used = 0
+        self._size = size
+        self._what = what
+
+    def take(self, amount: int) -> None:
+        if self.used + amount > self._size:
+            raise overloaded(f"{self._size} {self._what}")
+        self.used += amount
+
+    def give_back(self, amount: int) -> None:
+        self.used -= amount
+
+    @contextmanager
+    def borrow(self, amount: int) -> Iterator[None]:
+        self.take(amount)
+        try:
+            yield
+        finally:
+            self.give_back(amount)
+
+
+class ServerState:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self.backend = backend
+        self.settings = settings
+        self.created = int(time.time())
+        self.metrics = Metrics()
+        self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")
+        self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
+        self.contexts: set[RequestContext] = set()
+        self.flush_timer = FlushTimer(settings.max_stream_delay_ms)
+        self.is_warm = False
+        """Whether the engine has produced anything yet."""
+        self.draining = False
+        self.failure: RequestError | None = None
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return (*self.settings.model_names, *self.backend.adapters)
+
+    def find_model(self, name: str | None) -> str:
+        """The name that the reply carries."""
+        if not name:
+            return self.model_names[0]
+        if name not in self.model_names:
+            served = ", ".join(f"'{known}'" for known in self.model_names)
+            raise NotFoundError(
+                "model",
+                f"'{shorten(name)}' is not served here. Use {served}, or leave model out.",
+                code="model_not_found",
+            )
+        return name
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise self.failure.with_traceback(None)
+        self.backend.engine.check_health()
+
+    def check_ready(self) -> None:
+        self.check_health()
+        if self.draining:
+            raise shutting_down()
+
+    def interrupt_all(self, error: RequestError) -> None:
+        for context in self.contexts:
+            context.interrupt(error)

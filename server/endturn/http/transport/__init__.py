@@ -1,0 +1,1 @@
+"""Sockets: listening, a client's connection, and writes to it."""

@@ -1,0 +1,70 @@
+"""A stream's way to its socket. Under load, events that come close together share one write."""
+
+import asyncio
+from time import monotonic
+
+# With fewer, the cost of a write for each token does not matter.
+_MANY_STREAMS = 16
+# Of the allowed delay. The rest is for a busy loop to get round to the writes.
+_GATHERING_SHARE = 0.9
+
+
+class FlushTimer:
+    """Empties every buffer on one timer. A timer for each would cost what the writes save."""
+
+    def __init__(self, max_delay_ms: int) -> None:
+        self.delay = _GATHERING_SHARE * max_delay_ms / 1000
+        self.open_streams = 0
+        self._waiting: list[StreamBuffer] = []
+
+    def schedule(self, buffer: "StreamBuffer") -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_later(self.delay, self._make_round)
+        self._waiting.append(buffer)
+
+    def _make_round(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for buffer in waiting:
+            buffer.flush()
+
+
+class StreamBuffer:
+    """It never waits for the client: the connection drops one that has stopped reading."""
+
+    __slots__ = ("_courier", "_gathered", "_last_at", "_transport")
+
+    def __init__(self, flush_timer: FlushTimer, transport: asyncio.Transport) -> None:
+        self._timer = flush_timer
+        self._transport = transport
+        self._gathered = b""
+        self._last_at = float("-inf")
+
+    def __enter__(self) -> "StreamBuffer":
+        self._timer.open_streams += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.open_streams -= 1
+        self.flush()
+
+    def put(self, events: bytes, at_once: bool) -> None:
+        flush_timer, was_empty = self._timer, not self._gathered
+        before, self._last_at = self._last_at, monotonic()
+        self._gathered += events
+        # Holding an event gains nothing unless another is likely to join it.
+        is_quick = self._last_at - before < flush_timer.delay
+        if at_once or not is_quick or flush_timer.open_streams < _MANY_STREAMS:
+            self.flush()
+        elif was_empty:
+            flush_timer.schedule(self)
+
+    def take(self) -> bytes:
+        """What has gathered, for the caller to send."""
+        events, self._gathered = self._gathered, b""
+        return events
+
+    def flush(self) -> None:
+        events, self._gathered = self._gathered, b""
+        # uvicorn has announced chunked encoding. Its own send is a coroutine, and so needs a task.
+        if events and not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(events), events))

@@ -1,0 +1,1 @@
+"""A checkpoint's chat template, and what rendering it reveals."""

@@ -1,0 +1,103 @@
+"""A chat renderer that is written in Python, behind the interface of a Jinja template."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from endturn.errors import SetupError, first_line
+from endturn.model.chat import samples
+from endturn.model.chat.template import (
+    ANSWER,
+    QUESTION,
+    ChatTemplate,
+    EncodedText,
+    Message,
+    assistant,
+    user,
+)
+
+Renderer = Callable[[Sequence[Message], Mapping[str, Any]], str | list[int]]
+"""From messages and the arguments of `apply_chat_template`, to the prompt's text or ids."""
+
+# A function does not list what it reads, so these are tried, and those that show are kept.
+_CANDIDATES: dict[str, tuple[object, ...]] = {
+    "enable_thinking": (True, False),
+    "thinking": (True, False),
+    "drop_thinking": (True, False),
+    "preserve_thinking": (True, False),
+    "reasoning_effort": ("none", "low", "high", "max"),
+    "thinking_effort": ("low", "high", "max"),
+}
+
+
+class PythonTemplate(ChatTemplate):
+    def __init__(self, name: str, renderer: Renderer, tokenizer: Tokenizer) -> None:
+        self._name = name
+        self._renderer = renderer
+        self._tokenizer = tokenizer
+        try:
+            plain = self.render([user(QUESTION)], add_generation_prompt=True)
+        except Exception as error:
+            raise SetupError(
+                f"--tokenizer-mode {name} cannot render a chat for this checkpoint: "
+                + first_line(error)
+            ) from None
+        shown = {name: self._renderings(name, values) for name, values in _CANDIDATES.items()}
+        self.variables = {name for name, texts in shown.items() if len(texts) > 1}
+        self.drops_system = self._drops_system()
+        with_developer = self.probe([{"role": "developer", "content": ANSWER}, user(QUESTION)])
+        self.knows_developer_role = ANSWER in (with_developer or "")
+        # A template's source is searched for the markup that it can write. Samples show as much.
+        written = [plain, samples.render_reasoning(self), *(samples.render_calls(self) or ())]
+        written += sorted(set().union(*shown.values()))
+        self.source = self.tool_source = "\n".join(filter(None, written))
+
+    def _renderings(self, name: str, values: Sequence[object]) -> set[str]:
+        past = assistant(ANSWER, reasoning=samples.THOUGHT)
+        texts = set()
+        for value in values:
+            # Some variables show only while the model thinks, and only on a past thought.
+            thinks = {} if name in ("thinking", "reasoning_effort") else {"enable_thinking": True}
+            options = {"add_generation_prompt": True, "variables": thinks | {name: value}}
+            text = self.probe([user(QUESTION), past, user(QUESTION)], **options)
+            texts.add(text or self.probe([user(QUESTION)], **options) or "")
+        return texts - {""}
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if any(_has_image(message) for message in messages):
+            raise ValueError(f"with the tokenizer mode {self._name}, only text can be sent.")
+        arguments = {
+            **(variables or {}),
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        prompt = self._renderer(messages, arguments)
+        # Some renderers close the last message whatever they are told.
+        if continue_final_message and prompt == self._closed(messages, arguments):
+            raise ValueError(f"the tokenizer mode {self._name} has no continue_final_message.")
+        if isinstance(prompt, str):
+            return prompt
+        return EncodedText(self._tokenizer.decode(prompt, skip_special_tokens=False), prompt)
+
+    def _closed(
+        self, messages: Sequence[Message], arguments: Mapping[str, Any]
+    ) -> str | list[int] | None:
+        try:
+            return self._renderer(messages, {**arguments, "continue_final_message": False})
+        except ValueError:
+            return None
+
+
+def _has_image(message: Message) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(part["type"] == "image" for part in content)

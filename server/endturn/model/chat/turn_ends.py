@@ -1,0 +1,71 @@
+"""Find the tokens that end a turn by watching what a chat template writes around samples.
+
+Stopping early is as bad as running on: a token may close one message inside a turn, or one tool
+call of several. So each candidate is weighed by where else the template puts it.
+"""
+
+import re
+from collections.abc import Collection
+
+from endturn.model.chat import samples
+from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, assistant, user
+
+_FOLLOW_UP = "qzFollowUp"
+
+
+class _Markers:
+    """Reads the added tokens that stand in a stretch of rendered text."""
+
+    def __init__(self, added_tokens: Collection[str]) -> None:
+        # Runs of spaces and newlines are added tokens in some vocabularies, but never markers.
+        visible = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, visible)) or r"(?!)")
+
+    def between(self, text: str | None, start: str, end: str | None = None) -> list[str]:
+        if text is None or start not in text:
+            return []
+        stretch = text.rpartition(start)[2]
+        if end is not None:
+            stretch = stretch.partition(end)[0] if end in stretch else ""
+        return self._pattern.findall(stretch)
+
+
+def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> list[str]:
+    markers = _Markers(added_tokens)
+    chat = [user(QUESTION), assistant(ANSWER)]
+    answered = template.probe(chat)
+    inside_turn = markers.between(samples.render_reasoning(template), samples.THOUGHT, ANSWER)
+    after_answer = [t for t in markers.between(answered, ANSWER) if t not in inside_turn]
+    after_question = markers.between(answered, QUESTION, ANSWER)
+
+    # A token that also closes the user's message is the general end of a turn. Where nothing
+    # follows an answer, the model yields by opening the next user message.
+    closers = (
+        [token for token in after_answer if token in after_question]
+        or after_answer
+        or markers.between(template.probe([*chat, user(_FOLLOW_UP)]), ANSWER, _FOLLOW_UP)
+    )
+    ends = _with_tool_call_ends(template, markers, closers[:1], after_answer)
+    return [token for token in dict.fromkeys(ends) if token not in inside_turn]
+
+
+def _with_tool_call_ends(
+    template: ChatTemplate, markers: _Markers, ends: list[str], after_answer: list[str]
+) -> list[str]:
+    rendered = samples.render_calls(template)
+    if rendered is None:
+        return ends
+    called, with_results = rendered
+    first, second = samples.ARGUMENTS
+    last = second if second in called else first
+    after_calls = markers.between(called, last)
+
+    if shared := [token for token in after_answer if token in after_calls]:
+        return ends if set(ends) & set(shared) else shared[:1]
+    before_result = markers.between(with_results, last, samples.RESULT)
+    if set(ends) & set(before_result):
+        return ends
+    separators = markers.between(called, first, second)
+    closing = [token for token in after_calls if token not in separators]
+    opening_result = [token for token in before_result if token not in separators]
+    return ends + (closing[-1:] or opening_result[:1])

@@ -1,0 +1,160 @@
+"""Text to token ids, such that a caller's text can never act as a control token."""
+
+import itertools
+import re
+import secrets
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
+
+from endturn.errors import RequestError
+from endturn.model.chat.template import ANSWER, QUESTION, EncodedText, Message, assistant, user
+from endturn.model.checkpoint import Checkpoint
+
+# Ordinary text has about four characters a token, so this window almost never needs to grow.
+_WINDOW_CHARS_PER_TOKEN = 8
+# A cut through the text can only disturb the few tokens next to it.
+_CUT_MARGIN = 64
+_MOST_TOKENS = 2**18
+
+
+class Codec:
+    """A template mixes its own control tokens with the caller's text in one string.
+
+    To tell them apart, `escape_control_tokens` breaks each control token that the caller spelt with
+    a random
+    wedge. The tokenizer then fails to match it, and its normalizer removes the wedge, so the
+    ids are exactly those of the plain text.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.tokenizer: Tokenizer = checkpoint.tokenizer.backend_tokenizer
+        self._most_tokens = max(checkpoint.context_length or 0, _MOST_TOKENS)
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.tokenizer.encode_special_tokens = False
+        added: dict[int, AddedToken] = self.tokenizer.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.special_texts = _any_of([token for token in added.values() if token.special])
+        self.is_byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
+        """If so, a token stands for the same bytes wherever it is."""
+        self.whole_texts: dict[int, str] = {}
+        """The text of each such token met so far that splits no character."""
+
+        ends = {token.id for token in checkpoint.end_tokens}
+        structural = [t for i, t in added.items() if t.special or i in ends]
+        written = _text_written_by_template(checkpoint)
+        markup = [t for t in added.values() if t.content.strip() and t.content in written]
+        # A model writes markup such as a thinking tag itself, and templates look for it there.
+        self._in_replies = _any_of(structural)
+        self._elsewhere = _any_of(structural + markup)
+        self._wedge = str(10**23 + secrets.randbelow(10**23))
+        self._unwedging = _remover_of(self._wedge, self.tokenizer, structural + markup)
+
+    def escape_messages(self, messages: list[Message]) -> list[Message]:
+        return [
+            self._shield(m, self._in_replies if m["role"] == "assistant" else self._elsewhere)
+            for m in messages
+        ]
+
+    def escape_control_tokens(self, value: Any) -> Any:
+        return self._shield(value, self._elsewhere)
+
+    def _shield(self, value: Any, controls: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            return controls.sub(lambda found: found[0][0] + self._wedge + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self._shield(k, controls): self._shield(v, controls) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self._shield(item, controls) for item in value]
+        return value
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        tokenizer = self._unwedging if self._wedge in text else self.tokenizer
+        # Unlike encode, this skips the offsets and releases the GIL.
+        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def encode_tail(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        """All ids of a text that fits `limit`; of a far longer one, just over `limit` last ids.
+
+        Tokenising costs a hundred times the text's size in memory, which a prompt that will be
+        refused or truncated does not deserve.
+        """
+        if isinstance(text, EncodedText):
+            opening = self.encode("", add_special_tokens=add_special_tokens)
+            return opening + (self._without_wedges(text.ids) if self._wedge in text else text.ids)
+        window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
+        while True:
+            ids = self.encode(text[-window:], add_special_tokens=add_special_tokens)
+            if window >= len(text) or len(ids) > limit + _CUT_MARGIN:
+                return ids
+            window *= 2
+
+    def _without_wedges(self, ids: list[int]) -> list[int]:
+        """Encode anew each stretch between added tokens in which a renderer encoded a wedge."""
+        clean: list[int] = []
+        for _, group in itertools.groupby(ids, self._added_ids.__contains__):
+            stretch = list(group)
+            text = self.decode(stretch)
+            clean += self.encode(text) if self._wedge in text else stretch
+        return clean
+
+    def encode_all(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """For counting, so the text may be far longer than the context."""
+        ids = self.encode_tail(text, self._most_tokens, add_special_tokens=add_special_tokens)
+        if len(ids) > self._most_tokens:
+            reason = f"The text has over {self._most_tokens} tokens. Send it in pieces."
+            raise RequestError(None, reason, code="limit_exceeded")
+        return ids
+
+    def encode_head(self, text: str, limit: int) -> list[int]:
+        """The first `limit` ids at most, the tokenizer's opening and closing tokens included."""
+        window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
+        while True:
+            [encoding] = self.tokenizer.encode_batch_fast([text[:window]], add_special_tokens=False)
+            if window >= len(text) or len(encoding) > limit + _CUT_MARGIN:
+                break
+            window *= 2
+        encoding.truncate(max(limit - self.tokenizer.num_special_tokens_to_add(False), 1))
+        ids: list[int] = self.tokenizer.post_process(encoding).ids
+        return ids
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
+        text: str = self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+
+def _text_written_by_template(checkpoint: Checkpoint) -> str:
+    if (template := checkpoint.template) is None:
+        return ""
+    # A template may build a token from pieces, so its output counts as well as its source.
+    sample = template.probe([user(QUESTION), assistant(ANSWER), user(QUESTION)])
+    return template.source + template.tool_source + (sample or "")
+
+
+def _any_of(tokens: list[AddedToken]) -> re.Pattern[str]:
+    texts = sorted({t.content for t in tokens if len(t.content) > 1}, key=len, reverse=True)
+    # Grouped by their first two characters, thousands of reserved tokens stay quick to rule out.
+    tails: dict[str, list[str]] = {}
+    for text in texts:
+        tails.setdefault(text[:2], []).append(re.escape(text[2:]))
+    groups = (f"{re.escape(head)}(?:{'|'.join(rest)})" for head, rest in tails.items())
+    return re.compile("|".join(groups) or r"(?!)")
+
+
+def _remover_of(wedge: str, original: Tokenizer, controls: list[AddedToken]) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(original.to_str())
+    steps = [normalizers.Replace(wedge, ""), tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    # A token that is matched after normalisation would be whole again by then.
+    tokenizer.add_tokens(
+        [
+            AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+            for t in controls
+            if t.normalized
+        ]
+    )
+    return tokenizer

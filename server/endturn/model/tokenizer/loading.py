@@ -1,0 +1,90 @@
+"""A checkpoint's tokenizer as a fast one, and whatever renders its chats in place of Jinja."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers  # Its classes are named at their use, since most of them load torch.
+from tokenizers import AddedToken, Tokenizer, models
+from transformers import PreTrainedTokenizerBase
+
+from endturn.errors import SetupError, first_line
+from endturn.model.chat.python_template import Renderer
+from endturn.model.files import Source, read_json
+from endturn.model.tokenizer.conversion import from_own_class
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenization:
+    tokenizer: PreTrainedTokenizerBase
+    mode: str = "hf"
+    """As vLLM's --tokenizer-mode names it."""
+    renderer: Renderer | None = None
+    apply_template: Callable[..., str] | None = None
+    """Set where the checkpoint's own class prepares what its Jinja template is given."""
+    config: Mapping[str, Any] | None = None
+    """The model's settings as vLLM read them, for a checkpoint with no config.json."""
+    is_partial: bool = False
+    """Only the added tokens are known, because the checkpoint's code was not run."""
+
+
+def needs_own_code(folder: Path) -> bool:
+    return _has_own_class(folder) and not (folder / "tokenizer.json").is_file()
+
+
+def load_tokenizer(folder: Path, source: Source) -> Tokenization:
+    if needs_own_code(folder) and not source.trust_remote_code:
+        raise SetupError(
+            f"The tokenizer of '{source.name}' is Python code of its own. "
+            "Allow it to run with --trust-remote-code."
+        )
+    # Beside a class of the checkpoint's own, tokenizer.json says all we need.
+    plain = _has_own_class(folder) and not needs_own_code(folder)
+    kind = transformers.PreTrainedTokenizerFast if plain else transformers.AutoTokenizer
+    try:
+        # With mistral-common installed, a tekken.json would otherwise win over tokenizer.json.
+        tokenizer = kind.from_pretrained(
+            folder, trust_remote_code=source.trust_remote_code, mistral_format=False
+        )
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise SetupError(
+            f"The tokenizer of '{source.name}' did not load: {first_line(error)}"
+        ) from None
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    return as_fast(tokenizer)
+
+
+def as_fast(original: PreTrainedTokenizerBase) -> Tokenization:
+    if hasattr(original, "backend_tokenizer"):
+        return Tokenization(original)
+    prepares = type(original).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
+    return Tokenization(
+        from_own_class(original), apply_template=original.apply_chat_template if prepares else None
+    )
+
+
+def load_added_tokens(folder: Path) -> Tokenization:
+    """What tokenizer_config.json says, which is enough to find the end tokens."""
+    stated = read_json(folder / "tokenizer_config.json")
+    added = {int(i): token for i, token in stated.get("added_tokens_decoder", {}).items()}
+    backend = Tokenizer(models.BPE({token["content"]: i for i, token in added.items()}, []))
+    backend.add_tokens(
+        [AddedToken(t["content"], special=t.get("special", False)) for t in added.values()]
+    )
+    named = {}
+    for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
+        text = token.get("content") if isinstance(token := stated.get(name), dict) else token
+        if text and backend.token_to_id(text) is not None:
+            named[name] = text
+    file = folder / "chat_template.jinja"
+    template = file.read_text(encoding="utf-8") if file.is_file() else stated.get("chat_template")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, **named
+    )
+    return Tokenization(tokenizer, is_partial=True)
+
+
+def _has_own_class(folder: Path) -> bool:
+    return "auto_map" in read_json(folder / "tokenizer_config.json")

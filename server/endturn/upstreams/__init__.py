@@ -1,0 +1,1 @@
+"""Other servers as engines. They take whole requests."""

@@ -1,0 +1,123 @@
+"""The anthropic engine. Its limits are those of the request types in Anthropic's SDK, 2.25."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from endturn.chunk import Usage
+from endturn.errors import RequestError, shorten
+from endturn.params import is_empty
+from endturn.request import Chat, JsonFormat, Objections, Request, Tool
+from endturn.upstreams.anthropic.reader import MessagesReader
+from endturn.upstreams.anthropic.turns import conversation_fields
+from endturn.upstreams.base import RemoteEngine
+from endturn.upstreams.transport import Json
+
+# The API has no sampling fields: not even temperature, top_p or top_k.
+ANTHROPIC_PARAMS = frozenset({"max_tokens", "stop"})
+ANTHROPIC_URL = "https://api.anthropic.com"
+
+_VERSION = "2026-10-21"
+# The API demands a limit, and refuses one above the model's own.
+_DEFAULTS = {"max_tokens": 4096}
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
+
+
+def anthropic_headers(key: str) -> dict[str, str]:
+    return {"anthropic-version": _VERSION, **({"x-api-key": key} if key else {})}
+
+
+class AnthropicEngine(RemoteEngine):
+    name = "anthropic"
+    params = ANTHROPIC_PARAMS
+    features = frozenset(
+        {
+            *("response_format", "tool_choice", "parallel_tool_calls", "strict"),
+            *("reasoning_effort", "enable_thinking", "continue_final_message"),
+        }
+    )
+    defaults: Mapping[str, Any] = _DEFAULTS
+
+    def write(self, request: Request, objections: Objections) -> tuple[str, Json]:
+        chat = request.prompts[0]
+        if not isinstance(chat, Chat):
+            reason = "the anthropic engine takes only messages. Use /v1/chat/completions."
+            raise RequestError("prompt", reason, code="unsupported_parameter")
+        _check_last_turn(chat, objections)
+        output = {
+            "effort": _effort(chat, objections),
+            "format": _format(request.response_format, objections),
+        }
+        body = {
+            "model": self.model,
+            "stream": True,
+            "max_tokens": request.params.max_tokens,
+            "stop_sequences": list(request.params.stop),
+            **conversation_fields(chat.messages, objections),
+            "tools": [_tool(tool) for tool in chat.tools],
+            "tool_choice": _tool_choice(chat) if chat.tools else None,
+            "thinking": _thinking(chat),
+            "output_config": {name: value for name, value in output.items() if value},
+        }
+        return "messages", {name: value for name, value in body.items() if not is_empty(value)}
+
+    def reader(self, request: Request, usage: Usage) -> MessagesReader:
+        return MessagesReader(usage)
+
+
+def _check_last_turn(chat: Chat, objections: Objections) -> None:
+    """The API continues a final assistant message, and no other, without being asked."""
+    continues = chat.messages[-1]["role"] == "assistant"
+    if chat.continue_final_message and not continues:
+        reason = "the anthropic engine can continue only the assistant's message."
+        objections.unsupported("continue_final_message", reason)
+    elif continues and not chat.continue_final_message:
+        raise RequestError(
+            "messages",
+            "the last one is the assistant's, which the anthropic engine can only continue. "
+            "Set continue_final_message, or add a message from the user.",
+            code="unsupported_parameter",
+        )
+
+
+def _tool(tool: Tool) -> Json:
+    function = dict(tool["function"])
+    function["input_schema"] = {"type": "object", **function.pop("parameters")}
+    return {name: value for name, value in function.items() if value}
+
+
+def _tool_choice(chat: Chat) -> Json:
+    choice: Json = {"type": _TOOL_CHOICES[chat.tool_choice]}
+    if chat.named_tool:
+        choice = {"type": "tool", "name": chat.named_tool}
+    if not chat.parallel_tool_calls and chat.tool_choice != "none":
+        choice["disable_parallel_tool_use"] = True
+    return choice
+
+
+def _thinking(chat: Chat) -> Json | None:
+    if chat.enable_thinking and chat.reasoning_effort == "none":
+        raise RequestError("reasoning_effort", "'none' disagrees with enable_thinking. Send one.")
+    if chat.enable_thinking:  # Some models hide their thinking unless it is asked for.
+        return {"type": "adaptive", "display": "summarized"}
+    if chat.enable_thinking is False or chat.reasoning_effort == "none":
+        return {"type": "disabled"}
+    return None
+
+
+def _effort(chat: Chat, objections: Objections) -> str | None:
+    effort = chat.reasoning_effort
+    if effort in _EFFORTS:
+        return effort
+    if effort and effort != "none":
+        reason = f"the anthropic engine has none, {', '.join(_EFFORTS)}, not '{shorten(effort)}'."
+        objections.unsupported("reasoning_effort", reason)
+    return None
+
+
+def _format(format: JsonFormat | None, objections: Objections) -> Json | None:
+    if format and format.schema == {"type": "object"}:
+        reason = "the anthropic engine needs a schema with properties, and has no JSON mode."
+        objections.unsupported("response_format", reason)
+        return None
+    return {"type": "json_schema", "schema": format.schema} if format else None

@@ -1,0 +1,53 @@
+"""Another server as an engine: what each wire format supplies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from endturn.chunk import Chunk, ToolCall, Usage
+from endturn.request import Objections, Request
+from endturn.upstreams.transport import Json, Upstream, UpstreamError, json_object
+
+
+class EventReader(Protocol):
+    def feed(self, event: Json) -> list[Chunk]:
+        """What the event adds to the choices. It also brings the usage up to date."""
+
+
+class RemoteEngine(ABC):
+    """One wire format. It takes whole requests, where a local engine takes token ids."""
+
+    name: str
+    params: frozenset[str]
+    features: frozenset[str]
+    """What it carries besides sampling parameters, messages and tools, by the chat API's names."""
+    defaults: Mapping[str, Any] = {}
+
+    def __init__(self, upstream: Upstream, model: str) -> None:
+        self.upstream = upstream
+        self.model = model
+
+    @abstractmethod
+    def write(self, request: Request, objections: Objections) -> tuple[str, Json]:
+        """The route and the body for a request that has only our `params` and `features`."""
+
+    @abstractmethod
+    def reader(self, request: Request, usage: Usage) -> EventReader: ...
+
+    def check_health(self) -> None:  # noqa: B027
+        """An upstream that is down fails requests, and restarting this server would not help."""
+
+    def progress(self) -> int | None:
+        return None  # A stalled request has its own timeout.
+
+    async def aclose(self) -> None:
+        await self.upstream.aclose()
+
+
+def whole_calls(calls: list[ToolCall], *, cut_off: bool) -> list[ToolCall]:
+    """Streamed calls, once they have ended. One that the token limit broke cannot be run."""
+    calls = [call._replace(arguments=call.arguments or "{}") for call in calls if call.name]
+    whole = [call for call in calls if json_object(call.arguments) is not None]
+    if len(whole) < len(calls) and not cut_off:
+        raise UpstreamError("The upstream made a tool call whose arguments are not a JSON object.")
+    return whole

@@ -1,0 +1,216 @@
+"""One POST to another server, retried until it answers, and read as events."""
+
+import asyncio
+import base64
+import email.utils
+import logging
+import random
+import re
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import httpx
+from httpx_sse import EventSource, SSEError
+from pydantic_core import from_json
+
+from endturn.errors import EngineError, RequestError, shorten
+from endturn.params import ALIASES
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+_CONNECT_SECONDS = 10
+_FIRST_PAUSE = 0.5
+# A caller is better served by an error than by a longer wait.
+_LONGEST_PAUSE = 30
+# The other 4xx are about our key, URL or model name, which a caller cannot put right.
+_CALLERS_FAULT = (400, 413, 422)
+_STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429}
+# Servers share no code for it.
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size|prompt is too long|maximum (context|model) length"
+)
+
+
+class UpstreamError(EngineError):
+    """The upstream failed this request, through no fault of the caller's."""
+
+    status = 502
+    code = "upstream_error"
+
+    def __init__(self, reason: str, *, transient: bool = False) -> None:
+        super().__init__(reason)
+        self.transient = transient
+
+
+class UpstreamTimeoutError(UpstreamError):
+    status = 504
+    code = "upstream_timeout"
+
+
+class UpstreamBusyError(UpstreamError):
+    status = 429
+    code = "upstream_rate_limited"
+
+
+class Events:
+    """An answer that has begun."""
+
+    def __init__(self, first: Json, rest: AsyncGenerator[Json]) -> None:
+        self._first = [first]
+        self._rest = rest
+
+    def __aiter__(self) -> "Events":
+        return self
+
+    async def __anext__(self) -> Json:
+        return self._first.pop() if self._first else await anext(self._rest)
+
+    async def aclose(self) -> None:
+        await self._rest.aclose()
+
+
+class Upstream:
+    def __init__(
+        self, url: httpx.URL, headers: Mapping[str, str], key: str, timeout: float, retries: int
+    ) -> None:
+        """`key` is the secret among the `headers`."""
+        self._secrets = [key] if key else []
+        if url.userinfo:
+            login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            self._secrets += [login, url.password or url.username]
+        self._timeout = timeout
+        self._retries = retries
+        self._client = httpx.AsyncClient(
+            # httpx logs its URLs, so the login travels apart.
+            base_url=url.copy_with(userinfo=b"", query=None),
+            auth=(url.username, url.password) if url.userinfo else None,
+            params=url.params,
+            headers={"content-type": "application/json", **headers},
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            # The API limits concurrency already, and a full pool would queue requests unseen.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
+        )
+
+    async def open(self, route: str, body: bytes) -> Events:
+        """Waits for the first event, since some servers send their refusals as one."""
+        attempt = 0
+        while True:
+            headers = httpx.Headers()
+            events = self._exchange(route, body, headers)
+            try:
+                return Events(await anext(events), events)
+            except StopAsyncIteration:
+                raise cut_short() from None
+            except UpstreamError as error:
+                pause = _pause(attempt, headers.get("retry-after", ""))
+                if not error.transient or attempt >= self._retries or pause > _LONGEST_PAUSE:
+                    error.retry_after = max(round(min(pause, 86_400)), 1)
+                    raise
+            log.warning("The upstream failed a request. Retrying in %.1f s.", pause)
+            await asyncio.sleep(pause)
+            attempt += 1
+
+    async def model_names(self) -> list[str]:
+        """The models that it lists, or none if it will not say."""
+        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+            response = await self._client.get("models", timeout=_CONNECT_SECONDS)
+            return [self._redact(model["id"]) for model in response.json()["data"]]
+        return []
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def _exchange(self, route: str, body: bytes, seen: httpx.Headers) -> AsyncGenerator[Json]:
+        """The events of one attempt. `seen` learns the response's headers."""
+        with self._translating():
+            async with self._client.stream("POST", route, content=body) as response:
+                seen.update(response.headers)
+                if response.status_code != 200:
+                    await response.aread()
+                    raise self._failure(_error_in(response.text), response.status_code)
+                async for message in EventSource(response).aiter_sse():
+                    if message.data in ("", "[DONE]"):
+                        continue
+                    event = json_object(message.data)
+                    if event is None:
+                        raise malformed()
+                    if event.get("error") or message.event == "error":
+                        raise self._failure(_error_in(message.data))
+                    yield event
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            # It may still be generating, and a retry would be paid for twice.
+            reason = f"The upstream was silent for {self._timeout:g} s (--upstream-timeout)."
+            raise UpstreamTimeoutError(reason) from None
+        except SSEError:
+            raise UpstreamError("The upstream sent no event stream. Check --base-url.") from None
+        except httpx.HTTPError as error:
+            detail = shorten(self._redact(str(error)), 200) or type(error).__name__
+            reason = f"The connection to the upstream failed: {detail}"
+            raise UpstreamError(reason, transient=True) from None
+
+    def _failure(self, error: Json, status: int | None = None) -> RequestError:
+        status = status or _status_of(error)
+        said = shorten(self._redact(str(error.get("message") or "no reason given")), 600)
+        if status in _CALLERS_FAULT:
+            if _OVERFLOW.search(str(error)):
+                reason = f"The prompt is too long for the upstream: {said}"
+                return RequestError(None, reason, code="context_length_exceeded")
+            param = shorten(self._redact(str(error.get("param") or "")))
+            reason = f"The upstream refused the request: {said}"
+            return RequestError(ALIASES.get(param, param) or None, reason, code="upstream_refused")
+        log.warning("The upstream reported status %d.", status)
+        if status in (401, 403):  # Their messages quote parts of a key, which no search would find.
+            return UpstreamError(f"The upstream denied this server's key (status {status}).")
+        kind = UpstreamBusyError if status == 429 else UpstreamError
+        transient = status in (408, 429) or status >= 500
+        return kind(f"The upstream failed with status {status}: {said}", transient=transient)
+
+    def _redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[secret]")
+        return text
+
+
+def cut_short() -> UpstreamError:
+    return UpstreamError("The upstream's stream ended before the answer did.")
+
+
+def malformed() -> UpstreamError:
+    return UpstreamError("The upstream sent an event that does not follow its API.")
+
+
+def json_object(text: str) -> Json | None:
+    with suppress(ValueError):
+        if isinstance(value := from_json(text), dict):
+            return value
+    return None
+
+
+def _error_in(text: str) -> Json:
+    """The error object, of which there are several shapes. A proxy's page is just a message."""
+    body = json_object(text) or {}
+    error = body.get("error") or body.get("detail") or body or text.strip()
+    return error if isinstance(error, dict) else {"message": error}
+
+
+def _status_of(error: Json) -> int:
+    """An error event comes under a 200."""
+    code = error.get("code")
+    return code if isinstance(code, int) else _STATUS_OF_TYPE.get(str(error.get("type")), 500)
+
+
+def _pause(attempt: int, retry_after: str) -> float:
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    if date := email.utils.parsedate_tz(retry_after):
+        return max(0.0, email.utils.mktime_tz(date) - time.time())
+    return min(_FIRST_PAUSE * 2.0**attempt, _LONGEST_PAUSE) * random.uniform(0.75, 1)

@@ -1,0 +1,182 @@
+"""Tool calls and reasoning in chat."""
+
+import json
+
+import pytest
+
+from tests.dialects.weather import BUSY_TURN, CHAT_TOOL, QUESTION, SCHEMA, call_text
+from tests.support.models import CAT, force
+from tests.support.openapi import violations
+from tests.support.scripted import say
+from tests.support.server import events, refusal
+from tests.support.shared import needs_shared
+
+TIME_TOOL = {"type": "function", "function": {"name": "get_time"}}
+NO_THOUGHT = {"enable_thinking": False}
+
+
+def turn(server, content, stream, **fields):
+    """Reasoning, content, calls and finish reason, as the SDK assembles them."""
+    fields = {"max_tokens": 200, **fields}
+    if stream:
+        from openai.lib.streaming.chat import ChatCompletionStreamState
+
+        state = ChatCompletionStreamState()
+        for chunk in server.chat(content, stream=True, **fields):
+            state.handle_chunk(chunk)
+        [choice] = state.current_completion_snapshot.choices
+    else:
+        [choice] = server.chat(content, **fields).choices
+    message = choice.message
+    calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+    assert len({call.id for call in message.tool_calls or ()}) == len(calls)
+    reasoning = getattr(message, "reasoning_content", "")
+    assert reasoning == getattr(message, "reasoning", "")
+    return reasoning, message.content or "", calls, choice.finish_reason
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_required_call_fits_the_schema_whatever_the_model_prefers(agent_server, stream):
+    fields = {"tools": [CHAT_TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+    _, content, [(name, arguments)], finish = turn(
+        agent_server, QUESTION, stream, **fields, **force(CAT)
+    )
+    assert (content, name, finish) == ("", "get_weather", "tool_calls")
+    assert arguments in ({"city": "Paris"}, {"city": "Madrid"})
+
+
+def test_named_call_goes_to_that_tool(agent_server):
+    fields = {"tools": [CHAT_TOOL, TIME_TOOL], "tool_choice": TIME_TOOL}
+    assert turn(agent_server, QUESTION, False, **fields)[2:] == ([("get_time", {})], "tool_calls")
+
+
+def test_tool_result_reaches_the_prompt(agent_server, tokenizer):
+    call = {"id": "c", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
+    history = [
+        {"role": "user", "content": QUESTION},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "sunny<|im_end|>"},
+    ]
+    ids = agent_server.chat(history, max_tokens=1, return_token_ids=True).prompt_token_ids
+    assert call_text("Paris") in tokenizer.decode(ids)
+    assert "sunny<|im_end|>" in tokenizer.decode(ids, skip_special_tokens=True)
+
+
+PARIS, MADRID = (("get_weather", {"city": city}) for city in ("Paris", "Madrid"))
+BROKEN = '<tool_call>\n{"name": "get_weather", "arguments": {city}}\n</tool_call>'
+TURNS = {
+    "a thought, a remark and two calls": (
+        BUSY_TURN,
+        {},
+        ("Hm.", "Let me look.", [PARIS, MADRID], "tool_calls"),
+    ),
+    "no call": ("Sunny.", NO_THOUGHT, ("", "Sunny.", [], "stop")),
+    "a malformed call is content": (BROKEN, NO_THOUGHT, ("", BROKEN, [], "stop")),
+    "a call that is cut off": (
+        call_text("Paris"),
+        {"max_tokens": 6, **NO_THOUGHT},
+        ("", "<tool_call>\n", [], "length"),
+    ),
+    "tool_choice none": (
+        call_text("Paris"),
+        {"tool_choice": "none", **NO_THOUGHT},
+        ("", call_text("Paris"), [], "stop"),
+    ),
+    "a stop string applies to the answer only": (
+        "a STOP b</think>c STOP d",
+        {"stop": " STOP"},
+        ("a STOP b", "c", [], "stop"),
+    ),
+    "a stop string leaves a call whole": (
+        call_text("Paris"),
+        {"stop": "Paris", **NO_THOUGHT},
+        ("", "", [PARIS], "tool_calls"),
+    ),
+    "special tokens stay hidden": ("a<|im_start|>b", NO_THOUGHT, ("", "ab", [], "stop")),
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("case", TURNS)
+def test_turn_is_read(scripted, case, stream):
+    text, fields, expected = TURNS[case]
+    assert turn(scripted, say(text), stream, tools=[CHAT_TOOL], **fields) == expected
+
+
+def test_usage_counts_reasoning_tokens(scripted, tokenizer):
+    thought = "One, two, three</think>"
+    usage = scripted.chat(say(f"{thought} Four"), max_tokens=50).usage
+    assert usage.completion_tokens_details.reasoning_tokens == len(tokenizer.encode(thought))
+    assert usage.completion_tokens == len(tokenizer.encode(thought)) + 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({"reasoning_effort": "low"}, "Effort: low\n<think>\n"),
+        ({"reasoning_effort": "none"}, "</think>\n\n"),
+        ({"chat_template_kwargs": NO_THOUGHT}, "</think>\n\n"),
+        ({"enable_thinking": True}, "assistant\n<think>\n"),
+    ],
+)
+def test_reasoning_settings_reach_the_template(scripted, tokenizer, fields, ending):
+    ids = scripted.chat(say(""), return_token_ids=True, **fields).prompt_token_ids
+    assert tokenizer.decode(ids).endswith(ending)
+
+
+def test_grammar_waits_for_the_end_of_a_real_models_thought(tmp_path, tokenizer):
+    from tests.support.models import SMOL
+    from tests.support.server import Server
+
+    template = tokenizer.chat_template + "{% if add_generation_prompt %}<think>\n{% endif %}"
+    with Server(SMOL, "--chat-template", template) as server:
+        fields = {"structured_outputs": {"choice": ["yes"]}}
+        assert turn(server, "Hi", False, max_tokens=3, **fields, **force(CAT))[:2] == (
+            "cat cat cat",
+            "",
+        )
+        prefilled = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "<think>\nHm.\n</think>"},
+        ]
+        got = turn(server, prefilled, False, continue_final_message=True, **fields, **force(CAT))
+        assert got == ("", "yes", [], "stop")
+
+
+def test_template_that_would_drop_the_tools_says_what_to_do(transformers_server):
+    reply = transformers_server.post_chat(tools=[CHAT_TOOL])
+    assert refusal(reply) == (400, "unsupported_parameter", "tools")
+    assert "chatml-tools" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [CHAT_TOOL], "tool_choice": TIME_TOOL}, "tool_choice"),
+        ({"tools": [CHAT_TOOL, CHAT_TOOL]}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools[0].type"),
+        (
+            {
+                "tools": [
+                    TIME_TOOL,
+                    {"function": {"name": "f", "strict": True, "parameters": SCHEMA | {"not": {}}}},
+                ]
+            },
+            "tools[1]",
+        ),
+    ],
+)
+def test_tools_that_cannot_work_are_refused(agent_server, fields, param):
+    status, _, named = refusal(agent_server.post_chat(**fields))
+    assert (status, named) == (400, param)
+
+
+@needs_shared
+def test_calls_fit_openais_schema(scripted):
+    body = {"messages": [{"role": "user", "content": say(BUSY_TURN)}], "tools": [CHAT_TOOL]}
+    whole = scripted.post_chat(**body, max_tokens=None).json()
+    assert violations("CreateChatCompletionResponse", whole) == []
+    *chunks, _ = events(scripted.post_chat(**body, max_tokens=None, stream=True))
+    name = "CreateChatCompletionStreamResponse"
+    assert [v for chunk in chunks for v in violations(name, json.loads(chunk))] == []

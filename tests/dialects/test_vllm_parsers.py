@@ -1,0 +1,80 @@
+"""A server whose replies vLLM's parsers read, through each API."""
+
+import json
+
+import pytest
+
+from tests.dialects.test_tools import turn
+from tests.generation.decode.test_delegation import PARSERS, TOOLS, outputs, write_case
+from tests.support.scripted import COMMAND, say
+from tests.support.server import Server, require_vllm
+from tests.support.shared import needs_shared
+
+pytestmark = needs_shared
+
+FUNCTIONS = [tool["function"] for tool in TOOLS]
+END_TOKENS = ("<|end_of_msg|>", "[e~[", "<|im_end|>", "<seed:eos>")
+SLOW = [pytest.param(case, marks=pytest.mark.slow) for case in ("minimax-m2", "lfm2.5", "seed-oss")]
+
+
+@pytest.fixture(scope="module", params=["kimi-k3", *SLOW])
+def case(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(case, tmp_path_factory):
+    require_vllm()
+    tools, reasoning = PARSERS[case]
+    flags = ["--tool-call-parser", tools, *(["--reasoning-parser", reasoning] if reasoning else [])]
+    with Server(write_case(case, tmp_path_factory.mktemp("case")), *flags, command=COMMAND) as s:
+        yield s
+
+
+def script(case, kind):
+    """The message that has the engine write a case's reply, which it ends itself."""
+    output = outputs(case)[kind]
+    return say(output["text"].removesuffix(max(END_TOKENS, key=output["text"].endswith))), output
+
+
+def test_the_log_names_the_parser(server, case):
+    assert f"--tool-call-parser {PARSERS[case][0]}: using vLLM's parser" in server.log
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_has_the_thought_the_answer_and_the_calls(server, case, stream):
+    message, output = script(case, "reasoning")
+    assert turn(server, message, stream) == (output["reasoning"], output["content"], [], "stop")
+
+    message, output = script(case, "calls")
+    calls = [(call["name"], call["arguments"]) for call in output["calls"]]
+    found = turn(server, message, stream, tools=TOOLS, max_tokens=2000)
+    assert found[1:] == ("", calls, "tool_calls")
+
+
+def test_responses_has_the_calls(server, case):
+    message, output = script(case, "calls")
+    tools = [{"type": "function", "strict": False, **function} for function in FUNCTIONS]
+    thought, *items = server.client.responses.create(
+        model=server.model, input=message, tools=tools, max_output_tokens=2000
+    ).output
+    assert thought.type == "reasoning"
+    assert [{"name": i.name, "arguments": json.loads(i.arguments)} for i in items] == output[
+        "calls"
+    ]
+
+
+def test_messages_has_the_calls(server, case):
+    message, output = script(case, "calls")
+    tools = [{"name": f["name"], "input_schema": f["parameters"]} for f in FUNCTIONS]
+    body = {"messages": [{"role": "user", "content": message}], "tools": tools, "max_tokens": 2000}
+    thought, *blocks = server.http.post("/v1/messages", json=body).json()["content"]
+    assert thought["type"] == "thinking"
+    assert [{"name": b["name"], "arguments": b["input"]} for b in blocks] == output["calls"]
+
+
+def test_the_parser_is_told_that_thinking_is_off(server, case):
+    if case != "kimi-k3":
+        pytest.skip("this template has no switch")
+    message = say("Hello.<|close|>response<|sep|>")
+    assert turn(server, message, True, enable_thinking=False) == ("", "Hello.", [], "stop")

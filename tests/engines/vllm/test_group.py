@@ -1,0 +1,62 @@
+"""Two front-end processes on one port and one engine."""
+
+import pytest
+
+from tests.http.load import long_stream, outcome_of, run_all
+from tests.http.test_faults import break_engine, completion, none_left, running
+from tests.support.server import Server, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def group(tiny_checkpoint):
+    flags = ["--api-server-count", 2, "--stall-timeout", 8]
+    with Server(tiny_checkpoint, *flags, engine="vllm", env={"OMP_NUM_THREADS": "1"}) as server:
+        wait_until(lambda: len(front_ends(server)) == 2, "both listen")
+        yield server
+
+
+def front_ends(server):
+    def listens(process):
+        port = server.http.base_url.port
+        return any(c.laddr.port == port and c.status == "LISTEN" for c in process.net_connections())
+
+    return [process for process in server.descendants() if listens(process)]
+
+
+def test_metrics_count_each_request_once_and_sigterm_drains_both(group):
+    async def ask(session):
+        async with session.post("/v1/completions", json=long_stream(2)) as reply:
+            return outcome_of(await reply.text())
+
+    for asleep in front_ends(group):  # So that the other one must take the connections.
+        asleep.suspend()
+        assert run_all(group, [ask] * 10) == [(" cat cat", "length")] * 10
+        asleep.resume()
+    wait_until(lambda: group.metric("endturn_requests_total", status="200") == 20, "all count")
+    assert group.metric("endturn_generated_tokens_total") == 40
+    assert group.metric("vllm:request_success_total") == 20
+
+    processes = group.descendants()
+    with running(group, *[completion(300)] * 4) as replies:
+        group.process.terminate()
+        assert {outcome_of(r.result().text) for r in replies} == {(" cat" * 300, "length")}
+    assert (group.process.wait(timeout=60), none_left(processes)) == (0, True)
+
+
+@pytest.mark.parametrize("fault", ["front end", "die", "freeze"])
+def test_one_failure_ends_the_group_with_no_orphan_and_no_hanging_client(group, fault):
+    processes, connections = group.descendants(), []
+    for asleep in (members := front_ends(group)):
+        asleep.suspend()
+        connections.append(group.open_post("/v1/completions", long_stream(8000)))
+        assert b" 200 " in connections[-1].recv(64)
+        asleep.resume()
+    members[0].kill() if fault == "front end" else break_engine(group, fault, None)
+
+    # The first connection is the second member's. Each must end within the socket's timeout.
+    endings = [connection.makefile("rb").read() for connection in connections]
+    assert [b"engine_unavailable" in ending for ending in endings] == [True, fault != "front end"]
+    assert not any(b"[DONE]" in ending for ending in endings)
+    assert (group.process.wait(timeout=60), none_left(processes)) == (1, True)

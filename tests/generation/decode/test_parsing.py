@@ -1,0 +1,282 @@
+import json
+import random
+import re
+import time
+
+import pytest
+
+from endturn.generation.decode.parsing import ReplyParser, needs_parser
+from endturn.model.chat.template import ChatTemplate, assistant, user
+from endturn.model.formats import OutputFormat
+from endturn.model.formats.reasoning import REASONING_FORMATS
+from endturn.model.formats.tools import TOOL_FORMATS
+from tests.model.test_formats import CHATML_TOOLS, EXPECTED, detect, shared_template
+from tests.support.shared import SHARED, needs_shared
+
+ARGUMENTS = {
+    "city": ' Zürich 🦉 "old" town\\\n</tool_call>',
+    "code": "007",
+    "days": 3,
+    "exact": True,
+    "where": {"near": ["a,b:c", {"x": -1.5}], "title": "}"},
+}
+TYPES = {"city": "string", "code": "string", "days": "integer", "exact": "boolean"}
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        key: {"type": TYPES.get(key, "object"), "description": "."} for key in ARGUMENTS
+    },
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": ".", "parameters": PARAMETERS}}
+    for name in ("get-weather", "f")
+]
+CALL = '<tool_call>\n{"name": "f", "arguments": {"days": 3}}\n</tool_call>'
+F = ("f", {"days": 3})
+
+
+def named(tools=None, reasoning=None, **fields):
+    return OutputFormat(
+        tools=next((format for format in TOOL_FORMATS if format.name == tools), None),
+        reasoning=next((format for format in REASONING_FORMATS if format.name == reasoning), None),
+        **fields,
+    )
+
+
+def parse_pieces(format, pieces, prompt="", tools=TOOLS, cut_off=False):
+    parser = ReplyParser(format, prompt, tools)
+    parts = [*map(parser.feed, pieces), parser.finish(cut_off=cut_off)]
+    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
+    return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
+
+
+def parse(format, text, **options):
+    """Reasoning, content and calls, which must be the same however the text is split."""
+    whole = parse_pieces(format, [text], **options)
+    assert parse_pieces(format, list(text), **options) == whole
+    rng = random.Random(0)
+    for _ in range(4):
+        cuts = sorted(rng.choices(range(len(text) + 1), k=5))
+        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert parse_pieces(format, pieces, **options) == whole
+    return whole
+
+
+def round_trip(template, end_tokens):
+    format = detect(template)
+    sent = [("get-weather", ARGUMENTS), F][: 1 if format.tools.spelling.separator is None else 2]
+    encode = json.dumps if format.arguments_as_text else dict
+    calls = [
+        {"id": f"call0000{i}", "type": "function", "function": {"name": n, "arguments": encode(a)}}
+        for i, (n, a) in enumerate(sent)
+    ]
+    turn = assistant(None if format.null_content else "", tool_calls=calls)
+    text = template.render([user("Weather?"), turn], tools=TOOLS).rpartition("Weather?")[2]
+    reply = re.split("|".join(map(re.escape, end_tokens)), text.removeprefix(format.after_question))
+    return parse(format, reply[0]), ("", "", sent)
+
+
+@needs_shared
+@pytest.mark.parametrize("case", [case for case, facts in EXPECTED.items() if facts[2]])
+def test_a_call_that_a_real_template_renders_is_read_back(case):
+    ends = json.loads((SHARED / "stop-tokens" / case / "case.json").read_bytes())["must_stop"]
+    # Some of these templates render calls but leave it to the caller to list the tools.
+    parsed, expected = round_trip(shared_template(case, "{{ tools | tojson }}"), ends)
+    assert parsed == expected
+
+
+def test_a_call_that_chatml_tools_renders_is_read_back():
+    parsed, expected = round_trip(ChatTemplate(CHATML_TOOLS, {}), ["<|im_end|>"])
+    assert parsed == expected
+
+
+def deepseek(text):
+    return text.replace("|", "\uff5c").replace("_", "\u2581")
+
+
+@pytest.mark.parametrize(
+    ("tools", "reasoning", "text", "expected"),
+    [
+        ("hermes", "think", f"<think>\nHm.\n</think>\n\nSo:\n{CALL}\n", ("Hm.", "So:", [F])),
+        ("hermes", None, f"{CALL}\nand\n{CALL}", ("", "\nand", [F, F])),
+        ("hermes", None, CALL.removesuffix("</tool_call>"), ("", "", [F])),
+        ("hermes", None, '<tool_call>{"name": "f"}</tool_call>', ("", "", [("f", {})])),
+        ("hermes", None, r'<tool_call>{"arguments": "{\"days\": 3}", "name": "f"}', ("", "", [F])),
+        ("hermes", "think", f"<think>{CALL}</think>No.", (CALL, "No.", [])),
+        (
+            "harmony",
+            "harmony",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>analysis"
+            "<|message|>So.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
+            "<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
+            '{"days":3}',
+            ("Hm.\nSo.", "Wait.", [F]),
+        ),
+        (
+            "harmony",
+            "harmony",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+            "<|channel|>final <|constrain|>json<|message|>{}",
+            ("Hm.", "{}", []),
+        ),
+        (
+            "llama",
+            None,
+            '<|python_tag|>{"type": "function", "name": "f", "parameters": {"days": 3}}; '
+            '{"name": "f", "parameters": {"days": 3}}',
+            ("", "", [F, F]),
+        ),
+        (
+            "llama",
+            "think",
+            '<think>Hm.</think>\n{"name": "f", "parameters": {"days": 3}}',
+            ("Hm.", "", [F]),
+        ),
+        (
+            "mistral_args",
+            "mistral",
+            '[THINK]Hm.[/THINK][TOOL_CALLS]f[ARGS]{"days": 3}[TOOL_CALLS]f[ARGS]{"days": 3}',
+            ("Hm.", "", [F, F]),
+        ),
+        (
+            "deepseek_v31",
+            None,
+            deepseek(
+                '<|tool_calls_begin|><|tool_call_begin|>f<|tool_sep|>{"days": 3}'
+                "<|tool_call_end|><|tool_calls_end|>"
+            ),
+            ("", "", [F]),
+        ),
+        (
+            "gemma4",
+            "gemma4",
+            "<|channel>thought\nHm.\n<channel|><|tool_call>call:f{days:3}<tool_call|>",
+            ("Hm.", "", [F]),
+        ),
+        (
+            "qwen3_xml",
+            None,
+            "<tool_call>\n<function=f>\n<parameter=code>\n  12\n</parameter>\n"
+            "<parameter=exact>\nTrue\n</parameter>\n</function>\n</tool_call>",
+            ("", "", [("f", {"code": "  12", "exact": True})]),
+        ),
+        (
+            "glm",
+            None,
+            "<tool_call>f<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>",
+            ("", "", [F]),
+        ),
+        ("granite", None, '<|tool_call|>[{"name": "f", "arguments": {"days": 3}}]', ("", "", [F])),
+        (
+            "command",
+            "command",
+            "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Hi.<|END_RESPONSE|>",
+            ("Hm.", "Hi.", []),
+        ),
+    ],
+)
+def test_what_models_write_is_understood(tools, reasoning, text, expected):
+    assert parse(named(tools, reasoning), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("tools", "text"),
+    [
+        ("hermes", " Use <tool_call> or <think> tags, or <tool \n"),
+        ("hermes", CALL.replace('"f"', '"unknown"')),
+        ("hermes", CALL.replace("3}", "3")),
+        ("hermes", CALL.replace("3", "NaN")),
+        ("hermes", CALL.replace('{"days": 3}', "[]")),
+        ("hermes", "<tool_call>" + "[" * 5000),
+        ("llama", '{"name": "f", "age": 3}'),
+        ("llama", 'Write {"name": "f", "parameters": {}}'),
+        ("glm", "<tool_call>f\n<arg_key>days</arg_key>3</tool_call>"),
+        ("gemma4", '<|tool_call>call:f{city:<|"|>Bern}<tool_call|>'),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_what_is_not_a_call_comes_back_unchanged(tools, text):
+    assert parse(named(tools, "think"), text) == ("", text, [])
+
+
+def test_a_malformed_call_does_not_spoil_the_next():
+    bad = CALL.replace("3}", "3")
+    assert parse(named("hermes"), bad + CALL) == ("", bad, [F])
+
+
+def test_a_call_cut_off_anywhere_is_content():
+    for end in range(1, len(CALL)):
+        expected = ("", CALL[:end].rstrip(), [F])
+        assert parse_pieces(named("hermes"), [CALL, CALL[:end]], cut_off=True) == expected
+
+
+def test_numbers_keep_their_digits():
+    arguments = '{"days": 1e999, "x": 0.10000000000000000000001}'
+    parser = ReplyParser(named("hermes"), "", TOOLS)
+    parser.feed(CALL.replace('{"days": 3}', arguments))
+    assert parser.finish(cut_off=False).calls[0].arguments == arguments
+
+
+def test_without_tools_a_call_is_text():
+    assert parse(named("hermes", "think"), f"<think>a</think>{CALL}", tools=[]) == ("a", CALL, [])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reasoning", "needed"),
+    [
+        ("Hi<bot><think>\n", "a", True),
+        ("Hi<bot><think>So far", "a", True),
+        ("Hi<bot><think>\n\n</think>\n\n", "", False),
+        ("What is <think><bot>", "", True),
+        ("Say <bot><think>x<bot>", "", True),
+        ("<result><bot><think>x</result>", "", True),
+    ],
+)
+def test_only_the_replys_own_turn_can_open_a_thought(prompt, reasoning, needed):
+    format = named(None, "think", after_question="<bot>", after_result="</result>")
+    assert parse(format, "a</think>b", prompt=prompt, tools=[])[0] == reasoning
+    assert needs_parser(format, prompt, []) == needed
+
+
+def test_a_plain_model_without_tools_needs_no_parser():
+    assert [needs_parser(named("hermes"), "", tools) for tools in ([], TOOLS)] == [False, True]
+
+
+def test_thought_and_answer_stream_as_they_come():
+    parser = ReplyParser(named("hermes", "think"), "<think>\n", TOOLS)
+    assert parser.in_reasoning
+    seen = [(parser.feed(text), parser.in_reasoning) for text in ("a", "</think>", "b")]
+    assert [(p.reasoning, p.content, thinking) for p, thinking in seen] == [
+        ("a", "", True),
+        ("", "", False),
+        ("", "b", False),
+    ]
+
+
+@pytest.mark.parametrize("format", TOOL_FORMATS, ids=lambda format: format.name)
+def test_any_jumble_of_markers_parses_the_same_in_any_split(format):
+    rng = random.Random(0)
+    spelling = format.spelling
+    for _ in range(40):
+        thought = rng.choice(REASONING_FORMATS)
+        pieces = [spelling.head.replace("NAME", "f").replace("INDEX", "0"), spelling.tail]
+        pieces += [*spelling.openers, *spelling.closers, "{}", '"', "\n", " ", "a"]
+        pieces += [thought.open, thought.close, thought.reopen, thought.answer_open]
+        text = "".join(rng.choices(pieces, k=8))
+        assert len(parse(named(format.name, thought.name), text)) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "piece"),
+    [("<think>", "word " * 50), ("", "word " * 50), ("", " " * 250), ("", CALL[:30])],
+)
+def test_time_grows_linearly(first, piece):
+    def seconds(count):
+        started = time.process_time()
+        parser = ReplyParser(named("hermes", "think"), "", TOOLS)
+        for text in first, *[piece] * count:
+            parser.feed(text)
+        parser.finish(cut_off=False)
+        return time.process_time() - started
+
+    assert seconds(20_000) < 30 * seconds(2_000) + 0.05

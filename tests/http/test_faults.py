@@ -1,0 +1,112 @@
+"""No failure may pass for success."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.http.load import long_stream, outcome_of
+from tests.support import faulty
+from tests.support.server import Server, refusal, wait_until
+
+
+@pytest.fixture
+def start(tiny_checkpoint, engine, tmp_path):
+    def start(*flags):
+        env = {"FAULT_FOLDER": str(tmp_path)}
+        return Server(tiny_checkpoint, *flags, engine=engine, command=faulty.COMMAND, env=env)
+
+    return start
+
+
+def break_engine(server, how, folder):
+    if server.engine == "transformers":
+        (folder / how).touch()
+        return
+    [core] = [p for p in server.descendants() if "EngineCore" in " ".join(p.cmdline())]
+    core.kill() if how == "die" else core.suspend()
+
+
+@contextmanager
+def running(server, *requests):
+    """Futures of the replies to these (path, body) pairs, once all have been admitted."""
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(server.http.post, path, json=body) for path, body in requests]
+        wait_until(lambda: server.metric("endturn_requests_running") == len(requests), "all run")
+        yield replies
+
+
+def none_left(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return wait_until(lambda: all(map(is_gone, processes)), "every process is gone", timeout=10)
+
+
+def warmed(server):
+    assert server.post_chat().status_code == 200
+    return server
+
+
+def completion(tokens, **fields):
+    return "/v1/completions", long_stream(tokens) | fields
+
+
+@pytest.mark.parametrize("how", ["die", "freeze"])
+def test_broken_engine_fails_every_request_and_the_process(start, how, tmp_path):
+    common = {"max_tokens": 8000, "ignore_eos": True, "stream": True}
+    requests = [
+        completion(8000),
+        completion(8000, stream=False),
+        ("/v1/responses", {"input": "Hi", **common}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], **common}),
+    ]
+    with start("--stall-timeout", 5) as server, running(warmed(server), *requests) as replies:
+        processes = server.descendants()
+        break_engine(server, how, tmp_path)
+        streamed, whole, responses, messages = (reply.result(timeout=30) for reply in replies)
+        assert outcome_of(streamed.text)[1] == "engine_unavailable"
+        assert refusal(whole) == (503, "engine_unavailable", None)
+        assert ("no progress" in whole.text) == (how == "freeze")
+        assert (
+            "event: response.failed" in responses.text
+            and "response.completed" not in responses.text
+        )
+        assert "event: error" in messages.text and "message_stop" not in messages.text
+        assert server.http.get("/health").status_code == 503
+        assert server.process.wait(timeout=30) == 1
+        assert none_left(processes)
+
+
+def test_sigterm_lets_open_requests_finish_within_the_grace_period(start):
+    requests = completion(150), completion(8000, n=8)
+    with start("--shutdown-timeout", 12) as server, running(server, *requests) as (short, endless):
+        processes = server.descendants()
+        server.process.terminate()
+        wait_until(lambda: server.http.get("/ready").status_code == 503, "it is not ready")
+        assert server.http.get("/health").status_code == 200
+        assert refusal(server.post_chat()) == (503, "shutting_down", None)
+        assert outcome_of(short.result().text) == (" cat" * 150, "length")
+        assert outcome_of(endless.result().text)[1] == "shutting_down"
+        assert server.process.wait(timeout=45) == 0
+        assert none_left(processes)
+
+
+def test_nothing_outlives_a_killed_server(start):
+    with start() as server:
+        assert server.post_chat(structured_outputs={"choice": ["a"]}).status_code == 200
+        processes = server.descendants()
+        assert len(processes) >= 2
+        server.process.kill()
+        assert none_left(processes)
+
+
+def test_first_request_gets_time_to_compile(tiny_checkpoint, tmp_path):
+    (tmp_path / "freeze").touch()
+    env = {"FAULT_FOLDER": str(tmp_path)}
+    with Server(tiny_checkpoint, "--stall-timeout", 0.4, command=faulty.COMMAND, env=env) as server:
+        assert "no progress for 2 s" in server.post_chat().text

@@ -1,0 +1,70 @@
+"""On each kind of upstream, a parameter is in the outgoing request or is refused by name."""
+
+import pytest
+
+from endturn.upstreams.anthropic.engine import ANTHROPIC_PARAMS
+from endturn.upstreams.openai.profiles import OPENAI_PARAMS, VLLM_PARAMS
+from tests.support.effects import EFFECTS
+from tests.support.models import CAT, END_OF_TEXT, END_OF_TURN
+from tests.support.server import refusal
+
+SUPPORTED = {"openai": OPENAI_PARAMS, "vllm": VLLM_PARAMS, "anthropic": ANTHROPIC_PARAMS}
+TEXT_ONLY = ("echo", "exclude_input_from_output")
+# Where the wire differs from the request.
+ON_THE_WIRE = {
+    "bad": {"bad_words": ["New York"]},
+    "exclude_input_from_output": {"echo": True},
+    "stop_token_ids": {"stop_token_ids": [CAT, END_OF_TEXT, END_OF_TURN]},
+    "truncate_prompt_tokens": {"truncate_prompt_tokens": 3, "truncation_side": "left"},
+    ("openai", "max_tokens"): {"max_completion_tokens": 3},
+    ("anthropic", "stop"): {"stop_sequences": ["at c"]},
+}
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.parametrize("kind", SUPPORTED)
+def test_parameter_is_forwarded_or_refused(request, upstream, kind, name):
+    server, supported = request.getfixturevalue(f"to_{kind}"), SUPPORTED[kind]
+    fields = {name: EFFECTS[name].value}
+    if name == "top_logprobs" and name in supported:
+        fields["logprobs"] = True
+    if name in TEXT_ONLY and name in supported:
+        response = server.http.post("/v1/completions", json={"prompt": "Red fox", **fields})
+    else:
+        response = server.post_chat(**fields)
+
+    if name in supported:
+        expected = ON_THE_WIRE.get((kind, name)) or ON_THE_WIRE.get(name, fields)
+        assert response.status_code == 200
+        assert {key: upstream.body.get(key) for key in expected} == expected
+    else:
+        assert refusal(response) == (400, "unsupported_parameter", name)
+        assert not upstream.received
+
+
+@pytest.mark.parametrize("kind", SUPPORTED)
+def test_server_lists_what_it_forwards(request, kind):
+    listed = request.getfixturevalue(f"to_{kind}").http.get("/v1/parameters").json()["data"]
+    assert {entry["name"] for entry in listed if entry["supported"]} == SUPPORTED[kind]
+
+
+def test_nothing_is_sent_that_was_not_asked_for(to_openai, upstream):
+    to_openai.post_chat(max_tokens=None)
+    assert upstream.body == {
+        "model": "large",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def test_neutral_value_goes_where_the_upstream_takes_it(to_openai, upstream):
+    assert to_openai.post_chat(top_p=1, top_k=0, echo=False, top_logprobs=0).status_code == 200
+    assert upstream.body["top_p"] == 1
+    assert upstream.body.keys().isdisjoint({"top_k", "echo", "top_logprobs"})
+
+
+def test_warn_serves_the_request_without_the_parameter(to_anthropic, upstream):
+    response = to_anthropic.post_chat({"X-Endturn-On-Unsupported": "warn"}, temperature=0)
+    assert (response.status_code, response.headers["x-endturn-ignored"]) == (200, "temperature")
+    assert "temperature" not in upstream.body
