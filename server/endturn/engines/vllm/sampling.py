@@ -1,4 +1,4 @@
-"""A `EngineRequest` as vLLM's `SamplingParams`.
+"""An `EngineRequest` as vLLM's `SamplingParams`.
 
 vLLM's core decodes these with strict types in a thread that dies silently on a mismatch, so every
 value here comes from validated parameters. Only `extra_args`, which has no types, holds JSON.

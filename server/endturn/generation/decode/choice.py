@@ -29,7 +29,7 @@ class ChoiceContext:
     end_ids: frozenset[int]
     usage: Usage
     started: float
-    new_reader: Callable[[], ChunkParser] | None
+    new_parser: Callable[[], ChunkParser] | None
     """None where the reply can hold neither reasoning nor tool calls."""
 
 
@@ -40,7 +40,7 @@ class ChoiceDecoder:
         self._params = params
         self._index = index
         self._counts_prompt = counts_prompt
-        self._parser = context.new_reader() if context.new_reader else None
+        self._parser = context.new_parser() if context.new_parser else None
         hides = params.skip_special_tokens and not self._parser
         self._hidden = codec.special_ids if hides else frozenset()
         self._detokenizer = Detokenizer(

@@ -76,11 +76,9 @@ class GrammarBuilder:
             await self._slots.acquire()
             if key in self._running or key in self._cache:
                 self._slots.release()
-                return self._cache.get(key) or await asyncio.escape_control_tokens(
-                    self._running[key]
-                )
+                return self._cache.get(key) or await asyncio.shield(self._running[key])
             self._running[key] = asyncio.create_task(self._compile(key, job))
-        return await asyncio.escape_control_tokens(self._running[key])
+        return await asyncio.shield(self._running[key])
 
     async def _compile(self, key: bytes, job: bytes) -> _Outcome:
         try:

@@ -31,7 +31,7 @@ class FlushTimer:
 class StreamBuffer:
     """It never waits for the client: the connection drops one that has stopped reading."""
 
-    __slots__ = ("_courier", "_gathered", "_last_at", "_transport")
+    __slots__ = ("_gathered", "_last_at", "_timer", "_transport")
 
     def __init__(self, flush_timer: FlushTimer, transport: asyncio.Transport) -> None:
         self._timer = flush_timer

@@ -21,10 +21,9 @@ _MOST_TOKENS = 2**18
 class Codec:
     """A template mixes its own control tokens with the caller's text in one string.
 
-    To tell them apart, `escape_control_tokens` breaks each control token that the caller spelt with
-    a random
-    wedge. The tokenizer then fails to match it, and its normalizer removes the wedge, so the
-    ids are exactly those of the plain text.
+    To tell them apart, each control token that the caller spelt is broken with a random wedge. The
+    tokenizer then fails to match it, and its normalizer removes the wedge, so the ids are exactly
+    those of the plain text.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -54,20 +53,20 @@ class Codec:
 
     def escape_messages(self, messages: list[Message]) -> list[Message]:
         return [
-            self._shield(m, self._in_replies if m["role"] == "assistant" else self._elsewhere)
+            self._escape(m, self._in_replies if m["role"] == "assistant" else self._elsewhere)
             for m in messages
         ]
 
     def escape_control_tokens(self, value: Any) -> Any:
-        return self._shield(value, self._elsewhere)
+        return self._escape(value, self._elsewhere)
 
-    def _shield(self, value: Any, controls: re.Pattern[str]) -> Any:
+    def _escape(self, value: Any, controls: re.Pattern[str]) -> Any:
         if isinstance(value, str):
             return controls.sub(lambda found: found[0][0] + self._wedge + found[0][1:], value)
         if isinstance(value, dict):
-            return {self._shield(k, controls): self._shield(v, controls) for k, v in value.items()}
+            return {self._escape(k, controls): self._escape(v, controls) for k, v in value.items()}
         if isinstance(value, list):
-            return [self._shield(item, controls) for item in value]
+            return [self._escape(item, controls) for item in value]
         return value
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
