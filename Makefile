@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup $(if $(CI),--no-skips)
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PLATFORM := $(shell uname -sm)
 REFERENCES := .venv/references
@@ -38,7 +38,7 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 
 llama-server:
-	scripts/install_tools.sh 'llama.cpp=*=cpu*' || echo "The llama.cpp tests will be skipped."
+	scripts/install_tools.sh 'llama.cpp=*=cpu*' $(if $(CI),,|| echo "Its tests will be skipped.")
 
 test:
 	$(MAKE) -j 2 lint install llama-server

@@ -8,11 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import endturn
-from endturn.catalog import describe_parameters
+from endturn.chunk import ScoredToken, Token, ToolCall, Usage
 from endturn.cli.main import build_parser
 from endturn.http.app import create_app
 from endturn.http.settings import Limits, Settings
 from endturn.launch.options import ModelOptions
+from endturn.params.catalog import describe_parameters
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/surface.json"
 
@@ -72,6 +73,15 @@ def _python():
         facts[f"python {name}"] = "class" if inspect.isclass(value) else type(value).__name__
         if dataclasses.is_dataclass(value):
             facts |= {f"python {name}.{f.name}": "field" for f in dataclasses.fields(value)}
+    # What a caller of `Model` reads, though it never imports these names.
+    facts |= {f"python Usage.{f.name}": "field" for f in dataclasses.fields(Usage)}
+    for kind in (ToolCall, ScoredToken, Token):
+        facts |= {f"python {kind.__name__}.{n}": f"field {i}" for i, n in enumerate(kind._fields)}
+    for name, _ in inspect.getmembers(endturn.Answer, lambda member: isinstance(member, property)):
+        facts[f"python Answer.{name}"] = "property"
+    error = endturn.RequestError("param", "reason")
+    for name in ("param", "reason", "code", "status"):
+        facts[f"python RequestError.{name}"] = type(getattr(error, name)).__name__
     for name, method in inspect.getmembers(endturn.Model, inspect.isfunction):
         if name == "__init__" or not name.startswith("_"):
             for argument in inspect.signature(method).parameters.values():

@@ -7,6 +7,7 @@ from hypothesis import settings
 from endturn.cli.garbage import collect_rarely
 from tests.support import models
 from tests.support.server import QUIET, ROOT, Server
+from tests.support.shared import NO_SHARED
 
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +25,29 @@ _GROUP_OF_FIXTURE = {
     "guarded": "guarded",
 }
 _FOLDERS_WITH_SERVERS = ("tests/engines/llamacpp/", "tests/upstreams/")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that lacks a tool")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_skip((yield), collector.config)
+
+
+def _fail_skip(report, config):
+    """Only data from outside the project may be missing."""
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not any(allowed in reason for allowed in (NO_SHARED, "got empty parameter set")):
+            report.outcome, report.longrepr = "failed", f"--no-skips: {reason}"
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -100,3 +100,10 @@ def test_script_runs_on_vllm(tmp_path, stale_checkpoint):
     assert (result.returncode, "'The capital of France is Paris.'" in result.stdout) == (0, True), (
         result.stderr
     )
+
+
+def test_model_field_is_checked_as_over_http(model):
+    assert model.generate("Hi", model=SMOL, max_tokens=1).usage.completion_tokens == 1
+    with pytest.raises(endturn.RequestError, match="'other' is not served here") as refused:
+        model.generate("Hi", model="other")
+    assert (refused.value.status, refused.value.code) == (404, "model_not_found")

@@ -8,6 +8,18 @@ class SetupError(Exception):
     """A command cannot run. The message is one line that says what to do."""
 
 
+class UnknownFlagError(SetupError):
+    def __init__(self, flag: str, owners: str, known: Iterable[str] = (), advice: str = "") -> None:
+        super().__init__()
+        self.known = list(known)
+        """To suggest from. The command adds its own flags."""
+        self._flag, self._owners, self._advice = flag, owners, advice
+
+    def __str__(self) -> str:
+        hint = did_you_mean(self._flag, self.known, cutoff=0.75) or self._advice
+        return f"{self._flag} is not a flag of endturn{self._owners}.{hint}"
+
+
 class RequestError(Exception):
     """A request cannot be served. The message names the field, the rule and the way out."""
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from tqdm.auto import tqdm
 
+from endturn.backends.models import Models
 from endturn.chunk import Chunk, Usage
 from endturn.dialects.base import GenerationBody
 from endturn.dialects.chat.body import ChatBody
@@ -19,9 +20,10 @@ from endturn.dialects.validation import validate
 from endturn.errors import RequestError, SetupError, did_you_mean
 from endturn.launch.backend import open_backend
 from endturn.launch.options import ENGINES, ModelOptions
+from endturn.objections import Objections
 from endturn.params import ABOUT, ALIASES, GenerationParams
 from endturn.reply import Reply
-from endturn.request import Objections
+from endturn.serving import Caller, start_reply
 
 T = TypeVar("T")
 Conversation = str | Sequence[Mapping[str, Any]]
@@ -72,7 +74,9 @@ class Model:
         self._thread = threading.Thread(target=self._loop.run_forever, name="endturn", daemon=True)
         self._thread.start()
         try:
-            self._backend = self._run(open_backend(ModelOptions(model, engine, **options)))
+            chosen = ModelOptions(model, engine, **options)
+            self._backend = self._run(open_backend(chosen))
+            self._models = Models(self._backend, chosen.served_model_name or [model])
         except BaseException:
             self._loop.call_soon_threadsafe(self._loop.stop)
             raise
@@ -193,12 +197,11 @@ class Model:
         objections = Objections(strict=self._strict)
         try:
             body = validate(shape, data, objections)
-            reply = await self._backend.start(body.to_request(objections), objections, heavy=False)
+            started = await start_reply(self._models, body, Caller(objections))
         except RequestError as error:
             raise objections.respell(error) from None
-        reply.hides_reasoning = not body.include_reasoning
         ignored += objections.ignored
-        return reply
+        return started.reply
 
     def _submit(self, job: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():

@@ -129,7 +129,7 @@ def test_vllm_labels_its_metrics_as_under_vllm_serve(tiny_checkpoint, names):
     from endturn.launch.vllm import vllm_arguments
 
     options = ModelOptions(f"{tiny_checkpoint}/", served_model_name=names)
-    config = vllm_arguments(open_checkpoint(options), options, []).create_model_config()
+    config = vllm_arguments(open_checkpoint(options), options).create_model_config()
     assert config.served_model_name == (names[0] if names else f"{tiny_checkpoint}/")
 
 

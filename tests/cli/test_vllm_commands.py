@@ -49,7 +49,7 @@ def ours():
 def engine_values(flags):
     from endturn.engines.vllm.startup.flags import read_flags
 
-    return read_flags(flags, [])
+    return read_flags(flags)
 
 
 @needs_shared

@@ -68,7 +68,7 @@ def test_rolling_restart_under_load_loses_no_request(tiny_checkpoint, tmp_path):
                 for client in clients:
                     if client.done():
                         client.result()
-                finished = replica.metric("endturn_finish_reasons_total")
+                finished = replica.metric("endturn_finish_reasons_total", default=0)
                 return finished >= CLIENTS and replica.metric("endturn_requests_running")
 
             wait_until(is_busy, "the replica has its share of the load", timeout=120)

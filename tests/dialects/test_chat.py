@@ -142,7 +142,8 @@ def test_client_that_disconnects_frees_its_slot(server, stream):
     with server.open_post("/v1/completions", body):
         wait_until(lambda: server.metric("endturn_requests_running") == 1, "it runs")
     wait_until(lambda: server.metric("endturn_requests_running") == 0, "it is gone")
-    wait_until(lambda: server.metric("vllm:num_requests_running") == 0, "the engine is idle")
+    if server.engine == "vllm":
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 0, "the engine is idle")
     assert server.metric("endturn_requests_dropped_total") == dropped + 1
 
 

@@ -50,6 +50,19 @@ def test_named_call_goes_to_that_tool(agent_server):
     assert turn(agent_server, QUESTION, False, **fields)[2:] == ([("get_time", {})], "tool_calls")
 
 
+def test_past_function_call_reaches_the_prompt_as_a_tool_call_does(agent_server):
+    function = {"name": "get_weather", "arguments": '{"city": "Paris"}'}
+
+    def prompt(call, result):
+        asked = {"role": "user", "content": QUESTION}
+        history = [asked, {"role": "assistant", **call}, {"content": "sunny", **result}]
+        return agent_server.chat(history, max_tokens=1, return_token_ids=True).prompt_token_ids
+
+    old = prompt({"function_call": function}, {"role": "function", "name": "get_weather"})
+    new = prompt({"tool_calls": [{"id": "c", "function": function}]}, {"role": "tool"})
+    assert old == new
+
+
 def test_tool_result_reaches_the_prompt(agent_server, tokenizer):
     call = {"id": "c", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
     history = [

@@ -73,8 +73,7 @@ def test_messages_has_the_calls(server, case):
     assert [{"name": b["name"], "arguments": b["input"]} for b in blocks] == output["calls"]
 
 
+@pytest.mark.parametrize("case", ["kimi-k3"], indirect=True)
 def test_the_parser_is_told_that_thinking_is_off(server, case):
-    if case != "kimi-k3":
-        pytest.skip("this template has no switch")
     message = say("Hello.<|close|>response<|sep|>")
     assert turn(server, message, True, enable_thinking=False) == ("", "Hello.", [], "stop")

@@ -39,5 +39,6 @@ def run_all(server, jobs):
 
 
 def wait_until_idle(server):
-    for name in ("endturn_requests_running", "vllm:num_requests_running"):
+    of_engine = ["vllm:num_requests_running"] if server.engine == "vllm" else []
+    for name in ("endturn_requests_running", *of_engine):
         wait_until(lambda: server.metric(name) == 0, f"{name} is 0")  # noqa: B023

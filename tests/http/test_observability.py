@@ -20,14 +20,15 @@ def test_one_request_moves_each_series_by_its_share(guarded):
     }
 
     def read():
-        return {key: guarded.metric(key[0], **dict(key[1:])) for key in expected}
+        return {key: guarded.metric(key[0], default=0, **dict(key[1:])) for key in expected}
 
     before = read()
     guarded.complete(n=2, max_tokens=3, made_up_switch=False, **force(CAT))
     guarded.post_chat(pad_id=0)
     assert {key: value - before[key] for key, value in read().items()} == expected
     assert guarded.metric("endturn_inter_token_seconds_count") > 0
-    assert (guarded.metric("vllm:generation_tokens_total") > 0) == (guarded.engine == "vllm")
+    generated = guarded.metric("vllm:generation_tokens_total", default=0)
+    assert (generated > 0) == (guarded.engine == "vllm")
 
 
 def test_callers_text_never_becomes_a_label(guarded):

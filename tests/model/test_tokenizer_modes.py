@@ -20,7 +20,7 @@ from endturn.generation.prepare.chats import ChatRenderer
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.model.tokenizer.codec import Codec
-from endturn.request import Objections
+from endturn.objections import Objections
 from tests.support import unusual
 from tests.support.models import SMOL, edit_json
 from tests.support.server import require_vllm

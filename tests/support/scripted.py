@@ -7,6 +7,7 @@ import re
 import sys
 
 from endturn.engines.base import Capabilities, Delta
+from endturn.engines.mailbox import Mailbox
 
 COMMAND = (sys.executable, "-m", "tests.support.scripted")
 
@@ -16,16 +17,18 @@ def say(text):
     return f"SAY{text.encode().hex()}."
 
 
-class _Stream:
+class _Stream(Mailbox):
     def __init__(self, ids, finish):
-        self._ids, self._finish = ids, finish
+        super().__init__()
+        self._task = asyncio.create_task(self._speak(ids, finish))
 
-    async def next(self):
-        await asyncio.sleep(0)
-        return Delta([self._ids.pop(0)], None if self._ids else self._finish)
+    async def _speak(self, ids, finish):
+        for left in reversed(range(len(ids))):
+            await asyncio.sleep(0)
+            self.put(Delta([ids[-left - 1]], None if left else finish))
 
     async def aclose(self):
-        pass
+        self._task.cancel()
 
 
 class _Engine:

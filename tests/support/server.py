@@ -152,12 +152,13 @@ class Server:
         connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + content)
         return connection
 
-    def metric(self, name, **labels):
+    def metric(self, name, default=None, **labels):
+        """A series that does not exist is a failure, unless there is a `default`."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
+        found = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        assert found or default is not None, f"there is no metric {name} with {labels}"
+        return sum(found) if found else default
 
     def __enter__(self):
         return self

@@ -9,7 +9,8 @@ import pytest
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 STOP_CASES = sorted(case.parent.name for case in SHARED.glob("stop-tokens/*/case.json"))
 
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not present")
+NO_SHARED = "../shared is not present"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=NO_SHARED)
 
 
 @functools.cache

@@ -5,11 +5,13 @@ import socket
 
 import pytest
 
+from endturn.conversation import Chat, Message
 from endturn.errors import SetupError
 from endturn.launch.backend import open_backend
 from endturn.launch.options import ModelOptions
+from endturn.objections import Objections
 from endturn.params import GenerationParams
-from endturn.request import Chat, Objections, Request
+from endturn.request import Request
 from endturn.upstreams.transport import UpstreamError
 from tests.support.models import CAT, END_OF_TEXT, END_OF_TURN
 
@@ -19,7 +21,7 @@ def ask_once(mock, /, **options):
         given = {"model": "large", "engine": "remote", "base_url": mock.url} | options
         backend = await open_backend(ModelOptions(**given))
         try:
-            request = Request([Chat([{"role": "user", "content": "Hi"}])], GenerationParams())
+            request = Request([Chat([Message("user", "Hi")])], GenerationParams())
             reply = await backend.start(request, Objections(strict=True), heavy=True)
             return await reply.collect()
         finally:

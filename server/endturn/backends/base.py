@@ -3,12 +3,14 @@
 from collections.abc import Sequence, Set
 from typing import Any
 
+from endturn.conversation import Chat
 from endturn.engines.base import Supervised
 from endturn.errors import RequestError
 from endturn.model.checkpoint import Checkpoint
+from endturn.objections import Objections
 from endturn.params import GenerationParams
 from endturn.reply import Reply
-from endturn.request import Chat, Objections, Request
+from endturn.request import Request
 
 
 class Backend:

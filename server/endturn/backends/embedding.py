@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Sequence
 
 from endturn.backends.base import Backend
+from endturn.conversation import Chat
 from endturn.engines.base import EmbeddingEngine
 from endturn.errors import RequestError
 from endturn.generation.prepare.prompts import check_token_ids, too_long
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.codec import Codec
-from endturn.request import Chat, Objections
+from endturn.objections import Objections
 
 
 class EmbeddingBackend(Backend):

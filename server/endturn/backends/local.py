@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from endturn.backends.base import Backend
+from endturn.conversation import Chat
 from endturn.engines.base import Engine, EngineRequest, TransfersCache
-from endturn.errors import RequestError
 from endturn.generation.decode.choice import ChoiceContext
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.logprobs import TokenLabels
@@ -19,8 +19,8 @@ from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.constraints import constrain, drop_conflicting_params
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
-from endturn.generation.prepare.images import ImagePolicy, image_parts, load_images
-from endturn.generation.prepare.parameters import resolve_params
+from endturn.generation.prepare.images import ImagePolicy, load_images
+from endturn.generation.prepare.parameters import Support
 from endturn.generation.prepare.prompts import (
     Prompt,
     PromptBuilder,
@@ -31,28 +31,18 @@ from endturn.generation.prepare.prompts import (
 from endturn.generation.run.fanout import fan_out
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.codec import Codec
-from endturn.params import NEUTRAL, GenerationParams
+from endturn.objections import Objections
+from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
-from endturn.request import Chat, Objections, Request
+from endturn.request import Request
 
 log = logging.getLogger(__name__)
-
-# What this layer does itself, on top of any engine that takes and returns token ids.
-_ON_ANY_ENGINE = {
-    *("max_tokens", "n", "add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
-    *("stop", "stop_token_ids", "end_id", "ignore_eos", "include_stop_str_in_output"),
-    *("echo", "exclude_input_from_output", "detokenize", "return_token_ids"),
-    *("skip_special_tokens", "spaces_between_special_tokens", "return_perf_metrics"),
-}
-_GIVEN_LOGPROBS = {
-    *("best_of", "use_beam_search", "beam_width", "return_tokens_as_token_ids"),
-    *("length_penalty", "early_stopping", "beam_search_diversity_rate"),
-}
 
 
 def supported_over(native: frozenset[str]) -> frozenset[str]:
     """The parameters that take effect on a local engine that applies these itself."""
-    return native | _ON_ANY_ENGINE | (_GIVEN_LOGPROBS if "logprobs" in native else set())
+    ours = ("server", "logprobs") if "logprobs" in native else ("server",)
+    return native | {name for name, about in ABOUT.items() if about.by in ours}
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +84,8 @@ class LocalBackend(Backend):
                     "The default %s=%s is unused: this engine cannot apply it.", name, value
                 )
 
+        conflict_in = engine.capabilities.conflict_in
+        self._support = Support(engine.name, self.supported, self.defaults, conflict_in)
         codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
@@ -125,8 +117,7 @@ class LocalBackend(Backend):
             prepared = self._prepare(request, objections)
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
-        if chat and image_parts(chat):
-            _check_usable_with_images(params)
+        if chat and chat.images:
             prompts = [await self._with_images(prompts[0], chat, params.mm_processor_kwargs)]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
@@ -173,7 +164,7 @@ class LocalBackend(Backend):
             return self._codec.encode_all(text, add_special_tokens=special)
 
         prompt = Prompt(await asyncio.to_thread(encode))
-        if isinstance(source, Chat) and image_parts(source):
+        if isinstance(source, Chat) and source.images:
             prompt = await self._with_images(prompt, source, {})
         return prompt.ids
 
@@ -186,52 +177,46 @@ class LocalBackend(Backend):
         await self.engine.aclose()
 
     def _prepare(self, request: Request, objections: Objections) -> _Prepared:
-        params = resolve_params(
-            request, self.defaults, self.engine.name, self.supported, objections
-        )
         first = request.prompts[0]
         chat = self._settle(first, objections) if isinstance(first, Chat) else None
-        sources = [chat] if chat else request.prompts
-        prompts = [self._prompts.build(source, params, objections) for source in sources]
+        if chat and chat is not first:
+            request = replace(request, prompts=[chat])
+        params = self._support.resolve(request, objections)
+        prompts = [self._prompts.build(source, params, objections) for source in request.prompts]
+        obstacle = "beam search cannot apply it." if params.searches_beams else None
+        if "structured_outputs" not in self.supported:
+            obstacle = f"the {self.engine.name} engine cannot enforce it."
         tail = prompts[0].tail
-        constraint, tools = constrain(request, params, chat, self._format, tail, objections)
-        if chat and tools:
+        constraint, tools = constrain(request, params, self._format, tail, obstacle, objections)
+        if chat and constraint:
             chat = replace(chat, tools=tools)
         if constraint:
-            if "structured_outputs" not in self.supported:
-                reason = f"the {self.engine.name} engine cannot enforce it."
-                raise RequestError(constraint.param, reason, code="unsupported_parameter")
-            params = drop_conflicting_params(constraint, params, objections)
+            params = drop_conflicting_params(params, objections)
         planned = self._planner.plan(params)
         check_prompt_scores(planned, prompts)
         return _Prepared(planned, chat, prompts, constraint)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
-        if not self.engine.capabilities.images and (parts := image_parts(chat)):
+        if not self.engine.capabilities.images and (parts := chat.images):
             for part in parts:
                 reason = f"this model cannot see images on the {self.engine.name} engine."
-                objections.unsupported(part["param"], reason)
+                objections.unsupported(part.path, reason)
             chat = chat.without_images()
         return self._chats.settle_tools(chat, objections)
 
     async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
-        images = await load_images(image_parts(chat), self._image_policy)
+        images = await load_images(chat.images, self._image_policy)
         ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)
 
     def _parsers(
         self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
     ) -> Callable[[], ChunkParser] | None:
-        if chat is None or not needs_parser(self._format, prompt.tail, chat.tools):
+        tools = [tool.as_dict() for tool in chat.tools] if chat else []
+        if chat is None or not needs_parser(self._format, prompt.tail, tools):
             return None
         hidden = self._codec.special_texts if params.skip_special_tokens else None
         variables = self._chats.variables(chat) if self._format.delegate else None
         return partial(
-            ChunkParser, self._format, prompt.tail, chat.tools, hidden, reply.usage, variables
+            ChunkParser, self._format, prompt.tail, tools, hidden, reply.usage, variables
         )
-
-
-def _check_usable_with_images(params: GenerationParams) -> None:
-    for name in ("truncate_prompt_tokens", "use_beam_search", "beam_width", "prompt_logprobs"):
-        if params.asks_for(name):
-            raise RequestError(name, "it cannot be used with images.", code="unsupported_parameter")

@@ -9,14 +9,16 @@ from typing import Any
 from pydantic_core import to_json
 
 from endturn.backends.base import Backend
+from endturn.conversation import Chat, Tool
 from endturn.errors import shorten
 from endturn.generation.prepare.chats import check_tool_choice
-from endturn.generation.prepare.images import ImagePolicy, image_parts, load_images
-from endturn.generation.prepare.parameters import resolve_params
+from endturn.generation.prepare.images import ImagePolicy, load_images
+from endturn.generation.prepare.parameters import Support
 from endturn.model.checkpoint import Checkpoint
+from endturn.objections import Objections
 from endturn.params import GenerationParams, is_empty
 from endturn.reply import Reply, Sink
-from endturn.request import Chat, Objections, Request, Tool
+from endturn.request import Request
 from endturn.upstreams.base import EventReader, RemoteEngine
 from endturn.upstreams.transport import Events, cut_short, malformed
 
@@ -35,6 +37,7 @@ class RemoteBackend(Backend):
         self.checkpoint = checkpoint
         self.supported = engine.params
         self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
+        self._support = Support(engine.name, self.supported, self.defaults)
         self._image_policy = images
 
     def default_of(self, name: str) -> Any:
@@ -48,7 +51,7 @@ class RemoteBackend(Backend):
             request, route, body = self._prepare(request, objections)
         if isinstance(chat := request.prompts[0], Chat):
             # Unchecked, a caller could have the upstream fetch from any host that it can reach.
-            await load_images(image_parts(chat), self._image_policy)
+            await load_images(chat.images, self._image_policy)
         reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
         reader = self.engine.reader(request, reply.usage)
         reply.own(events := await self.engine.upstream.open(route, body))
@@ -57,7 +60,7 @@ class RemoteBackend(Backend):
 
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
         engine, format = self.engine, request.response_format
-        params = resolve_params(request, self.defaults, engine.name, self.supported, objections)
+        params = self._support.resolve(request, objections)
         if request.running_usage:
             # An upstream's usage is known only at the end. Load testers send this unasked.
             objections.ignore("stream_options.continuous_usage_stats")
@@ -90,7 +93,7 @@ class _Screen:
         return False
 
     def chat(self, chat: Chat) -> Chat:
-        check_tool_choice(chat)
+        chat = check_tool_choice(chat, self._objections)
         chat = self._template(self._tools(chat) if chat.tools else chat)
         effort, thinks = chat.reasoning_effort, chat.enable_thinking
         if effort and not self.passes("reasoning_effort", is_off=effort == "none"):
@@ -106,13 +109,10 @@ class _Screen:
             chat = replace(chat, tool_choice="auto", named_tool=None)
         if not chat.parallel_tool_calls and not self.passes("parallel_tool_calls"):
             chat = replace(chat, parallel_tool_calls=True)
-        return replace(chat, tools=[self._tool(tool, i) for i, tool in enumerate(chat.tools)])
+        return replace(chat, tools=[self._tool(tool) for tool in chat.tools])
 
-    def _tool(self, tool: Tool, index: int) -> Tool:
-        function = dict(tool["function"])
-        if function.get("strict") and not self.passes("strict", f"tools[{index}].strict"):
-            del function["strict"]
-        return tool | {"function": function}
+    def _tool(self, tool: Tool) -> Tool:
+        return tool._replace(strict=tool.strict and self.passes("strict", f"{tool.path}.strict"))
 
     def _template(self, chat: Chat) -> Chat:
         if not chat.add_generation_prompt and not self.passes(

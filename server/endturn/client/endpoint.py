@@ -4,10 +4,11 @@ import ipaddress
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 import httpx
+from httpx_sse import EventSource
 from pydantic import BaseModel, ValidationError
 
 from endturn.client.check.reply import Chunk, Reply, assemble, read_events
@@ -68,7 +69,7 @@ class Endpoint:
                 re.findall(r"[\w.]+", response.headers.get("x-endturn-ignored", ""))
             )
             if "text/event-stream" in response.headers.get("content-type", ""):
-                chunks = list(read_events(response.iter_lines(), limit))
+                chunks = list(read_events(EventSource(response).iter_sse(), limit))
             else:
                 chunks = [Chunk.model_validate_json(response.read())]
         if errors := [chunk for chunk in chunks if chunk.error]:
@@ -80,10 +81,7 @@ class Endpoint:
         return assemble(chunks)
 
     def printable(self, text: str) -> str:
-        """The server's words, without the key and with nothing that a terminal would obey."""
-        if self._api_key:
-            text = text.replace(self._api_key, "[key]")
-        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        return printable(text, self._api_key)
 
     @contextmanager
     def _open(
@@ -135,22 +133,34 @@ class Endpoint:
         return NoAnswerError(said)
 
     def _explain(self, body: str) -> str:
-        try:
-            message = str(Problem.model_validate_json(body)) or body
-        except ValidationError:
-            message = body
-        # Shortened last: a key that is cut in two could no longer be found.
-        return shorten(self.printable(" ".join(message.split())), 160)
+        return quote(body, self._api_key)
+
+
+def printable(text: str, key: str | None) -> str:
+    """A server's words, without the key and with nothing that a terminal would obey."""
+    text = text.replace(key, "[key]") if key else text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quote(body: str, key: str | None) -> str:
+    """The explanation in an error's body, on one line."""
+    with suppress(ValidationError):
+        body = str(Problem.model_validate_json(body)) or body
+    # Shortened last: a key that is cut in two could no longer be found.
+    return shorten(printable(" ".join(body.split()), key), 200)
+
+
+def authorization(key: str | None) -> dict[str, str]:
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise SetupError("The API key holds a space, a line break or a character outside ASCII.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 @contextmanager
 def connect(address: str, api_key: str | None) -> Iterator[Endpoint]:
-    if api_key and not re.fullmatch(r"[!-~]+", api_key):
-        raise SetupError("--api-key holds a space, a line break or a character outside ASCII.")
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     # Servers drop a connection after a 500, which would fail the next probe if it were reused.
     limits = httpx.Limits(max_keepalive_connections=0)
-    with httpx.Client(headers=headers, timeout=TIMEOUT, limits=limits) as http:
+    with httpx.Client(headers=authorization(api_key), timeout=TIMEOUT, limits=limits) as http:
         first, *others = (Endpoint(http, base, api_key) for base in bases(address))
         if others and not first.models():
             first = next((other for other in others if other.models()), first)

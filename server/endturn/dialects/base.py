@@ -9,9 +9,10 @@ from pydantic_core import to_json
 from endturn.chunk import Chunk
 from endturn.dialects.validation import DialectModel
 from endturn.errors import RequestError
-from endturn.params import GenerationParams, Text
+from endturn.objections import Objections
+from endturn.params import NOT_WITH, GenerationParams, Text
 from endturn.reply import Reply
-from endturn.request import Objections, Request
+from endturn.request import Request
 
 
 class Writer(Protocol):
@@ -50,9 +51,7 @@ class GenerationBody(Body, GenerationParams):
 class SingleChoiceBody(GenerationBody):
     """A dialect whose reply is one message, with no room for the extras of a choice."""
 
-    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = (
-        *("n", "detokenize", "prompt_logprobs", "return_perf_metrics", "return_token_ids"),
-    )
+    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = NOT_WITH["one message"]
 
     def params_for_one_choice(self, objections: Objections) -> GenerationParams:
         return objections.strip(self, self.NO_PLACE_FOR, "it needs /v1/chat/completions.")

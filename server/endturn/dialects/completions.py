@@ -7,9 +7,10 @@ from pydantic import Field, model_validator
 
 from endturn.chunk import Chunk, ScoredToken
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt
+from endturn.objections import Objections
 from endturn.params import MAX_LOGPROBS, Items, refusal_at
 from endturn.reply import Reply
-from endturn.request import Objections, Request
+from endturn.request import Request
 
 TokenIds = Items[Annotated[int, Field(strict=True, ge=0)]]
 Prompts = str | Items[str] | TokenIds | Items[TokenIds]

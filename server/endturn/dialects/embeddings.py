@@ -7,7 +7,7 @@ from pydantic import Field
 
 from endturn.dialects.base import Body
 from endturn.dialects.completions import Prompts
-from endturn.request import Objections
+from endturn.objections import Objections
 
 
 class EmbeddingBody(Body):

@@ -14,8 +14,9 @@ from endturn.dialects.base import GenerationBody, event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.validation import DialectModel, required
 from endturn.errors import RequestError
+from endturn.objections import Objections
 from endturn.reply import Reply
-from endturn.request import JsonFormat, Objections, Request
+from endturn.request import JsonFormat, Request
 
 OPENAI_HINTS = frozenset(
     {

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from endturn.dialects.validation import DialectModel
 from endturn.errors import shorten
-from endturn.request import Objections
+from endturn.objections import Objections
 
 
 class TypedTool(DialectModel):

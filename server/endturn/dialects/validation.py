@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails, to_json
+from pydantic_core import ErrorDetails
 
 from endturn.dialects.vllm_fields import LACKING
 from endturn.errors import RequestError, did_you_mean, shorten
+from endturn.objections import Objections
 from endturn.params import ALIASES, GenerationParams, RequestModel, is_empty
-from endturn.request import Objections
+from endturn.problems import path_of, rule_of
 
 ShapeT = TypeVar("ShapeT", bound="DialectModel")
 T = TypeVar("T")
@@ -75,22 +76,13 @@ def _is_about_value(detail: ErrorDetails) -> bool:
 
 
 def _refusal(path: list[str | int], detail: ErrorDetails) -> RequestError:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{shorten(step)}" for step in path)
-    param = "".join(steps).removeprefix(".") or None
+    param = path_of(path) or None
     kind, value = detail["type"], detail["input"]
     if kind == "missing":
         similar = did_you_mean(str(path[-1]), [k for k in list(value)[:64] if k != path[-1]])
         found = similar.replace("Did you mean", "Is it misspelt as")
         return RequestError(param, f"is required.{found}", code="missing_parameter")
-    rule = (
-        "must be a JSON object"
-        if kind in ("model_type", "model_attributes_type", "dict_type")
-        else detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    )
-    rule = rule.replace("Tuple", "List").replace("tuple", "list").replace(" after validation", "")
-    if isinstance(value, str | int | float):
-        rule += f", not {to_json(shorten(value) if isinstance(value, str) else value).decode()}"
-    return RequestError(param, f"{rule[0].lower()}{rule[1:]}.")
+    return RequestError(param, rule_of(detail))
 
 
 def _unknown_fields(
@@ -133,5 +125,4 @@ def _object_to(
             *hints,
             *([*ALIASES, *owner.RENAMED] if isinstance(owner, GenerationParams) else ()),
         ]
-        reason = f"unknown parameter.{did_you_mean(name, known)}"
-        raise RequestError(param, reason, code="unknown_parameter")
+        objections.unknown(param, f"unknown parameter.{did_you_mean(name, known)}")

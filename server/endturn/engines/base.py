@@ -1,7 +1,7 @@
 """The seam between the server and an engine: one sequence in, token deltas out."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -17,6 +17,19 @@ FAIL_SIGNAL = signal.SIGUSR1
 """From an engine's supervisor, to a front end that cannot see the failure for itself."""
 
 
+class Conflict(NamedTuple):
+    """Parameters that an engine supports, but not together or not with these values."""
+
+    names: tuple[str, ...]
+    reason: str
+    nearest: Mapping[str, Any] = {}
+    """What to go on with, where that is not the neutral value."""
+
+
+def no_conflict(params: GenerationParams) -> None:
+    return None
+
+
 @dataclass(frozen=True, slots=True)
 class Capabilities:
     """What one running engine can do. Two instances of a class may differ."""
@@ -25,6 +38,7 @@ class Capabilities:
     context_length: int
     images: bool = False
     adapters: tuple[str, ...] = ()
+    conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +86,17 @@ class Delta:
     """In the last delta only: `kv_transfer_params` and the like, for the next server."""
 
 
+Listener = Callable[[Delta | Exception], None]
+
+
 class DeltaStream(Protocol):
+    """Engines implement it with a `Mailbox`."""
+
+    def listen(self, listener: Listener) -> None:
+        """Have every output pushed from now on."""
+
     async def next(self) -> Delta:
-        """Wait for more tokens. Not to be called again after a delta with `finish`."""
+        """Or wait for more tokens. Not to be called again after a delta with `finish`."""
 
     async def aclose(self) -> None:
         """Free the sequence's place in the engine. Safe at any point, and more than once."""

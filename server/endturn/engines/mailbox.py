@@ -1,11 +1,8 @@
 """A stream of deltas that an engine pushes."""
 
 import asyncio
-from collections.abc import Callable
 
-from endturn.engines.base import Delta
-
-Listener = Callable[[Delta | Exception], None]
+from endturn.engines.base import Delta, Listener
 
 
 class Mailbox:

@@ -13,7 +13,7 @@ from endturn.chunk import Usage
 from endturn.errors import RequestError, shorten
 from endturn.http.errors import ClientGoneError
 from endturn.http.transport.connection import Connection
-from endturn.request import Objections
+from endturn.objections import Objections
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _MAX_IGNORED_NAMES = 32

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from endturn.backends.base import Backend
-from endturn.errors import NotFoundError, RequestError, shorten
+from endturn.backends.models import Models
+from endturn.errors import RequestError
 from endturn.http.context import RequestContext
 from endturn.http.errors import overloaded, shutting_down
 from endturn.http.metrics import Metrics
@@ -41,6 +42,7 @@ class Quota:
 class ServerState:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend = backend
+        self.models = Models(backend, settings.model_names)
         self.settings = settings
         self.created = int(time.time())
         self.metrics = Metrics()
@@ -52,23 +54,6 @@ class ServerState:
         """Whether the engine has produced anything yet."""
         self.draining = False
         self.failure: RequestError | None = None
-
-    @property
-    def model_names(self) -> tuple[str, ...]:
-        return (*self.settings.model_names, *self.backend.adapters)
-
-    def find_model(self, name: str | None) -> str:
-        """The name that the reply carries."""
-        if not name:
-            return self.model_names[0]
-        if name not in self.model_names:
-            served = ", ".join(f"'{known}'" for known in self.model_names)
-            raise NotFoundError(
-                "model",
-                f"'{shorten(name)}' is not served here. Use {served}, or leave model out.",
-                code="model_not_found",
-            )
-        return name
 
     def check_health(self) -> None:
         if self.failure:

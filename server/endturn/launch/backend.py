@@ -1,7 +1,5 @@
 """Everything from a model's name to a backend, with the cheap checks first."""
 
-from collections.abc import Sequence
-
 from endturn.backends.base import Backend
 from endturn.backends.embedding import EmbeddingBackend
 from endturn.backends.local import LocalBackend, Policy
@@ -19,19 +17,17 @@ from endturn.launch.upstreams import REMOTE_ENGINES, open_remote, refuse_upstrea
 from endturn.model.checkpoint import Checkpoint
 
 
-async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -> Backend:
+async def open_backend(options: ModelOptions) -> Backend:
     wanted = operator_defaults(options)
     if options.engine in REMOTE_ENGINES:
-        return await open_remote(options, wanted, _image_policy(options), known_flags)
+        return await open_remote(options, wanted, _image_policy(options))
     refuse_upstream_options(options)
     engine_name = choose_engine(options)
     if engine_name == "transformers":
-        refuse_vllm_options(engine_name, options, known_flags)
+        refuse_vllm_options(engine_name, options)
     checkpoint = open_checkpoint(options)
     if pooling := checkpoint.pooling:
-        embeddings = await start_embedding_engine(
-            engine_name, checkpoint, pooling, options, known_flags
-        )
+        embeddings = await start_embedding_engine(engine_name, checkpoint, pooling, options)
         return EmbeddingBackend(checkpoint, embeddings)
     _check_template_kwargs(checkpoint, options)
     policy = Policy(
@@ -41,7 +37,7 @@ async def open_backend(options: ModelOptions, known_flags: Sequence[str] = ()) -
         images=_image_policy(options),
         trusts_processor_kwargs=options.trust_request_mm_kwargs,
     )
-    engine = await start_engine(engine_name, checkpoint, options, known_flags)
+    engine = await start_engine(engine_name, checkpoint, options)
     try:
         backend = LocalBackend(checkpoint, engine, policy)
         for name in wanted.keys() - backend.supported:

@@ -13,14 +13,10 @@ from endturn.launch.tokenizer_mode import open_tokenizer_mode
 from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
-from endturn.params import ALIASES, GenerationParams
+from endturn.params import ABOUT, ALIASES, GenerationParams
+from endturn.problems import explain
 
-# The rest shape one request's reply, and would surprise a client that did not ask for them.
-_MAY_HAVE_DEFAULTS = (
-    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
-    *("logit_bias", "bad", "bad_token_ids", "skip_special_tokens"),
-)
+_MAY_HAVE_DEFAULTS = [name for name, about in ABOUT.items() if about.default]
 
 
 def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Checkpoint:
@@ -84,7 +80,5 @@ def operator_defaults(options: ModelOptions) -> dict[str, Any]:
     try:
         params = GenerationParams.model_validate(dict(options.sampling_defaults))
     except ValidationError as error:
-        detail = error.errors()[0]
-        where = detail["loc"][0] if detail["loc"] else detail["ctx"]["at"]
-        raise SetupError(f"--sampling-defaults: {where}: {detail['msg']}.") from None
+        raise explain(error, "--sampling-defaults: ") from None
     return params.model_dump(exclude_unset=True)

@@ -1,13 +1,12 @@
 """Choose and start an engine. Each is imported only once chosen, since imports take seconds."""
 
 import logging
-from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from endturn.engines.base import EmbeddingEngine, Engine
 from endturn.engines.llamacpp.command import find_program
-from endturn.errors import SetupError, did_you_mean
+from endturn.errors import SetupError, UnknownFlagError
 from endturn.launch.llamacpp import check_llamacpp_options, start_llamacpp
 from endturn.launch.options import ModelOptions
 from endturn.launch.vllm import start_vllm
@@ -54,45 +53,35 @@ def choose_engine(options: ModelOptions) -> str:
     return "vllm" if has_vllm else "transformers"
 
 
-async def start_engine(
-    name: str, checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
-) -> Engine:
-    """`known_flags` are the caller's own, to suggest for one that is misspelt."""
+async def start_engine(name: str, checkpoint: Checkpoint, options: ModelOptions) -> Engine:
     if name == "llamacpp":
-        return await start_llamacpp(checkpoint, options, known_flags)
+        return await start_llamacpp(checkpoint, options)
     if name == "vllm":
-        return await start_vllm(checkpoint, options, known_flags)
+        return await start_vllm(checkpoint, options)
     from endturn.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(checkpoint, _transformers_settings(options))
 
 
 async def start_embedding_engine(
-    name: str,
-    checkpoint: Checkpoint,
-    pooling: Pooling,
-    options: ModelOptions,
-    known_flags: Sequence[str],
+    name: str, checkpoint: Checkpoint, pooling: Pooling, options: ModelOptions
 ) -> EmbeddingEngine:
     if options.lora_modules:
         raise SetupError("--lora-modules: adapters apply to models that generate text.")
     if name == "vllm":
-        return await start_vllm(checkpoint, options, known_flags)
+        return await start_vllm(checkpoint, options)
     from endturn.engines.transformers.embedding import TransformersEmbeddings
 
     return TransformersEmbeddings(checkpoint, pooling, _transformers_settings(options))
 
 
-def refuse_vllm_options(name: str, options: ModelOptions, known_flags: Sequence[str]) -> None:
+def refuse_vllm_options(name: str, options: ModelOptions) -> None:
     if options.lora_modules:
         raise SetupError(f"--lora-modules needs --engine vllm, and this is the {name} engine.")
     if options.engine_flags:
         flag = options.engine_flags[0].partition("=")[0]
-        hint = did_you_mean(flag, known_flags, cutoff=0.8)
-        raise SetupError(
-            f"{flag} is not a flag of endturn or of the {name} engine."
-            + (hint or " vLLM's own flags need --engine vllm.")
-        )
+        advice = " vLLM's own flags need --engine vllm."
+        raise UnknownFlagError(flag, f" or of the {name} engine", advice=advice)
 
 
 def _transformers_settings(options: ModelOptions) -> "Settings":

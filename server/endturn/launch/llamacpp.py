@@ -1,7 +1,5 @@
 """Our options as llama.cpp's."""
 
-from collections.abc import Sequence
-
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import Settings, checked_flags, find_program
 from endturn.errors import SetupError
@@ -24,14 +22,10 @@ def check_llamacpp_options(options: ModelOptions, is_gguf: bool) -> None:
             f"--engine llamacpp needs a .gguf file or repo:quant, and '{options.model}' is neither."
         )
     for name, reason in _NOT_APPLICABLE.items():
-        if getattr(options, name) not in (getattr(ModelOptions(), name), []):
-            flag = "--" + name.replace("_", "-")
-            raise SetupError(f"{flag} does not apply to the llamacpp engine: {reason}.")
+        options.refuse([name], f"does not apply to the llamacpp engine: {reason}.")
 
 
-async def start_llamacpp(
-    checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
-) -> Engine:
+async def start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engine:
     from endturn.engines.llamacpp.engine import LlamaCppEngine
 
     assert checkpoint.gguf is not None
@@ -39,7 +33,7 @@ async def start_llamacpp(
         program=find_program(options.llama_server),
         context_length=_context_length(options.max_model_len, checkpoint),
         slots=options.max_num_seqs or _SLOTS,
-        flags=checked_flags(options.engine_flags, known_flags),
+        flags=checked_flags(options.engine_flags),
     )
     return await LlamaCppEngine.launch(checkpoint, checkpoint.gguf, settings)
 

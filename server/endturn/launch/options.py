@@ -1,8 +1,10 @@
 """Which model to run, and how. The names are those of the command's flags."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from endturn.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINES = ("auto", "vllm", "transformers", "llamacpp", "remote", "anthropic")
@@ -54,3 +56,11 @@ class ModelOptions:
     """vLLM's own flags, as typed."""
     group_member: Any = None
     """Set by the server, in a front-end process that shares its engine with others."""
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Stop the start if any of these options is set."""
+        unset = ModelOptions()
+        for name in sorted(names):
+            value, default = getattr(self, name), getattr(unset, name)
+            if value != default and (value or default):  # An empty list is as unset as ().
+                raise SetupError(f"--{name.replace('_', '-')} {reason}")

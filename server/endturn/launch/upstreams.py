@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
@@ -40,12 +40,9 @@ _OF_CHECKPOINTS = {
 
 
 async def open_remote(
-    options: ModelOptions,
-    sampling_defaults: Mapping[str, Any],
-    images: ImagePolicy,
-    known_flags: Sequence[str],
+    options: ModelOptions, sampling_defaults: Mapping[str, Any], images: ImagePolicy
 ) -> RemoteBackend:
-    check_remote_options(options, known_flags)
+    check_remote_options(options)
     engine, checkpoint = (_anthropic if options.engine == "anthropic" else _remote)(options)
     try:
         for name in sampling_defaults.keys() - engine.params:
@@ -59,9 +56,9 @@ async def open_remote(
     return RemoteBackend(engine, checkpoint, sampling_defaults, images)
 
 
-def check_remote_options(options: ModelOptions, known_flags: Sequence[str]) -> None:
+def check_remote_options(options: ModelOptions) -> None:
     """All that needs neither the upstream nor a checkpoint."""
-    refuse_vllm_options(options.engine, options, known_flags)
+    refuse_vllm_options(options.engine, options)
     if options.base_url:
         _url(options.base_url)
     if options.engine == "anthropic":
@@ -77,14 +74,14 @@ def check_remote_options(options: ModelOptions, known_flags: Sequence[str]) -> N
         options, {*_OF_ANY_UPSTREAM, *_OF_CHECKPOINTS, "upstream", "default_chat_template_kwargs"}
     )
     if "chat_template_kwargs" not in profile.features:
-        _refuse(options, ["default_chat_template_kwargs"], "needs --upstream vllm.")
+        options.refuse(["default_chat_template_kwargs"], "needs --upstream vllm.")
     if "stop_token_ids" not in profile.params:
-        _refuse(options, _OF_CHECKPOINTS, "needs an --upstream that takes stop_token_ids.")
+        options.refuse(_OF_CHECKPOINTS, "needs an --upstream that takes stop_token_ids.")
 
 
 def refuse_upstream_options(options: ModelOptions) -> None:
     """For a local engine."""
-    _refuse(options, _OF_UPSTREAMS, "needs --engine remote or --engine anthropic.")
+    options.refuse(_OF_UPSTREAMS, "needs --engine remote or --engine anthropic.")
 
 
 def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
@@ -119,7 +116,7 @@ def _named_checkpoint(options: ModelOptions) -> Checkpoint | None:
     if options.tokenizer:
         named = replace(options, model=options.tokenizer, revision=options.tokenizer_revision)
         return open_checkpoint(named)
-    _refuse(options, _OF_CHECKPOINTS, "needs the checkpoint. Name it with --tokenizer.")
+    options.refuse(_OF_CHECKPOINTS, "needs the checkpoint. Name it with --tokenizer.")
     log.info("To add the model's end tokens to each request, name its checkpoint with --tokenizer.")
     return None
 
@@ -160,12 +157,4 @@ def _key(variable: str) -> str:
 
 def _allow_only(options: ModelOptions, names: Collection[str]) -> None:
     others = [field.name for field in fields(options) if field.name not in names]
-    _refuse(options, others, f"does not apply to the {options.engine} engine.")
-
-
-def _refuse(options: ModelOptions, names: Collection[str], reason: str) -> None:
-    unset = ModelOptions()
-    for name in sorted(names):
-        value, default = getattr(options, name), getattr(unset, name)
-        if value != default and (value or default):  # An empty list is as unset as an empty tuple.
-            raise SetupError(f"--{name.replace('_', '-')} {reason}")
+    options.refuse(others, f"does not apply to the {options.engine} engine.")

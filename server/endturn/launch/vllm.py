@@ -1,7 +1,6 @@
 """Our options as vLLM's."""
 
 import os
-from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,10 +29,10 @@ def vllm_flag_nargs() -> dict[str, int | str | None]:
     return flag_nargs()
 
 
-def check_vllm_flags(options: ModelOptions, known_flags: Sequence[str]) -> None:
+def check_vllm_flags(options: ModelOptions) -> None:
     from endturn.engines.vllm.startup.flags import read_flags
 
-    read_flags(options.engine_flags, known_flags)
+    read_flags(options.engine_flags)
 
 
 def load_parser_plugin(options: ModelOptions) -> None:
@@ -47,9 +46,7 @@ def load_parser_plugin(options: ModelOptions) -> None:
     import_reasoning_parser(path)
 
 
-def vllm_arguments(
-    checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
-) -> Any:
+def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -67,13 +64,11 @@ def vllm_arguments(
     if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.
         settings["tokenizer_mode"] = checkpoint.tokenizer_mode
     given = {name: value for name, value in settings.items() if value is not None}
-    return parse_flags(options.engine_flags, given, known_flags)
+    return parse_flags(options.engine_flags, given)
 
 
-async def start_vllm(
-    checkpoint: Checkpoint, options: ModelOptions, known_flags: Sequence[str]
-) -> "VllmEngine":
-    args = vllm_arguments(checkpoint, options, known_flags)
+async def start_vllm(checkpoint: Checkpoint, options: ModelOptions) -> "VllmEngine":
+    args = vllm_arguments(checkpoint, options)
     from endturn.engines.vllm.engine import VllmEngine
 
     return await VllmEngine.launch(args, adapter_folders(options), options.group_member)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from endturn.chunk import Chunk, ToolCall, Usage
-from endturn.request import Objections, Request
+from endturn.objections import Objections
+from endturn.request import Request
 from endturn.upstreams.transport import Json, Upstream, UpstreamError, json_object
 
 

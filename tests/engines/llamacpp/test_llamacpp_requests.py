@@ -11,7 +11,9 @@ from tests.generation.prepare.test_parameter_effects import check_effect, suppor
 from tests.http.test_field_cases import run_field_cases
 from tests.support.effects import EFFECTS
 from tests.support.models import CAT, DOG, END_OF_TEXT, END_OF_TURN, force
+from tests.support.server import Server
 from tests.support.shared import needs_shared
+from tests.support.tools import find_tool
 
 OWL = "\N{OWL}"
 
@@ -125,6 +127,18 @@ def test_combination_that_it_cannot_apply_is_refused(server, fields, param):
     with pytest.raises(openai.BadRequestError) as refused:
         server.complete(**fields)
     assert (refused.value.code, refused.value.param) == ("unsupported_parameter", param)
+    body = {"prompt": "Red fox", "max_tokens": 1, **fields}
+    warn = {"X-Endturn-On-Unsupported": "warn"}
+    served = server.http.post("/v1/completions", json=body, headers=warn)
+    assert (served.status_code, served.headers["x-endturn-ignored"]) == (200, param)
+
+
+def test_default_gives_way_to_a_penalty_that_it_cannot_go_with(tiny_gguf):
+    flags = ["--llama-server", find_tool("llama-server")]
+    flags += ["--sampling-defaults", '{"repetition_penalty": 1.1}']
+    with Server(tiny_gguf, *flags, engine="llamacpp") as server:
+        reply = server.post_chat(frequency_penalty=1)
+    assert (reply.status_code, reply.headers.get("x-endturn-ignored")) == (200, None)
 
 
 def test_schema_is_enforced(server):

@@ -34,7 +34,7 @@ def test_metrics_count_each_request_once_and_sigterm_drains_both(group):
         asleep.suspend()
         assert run_all(group, [ask] * 10) == [(" cat cat", "length")] * 10
         asleep.resume()
-    wait_until(lambda: group.metric("endturn_requests_total", status="200") == 20, "all count")
+    wait_until(lambda: group.metric("endturn_requests_total", 0, status="200") == 20, "all count")
     assert group.metric("endturn_generated_tokens_total") == 40
     assert group.metric("vllm:request_success_total") == 20
 

@@ -140,3 +140,12 @@ def test_language_model_only_serves_text_and_refuses_images(checkpoint):
         assert server.chat("What is the capital of France?").choices[0].message.content
         reply = server.post_chat(messages=about(data_url(png("red"))))
     assert refusal(reply) == (400, "unsupported_parameter", "messages[0].content[0]")
+
+
+def test_parameter_that_cannot_go_with_images_is_refused_or_named(seeing):
+    fields = {"messages": about(data_url(png("red"))), "truncate_prompt_tokens": 4}
+    name = "truncate_prompt_tokens"
+    assert refusal(seeing.post_chat(**fields)) == (400, "unsupported_parameter", name)
+    served = seeing.post_chat(headers={"X-Endturn-On-Unsupported": "warn"}, **fields)
+    assert served.headers["x-endturn-ignored"] == name
+    assert served.json()["usage"]["prompt_tokens"] > 64

@@ -1,7 +1,10 @@
 """The second promise: a parameter takes effect, or the caller is told by name that it did not."""
 
+from pathlib import Path
+
 import pytest
 
+import endturn
 from tests.support.models import CAT, END_OF_TURN, VOCAB_SIZE, force
 from tests.support.server import refusal
 
@@ -68,6 +71,9 @@ NOT_APPLIED = [
     ({"beam_width": 2, "presence_penalty": 1}, "unsupported_parameter", "presence_penalty"),
     ({"ignore_eos": True, **JSON}, "unsupported_parameter", "ignore_eos"),
     ({"ignore_eos": True, "end_id": CAT}, "unsupported_parameter", "end_id"),
+    ({"beam_width": 2, **JSON}, "unsupported_parameter", "response_format"),
+    ({"tool_choice": "required"}, "unsupported_parameter", "tool_choice"),
+    (message(role="assistant", audio={"id": "a"}), "unsupported_parameter", "messages[0].audio"),
 ]
 
 
@@ -76,6 +82,23 @@ def test_what_cannot_take_effect_is_refused_or_named(transformers_server, fields
     assert refusal(transformers_server.post_chat(**fields)) == (400, code, param)
     served = transformers_server.post_chat(headers=WARN, **fields)
     assert (served.status_code, served.headers["x-endturn-ignored"]) == (200, param)
+
+
+def test_strict_schema_is_served_when_warning_with_what_is_not_enforced_named(transformers_server):
+    schema = {"type": "array", "uniqueItems": True}
+    format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    refused = transformers_server.post_chat(response_format=format)
+    assert refusal(refused) == (400, "unsupported_parameter", "response_format")
+    served = transformers_server.post_chat(headers=WARN, response_format=format)
+    assert served.headers["x-endturn-ignored"] == "response_format.uniqueItems"
+    assert served.json()["choices"][0]["message"]["content"].startswith("[")
+
+
+def test_only_objections_refuse_a_parameter():
+    """Any other place would refuse it in warn mode too."""
+    sources = Path(endturn.__file__).parent.rglob("*.py")
+    places = [path.name for path in sources if 'code="unsupported_parameter"' in path.read_text()]
+    assert places == ["objections.py"]
 
 
 def test_misspelling_gets_the_nearest_name(transformers_server):

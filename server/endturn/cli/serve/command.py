@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from endturn.cli.logs import LogSettings, set_up_logging
 from endturn.cli.settings.flags import add_serve_flags
-from endturn.errors import SetupError
+from endturn.errors import SetupError, UnknownFlagError
 from endturn.http.settings import Limits, Settings
 from endturn.launch.options import ModelOptions
 
@@ -32,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
     parser = parser_class(prog="endturn serve", description=__doc__, allow_abbrev=False)
     add_arguments(parser)
+    try:
+        return _serve(parser, argv)
+    except UnknownFlagError as error:
+        error.known += parser._option_string_actions
+        raise
+
+
+def _serve(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from endturn.cli.serve.mounts import unused_cache_mounts
     from endturn.cli.settings.sources import gather_settings
 
@@ -40,7 +48,7 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
     if given.get("dry_run"):
         from endturn.cli.serve.dry_run import report
 
-        print(report(_runner(given, parser), given))
+        print(report(_runner(given), given))
         return 0
 
     set_up_logging(_log_settings(given))
@@ -50,16 +58,15 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
         log.warning("%s", warning)
     # Before the slow imports, so that a busy port shows at once.
     listener = None if _is_headless(given) else _reserve(_settings(given))
-    return _runner(given, parser).run(listener)
+    return _runner(given).run(listener)
 
 
-def _runner(given: Mapping[str, Any], parser: argparse.ArgumentParser) -> "ServerRunner":
+def _runner(given: Mapping[str, Any]) -> "ServerRunner":
     from endturn.cli.serve.runner import ServerRunner
 
     return ServerRunner(
         ModelOptions(**_pick(given, ModelOptions)),
         _settings(given),
-        list(parser._option_string_actions),
         0 if _is_headless(given) else given.get("api_server_count"),
         _log_settings(given),
     )

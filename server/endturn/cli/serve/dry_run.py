@@ -57,7 +57,7 @@ def _check_engine(runner: ServerRunner) -> Iterator[str]:
     operator_defaults(options)
     if options.engine in REMOTE_ENGINES:
         runner.check_engine(options.engine)
-        check_remote_options(options, runner.known_flags)
+        check_remote_options(options)
         yield "The upstream was not contacted."
         return
     refuse_upstream_options(options)
@@ -65,9 +65,9 @@ def _check_engine(runner: ServerRunner) -> Iterator[str]:
     if engine != "auto":
         runner.check_engine(engine)
     if engine == "transformers":
-        refuse_vllm_options(engine, options, runner.known_flags)
+        refuse_vllm_options(engine, options)
     elif engine == "llamacpp":
-        checked_flags(options.engine_flags, runner.known_flags)
+        checked_flags(options.engine_flags)
         try:
             find_program(options.llama_server)
         except SetupError as error:
@@ -88,7 +88,7 @@ def _check_vllm(runner: ServerRunner) -> Iterator[str]:
             "parser names, and a MODEL that follows such a flag is taken for its value."
         )
     elif options.engine_flags:
-        check_vllm_flags(options, runner.known_flags)
+        check_vllm_flags(options)
 
 
 def _check_parsers(options: ModelOptions) -> Iterator[str]:

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 class ServerRunner:
     options: ModelOptions
     settings: Settings
-    known_flags: list[str]
     process_count: int | None
     """Of front ends. With none, the engine serves another machine's."""
     log_settings: LogSettings
@@ -58,7 +57,7 @@ class ServerRunner:
     def _vllm_arguments(self) -> Any:
         self.check_engine(choose_engine(self.options))
         load_parser_plugin(self.options)
-        return vllm_arguments(open_checkpoint(self.options), self.options, self.known_flags)
+        return vllm_arguments(open_checkpoint(self.options), self.options)
 
     def _run_headless(self) -> int:
         args = self._vllm_arguments()
@@ -99,7 +98,7 @@ class ServerRunner:
     async def _serve(self, listener: socket.socket, announce: bool) -> int:
         settings = self.settings
         load_parser_plugin(self.options)
-        backend = await open_backend(self.options, self.known_flags)
+        backend = await open_backend(self.options)
 
         def on_ready() -> None:
             if announce:

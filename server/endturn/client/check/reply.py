@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from httpx_sse import ServerSentEvent
 from pydantic import BaseModel, Field, JsonValue
 
 # Far above the average of any tokenizer, for servers that send many tokens in one event.
@@ -87,18 +88,14 @@ def assemble(chunks: list[Chunk]) -> Reply:
     )
 
 
-def read_events(lines: Iterable[str], limit: int) -> Iterator[Chunk]:
+def read_events(messages: Iterable[ServerSentEvent], limit: int) -> Iterator[Chunk]:
     """The events of a stream, until it ends or is plainly past `limit` tokens."""
-    events = characters = 0
-    for line in lines:
-        field, _, data = (part.strip() for part in line.partition(":"))
-        if field != "data" or not data:
-            continue
+    characters = 0
+    for events, data in enumerate(filter(None, (each.data.strip() for each in messages)), 1):
         if data == "[DONE]":
             return
         chunk = Chunk.model_validate_json(data)
         yield chunk
-        events += 1
         characters += sum(len(choice.said.text) for choice in chunk.choices)
         # The role, the finish reason and the usage may each take an event of their own.
         if events > limit + 3 or characters > limit * CHARS_PER_TOKEN:

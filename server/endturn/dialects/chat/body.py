@@ -5,15 +5,17 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from endturn.conversation import Chat, Tool
 from endturn.dialects.chat.messages import CACHE_HINTS, ChatMessage
 from endturn.dialects.chat.writer import ChatWriter
 from endturn.dialects.openai_common import OpenAIBody
 from endturn.dialects.tools import TypedTool, functions_among
 from endturn.dialects.validation import DialectModel, required
 from endturn.errors import RequestError
+from endturn.objections import Objections
 from endturn.params import Items
 from endturn.reply import Reply
-from endturn.request import Chat, Objections, Request, Tool, function_tool
+from endturn.request import Request
 
 
 class Function(DialectModel):
@@ -30,7 +32,7 @@ class ChatTool(TypedTool):
 
     def to_tool(self, path: str) -> Tool:
         spec = required(self.function, f"{path}.function")
-        return function_tool(spec.name, spec.description, spec.parameters, spec.strict)
+        return Tool(spec.name, spec.description, spec.parameters, spec.strict, path)
 
 
 class FunctionName(DialectModel):

@@ -1,24 +1,24 @@
-"""Chat messages as clients really send them, and as templates want them."""
+"""Chat messages as clients really send them."""
 
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import Field
 
+from endturn.conversation import Content, ImagePart, Message, Part, PastCall, Role, join_parts
 from endturn.dialects.validation import DialectModel, required
-from endturn.errors import RequestError, did_you_mean, shorten
+from endturn.errors import did_you_mean, shorten
+from endturn.objections import Objections
 from endturn.params import Items
-from endturn.request import Message, Objections, join_parts, past_call
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES: tuple[Role, ...] = get_args(Role)
 CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 
-def known_role(role: str, path: str, objections: Objections) -> str:
+def known_role(role: str, path: str, objections: Objections) -> Role:
     if role in ROLES:
         return role
     hint = did_you_mean(role, ROLES) or f" Use one of {', '.join(ROLES)}."
-    reason = f"unknown role '{shorten(role)}'.{hint}"
-    objections.refuse(RequestError(f"{path}.role", reason, code="unknown_parameter"))
+    objections.unknown(f"{path}.role", f"unknown role '{shorten(role)}'.{hint}")
     return "user"
 
 
@@ -28,7 +28,7 @@ class ImageUrl(DialectModel):
     url: str
 
 
-class Part(DialectModel):
+class ChatPart(DialectModel):
     HINTS = CACHE_HINTS
 
     type: str = Field("text", examples=["text", "image_url"])
@@ -41,7 +41,7 @@ class Part(DialectModel):
         # A part of another kind is refused whole, which says more than naming one of its keys.
         return self.type not in ("text", "image_url")
 
-    def to_part(self, path: str, objections: Objections) -> dict[str, Any] | None:
+    def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.type not in ("text", "refusal", "image_url"):
             objections.unsupported(path, f"a part of type '{shorten(self.type)}' cannot be read.")
             return None
@@ -49,8 +49,8 @@ class Part(DialectModel):
         for other in self.model_fields_set & {"text", "image_url"} - {self.type}:
             objections.unsupported(f"{path}.{other}", "it belongs in a part of its own.")
         if self.type == "image_url":
-            return {"type": "image", "url": getattr(value, "url", value), "param": path}
-        return {"type": "text", "text": value}
+            return ImagePart(getattr(value, "url", value), path)
+        return str(value)
 
 
 class CalledFunction(DialectModel):
@@ -58,7 +58,7 @@ class CalledFunction(DialectModel):
     arguments: str | dict[str, Any] = "{}"
 
 
-class PastCall(DialectModel):
+class ChatCall(DialectModel):
     id: str = ""
     function: CalledFunction
 
@@ -67,43 +67,44 @@ class ChatMessage(DialectModel):
     HINTS = CACHE_HINTS
 
     role: str = Field(json_schema_extra={"enum": list(ROLES)})
-    content: str | Items[Part] | None = None
+    content: str | Items[ChatPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[PastCall] = Field(default_factory=list)
+    tool_calls: Items[ChatCall] = Field(default_factory=list)
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
+    audio: Any = None
 
     @property
     def allows_unknown_keys(self) -> bool:
         return self.role == "assistant"
 
     def to_message(self, path: str, objections: Objections) -> Message:
-        role = known_role(self.role, path, objections)
-        message: Message = {"role": role, "content": self._content(path, objections)}
-        if self.name:
-            message["name"] = self.name
-        if self.tool_call_id:
-            message["tool_call_id"] = self.tool_call_id
-        thought = self.reasoning or self.reasoning_content
-        if role != "assistant" and (self.tool_calls or thought):
-            field = "tool_calls" if self.tool_calls else "reasoning"
-            objections.unsupported(f"{path}.{field}", "only an assistant's message can have it.")
-            return message
-        if thought:
-            message["reasoning"] = thought
-        if self.tool_calls:
-            message["tool_calls"] = [
-                past_call(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls
-            ]
-        return message
+        # `function_call` and this role are what `tool_calls` and `tool` were once called.
+        role = "tool" if self.role == "function" else known_role(self.role, path, objections)
+        content = self._content(path, objections)
+        thought = self.reasoning or self.reasoning_content or ""
+        calls = [PastCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        if self.function_call:
+            calls.append(PastCall("", self.function_call.name, self.function_call.arguments))
+        if self.audio:
+            objections.unsupported(f"{path}.audio", "a model here cannot hear a past answer.")
+        if role != "assistant" and (calls or thought):
+            for field in ("tool_calls", "function_call", "reasoning", "reasoning_content"):
+                if getattr(self, field):
+                    reason = "only an assistant's message can have it."
+                    objections.unsupported(f"{path}.{field}", reason)
+            calls, thought = [], ""
+        name, answers = self.name or "", self.tool_call_id or ""
+        return Message(role, content, path, name, thought, tuple(calls), answers)
 
-    def _content(self, path: str, objections: Objections) -> str | list[dict[str, Any]]:
+    def _content(self, path: str, objections: Objections) -> Content:
         if self.role in ("system", "developer", "user"):
             required(self.content, f"{path}.content")
         if not isinstance(self.content, list):
             return self.content or self.refusal or ""
-        parts = (p.to_part(f"{path}.content[{i}]", objections) for i, p in enumerate(self.content))
-        return join_parts([part for part in parts if part])
+        return join_parts(
+            part.to_part(f"{path}.content[{i}]", objections) for i, part in enumerate(self.content)
+        )

@@ -5,11 +5,12 @@ from typing import Any
 
 from pydantic import Field
 
+from endturn.conversation import Content, ImagePart, Message, Part, PastCall, join_parts
 from endturn.dialects.chat.messages import known_role
 from endturn.dialects.validation import DialectModel, required
 from endturn.errors import shorten
+from endturn.objections import Objections
 from endturn.params import Items
-from endturn.request import Message, Objections, join_parts, past_call
 
 
 class ImageSource(DialectModel):
@@ -37,14 +38,14 @@ class Block(DialectModel):
     def allows_unknown_keys(self) -> bool:
         return self.type not in ("text", "image", "tool_result")
 
-    def to_part(self, path: str, objections: Objections) -> dict[str, Any] | None:
+    def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.type == "text":
-            return {"type": "text", "text": required(self.text, f"{path}.text")}
+            return required(self.text, f"{path}.text")
         if self.type == "image":
             source = required(self.source, f"{path}.source")
             if not isinstance(source, str):
                 source = source.url or f"data:{source.media_type};base64,{source.data}"
-            return {"type": "image", "url": source, "param": path}
+            return ImagePart(source, path)
         objections.unsupported(path, f"a block of type '{shorten(self.type)}' cannot be read here.")
         return None
 
@@ -60,35 +61,31 @@ class Turn(DialectModel):
     def to_messages(self, path: str, objections: Objections) -> Iterator[Message]:
         """Tool results are blocks of a user's turn here, and messages of their own in a chat."""
         role = known_role(self.role, path, objections)
-        message: Message = {"role": role}
         blocks = [Block(text=self.content)] if isinstance(self.content, str) else self.content
-        parts, results = [], 0
+        parts, calls, thought, results = [], [], "", 0
         for i, block in enumerate(blocks):
             at = f"{path}.content[{i}]"
             if (role, block.type) == ("assistant", "tool_use"):
-                call = past_call(block.id, required(block.name, f"{at}.name"), block.input)
-                message.setdefault("tool_calls", []).append(call)
+                calls.append(PastCall(block.id, required(block.name, f"{at}.name"), block.input))
             elif role == "assistant" and block.type in ("thinking", "redacted_thinking"):
-                message["reasoning"] = message.get("reasoning", "") + block.thinking
+                thought += block.thinking
             elif (role, block.type) == ("user", "tool_result"):
                 results += 1
                 yield _result(block, at, objections)
-            elif part := block.to_part(at, objections):
+            elif (part := block.to_part(at, objections)) is not None:
                 parts.append(part)
         if parts or not results:
-            yield message | {"content": join_parts(parts)}
+            yield Message(role, join_parts(parts), path, reasoning=thought, tool_calls=tuple(calls))
 
 
-def content_of(content: str | list[Block], path: str, objections: Objections) -> Any:
+def content_of(content: str | list[Block], path: str, objections: Objections) -> Content:
     if isinstance(content, str):
         return content
-    parts = (block.to_part(f"{path}[{i}]", objections) for i, block in enumerate(content))
-    return join_parts([part for part in parts if part])
+    return join_parts(block.to_part(f"{path}[{i}]", objections) for i, block in enumerate(content))
 
 
 def _result(block: Block, path: str, objections: Objections) -> Message:
     content = content_of(block.content, f"{path}.content", objections)
     if block.is_error:  # Templates have no such flag, so the model is told in words.
-        label = {"type": "text", "text": "Error:"}
-        content = f"Error: {content}" if isinstance(content, str) else [label, *content]
-    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+        content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
+    return Message("tool", content, path, tool_call_id=block.tool_use_id)

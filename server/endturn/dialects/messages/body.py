@@ -5,14 +5,16 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from endturn.conversation import Chat, Message, Tool
 from endturn.dialects.base import SingleChoiceBody
 from endturn.dialects.messages.blocks import Block, Turn, content_of
 from endturn.dialects.messages.writer import MessagesWriter
 from endturn.dialects.validation import DialectModel, required
 from endturn.errors import RequestError, shorten
+from endturn.objections import Objections
 from endturn.params import Items
 from endturn.reply import Reply
-from endturn.request import Chat, JsonFormat, Objections, Request, Tool, function_tool
+from endturn.request import JsonFormat, Request
 
 _TOOL_CHOICES: Mapping[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
@@ -96,10 +98,10 @@ class MessagesBody(SingleChoiceBody):
         if self.thinking.budget_tokens:  # Anthropic requires it, so a refusal would bar thinking.
             objections.ignore("thinking.budget_tokens")
         system = content_of(self.system, "system", objections)
-        messages = [{"role": "system", "content": system}] if system else []
+        messages = [Message("system", system, "system")] if system else []
         for i, turn in enumerate(self.messages):
             messages += turn.to_messages(f"messages[{i}]", objections)
-        prefilled = messages[-1]["role"] == "assistant"
+        prefilled = messages[-1].role == "assistant"
         choice = self.tool_choice
         if choice.name and choice.type != "tool":
             objections.unsupported("tool_choice.name", "it needs the type 'tool'.")
@@ -121,7 +123,7 @@ class MessagesBody(SingleChoiceBody):
         for i, tool in enumerate(self.tools):
             if tool.type == "custom":
                 schema = required(tool.input_schema, f"tools[{i}].input_schema")
-                tools.append(function_tool(tool.name, tool.description, schema, tool.strict))
+                tools.append(Tool(tool.name, tool.description, schema, tool.strict, f"tools[{i}]"))
             else:
                 reason = f"only your own tools can be used, not '{shorten(tool.type)}'."
                 objections.unsupported(f"tools[{i}].type", reason)

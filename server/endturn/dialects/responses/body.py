@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from endturn.conversation import Chat, Message, Tool
 from endturn.dialects.base import SingleChoiceBody
 from endturn.dialects.openai_common import OPENAI_HINTS, PaddingOptions
 from endturn.dialects.responses.items import Item, needs_state, to_messages
@@ -12,9 +13,10 @@ from endturn.dialects.responses.writer import ResponsesWriter
 from endturn.dialects.tools import TypedTool, functions_among
 from endturn.dialects.validation import DialectModel, required
 from endturn.errors import RequestError
+from endturn.objections import Objections
 from endturn.params import Items
 from endturn.reply import Reply
-from endturn.request import Chat, JsonFormat, Objections, Request, Tool, function_tool
+from endturn.request import JsonFormat, Request
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -27,7 +29,7 @@ class ResponsesTool(TypedTool):
 
     def to_tool(self, path: str) -> Tool:
         name = required(self.name or None, f"{path}.name")
-        return function_tool(name, self.description, self.parameters, self.strict)
+        return Tool(name, self.description, self.parameters, self.strict, path)
 
 
 class NamedFunction(DialectModel):
@@ -124,7 +126,7 @@ class ResponsesBody(SingleChoiceBody):
     def _chat(self, objections: Objections) -> Chat:
         given = required(self.input, "input")
         items = [Item(role="user", content=given)] if isinstance(given, str) else given
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        system = [Message("system", text, "instructions")] if (text := self.instructions) else []
         if not (messages := system + to_messages(items, objections)):
             raise RequestError("input", "it holds no message.")
         choice = self.tool_choice

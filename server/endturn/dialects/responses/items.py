@@ -1,22 +1,20 @@
 """A Responses input, as chat messages."""
 
-from typing import Any
-
 from pydantic import Field
 
+from endturn.conversation import Content, ImagePart, Message, Part, PastCall, join_parts
 from endturn.dialects.chat.messages import CACHE_HINTS, known_role
 from endturn.dialects.validation import DialectModel, required
 from endturn.errors import RequestError, shorten
+from endturn.objections import Objections, indispensable
 from endturn.params import Items
-from endturn.request import Message, Objections, join_parts, past_call
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
 
 def needs_state(param: str) -> RequestError:
     """Never merely ignored: the model would answer without part of the conversation."""
-    reason = "endturn stores nothing. Send the whole conversation as input."
-    return RequestError(param, reason, code="unsupported_parameter")
+    return indispensable(param, "endturn stores nothing. Send the whole conversation as input.")
 
 
 class InputPart(DialectModel):
@@ -32,19 +30,15 @@ class InputPart(DialectModel):
     def allows_unknown_keys(self) -> bool:
         return self.type not in ("input_text", "input_image")
 
-    def to_part(self, path: str, objections: Objections) -> dict[str, Any] | None:
+    def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.file_id:
             raise needs_state(f"{path}.file_id")
         if self.type == "input_image":
-            return {
-                "type": "image",
-                "url": required(self.image_url, f"{path}.image_url"),
-                "param": path,
-            }
+            return ImagePart(required(self.image_url, f"{path}.image_url"), path)
         if self.type in _TEXT_PARTS:
-            return {"type": "text", "text": required(self.text, f"{path}.text")}
+            return required(self.text, f"{path}.text")
         if self.type == "refusal":
-            return {"type": "text", "text": self.refusal or ""}
+            return self.refusal or ""
         objections.unsupported(path, f"a part of type '{shorten(self.type)}' cannot be read.")
         return None
 
@@ -73,10 +67,10 @@ class Item(DialectModel):
 def to_messages(items: list[Item], objections: Objections) -> list[Message]:
     messages: list[Message] = []
 
-    def turn() -> Message:
+    def turn(path: str) -> Message:
         """A thought, a text and calls are items of their own here, and one message in a chat."""
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
+        if not messages or messages[-1].role != "assistant":
+            messages.append(Message("assistant", "", path))
         return messages[-1]
 
     for i, item in enumerate(items):
@@ -85,22 +79,22 @@ def to_messages(items: list[Item], objections: Objections) -> list[Message]:
         if kind == "message":
             role = known_role(required(item.role, f"{path}.role"), path, objections)
             content = _content(item.content, f"{path}.content", objections)
-            if role == "assistant" and not turn()["content"]:
-                turn()["content"] = content
+            if role == "assistant" and not turn(path).content:
+                messages[-1] = messages[-1]._replace(content=content)
             else:
-                messages.append({"role": role, "content": content})
+                messages.append(Message(role, content, path))
         elif kind == "function_call":
-            call = past_call(item.call_id, required(item.name, f"{path}.name"), item.arguments)
-            turn().setdefault("tool_calls", []).append(call)
+            call = PastCall(item.call_id, required(item.name, f"{path}.name"), item.arguments)
+            calls = (*turn(path).tool_calls, call)
+            messages[-1] = messages[-1]._replace(tool_calls=calls)
         elif kind == "function_call_output":
             content = _content(item.output, f"{path}.output", objections)
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+            messages.append(Message("tool", content, path, tool_call_id=item.call_id))
         elif kind == "reasoning":
-            if (
-                isinstance(thought := _content(item.content or "", path, objections), str)
-                and thought
-            ):
-                turn()["reasoning"] = thought
+            thought = _content(item.content or "", path, objections)
+            if isinstance(thought, str) and thought:
+                thought = turn(path).reasoning + thought
+                messages[-1] = messages[-1]._replace(reasoning=thought)
         elif kind == "item_reference":
             raise needs_state(path)
         else:
@@ -108,8 +102,7 @@ def to_messages(items: list[Item], objections: Objections) -> list[Message]:
     return messages
 
 
-def _content(content: str | list[InputPart] | None, path: str, objections: Objections) -> Any:
+def _content(content: str | list[InputPart] | None, path: str, objections: Objections) -> Content:
     if isinstance(content := required(content, path), str):
         return content
-    parts = (part.to_part(f"{path}[{i}]", objections) for i, part in enumerate(content))
-    return join_parts([part for part in parts if part])
+    return join_parts(part.to_part(f"{path}[{i}]", objections) for i, part in enumerate(content))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from endturn.errors import SetupError, did_you_mean
+from endturn.errors import SetupError, UnknownFlagError
 from endturn.model.gguf import Gguf
 
 # These decide where and how fast the model runs. llama-server's other flags set what endturn sets
@@ -50,7 +50,7 @@ def find_program(named: str | None) -> str:
     )
 
 
-def checked_flags(words: Sequence[str], known_flags: Sequence[str]) -> list[str]:
+def checked_flags(words: Sequence[str]) -> list[str]:
     """The operator's flags as llama-server takes them, which is never with an equals sign."""
     checked = []
     for word in words:
@@ -61,10 +61,7 @@ def checked_flags(words: Sequence[str], known_flags: Sequence[str]) -> list[str]
         if flag in _OUR_NAME_FOR:
             raise SetupError(f"{flag} is set by endturn. Use {_OUR_NAME_FOR[flag]}.")
         if flag not in _PASSED_ON:
-            raise SetupError(
-                f"{flag} is not a flag of endturn, or one that it passes to llama-server."
-                + did_you_mean(flag, [*known_flags, *_PASSED_ON], cutoff=0.8)
-            )
+            raise UnknownFlagError(flag, ", or one that it passes to llama-server", _PASSED_ON)
         checked += [flag, *value]
     return checked
 

@@ -12,8 +12,9 @@ from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.llamacpp.command import Settings
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.run import Run
-from endturn.engines.llamacpp.sampling import check_applicable
+from endturn.engines.llamacpp.sampling import conflict_in
 from endturn.engines.llamacpp.token_filter import TokenFilter
+from endturn.engines.mailbox import Mailbox
 from endturn.errors import RequestError
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.gguf import Gguf
@@ -37,7 +38,7 @@ class LlamaCppEngine:
     def __init__(
         self, server: LlamaServer, checkpoint: Checkpoint, slots: int, context_length: int
     ) -> None:
-        self.capabilities = Capabilities(PARAMS, context_length)
+        self.capabilities = Capabilities(PARAMS, context_length, conflict_in=conflict_in)
         self._server = server
         self._checkpoint = checkpoint
         self._compile = GrammarCompiler(checkpoint).compile
@@ -53,7 +54,6 @@ class LlamaCppEngine:
         return cls(server, checkpoint, settings.slots, length)
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
-        check_applicable(sequence)
         grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
         self.check_health()
         token_filter = TokenFilter(sequence, grammar, self._checkpoint.vocab_size)
@@ -85,25 +85,19 @@ class LlamaCppEngine:
                 self._running -= 1
 
 
-class _Stream:
+class _Stream(Mailbox):
     """Generates in a task of its own, so that a slow reader holds no slot."""
 
-    __slots__ = ("_outputs", "_task")
-
     def __init__(self, generate: Callable[[_Deliver], Coroutine[None, None, None]]) -> None:
-        self._outputs: asyncio.Queue[Delta | BaseException] = asyncio.Queue()
-        self._task = asyncio.create_task(generate(self._outputs.put_nowait))
-        self._task.add_done_callback(self._pass_on_failure)
+        super().__init__()
+        self._task = asyncio.create_task(self._run(generate))
 
-    def _pass_on_failure(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
-            self._outputs.put_nowait(error)
-
-    async def next(self) -> Delta:
-        output = await self._outputs.get()
-        if isinstance(output, BaseException):
-            raise output
-        return output
+    async def _run(self, generate: Callable[[_Deliver], Coroutine[None, None, None]]) -> None:
+        try:
+            await generate(lambda delta: self.put(delta))  # `put` changes once someone listens.
+        except Exception as error:
+            self.put(error)
 
     async def aclose(self) -> None:
         self._task.cancel()
+        await super().aclose()

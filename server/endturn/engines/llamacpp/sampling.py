@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
-from endturn.engines.base import EngineRequest
+from endturn.engines.base import Conflict, EngineRequest
 from endturn.engines.logits import is_greedy
-from endturn.errors import RequestError
 from endturn.params import GenerationParams
 
 _ALWAYS = {
@@ -20,19 +19,16 @@ _ALWAYS = {
 }
 
 
-def check_applicable(sequence: EngineRequest) -> None:
-    params = sequence.params
-    if sequence.prompt_logprobs is not None:
+def conflict_in(params: GenerationParams) -> Conflict | None:
+    if params.echo and params.logprobs:
         reason = "the llamacpp engine cannot score a prompt, so it cannot go with logprobs."
-        raise RequestError("echo", reason, code="unsupported_parameter")
+        return Conflict(("echo",), reason)
     for name in ("frequency_penalty", "presence_penalty"):
         # llama.cpp has one window for all three, and ours differ in whether the prompt is in it.
         if params.asks_for(name) and params.asks_for("repetition_penalty"):
-            reason = (
-                "the llamacpp engine cannot apply it together with repetition_penalty. "
-                "Remove it, or set repetition_penalty to 1."
-            )
-            raise RequestError(name, reason, code="unsupported_parameter")
+            reason = "the llamacpp engine cannot apply it together with repetition_penalty."
+            return Conflict((name, "repetition_penalty"), reason)
+    return None
 
 
 def steady_for(sequence: EngineRequest, answer: list[int]) -> int:

@@ -3,10 +3,13 @@
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from endturn.engines.base import Capabilities
+from endturn.engines.base import Capabilities, Conflict, no_conflict
+from endturn.engines.logits import is_greedy
 from endturn.engines.vllm import private
+from endturn.engines.vllm.sampling import LOWEST_TEMPERATURE
 from endturn.engines.vllm.startup.config import our_processors
 from endturn.engines.vllm.support import ALWAYS, NATIVE, OF_OUR_PROCESSOR
+from endturn.params import GenerationParams
 
 
 def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
@@ -24,7 +27,16 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     params = ALWAYS | _native(llm) | {name for name, is_on in switched_on.items() if is_on}
     if our_processors(config):
         params |= OF_OUR_PROCESSOR
-    return Capabilities(frozenset(params), model.max_model_len, images, adapters)
+    conflict_in = no_conflict if params >= OF_OUR_PROCESSOR else _too_cold
+    return Capabilities(frozenset(params), model.max_model_len, images, adapters, conflict_in)
+
+
+def _too_cold(params: GenerationParams) -> Conflict | None:
+    """Without our processor, vLLM would raise the temperature in silence."""
+    if params.temperature >= LOWEST_TEMPERATURE or is_greedy(params):
+        return None
+    reason = f"on this server it must be 0, or at least {LOWEST_TEMPERATURE}."
+    return Conflict(("temperature",), reason, {"temperature": LOWEST_TEMPERATURE})
 
 
 def _native(llm: AsyncLLM) -> set[str]:

@@ -23,7 +23,7 @@ from endturn.engines.vllm.adapters import load_adapters
 from endturn.engines.vllm.capabilities import capabilities_of
 from endturn.engines.vllm.grammar import blanks_special_tokens
 from endturn.engines.vllm.heartbeat import Heartbeat
-from endturn.engines.vllm.sampling import NARROWING_KEY, to_sampling_params
+from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
 from endturn.engines.vllm.startup.group import Member
 from endturn.engines.vllm.stream import PublicPath, Stream, translate
@@ -79,9 +79,6 @@ class VllmEngine:
 
     async def start(self, sequence: EngineRequest) -> Stream:
         params, routing = to_sampling_params(sequence, blanks=self._blanks), sequence.routing
-        narrows = NARROWING_KEY in (params.extra_args or ())
-        if narrows and "top_p_decay" not in self.capabilities.params:
-            raise RequestError("temperature", "on this server it must be 0, or at least 0.01.")
         prompt = dict(sequence.media or tokens_input(sequence.prompt_ids))
         if sequence.params.cache_salt:
             prompt["cache_salt"] = sequence.params.cache_salt

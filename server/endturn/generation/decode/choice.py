@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from endturn.chunk import Chunk, ScoredToken, Usage
 from endturn.engines.base import Delta, DeltaStream, Score
-from endturn.engines.mailbox import Mailbox
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.decode.logprobs import TokenLabels
@@ -72,11 +71,7 @@ class ChoiceDecoder:
             except Exception as error:
                 finished.set_exception(error)
 
-        if isinstance(stream, Mailbox):
-            stream.listen(receive)
-        else:
-            while not finished.done():
-                receive(await stream.next())
+        stream.listen(receive)
         await finished
         await stream.aclose()  # After a stop string, the engine is still generating.
 

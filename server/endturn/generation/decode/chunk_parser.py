@@ -9,7 +9,6 @@ from typing import Any
 from endturn.chunk import Chunk, ToolCall, Usage
 from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.model.formats import OutputFormat
-from endturn.request import Tool
 
 # The strictest templates take back only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -21,7 +20,7 @@ class ChunkParser:
         self,
         format: OutputFormat,
         prompt_tail: str,
-        tools: Sequence[Tool],
+        tools: Sequence[Mapping[str, Any]],
         hidden: re.Pattern[str] | None,
         usage: Usage,
         variables: Mapping[str, Any] | None = None,

@@ -11,3 +11,12 @@ class Constraint:
     """By kind: a schema from `enforceable`, a pattern, strings, EBNF or Lark text, or a tag."""
     param: str
     """The request field to name in a refusal."""
+
+
+class UnenforceableError(Exception):
+    """No grammar can hold this model to a constraint. `Objections` decides what follows."""
+
+    def __init__(self, param: str, reason: str) -> None:
+        super().__init__(f"{param}: {reason}")
+        self.param = param
+        self.reason = reason

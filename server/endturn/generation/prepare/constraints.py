@@ -1,68 +1,87 @@
 """Which constraint a request puts on its reply, if any."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
+from endturn.conversation import Chat, Tool
 from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, enforceable
+from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.model.formats import OutputFormat
-from endturn.params import GenerationParams, StructuredOutputs
-from endturn.request import Chat, JsonFormat, Objections, Request, Tool
+from endturn.objections import Objections
+from endturn.params import NOT_WITH, GenerationParams, StructuredOutputs
+from endturn.request import JsonFormat, Request
 
 _FIELD = "structured_outputs"
-# A grammar decides for itself which tokens are legal, and when the answer ends.
-_NOT_WITH_GRAMMAR = ("allowed_token_ids", "end_id", "ignore_eos", "min_tokens")
 
 
 def constrain(
     request: Request,
     params: GenerationParams,
-    chat: Chat | None,
     format: OutputFormat,
     prompt_tail: str,
+    obstacle: str | None,
     objections: Objections,
 ) -> tuple[Constraint | None, Sequence[Tool]]:
-    """The constraint, and the tools as it has them, by which their calls are to be read."""
+    """The constraint, and the tools as it has them, by which their calls are to be read.
+
+    `obstacle` is the reason why no constraint can be applied to this request, if there is one.
+    """
     answer = _answer_constraint(request.response_format, params, objections)
-    if chat is None or not (answer or chat.tools):
-        return answer, ()
-    tools = [tool for tool in chat.tools if chat.named_tool in (None, tool["function"]["name"])]
-    is_free = chat.tool_choice == "auto" and chat.parallel_tool_calls and answer is None
-    if is_free and not any(tool["function"].get("strict") for tool in tools):
-        return None, tools
-    if answer and chat.tool_choice == "required":
+    chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
+    offered = chat.tools if chat else ()
+    demands = [*([answer.param] if answer else ()), *(_demands(chat) if chat else ())]
+    if not demands:
+        return None, offered
+    try:
+        constraint, tools = answer, offered
+        if chat:
+            constraint, tools = _of_reply(chat, answer, format, prompt_tail, objections)
+        if constraint and obstacle:
+            raise UnenforceableError(constraint.param, obstacle)
+    except UnenforceableError as error:
+        objections.unsupported(error.param, error.reason, lost=demands)
+        return None, offered
+    return constraint, tools
+
+
+def drop_conflicting_params(params: GenerationParams, objections: Objections) -> GenerationParams:
+    """A grammar decides for itself which tokens are legal, and when the answer ends."""
+    reason = "it cannot be combined with a constrained answer."
+    return objections.strip(params, NOT_WITH["grammar"], reason)
+
+
+def _demands(chat: Chat) -> Iterator[str]:
+    """The fields about tools that only a grammar can make true."""
+    if chat.tools and chat.tool_choice == "required":
+        yield "tool_choice"
+    if chat.tools and not chat.parallel_tool_calls:
+        yield "parallel_tool_calls"
+    yield from (f"{tool.path}.strict" for tool in chat.tools if tool.strict)
+
+
+def _of_reply(
+    chat: Chat, answer: Constraint | None, format: OutputFormat, tail: str, objections: Objections
+) -> tuple[Constraint | None, Sequence[Tool]]:
+    if answer and chat.tools and chat.tool_choice == "required":
         objections.ignore(answer.param)  # The reply is a call, so there is no answer to shape.
-    tools = [_checked_tool(tool, chat.tools.index(tool), objections) for tool in tools]
+    tools = [
+        tool._replace(parameters=_checked_schema(tool.schema, tool.path, tool.strict, objections))
+        for tool in chat.tools
+        if chat.named_tool in (None, tool.name)
+    ]
     constraint = reply_constraint(
         format,
-        prompt_tail,
-        tools=tools,
+        tail,
+        tools=[tool.as_dict() for tool in tools],
         tool_choice=chat.tool_choice,
         parallel=chat.parallel_tool_calls and chat.named_tool is None,
         answer=answer,
     )
     return constraint, tools
-
-
-def drop_conflicting_params(
-    constraint: Constraint, params: GenerationParams, objections: Objections
-) -> GenerationParams:
-    if params.searches_beams:
-        raise RequestError(
-            constraint.param, "beam search cannot apply it.", code="unsupported_parameter"
-        )
-    reason = "it cannot be combined with a constrained answer."
-    return objections.strip(params, _NOT_WITH_GRAMMAR, reason)
-
-
-def _checked_tool(tool: Tool, index: int, objections: Objections) -> Tool:
-    function = tool["function"]
-    strict = function.get("strict", False)
-    schema = _checked_schema(function["parameters"], f"tools[{index}]", strict, objections)
-    return tool | {"function": function | {"parameters": schema}}
 
 
 def _answer_constraint(
@@ -82,15 +101,13 @@ def _checked_schema(
 ) -> dict[str, Any]:
     """The part of a schema that a grammar can hold the answer to. The rest is refused or named."""
     usable, unenforced = enforceable(schema, param)
-    if unenforced and strict:
-        raise RequestError(
-            param,
-            f"the schema's '{unenforced[0]}' cannot be enforced. "
-            "Remove it, or set strict to false.",
-            code="unsupported_parameter",
-        )
-    for path in unenforced:
-        objections.ignore(f"{param}.{path}")
+    paths = [f"{param}.{path}" for path in unenforced]
+    if paths and strict:
+        reason = f"the schema's '{unenforced[0]}' cannot be enforced, and strict is true."
+        objections.unsupported(param, reason, lost=paths)
+    else:
+        for path in paths:
+            objections.ignore(path)
     return usable
 
 

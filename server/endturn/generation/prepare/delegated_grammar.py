@@ -1,7 +1,7 @@
 """What can be enforced of a reply that a delegate reads."""
 
-from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, tags
+from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.delegate import DelegatedTools, Tools
 
@@ -14,9 +14,7 @@ def check_markers(format: OutputFormat, answer: Constraint | None) -> None:
             f"it cannot be enforced, since the reasoning parser {format.reasoning.name} does not "
             f"say where an answer begins. {'Remove it.' if answer else _FREE_CALLS}"
         )
-        raise RequestError(
-            answer.param if answer else "tools", reason, code="unsupported_parameter"
-        )
+        raise UnenforceableError(answer.param if answer else "tools", reason)
 
 
 def delegated_body(
@@ -27,5 +25,5 @@ def delegated_body(
     calls = format.parser.calls_tag(tools, required=only_calls, parallel=parallel)
     if calls is None:
         reason = f"the parser {format.name} reads calls but has no grammar for them. {_FREE_CALLS}"
-        raise RequestError("tools", reason, code="unsupported_parameter")
+        raise UnenforceableError("tools", reason)
     return tags.either(tags.of(answer), calls) if answer and not required else calls

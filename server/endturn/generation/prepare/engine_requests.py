@@ -9,21 +9,15 @@ from endturn.engines.base import EngineRequest
 from endturn.errors import RequestError
 from endturn.generation.prepare.prompts import Prompt, check_token_ids
 from endturn.model.tokenizer.codec import Codec
-from endturn.params import MAX_BIASES, GenerationParams
+from endturn.params import ABOUT, MAX_BIASES, GenerationParams
 
-# More would overflow a buffer of vLLM's GPU sampler.
+# More would overflow buffers of vLLM's GPU sampler. It adds its own few to the 128 stop ids.
+_MAX_STOP_IDS = 120
 _MAX_BAD_WORD_TOKENS = 1024
 # They all arrive at once, and each takes some 500 bytes on its way to JSON.
 _MAX_PROMPT_SCORES = 2**20
 
-_TOKEN_ID_FIELDS = (
-    "allowed_token_ids",
-    "bad_token_ids",
-    "embedding_bias",
-    "logit_bias",
-    "stop_token_ids",
-    "top_p_reset_ids",
-)
+_WITH_TOKEN_IDS = tuple(name for name, about in ABOUT.items() if about.token_ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +34,16 @@ class EngineRequestBuilder:
 
     def plan(self, params: GenerationParams) -> EngineRequest:
         """What all of a request's sequences share. `place` completes it for one prompt."""
-        for name in _TOKEN_ID_FIELDS:
+        for name in _WITH_TOKEN_IDS:
             if ids := getattr(params, name):
-                check_token_ids(name, ids, self.vocab_size)
-        check_token_ids("end_id", [params.end_id or 0], self.vocab_size)
+                check_token_ids(name, [ids] if isinstance(ids, int) else ids, self.vocab_size)
 
         runs = self._bad_runs(params.bad)
         banned = {*params.bad_token_ids, *(run[0] for run in runs if len(run) == 1)}
         stop_ids = self.end_ids_for(params).union(params.stop_token_ids)
+        if len(stop_ids) > _MAX_STOP_IDS:
+            reason = f"with the server's own, {len(stop_ids)} tokens would end the answer."
+            raise RequestError("stop_token_ids", f"{reason} The limit is {_MAX_STOP_IDS}.")
         _check_something_is_allowed(params, banned, stop_ids)
         echoed = params.top_logprobs if params.echo and params.logprobs else None
         ranked = (params.best_of or 0) > params.n

@@ -5,14 +5,14 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import unquote
 
 import httpx
 from PIL import Image, ImageOps
 
+from endturn.conversation import ImagePart
 from endturn.errors import RequestError, first_line, shorten
-from endturn.request import Chat
+from endturn.objections import indispensable
 
 # Pillow reads dozens more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
@@ -27,12 +27,7 @@ class ImagePolicy:
     max_image_pixels: int
 
 
-def image_parts(chat: Chat) -> list[dict[str, Any]]:
-    lists = (m["content"] for m in chat.messages if isinstance(m["content"], list))
-    return [part for parts in lists for part in parts if part["type"] == "image"]
-
-
-async def load_images(parts: list[dict[str, Any]], policy: ImagePolicy) -> list[Image.Image]:
+async def load_images(parts: Sequence[ImagePart], policy: ImagePolicy) -> list[Image.Image]:
     if len(parts) > policy.max_images:
         reason = f"there are {len(parts)} images; the limit is {policy.max_images} (--max-images)."
         raise RequestError("messages", reason, code="limit_exceeded")
@@ -40,10 +35,10 @@ async def load_images(parts: list[dict[str, Any]], policy: ImagePolicy) -> list[
     pixels_left = policy.max_image_pixels
     for part in parts:
         try:
-            data = await _read(part["url"].strip(), policy)
+            data = await _read(part.url.strip(), policy)
             images.append(await asyncio.to_thread(_decode, data, pixels_left, policy))
         except RequestError as error:
-            error.param = part["param"]
+            error.param = part.path
             raise
         pixels_left -= images[-1].width * images[-1].height
     return images
@@ -67,11 +62,10 @@ async def _fetch(text: str, policy: ImagePolicy) -> bytes:
         url = httpx.URL(text)
         # The host is judged as the client that will connect to it reads it.
         if url.scheme not in ("http", "https") or url.host not in policy.allowed_media_domains:
-            raise RequestError(
+            raise indispensable(
                 None,
                 f"the server fetches no images from '{shorten(url.host or text)}'. Send a data: "
                 "URL, or start the server with --allowed-media-domains.",
-                code="unsupported_parameter",
             )
         data = bytearray()
         async with (

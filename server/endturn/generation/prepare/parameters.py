@@ -1,78 +1,94 @@
 """Decide which of a request's parameters can take effect, and object to the rest by name."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from endturn.conversation import Chat
+from endturn.engines.base import Conflict, no_conflict
 from endturn.errors import RequestError
-from endturn.params import ABOUT, MAX_LOGPROBS, NEUTRAL, GenerationParams
-from endturn.request import Chat, Objections, Request
+from endturn.objections import Objections
+from endturn.params import ABOUT, MAX_LOGPROBS, NEUTRAL, NOT_WITH, GenerationParams
+from endturn.request import Request
 
-# Beams are ranked by the model's raw logprobs, which none of these would reach.
-_NOT_WITH_BEAMS = {
-    *("min_p", "top_k", "top_p", "top_p_decay", "temperature"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
-    *("logit_bias", "embedding_bias", "bad", "bad_token_ids", "allowed_token_ids"),
-    *("structured_outputs", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"),
-}
+_UNSTREAMABLE = "the best sequence is known only at the end, so it cannot be streamed."
 
 
-def resolve_params(
-    request: Request,
-    defaults: GenerationParams,
-    engine: str,
-    supported: Collection[str],
-    objections: Objections,
-) -> GenerationParams:
-    """The defaults, overridden by what the caller set. Only the latter is ever objected to."""
-    given = request.params
-    values = {name: getattr(given, name) for name in given.model_fields_set if name in ABOUT}
-    asked = {name: value for name, value in sorted(values.items()) if value != NEUTRAL[name]}
-    # Each objection may remove a parameter, which later rules then see as absent.
-    for name, reason in _objections(request, asked, engine, supported):
-        objections.unsupported(name, reason)
-        del values[name], asked[name]
-    if request.default_max_tokens and values.get("max_tokens", defaults.max_tokens) is None:
-        values["max_tokens"] = max(request.default_max_tokens, values.get("min_tokens", 0))
-    params = defaults.model_copy(update=values)
-    if request.response_format and params.structured_outputs:
-        reason = "cannot be combined with a JSON format. Send one of them."
-        raise RequestError("structured_outputs", reason)
-    _check_counts(params)
-    return params
+@dataclass(frozen=True, slots=True)
+class Support:
+    """What one backend makes of parameters."""
 
+    engine: str
+    supported: Collection[str]
+    defaults: GenerationParams
+    conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
 
-def _objections(
-    request: Request, asked: Mapping[str, Any], engine: str, supported: Collection[str]
-) -> Iterator[tuple[str, str]]:
-    for name in list(asked):
-        about = ABOUT[name]
-        if about.instead:
-            yield name, f"cannot work over HTTP. {about.meaning} {about.instead}"
-        elif name not in supported and about.flag:
-            yield name, f"it needs the vllm engine, started with {about.flag}."
-        elif name not in supported:
-            yield name, f"the {engine} engine cannot apply it."
+    def resolve(self, request: Request, objections: Objections) -> GenerationParams:
+        """The defaults, and over them what the caller set. Only the latter is objected to."""
+        given = request.params
+        values = {name: getattr(given, name) for name in given.model_fields_set if name in ABOUT}
+        asked = {name: value for name, value in sorted(values.items()) if value != NEUTRAL[name]}
+        # Each objection may remove a parameter, which later rules then see as absent.
+        for name, reason in self._objections(request, asked):
+            objections.unsupported(name, reason)
+            del values[name], asked[name]
+        params = self._over_defaults(values, request.default_max_tokens)
+        while conflict := self.conflict_in(params):
+            # A default gives way to what the caller asked for.
+            name = next((n for n in conflict.names if n not in asked), conflict.names[0])
+            if name in asked:
+                objections.unsupported(name, conflict.reason)
+            params = params.model_copy(update={name: conflict.nearest.get(name, NEUTRAL[name])})
+        if request.response_format and params.structured_outputs:
+            reason = "cannot be combined with a JSON format. Send one of them."
+            raise RequestError("structured_outputs", reason)
+        _check_counts(params)
+        return params
 
-    if isinstance(request.prompts[0], Chat):
-        yield from _among(asked, ("echo", "exclude_input_from_output"), "needs /v1/completions.")
-    elif not isinstance(request.prompts[0], str) and asked.get("add_special_tokens"):
-        yield "add_special_tokens", "a prompt of token ids is used as it is."
-    if "ignore_eos" in asked:
-        yield from _among(asked, ("end_id",), "ignore_eos switches every end token off.")
-    if request.stream:
-        reason = "the best sequence is known only at the end, so it cannot be streamed."
-        yield from _among(asked, ("use_beam_search", "beam_width"), reason)
-        if asked.get("best_of", 0) > asked.get("n", 1):
-            yield "best_of", reason
+    def _over_defaults(self, values: dict[str, Any], route_limit: int | None) -> GenerationParams:
+        defaults = self.defaults
+        for name in defaults.model_fields_set & values.keys():
+            if ABOUT[name].default == "added to":
+                ours, theirs = getattr(defaults, name), values[name]
+                is_map = isinstance(ours, dict)
+                values[name] = ours | theirs if is_map else tuple(dict.fromkeys((*theirs, *ours)))
+        limit = route_limit if defaults.max_tokens is None else defaults.max_tokens
+        if "max_tokens" not in values and limit is not None:
+            values["max_tokens"] = max(limit, values.get("min_tokens", 0))
+        return defaults.model_copy(update=values)
 
-    beams = "use_beam_search" in asked or "beam_width" in asked
-    if beams:
-        names = _NOT_WITH_BEAMS - ({"temperature"} if asked.get("temperature") == 0 else set())
-        yield from _among(asked, sorted(names), "beam search cannot apply it.")
-    for name in list(asked):
-        needed = ABOUT[name].needs
-        if needed and needed not in asked and not (needed == "use_beam_search" and beams):
-            yield name, f"it does nothing without {needed}."
+    def _objections(self, request: Request, asked: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        for name in list(asked):
+            about = ABOUT[name]
+            if about.instead:
+                yield name, f"cannot work over HTTP. {about.meaning} {about.instead}"
+            elif name not in self.supported and about.flag:
+                yield name, f"it needs the vllm engine, started with {about.flag}."
+            elif name not in self.supported:
+                yield name, f"the {self.engine} engine cannot apply it."
+
+        first = request.prompts[0]
+        if isinstance(first, Chat):
+            yield from _among(asked, NOT_WITH["chat"], "needs /v1/completions.")
+            if first.images:
+                yield from _among(asked, NOT_WITH["images"], "it cannot be used with images.")
+        elif not isinstance(first, str) and asked.get("add_special_tokens"):
+            yield "add_special_tokens", "a prompt of token ids is used as it is."
+        if "ignore_eos" in asked:
+            yield from _among(asked, ("end_id",), "ignore_eos switches every end token off.")
+        if request.stream:
+            yield from _among(asked, NOT_WITH["stream"], _UNSTREAMABLE)
+            if asked.get("best_of", 0) > asked.get("n", 1):
+                yield "best_of", _UNSTREAMABLE
+
+        beams = "use_beam_search" in asked or "beam_width" in asked
+        if beams:  # They are ranked by the model's raw logprobs, which is what greedy means too.
+            names = [n for n in NOT_WITH["beams"] if (n, asked.get(n)) != ("temperature", 0)]
+            yield from _among(asked, names, "beam search cannot apply it.")
+        for name in list(asked):
+            needed = ABOUT[name].needs
+            if needed and needed not in asked and not (needed == "use_beam_search" and beams):
+                yield name, f"it does nothing without {needed}."
 
 
 def _among(asked: Mapping[str, Any], names: Collection[str], reason: str) -> list[tuple[str, str]]:

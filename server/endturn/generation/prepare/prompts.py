@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from endturn.conversation import Chat
 from endturn.errors import RequestError
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.model.tokenizer.codec import Codec
+from endturn.objections import Objections
 from endturn.params import GenerationParams
-from endturn.request import Chat, Objections
 
 # Enough of a prompt's end to tell how it leaves the reply, such as inside a thought.
 _TAIL_CHARACTERS = 2048

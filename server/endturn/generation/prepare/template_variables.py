@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from endturn.conversation import Chat
 from endturn.errors import RequestError, did_you_mean, shorten
 from endturn.model.chat.template import ChatTemplate
+from endturn.objections import Objections
 from endturn.params import is_empty
-from endturn.request import Chat, Objections
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _NOT_TAKEN = "this model's chat template does not take it."

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, tags
+from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.generation.grammar.tags import Tag
 from endturn.generation.prepare.delegated_grammar import check_markers, delegated_body
 from endturn.model.formats import OutputFormat, ReasoningFormat
@@ -67,7 +67,7 @@ def _spelling(format: OutputFormat) -> CallGrammar:
         "strict, parallel_tool_calls or response_format, or start the server with "
         "--tool-call-parser."
     )
-    raise RequestError("tools", reason, code="unsupported_parameter")
+    raise UnenforceableError("tools", reason)
 
 
 def _thought(format: OutputFormat, prompt_tail: str) -> Tag | None:

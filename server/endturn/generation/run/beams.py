@@ -3,6 +3,7 @@
 It follows transformers' algorithm, so the two agree, but a beam ends on the whole stop set.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -12,12 +13,38 @@ from endturn.generation.prepare.parameters import beam_width
 from endturn.params import MAX_LOGPROBS, GenerationParams
 from endturn.tasks import gather
 
+# A bias this low is how OpenAI's clients ban a token.
+_BAN = -100
+
 
 @dataclass(frozen=True, slots=True)
 class _Beam:
     ids: tuple[int, ...] = ()
     scores: tuple[Score, ...] = ()
     logprob: float = 0.0
+
+
+class _Bans:
+    """Beams are ranked by raw logprobs, which show no ban, so the bans are applied here."""
+
+    def __init__(self, sequence: EngineRequest) -> None:
+        self.tokens = {token: -math.inf for token, bias in sequence.bias.items() if bias <= _BAN}
+        self._runs = sequence.banned_runs
+        self._ngram_size = sequence.params.no_repeat_ngram_size
+        self._prompt = sequence.prompt_ids
+
+    def __bool__(self) -> bool:
+        return bool(self.tokens or self._runs or self._ngram_size)
+
+    def completions(self, answer: tuple[int, ...]) -> set[int]:
+        """The tokens that would complete a banned word or repeat an n-gram."""
+        found = {run[-1] for run in self._runs if answer[1 - len(run) :] == run[:-1]}
+        if size := self._ngram_size:
+            history = [*self._prompt, *answer]
+            tail = history[len(history) - size + 1 :]
+            ends = range(size - 1, len(history))
+            found.update(history[end] for end in ends if history[end - size + 1 : end] == tail)
+        return found
 
 
 async def search(
@@ -28,6 +55,7 @@ async def search(
     width = beam_width(params)
     # With this many, every beam still has `width` continuations that do not end it.
     wanted = max(2 * width, width + len(sequence.stop_ids), params.top_logprobs)
+    bans = _Bans(sequence)
     step = EngineRequest(
         prompt_ids=sequence.prompt_ids,
         params=GenerationParams(
@@ -35,7 +63,8 @@ async def search(
         ),
         max_tokens=1,
         stop_ids=frozenset(),
-        logprobs=min(wanted, MAX_LOGPROBS),
+        bias=bans.tokens,  # So that the chosen token is allowed, even if no likely one is.
+        logprobs=MAX_LOGPROBS if bans else min(wanted, MAX_LOGPROBS),
         adapter=sequence.adapter,
         routing=sequence.routing,
     )
@@ -53,7 +82,7 @@ async def search(
     ended: list[_Beam] = []
     for length in range(1, sequence.max_tokens + 1):
         held_back = sequence.stop_ids if length <= params.min_tokens else frozenset()
-        candidates = _candidates(live, deltas, params.beam_search_diversity_rate, held_back)
+        candidates = _candidates(live, deltas, params.beam_search_diversity_rate, held_back, bans)
         live = []
         for place, beam in enumerate(candidates):
             if not (length == sequence.max_tokens or has_ended(beam)):
@@ -87,17 +116,27 @@ async def search(
 
 
 def _candidates(
-    beams: list[_Beam], deltas: list[Delta], diversity_rate: float, held_back: frozenset[int]
+    beams: list[_Beam],
+    deltas: list[Delta],
+    diversity_rate: float,
+    held_back: frozenset[int],
+    bans: _Bans,
 ) -> list[_Beam]:
     """Every continuation, in the order in which they compete for a place."""
     ranked = []
     for beam, delta in zip(beams, deltas, strict=True):
-        top = delta.scores[0].top if delta.scores else []
-        for sibling, (token_id, logprob) in enumerate(top):
-            if token_id not in held_back:
-                score = Score(logprob, sibling + 1, top)
-                child = _Beam((*beam.ids, token_id), (*beam.scores, score), beam.logprob + logprob)
-                ranked.append((child.logprob - diversity_rate * sibling, child))
+        if not delta.scores:
+            continue
+        [chosen] = delta.scores
+        scored = [(t, Score(lp, i + 1, chosen.top)) for i, (t, lp) in enumerate(chosen.top)]
+        legal = [pair for pair in scored if pair[0] not in bans.tokens and pair[0] not in held_back]
+        completions = bans.completions(beam.ids)
+        # As in sampling, words and n-grams give way when they would leave nothing.
+        free = [pair for pair in legal if pair[0] not in completions] or legal
+        for sibling, (token_id, score) in enumerate(free or [(delta.token_ids[0], chosen)]):
+            logprob = beam.logprob + score.logprob
+            child = _Beam((*beam.ids, token_id), (*beam.scores, score), logprob)
+            ranked.append((logprob - diversity_rate * sibling, child))
     return [child for _, child in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
 
 

@@ -27,7 +27,7 @@ class JsonRoute(Response, Generic[BodyT]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, context = self._state, context_of(scope)
         async with receive_body(self._shape, state, context, receive) as received:
-            state.find_model(received.body.model)
+            state.models.resolve(received.body.model)
             context.end_if_client_leaves()
             with state.sequences.borrow(1):
                 answer = await self._handler(received.body, state, context)

@@ -1,7 +1,7 @@
 """Read a request's body within the server's limits."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from pydantic_core import to_json
 from starlette.types import Receive
 
+from endturn.conversation import Chat
 from endturn.dialects.base import Body
 from endturn.dialects.validation import validate
 from endturn.http.context import RequestContext
@@ -16,9 +17,8 @@ from endturn.http.errors import ClientGoneError, over_limit
 from endturn.http.routes.json_limits import decode_body
 from endturn.http.settings import Limits
 from endturn.http.state import ServerState
-from endturn.request import Chat, Request
+from endturn.request import Request
 
-T = TypeVar("T")
 ShapeT = TypeVar("ShapeT", bound=Body)
 
 # Handling a larger body takes over a millisecond, for which other streams should not wait.
@@ -29,10 +29,6 @@ _HEAVY_BYTES = 8192
 class Received(Generic[ShapeT]):
     body: ShapeT
     heavy: bool
-
-    async def run(self, work: Callable[[], T]) -> T:
-        """Do work that grows with the body, off the event loop if that is worth a thread."""
-        return await asyncio.to_thread(work) if self.heavy else work()
 
 
 @asynccontextmanager
@@ -96,7 +92,7 @@ def check_limits(request: Request, limits: Limits) -> None:
     schemas: list[tuple[str, Any]] = [
         ("response_format", request.response_format),
         ("structured_outputs", params.structured_outputs),
-        *(("tools", tool) for tool in (first.tools if isinstance(first, Chat) else ())),
+        *(("tools", tool.as_dict()) for tool in (first.tools if isinstance(first, Chat) else ())),
     ]
     for param, schema in schemas:
         if schema and (size := len(to_json(schema))) > limits.max_schema_bytes:

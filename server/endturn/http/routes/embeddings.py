@@ -28,7 +28,7 @@ async def embed(body: EmbeddingBody, state: ServerState, context: RequestContext
     write = _to_base64 if body.encoding_format == "base64" else list
     return {
         "object": "list",
-        "model": state.find_model(body.model),
+        "model": state.models.resolve(body.model).name,
         "data": [
             {"object": "embedding", "index": i, "embedding": write(vector)}
             for i, vector in enumerate(vectors)

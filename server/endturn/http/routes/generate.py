@@ -3,12 +3,12 @@
 import asyncio
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from endturn.backends.base import Backend
 from endturn.chunk import Chunk
 from endturn.dialects.base import GenerationBody, Writer
 from endturn.http.context import RequestContext, context_of
@@ -18,7 +18,7 @@ from endturn.http.state import ServerState
 from endturn.http.transport.stream_buffer import StreamBuffer
 from endturn.reply import Reply
 from endturn.request import Request
-from endturn.tasks import take_turns
+from endturn.serving import Caller, start_reply
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -54,23 +54,9 @@ class GenerationRoute(Response):
         """Everything that can be refused. The body is free to go once this returns."""
         state = self._state
         async with receive_body(self._shape, state, context, receive) as received:
-            body = received.body
-            model = state.find_model(body.model)
-
-            def translate() -> Request:
-                request = routed(body.to_request(context.objections), body, context, state.backend)
-                check_limits(request, state.settings.limits)
-                return request
-
+            body, caller = received.body, _HttpCaller(state, context, held, heavy=received.heavy)
             context.end_if_client_leaves()
-            request = await received.run(translate)
-            if model in state.backend.adapters:
-                request = replace(request, adapter=model)
-            held.enter_context(state.sequences.borrow(request.sequences))
-            held.enter_context(state.metrics.running.track_inprogress())
-            await take_turns()
-            reply = await state.backend.start(request, context.objections, heavy=received.heavy)
-            reply.hides_reasoning = not body.include_reasoning
+            model, request, reply = await start_reply(state.models, body, caller)
             return reply, body.writer(model, reply, request.routing.request_id), request.stream
 
     async def _stream(self, context: RequestContext, reply: Reply, writer: Writer) -> None:
@@ -106,6 +92,24 @@ class GenerationRoute(Response):
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await context.send({"type": "http.response.start", "status": 200, "headers": headers})
         await context.send({"type": "http.response.body", "body": body})
+
+
+class _HttpCaller(Caller):
+    def __init__(
+        self, state: ServerState, context: RequestContext, held: ExitStack, *, heavy: bool
+    ) -> None:
+        super().__init__(context.objections, heavy=heavy)
+        self._state = state
+        self._context = context
+        self._held = held
+
+    def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
+        check_limits(request, self._state.settings.limits)
+        return routed(request, body, self._context, backend)
+
+    def admit(self, request: Request) -> None:
+        self._held.enter_context(self._state.sequences.borrow(request.sequences))
+        self._held.enter_context(self._state.metrics.running.track_inprogress())
 
 
 class _Meter:

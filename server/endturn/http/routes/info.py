@@ -6,8 +6,8 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from endturn import __version__
-from endturn.catalog import describe_parameters
 from endturn.http.state import ServerState
+from endturn.params.catalog import describe_parameters
 
 
 def info_routes(state: ServerState) -> APIRouter:
@@ -25,11 +25,11 @@ def info_routes(state: ServerState) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in state.model_names]}
+        return {"object": "list", "data": [card(name) for name in state.models.names]}
 
     @router.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> dict[str, Any]:
-        return card(state.find_model(model))
+        return card(state.models.resolve(model).name)
 
     @router.get("/v1/parameters")
     async def list_parameters() -> dict[str, Any]:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.chunk import Usage
+from endturn.conversation import Chat, Tool
 from endturn.errors import RequestError, shorten
+from endturn.objections import Objections, indispensable
 from endturn.params import is_empty
-from endturn.request import Chat, JsonFormat, Objections, Request, Tool
+from endturn.request import JsonFormat, Request
 from endturn.upstreams.anthropic.reader import MessagesReader
 from endturn.upstreams.anthropic.turns import conversation_fields
 from endturn.upstreams.base import RemoteEngine
@@ -42,7 +44,7 @@ class AnthropicEngine(RemoteEngine):
         chat = request.prompts[0]
         if not isinstance(chat, Chat):
             reason = "the anthropic engine takes only messages. Use /v1/chat/completions."
-            raise RequestError("prompt", reason, code="unsupported_parameter")
+            raise indispensable("prompt", reason)
         _check_last_turn(chat, objections)
         output = {
             "effort": _effort(chat, objections),
@@ -67,23 +69,26 @@ class AnthropicEngine(RemoteEngine):
 
 def _check_last_turn(chat: Chat, objections: Objections) -> None:
     """The API continues a final assistant message, and no other, without being asked."""
-    continues = chat.messages[-1]["role"] == "assistant"
+    continues = chat.messages[-1].role == "assistant"
     if chat.continue_final_message and not continues:
         reason = "the anthropic engine can continue only the assistant's message."
         objections.unsupported("continue_final_message", reason)
     elif continues and not chat.continue_final_message:
-        raise RequestError(
+        raise indispensable(
             "messages",
             "the last one is the assistant's, which the anthropic engine can only continue. "
             "Set continue_final_message, or add a message from the user.",
-            code="unsupported_parameter",
         )
 
 
 def _tool(tool: Tool) -> Json:
-    function = dict(tool["function"])
-    function["input_schema"] = {"type": "object", **function.pop("parameters")}
-    return {name: value for name, value in function.items() if value}
+    fields = {
+        "name": tool.name,
+        "description": tool.description,
+        "input_schema": {"type": "object", **tool.schema},
+        "strict": tool.strict,
+    }
+    return {name: value for name, value in fields.items() if value}
 
 
 def _tool_choice(chat: Chat) -> Json:

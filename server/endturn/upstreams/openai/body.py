@@ -1,12 +1,12 @@
 """A request, in OpenAI's format."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
+from endturn.conversation import Chat, Message, Part
 from endturn.errors import RequestError
 from endturn.params import GenerationParams, is_empty
-from endturn.request import Chat, JsonFormat, Message, Request
+from endturn.request import JsonFormat, Request
 from endturn.upstreams.openai.profiles import Profile
 from endturn.upstreams.transport import Json
 
@@ -84,34 +84,28 @@ def _tool_fields(chat: Chat) -> Json:
         return {}
     named = chat.named_tool and {"type": "function", "function": {"name": chat.named_tool}}
     return {
-        "tools": list(chat.tools),
+        "tools": [tool.as_dict() for tool in chat.tools],
         "tool_choice": named or chat.tool_choice,
         "parallel_tool_calls": None if chat.parallel_tool_calls else False,
     }
 
 
 def _message(message: Message, profile: Profile) -> Json:
-    written = dict(message)
-    if isinstance(message["content"], list):
-        written["content"] = [_part(part) for part in message["content"]]
-    if "tool_calls" in message:
-        written["tool_calls"] = [_past_call(call) for call in message["tool_calls"]]
-    if "reasoning" not in profile.features:
-        written.pop("reasoning", None)
-    return written
+    content = message.content
+    extras = {
+        "name": message.name,
+        "reasoning": message.reasoning if "reasoning" in profile.features else None,
+        "tool_calls": [call.as_dict(call.arguments_text) for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+    }
+    written = content if isinstance(content, str) else [_part(part) for part in content]
+    return {"role": message.role, "content": written, **_present(extras)}
 
 
-def _part(part: Json) -> Json:
-    if part["type"] == "image":
-        return {"type": "image_url", "image_url": {"url": part["url"]}}
-    return part
-
-
-def _past_call(call: Json) -> Json:
-    arguments = call["function"]["arguments"]
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": part.url}}
 
 
 def _present(fields: Json) -> Json:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.chunk import Usage
+from endturn.conversation import Chat
+from endturn.objections import Objections
 from endturn.params import GenerationParams
-from endturn.request import Chat, Objections, Request
+from endturn.request import Request
 from endturn.upstreams.base import RemoteEngine
 from endturn.upstreams.openai.body import (
     chat_fields,

@@ -13,10 +13,10 @@ from pydantic import ConfigDict, JsonValue, NonNegativeInt, ValidationError
 
 from endturn.client.bench.plan import sampling
 from endturn.client.bench.plan.config import Dataset
-from endturn.client.bench.plan.problems import explain
 from endturn.client.bench.plan.records import column_key, read_records
 from endturn.errors import SetupError, did_you_mean, shorten
 from endturn.params import Items, RequestModel, is_empty
+from endturn.problems import explain
 
 
 class Prompt(RequestModel):

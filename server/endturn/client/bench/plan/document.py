@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from endturn.client.bench.plan import sampling
 from endturn.client.bench.plan.config import Config
-from endturn.client.bench.plan.problems import explain
 from endturn.errors import SetupError
+from endturn.problems import explain
 
 # A bare $NAME counts only as a whole value, so that a stop string may hold a dollar sign.
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}|^\$([A-Z_][A-Z\d_]*)$")
@@ -40,7 +40,7 @@ def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(document)
     except ValidationError as error:
-        raise explain(error) from None
+        raise explain(error, secret="endpoint_config") from None
 
 
 def _parse(path: Path) -> dict[str, Any]:

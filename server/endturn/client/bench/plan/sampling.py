@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from endturn.client.bench.plan.problems import explain
 from endturn.errors import SetupError
 from endturn.params import ABOUT, ALIASES, GenerationParams, is_empty
+from endturn.problems import explain
 
 _ON_THE_WIRE = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 NAMES = frozenset({*ABOUT, *ALIASES, *_ON_THE_WIRE})

@@ -12,7 +12,8 @@ from endturn.client.bench.plan.workload import Call
 from endturn.client.bench.report.schema import Sample
 from endturn.client.bench.run.load import Load, apply
 from endturn.client.bench.run.reply import FailedError, Reply
-from endturn.client.bench.run.target import Target, authorization
+from endturn.client.bench.run.target import Target
+from endturn.client.endpoint import authorization
 from endturn.errors import first_line
 
 _WATCH_SECONDS = 0.05

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import httpx
-from pydantic import ValidationError
 
 from endturn.client.bench.plan.config import EndpointConfig
-from endturn.client.endpoint import Endpoint, Problem, bases
+from endturn.client.endpoint import Endpoint, authorization, bases, quote
 from endturn.errors import SetupError, did_you_mean, shorten
 
 
@@ -21,21 +20,11 @@ class Target:
     notices: Sequence[str]
 
     def quote(self, words: str) -> str:
-        """The server's words, without the key and with nothing that a terminal would obey."""
-        try:
-            words = str(Problem.model_validate_json(words)) or words
-        except ValidationError:
-            words = " ".join(words.split())
-        if self.api_key:
-            words = words.replace(self.api_key, "[key]")
-        # Shortened last: a key that is cut in two could no longer be found.
-        return shorten("".join(c if c.isprintable() else " " for c in words), 200)
+        return quote(words, self.api_key)
 
 
 def locate(config: EndpointConfig, model: str) -> Target:
     key = config.api_key.strip()
-    if not re.fullmatch(r"[!-~]*", key):
-        raise SetupError("The API key holds a space, a line break or a character outside ASCII.")
     # No proxy and the system's certificates, as in the run itself.
     with httpx.Client(
         headers=authorization(key), timeout=30, trust_env=False, verify=ssl.create_default_context()
@@ -53,10 +42,6 @@ def locate(config: EndpointConfig, model: str) -> Target:
     route = "chat/completions" if config.api_type == "openai" else "completions"
     urls = [f"{endpoint.url.rstrip('/')}/{route}" for endpoint, _ in found]
     return Target(urls, model or offered[0], key, notices)
-
-
-def authorization(key: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _find_api(http: httpx.Client, address: str, key: str) -> tuple[Endpoint, list[str]]:

@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from endturn.errors import SetupError, did_you_mean
+from endturn.errors import SetupError, UnknownFlagError
 
 
 def flag_nargs() -> dict[str, int | str | None]:
@@ -17,16 +17,14 @@ def flag_nargs() -> dict[str, int | str | None]:
     return {flag: action.nargs for flag, action in _parser()._option_string_actions.items()}
 
 
-def parse_flags(
-    flags: Sequence[str], settings: Mapping[str, Any], other_flags: Sequence[str]
-) -> AsyncEngineArgs:
-    """`settings` are those that endturn has parsed, and `other_flags` its own, to suggest."""
+def parse_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> AsyncEngineArgs:
+    """`settings` are those that endturn has parsed."""
     # The constructor acts on its values, such as the model's name, so none may come later.
-    values = read_flags(flags, other_flags) | dict(settings)
+    values = read_flags(flags) | dict(settings)
     return AsyncEngineArgs.from_cli_args(argparse.Namespace(**values))
 
 
-def read_flags(flags: Sequence[str], other_flags: Sequence[str]) -> dict[str, Any]:
+def read_flags(flags: Sequence[str]) -> dict[str, Any]:
     """Unlike `AsyncEngineArgs` itself, this needs no GPU and never looks for the model."""
     parser = _parser()
     known = parser._option_string_actions
@@ -46,8 +44,7 @@ def read_flags(flags: Sequence[str], other_flags: Sequence[str]) -> dict[str, An
         flag = str(error).split()[2].partition("=")[0]
         if not flag.startswith("-"):
             raise SetupError(f"'{flag}' belongs to no flag, and the model is named.") from None
-        hint = did_you_mean(flag, [*other_flags, *known])
-        raise SetupError(f"{flag} is not a flag of endturn or of vLLM's engine.{hint}") from None
+        raise UnknownFlagError(flag, " or of vLLM's engine", known) from None
     if parsed.data_parallel_multi_port_external_lb:
         raise SetupError(
             "--data-parallel-multi-port-external-lb: endturn listens on one port. "

@@ -5,14 +5,11 @@ from `GenerationParams`. A parameter's default is its neutral value: the one tha
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ModelWrapValidatorHandler,
     ValidationInfo,
@@ -20,105 +17,30 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-MAX_CHOICES = 128
-MAX_LOGPROBS = 20
-# vLLM's GPU sampler has buffers of this size, and overflowing one kills the engine for everyone.
-MAX_BIASES = 1024
-_INT32 = 2**31 - 1
-
-
-@dataclass(frozen=True, slots=True)
-class About:
-    """What a parameter is, beyond its type."""
-
-    meaning: str
-    aliases: tuple[str, ...] = ()
-    needs: str | None = None
-    """Another parameter, without which this one does nothing."""
-    flag: str | None = None
-    """How to start the vllm engine so that it applies this one."""
-    instead: str | None = None
-    """Set on a parameter that cannot work over HTTP: the nearest thing that does."""
-
-    @property
-    def description(self) -> str:
-        advice = f"Needs `{self.flag}`." if self.flag else self.instead
-        return f"{self.meaning} {advice}" if advice else self.meaning
-
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    """One value stands for a list of one, and an empty string asks for nothing."""
-    return [item for item in (value if isinstance(value, list | tuple) else [value]) if item != ""]
-
-
-def _few_biases(value: Any) -> Any:
-    """Checked first, since pydantic would build an error for every entry of a huge bad map."""
-    if isinstance(value, dict) and len(value) > MAX_BIASES:
-        raise ValueError(f"biases {len(value)} tokens, and the limit is {MAX_BIASES}")
-    return value
-
-
-def _sparse(value: Any) -> Any:
-    if isinstance(value, list):
-        value = {token_id: bias for token_id, bias in enumerate(value) if bias != 0}
-    return _few_biases(value)
-
-
-def _early_stopping(value: Any) -> Any:
-    return "never" if value == 2 else value  # TensorRT-LLM numbers the three modes.
-
-
-def _packable(value: dict[str, Any]) -> dict[str, Any]:
-    """It travels to vLLM's core as MessagePack, whose integers have 64 bits."""
-    pending: list[Any] = [value]
-    for item in pending:
-        if isinstance(item, dict | list):
-            pending += item.values() if isinstance(item, dict) else item
-        elif isinstance(item, int) and not -(2**63) <= item < 2**64:
-            raise ValueError("holds an integer of over 64 bits")
-    return value
-
-
-def _unreserved(value: dict[str, Any]) -> dict[str, Any]:
-    """These share a map with others that the engine trusts to be well formed."""
-    for key in value:
-        if key.startswith("endturn_") or key.endswith("_transfer_params"):
-            raise ValueError(f"the key '{key[:80]}' is reserved")
-    return value
-
-
-def _zero_if_off(top_k: int) -> int:
-    return max(top_k, 0)
-
-
-T = TypeVar("T")
-# pydantic would otherwise build an error for each item of a huge bad list.
-Items = Annotated[list[T], Field(fail_fast=True)]
-Number = BeforeValidator(_no_bool)
-Listed = BeforeValidator(_listed)
-TokenId = Annotated[int, Field(ge=0, le=_INT32), Number]
-Text = Annotated[str, Field(max_length=1024)]
-EngineJson = Annotated[dict[str, Any], AfterValidator(_packable)]
-Scalar = bool | int | float | str
-
-
-class RequestModel(BaseModel):
-    """A piece of a request. Null means unset, and unknown fields are kept so as to name them."""
-
-    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict) and None in data.values():
-            return {key: value for key, value in data.items() if value is not None}
-        return data
+from endturn.params.about import About, Situation
+from endturn.params.types import (
+    INT32,
+    MAX_BIASES,
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    EngineJson,
+    Items,
+    Listed,
+    Number,
+    RequestModel,
+    Scalar,
+    Text,
+    TokenId,
+    early_stopping_mode,
+    few_biases,
+    is_empty,
+    listed,
+    packable,
+    refusal_at,
+    sparse,
+    unreserved,
+    zero_if_off,
+)
 
 
 class StructuredOutputs(RequestModel):
@@ -127,7 +49,7 @@ class StructuredOutputs(RequestModel):
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Items[str] = []
+    choice: Items[str] = Field(default_factory=list)
     grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
 
@@ -145,40 +67,64 @@ class GenerationParams(RequestModel):
             "The most tokens to generate. Unset, it is the rest of the context, "
             "or 16 on `/v1/completions`.",
             aliases=("max_completion_tokens", "max_new_tokens"),
+            default="replaced",
+            by="server",
         ),
     ] = None
     min_tokens: Annotated[
         int,
         Field(ge=0),
         Number,
-        About("Nothing stops the answer before this many tokens.", aliases=("min_length",)),
+        About(
+            "Nothing stops the answer before this many tokens.",
+            aliases=("min_length",),
+            not_with={"grammar"},
+        ),
     ] = 0
 
     # The distribution
     temperature: Annotated[
-        float, Field(ge=0, le=2), Number, About("Divides the logits. 0 is greedy.")
+        float,
+        Field(ge=0, le=2),
+        Number,
+        About("Divides the logits. 0 is greedy.", default="replaced", not_with={"beams"}),
     ] = 1.0
     min_p: Annotated[
         float,
         Field(ge=0, le=1),
         Number,
-        About("Drops tokens less likely than this fraction of the best one."),
+        About(
+            "Drops tokens less likely than this fraction of the best one.",
+            default="replaced",
+            not_with={"beams"},
+        ),
     ] = 0.0
     top_k: Annotated[
         int,
-        Field(ge=-1, le=_INT32),
+        Field(ge=-1, le=INT32),
         Number,
-        AfterValidator(_zero_if_off),
-        About("Keeps the k likeliest tokens. 0 and -1 keep all."),
+        AfterValidator(zero_if_off),
+        About(
+            "Keeps the k likeliest tokens. 0 and -1 keep all.",
+            default="replaced",
+            not_with={"beams"},
+        ),
     ] = 0
     top_p: Annotated[
         float,
         Field(ge=0, le=1),
         Number,
-        About("Keeps the fewest tokens whose probabilities reach this sum."),
+        About(
+            "Keeps the fewest tokens whose probabilities reach this sum.",
+            default="replaced",
+            not_with={"beams"},
+        ),
     ] = 1.0
     top_p_decay: Annotated[
-        float, Field(gt=0, le=1), Number, About("Multiplies `top_p` after each token.")
+        float,
+        Field(gt=0, le=1),
+        Number,
+        About("Multiplies `top_p` after each token.", not_with={"beams"}),
     ] = 1.0
     top_p_min: Annotated[
         float,
@@ -190,13 +136,17 @@ class GenerationParams(RequestModel):
         tuple[TokenId, ...],
         Field(max_length=64),
         Listed,
-        About("Tokens that restore a decaying `top_p`.", needs="top_p_decay"),
+        About("Tokens that restore a decaying `top_p`.", needs="top_p_decay", token_ids=True),
     ] = ()
     seed: Annotated[
         int | None,
         Field(ge=-(2**63), le=2**64 - 1),
         Number,
-        About("Makes sampling repeatable. Choice i uses seed + i.", aliases=("random_seed",)),
+        About(
+            "Makes sampling repeatable. Choice i uses seed + i.",
+            aliases=("random_seed",),
+            default="replaced",
+        ),
     ] = None
 
     # Penalties, biases and bans
@@ -204,35 +154,56 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=-2, le=2),
         Number,
-        About("Subtracted from a logit for each time its token is in the answer."),
+        About(
+            "Subtracted from a logit for each time its token is in the answer.",
+            default="replaced",
+            not_with={"beams"},
+        ),
     ] = 0.0
     presence_penalty: Annotated[
         float,
         Field(ge=-2, le=2),
         Number,
-        About("Subtracted from a logit once if its token is in the answer."),
+        About(
+            "Subtracted from a logit once if its token is in the answer.",
+            default="replaced",
+            not_with={"beams"},
+        ),
     ] = 0.0
     repetition_penalty: Annotated[
         float,
         Field(ge=0.01, le=100),
         Number,
-        About("Scales down the logits of tokens in the prompt or the answer."),
+        About(
+            "Scales down the logits of tokens in the prompt or the answer.",
+            default="replaced",
+            not_with={"beams"},
+        ),
     ] = 1.0
     no_repeat_ngram_size: Annotated[
         int,
         Field(ge=0, le=128),
         Number,
-        About("No run of this many tokens occurs twice, the prompt included."),
+        About("No run of this many tokens occurs twice, the prompt included.", default="replaced"),
     ] = 0
     logit_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-100, le=100), Number]],
-        BeforeValidator(_few_biases),
-        About("Added to the logits of the given token ids, each from -100 to 100."),
+        BeforeValidator(few_biases),
+        About(
+            "Added to the logits of the given token ids, each from -100 to 100.",
+            token_ids=True,
+            default="added to",
+            not_with={"beams"},
+        ),
     ] = Field(default_factory=dict)
     embedding_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-1e30, le=1e30), Number]],
-        BeforeValidator(_sparse, json_schema_input_type=list[float] | dict[str, float]),
-        About("Added to the logits: a list indexed by token id, or a map like `logit_bias`."),
+        BeforeValidator(sparse, json_schema_input_type=list[float] | dict[str, float]),
+        About(
+            "Added to the logits: a list indexed by token id, or a map like `logit_bias`.",
+            token_ids=True,
+            not_with={"beams"},
+        ),
     ] = Field(default_factory=dict)
     bad: Annotated[
         tuple[Text, ...],
@@ -241,19 +212,22 @@ class GenerationParams(RequestModel):
         About(
             "Words whose tokens, with or without a leading space, are never generated.",
             aliases=("bad_words",),
+            default="added to",
         ),
     ] = ()
     bad_token_ids: Annotated[
         tuple[TokenId, ...],
         Field(max_length=MAX_BIASES),
         Listed,
-        About("Tokens that are never generated."),
+        About("Tokens that are never generated.", token_ids=True, default="added to"),
     ] = ()
     allowed_token_ids: Annotated[
         tuple[TokenId, ...],
         Field(max_length=MAX_BIASES),
         Listed,
-        About("The only tokens that may be generated."),
+        About(
+            "The only tokens that may be generated.", token_ids=True, not_with={"beams", "grammar"}
+        ),
     ] = ()
     structured_outputs: Annotated[
         StructuredOutputs | None,
@@ -261,6 +235,7 @@ class GenerationParams(RequestModel):
             "Constrains the answer by one of `json`, `json_object`, `regex`, `choice`, "
             "`grammar` and `structural_tag`.",
             aliases=("guided_decoding",),
+            not_with={"beams"},
         ),
     ] = None
 
@@ -268,19 +243,31 @@ class GenerationParams(RequestModel):
     stop: Annotated[
         tuple[Text, ...],
         Field(fail_fast=True),
-        BeforeValidator(_listed, json_schema_input_type=str | list[str]),
-        About("Strings that end the answer."),
+        BeforeValidator(listed, json_schema_input_type=str | list[str]),
+        About("Strings that end the answer.", default="added to", by="server"),
     ] = ()
     stop_token_ids: Annotated[
         tuple[TokenId, ...],
         Field(max_length=64),
         Listed,
-        About("Tokens that end the answer, besides the model's own."),
+        About(
+            "Tokens that end the answer, besides the model's own.",
+            token_ids=True,
+            default="added to",
+            by="server",
+        ),
     ] = ()
-    end_id: Annotated[TokenId | None, About("Replaces the model's end tokens.")] = None
-    ignore_eos: Annotated[bool, About("Switches the model's end tokens off.")] = False
+    end_id: Annotated[
+        TokenId | None,
+        About(
+            "Replaces the model's end tokens.", token_ids=True, not_with={"grammar"}, by="server"
+        ),
+    ] = None
+    ignore_eos: Annotated[
+        bool, About("Switches the model's end tokens off.", not_with={"grammar"}, by="server")
+    ] = False
     include_stop_str_in_output: Annotated[
-        bool, About("Keeps the text of the `stop` or `stop_token_ids` match.")
+        bool, About("Keeps the text of the `stop` or `stop_token_ids` match.", by="server")
     ] = False
 
     # Several sequences
@@ -288,22 +275,37 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=1, le=MAX_CHOICES),
         Number,
-        About("Choices to return for each prompt.", aliases=("num_return_sequences",)),
+        About(
+            "Choices to return for each prompt.",
+            aliases=("num_return_sequences",),
+            not_with={"one message"},
+            by="server",
+        ),
     ] = 1
     best_of: Annotated[
         int | None,
         Field(ge=1, le=MAX_CHOICES),
         Number,
-        About("Samples this many and returns the `n` with the best mean logprob."),
+        About("Samples this many and returns the `n` with the best mean logprob.", by="logprobs"),
     ] = None
     use_beam_search: Annotated[
-        bool, About("Searches instead of sampling, `beam_width`, `best_of` or `n` wide.")
+        bool,
+        About(
+            "Searches instead of sampling, `beam_width`, `best_of` or `n` wide.",
+            not_with={"images", "stream"},
+            by="logprobs",
+        ),
     ] = False
     beam_width: Annotated[
         int,
         Field(ge=1, le=MAX_LOGPROBS // 2),
         Number,
-        About("Beams to keep. Above 1, it turns beam search on.", aliases=("num_beams",)),
+        About(
+            "Beams to keep. Above 1, it turns beam search on.",
+            aliases=("num_beams",),
+            not_with={"images", "stream"},
+            by="logprobs",
+        ),
     ] = 1
     length_penalty: Annotated[
         float,
@@ -312,15 +314,17 @@ class GenerationParams(RequestModel):
         About(
             "A beam's score is its logprob over its length to this power.",
             needs="use_beam_search",
+            by="logprobs",
         ),
     ] = 1.0
     early_stopping: Annotated[
         bool | Literal["never"],
-        BeforeValidator(_early_stopping),
+        BeforeValidator(early_stopping_mode),
         About(
             "Once enough beams have ended: `true` stops, `false` goes on while a better one is "
             "likely, `never` while one is possible.",
             needs="use_beam_search",
+            by="logprobs",
         ),
     ] = False
     beam_search_diversity_rate: Annotated[
@@ -330,35 +334,52 @@ class GenerationParams(RequestModel):
         About(
             "A beam's k-th best continuation competes with (k - 1) times this off its logprob.",
             needs="use_beam_search",
+            by="logprobs",
         ),
     ] = 0.0
 
     # The prompt
     add_special_tokens: Annotated[
         bool | None,
-        About("Adds the tokenizer's BOS and the like. Unset, it does so for text completions."),
+        About(
+            "Adds the tokenizer's BOS and the like. Unset, it does so for text completions.",
+            by="server",
+        ),
     ] = None
     truncate_prompt_tokens: Annotated[
         int | None,
         Field(ge=-1),
         Number,
-        About("Keeps k of the prompt's tokens; -1 keeps as many as fit."),
+        About(
+            "Keeps k of the prompt's tokens; -1 keeps as many as fit.",
+            not_with={"images"},
+            by="server",
+        ),
     ] = None
     truncation_side: Annotated[
         Literal["left", "right"],
-        About("The end at which the prompt is cut.", needs="truncate_prompt_tokens"),
+        About("The end at which the prompt is cut.", needs="truncate_prompt_tokens", by="server"),
     ] = "left"
     cache_salt: Annotated[
         Text, About("Only requests with the same salt share cached prompt prefixes.")
     ] = ""
 
     # The reply
-    echo: Annotated[bool, About("Puts the prompt before a completion's text.")] = False
-    exclude_input_from_output: Annotated[bool, About("The opposite of `echo`.")] = True
-    detokenize: Annotated[bool, About("`false` returns `token_ids` and no text.")] = True
-    skip_special_tokens: Annotated[bool, About("Leaves special tokens out of the text.")] = True
+    echo: Annotated[
+        bool, About("Puts the prompt before a completion's text.", not_with={"chat"}, by="server")
+    ] = False
+    exclude_input_from_output: Annotated[
+        bool, About("The opposite of `echo`.", not_with={"chat"}, by="server")
+    ] = True
+    detokenize: Annotated[
+        bool,
+        About("`false` returns `token_ids` and no text.", not_with={"one message"}, by="server"),
+    ] = True
+    skip_special_tokens: Annotated[
+        bool, About("Leaves special tokens out of the text.", default="replaced", by="server")
+    ] = True
     spaces_between_special_tokens: Annotated[
-        bool, About("Puts a space between adjacent special tokens in the text.")
+        bool, About("Puts a space between adjacent special tokens in the text.", by="server")
     ] = False
     logprobs: Annotated[
         bool,
@@ -378,18 +399,26 @@ class GenerationParams(RequestModel):
         int | None,
         Field(ge=0, le=MAX_LOGPROBS),
         Number,
-        About("Returns the prompt's logprobs, with this many likeliest tokens at each place."),
+        About(
+            "Returns the prompt's logprobs, with this many likeliest tokens at each place.",
+            not_with={"images", "one message"},
+        ),
     ] = None
-    return_token_ids: Annotated[bool, About("Returns `prompt_token_ids` and `token_ids`.")] = False
-    return_tokens_as_token_ids: Annotated[
-        bool, About("Writes each token in logprobs as `token_id:N`.")
+    return_token_ids: Annotated[
+        bool,
+        About("Returns `prompt_token_ids` and `token_ids`.", not_with={"one message"}, by="server"),
     ] = False
-    return_perf_metrics: Annotated[bool, About("Returns each choice's timings.")] = False
+    return_tokens_as_token_ids: Annotated[
+        bool, About("Writes each token in logprobs as `token_id:N`.", by="logprobs")
+    ] = False
+    return_perf_metrics: Annotated[
+        bool, About("Returns each choice's timings.", not_with={"one message"}, by="server")
+    ] = False
 
     # For vLLM's scheduler, connectors and plugins
     priority: Annotated[
         int,
-        Field(ge=-_INT32 - 1, le=_INT32),
+        Field(ge=-INT32 - 1, le=INT32),
         Number,
         About("The lowest is served first.", flag="--scheduling-policy priority"),
     ] = 0
@@ -398,10 +427,12 @@ class GenerationParams(RequestModel):
         About(
             "For the KV connector, in disaggregated prefill. The reply has the connector's answer.",
             flag="--kv-transfer-config",
+            not_with={"beams"},
         ),
     ] = Field(default_factory=dict)
     ec_transfer_params: Annotated[
-        EngineJson, About("The same for the encoder cache.", flag="--ec-transfer-config")
+        EngineJson,
+        About("The same for the encoder cache.", flag="--ec-transfer-config", not_with={"beams"}),
     ] = Field(default_factory=dict)
     mm_processor_kwargs: Annotated[
         EngineJson,
@@ -410,9 +441,12 @@ class GenerationParams(RequestModel):
     vllm_xargs: Annotated[
         dict[str, Scalar | Items[Scalar]],
         Field(max_length=256),
-        AfterValidator(_packable),
-        AfterValidator(_unreserved),
-        About("Handed as it is to the operator's logits processors and other plugins."),
+        AfterValidator(packable),
+        AfterValidator(unreserved),
+        About(
+            "Handed as it is to the operator's logits processors and other plugins.",
+            not_with={"beams"},
+        ),
     ] = Field(default_factory=dict)
 
     # TensorRT-LLM's fields that cannot work over HTTP
@@ -489,15 +523,6 @@ class GenerationParams(RequestModel):
         return self.use_beam_search or self.beam_width > 1
 
 
-def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list | dict) and not value)
-
-
-def refusal_at(field: str, rule: str) -> PydanticCustomError:
-    """For a validator of a whole model, whose errors pydantic would attach to no field."""
-    return PydanticCustomError("refusal_at", "{rule}", {"at": field, "rule": rule})
-
-
 def _disagreement(name: str, other: str) -> PydanticCustomError:
     return refusal_at(name, f"disagrees with '{other}'. Send one of them")
 
@@ -510,3 +535,7 @@ ALIASES: Mapping[str, str] = {
     alias: name for name, about in ABOUT.items() for alias in about.aliases
 }
 NEUTRAL: Mapping[str, Any] = dict(GenerationParams())
+NOT_WITH: Mapping[Situation, tuple[str, ...]] = {
+    situation: tuple(name for name, about in ABOUT.items() if situation in about.not_with)
+    for situation in get_args(Situation)
+}

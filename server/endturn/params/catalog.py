@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from endturn.params import ABOUT, NEUTRAL, GenerationParams
+from endturn.params.declarations import ABOUT, NEUTRAL, GenerationParams
 
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "maxItems", "maxLength")
 

@@ -1,0 +1,103 @@
+"""The types and validators from which requests are built."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+# vLLM's GPU sampler has buffers of this size, and overflowing one kills the engine for everyone.
+MAX_BIASES = 1024
+INT32 = 2**31 - 1
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def listed(value: Any) -> Any:
+    """One value stands for a list of one, and an empty string asks for nothing."""
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if item != ""]
+
+
+def few_biases(value: Any) -> Any:
+    """Checked first, since pydantic would build an error for every entry of a huge bad map."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"biases {len(value)} tokens, and the limit is {MAX_BIASES}")
+    return value
+
+
+def sparse(value: Any) -> Any:
+    if isinstance(value, list):
+        value = {token_id: bias for token_id, bias in enumerate(value) if bias != 0}
+    return few_biases(value)
+
+
+def early_stopping_mode(value: Any) -> Any:
+    return "never" if value == 2 else value  # TensorRT-LLM numbers the three modes.
+
+
+def packable(value: dict[str, Any]) -> dict[str, Any]:
+    """It travels to vLLM's core as MessagePack, whose integers have 64 bits."""
+    pending: list[Any] = [value]
+    for item in pending:
+        if isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, int) and not -(2**63) <= item < 2**64:
+            raise ValueError("holds an integer of over 64 bits")
+    return value
+
+
+def unreserved(value: dict[str, Any]) -> dict[str, Any]:
+    """These share a map with others that the engine trusts to be well formed."""
+    for key in value:
+        if key.startswith("endturn_") or key.endswith("_transfer_params"):
+            raise ValueError(f"the key '{key[:80]}' is reserved")
+    return value
+
+
+def zero_if_off(top_k: int) -> int:
+    return max(top_k, 0)
+
+
+T = TypeVar("T")
+# pydantic would otherwise build an error for each item of a huge bad list.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Number = BeforeValidator(_no_bool)
+Listed = BeforeValidator(listed)
+TokenId = Annotated[int, Field(ge=0, le=INT32), Number]
+Text = Annotated[str, Field(max_length=1024)]
+EngineJson = Annotated[dict[str, Any], AfterValidator(packable)]
+Scalar = bool | int | float | str
+
+
+class RequestModel(BaseModel):
+    """A piece of a request. Null means unset, and unknown fields are kept so as to name them."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict) and None in data.values():
+            return {key: value for key, value in data.items() if value is not None}
+        return data
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def refusal_at(field: str, rule: str) -> PydanticCustomError:
+    """For a validator of a whole model, whose errors pydantic would attach to no field."""
+    return PydanticCustomError("refusal_at", "{rule}", {"at": field, "rule": rule})

@@ -1,0 +1,53 @@
+"""The one way from a body to a running reply, for HTTP and Python alike."""
+
+import asyncio
+from dataclasses import replace
+from typing import NamedTuple
+
+from endturn.backends.base import Backend
+from endturn.backends.models import Models
+from endturn.dialects.base import GenerationBody
+from endturn.objections import Objections
+from endturn.reply import Reply
+from endturn.request import Request, Routing
+from endturn.tasks import take_turns
+
+
+class Caller:
+    """What a way of calling adds to a request. Python adds nothing."""
+
+    def __init__(self, objections: Objections, *, heavy: bool = False) -> None:
+        self.objections = objections
+        self.heavy = heavy
+        """The body is large enough to be worked on off the event loop."""
+
+    def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
+        """This may run in a thread."""
+        request_id = body.request_id and body.ID_PREFIX + body.request_id
+        return replace(request, routing=Routing(request_id, body.session_id))
+
+    def admit(self, request: Request) -> None:
+        """Take a place for the request, or refuse it."""
+
+
+class Started(NamedTuple):
+    model: str
+    request: Request
+    reply: Reply
+
+
+async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> Started:
+    """Raises every refusal now, before the first byte of an answer."""
+    model, backend, adapter = models.resolve(body.model)
+
+    def translate() -> Request:
+        return caller.amend(body.to_request(caller.objections), body, backend)
+
+    request = await asyncio.to_thread(translate) if caller.heavy else translate()
+    if adapter:
+        request = replace(request, adapter=adapter)
+    caller.admit(request)
+    await take_turns()
+    reply = await backend.start(request, caller.objections, heavy=caller.heavy)
+    reply.hides_reasoning = not body.include_reasoning
+    return Started(model, request, reply)
