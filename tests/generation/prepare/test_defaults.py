@@ -1,6 +1,7 @@
 """The operator's defaults hold beside a request's own values, and never get it refused."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -71,10 +72,15 @@ def test_beams_go_on_when_every_likely_token_is_banned(transformers_server):
 
 
 def test_beams_repeat_no_ngram(transformers_server):
-    fields = {"beam_width": 2, "max_tokens": 4, "return_token_ids": True}
-    [free] = transformers_server.complete([CAT] * 8, **fields).choices
-    [held] = transformers_server.complete([CAT] * 8, no_repeat_ngram_size=2, **fields).choices
-    assert free.token_ids[0] == CAT != held.token_ids[0]
+    def repeats(**fields):
+        prompt = "1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3"
+        fields |= {"beam_width": 2, "max_tokens": 4, "return_token_ids": True}
+        [choice] = transformers_server.complete(prompt, **fields).choices
+        pairs = list(pairwise(choice.prompt_token_ids + choice.token_ids))
+        return [i for i in range(len(pairs) - 4, len(pairs)) if pairs[i] in pairs[:i]]
+
+    assert repeats()
+    assert not repeats(no_repeat_ngram_size=2)
 
 
 def test_default_limit_gives_way_to_min_tokens(operated):
