@@ -68,6 +68,20 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
 
 
+def misspelt(name: str, known: Iterable[str]) -> str | None:
+    """The known name that this one is a slip of the fingers from, or differs from only in style."""
+    from rapidfuzz.distance import OSA
+
+    def letters(text: str) -> str:
+        return text.lower().replace("_", "").replace("-", "")
+
+    typed = letters(shorten(name))
+    slips = 2 if len(typed) >= 9 else 1 if len(typed) >= 4 else 0
+    distances = [(OSA.distance(typed, letters(each), score_cutoff=slips), each) for each in known]
+    distance, nearest = min(distances, default=(slips + 1, ""))
+    return nearest if distance <= slips else None
+
+
 def shorten(text: str, limit: int = 80) -> str:
     """Callers' text is quoted back to them, and can be of any length."""
     return text if len(text) <= limit else f"{text[:limit]}..."

@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, fields
 from queue import SimpleQueue
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -20,7 +20,7 @@ from endturn.dialects.validation import validate
 from endturn.errors import RequestError, SetupError, did_you_mean
 from endturn.launch.backend import open_backend
 from endturn.launch.options import ENGINES, ModelOptions
-from endturn.objections import Objections
+from endturn.objections import POLICIES, Objections, Policy
 from endturn.params import ABOUT, ALIASES, GenerationParams
 from endturn.reply import Reply
 from endturn.serving import Caller, start_reply
@@ -60,16 +60,16 @@ class Model:
         *,
         engine: str = "auto",
         defaults: GenerationParams | None = None,
-        on_unsupported: Literal["warn", "error"] = "warn",
+        on_unsupported: Policy = "warn",
         **options: Any,
     ) -> None:
         known = [field.name for field in fields(ModelOptions)]
         for name in options.keys() - known:
             raise SetupError(f"'{name}' is not an option.{did_you_mean(name, known)}")
-        if engine not in ENGINES or on_unsupported not in ("warn", "error"):
-            raise SetupError(f"engine is one of {ENGINES}, and on_unsupported 'warn' or 'error'.")
+        if engine not in ENGINES or on_unsupported not in POLICIES:
+            raise SetupError(f"engine is one of {ENGINES}, and on_unsupported of {POLICIES}.")
         self._defaults = _as_fields(defaults)
-        self._strict = on_unsupported == "error"
+        self._policy = on_unsupported
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="endturn", daemon=True)
         self._thread.start()
@@ -194,7 +194,7 @@ class Model:
     async def _start(
         self, shape: type[GenerationBody], data: dict[str, Any], ignored: list[str]
     ) -> Reply:
-        objections = Objections(strict=self._strict)
+        objections = Objections(self._policy)
         try:
             body = validate(shape, data, objections)
             started = await start_reply(self._models, body, Caller(objections))

@@ -1,31 +1,46 @@
 """The one place that decides between refusing a field and serving the request without it."""
 
 from collections.abc import Iterable
+from typing import Literal, get_args
 
 from endturn.errors import RequestError
 from endturn.params import NEUTRAL, GenerationParams
 
+Policy = Literal["auto", "error", "warn"]
+POLICIES: tuple[Policy, ...] = get_args(Policy)
+
 
 class Objections:
-    """What a request asked for and will not get: refused when strict, and otherwise named."""
+    """What a request asked for and will not get. Each is refused, or named to the caller.
 
-    def __init__(self, *, strict: bool) -> None:
-        self.strict = strict
+    "error" refuses all but `ignore`, and "warn" refuses nothing. "auto" refuses only where going
+    on would give an answer that the caller did not ask for.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
         self.ignored: list[str] = []
         self.spelling: dict[str, str] = {}
         """The caller's name for a field, where it is not ours."""
 
     def unsupported(self, param: str, reason: str, *, lost: Iterable[str] = ()) -> None:
-        """`lost` are the fields to name, where going on loses others than `param`."""
-        if not self.strict:
+        """It would change the answer. `lost` are the fields to name, if not just `param`."""
+        if self.policy == "warn":
             self.ignored += map(self._spell, list(lost) or [param])
             return
         if "--" not in reason:  # Otherwise it names a better way out already.
             reason += " Remove it, or start the server with --on-unsupported warn."
         raise indispensable(param, reason)
 
-    def unknown(self, param: str, reason: str) -> None:
-        if self.strict:
+    def dispensable(self, param: str, reason: str) -> None:
+        """The answer is as good without it, or agents send it unasked."""
+        if self.policy == "error":
+            self.unsupported(param, reason)
+        self.ignore(param)
+
+    def unknown(self, param: str, reason: str, *, matters: bool = True) -> None:
+        """It `matters` if it is a misspelling, or is known elsewhere to change the answer."""
+        if self.policy == "error" or (matters and self.policy == "auto"):
             raise RequestError(param, reason, code="unknown_parameter")
         self.ignore(param)
 

@@ -7,9 +7,9 @@ import pytest
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.embeddings import EmbeddingBody
+from endturn.dialects.fields.vllm import LACKING
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.vllm_fields import LACKING
 from endturn.http.routes.tokens import TokenizeBody
 from endturn.params import ALIASES
 from tests.support.server import refusal, require_vllm

@@ -75,7 +75,7 @@ class Opened:
         self.codec = Codec(self.checkpoint)
 
     def ours(self, **body):
-        objections = Objections(strict=True)
+        objections = Objections("error")
         [chat] = validate(ChatBody, body, objections).to_request(objections).prompts
         chats = ChatRenderer(self.codec, self.checkpoint.template, self.checkpoint.format, {})
         return self.codec.encode_all(chats.render(chat, objections), add_special_tokens=False)

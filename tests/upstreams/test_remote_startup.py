@@ -22,7 +22,7 @@ def ask_once(mock, /, **options):
         backend = await open_backend(ModelOptions(**given))
         try:
             request = Request([Chat([Message("user", "Hi")])], GenerationParams())
-            reply = await backend.start(request, Objections(strict=True), heavy=True)
+            reply = await backend.start(request, Objections("error"), heavy=True)
             return await reply.collect()
         finally:
             await backend.aclose()

@@ -22,6 +22,8 @@ from endturn.request import Request
 from endturn.upstreams.base import EventReader, RemoteEngine
 from endturn.upstreams.transport import Events, cut_short, malformed
 
+_SENT_UNASKED = ("reasoning_effort", "enable_thinking", "chat_template_kwargs")
+
 
 class RemoteBackend(Backend):
     engine: RemoteEngine
@@ -85,10 +87,12 @@ class _Screen:
         """UIs send switches that are off unasked, so those are named and never refused."""
         if feature in self._engine.features:
             return True
+        reason = f"the {self._engine.name} engine cannot apply it."
         if is_off:
             self._objections.ignore(param or feature)
+        elif feature in _SENT_UNASKED:
+            self._objections.dispensable(param or feature, reason)
         else:
-            reason = f"the {self._engine.name} engine cannot apply it."
             self._objections.unsupported(param or feature, reason)
         return False
 

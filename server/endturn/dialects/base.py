@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from endturn.chunk import Chunk
-from endturn.dialects.validation import DialectModel
+from endturn.dialects.fields.model import DialectModel
 from endturn.errors import RequestError
 from endturn.objections import Objections
 from endturn.params import NOT_WITH, GenerationParams, Text
@@ -51,10 +51,11 @@ class GenerationBody(Body, GenerationParams):
 class SingleChoiceBody(GenerationBody):
     """A dialect whose reply is one message, with no room for the extras of a choice."""
 
-    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = NOT_WITH["one message"]
+    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = (*NOT_WITH["chat"], *NOT_WITH["one message"])
 
     def params_for_one_choice(self, objections: Objections) -> GenerationParams:
-        return objections.strip(self, self.NO_PLACE_FOR, "it needs /v1/chat/completions.")
+        names = [name for name in self.NO_PLACE_FOR if name not in NOT_WITH["chat"]]
+        return objections.strip(self, names, "it needs /v1/chat/completions.")
 
 
 def event(data: dict[str, Any]) -> bytes:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, cast
 from pydantic import Field, model_validator
 
 from endturn.chunk import Chunk, ScoredToken
+from endturn.dialects.fields.lacking import Lacking
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt
 from endturn.objections import Objections
 from endturn.params import MAX_LOGPROBS, Items, refusal_at
@@ -27,10 +28,12 @@ def as_batch(prompts: Prompts) -> list[str] | list[list[int]]:
 
 class CompletionBody(OpenAIBody):
     ID_PREFIX = "cmpl-"
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
         **OpenAIBody.UNSUPPORTED,
-        "suffix": "write the model's own fill-in-the-middle tokens into the prompt instead.",
-        "messages": "it belongs to /v1/chat/completions.",
+        "suffix": Lacking(
+            "write the model's own fill-in-the-middle tokens into the prompt instead."
+        ),
+        "messages": Lacking("it belongs to /v1/chat/completions."),
     }
 
     prompt: Prompts

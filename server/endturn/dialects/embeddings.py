@@ -7,15 +7,16 @@ from pydantic import Field
 
 from endturn.dialects.base import Body
 from endturn.dialects.completions import Prompts
+from endturn.dialects.fields.lacking import Lacking
 from endturn.objections import Objections
 
 
 class EmbeddingBody(Body):
     HINTS = frozenset({"user"})
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
-        "cache_salt": "it applies to generation only.",
-        "messages": "an embedding's input is text or token ids.",
-        "mm_processor_kwargs": "an embedding's input is text or token ids.",
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "cache_salt": Lacking("it applies to generation only."),
+        "messages": Lacking("an embedding's input is text or token ids."),
+        "mm_processor_kwargs": Lacking("an embedding's input is text or token ids."),
     }
 
     input: Prompts
@@ -31,6 +32,6 @@ class EmbeddingBody(Body):
         if self.truncation_side == "left":
             objections.unsupported("truncation_side", "an input keeps its start.")
         if self.priority:
-            objections.unsupported("priority", "it applies to generation only.")
+            objections.dispensable("priority", "it applies to generation only.")
         if not self.add_special_tokens:  # Some clients send it unasked.
             objections.ignore("add_special_tokens")

@@ -12,7 +12,9 @@ from pydantic import Field
 from endturn.chunk import Chunk, ScoredToken
 from endturn.dialects.base import GenerationBody, event
 from endturn.dialects.errors import openai_error
-from endturn.dialects.validation import DialectModel, required
+from endturn.dialects.fields.lacking import Lacking, harmless
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.validation import required
 from endturn.errors import RequestError
 from endturn.objections import Objections
 from endturn.reply import Reply
@@ -27,7 +29,9 @@ OPENAI_HINTS = frozenset(
 
 
 class PaddingOptions(DialectModel):
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {"include_obfuscation": "events are not padded."}
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "include_obfuscation": harmless("events are not padded.")
+    }
 
 
 class StreamOptions(PaddingOptions):
@@ -58,10 +62,10 @@ class ResponseFormat(DialectModel):
 
 class OpenAIBody(GenerationBody):
     HINTS = OPENAI_HINTS
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
-        "store": "endturn stores nothing.",
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "store": harmless("endturn stores nothing."),
         **{
-            f"guided_{kind}": f"it is now structured_outputs.{kind}."
+            f"guided_{kind}": Lacking(f"it is now structured_outputs.{kind}.")
             for kind in ("json", "regex", "choice", "grammar")
         },
     }
@@ -74,7 +78,7 @@ class OpenAIBody(GenerationBody):
     ) -> Request:
         options = self.stream_options
         if not self.stream and (options.include_usage or options.continuous_usage_stats):
-            objections.unsupported("stream_options", "it does nothing without stream.")
+            objections.dispensable("stream_options", "it does nothing without stream.")
         return Request(
             prompts,
             self,

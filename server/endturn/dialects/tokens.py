@@ -9,13 +9,14 @@ from endturn.dialects.base import Body
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.chat.messages import ChatMessage
 from endturn.dialects.completions import TokenIds
+from endturn.dialects.fields.lacking import Lacking
 from endturn.params import Items
 
 
 class TokenizeBody(Body, Conversation):
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
-        "mm_processor_kwargs": "images are counted with the server's own settings.",
-        "response_format": "it does not change the prompt.",
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "mm_processor_kwargs": Lacking("images are counted with the server's own settings."),
+        "response_format": Lacking("it does not change the prompt."),
     }
 
     prompt: str | None = None

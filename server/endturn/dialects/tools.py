@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from endturn.dialects.validation import DialectModel
+from endturn.dialects.fields.model import DialectModel
 from endturn.errors import shorten
 from endturn.objections import Objections
 

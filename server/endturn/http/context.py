@@ -13,19 +13,19 @@ from endturn.chunk import Usage
 from endturn.errors import RequestError, shorten
 from endturn.http.errors import ClientGoneError
 from endturn.http.transport.connection import Connection
-from endturn.objections import Objections
+from endturn.objections import Objections, Policy
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _MAX_IGNORED_NAMES = 32
 
 
 class RequestContext:
-    def __init__(self, scope: Scope, send: Send, *, strict: bool) -> None:
+    def __init__(self, scope: Scope, send: Send, policy: Policy) -> None:
         self.started = time.perf_counter()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given_id = self.headers.get(b"x-request-id", b"")
         self.id = given_id.decode() if _USABLE_ID.fullmatch(given_id) else secrets.token_hex(16)
-        self.objections = Objections(strict=strict)
+        self.objections = Objections(policy)
         self.connection: Connection = scope["endturn.connection"]
         self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None

@@ -1,4 +1,4 @@
-"""Our Prometheus series. No label ever takes a caller's text, so their number is bounded."""
+"""Our Prometheus series. Their number is bounded, whatever callers send."""
 
 import os
 import re
@@ -22,11 +22,15 @@ _FIELDS = {
     *("chat_template_kwargs", "messages", "reasoning_effort", "response_format", "store"),
     *("stream_options", "tool_choice", "tools"),
 }
+# So that an operator sees what a new client sends, this many unknown fields get their own label.
+_MAX_UNKNOWN_FIELDS = 32
+_PLAIN_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _PARAMETER_CODES = ("unsupported_parameter", "unknown_parameter")
 
 
 class Metrics:
     def __init__(self) -> None:
+        self._unknown_fields: set[str] = set()
         registry = self._registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -67,7 +71,8 @@ class Metrics:
         for reason in context.finish_reasons:
             self._finishes.labels(reason).inc()
         for name in context.ignored:
-            self._ignored_params.labels(_parameter_label(name)).inc()
+            learns = context.objections.policy == "auto"
+            self._ignored_params.labels(self._label(name, learns=learns)).inc()
 
         error = context.error
         if isinstance(error, ClientGoneError):
@@ -75,7 +80,7 @@ class Metrics:
         elif error:
             (self._failed if error.status >= 500 else self._refused).labels(error.code).inc()
             if error.code in _PARAMETER_CODES:
-                self._refused_params.labels(_parameter_label(error.param or "")).inc()
+                self._refused_params.labels(self._label(error.param or "", learns=False)).inc()
 
     def render(self) -> bytes:
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # Every process of a group writes there.
@@ -85,8 +90,12 @@ class Metrics:
         # vLLM and the process collectors use the library's default registry.
         return generate_latest(self._registry) + generate_latest(REGISTRY)
 
-
-def _parameter_label(path: str) -> str:
-    name = re.split(r"[.\[]", path, maxsplit=1)[0]
-    name = ALIASES.get(name, name)
-    return name if name in ABOUT or name in _FIELDS else "other"
+    def _label(self, path: str, *, learns: bool) -> str:
+        name = re.split(r"[.\[]", path, maxsplit=1)[0]
+        name = ALIASES.get(name, name)
+        if name in ABOUT or name in _FIELDS:
+            return name
+        unknown = self._unknown_fields
+        if learns and len(unknown) < _MAX_UNKNOWN_FIELDS and _PLAIN_NAME.fullmatch(name):
+            unknown.add(name)
+        return name if name in unknown else "other"

@@ -1,6 +1,7 @@
 """The one middleware. Every request enters here, and every failure leaves from here."""
 
 import logging
+import re
 import time
 from collections.abc import Mapping
 
@@ -14,6 +15,7 @@ from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError
 from endturn.http.state import ServerState
+from endturn.objections import POLICIES
 from endturn.tasks import take_turns
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,8 @@ request_log = logging.getLogger("endturn.requests")
 PROBES = ("/health", "/ready")
 _MONITORING = (*PROBES, "/metrics")
 _ON_UNSUPPORTED = b"x-endturn-on-unsupported"
+_INDEX = re.compile(r"\[\d+\]")
+_MAX_LOGGED_NAMES = 1024
 
 
 class RequestMiddleware:
@@ -31,6 +35,7 @@ class RequestMiddleware:
         self._app = app
         self._state = state
         self._access = Access(state.settings)
+        self._logged: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = self._state
@@ -38,7 +43,7 @@ class RequestMiddleware:
         root = scope["root_path"]
         path = scope["path"][len(root) :] if scope["path"].startswith(f"{root}/") else scope["path"]
         context = scope["endturn.context"] = RequestContext(
-            scope, send, strict=state.settings.on_unsupported == "error"
+            scope, send, state.settings.on_unsupported
         )
         try:
             self._admit(context, path)
@@ -64,10 +69,10 @@ class RequestMiddleware:
         self._access.check_key(context.headers)
         if path not in _MONITORING:
             self._state.check_ready()
-        if policy := context.headers.get(_ON_UNSUPPORTED, b"").lower():
-            if policy not in (b"error", b"warn"):
-                raise RequestError("X-Endturn-On-Unsupported", "must be 'error' or 'warn'.")
-            context.objections.strict = policy == b"error"
+        if policy := context.headers.get(_ON_UNSUPPORTED, b"").decode("latin-1").lower():
+            if policy not in POLICIES:
+                raise RequestError("X-Endturn-On-Unsupported", "must be 'auto', 'error' or 'warn'.")
+            context.objections.policy = policy
 
     async def _run(
         self, context: RequestContext, path: str, scope: Scope, receive: Receive
@@ -87,10 +92,26 @@ class RequestMiddleware:
             return
         route = path if path in self._posts else getattr(scope.get("route"), "path", "other")
         self._state.metrics.record(context, route, duration)
+        ignored = self._worth_logging(context)
         failed = context.error and context.error.status >= 500
-        level = logging.ERROR if failed else logging.WARNING if context.ignored else logging.INFO
+        level = logging.ERROR if failed else logging.WARNING if ignored else logging.INFO
         if request_log.isEnabledFor(level):
-            request_log.log(level, _log_line(context, scope["method"], path, duration, level))
+            request_log.log(
+                level, _log_line(context, scope["method"], path, duration, level, ignored)
+            )
+
+    def _worth_logging(self, context: RequestContext) -> list[str]:
+        """Under "auto", an agent has the same fields ignored at every turn."""
+        ignored = context.ignored
+        if not ignored or context.objections.policy != "auto":
+            return ignored
+        new = []
+        for name in ignored:
+            kind = _INDEX.sub("[]", name)
+            if kind not in self._logged and len(self._logged) < _MAX_LOGGED_NAMES:
+                self._logged.add(kind)
+                new.append(name)
+        return new
 
 
 def _explain(error: Exception, context: RequestContext) -> RequestError:
@@ -119,7 +140,9 @@ async def _send_error(
         await response(scope, receive, context.send)
 
 
-def _log_line(context: RequestContext, method: str, path: str, duration: float, level: int) -> str:
+def _log_line(
+    context: RequestContext, method: str, path: str, duration: float, level: int, ignored: list[str]
+) -> str:
     """JSON, so a caller's text stays text. Error messages may quote a prompt, so they stay out."""
     usage, error, first_token = context.usage, context.error, context.first_token_after
     fields = {
@@ -136,6 +159,6 @@ def _log_line(context: RequestContext, method: str, path: str, duration: float, 
         "finish_reasons": sorted(set(context.finish_reasons)) or None,
         "error": error and error.code,
         "param": error and error.param,
-        "ignored": context.ignored or None,
+        "ignored": ignored or None,
     }
     return to_json({k: v for k, v in fields.items() if v is not None}, ensure_ascii=True).decode()

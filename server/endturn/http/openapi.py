@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from endturn.dialects.completions import CompletionBody
-from endturn.dialects.validation import DialectModel
+from endturn.dialects.fields.model import DialectModel
 from endturn.params import ABOUT, MAX_LOGPROBS, GenerationParams
 
 _REF = "#/components/schemas/{model}"

@@ -1,6 +1,7 @@
 """What an operator can set on the HTTP server. The defaults here are the documented ones."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 MIB = 2**20
 
@@ -28,7 +29,7 @@ class Settings:
     port: int = 8000
     uds: str | None = None
     root_path: str = ""
-    on_unsupported: str = "error"
+    on_unsupported: Literal["auto", "error", "warn"] = "auto"
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     allowed_methods: tuple[str, ...] = ("GET", "POST")

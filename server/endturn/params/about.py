@@ -25,6 +25,8 @@ class About:
     """What a request's value does to the operator's. Without this there can be no default, since
     it would change the shape of a reply that a client expects."""
     not_with: Set[Situation] = frozenset()
+    matters: bool = True
+    """False if the answer is the same without it."""
     token_ids: bool = False
     """It holds token ids, which must be in the model's vocabulary."""
 

@@ -420,7 +420,7 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=-INT32 - 1, le=INT32),
         Number,
-        About("The lowest is served first.", flag="--scheduling-policy priority"),
+        About("The lowest is served first.", flag="--scheduling-policy priority", matters=False),
     ] = 0
     kv_transfer_params: Annotated[
         EngineJson,

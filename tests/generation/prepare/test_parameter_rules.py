@@ -6,9 +6,10 @@ import pytest
 
 import endturn
 from tests.support.models import CAT, END_OF_TURN, VOCAB_SIZE, force
-from tests.support.server import refusal
+from tests.support.server import Server, refusal, wait_until
 
 WARN = {"X-Endturn-On-Unsupported": "warn"}
+ERROR = {"X-Endturn-On-Unsupported": "error"}
 JSON = {"response_format": {"type": "json_object"}}
 
 
@@ -43,7 +44,7 @@ def test_unknown_switch_that_is_off_is_served_and_named(transformers_server):
 
 NOT_APPLIED = [
     ({"temprature": 0}, "unknown_parameter", "temprature"),
-    (message(contnet="x"), "unknown_parameter", "messages[0].contnet"),
+    (message(nmae="x"), "unknown_parameter", "messages[0].nmae"),
     (message(role="robot"), "unknown_parameter", "messages[0].role"),
     ({"response_format": {"typo": 1}}, "unknown_parameter", "response_format.typo"),
     (
@@ -74,12 +75,31 @@ NOT_APPLIED = [
     ({"beam_width": 2, **JSON}, "unsupported_parameter", "response_format"),
     ({"tool_choice": "required"}, "unsupported_parameter", "tool_choice"),
     (message(role="assistant", audio={"id": "a"}), "unsupported_parameter", "messages[0].audio"),
+    ({"next_months": {"a": 1}}, "unknown_parameter", "next_months"),
+    ({"maxTokens": 1, "max_tokens": None}, "unknown_parameter", "maxTokens"),
+    ({"tpo_p": 0.5}, "unknown_parameter", "tpo_p"),
+    ({"seeds": [1], "seed": 1}, "unknown_parameter", "seeds"),
+    ({"mirostat": 2}, "unknown_parameter", "mirostat"),
+    ({"typical_p": 1.0}, "unknown_parameter", "typical_p"),
+    ({"cache_prompt": True}, "unknown_parameter", "cache_prompt"),
+    ({"regex": "a"}, "unknown_parameter", "regex"),
+    ({"system": "Be brief."}, "unknown_parameter", "system"),
+    ({"priority": 1}, "unsupported_parameter", "priority"),
 ]
+NAMED_BY_DEFAULT = {
+    *("guided_decoding.backend", "store", "reasoning_effort", "enable_thinking", "stream_options"),
+    *("chat_template_kwargs.a", "next_months", "seeds", "typical_p", "cache_prompt", "priority"),
+}
 
 
 @pytest.mark.parametrize(("fields", "code", "param"), NOT_APPLIED)
 def test_what_cannot_take_effect_is_refused_or_named(transformers_server, fields, code, param):
-    assert refusal(transformers_server.post_chat(**fields)) == (400, code, param)
+    assert refusal(transformers_server.post_chat(headers=ERROR, **fields)) == (400, code, param)
+    by_default = transformers_server.post_chat(**fields)
+    if param in NAMED_BY_DEFAULT:
+        assert (by_default.status_code, by_default.headers["x-endturn-ignored"]) == (200, param)
+    else:
+        assert refusal(by_default) == (400, code, param)
     served = transformers_server.post_chat(headers=WARN, **fields)
     assert (served.status_code, served.headers["x-endturn-ignored"]) == (200, param)
 
@@ -104,6 +124,25 @@ def test_only_objections_refuse_a_parameter():
 def test_misspelling_gets_the_nearest_name(transformers_server):
     error = transformers_server.post_chat(temprature=1).json()["error"]
     assert error["message"] == "temprature: unknown parameter. Did you mean 'temperature'?"
+
+
+@pytest.mark.parametrize("name", ["echoo", "pad_ids", "client_metadata", "container"])
+def test_no_suggestion_is_far_off_or_invalid_on_the_route(transformers_server, name):
+    error = transformers_server.post_chat(headers=ERROR, **{name: 1}).json()["error"]
+    assert error["message"] == f"{name}: unknown parameter."
+
+
+def test_new_field_is_logged_once_and_counted_under_a_bounded_label(tiny_checkpoint):
+    with Server(tiny_checkpoint) as server:
+        for _ in range(3):
+            assert server.post_chat(next_months=1).headers["x-endturn-ignored"] == "next_months"
+        for i in range(4):
+            server.post_chat(**{f"field_{i}_{j}": 1 for j in range(30)})
+        counter = "endturn_parameters_ignored_total"
+        wait_until(lambda: server.metric(counter) == 123, "all are counted")
+        assert server.metric(counter, parameter="next_months") == 3
+        assert server.http.get("/metrics").text.count(f"{counter}{{") == 33
+        assert server.log.count("next_months") == 1
 
 
 def test_ignored_name_stays_text_in_the_header_and_the_log(transformers_server):

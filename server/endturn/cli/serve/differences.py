@@ -23,8 +23,9 @@ def _of_the_api(
         yield "Only this machine can connect. vLLM listens on every interface: --host 0.0.0.0."
     if settings.api_keys:
         yield "The key also guards /metrics, /tokenize and /docs, so Prometheus needs it."
-    if settings.on_unsupported == "error":
-        yield "A request field that cannot take effect gets a 400. --on-unsupported warn serves it."
+    if settings.on_unsupported != "warn":
+        which = "cannot take effect" if settings.on_unsupported == "error" else "is misspelt"
+        yield f"A request field that {which} gets a 400. --on-unsupported warn serves it."
     if not options.allowed_media_domains:
         yield "No image URL is fetched until --allowed-media-domains lists its host."
     if not options.tool_call_parser or not options.reasoning_parser:

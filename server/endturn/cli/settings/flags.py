@@ -143,8 +143,9 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("generation").add_argument
     add(
         "--on-unsupported",
-        choices=("error", "warn"),
-        help="refuse what cannot take effect (the default), or name it in X-Endturn-Ignored",
+        choices=("auto", "error", "warn"),
+        help="what cannot take effect is refused (error), named in X-Endturn-Ignored (warn), "
+        "or refused only if it would change the answer (auto, the default)",
     )
     add(
         "--sampling-defaults",

@@ -8,12 +8,14 @@ from pydantic import Field
 from endturn.conversation import Chat, Tool
 from endturn.dialects.chat.messages import CACHE_HINTS, ChatMessage
 from endturn.dialects.chat.writer import ChatWriter
+from endturn.dialects.fields.lacking import Lacking, harmless
+from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.openai_common import OpenAIBody
 from endturn.dialects.tools import TypedTool, functions_among
-from endturn.dialects.validation import DialectModel, required
+from endturn.dialects.validation import required
 from endturn.errors import RequestError
 from endturn.objections import Objections
-from endturn.params import Items
+from endturn.params import NOT_WITH, Items
 from endturn.reply import Reply
 from endturn.request import Request
 
@@ -85,15 +87,16 @@ class Conversation(DialectModel):
 
 class ChatBody(OpenAIBody, Conversation):
     ID_PREFIX = "chatcmpl-"
+    NO_PLACE_FOR = NOT_WITH["chat"]
     HINTS = OpenAIBody.HINTS | {"prediction"}
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
         **OpenAIBody.UNSUPPORTED,
-        "audio": "endturn generates text only.",
-        "function_call": "it is now tool_choice.",
-        "functions": "it is now tools.",
-        "moderation": "endturn runs no moderation model.",
-        "prompt": "it belongs to /v1/completions.",
-        "web_search_options": "endturn runs no tools itself.",
+        "audio": Lacking("endturn generates text only."),
+        "function_call": Lacking("it is now tool_choice."),
+        "functions": Lacking("it is now tools."),
+        "moderation": Lacking("endturn runs no moderation model."),
+        "prompt": Lacking("it belongs to /v1/completions."),
+        "web_search_options": harmless("endturn runs no tools itself."),
     }
 
     modalities: list[str] = Field(default_factory=list)

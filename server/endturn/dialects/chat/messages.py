@@ -5,7 +5,8 @@ from typing import Any, get_args
 from pydantic import Field
 
 from endturn.conversation import Content, ImagePart, Message, Part, PastCall, Role, join_parts
-from endturn.dialects.validation import DialectModel, required
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.validation import required
 from endturn.errors import did_you_mean, shorten
 from endturn.objections import Objections
 from endturn.params import Items

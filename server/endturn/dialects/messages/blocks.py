@@ -7,7 +7,8 @@ from pydantic import Field
 
 from endturn.conversation import Content, ImagePart, Message, Part, PastCall, join_parts
 from endturn.dialects.chat.messages import known_role
-from endturn.dialects.validation import DialectModel, required
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.validation import required
 from endturn.errors import shorten
 from endturn.objections import Objections
 from endturn.params import Items

@@ -7,9 +7,10 @@ from pydantic import Field
 
 from endturn.conversation import Chat, Message, Tool
 from endturn.dialects.base import SingleChoiceBody
+from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.blocks import Block, Turn, content_of
 from endturn.dialects.messages.writer import MessagesWriter
-from endturn.dialects.validation import DialectModel, required
+from endturn.dialects.validation import required
 from endturn.errors import RequestError, shorten
 from endturn.objections import Objections
 from endturn.params import Items

@@ -7,11 +7,13 @@ from pydantic import Field
 
 from endturn.conversation import Chat, Message, Tool
 from endturn.dialects.base import SingleChoiceBody
+from endturn.dialects.fields.lacking import Lacking, harmless
+from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.openai_common import OPENAI_HINTS, PaddingOptions
 from endturn.dialects.responses.items import Item, needs_state, to_messages
 from endturn.dialects.responses.writer import ResponsesWriter
 from endturn.dialects.tools import TypedTool, functions_among
-from endturn.dialects.validation import DialectModel, required
+from endturn.dialects.validation import required
 from endturn.errors import RequestError
 from endturn.objections import Objections
 from endturn.params import Items
@@ -65,12 +67,12 @@ class ResponsesBody(SingleChoiceBody):
         "reasoning_effort": "reasoning.effort",
         "response_format": "text.format",
     }
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
-        "background": "endturn stores nothing, so it cannot answer later.",
-        "context_management": "endturn does not compact conversations.",
-        "max_tool_calls": "it limits built-in tools, and endturn runs none.",
-        "moderation": "endturn runs no moderation model.",
-        "store": "endturn stores nothing.",
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "background": Lacking("endturn stores nothing, so it cannot answer later."),
+        "context_management": harmless("endturn does not compact conversations."),
+        "max_tool_calls": harmless("it limits built-in tools, and endturn runs none."),
+        "moderation": Lacking("endturn runs no moderation model."),
+        "store": harmless("endturn stores nothing."),
     }
 
     input: str | Items[Item] | None = None

@@ -4,7 +4,8 @@ from pydantic import Field
 
 from endturn.conversation import Content, ImagePart, Message, Part, PastCall, join_parts
 from endturn.dialects.chat.messages import CACHE_HINTS, known_role
-from endturn.dialects.validation import DialectModel, required
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.validation import required
 from endturn.errors import RequestError, shorten
 from endturn.objections import Objections, indispensable
 from endturn.params import Items

@@ -65,7 +65,7 @@ class ChatRenderer:
     def variables(self, chat: Chat) -> Mapping[str, Any]:
         """What `render` gave the template."""
         assert self.template
-        asked = template_variables(chat, self.template, True, Objections(strict=False))
+        asked = template_variables(chat, self.template, True, Objections("warn"))
         return {**self.default_variables, **asked}
 
     def _check_nothing_is_dropped(

@@ -30,7 +30,9 @@ class Support:
         asked = {name: value for name, value in sorted(values.items()) if value != NEUTRAL[name]}
         # Each objection may remove a parameter, which later rules then see as absent.
         for name, reason in self._objections(request, asked):
-            objections.unsupported(name, reason)
+            (objections.unsupported if ABOUT[name].matters else objections.dispensable)(
+                name, reason
+            )
             del values[name], asked[name]
         params = self._over_defaults(values, request.default_max_tokens)
         while conflict := self.conflict_in(params):

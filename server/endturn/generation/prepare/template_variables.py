@@ -3,7 +3,7 @@
 from typing import Any
 
 from endturn.conversation import Chat
-from endturn.errors import RequestError, did_you_mean, shorten
+from endturn.errors import RequestError, did_you_mean, misspelt, shorten
 from endturn.model.chat.template import ChatTemplate
 from endturn.objections import Objections
 from endturn.params import is_empty
@@ -23,7 +23,11 @@ def template_variables(
         elif value is False:
             objections.ignore(field)
         elif not is_empty(value):
-            objections.unsupported(field, _NOT_TAKEN + did_you_mean(name, template.variables))
+            is_typo = misspelt(name, template.variables - chat.template_kwargs.keys())
+            # Documents are content, which the answer would lack.
+            matters = is_typo or name == "documents"
+            object_to = objections.unsupported if matters else objections.dispensable
+            object_to(field, _NOT_TAKEN + did_you_mean(name, template.variables, cutoff=0.8))
 
     def assign(field: str, name: str, value: object) -> None:
         if variables.setdefault(name, value) != value:
@@ -34,12 +38,12 @@ def template_variables(
         if switch:
             assign("enable_thinking", switch, chat.enable_thinking)
         elif chat.enable_thinking or reasons:
-            objections.unsupported("enable_thinking", _NOT_TAKEN)
+            objections.dispensable("enable_thinking", _NOT_TAKEN)
     if (effort := chat.reasoning_effort) is not None:
         if effort == "none" and switch:
             assign("reasoning_effort", switch, False)
         elif "reasoning_effort" in template.variables:
             assign("reasoning_effort", "reasoning_effort", effort)
         elif effort != "none" or reasons:
-            objections.unsupported("reasoning_effort", _NOT_TAKEN)
+            objections.dispensable("reasoning_effort", _NOT_TAKEN)
     return variables

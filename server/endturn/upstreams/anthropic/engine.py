@@ -116,7 +116,7 @@ def _effort(chat: Chat, objections: Objections) -> str | None:
         return effort
     if effort and effort != "none":
         reason = f"the anthropic engine has none, {', '.join(_EFFORTS)}, not '{shorten(effort)}'."
-        objections.unsupported("reasoning_effort", reason)
+        objections.dispensable("reasoning_effort", reason)
     return None
 
 

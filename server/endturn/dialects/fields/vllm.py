@@ -1,14 +1,8 @@
 """The fields of vLLM's requests that endturn lacks, each with its reason."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
-
-class Lacking(NamedTuple):
-    reason: str
-    neutral: Any = None
-    """A value that asks for what endturn does anyway."""
-
+from endturn.dialects.fields.lacking import Lacking, harmless
 
 _RENDER = "it belongs to vLLM's /render routes. Use /tokenize."
 _HARMONY = "conversations are sent and returned as items only."
@@ -21,17 +15,17 @@ LACKING: Mapping[str, Lacking] = {
     "endianness": Lacking(_FLOATS, "native"),
     "logprob_token_ids": Lacking("only the likeliest tokens are scored. Use top_logprobs."),
     "media_io_kwargs": Lacking("endturn reads images itself, and takes no audio or video."),
-    "mm_payload": Lacking(_RENDER, "tensors"),
+    "mm_payload": harmless(_RENDER, "tensors"),
     "padding": Lacking("inputs are never padded.", "do_not_pad"),
     "previous_input_messages": Lacking(_HARMONY),
     "prompt_embeds": Lacking("a prompt is text or token ids."),
     "repetition_detection": Lacking("loops are not detected. Use no_repeat_ngram_size."),
-    "return_mm_kwargs": Lacking(_RENDER, True),
+    "return_mm_kwargs": harmless(_RENDER, True),
     "return_prompt_text": Lacking("use return_token_ids, and /detokenize for their text."),
     "return_token_offsets": Lacking(_RENDER),
     "return_weight_versions": Lacking("the weights never change while endturn runs."),
     "routed_experts_prompt_start": Lacking("the experts' routing is not returned.", 0),
-    "stream_interval": Lacking("it is set for a whole server, with --stream-interval.", 1),
+    "stream_interval": harmless("it is set for a whole server, with --stream-interval.", 1),
     "thinking_token_budget": Lacking("a thought is bounded by max_tokens alone."),
     "use_activation": Lacking("the checkpoint decides whether vectors are normalised."),
     "watermarking": Lacking("it is set for a whole server, with --watermark-config."),
