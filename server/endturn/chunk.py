@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+LOOP = "repetition_detected"
+"""vLLM's `stop_reason` for a choice that `repetition_detection` cut."""
 
 
 class Token(NamedTuple):
@@ -37,7 +39,7 @@ class Chunk:
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    """The caller's stop string or stop token id that ended the choice."""
+    """The caller's stop string or stop token id that ended the choice, or `LOOP`."""
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     logprobs: list[ScoredToken] | None = None
@@ -46,6 +48,10 @@ class Chunk:
     perf_metrics: dict[str, float] | None = None
     transfer_params: dict[str, Any] | None = None
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
+
+    @property
+    def has_looped(self) -> bool:
+        return self.finish_reason == "length" and self.stop_reason == LOOP
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:

@@ -22,6 +22,8 @@ class Objections:
         self.ignored: list[str] = []
         self.spelling: dict[str, str] = {}
         """The caller's name for a field, where it is not ours."""
+        self.obligatory: set[str] = set()
+        """Dispensable fields that the caller's API demands, so that no policy may refuse them."""
 
     def unsupported(self, param: str, reason: str, *, lost: Iterable[str] = ()) -> None:
         """It would change the answer. `lost` are the fields to name, if not just `param`."""
@@ -34,7 +36,7 @@ class Objections:
 
     def dispensable(self, param: str, reason: str) -> None:
         """The answer is as good without it, or agents send it unasked."""
-        if self.policy == "error":
+        if self.policy == "error" and param not in self.obligatory:
             self.unsupported(param, reason)
         self.ignore(param)
 

@@ -17,7 +17,11 @@ from endturn.generation.decode.logprobs import TokenLabels
 from endturn.generation.decode.parsing import needs_parser
 from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
-from endturn.generation.prepare.constraints import constrain, drop_conflicting_params
+from endturn.generation.prepare.constraints import (
+    constrain,
+    constrain_after_thought,
+    drop_conflicting_params,
+)
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.parameters import Support
@@ -29,6 +33,7 @@ from endturn.generation.prepare.prompts import (
     too_long,
 )
 from endturn.generation.run.fanout import fan_out
+from endturn.generation.run.thought_budget import ThoughtLimiter, obstacles_in
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
@@ -62,6 +67,7 @@ class _Prepared:
     chat: Chat | None
     prompts: list[Prompt]
     constraint: Constraint | None
+    after_thought: Constraint | None
 
 
 class LocalBackend(Backend):
@@ -76,16 +82,17 @@ class LocalBackend(Backend):
         self.supported = supported_over(engine.capabilities.params)
         if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.
             self.supported -= {"mm_processor_kwargs"}
+        obstacles = obstacles_in(checkpoint.format)
+        self.supported -= set(obstacles)
         usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
         self.defaults = GenerationParams(**usable)
         for name, value in policy.sampling_defaults.items():
             if name not in usable and value != NEUTRAL[name]:
-                log.warning(
-                    "The default %s=%s is unused: this engine cannot apply it.", name, value
-                )
+                reason = obstacles.get(name, "this engine cannot apply it.")
+                log.warning("The default %s=%s is unused: %s", name, value, reason)
 
         conflict_in = engine.capabilities.conflict_in
-        self._support = Support(engine.name, self.supported, self.defaults, conflict_in)
+        self._support = Support(engine.name, self.supported, self.defaults, conflict_in, obstacles)
         codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
@@ -98,6 +105,7 @@ class LocalBackend(Backend):
         self._grammars = GrammarBuilder(
             checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
         )
+        self._thoughts = ThoughtLimiter(engine, codec, self._format, self._grammars)
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
@@ -147,7 +155,8 @@ class LocalBackend(Backend):
                     started,
                     parsers,
                 )
-                await fan_out(self.engine, sequence, context, reply, first_index=i * params.n)
+                limit = self._thoughts.limit_for(sequence, prompt, chat, prepared.after_thought)
+                await fan_out(self.engine, sequence, context, reply, i * params.n, limit)
         except BaseException:
             await reply.aclose()
             raise
@@ -190,11 +199,13 @@ class LocalBackend(Backend):
         constraint, tools = constrain(request, params, self._format, tail, obstacle, objections)
         if chat and constraint:
             chat = replace(chat, tools=tools)
+        after = None
         if constraint:
             params = drop_conflicting_params(params, objections)
+            params, after = constrain_after_thought(request, params, self._format, objections)
         planned = self._planner.plan(params)
         check_prompt_scores(planned, prompts)
-        return _Prepared(planned, chat, prompts, constraint)
+        return _Prepared(planned, chat, prompts, constraint, after)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if not self.engine.capabilities.images and (parts := chat.images):

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from endturn.backends.base import Backend
 from endturn.conversation import Chat, Tool
-from endturn.errors import shorten
+from endturn.errors import RequestError, shorten
 from endturn.generation.prepare.chats import check_tool_choice
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.parameters import Support
@@ -23,6 +23,7 @@ from endturn.upstreams.base import EventReader, RemoteEngine
 from endturn.upstreams.transport import Events, cut_short, malformed
 
 _SENT_UNASKED = ("reasoning_effort", "enable_thinking", "chat_template_kwargs")
+_BUDGET = "thinking_token_budget"
 
 
 class RemoteBackend(Backend):
@@ -47,6 +48,18 @@ class RemoteBackend(Backend):
         return getattr(self.defaults, name) if is_ours else None
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
+        try:
+            return await self._start(request, objections, heavy)
+        except RequestError as error:
+            # vLLM refuses any budget unless it has a reasoning parser, which it does not publish.
+            if error.code != "upstream_refused" or "reasoning_config" not in str(error):
+                raise
+        if request.params.asks_for(_BUDGET):
+            objections.dispensable(_BUDGET, "the upstream was started without a reasoning parser.")
+        params = request.params.model_copy(update={_BUDGET: None})
+        return await self._start(replace(request, params=params), objections, heavy)
+
+    async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
         if heavy:
             request, route, body = await asyncio.to_thread(self._prepare, request, objections)
         else:

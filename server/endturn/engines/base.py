@@ -12,7 +12,7 @@ from endturn.errors import RequestError
 from endturn.params import GenerationParams
 from endturn.request import NO_ROUTING, Routing
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "repetition"]
 FAIL_SIGNAL = signal.SIGUSR1
 """From an engine's supervisor, to a front end that cannot see the failure for itself."""
 
@@ -39,6 +39,14 @@ class Capabilities:
     images: bool = False
     adapters: tuple[str, ...] = ()
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
+    thought_ending: str = ""
+    """What the operator wants a thought to be cut with, such as a last sentence and the marker."""
+
+
+class Thought(NamedTuple):
+    budget: int
+    is_open: bool
+    """The prompt has opened it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +70,8 @@ class EngineRequest:
     """What this engine's `attach_images` returned."""
     adapter: str | None = None
     routing: Routing = NO_ROUTING
+    thought: Thought | None = None
+    """An engine may close it at its budget. If it does not, the server will."""
 
 
 class Score(NamedTuple):

@@ -2,7 +2,7 @@
 
 from endturn.backends.base import Backend
 from endturn.backends.embedding import EmbeddingBackend
-from endturn.backends.local import LocalBackend, Policy
+from endturn.backends.local import LocalBackend, Policy, supported_over
 from endturn.errors import RequestError, SetupError, did_you_mean
 from endturn.generation.prepare.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
@@ -40,7 +40,7 @@ async def open_backend(options: ModelOptions) -> Backend:
     engine = await start_engine(engine_name, checkpoint, options)
     try:
         backend = LocalBackend(checkpoint, engine, policy)
-        for name in wanted.keys() - backend.supported:
+        for name in wanted.keys() - supported_over(engine.capabilities.params):
             raise RequestError(name, f"the {engine_name} engine cannot apply it.")
     except RequestError as error:
         await engine.aclose()

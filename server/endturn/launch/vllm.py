@@ -51,6 +51,7 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from endturn.engines.vllm.startup.flags import parse_flags
+    from endturn.engines.vllm.thoughts import add_thought_markers
 
     is_folder = checkpoint.source.is_folder
     settings = {name: getattr(options, name) for name in _FORWARDED}
@@ -64,7 +65,9 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.
         settings["tokenizer_mode"] = checkpoint.tokenizer_mode
     given = {name: value for name, value in settings.items() if value is not None}
-    return parse_flags(options.engine_flags, given)
+    args = parse_flags(options.engine_flags, given)
+    add_thought_markers(args, checkpoint)
+    return args
 
 
 async def start_vllm(checkpoint: Checkpoint, options: ModelOptions) -> "VllmEngine":

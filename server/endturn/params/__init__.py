@@ -8,6 +8,7 @@ from endturn.params.declarations import (
     GenerationParams,
     StructuredOutputs,
 )
+from endturn.params.repetition import RepetitionDetection
 from endturn.params.types import (
     MAX_BIASES,
     MAX_LOGPROBS,
@@ -31,6 +32,7 @@ __all__ = [
     "Items",
     "Listed",
     "Number",
+    "RepetitionDetection",
     "RequestModel",
     "StructuredOutputs",
     "Text",

@@ -26,7 +26,7 @@ class About:
     it would change the shape of a reply that a client expects."""
     not_with: Set[Situation] = frozenset()
     matters: bool = True
-    """False if the answer is the same without it."""
+    """False if the answer is as good without it."""
     token_ids: bool = False
     """It holds token ids, which must be in the model's vocabulary."""
 

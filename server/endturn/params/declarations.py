@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from endturn.params.about import About, Situation
+from endturn.params.repetition import RepetitionDetection, none_if_off
 from endturn.params.types import (
     INT32,
     MAX_BIASES,
@@ -35,6 +36,7 @@ from endturn.params.types import (
     few_biases,
     is_empty,
     listed,
+    none_if_minus_one,
     packable,
     refusal_at,
     sparse,
@@ -81,6 +83,19 @@ class GenerationParams(RequestModel):
             not_with={"grammar"},
         ),
     ] = 0
+    thinking_token_budget: Annotated[
+        int | None,
+        Field(ge=-1),
+        Number,
+        AfterValidator(none_if_minus_one),
+        About(
+            "A thought is closed after this many tokens, and the answer follows. -1 is no limit.",
+            default="replaced",
+            not_with={"beams"},
+            by="server",
+            matters=False,
+        ),
+    ] = None
 
     # The distribution
     temperature: Annotated[
@@ -269,6 +284,16 @@ class GenerationParams(RequestModel):
     include_stop_str_in_output: Annotated[
         bool, About("Keeps the text of the `stop` or `stop_token_ids` match.", by="server")
     ] = False
+    repetition_detection: Annotated[
+        RepetitionDetection | None,
+        AfterValidator(none_if_off),
+        About(
+            "Cuts the reply once it ends in `min_count` copies of a pattern of `min_pattern_size` "
+            "to `max_pattern_size` tokens.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = None
 
     # Several sequences
     n: Annotated[

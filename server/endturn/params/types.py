@@ -14,6 +14,8 @@ from pydantic_core import PydanticCustomError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+# vLLM tries every size at each token, in the loop that schedules all requests.
+MAX_PATTERN_SIZE = 1024
 # vLLM's GPU sampler has buffers of this size, and overflowing one kills the engine for everyone.
 MAX_BIASES = 1024
 INT32 = 2**31 - 1
@@ -64,6 +66,10 @@ def unreserved(value: dict[str, Any]) -> dict[str, Any]:
         if key.startswith("endturn_") or key.endswith("_transfer_params"):
             raise ValueError(f"the key '{key[:80]}' is reserved")
     return value
+
+
+def none_if_minus_one(value: int | None) -> int | None:
+    return None if value == -1 else value  # As llama.cpp and vLLM spell "none".
 
 
 def zero_if_off(top_k: int) -> int:

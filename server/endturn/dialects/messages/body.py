@@ -9,6 +9,7 @@ from endturn.conversation import Chat, Message, Tool
 from endturn.dialects.base import SingleChoiceBody
 from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.blocks import Block, Turn, content_of
+from endturn.dialects.messages.budget import with_budget
 from endturn.dialects.messages.writer import MessagesWriter
 from endturn.dialects.validation import required
 from endturn.errors import RequestError, shorten
@@ -85,6 +86,7 @@ class MessagesBody(SingleChoiceBody):
     def to_request(self, objections: Objections) -> Request:
         chat, format = self.to_chat(objections), self.output_config.format
         params = self.params_for_one_choice(objections)
+        params = with_budget(params, self.thinking.budget_tokens, objections)
         return Request(
             [chat], params, self.stream, JsonFormat(format.definition) if format else None
         )
@@ -96,8 +98,6 @@ class MessagesBody(SingleChoiceBody):
         if self.thread is not None:  # At this code, the SDK resends the whole conversation.
             reason = "endturn stores nothing. Send the whole conversation as messages."
             raise RequestError("thread", reason, code="thread_unsupported_request")
-        if self.thinking.budget_tokens:  # Anthropic requires it, so a refusal would bar thinking.
-            objections.ignore("thinking.budget_tokens")
         system = content_of(self.system, "system", objections)
         messages = [Message("system", system, "system")] if system else []
         for i, turn in enumerate(self.messages):

@@ -103,6 +103,8 @@ def _tool_use(call: ToolCall, arguments: Json) -> Json:
 
 
 def _ending(chunk: Chunk) -> Json:
+    if chunk.has_looped:  # The SDKs' types allow no new stop_reason, but keep a new field.
+        return {"stop_reason": "max_tokens", "stop_sequence": None, "stop_cause": chunk.stop_reason}
     if isinstance(chunk.stop_reason, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_reason}
     return {"stop_reason": _STOP_REASONS[chunk.finish_reason or "stop"], "stop_sequence": None}

@@ -82,6 +82,8 @@ class ResponsesWriter:
             reason = _INCOMPLETE.get(chunk.finish_reason)
             self._response["status"] = "incomplete" if reason else "completed"
             self._response["incomplete_details"] = reason and {"reason": reason}
+            if chunk.has_looped:
+                self._response["stop_reason"] = chunk.stop_reason
             self._response |= chunk.transfer_params or {}
             yield from self._close(self._response["status"])
 

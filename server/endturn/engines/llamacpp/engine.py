@@ -25,7 +25,7 @@ PARAMS = frozenset(
         *("top_p_decay", "top_p_min", "top_p_reset_ids"),
         *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
         *("logit_bias", "embedding_bias", "bad", "bad_token_ids", "allowed_token_ids"),
-        *("structured_outputs", "logprobs", "top_logprobs"),
+        *("structured_outputs", "logprobs", "top_logprobs", "repetition_detection"),
     }
 )
 

@@ -18,6 +18,7 @@ from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.sampling import steady_for, to_request
 from endturn.engines.llamacpp.token_filter import TokenFilter
+from endturn.engines.loops import LoopDetector
 from endturn.errors import EngineError
 
 # Whatever follows a token that the filter turns down is wasted, and this bounds the waste.
@@ -40,6 +41,7 @@ class Run:
         # With the same seed in each request, each would begin with the same draw.
         self._seeds = random.Random(sequence.seed)
         self._answer: list[int] = []
+        self._loops = LoopDetector.of(sequence.params)
         self._cached_tokens: int | None = None
         self._finish: Finish | None = None
 
@@ -93,6 +95,8 @@ class Run:
             self._finish = "stop"
         elif len(self._answer) == sequence.max_tokens:
             self._finish = "length"
+        elif self._loops and self._loops.loops_with(token):
+            self._finish = "repetition"
         scores = None
         if sequence.logprobs is not None:
             scores = [_score(event["completion_probabilities"][0], sequence.logprobs)]

@@ -39,6 +39,7 @@ PARAMS = {
     "no_repeat_ngram_size",
     "presence_penalty",
     "prompt_logprobs",
+    "repetition_detection",
     "repetition_penalty",
     "seed",
     "structured_outputs",

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from endturn.engines.base import Delta, EngineRequest, Finish, Score
+from endturn.engines.loops import LoopDetector
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.batch import Solo
 from endturn.engines.transformers.sampler import Sampler, score
@@ -20,6 +21,7 @@ class Row:
         self.done = False
         """Set by either thread, to have the row dropped at the next step."""
         self._sampler = sampler
+        self._loops = LoopDetector.of(sequence.params)
 
     def score_prompt(self, logits: Tensor, start: int) -> None:
         """Take the logits of the prompt's tokens from `start` on."""
@@ -37,6 +39,8 @@ class Row:
             finish = "stop"
         elif len(self.tokens) - len(sequence.prompt_ids) >= sequence.max_tokens:
             finish = "length"
+        elif self._loops and self._loops.loops_with(token):
+            finish = "repetition"
         if finish:
             self.done = True
         wanted = sequence.logprobs

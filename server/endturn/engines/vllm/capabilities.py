@@ -28,7 +28,14 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     if our_processors(config):
         params |= OF_OUR_PROCESSOR
     conflict_in = no_conflict if params >= OF_OUR_PROCESSOR else _too_cold
-    return Capabilities(frozenset(params), model.max_model_len, images, adapters, conflict_in)
+    return Capabilities(
+        frozenset(params),
+        model.max_model_len,
+        images,
+        adapters,
+        conflict_in,
+        thought_ending=config.reasoning_config.reasoning_end_str if config.reasoning_config else "",
+    )
 
 
 def _too_cold(params: GenerationParams) -> Conflict | None:

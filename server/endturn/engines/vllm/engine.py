@@ -27,6 +27,7 @@ from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
 from endturn.engines.vllm.startup.group import Member
 from endturn.engines.vllm.stream import PublicPath, Stream, translate
+from endturn.engines.vllm.thoughts import native_budget
 from endturn.errors import RequestError, SetupError, first_line
 from endturn.request import Routing
 from endturn.tasks import cancel_all, gather
@@ -78,8 +79,12 @@ class VllmEngine:
         return cls(llm, args, heartbeat, await load_adapters(llm, adapters))
 
     async def start(self, sequence: EngineRequest) -> Stream:
-        params, routing = to_sampling_params(sequence, blanks=self._blanks), sequence.routing
+        budget = native_budget(sequence, self._llm.vllm_config.reasoning_config)
+        params = to_sampling_params(sequence, blanks=self._blanks, budget=budget)
+        routing = sequence.routing
         prompt = dict(sequence.media or tokens_input(sequence.prompt_ids))
+        # They may go on from the ids that the images were attached to.
+        prompt["prompt_token_ids"] = sequence.prompt_ids
         if sequence.params.cache_salt:
             prompt["cache_salt"] = sequence.params.cache_salt
         request_id = self._unused_id(routing)

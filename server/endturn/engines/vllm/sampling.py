@@ -7,7 +7,7 @@ value here comes from validated parameters. Only `extra_args`, which has no type
 from dataclasses import asdict
 from typing import Any
 
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 
 from endturn.engines.base import EngineRequest
 from endturn.engines.logits import Bans, Narrowing, is_greedy
@@ -20,7 +20,9 @@ TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 LOWEST_TEMPERATURE = 0.01
 
 
-def to_sampling_params(sequence: EngineRequest, *, blanks: bool) -> SamplingParams:
+def to_sampling_params(
+    sequence: EngineRequest, *, blanks: bool, budget: int | None = None
+) -> SamplingParams:
     params = sequence.params
     extra_args: dict[str, Any] = dict(params.vllm_xargs)
     for name in TRANSFERS:
@@ -43,11 +45,21 @@ def to_sampling_params(sequence: EngineRequest, *, blanks: bool) -> SamplingPara
             "top_p": params.top_p,
         }
 
+    loops = None
+    if rule := params.repetition_detection:
+        loops = RepetitionDetectionParams(
+            max_pattern_size=rule.max_pattern_size,
+            min_pattern_size=rule.min_pattern_size,
+            min_count=rule.min_count,
+        )
+
     return SamplingParams(
         **distribution,
         seed=sequence.seed,
         max_tokens=sequence.max_tokens,
         min_tokens=params.min_tokens,
+        thinking_token_budget=budget,
+        repetition_detection=loops,
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         repetition_penalty=params.repetition_penalty,

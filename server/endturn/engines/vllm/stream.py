@@ -49,7 +49,7 @@ class Stream(Mailbox):
             # A failure arrives as an ordinary output, and must not pass for an answer.
             if finish == "error" and sequence.grammar and sequence.bias:
                 raise dead_end()
-            if finish not in ("stop", "length"):
+            if finish not in ("stop", "length", "repetition"):
                 raise EngineError(f"vLLM ended the request with the reason '{finish}'.")
             delta.transfer_params = {
                 name: value for name in TRANSFERS if (value := getattr(output, name, None))

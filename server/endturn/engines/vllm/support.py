@@ -23,6 +23,6 @@ NATIVE: dict[str, dict[str, Any]] = {
     "top_p": {"top_p": 0.5},
 }
 """Each with a sample in vLLM's terms, by which a running engine is asked whether it applies it."""
-ALWAYS = {"cache_salt", "structured_outputs", "vllm_xargs"}
+ALWAYS = {"cache_salt", "repetition_detection", "structured_outputs", "vllm_xargs"}
 OF_OUR_PROCESSOR = {"bad", "no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_ids"}
 GIVEN_FLAGS = {"ec_transfer_params", "kv_transfer_params", "mm_processor_kwargs", "priority"}

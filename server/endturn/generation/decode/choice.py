@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from endturn.chunk import Chunk, ScoredToken, Usage
+from endturn.chunk import LOOP, Chunk, ScoredToken, Usage
 from endturn.engines.base import Delta, DeltaStream, Score
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.detokenizer import Detokenizer
@@ -105,7 +105,11 @@ class ChoiceDecoder:
             return Chunk(self._index, self._detokenizer.step(ids[0]), ids)
 
         params, stops = self._params, self._stops
-        chunk = Chunk(self._index, "", ids, delta.finish, transfer_params=delta.transfer_params)
+        chunk = Chunk(self._index, "", ids, transfer_params=delta.transfer_params)
+        if delta.finish == "repetition":  # Of OpenAI's reasons, only this says "cut short".
+            chunk.finish_reason, chunk.stop_reason = "length", LOOP
+        else:
+            chunk.finish_reason = delta.finish
         if params.logprobs:
             chunk.logprobs = []
         stop_position = len(ids) - 1 if delta.finish == "stop" else -1

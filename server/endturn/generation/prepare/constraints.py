@@ -48,6 +48,21 @@ def constrain(
     return constraint, tools
 
 
+def constrain_after_thought(
+    request: Request, params: GenerationParams, format: OutputFormat, objections: Objections
+) -> tuple[GenerationParams, Constraint | None]:
+    """What is left of a request's constraint once its budget has closed the thought."""
+    name = "thinking_token_budget"
+    if not (format.reasoning and params.asks_for(name)):
+        return params, None
+    if not isinstance(request.prompts[0], Chat):
+        if request.params.asks_for(name):
+            objections.dispensable(name, "a constrained completion has no room for a thought.")
+        return params.model_copy(update={name: None}), None
+    unheard = Objections("warn")  # The whole constraint has had the same ones.
+    return params, constrain(request, params, format, format.reasoning.close, None, unheard)[0]
+
+
 def drop_conflicting_params(params: GenerationParams, objections: Objections) -> GenerationParams:
     """A grammar decides for itself which tokens are legal, and when the answer ends."""
     reason = "it cannot be combined with a constrained answer."

@@ -1,7 +1,7 @@
 """Decide which of a request's parameters can take effect, and object to the rest by name."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from endturn.conversation import Chat
@@ -22,6 +22,8 @@ class Support:
     supported: Collection[str]
     defaults: GenerationParams
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
+    obstacles: Mapping[str, str] = field(default_factory=dict)
+    """Why a parameter is not supported, where the engine is not the cause."""
 
     def resolve(self, request: Request, objections: Objections) -> GenerationParams:
         """The defaults, and over them what the caller set. Only the latter is objected to."""
@@ -66,6 +68,8 @@ class Support:
                 yield name, f"cannot work over HTTP. {about.meaning} {about.instead}"
             elif name not in self.supported and about.flag:
                 yield name, f"it needs the vllm engine, started with {about.flag}."
+            elif name not in self.supported and name in self.obstacles:
+                yield name, self.obstacles[name]
             elif name not in self.supported:
                 yield name, f"the {self.engine} engine cannot apply it."
 

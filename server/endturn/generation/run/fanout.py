@@ -7,12 +7,18 @@ from endturn.engines.base import DeltaStream, Engine, EngineRequest
 from endturn.generation.decode.choice import ChoiceContext, ChoiceDecoder
 from endturn.generation.prepare.engine_requests import for_choice
 from endturn.generation.run import beams
+from endturn.generation.run.thought_budget import ThoughtLimit
 from endturn.reply import Reply, Sink
 from endturn.tasks import gather, take_turns
 
 
 async def fan_out(
-    engine: Engine, sequence: EngineRequest, context: ChoiceContext, reply: Reply, first_index: int
+    engine: Engine,
+    sequence: EngineRequest,
+    context: ChoiceContext,
+    reply: Reply,
+    first_index: int,
+    limit: ThoughtLimit | None,
 ) -> None:
     """Start the prompt's choices, which take the reply's indices from `first_index` on."""
     params = sequence.params
@@ -22,7 +28,7 @@ async def fan_out(
     running = []
     for i in range(params.best_of or params.n):
         await take_turns()
-        stream = await engine.start(for_choice(sequence, i))
+        stream = await (limit or engine).start(for_choice(sequence, i))
         reply.own(stream)
         running.append((ChoiceDecoder(context, first_index + i, counts_prompt=i == 0), stream))
     if len(running) > params.n:

@@ -20,6 +20,7 @@ VLLM_PARAMS = OPENAI_PARAMS | {
     *("bad", "allowed_token_ids", "structured_outputs"),
     *("stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
     *("add_special_tokens", "truncate_prompt_tokens", "cache_salt", "return_token_ids"),
+    *("thinking_token_budget", "repetition_detection"),
 }
 _OPENAI_FEATURES = frozenset(
     {"response_format", "tool_choice", "parallel_tool_calls", "strict", "reasoning_effort"}

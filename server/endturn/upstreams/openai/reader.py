@@ -15,6 +15,7 @@ from endturn.upstreams.transport import Json, UpstreamError
 _FINISHES: Mapping[str, FinishReason] = {
     "stop": "stop",
     "length": "length",
+    "repetition": "length",  # vLLM's, whose stop_reason says more.
     "tool_calls": "tool_calls",
     "content_filter": "content_filter",
 }
