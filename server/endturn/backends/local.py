@@ -22,9 +22,10 @@ from endturn.generation.prepare.constraints import (
     constrain_after_thought,
     drop_conflicting_params,
 )
-from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
+from endturn.generation.prepare.engine_requests import EngineRequestBuilder
 from endturn.generation.prepare.images import ImagePolicy, load_images
-from endturn.generation.prepare.parameters import Support
+from endturn.generation.prepare.logprob_limit import check_logprobs
+from endturn.generation.prepare.parameters import Support, as_defaults
 from endturn.generation.prepare.prompts import (
     Prompt,
     PromptBuilder,
@@ -58,6 +59,7 @@ class Policy:
     template_kwargs: Mapping[str, Any]
     grammar_timeout: float
     images: ImagePolicy
+    max_logprobs: int
     trusts_processor_kwargs: bool = False
 
 
@@ -85,7 +87,7 @@ class LocalBackend(Backend):
         obstacles = obstacles_in(checkpoint.format)
         self.supported -= set(obstacles)
         usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
-        self.defaults = GenerationParams(**usable)
+        self.defaults = as_defaults(usable)
         for name, value in policy.sampling_defaults.items():
             if name not in usable and value != NEUTRAL[name]:
                 reason = obstacles.get(name, "this engine cannot apply it.")
@@ -98,6 +100,7 @@ class LocalBackend(Backend):
         self._codec = codec
         self._format = checkpoint.format
         self._image_policy = policy.images
+        self._max_logprobs = policy.max_logprobs
         self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
@@ -204,7 +207,10 @@ class LocalBackend(Backend):
             params = drop_conflicting_params(params, objections)
             params, after = constrain_after_thought(request, params, self._format, objections)
         planned = self._planner.plan(params)
-        check_prompt_scores(planned, prompts)
+        lengths = [len(prompt.ids) for prompt in prompts]
+        longest = check_logprobs(params, lengths, self.context_length, self._max_logprobs)
+        if longest < planned.max_tokens:
+            planned = replace(planned, max_tokens=longest)
         return _Prepared(planned, chat, prompts, constraint, after)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:

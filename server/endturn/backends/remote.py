@@ -1,6 +1,7 @@
 """The way through to another server: a request is checked, forwarded and read back."""
 
 import asyncio
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from endturn.conversation import Chat, Tool
 from endturn.errors import RequestError, shorten
 from endturn.generation.prepare.chats import check_tool_choice
 from endturn.generation.prepare.images import ImagePolicy, load_images
+from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.parameters import Support
 from endturn.model.checkpoint import Checkpoint
 from endturn.objections import Objections
@@ -35,6 +37,7 @@ class RemoteBackend(Backend):
         checkpoint: Checkpoint | None,
         sampling_defaults: Mapping[str, Any],
         images: ImagePolicy,
+        max_logprobs: int,
     ) -> None:
         self.engine = engine
         self.checkpoint = checkpoint
@@ -42,6 +45,7 @@ class RemoteBackend(Backend):
         self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
         self._support = Support(engine.name, self.supported, self.defaults)
         self._image_policy = images
+        self._max_logprobs = max_logprobs
 
     def default_of(self, name: str) -> Any:
         is_ours = name in self.defaults.model_fields_set  # Otherwise the upstream has its own.
@@ -73,9 +77,22 @@ class RemoteBackend(Backend):
         reply.add(partial(_forward, events, reader, reply.choices))
         return reply
 
+    def _bounded(
+        self, request: Request, params: GenerationParams, objections: Objections
+    ) -> GenerationParams:
+        limit = request.default_max_tokens or self.engine.defaults.get("max_tokens")
+        if limit and params.max_tokens is None:  # Left out, it would not mean "no limit" there.
+            if "max_tokens" in request.params.model_fields_set:
+                objections.dispensable("max_tokens", "the upstream needs a number here, not -1.")
+            params = params.model_copy(update={"max_tokens": limit})
+        # Only the upstream can count a text's tokens, or knows the context.
+        lengths = [len(prompt) if isinstance(prompt, list) else 0 for prompt in request.prompts]
+        check_logprobs(params, lengths, sys.maxsize, self._max_logprobs)
+        return params
+
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
         engine, format = self.engine, request.response_format
-        params = self._support.resolve(request, objections)
+        params = self._bounded(request, self._support.resolve(request, objections), objections)
         if request.running_usage:
             # An upstream's usage is known only at the end. Load testers send this unasked.
             objections.ignore("stream_options.continuous_usage_stats")

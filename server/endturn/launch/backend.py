@@ -35,6 +35,7 @@ async def open_backend(options: ModelOptions) -> Backend:
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
         images=_image_policy(options),
+        max_logprobs=options.max_logprobs_per_request,
         trusts_processor_kwargs=options.trust_request_mm_kwargs,
     )
     engine = await start_engine(engine_name, checkpoint, options)

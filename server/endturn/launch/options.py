@@ -35,6 +35,7 @@ class ModelOptions:
     generation_config: str = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10
+    max_logprobs_per_request: int = 2**22
 
     allowed_media_domains: Sequence[str] = ()
     trust_request_mm_kwargs: bool = False

@@ -63,11 +63,12 @@ class GenerationParams(RequestModel):
     # Length
     max_tokens: Annotated[
         int | None,
-        Field(ge=0),
+        Field(ge=-1),
         Number,
+        AfterValidator(none_if_minus_one),
         About(
-            "The most tokens to generate. Unset, it is the rest of the context, "
-            "or 16 on `/v1/completions`.",
+            "The most tokens to generate. -1 is the rest of the context, and so is unset, "
+            "except that `/v1/completions` then gives 16.",
             aliases=("max_completion_tokens", "max_new_tokens"),
             default="replaced",
             by="server",
@@ -90,6 +91,7 @@ class GenerationParams(RequestModel):
         AfterValidator(none_if_minus_one),
         About(
             "A thought is closed after this many tokens, and the answer follows. -1 is no limit.",
+            aliases=("thinking_budget_tokens",),
             default="replaced",
             not_with={"beams"},
             by="server",
@@ -157,8 +159,9 @@ class GenerationParams(RequestModel):
         int | None,
         Field(ge=-(2**63), le=2**64 - 1),
         Number,
+        AfterValidator(none_if_minus_one),
         About(
-            "Makes sampling repeatable. Choice i uses seed + i.",
+            "Makes sampling repeatable. Choice i uses seed + i. -1 is no seed.",
             aliases=("random_seed",),
             default="replaced",
         ),
@@ -376,7 +379,7 @@ class GenerationParams(RequestModel):
         Field(ge=-1),
         Number,
         About(
-            "Keeps k of the prompt's tokens; -1 keeps as many as fit.",
+            "Keeps k of the prompt's tokens; -1 keeps as many as fit beside the answer.",
             not_with={"images"},
             by="server",
         ),

@@ -12,6 +12,7 @@ from endturn.launch.options import ENGINES, ModelOptions
 _LIMITS = {
     "max_concurrent_requests": "sequences admitted at once; the excess gets a 429",
     "max_sequences_per_request": "prompts times choices in one request",
+    "max_logprobs_per_request": "choices times tokens times logprobs a token, in one request",
     "max_body_bytes": "size of one request body",
     "max_body_bytes_in_flight": "size of all the bodies being read and prepared",
     "max_json_depth": "nesting of a body",

@@ -39,7 +39,6 @@ _LLAMA_CPP = _of(
         "n_probs": "top_logprobs",
         "repeat_penalty": "repetition_penalty",
         "return_tokens": "return_token_ids",
-        "thinking_budget_tokens": "thinking_token_budget",
     },
 )
 _SGLANG = _of(

@@ -13,7 +13,10 @@ from endturn.model.gguf import Gguf
 # itself, or what it would override in each request.
 _PASSED_ON = (
     *("--threads", "-t", "--threads-batch", "-tb", "--cpu-mask", "-C", "--cpu-range", "-Cr"),
-    *("--cpu-strict", "--prio", "--poll", "--numa", "--mlock", "--mmap", "--no-mmap"),
+    *("--cpu-strict", "--prio", "--poll", "--numa"),
+    # A build has either the first two, or the older ones that they replaced.
+    *("--load-mode", "-lm", "--mlock", "--mmap", "--no-mmap"),
+    *("--direct-io", "-dio", "--no-direct-io", "-ndio"),
     *("--batch-size", "-b", "--ubatch-size", "-ub", "--flash-attn", "-fa", "--no-repack"),
     *("--gpu-layers", "--n-gpu-layers", "-ngl", "--device", "-dev", "--main-gpu", "-mg"),
     *("--split-mode", "-sm", "--tensor-split", "-ts", "--override-tensor", "-ot"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from endturn.engines.base import EngineRequest
 from endturn.errors import RequestError
+from endturn.generation.prepare.logprob_limit import prompt_alternatives
 from endturn.generation.prepare.prompts import Prompt, check_token_ids
 from endturn.model.tokenizer.codec import Codec
 from endturn.params import ABOUT, MAX_BIASES, GenerationParams
@@ -14,8 +15,6 @@ from endturn.params import ABOUT, MAX_BIASES, GenerationParams
 # More would overflow buffers of vLLM's GPU sampler. It adds its own few to the 128 stop ids.
 _MAX_STOP_IDS = 120
 _MAX_BAD_WORD_TOKENS = 1024
-# They all arrive at once, and each takes some 500 bytes on its way to JSON.
-_MAX_PROMPT_SCORES = 2**20
 
 _WITH_TOKEN_IDS = tuple(name for name, about in ABOUT.items() if about.token_ids)
 
@@ -45,7 +44,6 @@ class EngineRequestBuilder:
             reason = f"with the server's own, {len(stop_ids)} tokens would end the answer."
             raise RequestError("stop_token_ids", f"{reason} The limit is {_MAX_STOP_IDS}.")
         _check_something_is_allowed(params, banned, stop_ids)
-        echoed = params.top_logprobs if params.echo and params.logprobs else None
         ranked = (params.best_of or 0) > params.n
         return EngineRequest(
             prompt_ids=[],
@@ -55,9 +53,7 @@ class EngineRequestBuilder:
             bias=_merge_biases(params, banned),
             banned_runs=tuple(run for run in runs if len(run) > 1),
             logprobs=params.top_logprobs if params.logprobs or ranked else None,
-            prompt_logprobs=max(
-                (k for k in (params.prompt_logprobs, echoed) if k is not None), default=None
-            ),
+            prompt_logprobs=prompt_alternatives(params),
         )
 
     def place(self, planned: EngineRequest, prompt: Prompt, **extras: Any) -> EngineRequest:
@@ -89,20 +85,6 @@ class EngineRequestBuilder:
         for run in runs:
             check_token_ids("bad", run, self.vocab_size)
         return runs
-
-
-def check_prompt_scores(planned: EngineRequest, prompts: list[Prompt]) -> None:
-    if planned.prompt_logprobs is None:
-        return
-    params = planned.params
-    places = sum(len(prompt.ids) for prompt in prompts) * (params.best_of or params.n)
-    if (count := places * (planned.prompt_logprobs + 1)) > _MAX_PROMPT_SCORES:
-        raise RequestError(
-            "echo" if params.prompt_logprobs is None else "prompt_logprobs",
-            f"that is {count} prompt logprobs, and the limit is {_MAX_PROMPT_SCORES}. "
-            "Send fewer prompts at a time, or ask for fewer alternatives.",
-            code="limit_exceeded",
-        )
 
 
 def for_choice(sequence: EngineRequest, index: int) -> EngineRequest:

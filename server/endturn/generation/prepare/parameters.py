@@ -56,7 +56,7 @@ class Support:
                 ours, theirs = getattr(defaults, name), values[name]
                 is_map = isinstance(ours, dict)
                 values[name] = ours | theirs if is_map else tuple(dict.fromkeys((*theirs, *ours)))
-        limit = route_limit if defaults.max_tokens is None else defaults.max_tokens
+        limit = defaults.max_tokens if "max_tokens" in defaults.model_fields_set else route_limit
         if "max_tokens" not in values and limit is not None:
             values["max_tokens"] = max(limit, values.get("min_tokens", 0))
         return defaults.model_copy(update=values)
@@ -95,6 +95,12 @@ class Support:
             needed = ABOUT[name].needs
             if needed and needed not in asked and not (needed == "use_beam_search" and beams):
                 yield name, f"it does nothing without {needed}."
+
+
+def as_defaults(values: Mapping[str, Any]) -> GenerationParams:
+    """Of values that were validated before, None is what -1 became, so it counts as set."""
+    lifted = {name: value for name, value in values.items() if value is None}
+    return GenerationParams(**values).model_copy(update=lifted)
 
 
 def _among(asked: Mapping[str, Any], names: Collection[str], reason: str) -> list[tuple[str, str]]:

@@ -48,7 +48,7 @@ class PromptBuilder:
                 ids = self.codec.encode_tail(text, self.context_length, add_special_tokens=special)
         keep = params.truncate_prompt_tokens
         if keep == -1:
-            keep = max(self.context_length - (params.max_tokens or 1), 1)
+            keep = self._fitting(len(ids), params)
         if keep is not None and len(ids) > keep:
             text = None
             if params.truncation_side == "right":
@@ -61,6 +61,14 @@ class PromptBuilder:
             raise too_long(field, len(ids), self.context_length)
         check_token_ids(field, ids, self.vocab_size)
         return Prompt(ids, text if params.echo else None, tail)
+
+    def _fitting(self, length: int, params: GenerationParams) -> int:
+        """How many of a prompt's tokens to keep, so as to leave room for the answer."""
+        context, answer = self.context_length, params.max_tokens
+        if answer is None or answer > context // 2:  # That is a ceiling, not a length to expect.
+            answer = 1 if length < context else context // 2
+        needed = params.min_tokens if params.min_tokens < context else 0  # That gets refused.
+        return context - max(answer, needed, 1)
 
 
 def adds_special_tokens(source: Chat | str, asked: bool | None) -> bool:

@@ -1,0 +1,57 @@
+"""Count the logprobs that a request could make the server hold, before any of them is computed.
+
+Each takes some 500 bytes on its way to JSON.
+"""
+
+from collections.abc import Sequence
+
+from endturn.errors import RequestError
+from endturn.generation.prepare.parameters import beam_width
+from endturn.params import GenerationParams
+
+# Without max_tokens, few answers get this far. Counting a long context whole would refuse them all.
+_OPEN_ENDED_TOKENS = 2**15
+# A prompt's arrive all at once, and hold up the event loop while they are written.
+_PROMPTS_SHARE = 4
+
+
+def check_logprobs(
+    params: GenerationParams, prompt_lengths: Sequence[int], context_length: int, limit: int
+) -> int:
+    """Refuse what would pass the limit. The result is the longest answer that stays within it."""
+    sequences = beam_width(params) if params.searches_beams else params.best_of or params.n
+    of_prompts = 0
+    if (alternatives := prompt_alternatives(params)) is not None:
+        of_prompts = sum(prompt_lengths) * sequences * (alternatives + 1)
+        if of_prompts > (share := limit // _PROMPTS_SHARE):
+            raise RequestError(
+                "echo" if params.prompt_logprobs is None else "prompt_logprobs",
+                f"that is {of_prompts} prompt logprobs; the limit is {share} (a quarter of "
+                "--max-logprobs-per-request). Send fewer prompts, or ask for fewer alternatives.",
+                code="limit_exceeded",
+            )
+    if not (params.logprobs or params.searches_beams):
+        return context_length
+
+    each = 1 + max(params.top_logprobs, 2 * sequences if params.searches_beams else 0)
+    longest = params.max_tokens
+    if longest is None:
+        longest = max(_OPEN_ENDED_TOKENS, params.min_tokens)
+    tokens = [min(longest, context_length - length) for length in prompt_lengths]
+    if (count := of_prompts + sum(tokens) * sequences * each) > limit:
+        raise RequestError(
+            "logprobs" if params.logprobs else "max_tokens",
+            f"{len(tokens) * sequences} sequences of up to {max(tokens)} tokens, with {each} "
+            f"logprobs a token, could make {count}; the limit is {limit} "
+            "(--max-logprobs-per-request). Lower max_tokens, n or top_logprobs.",
+            code="limit_exceeded",
+        )
+    if params.max_tokens is not None:
+        return context_length
+    return max(longest, (limit - of_prompts) // (len(tokens) * sequences * each))
+
+
+def prompt_alternatives(params: GenerationParams) -> int | None:
+    """How many come with each of the prompt's logprobs, or None if the prompt is not scored."""
+    echoed = params.top_logprobs if params.echo and params.logprobs else None
+    return max((k for k in (params.prompt_logprobs, echoed) if k is not None), default=None)
