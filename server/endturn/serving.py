@@ -46,6 +46,8 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     request = await asyncio.to_thread(translate) if caller.heavy else translate()
     if adapter:
         request = replace(request, adapter=adapter)
+    if body.session_id and backend.engine.name != "vllm":  # Only its scheduler knows sessions.
+        caller.objections.ignore("session_id")
     caller.admit(request)
     await take_turns()
     reply = await backend.start(request, caller.objections, heavy=caller.heavy)

@@ -79,7 +79,6 @@ def test_unknown_variable_is_named_unless_kubernetes_set_it(settings):
 
 def test_vllms_key_is_one_key_and_ours_win(settings):
     assert settings(VLLM_API_KEY="a,b") == {"api_key": ["a,b"]}
-    assert settings(VLLM_API_KEY="") == {}
     for text, argv, environ in (
         ("api-key: ours", [], {}),
         ("", ["--api-key", "ours"], {}),
@@ -101,7 +100,9 @@ def test_vllms_limits_become_ours_and_the_lowest_holds(settings):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
+        ("VLLM_API_KEY", ""),
         ("VLLM_API_KEY", " "),
+        ("VLLM_API_KEY", "$(KEY)"),
         ("VLLM_MAX_N_SEQUENCES", "many"),
         ("VLLM_MAX_STOP_TOKEN_IDS", "8"),
         ("VLLM_MEDIA_CONNECTOR", "vetted"),
@@ -115,3 +116,44 @@ def test_guard_of_vllms_that_cannot_be_kept_stops_the_start(settings, name, valu
 def test_limit_of_vllms_that_is_looser_than_a_fixed_one_is_a_warning(settings):
     [warning] = settings(VLLM_MAX_STOP_TOKEN_IDS="256")["warnings"]
     assert warning.startswith("VLLM_MAX_STOP_TOKEN_IDS has no effect")
+
+
+@pytest.mark.parametrize(
+    "value", ["", "''", "~", "[]", "[a, null]", "[a, ' ']", "{}", "${EMPTY}", "${UNSET}", "$UNSET"]
+)
+@pytest.mark.parametrize("name", ["api-key", "API_KEY"])
+def test_key_that_is_given_but_empty_stops_the_start(settings, name, value):
+    with pytest.raises(SetupError, match=name):
+        settings(f"{name}: {value}", EMPTY="")
+
+
+@pytest.mark.parametrize("key", ["no", "True", "0123", "1e3", "2026-01-01"])
+def test_key_is_what_was_typed(settings, key):
+    assert settings(f"api-key: {key}") == {"api_key": [key]}
+
+
+def test_variables_are_filled_in(settings):
+    text = "api-key: ['${A}', $B]\nport: ${PORT:-9}\nenforce-eager: ${ON}\nmodel: ${A}/m\n"
+    text += "sampling-defaults: {stop: ['${A}', 'US$ 5']}"
+    assert settings(text, A="a", B="b", ON="true") == {
+        "api_key": ["a", "b"],
+        "port": 9,
+        "model": "a/m",
+        "sampling_defaults": {"stop": ["a", "US$ 5"]},
+        "engine_flags": ["--enforce-eager"],
+    }
+
+
+@pytest.mark.parametrize("text", ["", "model: other"])
+@pytest.mark.parametrize("keys", [["secret"], []])
+@pytest.mark.parametrize("model", ["org/Model", "/models/m", "./m", "m.gguf", "org/repo:Q4_K_M"])
+def test_model_never_becomes_a_key(settings, text, keys, model):
+    with pytest.raises(SetupError, match="looks like a model"):
+        settings(text, "--api-key", *keys, model)
+    assert settings(text, f"--api-key={model}")["api_key"] == [model]
+
+
+def test_broken_line_is_not_quoted(settings):
+    with pytest.raises(SetupError, match="line 1 is not YAML") as refused:
+        settings("api-key: SESAME: x")
+    assert "SESAME" not in str(refused.value)

@@ -34,7 +34,7 @@ def plain(codec):
 @given(pieces=PIECES)
 def test_shielded_text_has_the_ids_of_plain_text(codec, plain, pieces):
     text = "".join(pieces)
-    assert codec.encode(f"<|im_start|>{codec.shield(text)}<|im_end|>") == [
+    assert codec.encode(f"<|im_start|>{codec.escape_control_tokens(text)}<|im_end|>") == [
         1,
         *plain.encode(text).ids,
         2,

@@ -19,6 +19,7 @@ from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.constraints import constrain, drop_conflicting_params
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
+from endturn.generation.prepare.image_cost import ImageCost
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.parameters import Support
 from endturn.generation.prepare.prompts import (
@@ -94,6 +95,9 @@ class LocalBackend(Backend):
         self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
+        self._image_cost = ImageCost(
+            engine, lambda chat: self._prompts.build(chat, self.defaults, Objections("warn")).ids
+        )
         self._labels = TokenLabels(checkpoint)
         self._grammars = GrammarBuilder(
             checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
@@ -206,6 +210,7 @@ class LocalBackend(Backend):
 
     async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
         images = await load_images(chat.images, self._image_policy)
+        await self._image_cost.check(len(prompt.ids), images, settings)
         ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)
 

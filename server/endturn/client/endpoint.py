@@ -11,7 +11,7 @@ import httpx
 from httpx_sse import EventSource
 from pydantic import BaseModel, ValidationError
 
-from endturn.client.check.reply import Chunk, Reply, assemble, read_events
+from endturn.client.reply import Chunk, Reply, assemble, read_events
 from endturn.errors import SetupError, first_line, shorten
 
 TIMEOUT = httpx.Timeout(120, connect=10)

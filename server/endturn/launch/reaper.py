@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 _POLL_SECONDS = 1
+# They first free the others' shared memory, and pass on their last words.
+_END_BY_THEMSELVES = ("multiprocessing.resource_tracker", "log_relay.py")
 
 
 @contextmanager
@@ -36,8 +38,7 @@ def _reap_after(server: psutil.Process) -> None:
         descendants = {process for process in descendants if process.is_running()}
     for process in descendants - {psutil.Process()}:
         with suppress(psutil.Error):
-            # The tracker frees the others' shared memory, and then exits by itself.
-            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+            if not any(name in " ".join(process.cmdline()) for name in _END_BY_THEMSELVES):
                 process.kill()
 
 

@@ -1,19 +1,26 @@
 """Images in chat, on a real vision model."""
 
+import asyncio
 import base64
 import io
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
+import psutil
 import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image
 
+from endturn.conversation import ImagePart
+from endturn.generation.prepare.images import ImagePolicy, load_images
 from tests.support.models import edit_json
 from tests.support.server import Server, refusal
 
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LIMITS = ("--max-images", 2, "--max-image-bytes", 50_000, "--max-image-pixels", 1_000_000)
 
 
@@ -35,7 +42,7 @@ def about(*urls, text="What colour is this image? One word."):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     """SmolVLM, reading an image as one tile instead of seventeen, which take a CPU minutes."""
-    source = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", ignore_patterns=["onnx/*"])
+    source = snapshot_download(VISION, ignore_patterns=["onnx/*"])
     folder = shutil.copytree(source, tmp_path_factory.mktemp("vision") / "model")
     edit_json(
         folder / "preprocessor_config.json", do_image_splitting=False, size={"longest_edge": 512}
@@ -149,3 +156,32 @@ def test_parameter_that_cannot_go_with_images_is_refused_or_named(seeing):
     served = seeing.post_chat(headers={"X-Endturn-On-Unsupported": "warn"}, **fields)
     assert served.headers["x-endturn-ignored"] == name
     assert served.json()["usage"]["prompt_tokens"] > 64
+
+
+@pytest.mark.parametrize("transparent", [False, True])
+def test_sixteen_bit_grey_is_read_as_its_eight_bit_twin(transparent):
+    def loaded(levels, clear):
+        file = io.BytesIO()
+        Image.fromarray(levels).save(
+            file, "PNG", **({"transparency": clear} if transparent else {})
+        )
+        part = ImagePart(data_url(file.getvalue()), "")
+        [image] = asyncio.run(load_images([part], ImagePolicy([], 1, 10**6, 10**6)))
+        return image.tobytes()
+
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    assert loaded(levels.astype(np.uint16) * 257, 257 * 40) == loaded(levels, 40)
+
+
+@pytest.mark.slow
+def test_images_that_cannot_fit_are_refused_before_they_are_all_scaled():
+    with Server(VISION, "--max-model-len", 2048) as server:
+        process = psutil.Process(server.process.pid)
+        before = most = process.memory_info().rss
+        with ThreadPoolExecutor() as pool:
+            urls = [data_url(png((i, i, i), (8, 8 + i))) for i in range(32)]
+            reply = pool.submit(server.post_chat, messages=about(*urls))
+            while not wait([reply], timeout=0.05).done:
+                most = max(most, process.memory_info().rss)
+    assert refusal(reply.result()) == (400, "context_length_exceeded", "messages")
+    assert most - before < 2**30

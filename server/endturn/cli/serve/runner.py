@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ import uvloop
 
 from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import LogSettings, set_up_logging
+from endturn.cli.serve.log_relay import relaying_output
+from endturn.cli.serve.process import prepare_process
 from endturn.cli.summary import describe_server
 from endturn.errors import SetupError
 from endturn.http import lifecycle
@@ -37,7 +40,8 @@ class ServerRunner:
     log_settings: LogSettings
 
     def run(self, listener: socket.socket | None) -> int:
-        with reaping():
+        prepare_process(self.settings.limits.max_concurrent_requests)
+        with relaying_output(), reaping():
             code = self._run_front_ends(listener) if listener else self._run_headless()
         return _exit_now(code) if code else 0
 
@@ -102,7 +106,9 @@ class ServerRunner:
 
         def on_ready() -> None:
             if announce:
-                print(describe_server(backend, settings, base_url(settings, listener)), flush=True)
+                summary = describe_server(backend, settings, base_url(settings, listener))
+                with suppress(OSError):  # A full disk is no reason not to serve.
+                    os.write(sys.stdout.fileno(), f"{summary}\n".encode(errors="replace"))
 
         state = ServerState(backend, settings)
         code = await lifecycle.serve(state, listener, tls_context(settings), on_ready)
@@ -112,5 +118,6 @@ class ServerRunner:
 
 
 def _exit_now(code: int) -> int:
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stderr.flush()
     os._exit(code)  # Exit handlers would wait for a failed engine's threads.

@@ -17,6 +17,7 @@ from endturn.cli.settings.spelling import full_name, sort_words, with_dashes
 from endturn.cli.settings.vllm_flags import RULES
 from endturn.cli.settings.vllm_variables import from_vllm_variables
 from endturn.errors import SetupError, did_you_mean
+from endturn.variables import expanded
 
 _PREFIX = "ENDTURN_"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -33,10 +34,15 @@ def gather_settings(
     given, passed_on = vars(parser.parse_args(command.ours)), command.engine
     settings = _from_environment(parser, environ) | given
     if "config" in settings:
-        from_file = _from_file(parser, Path(settings["config"]).expanduser())
+        from_file = _from_file(parser, Path(settings["config"]).expanduser(), environ)
         # vLLM's parser also lets the last of two equal flags win.
         passed_on = [*from_file["engine_flags"], *passed_on]
         settings = from_file | settings
+    if command.key_is_like_a_model and "model" not in given:
+        raise SetupError(
+            "The last value of --api-key looks like a model. Put MODEL right after 'serve', "
+            "or if it is a key, write --api-key=KEY."
+        )
     if command.may_hold_model and "model" not in settings:
         raise SetupError(
             f"No model is named, and {command.may_hold_model} may have taken it for a value. "
@@ -84,10 +90,15 @@ def _from_environment(
     return settings
 
 
-def _from_file(parser: argparse.ArgumentParser, path: Path) -> dict[str, Any]:
+def _from_file(
+    parser: argparse.ArgumentParser, path: Path, environ: Mapping[str, str]
+) -> dict[str, Any]:
     try:
         content = path.read_bytes()
         root, entries = yaml.compose(content), yaml.safe_load(content) or {}
+    except yaml.MarkedYAMLError as error:  # Its full text quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"--config {path}: line {line} is not YAML: {error.problem}.") from None
     except (OSError, yaml.YAMLError) as error:
         raise SetupError(f"--config {path}: {' '.join(str(error).split())}") from None
     if not isinstance(entries, dict):
@@ -103,10 +114,15 @@ def _from_file(parser: argparse.ArgumentParser, path: Path) -> dict[str, Any]:
     for (key, value), typed in zip(entries.items(), as_typed.values(), strict=False):
         # YAML would turn a key of 0123 into 83, and a revision of 1.10 into 1.1.
         value = typed if _is_numeric(value) else value
-        if value is None or value == []:
-            continue
         name, dot, keys = _flag(key).partition(".")
         name, where = full_name(parser, name), f"{path}: {key}"
+        if name == "--api-key":
+            value = _keys(entries[key], typed, where)
+        elif value is None or value == []:
+            continue
+        written, value = value, expanded(value, environ, f" {where}")
+        if value != written and value in ("true", "false") and name != "--api-key":
+            value = value == "true"
         is_ours = name in parser._option_string_actions
         if dot:
             text = value if isinstance(value, str) else json.dumps(entries[key], default=str)
@@ -119,6 +135,16 @@ def _from_file(parser: argparse.ArgumentParser, path: Path) -> dict[str, Any]:
     if "config" in settings:
         raise SetupError(f"{path}: a config file cannot name another.")
     return settings | {"engine_flags": passed_on}
+
+
+def _keys(parsed: Any, typed: Any, where: str) -> list[str]:
+    """As they were typed, since YAML reads `no` as false. A blank must not pass for no key."""
+    keys = parsed if isinstance(parsed, list) else [parsed]
+    if not keys or any(key is None for key in keys):
+        raise SetupError(f"{where}: the key is empty. To serve without one, remove the line.")
+    if any(isinstance(key, dict | list) for key in keys):
+        raise SetupError(f"{where}: takes a key or a list of keys. Quote one that has brackets.")
+    return typed if isinstance(typed, list) else [typed]
 
 
 def _is_numeric(value: Any) -> bool:

@@ -5,6 +5,7 @@ vLLM takes seconds to import, so it is asked about its flags only where the word
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from endturn.cli.settings.flags import DEFAULTS, vllm_spellings
 from endturn.errors import SetupError
 
 _FLAG = re.compile(r"(--?[A-Za-z][^\s=]*)(?:=(.*))?", re.DOTALL)
+_MODEL = re.compile(r"[\w.-]+/[\w.-]+(:\w+)?|[.~]*/[\w./-]*|.*\.gguf")
 
 
 @dataclass(slots=True)
@@ -45,6 +47,8 @@ class Command:
     engine: list[str]
     may_hold_model: str | None
     """A flag that would have taken MODEL for a value, had it come next."""
+    key_is_like_a_model: bool
+    """As after `--api-key $KEY org/Model`, whether or not the variable was empty."""
 
 
 def sort_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Command:
@@ -52,7 +56,7 @@ def sort_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Command:
     ours: list[str] = []
     engine: list[Option] = []
     objects: dict[str, dict[str, Any]] = {}
-    may_hold_model = None
+    may_hold_model, key_is_like_a_model = None, False
     for option in options:
         name, _, path = option.flag.partition(".")
         name = full_name(parser, name)
@@ -74,6 +78,8 @@ def sort_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Command:
             ours += [f"{name}={value}" for value in given] or [name]
             if len(given) > 1 or (action.nargs == "?" and "/" in "".join(given)):
                 may_hold_model = name
+            if name == "--api-key" and option.words and _is_like_a_model(option.words[-1]):
+                key_is_like_a_model = True
     # As in vLLM, dotted keys replace a whole object, wherever they stand.
     ours += [f"{name}={json.dumps(content)}" for name, content in objects.items()]
 
@@ -86,7 +92,8 @@ def sort_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Command:
         # They are not quoted, since one may be a key.
         raise SetupError("The model is given twice, or a flag has a value too many.")
     ours += [f"--model={model}" for model in loose]
-    return Command(ours, [word for option in engine for word in option.as_typed()], may_hold_model)
+    passed_on = [word for option in engine for word in option.as_typed()]
+    return Command(ours, passed_on, may_hold_model, key_is_like_a_model)
 
 
 def split_options(argv: Sequence[str]) -> tuple[list[str], list[Option]]:
@@ -143,6 +150,10 @@ def _engine_nargs() -> dict[str, int | str | None]:
     from endturn.launch.vllm import vllm_flag_nargs
 
     return vllm_flag_nargs()
+
+
+def _is_like_a_model(word: str) -> bool:
+    return bool(_MODEL.fullmatch(word)) or os.path.isdir(word)  # noqa: PTH112 (it never raises)
 
 
 def _means_unset(action: argparse.Action, given: list[str]) -> bool:

@@ -112,4 +112,6 @@ def secret(text: str) -> str:
     # An unset variable in a start script must not leave the server open.
     if not text.strip():
         raise argparse.ArgumentTypeError("the key is empty")
+    if re.fullmatch(r"\$\{\w+\}|\$\(\w+\)", text.strip()):
+        raise argparse.ArgumentTypeError("the key is the name of a variable that nothing filled in")
     return text.strip()

@@ -55,10 +55,10 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
     _refuse_endpoint_plugins(given.get("VLLM_PLUGINS", "").split(","))
     settings: dict[str, Any] = {}
     warnings = [w for name in RULES if name in given for w in RULES[name].apply(name, given[name])]
-    if "VLLM_API_KEY" in given and "api_key" not in ours:
+    if "VLLM_API_KEY" in environ and "api_key" not in ours:
         try:
             # One key, as in vLLM. Split at a comma, each half would open the server.
-            settings["api_key"] = [values.secret(given["VLLM_API_KEY"])]
+            settings["api_key"] = [values.secret(environ["VLLM_API_KEY"])]
         except argparse.ArgumentTypeError as error:
             raise SetupError(f"VLLM_API_KEY: {error}") from None
     for name, (limit, scale) in LIMITS.items():

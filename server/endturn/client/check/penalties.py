@@ -1,9 +1,9 @@
 """Probes of the settings that move logits, and so change a reply that is otherwise steady."""
 
 from endturn.client.check.finding import Finding, ignored, inconclusive, works
-from endturn.client.check.reply import Reply
 from endturn.client.check.subject import Subject
 from endturn.client.endpoint import RefusedError
+from endturn.client.reply import Reply
 
 # The first is enough for most servers that apply a penalty. An accusation takes all of them.
 TRIALS = (

@@ -4,8 +4,8 @@ import re
 
 from endturn.client.check.finding import Finding, Verdict, ignored, inconclusive, works
 from endturn.client.check.penalties import TOKEN_IDS, TRIALS, force, forced_token
-from endturn.client.check.reply import Reply
 from endturn.client.check.subject import QUESTION, Subject
+from endturn.client.reply import Reply
 
 CAP_PROMPT = "Name the seven days of the week in one sentence."
 CAP = 4

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 
 from endturn.client.check.finding import Finding, Verdict
-from endturn.client.check.reply import Reply
 from endturn.client.endpoint import Endpoint, NoAnswerError, RefusedError
+from endturn.client.reply import Reply
 from endturn.errors import SetupError, did_you_mean, shorten
 
 Fields = Mapping[str, object]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 import httpx
+import numpy as np
 from PIL import Image, ImageOps
 
 from endturn.conversation import ImagePart
@@ -93,13 +94,24 @@ def _decode(data: bytes, pixels_left: int, policy: ImagePolicy) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > pixels_left:  # Only the header has been read so far.
             raise too_many
-        upright = ImageOps.exif_transpose(image).convert("RGBA")
+        upright = _in_eight_bits(ImageOps.exif_transpose(image)).convert("RGBA")
     except Image.DecompressionBombError:
         raise too_many from None
     except (OSError, ValueError, SyntaxError):
         raise _unreadable("it is not a whole PNG, JPEG, WebP or GIF image.") from None
     # Transparent pixels are mostly black underneath, which would hide black lines.
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow clips 16-bit grey at 255 instead of scaling it, which turns nearly all of it white."""
+    if not image.mode.startswith("I"):
+        return image
+    levels = np.asarray(image)
+    grey = Image.fromarray((levels >> 8).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey
 
 
 def _check_size(size: int, policy: ImagePolicy) -> None:

@@ -1,6 +1,9 @@
 """Read a request's body within the server's limits."""
 
 import asyncio
+import gzip
+import io
+import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,8 +15,9 @@ from starlette.types import Receive
 from endturn.conversation import Chat
 from endturn.dialects.base import Body
 from endturn.dialects.validation import validate
+from endturn.errors import RequestError, shorten
 from endturn.http.context import RequestContext
-from endturn.http.errors import ClientGoneError, over_limit
+from endturn.http.errors import ClientGoneError, HttpError, over_limit
 from endturn.http.routes.json_limits import decode_body
 from endturn.http.settings import Limits
 from endturn.http.state import ServerState
@@ -46,6 +50,7 @@ async def receive_body(
         return validate(shape, decode_body(raw, limits), context.objections)
 
     _check_size(int(context.headers.get(b"content-length", 0)), limits)
+    is_gzip = _is_gzip(context.headers.get(b"content-encoding", b""))
     try:
         more = True
         while more:
@@ -57,6 +62,10 @@ async def receive_body(
             state.body_bytes.take(len(piece))
             size += len(piece)
             pieces.append(piece)
+        if is_gzip:
+            pieces[:] = [await asyncio.to_thread(_inflate, b"".join(pieces), limits)]
+            state.body_bytes.take(len(pieces[0]))
+            size += len(pieces[0])
         heavy = size > _HEAVY_BYTES
         body = await asyncio.to_thread(parse) if heavy else parse()
         context.adopt_id(body.request_id)
@@ -64,6 +73,23 @@ async def receive_body(
     finally:
         pieces.clear()  # An error's traceback would keep them alive.
         state.body_bytes.give_back(size)
+
+
+def _is_gzip(header: bytes) -> bool:
+    encoding = header.decode("latin-1").strip().lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip"):
+        reason = f"'{shorten(encoding)}' cannot be read. Send the body as it is, or as gzip."
+        raise HttpError(415, "unsupported_encoding", reason, "Content-Encoding")
+    return encoding.endswith("gzip")
+
+
+def _inflate(packed: bytes, limits: Limits) -> bytes:
+    try:
+        raw = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(limits.max_body_bytes + 1)
+    except (OSError, EOFError, zlib.error):
+        raise RequestError("Content-Encoding", "the body is not a whole gzip file.") from None
+    _check_size(len(raw), limits)
+    return raw
 
 
 def _check_size(size: int, limits: Limits) -> None:

@@ -76,7 +76,7 @@ class GenerationRoute(Response):
                 buffer.put(events, not has_spoken)
                 has_spoken = has_spoken or bool(chunk.text or chunk.reasoning)
 
-        with StreamBuffer(self._state.flush_timer, context.connection.transport) as buffer:
+        with StreamBuffer(self._state.flush_timer, context.connection) as buffer:
             await reply.run(forward)
             body = buffer.take() + closing + writer.last_events()
         await context.send({"type": "http.response.body", "body": body})

@@ -1,16 +1,21 @@
 """A client's connection: deadlines that uvicorn lacks, and word of its loss."""
 
 import asyncio
+import fcntl
 import socket
+import sys
+import termios
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from endturn.http.settings import Limits
 
 _MAX_HEADER_BYTES = 2**16
+_OFFER_UPGRADE = (b"connection", b"proxy-connection")
 
 
 class Connection(HttpToolsProtocol):
@@ -21,6 +26,8 @@ class Connection(HttpToolsProtocol):
         self._write_timer: asyncio.TimerHandle | None = None
         self._header_bytes: int | None = None
         self._on_lost: Callable[[], None] | None = None
+        self._upgrade_head: bytes | None = None
+        self._streamed = 0
 
     def when_lost(self, callback: Callable[[], None]) -> None:
         """For a request whose body has been read. ASGI's way to learn this takes a task."""
@@ -29,6 +36,14 @@ class Connection(HttpToolsProtocol):
             callback()
         else:
             self.flow.resume_reading()  # A large body pauses it, and only a read meets the end.
+
+    def write(self, data: bytes) -> None:
+        """For a stream, which writes on while the transport is full. uvicorn waits instead."""
+        self._streamed += len(data)
+        self.transport.write(data)
+
+    def is_closing(self) -> bool:
+        return self.transport.is_closing()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -47,7 +62,8 @@ class Connection(HttpToolsProtocol):
             self._on_lost()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._header_bytes is not None:
             self._header_bytes += len(data)
             if self._header_bytes > _MAX_HEADER_BYTES:
@@ -63,13 +79,17 @@ class Connection(HttpToolsProtocol):
         self._expect_within(self._limits.header_timeout)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
+            self._upgrade_head = self._head_without_upgrade()
+            return
         self._header_bytes = None
         self._expect_within(self._limits.body_timeout)
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._expect_within(None)
-        super().on_message_complete()
+        if self._upgrade_head is None:
+            self._expect_within(None)
+            super().on_message_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -79,19 +99,53 @@ class Connection(HttpToolsProtocol):
         self._stop_write_timer()
         super().resume_writing()
 
+    def _parse(self, data: bytes) -> None:
+        """A server may decline an upgrade, but the parser skips the body of a request that offers
+        one. So that request is parsed again, without the offer.
+        """
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as stop:
+                head, self._upgrade_head = self._upgrade_head, None
+                data = head + data[stop.args[0] :] if head else b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+                return
+
+    def _head_without_upgrade(self) -> bytes:
+        """An offer takes both headers, so `Upgrade` stays for the route to see."""
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%b: %b" % pair for pair in self.headers if pair[0] not in _OFFER_UPGRADE]
+        if not self.parser.should_keep_alive():
+            lines.append(b"connection: close")
+        return b"\r\n".join((*lines, b"", b""))
+
     def _expect_within(self, seconds: float | None) -> None:
         if self._read_timer:
             self._read_timer.cancel()
         self._read_timer = self.loop.call_later(seconds, self.transport.abort) if seconds else None
 
-    def _watch_reader(self, unsent_before: int | None) -> None:
+    def _watch_reader(self, before: int | None) -> None:
         """Drop a client that has read nothing for a whole timeout."""
-        unsent = self.transport.get_write_buffer_size()
-        if unsent_before is not None and unsent >= unsent_before:
+        delivered = self._streamed - self.transport.get_write_buffer_size() - self._in_kernel()
+        if before is not None and delivered <= before:
             self.transport.abort()
         else:
             timeout = self._limits.write_timeout
-            self._write_timer = self.loop.call_later(timeout, self._watch_reader, unsent)
+            self._write_timer = self.loop.call_later(timeout, self._watch_reader, delivered)
+
+    def _in_kernel(self) -> int:
+        """The kernel takes more from us only after a third of its megabytes have been read."""
+        with suppress(OSError, ValueError):  # Only Linux tells this of a socket.
+            descriptor = self.transport.get_extra_info("socket").fileno()
+            queued = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+            return int.from_bytes(queued, sys.byteorder)
+        return 0
 
     def _stop_write_timer(self) -> None:
         if self._write_timer:

@@ -3,6 +3,8 @@
 import asyncio
 from time import monotonic
 
+from endturn.http.transport.connection import Connection
+
 # With fewer, the cost of a write for each token does not matter.
 _MANY_STREAMS = 16
 # Of the allowed delay. The rest is for a busy loop to get round to the writes.
@@ -33,7 +35,7 @@ class StreamBuffer:
 
     __slots__ = ("_gathered", "_last_at", "_timer", "_transport")
 
-    def __init__(self, flush_timer: FlushTimer, transport: asyncio.Transport) -> None:
+    def __init__(self, flush_timer: FlushTimer, transport: Connection) -> None:
         self._timer = flush_timer
         self._transport = transport
         self._gathered = b""

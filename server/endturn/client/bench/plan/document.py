@@ -1,7 +1,6 @@
 """A YAML file, the environment and the flags, as one config."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,7 @@ from endturn.client.bench.plan import sampling
 from endturn.client.bench.plan.config import Config
 from endturn.errors import SetupError
 from endturn.problems import explain
-
-# A bare $NAME counts only as a whole value, so that a stop string may hold a dollar sign.
-_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}|^\$([A-Z_][A-Z\d_]*)$")
+from endturn.variables import expanded
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,7 +31,7 @@ class _Loader(yaml.SafeLoader):
 
 def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     """`overrides` maps dotted keys to the values that replace the file's."""
-    document = _expanded(_parse(path), "") if path else {}
+    document = expanded(_parse(path), os.environ) if path else {}
     for dotted, value in overrides.items():
         _put(document, dotted.split("."), value)
     try:
@@ -56,20 +53,6 @@ def _parse(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise SetupError("this is not a config. 'endturn bench --init online' writes one.")
     return document
-
-
-def _expanded(value: Any, place: str) -> Any:
-    def look_up(found: re.Match[str]) -> str:
-        name, default = found[1] or found[3], found[2]
-        if (text := os.environ.get(name, default)) is None:
-            raise SetupError(f"{place[1:]}: the environment variable {name} is not set.")
-        return text
-
-    if isinstance(value, dict):
-        return {key: _expanded(item, f"{place}.{key}") for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expanded(item, f"{place}[{i}]") for i, item in enumerate(value)]
-    return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
 
 
 def _put(section: Any, keys: list[str], value: Any) -> None:

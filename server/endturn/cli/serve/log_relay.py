@@ -1,0 +1,96 @@
+"""A small process between the server and whatever reads its output.
+
+A write to a pipe that nobody reads blocks, in the event loop or in the engine's processes. The
+relay always reads, holds a few megabytes for a reader that is behind, and drops the rest.
+"""
+
+import os
+import queue
+import select
+import signal
+import stat
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+_PIECE_BYTES = 2**16
+_HELD_BYTES = 2**23
+# For the last lines to get out.
+_LAST_SECONDS = 2
+
+
+@contextmanager
+def relaying_output() -> Iterator[None]:
+    """Not to a file, which does not block, nor a terminal, which is a person's to pause."""
+    shared = os.path.sameopenfile(1, 2)  # Then one pipe keeps their lines in order.
+    with ExitStack() as relays:
+        for descriptors in [(1, 2)] if shared else [(1,), (2,)]:
+            if not (os.isatty(descriptors[0]) or stat.S_ISREG(os.fstat(descriptors[0]).st_mode)):
+                relays.enter_context(_relay(descriptors))
+        yield
+
+
+@contextmanager
+def _relay(descriptors: tuple[int, ...]) -> Iterator[None]:
+    target = os.dup(descriptors[0])
+    relay = subprocess.Popen(
+        [sys.executable, "-I", "-S", __file__],
+        stdin=subprocess.PIPE,
+        stdout=target,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    assert relay.stdin
+    with relay.stdin:
+        for descriptor in descriptors:
+            os.dup2(relay.stdin.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor in descriptors:
+            os.dup2(target, descriptor)
+        with suppress(subprocess.TimeoutExpired):  # Another process may still hold the pipe.
+            relay.wait(_LAST_SECONDS / 4)
+        if not select.select([], [target], [], 0)[1]:  # What is said at exit would block it.
+            for descriptor in descriptors:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+class _Relay:
+    def __init__(self) -> None:
+        self._pieces: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._taken = 0
+        self._written = 0
+
+    def run(self) -> None:
+        writer = threading.Thread(target=self._write, daemon=True)
+        writer.start()
+        dropped = 0
+        while piece := os.read(0, _PIECE_BYTES):
+            if self._taken - self._written > _HELD_BYTES:
+                dropped += len(piece)
+                continue
+            if dropped:
+                piece = b"\n%d bytes of this log were not read in time.\n%b" % (dropped, piece)
+                dropped = 0
+            self._taken += len(piece)
+            self._pieces.put(piece)
+        self._pieces.put(None)
+        writer.join(_LAST_SECONDS)
+
+    def _write(self) -> None:
+        for piece in iter(self._pieces.get, None):
+            rest = memoryview(piece)
+            with suppress(OSError):  # The reader is gone, or its disk is full.
+                while rest:
+                    rest = rest[os.write(1, rest) :]
+            self._written += len(piece)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends when its last writer has.
+    _Relay().run()
