@@ -31,7 +31,7 @@ def test_parameter_is_forwarded_or_refused(request, upstream, kind, name):
     if name in TEXT_ONLY and name in supported:
         response = server.http.post("/v1/completions", json={"prompt": "Red fox", **fields})
     else:
-        response = server.post_chat(**fields)
+        response = server.post_chat({"X-Endturn-On-Unsupported": "error"}, **fields)
 
     if name in supported:
         expected = ON_THE_WIRE.get((kind, name)) or ON_THE_WIRE.get(name, fields)
@@ -68,3 +68,18 @@ def test_warn_serves_the_request_without_the_parameter(to_anthropic, upstream):
     response = to_anthropic.post_chat({"X-Endturn-On-Unsupported": "warn"}, temperature=0)
     assert (response.status_code, response.headers["x-endturn-ignored"]) == (200, "temperature")
     assert "temperature" not in upstream.body
+
+
+def test_minus_one_is_left_out(to_openai, upstream):
+    assert "x-endturn-ignored" not in to_openai.post_chat(max_tokens=-1, seed=-1).headers
+    assert upstream.body.keys().isdisjoint({"max_tokens", "max_completion_tokens", "seed"})
+
+
+def test_no_limit_is_named_where_the_upstream_needs_one(to_anthropic, upstream):
+    assert to_anthropic.post_chat(max_tokens=-1).headers["x-endturn-ignored"] == "max_tokens"
+    assert upstream.body["max_tokens"] == 4096
+
+
+def test_too_many_logprobs_never_reach_the_upstream(to_openai, upstream):
+    response = to_openai.post_chat(n=128, max_tokens=8000, logprobs=True, top_logprobs=20)
+    assert (refusal(response), upstream.received) == ((400, "limit_exceeded", "logprobs"), [])

@@ -53,7 +53,9 @@ async def open_remote(
     except BaseException:
         await engine.aclose()
         raise
-    return RemoteBackend(engine, checkpoint, sampling_defaults, images, options.max_logprobs_per_request)
+    return RemoteBackend(
+        engine, checkpoint, sampling_defaults, images, options.max_logprobs_per_request
+    )
 
 
 def check_remote_options(options: ModelOptions) -> None:
