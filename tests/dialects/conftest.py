@@ -7,7 +7,8 @@ from tests.support.server import ROOT, Server
 
 @pytest.fixture(scope="session")
 def agent_server():
-    with Server(models.SMOL, "--chat-template", "chatml-tools", "--served-model-name", "smol") as s:
+    names = ("--served-model-name", "claude-*", "smol", "gpt-5.*")
+    with Server(models.SMOL, "--chat-template", "chatml-tools", *names) as s:
         s.model = "smol"
         yield s
 

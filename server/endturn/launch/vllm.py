@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from endturn.backends.models import served_names
 from endturn.errors import SetupError
 from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import ModelOptions
@@ -53,11 +54,12 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     from endturn.engines.vllm.startup.flags import parse_flags
 
     is_folder = checkpoint.source.is_folder
+    names = served_names(options.served_model_name, options.model)
     settings = {name: getattr(options, name) for name in _FORWARDED}
     settings |= {
         "model": str(checkpoint.folder) if is_folder else options.model,
         # This labels the metrics. Left unset, vLLM would show a folder as we spell it.
-        "served_model_name": list(options.served_model_name or [options.model] * is_folder) or None,
+        "served_model_name": list(names) if options.served_model_name or is_folder else None,
         "enable_lora": True if options.lora_modules else None,
         "runner": "pooling" if checkpoint.pooling else None,
     }

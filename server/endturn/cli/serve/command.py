@@ -79,17 +79,20 @@ def _is_headless(given: Mapping[str, Any]) -> bool:
 
 
 def _settings(given: Mapping[str, Any]) -> Settings:
+    from endturn.backends.models import served_names
+
     chosen = _pick(given, Settings)
     if "default_host" in given:
         chosen.setdefault("host", given["default_host"])
     for name in chosen.keys() & {"allowed_origins", "allowed_methods", "allowed_headers"}:
         chosen[name] = tuple(item for group in chosen[name] for item in group)
-    names = given.get("served_model_name", [given.get("model", ModelOptions().model)])
+    model = given.get("model", ModelOptions().model)
+    names = served_names(given.get("served_model_name", ()), model)
     adapters = [name for name, _ in given.get("lora_modules", ())]
     if clash := set(adapters).intersection(names):
         raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
     chosen |= {
-        "model_names": tuple(names),
+        "model_names": names,
         "api_keys": tuple(given.get("api_key", ())),
         "root_path": f"/{given.get('root_path', '').strip('/')}".rstrip("/"),
         "limits": Limits(**_pick(given, Limits)),

@@ -173,7 +173,13 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--default-host", metavar="HOST", help="for an image to set: any --host outranks it")
     add("--port", type=values.port, help=_default("port"))
     add("--uds", metavar="PATH", help="a Unix socket, instead of the host and port")
-    add("--served-model-name", nargs="+", action="extend", metavar="NAME")
+    add(
+        "--served-model-name",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="names to answer to, or patterns such as 'claude-*'",
+    )
     add(
         "--api-server-count",
         "-asc",

@@ -39,7 +39,7 @@ RULES = {
     "VLLM_SERVER_DEV_MODE": warn("vLLM's routes for development are not served.", *_OFF),
     "VLLM_ENABLE_RESPONSES_API_STORE": warn("responses are not stored.", *_OFF),
     "VLLM_ENABLE_COHERE_API": warn("Cohere's API is not served.", *_OFF),
-    "VLLM_SKIP_MODEL_NAME_VALIDATION": warn("list the names in --served-model-name.", *_OFF),
+    "VLLM_SKIP_MODEL_NAME_VALIDATION": warn("give --served-model-name the pattern '*'.", *_OFF),
     "VLLM_USE_RUST_FRONTEND": warn("endturn is the front end.", *_OFF),
     "VLLM_USE_MODELSCOPE": warn("endturn reads configs from a folder or Hugging Face.", *_OFF),
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": warn("the server exits when its engine dies.", *_OFF),
