@@ -1,5 +1,6 @@
 """A running request: the chunks of all its choices, and the means to stop them."""
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any, Protocol
@@ -25,6 +26,8 @@ class Reply:
         """As they apply, with the defaults filled in."""
         self.usage = Usage()
         self.hides_reasoning = False
+        self.opening: asyncio.Task[Any] | None = None
+        """An upstream that has yet to take or refuse the request."""
         self._sources: list[Source] = []
         self._owned: list[Closable] = []
 
@@ -34,6 +37,15 @@ class Reply:
 
     def add(self, source: Source) -> None:
         self._sources.append(source)
+
+    async def opens_within(self, seconds: float | None) -> bool:
+        """Raises a refusal that comes in that time. `run` raises a later one."""
+        if self.opening is None:
+            return True
+        done, _ = await asyncio.wait([self.opening], timeout=seconds)
+        if done:
+            self.opening.result()
+        return bool(done)
 
     async def run(self, sink: Sink) -> None:
         """Return once every choice has finished."""

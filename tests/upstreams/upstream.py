@@ -128,6 +128,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _stream(self, events, received):
         self._send_head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
         for event in events:
+            if isinstance(event, threading.Event):  # The test says when to go on.
+                event.wait(60)
+                continue
             if event is HANG and select.select([self.connection], [], [], 60)[0]:
                 received.abandoned.set()
             if event in (BREAK, HANG):

@@ -56,7 +56,8 @@ class RemoteBackend(Backend):
             await load_images(chat.images, self._image_policy)
         reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
         reader = self.engine.reader(request, reply.usage)
-        reply.own(events := await self.engine.upstream.open(route, body))
+        reply.own(events := self.engine.upstream.open(route, body))
+        reply.opening = events.opening
         reply.add(partial(_forward, events, reader, reply.choices))
         return reply
 

@@ -22,6 +22,9 @@ class Writer(Protocol):
     def events(self, chunk: Chunk) -> bytes:
         """The server-sent events that a chunk makes, which may be none."""
 
+    def keep_alive(self) -> bytes:
+        """What resets a client's timer and adds nothing to the answer."""
+
     def last_events(self) -> bytes: ...
 
     def error_event(self, error: RequestError) -> bytes: ...

@@ -139,6 +139,9 @@ class OpenAIWriter(ABC):
         used = self._used() if self._options.continuous_usage_stats else {}
         return event({**self._head, "choices": [choice], **self._beside(chunk), **used})
 
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"  # Load testers would take an empty chunk for the first token.
+
     def last_events(self) -> bytes:
         wanted = self._options.include_usage
         usage = event({**self._head, "choices": [], **self._used()}) if wanted else b""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 MIB = 2**20
+KEEP_ALIVE_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,8 @@ class Settings:
     stall_timeout: float = 120
     shutdown_timeout: float = 25
     max_stream_delay_ms: int = 50
+    sse_keep_alive_interval: float | None = None
+    """Unset, it is `KEEP_ALIVE_SECONDS`."""
     limits: Limits = Limits()
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None

@@ -10,7 +10,8 @@ from endturn.errors import RequestError
 from endturn.http.context import RequestContext
 from endturn.http.errors import overloaded, shutting_down
 from endturn.http.metrics import Metrics
-from endturn.http.settings import Settings
+from endturn.http.settings import KEEP_ALIVE_SECONDS, Settings
+from endturn.http.transport.keep_alive import KeepAliveTimer
 from endturn.http.transport.stream_buffer import FlushTimer
 
 
@@ -50,6 +51,8 @@ class ServerState:
         self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
         self.contexts: set[RequestContext] = set()
         self.flush_timer = FlushTimer(settings.max_stream_delay_ms)
+        interval = settings.sse_keep_alive_interval
+        self.keep_alive = KeepAliveTimer(KEEP_ALIVE_SECONDS if interval is None else interval)
         self.is_warm = False
         """Whether the engine has produced anything yet."""
         self.draining = False

@@ -7,7 +7,7 @@ import logging
 import random
 import re
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -57,20 +57,26 @@ class UpstreamBusyError(UpstreamError):
 
 
 class Events:
-    """An answer that has begun."""
+    """An answer, which begins once `opening` is done."""
 
-    def __init__(self, first: Json, rest: AsyncGenerator[Json]) -> None:
-        self._first = [first]
-        self._rest = rest
+    def __init__(self, opening: Coroutine[Any, Any, tuple[Json, AsyncGenerator[Json]]]) -> None:
+        self.opening = asyncio.create_task(opening)
+        self._rest: AsyncGenerator[Json] | None = None
 
     def __aiter__(self) -> "Events":
         return self
 
     async def __anext__(self) -> Json:
-        return self._first.pop() if self._first else await anext(self._rest)
+        if self._rest:
+            return await anext(self._rest)
+        first, self._rest = await self.opening
+        return first
 
     async def aclose(self) -> None:
-        await self._rest.aclose()
+        if self.opening.cancel():
+            await asyncio.wait([self.opening])
+        if not (self.opening.cancelled() or self.opening.exception()):
+            await self.opening.result()[1].aclose()
 
 
 class Upstream:
@@ -95,14 +101,17 @@ class Upstream:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
         )
 
-    async def open(self, route: str, body: bytes) -> Events:
+    def open(self, route: str, body: bytes) -> Events:
+        return Events(self._open(route, body))
+
+    async def _open(self, route: str, body: bytes) -> tuple[Json, AsyncGenerator[Json]]:
         """Waits for the first event, since some servers send their refusals as one."""
         attempt = 0
         while True:
             headers = httpx.Headers()
             events = self._exchange(route, body, headers)
             try:
-                return Events(await anext(events), events)
+                return await anext(events), events
             except StopAsyncIteration:
                 raise cut_short() from None
             except UpstreamError as error:

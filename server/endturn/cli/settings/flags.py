@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from endturn.cli.settings import values, vllm_flags
-from endturn.http.settings import Limits, Settings
+from endturn.http.settings import KEEP_ALIVE_SECONDS, Limits, Settings
 from endturn.launch.options import ENGINES, ModelOptions
 
 _LIMITS = {
@@ -192,6 +192,12 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         type=values.milliseconds,
         metavar="MS",
         help=f"under load, gather text this long for one write {_default('max_stream_delay_ms')}",
+    )
+    add(
+        "--sse-keep-alive-interval",
+        type=values.interval,
+        metavar="SECONDS",
+        help=f"the longest silence in a stream, or 0 for any (default: {KEEP_ALIVE_SECONDS})",
     )
     add("--enable-force-include-usage", action=Switch, help="usage in every event of a stream")
     add("--root-path", metavar="PATH", help="the prefix under which a proxy serves the API")

@@ -55,6 +55,12 @@ def positive_seconds(text: str) -> float:
     return value
 
 
+def interval(text: str) -> float:
+    if 0 < (value := seconds(text)) < 0.1:
+        raise argparse.ArgumentTypeError("must be 0, which is off, or at least 0.1 seconds")
+    return value
+
+
 def milliseconds(text: str) -> int:
     digits = text.strip().removesuffix("ms").strip()
     if not digits.isdecimal() or int(digits) > 10_000:

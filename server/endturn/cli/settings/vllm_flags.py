@@ -12,6 +12,7 @@ HONOURED = (
     *("--dtype", "--max-model-len", "--max-num-seqs", "--kv-cache-memory-bytes"),
     *("--host", "--port", "--uds", "--root-path", "--served-model-name", "--shutdown-timeout"),
     *("--api-server-count", "--headless", "--enable-force-include-usage"),
+    "--sse-keep-alive-interval",
     *("--api-key", "--allowed-media-domains", "--trust-request-mm-kwargs"),
     *("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
     *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--ssl-cert-reqs", "--ssl-ciphers"),
@@ -82,9 +83,6 @@ VALUES = {
         "disabled thinking is not turned into an effort.", "auto"
     ),
     "--cohere-format": stop("a prompt's format comes from the checkpoint.", "cmd4"),
-    "--sse-keep-alive-interval": stop(
-        "an idle stream carries no comments, so a proxy's read timeout must allow for it.", "0"
-    ),
     "--mm-tensor-refs-config": stop(_NO_TOKEN_ROUTES),
     "--grpc-port": stop(_NO_GRPC),
     "--headless-client-handshake-address": stop("it is for vLLM's Rust front end."),

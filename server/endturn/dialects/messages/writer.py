@@ -47,6 +47,9 @@ class MessagesWriter:
     def events(self, chunk: Chunk) -> bytes:
         return b"".join(map(named_event, self._take(chunk)))
 
+    def keep_alive(self) -> bytes:
+        return self.events(Chunk(0, "", [])) + named_event({"type": "ping"})
+
     def last_events(self) -> bytes:
         delta = {"type": "message_delta", "delta": self._ending, "usage": self._used()}
         return named_event(delta | self._transfer_params) + named_event({"type": "message_stop"})

@@ -48,6 +48,11 @@ class ResponsesWriter:
         # Each event is written before the next one changes the objects that they share.
         return b"".join(map(self._write, self._take(chunk)))
 
+    def keep_alive(self) -> bytes:
+        # Codex does not count a comment, and strict clients refuse an event of an unknown type.
+        opening = self.events(Chunk(0, "", []))
+        return opening or self._write({"type": "response.in_progress", "response": self._response})
+
     def last_events(self) -> bytes:
         response = self._finished()
         return self._write({"type": f"response.{response['status']}", "response": response})

@@ -60,6 +60,9 @@ class GenerationRoute(Response):
             return reply, body.writer(model, reply, request.routing.request_id), request.stream
 
     async def _stream(self, context: RequestContext, reply: Reply, writer: Writer) -> None:
+        timer = self._state.keep_alive
+        # A status tells of an upstream's refusal better than an event, so it is worth a wait.
+        is_late = reply.opening and not await reply.opens_within(timer.interval or None)
         await context.send(
             {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
         )
@@ -77,7 +80,13 @@ class GenerationRoute(Response):
                 has_spoken = has_spoken or bool(chunk.text or chunk.reasoning)
 
         with StreamBuffer(self._state.flush_timer, context.connection.transport) as buffer:
-            await reply.run(forward)
+            if is_late:
+                buffer.put(writer.keep_alive(), at_once=True)
+            timer.watch(buffer, lambda: b"" if closing else writer.keep_alive())
+            try:
+                await reply.run(forward)
+            finally:
+                timer.forget(buffer)
             body = buffer.take() + closing + writer.last_events()
         await context.send({"type": "http.response.body", "body": body})
 

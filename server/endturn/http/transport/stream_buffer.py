@@ -31,13 +31,13 @@ class FlushTimer:
 class StreamBuffer:
     """It never waits for the client: the connection drops one that has stopped reading."""
 
-    __slots__ = ("_gathered", "_last_at", "_timer", "_transport")
+    __slots__ = ("_gathered", "_timer", "_transport", "last_at")
 
     def __init__(self, flush_timer: FlushTimer, transport: asyncio.Transport) -> None:
         self._timer = flush_timer
         self._transport = transport
         self._gathered = b""
-        self._last_at = float("-inf")
+        self.last_at = float("-inf")
 
     def __enter__(self) -> "StreamBuffer":
         self._timer.open_streams += 1
@@ -49,10 +49,10 @@ class StreamBuffer:
 
     def put(self, events: bytes, at_once: bool) -> None:
         flush_timer, was_empty = self._timer, not self._gathered
-        before, self._last_at = self._last_at, monotonic()
+        before, self.last_at = self.last_at, monotonic()
         self._gathered += events
         # Holding an event gains nothing unless another is likely to join it.
-        is_quick = self._last_at - before < flush_timer.delay
+        is_quick = self.last_at - before < flush_timer.delay
         if at_once or not is_quick or flush_timer.open_streams < _MANY_STREAMS:
             self.flush()
         elif was_empty:
