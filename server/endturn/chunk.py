@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+PAUSED = "pause_turn"
+"""The `stop_reason` of a turn that an upstream paused, and will go on with if it is sent back."""
 
 
 class Token(NamedTuple):
@@ -46,6 +48,8 @@ class Chunk:
     perf_metrics: dict[str, float] | None = None
     transfer_params: dict[str, Any] | None = None
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
+    signed_thoughts: list[dict[str, Any]] | None = None
+    """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
@@ -67,6 +71,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         prompt_logprobs=first.prompt_logprobs,
         perf_metrics=last.perf_metrics,
         transfer_params=last.transfer_params,
+        signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
     )
 
 
@@ -78,3 +83,5 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
+    """Those of the prompt that an upstream charged for storing."""

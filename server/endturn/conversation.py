@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+ERROR_LABEL = "Error: "
 
 
 class ImagePart(NamedTuple):
@@ -45,6 +46,11 @@ class Message(NamedTuple):
     reasoning: str = ""
     tool_calls: tuple[PastCall, ...] = ()
     tool_call_id: str = ""
+    is_error: bool = False
+    """It is the result of a call that failed, and its content begins with `ERROR_LABEL`."""
+    signed_thoughts: tuple[dict[str, Any], ...] = ()
+    """Anthropic's thinking blocks, which only Anthropic can check, or read if they are redacted."""
+    cache_control: Any = None
 
     @property
     def parts(self) -> list[Part]:
@@ -57,6 +63,7 @@ class Tool(NamedTuple):
     parameters: Mapping[str, Any] | None = None
     strict: bool = False
     path: str = "tools"
+    cache_control: Any = None
 
     @property
     def schema(self) -> Mapping[str, Any]:

@@ -1,7 +1,7 @@
 """The one place that decides between refusing a field and serving the request without it."""
 
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from endturn.errors import RequestError
 from endturn.params import NEUTRAL, GenerationParams
@@ -22,6 +22,10 @@ class Objections:
         self.ignored: list[str] = []
         self.spelling: dict[str, str] = {}
         """The caller's name for a field, where it is not ours."""
+        self.optional: set[str] = set()
+        """Fields that this request leaves to the server, which are named and never refused."""
+        self.hints: dict[str, Any] = {}
+        """The body's labels and hints by path. They mean nothing here, but may to an upstream."""
 
     def unsupported(self, param: str, reason: str, *, lost: Iterable[str] = ()) -> None:
         """It would change the answer. `lost` are the fields to name, if not just `param`."""
@@ -34,7 +38,7 @@ class Objections:
 
     def dispensable(self, param: str, reason: str) -> None:
         """The answer is as good without it, or agents send it unasked."""
-        if self.policy == "error":
+        if self.policy == "error" and param not in self.optional:
             self.unsupported(param, reason)
         self.ignore(param)
 

@@ -1,7 +1,7 @@
 """A running request: the chunks of all its choices, and the means to stop them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -26,6 +26,8 @@ class Reply:
         """As they apply, with the defaults filled in."""
         self.usage = Usage()
         self.hides_reasoning = False
+        self.applied_edits: Sequence[Mapping[str, Any]] | None = None
+        """What was cleared from the conversation, if the request asked for edits."""
         self.opening: asyncio.Task[Any] | None = None
         """An upstream that has yet to take or refuse the request."""
         self._sources: list[Source] = []
@@ -75,4 +77,4 @@ class Reply:
 
 
 def _without_reasoning(sink: Sink) -> Sink:
-    return lambda chunk: sink(replace(chunk, reasoning=""))
+    return lambda chunk: sink(replace(chunk, reasoning="", signed_thoughts=None))

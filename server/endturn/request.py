@@ -1,6 +1,6 @@
 """The one request that every dialect translates into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,16 @@ class Routing(NamedTuple):
 
 
 NO_ROUTING = Routing()
+
+TokenCounter = Callable[[Chat], Awaitable[int]]
+
+
+class Edited(NamedTuple):
+    """A chat that has been shortened as its request asked."""
+
+    chat: Chat
+    reports: Sequence[Mapping[str, Any]]
+    """What each edit cleared, in the dialect's words."""
 
 
 @dataclass(frozen=True, slots=True)

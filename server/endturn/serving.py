@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from endturn.backends.base import Backend
 from endturn.backends.models import Models
+from endturn.conversation import Chat
 from endturn.dialects.base import GenerationBody
 from endturn.objections import Objections
 from endturn.reply import Reply
@@ -47,7 +48,12 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     if adapter:
         request = replace(request, adapter=adapter)
     caller.admit(request)
+    edited = None
+    if (edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat):
+        edited = await edits.apply(chat, backend.token_counter, caller.objections)
+        request = replace(request, prompts=[edited.chat])
     await take_turns()
     reply = await backend.start(request, caller.objections, heavy=caller.heavy)
     reply.hides_reasoning = not body.include_reasoning
+    reply.applied_edits = edited.reports if edited else None
     return Started(model, request, reply)

@@ -10,7 +10,7 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.objections import Objections
 from endturn.params import GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request
+from endturn.request import Request, TokenCounter
 
 
 class Backend:
@@ -21,6 +21,11 @@ class Backend:
     """The parameters that take effect."""
     defaults = GenerationParams()
     adapters: tuple[str, ...] = ()
+
+    @property
+    def token_counter(self) -> TokenCounter | None:
+        """The length of a chat's prompt, where that can be known before it is sent."""
+        return None
 
     def default_of(self, name: str) -> Any:
         """What applies when a request leaves the parameter unset, or None if that is unknown."""

@@ -34,7 +34,7 @@ from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request
+from endturn.request import Request, TokenCounter
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +167,13 @@ class LocalBackend(Backend):
         if isinstance(source, Chat) and source.images:
             prompt = await self._with_images(prompt, source, {})
         return prompt.ids
+
+    @property
+    def token_counter(self) -> TokenCounter:
+        async def count(chat: Chat) -> int:  # The request itself will raise any objections.
+            return len(await self.tokenize(chat, None, Objections("warn")))
+
+        return count
 
     async def detokenize(self, ids: list[int]) -> str:
         check_token_ids("tokens", ids, self._prompts.vocab_size)

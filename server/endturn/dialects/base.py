@@ -7,12 +7,13 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from endturn.chunk import Chunk
+from endturn.conversation import Chat
 from endturn.dialects.fields.model import DialectModel
 from endturn.errors import RequestError
 from endturn.objections import Objections
 from endturn.params import NOT_WITH, GenerationParams, Text
 from endturn.reply import Reply
-from endturn.request import Request
+from endturn.request import Edited, Request, TokenCounter
 
 
 class Writer(Protocol):
@@ -30,6 +31,11 @@ class Writer(Protocol):
     def error_event(self, error: RequestError) -> bytes: ...
 
 
+class ContextEdits(Protocol):
+    async def apply(self, chat: Chat, count: TokenCounter | None, objections: Objections) -> Edited:
+        """There is no `count` on an engine that has no tokenizer."""
+
+
 class Body(DialectModel):
     model: str | None = None
     request_id: Text = Field("", pattern=r"^[ -~]*$")  # vLLM writes it into log lines.
@@ -42,6 +48,10 @@ class GenerationBody(Body, GenerationParams):
     stream: bool = False
     session_id: Text | None = None
     include_reasoning: bool = True
+
+    @property
+    def context_edits(self) -> ContextEdits | None:
+        return None
 
     @abstractmethod
     def to_request(self, objections: Objections) -> Request: ...

@@ -18,7 +18,10 @@ _MOST_COMPARED = 256
 def object_to_extras(body: RequestModel, objections: Objections) -> None:
     for count, (prefix, owner, name, value) in enumerate(_extras(body, "")):
         param = prefix + shorten(name)
-        if is_empty(value) or (isinstance(owner, DialectModel) and name in owner.HINTS):
+        if is_empty(value):
+            continue
+        if isinstance(owner, DialectModel) and name in owner.HINTS:
+            objections.hints[param] = value
             continue
         own = owner.UNSUPPORTED.get(name) if isinstance(owner, DialectModel) else None
         lacking = own or (None if prefix else LACKING.get(name))

@@ -1,92 +1,115 @@
-"""Anthropic's content blocks, as chat messages."""
+"""Anthropic's content blocks, and what a model reads of each."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 from pydantic import Field
 
-from endturn.conversation import Content, ImagePart, Message, Part, PastCall, join_parts
-from endturn.dialects.chat.messages import known_role
+from endturn.conversation import ImagePart, Part
+from endturn.dialects.fields.lacking import Lacking, harmless
 from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.messages.tools import ToolChange
 from endturn.dialects.validation import required
 from endturn.errors import shorten
 from endturn.objections import Objections
 from endturn.params import Items
 
+# A block of any other type is our own earlier output, or is refused whole.
+_CHECKED = frozenset(
+    {
+        *("text", "image", "document", "search_result"),
+        *("tool_result", "tool_reference", "tool_addition", "tool_removal"),
+    }
+)
 
-class ImageSource(DialectModel):
+
+class Source(DialectModel):
     type: str = "base64"
     media_type: str = "image/png"
     data: str = ""
     url: str | None = None
+    file_id: str | None = None
+    content: "str | Items[Block]" = ""
 
 
 class Block(DialectModel):
-    HINTS = frozenset({"cache_control", "status"})
+    HINTS = frozenset({"caller", "toolset_name", "encrypted_content"})
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "transformations": harmless(
+            "the model's own processor scales images.", {"oversized_image": "downsize"}
+        )
+    }
 
     type: str = Field("text", examples=["text", "image", "tool_use", "tool_result", "thinking"])
+    cache_control: Any = None
     text: str | None = None
-    source: ImageSource | str | None = None
+    source: Source | str | None = None
+    title: str = ""
+    context: str = ""
+    citations: Any = None
+    """On a text, the labels of a past answer. On a document, a request for such labels."""
     thinking: str = ""
+    signature: str = ""
+    data: str = ""
     id: str = ""
     name: str | None = None
-    input: dict[str, Any] = Field(default_factory=dict)
+    input: dict[str, Any] | None = None
     tool_use_id: str = ""
-    content: "str | Items[Block]" = ""
+    content: "str | Items[Block] | Block" = ""
     is_error: bool = False
+    status: str = ""
+    tool_name: str | None = None
+    tool_references: "Items[Block] | None" = None
+    tool: ToolChange | None = None
+    tool_changes: "Items[Block] | None" = None
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return self.type not in ("text", "image", "tool_result")
+        return self.type not in _CHECKED
 
-    def to_part(self, path: str, objections: Objections) -> Part | None:
+    def to_parts(self, path: str, objections: Objections) -> list[Part]:
         if self.type == "text":
-            return required(self.text, f"{path}.text")
-        if self.type == "image":
-            source = required(self.source, f"{path}.source")
-            if not isinstance(source, str):
-                source = source.url or f"data:{source.media_type};base64,{source.data}"
-            return ImagePart(source, path)
-        objections.unsupported(path, f"a block of type '{shorten(self.type)}' cannot be read here.")
-        return None
+            return [required(self.text, f"{path}.text")]
+        if self.type not in ("image", "document", "search_result"):
+            reason = f"a block of type '{shorten(self.type)}' cannot be read here."
+            objections.unsupported(path, reason)
+            return []
+        source = required(self.source, f"{path}.source")
+        if isinstance(source, Source) and source.type == "file":
+            objections.unsupported(path, "endturn has no files. Send the content itself.")
+            return []
+        if self.type != "image":
+            return self._quoted(source, path, objections)
+        if isinstance(source, Source):
+            source = source.url or f"data:{source.media_type};base64,{source.data}"
+        return [ImagePart(source, path)]
+
+    def _quoted(self, source: Source | str, path: str, objections: Objections) -> list[Part]:
+        """Between tags, so that the model can tell it from the caller's own words."""
+        about = {"Title": self.title, "Context": self.context}
+        if self.type == "search_result" and isinstance(source, str):
+            about["Source"] = source
+            parts = parts_of(located(self.content, f"{path}.content"), objections)
+        elif isinstance(source, Source) and source.type == "text":
+            parts = [source.data]
+        elif isinstance(source, Source) and source.type == "content":
+            parts = parts_of(located(source.content, f"{path}.source.content"), objections)
+        else:
+            reason = "only plain text can be read. Send the text in a source of type 'text'."
+            objections.unsupported(path, reason)
+            return []
+        if isinstance(self.citations, dict) and self.citations.get("enabled"):
+            objections.dispensable(f"{path}.citations", "answers carry no citations.")
+        head = [f"{label}: {value}" for label, value in about.items() if value]
+        return ["\n".join([f"<{self.type}>", *head]), *parts, f"</{self.type}>"]
 
 
-class Turn(DialectModel):
-    role: str = Field(json_schema_extra={"enum": ["user", "assistant", "system"]})
-    content: str | Items[Block]
-
-    @property
-    def allows_unknown_keys(self) -> bool:
-        return self.role == "assistant"
-
-    def to_messages(self, path: str, objections: Objections) -> Iterator[Message]:
-        """Tool results are blocks of a user's turn here, and messages of their own in a chat."""
-        role = known_role(self.role, path, objections)
-        blocks = [Block(text=self.content)] if isinstance(self.content, str) else self.content
-        parts, calls, thought, results = [], [], "", 0
-        for i, block in enumerate(blocks):
-            at = f"{path}.content[{i}]"
-            if (role, block.type) == ("assistant", "tool_use"):
-                calls.append(PastCall(block.id, required(block.name, f"{at}.name"), block.input))
-            elif role == "assistant" and block.type in ("thinking", "redacted_thinking"):
-                thought += block.thinking
-            elif (role, block.type) == ("user", "tool_result"):
-                results += 1
-                yield _result(block, at, objections)
-            elif (part := block.to_part(at, objections)) is not None:
-                parts.append(part)
-        if parts or not results:
-            yield Message(role, join_parts(parts), path, reasoning=thought, tool_calls=tuple(calls))
+def located(content: str | list[Block] | Block, path: str) -> list[tuple[str, Block]]:
+    """Each block with its path. A string is short for one text block."""
+    if isinstance(content, list):
+        return [(f"{path}[{i}]", block) for i, block in enumerate(content)]
+    return [(path, Block(text=content) if isinstance(content, str) else content)]
 
 
-def content_of(content: str | list[Block], path: str, objections: Objections) -> Content:
-    if isinstance(content, str):
-        return content
-    return join_parts(block.to_part(f"{path}[{i}]", objections) for i, block in enumerate(content))
-
-
-def _result(block: Block, path: str, objections: Objections) -> Message:
-    content = content_of(block.content, f"{path}.content", objections)
-    if block.is_error:  # Templates have no such flag, so the model is told in words.
-        content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
-    return Message("tool", content, path, tool_call_id=block.tool_use_id)
+def parts_of(blocks: Iterable[tuple[str, Block]], objections: Objections) -> list[Part]:
+    return [part for path, block in blocks for part in block.to_parts(path, objections)]

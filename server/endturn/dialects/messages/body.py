@@ -5,10 +5,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from endturn.conversation import Chat, Message, Tool
+from endturn.conversation import Chat
 from endturn.dialects.base import SingleChoiceBody
+from endturn.dialects.fields.lacking import Lacking, harmless
 from endturn.dialects.fields.model import DialectModel
-from endturn.dialects.messages.blocks import Block, Turn, content_of
+from endturn.dialects.messages.blocks import Block
+from endturn.dialects.messages.context_edits import ContextManagement
+from endturn.dialects.messages.tools import MessagesTool, ToolSet
+from endturn.dialects.messages.turns import History, Turn
 from endturn.dialects.messages.writer import MessagesWriter
 from endturn.dialects.validation import required
 from endturn.errors import RequestError, shorten
@@ -23,20 +27,7 @@ _TOOL_CHOICES: Mapping[str, Literal["auto", "none", "required"]] = {
     "any": "required",
     "tool": "required",
 }
-
-
-class MessagesTool(DialectModel):
-    HINTS = frozenset({"cache_control", "eager_input_streaming"})
-
-    type: str = "custom"
-    name: str = Field(min_length=1)
-    description: str = ""
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
-
-    @property
-    def allows_unknown_keys(self) -> bool:
-        return self.type != "custom"  # It is refused whole.
+_NO_BILLING = "endturn bills nobody."
 
 
 class ToolChoice(DialectModel):
@@ -46,9 +37,10 @@ class ToolChoice(DialectModel):
 
 
 class Thinking(DialectModel):
-    HINTS = frozenset({"display"})
+    HINTS = frozenset({"block_binding"})
 
-    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "adaptive"
+    display: str = "summarized"
     budget_tokens: int | None = None
 
 
@@ -58,13 +50,41 @@ class OutputFormat(DialectModel):
 
 
 class OutputConfig(DialectModel):
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "task_budget": harmless("the model is not told of it. Use max_tokens.")
+    }
+
     effort: str | None = None
     format: OutputFormat | None = None
 
 
+class Resumption(DialectModel):
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "token": Lacking("no turn is held. Send its start as a final assistant message.")
+    }
+
+    type: Literal["enabled", "disabled"] = "disabled"
+
+
 class MessagesBody(SingleChoiceBody):
     ID_PREFIX = "msg_"
-    HINTS = frozenset({"cache_control", "metadata", "service_tier", "speed", "user_profile_id"})
+    HINTS = frozenset(
+        {
+            *("cache_control", "metadata", "service_tier", "speed"),
+            *("betas", "user_profile_id", "workspace_id"),  # The SDK sends these as headers.
+        }
+    )
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "billing_policy": harmless(_NO_BILLING),
+        "compaction": Lacking("endturn writes no summaries. Ask the model for one."),
+        "container": Lacking("endturn runs no code, and has no skills."),
+        "diagnostics": harmless("usage says how much of the prompt was cached."),
+        "fallback_credit_token": harmless(_NO_BILLING),
+        "fallbacks": harmless("there is no other model to fall back on."),
+        "inference_geo": harmless("the model runs where this server does."),
+        "mcp_servers": harmless("endturn calls no MCP server."),
+        "server_timeout_minutes": harmless("a request ends by max_tokens, not by the clock."),
+    }
     RENAMED: ClassVar[Mapping[str, str]] = {"stop_sequences": "stop"}
     SPELLING: ClassVar[Mapping[str, str]] = {
         "enable_thinking": "thinking",
@@ -80,7 +100,13 @@ class MessagesBody(SingleChoiceBody):
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    context_management: ContextManagement | None = None
+    resumption: Resumption | None = None
     thread: Any = None
+
+    @property
+    def context_edits(self) -> ContextManagement | None:
+        return self.context_management
 
     def to_request(self, objections: Objections) -> Request:
         chat, format = self.to_chat(objections), self.output_config.format
@@ -90,7 +116,7 @@ class MessagesBody(SingleChoiceBody):
         )
 
     def writer(self, model: str, reply: Reply, reply_id: str) -> MessagesWriter:
-        return MessagesWriter(model, reply.usage, reply_id)
+        return MessagesWriter(model, reply, reply_id)
 
     def to_chat(self, objections: Objections) -> Chat:
         if self.thread is not None:  # At this code, the SDK resends the whole conversation.
@@ -98,34 +124,52 @@ class MessagesBody(SingleChoiceBody):
             raise RequestError("thread", reason, code="thread_unsupported_request")
         if self.thinking.budget_tokens:  # Anthropic requires it, so a refusal would bar thinking.
             objections.ignore("thinking.budget_tokens")
-        system = content_of(self.system, "system", objections)
-        messages = [Message("system", system, "system")] if system else []
-        for i, turn in enumerate(self.messages):
-            messages += turn.to_messages(f"messages[{i}]", objections)
-        prefilled = messages[-1].role == "assistant"
-        choice = self.tool_choice
-        if choice.name and choice.type != "tool":
-            objections.unsupported("tool_choice.name", "it needs the type 'tool'.")
+        if self.resumption and self.resumption.type == "enabled":
+            objections.dispensable("resumption", "no turn is held for later.")
+        tools = ToolSet(self.tools, objections)
+        history = History(tools, objections)
+        history.read(self.system, self.messages)
+        if not history.messages:
+            raise RequestError("messages", "none of them has anything for the model to read.")
+        prefilled = history.messages[-1].role == self.messages[-1].role == "assistant"
+        choice = self._choice(tools, objections)
         return Chat(
-            messages,
-            tools=self._tools(objections),
+            history.messages,
+            tools=tools.shown,
             tool_choice=_TOOL_CHOICES[choice.type],
-            named_tool=required(choice.name, "tool_choice.name") if choice.type == "tool" else None,
+            named_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            reasoning_effort=self.output_config.effort or None,
-            enable_thinking={"enabled": True, "disabled": False}.get(self.thinking.type),
+            reasoning_effort=history.effort or self.output_config.effort or None,
+            enable_thinking=self._thinks(objections),
             template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
         )
 
-    def _tools(self, objections: Objections) -> list[Tool]:
-        tools = []
-        for i, tool in enumerate(self.tools):
-            if tool.type == "custom":
-                schema = required(tool.input_schema, f"tools[{i}].input_schema")
-                tools.append(Tool(tool.name, tool.description, schema, tool.strict, f"tools[{i}]"))
-            else:
-                reason = f"only your own tools can be used, not '{shorten(tool.type)}'."
-                objections.unsupported(f"tools[{i}].type", reason)
-        return tools
+    def _choice(self, tools: ToolSet, objections: Objections) -> ToolChoice:
+        choice = self.tool_choice
+        if choice.type == "tool":
+            name = required(choice.name, "tool_choice.name")
+            if not tools.show(name) and name in tools.left_out:
+                reason = f"it forces '{shorten(name)}', and only your own tools can be called."
+                objections.unsupported("tool_choice", reason)
+                return choice.model_copy(update={"type": "auto"})
+        elif choice.name:
+            objections.unsupported("tool_choice.name", "it needs the type 'tool'.")
+        return choice
+
+    def _thinks(self, objections: Objections) -> bool | None:
+        thinking = self.thinking
+        if thinking.display != "summarized":  # A thought that is not shown could not come back.
+            objections.ignore("thinking.display")
+        if thinking.type == "between_tools":
+            objections.dispensable("thinking.type", "a model thinks in every turn, or in none.")
+            return None
+        if thinking.type != "adaptive":
+            return thinking.type == "enabled"
+        # It lets the model think and does not demand it, so the template's own setting outranks it.
+        is_set = not self.chat_template_kwargs.keys().isdisjoint(("enable_thinking", "thinking"))
+        if is_set or "thinking" not in self.model_fields_set:
+            return None
+        objections.optional.add("enable_thinking")
+        return True

@@ -5,10 +5,11 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from endturn.chunk import Chunk, ToolCall, Usage
+from endturn.chunk import PAUSED, Chunk, ToolCall
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import anthropic_error
 from endturn.errors import RequestError
+from endturn.reply import Reply
 
 Json = dict[str, Any]
 
@@ -21,8 +22,8 @@ _STOP_REASONS = {
 
 
 class MessagesWriter:
-    def __init__(self, model: str, usage: Usage, reply_id: str) -> None:
-        self._usage = usage
+    def __init__(self, model: str, reply: Reply, reply_id: str) -> None:
+        self._usage = reply.usage
         self._head = {
             "id": reply_id or f"msg_{secrets.token_hex(16)}",
             "type": "message",
@@ -30,7 +31,8 @@ class MessagesWriter:
             "model": model,
         }
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
-        self._transfer_params: Json = {}
+        edits = reply.applied_edits
+        self._beside: Json = {} if edits is None else {"context_management": {"applied_edits": edits}}
         self._begun = False
         self._index = -1
         self._open: str | None = None
@@ -38,11 +40,12 @@ class MessagesWriter:
     def whole(self, choices: list[Chunk]) -> Json:
         [chunk] = choices
         blocks = [_block("thinking", chunk.reasoning)] if chunk.reasoning else []
+        blocks = list(chunk.signed_thoughts or blocks)
         if chunk.text or not (blocks or chunk.tool_calls):
             blocks.append(_block("text", chunk.text))
         blocks += [_tool_use(call, json.loads(call.arguments)) for call in chunk.tool_calls or ()]
         message = {**self._head, "content": blocks, **_ending(chunk), "usage": self._used()}
-        return message | (chunk.transfer_params or {})
+        return message | self._beside | (chunk.transfer_params or {})
 
     def events(self, chunk: Chunk) -> bytes:
         return b"".join(map(named_event, self._take(chunk)))
@@ -52,7 +55,7 @@ class MessagesWriter:
 
     def last_events(self) -> bytes:
         delta = {"type": "message_delta", "delta": self._ending, "usage": self._used()}
-        return named_event(delta | self._transfer_params) + named_event({"type": "message_stop"})
+        return named_event(delta | self._beside) + named_event({"type": "message_stop"})
 
     def error_event(self, error: RequestError) -> bytes:
         return named_event(anthropic_error(error))
@@ -64,14 +67,26 @@ class MessagesWriter:
             yield {"type": "message_start", "message": message}
         if chunk.reasoning:
             yield from self._extend("thinking", chunk.reasoning)
+        for thought in chunk.signed_thoughts or ():
+            yield from self._sign(thought)
         if chunk.text or (chunk.finish_reason and self._index < 0 and not chunk.tool_calls):
             yield from self._extend("text", chunk.text)
         for call in chunk.tool_calls or ():
             yield from self._start(_tool_use(call, {}))
             yield self._delta({"type": "input_json_delta", "partial_json": call.arguments})
         if chunk.finish_reason:
-            self._ending, self._transfer_params = _ending(chunk), chunk.transfer_params or {}
-            yield {"type": "content_block_stop", "index": self._index}
+            self._ending = _ending(chunk)
+            self._beside |= chunk.transfer_params or {}
+            yield from self._stop()
+
+    def _sign(self, thought: Json) -> Iterator[Json]:
+        if thought["type"] != "thinking":
+            yield from self._start(thought)
+        else:
+            if self._open != "thinking":
+                yield from self._start(_block("thinking", ""))
+            yield self._delta({"type": "signature_delta", "signature": thought["signature"]})
+        yield from self._stop()
 
     def _extend(self, kind: str, text: str) -> Iterator[Json]:
         if self._open != kind:
@@ -79,11 +94,15 @@ class MessagesWriter:
         yield self._delta({"type": f"{kind}_delta", kind: text})
 
     def _start(self, block: Json) -> Iterator[Json]:
-        if self._open:
-            yield {"type": "content_block_stop", "index": self._index}
+        yield from self._stop()
         self._index += 1
         self._open = block["type"]
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _stop(self) -> Iterator[Json]:
+        if self._open:
+            self._open = None
+            yield {"type": "content_block_stop", "index": self._index}
 
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
@@ -91,7 +110,9 @@ class MessagesWriter:
     def _used(self) -> Json:
         usage = self._usage
         return {
-            "input_tokens": usage.prompt_tokens,
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": usage.cache_write_tokens,
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         }
@@ -106,6 +127,8 @@ def _tool_use(call: ToolCall, arguments: Json) -> Json:
 
 
 def _ending(chunk: Chunk) -> Json:
+    if chunk.stop_reason == PAUSED:
+        return {"stop_reason": PAUSED, "stop_sequence": None}
     if isinstance(chunk.stop_reason, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_reason}
     return {"stop_reason": _STOP_REASONS[chunk.finish_reason or "stop"], "stop_sequence": None}

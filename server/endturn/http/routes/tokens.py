@@ -41,6 +41,13 @@ async def detokenize(
 async def count_tokens(
     body: MessagesBody, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    chat = await asyncio.to_thread(body.to_chat, context.objections)
-    ids = await state.backend.tokenize(chat, body.add_special_tokens, context.objections)
-    return {"input_tokens": len(ids)}
+    backend, objections = state.backend, context.objections
+    chat, about_edits = await asyncio.to_thread(body.to_chat, objections), {}
+    if edits := body.context_edits:
+        original = await backend.tokenize(chat, body.add_special_tokens, objections)
+        about_edits = {"context_management": {"original_input_tokens": len(original)}}
+        chat, reports = await edits.apply(chat, backend.token_counter, objections)
+        if not reports:
+            return {"input_tokens": len(original), **about_edits}
+    ids = await backend.tokenize(chat, body.add_special_tokens, objections)
+    return {"input_tokens": len(ids), **about_edits}

@@ -1,0 +1,116 @@
+"""The tools of a Messages request, and which of them the model is shown."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from endturn.conversation import Tool
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.validation import required
+from endturn.errors import RequestError, shorten
+from endturn.objections import Objections
+from endturn.params import Items
+
+HOSTED_SEARCH = "tool_search_tool"
+"""How the types and names of Anthropic's own tool searches begin."""
+
+
+class MessagesTool(DialectModel):
+    HINTS = frozenset({"eager_input_streaming"})
+
+    type: str = "custom"
+    name: str | None = Field(None, min_length=1)
+    description: str = ""
+    input_schema: dict[str, Any] | None = None
+    input_examples: Items[dict[str, Any]] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+    allowed_callers: Items[str] | None = None
+    cache_control: Any = None
+
+    @property
+    def allows_unknown_keys(self) -> bool:
+        return self.type != "custom"  # It is left out whole.
+
+    def to_tool(self, path: str, objections: Objections) -> Tool | None:
+        if self.type != "custom":
+            reason = f"only your own tools can be used, not '{shorten(self.type)}'."
+            objections.dispensable(f"{path}.type", reason)
+            return None
+        name = required(self.name, f"{path}.name")
+        schema = required(self.input_schema, f"{path}.input_schema")
+        if self.allowed_callers and "direct" not in self.allowed_callers:
+            objections.dispensable(f"{path}.allowed_callers", "no code runs here to call it.")
+            return None
+        description = self.description
+        for example in self.input_examples or ():  # Templates have no other place for them.
+            description += f"\nExample input: {to_json(example).decode()}"
+        return Tool(name, description, schema, self.strict, path, cache_control=self.cache_control)
+
+
+class ToolChange(DialectModel):
+    """The tool that a `tool_addition` or a `tool_removal` is about."""
+
+    type: str = "tool_reference"
+    name: str | None = None
+    definition: MessagesTool | None = None
+
+    @property
+    def allows_unknown_keys(self) -> bool:
+        return self.type not in ("tool_reference", "tool_definition")
+
+
+class ToolSet:
+    """A tool that is loaded later is shown last, so the prompt's start stays in the cache."""
+
+    def __init__(self, offered: Sequence[MessagesTool], objections: Objections) -> None:
+        self._objections = objections
+        self._shown: dict[str, Tool] = {}
+        self._hidden: dict[str, Tool] = {}
+        self.left_out: set[str | None] = set()
+        # That search is not run here, so nothing would ever load a deferred tool.
+        shows_all = any(tool.type.startswith(HOSTED_SEARCH) for tool in offered)
+        for i, given in enumerate(offered):
+            if not (tool := given.to_tool(f"tools[{i}]", objections)):
+                self.left_out.add(given.name)
+            elif tool.name in self._shown or tool.name in self._hidden:
+                raise RequestError("tools", f"two tools are named '{shorten(tool.name)}'.")
+            elif given.defer_loading and not shows_all:
+                self._hidden[tool.name] = tool
+            else:
+                self._shown[tool.name] = tool
+        if shows_all and any(tool.defer_loading for tool in offered):
+            objections.ignore("tools[].defer_loading")
+
+    @property
+    def shown(self) -> list[Tool]:
+        return list(self._shown.values())
+
+    def show(self, name: str) -> bool:
+        """Whether there is such a tool."""
+        if tool := self._hidden.pop(name, None):
+            self._shown[name] = tool
+        return name in self._shown
+
+    def load(self, name: str | None, param: str) -> bool:
+        if self.show(name := required(name, param)):
+            return True
+        if name not in self.left_out:  # That has been named already.
+            self._objections.unsupported(param, f"no tool is named '{shorten(name)}'.")
+        return False
+
+    def change(self, kind: str, change: ToolChange, path: str) -> None:
+        if change.allows_unknown_keys:
+            self._objections.dispensable(path, "endturn calls no MCP server.")
+        elif kind == "tool_removal":
+            if tool := self._shown.pop(required(change.name, f"{path}.name"), None):
+                self._hidden[tool.name] = tool
+        elif change.type == "tool_reference":
+            self.load(change.name, f"{path}.name")
+        else:
+            at = f"{path}.definition"
+            if tool := required(change.definition, at).to_tool(at, self._objections):
+                self._hidden[tool.name] = tool
+                self.show(tool.name)

@@ -1,0 +1,158 @@
+"""Anthropic's system prompt and turns, as chat messages."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from endturn.conversation import ERROR_LABEL, Message, Part, PastCall, Role, join_parts
+from endturn.dialects.chat.messages import known_role
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.messages.blocks import Block, located
+from endturn.dialects.messages.tools import HOSTED_SEARCH, ToolSet
+from endturn.dialects.validation import required
+from endturn.objections import Objections
+from endturn.params import Items
+
+# Claude Code's label for Anthropic's billing, which the API drops. It differs from one
+# conversation to the next, so in a prompt it would leave them no prefix to share.
+_BILLING = "x-anthropic-billing-header:"
+
+
+class TurnConfig(DialectModel):
+    effort: str | None = None
+
+
+class Turn(DialectModel):
+    role: str = Field(json_schema_extra={"enum": ["user", "assistant", "system"]})
+    content: str | Items[Block] | None = None
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: TurnConfig | None = None
+
+    @property
+    def allows_unknown_keys(self) -> bool:
+        return self.role == "assistant"
+
+
+class History:
+    """Turns hold more than messages: they also load tools, and set the effort."""
+
+    def __init__(self, tools: ToolSet, objections: Objections) -> None:
+        self.messages: list[Message] = []
+        self.effort: str | None = None
+        self._tools = tools
+        self._objections = objections
+        self._first_turn = 0
+
+    def read(self, system: str | list[Block], turns: Sequence[Turn]) -> None:
+        if system:
+            self._add("system", located(system, "system"), "system")
+        self._first_turn = len(self.messages)
+        last_user = next((i for i in reversed(range(len(turns))) if turns[i].role == "user"), 0)
+        for i, turn in enumerate(turns):
+            path, content = f"messages[{i}]", turn.content
+            role = known_role(turn.role, path, self._objections)
+            if turn.output_config:
+                self.effort = turn.output_config.effort or self.effort
+                content = content or []
+            blocks = located(required(content, f"{path}.content"), f"{path}.content")
+            if turn.clear_at != "never" and role != "system":
+                self._objections.unsupported(f"{path}.clear_at", "it needs the role 'system'.")
+            elif turn.clear_at != "never" and i < last_user:
+                blocks = [(at, block) for at, block in blocks if block.type != "text"]
+            self._add(role, blocks, path)
+
+    def _add(self, role: Role, blocks: list[tuple[str, Block]], path: str) -> None:
+        """Tool results are blocks of a user's turn here, and messages of their own in a chat."""
+        parts: list[Part] = []
+        calls: list[PastCall] = []
+        signed: list[dict[str, Any]] = []
+        thought, cache_control, may_be_empty = "", None, role != "system"
+        for at, block in blocks:
+            match role, block.type:
+                case "system", "text" if block.text and block.text.startswith(_BILLING):
+                    parts += filter(None, [block.text.partition("\n")[2]])
+                case "user", "tool_result":
+                    self.messages.append(self._result(block, at))
+                    may_be_empty = False
+                    continue
+                case "assistant", "tool_use":
+                    name = required(block.name, f"{at}.name")
+                    calls.append(PastCall(block.id, name, block.input or {}))
+                    self._tools.show(name)
+                case "assistant", "thinking":
+                    thought += block.thinking
+                    if block.signature:
+                        fields = {"thinking": block.thinking, "signature": block.signature}
+                        signed.append({"type": block.type, **fields})
+                case "assistant", "redacted_thinking":
+                    signed.append({"type": block.type, "data": block.data})
+                case _, "compaction" if block.content:
+                    self._compact(block, at)
+                    parts, calls, signed, thought, may_be_empty = [], [], [], "", False
+                case _ if block.type == "text" or not self._steer(block, at):
+                    parts += block.to_parts(at, self._objections)
+            cache_control = block.cache_control or cache_control
+        if parts or calls or thought or may_be_empty:
+            self.messages.append(
+                Message(
+                    role,
+                    join_parts(parts),
+                    path,
+                    reasoning=thought,
+                    tool_calls=tuple(calls),
+                    signed_thoughts=tuple(signed),
+                    cache_control=cache_control,
+                )
+            )
+
+    def _steer(self, block: Block, path: str) -> bool:
+        """Apply a block that is for the server and not for the model, if it is one."""
+        match block.type:
+            case "tool_addition" | "tool_removal":
+                self._tools.change(block.type, required(block.tool, f"{path}.tool"), f"{path}.tool")
+            case "server_tool_use" if (block.name or "").startswith(HOSTED_SEARCH):
+                pass  # Its result says what it found.
+            case "tool_search_tool_result" if isinstance(block.content, Block):
+                for reference in block.content.tool_references or ():
+                    self._tools.show(reference.tool_name or "")
+            case "mcp_tool_listing":
+                self._objections.dispensable(path, "endturn calls no MCP server.")
+            case "fallback" | "compaction":
+                pass  # Anthropic shows its models neither a fallback nor a failed compaction.
+            case _:
+                return False
+        return True
+
+    def _result(self, block: Block, path: str) -> Message:
+        parts: list[Part] = []
+        if isinstance(block.content, str):
+            parts.append(block.content)
+        else:
+            for at, inner in located(block.content, f"{path}.content"):
+                if inner.type != "tool_reference":
+                    parts += inner.to_parts(at, self._objections)
+                elif self._tools.load(inner.tool_name, f"{at}.tool_name"):
+                    parts.append(f"The tool {inner.tool_name} can now be called.")
+        if block.status == "running":  # The model reads it as the call's last word.
+            self._objections.ignore(f"{path}.status")
+        content = join_parts(parts)
+        # Templates have no such flag, so the model is told in words.
+        if failed := block.is_error or block.status == "failed":
+            content = ERROR_LABEL + content if isinstance(content, str) else [ERROR_LABEL, *content]
+        return Message(
+            "tool",
+            content,
+            path,
+            tool_call_id=block.tool_use_id,
+            is_error=failed,
+            cache_control=block.cache_control,
+        )
+
+    def _compact(self, block: Block, path: str) -> None:
+        """A summary stands for all the turns before it."""
+        del self.messages[self._first_turn :]
+        summary = [text for _, inner in located(block.content, path) if (text := inner.text)]
+        self.messages.append(Message("user", "\n".join(summary), path))
+        for at, change in located(block.tool_changes or [], f"{path}.tool_changes"):
+            self._steer(change, at)
