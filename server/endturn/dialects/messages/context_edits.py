@@ -48,7 +48,9 @@ class Edit(DialectModel):
     def keeps_all(self) -> bool:
         return getattr(self.keep, "type", self.keep) == "all"
 
-    async def apply(self, chat: Chat, path: str, count: TokenCounter) -> tuple[Chat, dict[str, Any]]:
+    async def apply(
+        self, chat: Chat, path: str, count: TokenCounter
+    ) -> tuple[Chat, dict[str, Any]]:
         """The edited chat and Anthropic's report of it, which is empty if nothing changed."""
         keep, least = self.keep if isinstance(self.keep, Amount) else None, 0
         if self.type == _THINKING:
@@ -87,7 +89,9 @@ class Edit(DialectModel):
             if message.role == "tool" and message.tool_call_id in latest:
                 uses.append((*latest[message.tool_call_id], i))
         calls = {i: list(messages[i].tool_calls) for i in {use[0] for use in uses}}
-        old = [u for u in uses[: max(len(uses) - keep, 0)] if calls[u[0]][u[1]].name not in excluded]
+        old = [
+            u for u in uses[: max(len(uses) - keep, 0)] if calls[u[0]][u[1]].name not in excluded
+        ]
         for i, j, result in old:
             messages[result] = messages[result]._replace(content=_CLEARED)
             if inputs is True or calls[i][j].name in loses_input:

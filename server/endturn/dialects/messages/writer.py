@@ -32,7 +32,9 @@ class MessagesWriter:
         }
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         edits = reply.applied_edits
-        self._beside: Json = {} if edits is None else {"context_management": {"applied_edits": edits}}
+        self._beside: Json = (
+            {} if edits is None else {"context_management": {"applied_edits": edits}}
+        )
         self._begun = False
         self._index = -1
         self._open: str | None = None
