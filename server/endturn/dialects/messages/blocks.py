@@ -67,6 +67,12 @@ class Block(DialectModel):
     def allows_unknown_keys(self) -> bool:
         return self.type not in _CHECKED
 
+    @property
+    def is_unreadable(self) -> bool:
+        """A PDF, or another document that is not sent as text."""
+        is_text = isinstance(self.source, Source) and self.source.type in ("text", "content")
+        return self.type == "document" and not is_text
+
     def to_parts(self, path: str, objections: Objections) -> list[Part]:
         if self.type == "text":
             return [required(self.text, f"{path}.text")]

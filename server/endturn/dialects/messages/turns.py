@@ -130,7 +130,10 @@ class History:
             parts.append(block.content)
         else:
             for at, inner in located(block.content, f"{path}.content"):
-                if inner.type != "tool_reference":
+                if inner.is_unreadable:  # It stays in the history, so a refusal would be for good.
+                    self._objections.dispensable(at, "only plain text can be read.")
+                    parts.append("[A document was left out: only plain text can be read.]")
+                elif inner.type != "tool_reference":
                     parts += inner.to_parts(at, self._objections)
                 elif self._tools.load(inner.tool_name, f"{at}.tool_name"):
                     parts.append(f"The tool {inner.tool_name} can now be called.")

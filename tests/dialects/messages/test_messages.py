@@ -64,7 +64,7 @@ def test_count_tokens_agrees_with_usage(agent_server):
     messages = [{"role": "user", "content": "Hi"}]
     counted = sdk(agent_server).count_tokens(model="smol", messages=messages, **fields)
     used = send(agent_server, messages, max_tokens=1, **fields).usage
-    assert counted.input_tokens == used.input_tokens > 60
+    assert counted.input_tokens == used.input_tokens + used.cache_read_input_tokens > 60
 
 
 def test_output_format_is_enforced(transformers_server):
@@ -78,11 +78,7 @@ def test_output_format_is_enforced(transformers_server):
     [
         ({"thread": {"type": "create"}}, "thread_unsupported_request", "thread:"),
         ({"stop_sequence": ["x"]}, "unknown_parameter", "Did you mean 'stop_sequences'?"),
-        (
-            {"thinking": {"type": "enabled", "budget_tokens": 9}},
-            "unsupported_parameter",
-            "thinking:",
-        ),
+        ({"container": "box"}, "unsupported_parameter", "container:"),
         ({"system": " word" * 9000}, "context_length_exceeded", "prompt is too long"),
     ],
 )
@@ -93,3 +89,15 @@ def test_errors_have_anthropics_shape(transformers_server, fields, code, words):
     assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
     assert body["error"]["details"]["error_code"] == code
     assert words in body["error"]["message"]
+
+
+def test_billing_block_leaves_two_conversations_their_prefix(transformers_server):
+    def usage(label):
+        billing = f"x-anthropic-billing-header: cc_version=2.1; cch={label};"
+        system = [{"type": "text", "text": t} for t in (billing, "Answer as a ferryman would.")]
+        return send(transformers_server, "Hi", system=system, max_tokens=1).usage
+
+    first, second = usage("a1"), usage("b2")
+    whole = first.input_tokens + first.cache_read_input_tokens
+    assert first.input_tokens > 10
+    assert (second.input_tokens, second.cache_read_input_tokens) == (1, whole - 1)
