@@ -79,7 +79,7 @@ class GenerationRoute(Response):
                 buffer.put(events, not has_spoken)
                 has_spoken = has_spoken or bool(chunk.text or chunk.reasoning)
 
-        with StreamBuffer(self._state.flush_timer, context.connection.transport) as buffer:
+        with StreamBuffer(self._state.flush_timer, context.connection) as buffer:
             if is_late:
                 buffer.put(writer.keep_alive(), at_once=True)
             timer.watch(buffer, lambda: b"" if closing else writer.keep_alive())
