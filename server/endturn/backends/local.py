@@ -208,8 +208,11 @@ class LocalBackend(Backend):
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if not self.engine.capabilities.images and (parts := image_parts(chat)):
+            reason = (
+                self.engine.capabilities.why_no_images
+                or f"this model cannot see images on the {self.engine.name} engine."
+            )
             for part in parts:
-                reason = f"this model cannot see images on the {self.engine.name} engine."
                 objections.unsupported(part["param"], reason)
             chat = chat.without_images()
         return self._chats.settle_tools(chat, objections)

@@ -25,6 +25,8 @@ class Capabilities:
     context_length: int
     images: bool = False
     adapters: tuple[str, ...] = ()
+    why_no_images: str | None = None
+    """For the caller, where the operator could put it right."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,5 @@
-"""Run the model: one sequence alone, or many side by side over one left-padded KV cache."""
+"""The fast path: a prompt is read alone, then decodes beside others in one left-padded cache."""
 
-import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,32 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Cache, DynamicLayer, PreTrainedModel
 
+from endturn.engines.transformers.forward import Media, cache_name, logits_inputs, media_inputs
+
 KeyValues = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values, shaped [rows, heads, tokens, size]."""
 
 _SPARE_COLUMNS = 128
-
-
-def can_batch(model: PreTrainedModel) -> bool:
-    """Whether a sequence gives the same result when padded and placed beside others."""
-    config = model.config.get_text_config()
-    layers = set(getattr(config, "layer_types", None) or ())
-    rope = str(getattr(config, "rope_parameters", None))
-    return (
-        not getattr(model, "_is_stateful", False)  # Newer releases say so in layer_types.
-        and layers <= {"full_attention", "sliding_attention"}
-        and "position_ids" in inspect.signature(model.forward).parameters
-        and _cache_name(model) in ("cache", "past_key_values")
-        # These scale by the batch's largest position, so a long neighbour would change a row.
-        and "'dynamic'" not in rope
-        and "'longrope'" not in rope
-    )
-
-
-def _cache_name(model: PreTrainedModel) -> str:
-    """The argument, and the field of the output. Newer releases call it `cache` in every model."""
-    arguments = inspect.signature(model.forward).parameters
-    return next((n for n in ("cache", "cache_params") if n in arguments), "past_key_values")
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
@@ -78,27 +56,25 @@ def _contents(cache: Cache) -> KeyValues:
 
 
 class Solo:
-    """One sequence. With no `prefix`, not even an empty one, the model picks its own cache."""
+    """One sequence, until it joins a batch."""
 
-    def __init__(self, model: PreTrainedModel, prefix: KeyValues | None) -> None:
+    def __init__(self, model: PreTrainedModel, prefix: KeyValues) -> None:
         self._model = model
-        self._cache = None if prefix is None else _cache_of(prefix)
-        self._arguments = inspect.signature(model.forward).parameters
-        self._cache_name = _cache_name(model)
+        self._cache = _cache_of(prefix)
         self.length = prefix[0][0].shape[2] if prefix else 0
 
     def feed(
-        self, ids: list[int], *, all_logits: bool = False, media: Mapping[str, Tensor] | None = None
+        self, ids: list[int], *, all_logits: bool = False, media: Media | None = None
     ) -> Tensor:
         """The logits after the last token, or after each, shaped [tokens, vocabulary]."""
-        options: dict[str, Any] = {self._cache_name: self._cache, "use_cache": True}
-        for name, tensor in (media or {}).items():
-            dtype = self._model.dtype if tensor.is_floating_point() else tensor.dtype
-            options[name] = tensor.to(self._model.device, dtype)
-        if "logits_to_keep" in self._arguments and not all_logits:
-            options["logits_to_keep"] = 1
-        output = self._model(input_ids=torch.tensor([ids], device=self._model.device), **options)
-        self._cache = output[self._cache_name]
+        model = self._model
+        output = model(
+            input_ids=torch.tensor([ids], device=model.device),
+            use_cache=True,
+            **{cache_name(model): self._cache},
+            **logits_inputs(model, all_logits=all_logits),
+            **media_inputs(model, media, len(ids)),
+        )
         self.length += len(ids)
         logits: Tensor = output.logits[0]
         return logits
@@ -112,7 +88,7 @@ class Batch:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._cache_name = _cache_name(model)
+        self._cache_name = cache_name(model)
         self._cache = _cache_of([])
         self._lengths: list[int] = []
 

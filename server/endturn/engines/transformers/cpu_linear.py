@@ -3,12 +3,17 @@
 For the few rows of a decode step, torch's own multiply takes half as long again.
 """
 
+import logging
 from collections import defaultdict
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from endturn.errors import first_line
+
+log = logging.getLogger(__name__)
 
 _TYPICAL_ROWS = 16
 
@@ -49,16 +54,31 @@ class _PackedLinear(nn.Module):
         return self._pack.output(self._index, input)
 
 
-def pack_linear_layers(model: PreTrainedModel) -> None:
+def pack_linear_layers(model: PreTrainedModel) -> bool:
+    """Whether any layer was replaced."""
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     on_cpu = model.device.type == "cpu" and model.dtype == torch.float32
-    if not (on_cpu and is_x86 and torch.backends.mkldnn.is_available()):
-        return
-    for names in _packable(model):
+    if not (on_cpu and is_x86 and _torch_can_pack()):
+        return False
+    groups = _packable(model)
+    for names in groups:
         layers = [model.get_submodule(name) for name in names]
         pack = _Pack(layers)
         for index, name in enumerate(names):
             model.set_submodule(name, _PackedLinear(layers[index], pack, index))
+    return bool(groups)
+
+
+def _torch_can_pack() -> bool:
+    """Both operations are private to torch, so any release may drop or change them."""
+    layer, input = nn.Linear(32, 16), torch.randn(2, 3, 32)
+    try:
+        with torch.no_grad():
+            torch.testing.assert_close(_Pack([layer]).output(0, input), layer(input))
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        log.info("This torch cannot pack linear layers, so they stay plain: %s", first_line(error))
+        return False
+    return True
 
 
 def _packable(model: PreTrainedModel) -> list[list[str]]:

@@ -8,18 +8,16 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.transformers.attention import use_grouped_attention
-from endturn.engines.transformers.cpu_linear import pack_linear_layers
-from endturn.engines.transformers.loading import Settings, context_length, load_model
+from endturn.engines.transformers.loading import Settings, context_length, load_generator
+from endturn.engines.transformers.paths import TRIAL_TEXT, choose_path
 from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
 from endturn.engines.transformers.scheduler import Outputs, Scheduler
-from endturn.engines.transformers.vision import Vision, sees_images
+from endturn.engines.transformers.vision import Vision
 from endturn.errors import UnavailableError, first_line
 from endturn.model.checkpoint import Checkpoint
 
@@ -56,11 +54,11 @@ class TransformersEngine:
     name = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        context = context_length(checkpoint, settings)
+        self._vision = vision = Vision(checkpoint)
         self.capabilities = Capabilities(
-            frozenset(PARAMS), context_length(checkpoint, settings), sees_images(checkpoint)
+            frozenset(PARAMS), context, vision.works, why_no_images=vision.problem
         )
-        if self.capabilities.images:
-            self._vision = Vision(checkpoint)
         self._checkpoint = checkpoint
         self._compile = GrammarCompiler(checkpoint).compile
         self._loop = asyncio.get_running_loop()
@@ -102,14 +100,17 @@ class TransformersEngine:
         await asyncio.to_thread(self._thread.join)
 
     def _load(self, settings: Settings) -> Scheduler:
-        is_multimodal = "vision_config" in self._checkpoint.config
-        kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-        model = load_model(kind, self._checkpoint, settings.dtype)
-        use_grouped_attention(model)
-        pack_linear_layers(model)
+        checkpoint = self._checkpoint
+        model, path = choose_path(
+            lambda: load_generator(checkpoint, settings.dtype),
+            checkpoint.tokenizer.encode(TRIAL_TEXT),
+        )
         with torch.inference_mode():
             return Scheduler(
-                model, max_rows=settings.max_num_seqs, cache_bytes=settings.kv_cache_memory_bytes
+                model,
+                path,
+                max_rows=settings.max_num_seqs,
+                cache_bytes=settings.kv_cache_memory_bytes,
             )
 
     def _run(self, settings: Settings, loaded: Future[Scheduler]) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from endturn.errors import SetupError, first_line
 from endturn.model.checkpoint import Checkpoint
@@ -30,6 +31,19 @@ class Settings:
 def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
     wanted = settings.max_model_len or checkpoint.context_length or _UNSTATED_CONTEXT
     return checkpoint.check_context(wanted)
+
+
+def is_multimodal(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config
+    return "vision_config" in config and (
+        config.get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        or "AutoModelForImageTextToText" in config.get("auto_map", ())
+    )
+
+
+def load_generator(checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
+    auto_class = AutoModelForImageTextToText if is_multimodal(checkpoint) else AutoModelForCausalLM
+    return load_model(auto_class, checkpoint, dtype)
 
 
 def load_model(auto_class: Any, checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:

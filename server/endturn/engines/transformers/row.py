@@ -5,6 +5,7 @@ from torch import Tensor
 from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.batch import Solo
+from endturn.engines.transformers.plain import Plain
 from endturn.engines.transformers.sampler import Sampler, score
 
 
@@ -14,7 +15,7 @@ class Row:
         self.mailbox = mailbox
         """Belongs to the event loop, not to this thread."""
         self.tokens = list(sequence.prompt_ids)
-        self.solo: Solo | None = None
+        self.solo: Solo | Plain | None = None
         self.cached_tokens = 0
         self.prompt_scores: list[Score] | None = None if sequence.prompt_logprobs is None else []
         self.done = False

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from endturn.engines.base import Delta
-from endturn.engines.transformers.batch import Batch, Solo, can_batch
+from endturn.engines.transformers.batch import Batch, Solo
+from endturn.engines.transformers.paths import Path
+from endturn.engines.transformers.plain import Plain
 from endturn.engines.transformers.prefixes import PrefixCache
 from endturn.engines.transformers.row import Row
 from endturn.errors import EngineError, RequestError, first_line
@@ -23,15 +25,17 @@ _PREFILL_BUDGET = 256
 
 
 class Scheduler:
-    def __init__(self, model: PreTrainedModel, *, max_rows: int, cache_bytes: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, path: Path, *, max_rows: int, cache_bytes: int
+    ) -> None:
         self.waiting: deque[Row] = deque()
         """The one structure that another thread may touch, and only to append."""
         self._model = model
-        self._batches = can_batch(model)
+        self._batches = path == "fast"
         self._batch = Batch(model)
         self._running: list[Row] = []
         self._outputs: Outputs = []
-        self._max_rows = max_rows
+        self._max_rows = 1 if path == "serial" else max_rows
         self._max_cells = cache_bytes // self._bytes_per_token()
         self._prefixes = PrefixCache(self._max_cells // 8)
 
@@ -89,9 +93,9 @@ class Scheduler:
                     self._advance(row, logits)
         self._join([row for row in ready if not row.done])
 
-    def _begin(self, row: Row) -> Solo:
+    def _begin(self, row: Row) -> Solo | Plain:
         if not self._batches:
-            return Solo(self._model, None)
+            return Plain(self._model)
         # A cached prefix has no logits to score with, and ids do not tell two images apart.
         if row.prompt_scores is not None or row.sequence.media:
             return Solo(self._model, [])
@@ -101,21 +105,21 @@ class Scheduler:
             row.cached_tokens = solo.length
         return solo
 
-    def _prefill(self, row: Row, solo: Solo, budget: int) -> Tensor:
+    def _prefill(self, row: Row, solo: Solo | Plain, budget: int) -> Tensor:
         """Read more of the row's tokens, and give the logits that follow them."""
         start, media = solo.length, row.sequence.media
         divisible = self._batches and not media
         ids = row.tokens[start : start + budget] if divisible else row.tokens
         logits = solo.feed(ids, all_logits=row.prompt_scores is not None, media=media)
         row.score_prompt(logits, start)
-        if divisible and solo.length == len(row.tokens):
+        if isinstance(solo, Solo) and divisible and solo.length == len(row.tokens):
             self._prefixes.add(row.tokens[:], row.sequence.params.cache_salt, solo.key_values())
         return logits[-1]
 
     def _join(self, rows: list[Row]) -> None:
         self._running += rows
         if rows and self._batches:
-            self._batch.extend([row.solo.key_values() for row in rows if row.solo])
+            self._batch.extend([r.solo.key_values() for r in rows if isinstance(r.solo, Solo)])
             for row in rows:
                 row.solo = None
 
@@ -142,9 +146,9 @@ class Scheduler:
                 self._outputs.append((row, error))
 
     def _bytes_per_token(self) -> int:
-        solo = Solo(self._model, [] if self._batches else None)
-        solo.feed([0])  # This doubles as the warm-up.
         if self._batches:
+            solo = Solo(self._model, [])
+            solo.feed([0])
             return sum(keys.nbytes + values.nbytes for keys, values in solo.key_values())
         config = self._model.config.get_text_config()
         return int(2 * config.num_hidden_layers * config.hidden_size * self._model.dtype.itemsize)

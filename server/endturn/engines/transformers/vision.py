@@ -1,31 +1,48 @@
 """Images as a multimodal model's extra inputs."""
 
 import itertools
+import logging
+import re
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from PIL.Image import Image
 from transformers import AutoProcessor
 
-from endturn.errors import RequestError, SetupError, first_line
+from endturn.engines.transformers.forward import TOKEN_TYPES
+from endturn.engines.transformers.loading import is_multimodal
+from endturn.errors import RequestError, first_line
 from endturn.model.checkpoint import Checkpoint
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-
-
-def sees_images(checkpoint: Checkpoint) -> bool:
-    # Models with multi-axis positions keep per-request state, which a shared batch would mix up.
-    return "vision_config" in checkpoint.config and "mrope" not in str(checkpoint.config)
+log = logging.getLogger(__name__)
 
 
 class Vision:
+    """A model whose processor does not load still serves text."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self._processor: Any = None
+        self.problem: str | None = None
+        """What keeps a model that could see images from it, in words for a caller."""
+        # Models with multi-axis positions keep per-request state, which rows would mix up.
+        if not is_multimodal(checkpoint) or "mrope" in str(checkpoint.config):
+            return
         try:
-            self._processor = AutoProcessor.from_pretrained(
+            processor = AutoProcessor.from_pretrained(
                 checkpoint.folder, trust_remote_code=checkpoint.source.trust_remote_code
             )
-        except (OSError, ValueError, ImportError) as error:
-            raise SetupError(f"The image processor did not load: {first_line(error)}") from None
+        except Exception as error:  # Each processor fails in its own way.
+            self.problem = _explain(error)
+            log.warning("Serving text only: %s (%s)", self.problem, first_line(error))
+            return
+        # Without a processor's files, what loads is the tokenizer.
+        if hasattr(processor, "image_processor") and hasattr(processor, "image_token"):
+            self._processor = processor
+
+    @property
+    def works(self) -> bool:
+        return self._processor is not None
 
     def attach(self, ids: list[int], images: list[Image]) -> tuple[list[int], dict[str, Any]]:
         """The processor only takes text, which would turn a caller's words into control tokens.
@@ -54,6 +71,15 @@ class Vision:
             new for old in ids for new in (next(expansions) if old == placeholder else [old])
         ]
         inputs.pop("attention_mask", None)
-        for name in inputs.keys() & _TOKEN_TYPES:
+        for name in inputs.keys() & TOKEN_TYPES:
             inputs[name] = (torch.tensor([expanded]) == processor.image_token_id).long()
         return expanded, inputs
+
+
+def _explain(error: Exception) -> str:
+    """Not the error's own text, which may hold the server's paths."""
+    if found := re.search(r"requires the (\w+) library|(torchvision)", str(error), re.IGNORECASE):
+        package = (found[1] or found[2]).lower()
+        if find_spec(package) is None:
+            return f"this model's images need {package}. On the server, `pip install {package}`."
+    return "this model's image processor did not load. The server's log says why."
