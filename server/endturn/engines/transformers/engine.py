@@ -13,7 +13,8 @@ from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.loading import Settings, context_length, load_generator
-from endturn.engines.transformers.paths import TRIAL_TEXT, choose_path
+from endturn.engines.transformers.paths.choice import choose_path
+from endturn.engines.transformers.paths.trial import TRIAL_TEXT
 from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
 from endturn.engines.transformers.scheduler import Outputs, Scheduler
@@ -55,10 +56,6 @@ class TransformersEngine:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         context = context_length(checkpoint, settings)
-        self._vision = vision = Vision(checkpoint)
-        self.capabilities = Capabilities(
-            frozenset(PARAMS), context, vision.works, why_no_images=vision.problem
-        )
         self._checkpoint = checkpoint
         self._compile = GrammarCompiler(checkpoint).compile
         self._loop = asyncio.get_running_loop()
@@ -73,6 +70,10 @@ class TransformersEngine:
         )
         self._thread.start()
         self._scheduler = loaded.result()
+        self._vision = vision = Vision(checkpoint, self._scheduler.model)
+        self.capabilities = Capabilities(
+            frozenset(PARAMS), context, vision.works, why_no_images=vision.problem
+        )
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
         grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from endturn.engines.transformers.batch import KeyValues
+from endturn.engines.transformers.paths.batch import KeyValues
 
 _MAX_PROMPTS = 32
 

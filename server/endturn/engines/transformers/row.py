@@ -4,8 +4,8 @@ from torch import Tensor
 
 from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.transformers.batch import Solo
-from endturn.engines.transformers.plain import Plain
+from endturn.engines.transformers.paths.batch import Solo
+from endturn.engines.transformers.paths.plain import Plain
 from endturn.engines.transformers.sampler import Sampler, score
 
 

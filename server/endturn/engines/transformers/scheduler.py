@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from endturn.engines.base import Delta
-from endturn.engines.transformers.batch import Batch, Solo
-from endturn.engines.transformers.paths import Path
-from endturn.engines.transformers.plain import Plain
+from endturn.engines.transformers.paths.batch import Batch, Solo
+from endturn.engines.transformers.paths.choice import Path
+from endturn.engines.transformers.paths.plain import Plain
 from endturn.engines.transformers.prefixes import PrefixCache
 from endturn.engines.transformers.row import Row
 from endturn.errors import EngineError, RequestError, first_line
@@ -30,7 +30,7 @@ class Scheduler:
     ) -> None:
         self.waiting: deque[Row] = deque()
         """The one structure that another thread may touch, and only to append."""
-        self._model = model
+        self.model = model
         self._batches = path == "fast"
         self._batch = Batch(model)
         self._running: list[Row] = []
@@ -95,12 +95,12 @@ class Scheduler:
 
     def _begin(self, row: Row) -> Solo | Plain:
         if not self._batches:
-            return Plain(self._model)
+            return Plain(self.model)
         # A cached prefix has no logits to score with, and ids do not tell two images apart.
         if row.prompt_scores is not None or row.sequence.media:
-            return Solo(self._model, [])
+            return Solo(self.model, [])
         salt = row.sequence.params.cache_salt
-        solo = Solo(self._model, self._prefixes.longest_prefix(row.tokens, salt))
+        solo = Solo(self.model, self._prefixes.longest_prefix(row.tokens, salt))
         if len(row.tokens) == len(row.sequence.prompt_ids):
             row.cached_tokens = solo.length
         return solo
@@ -147,8 +147,8 @@ class Scheduler:
 
     def _bytes_per_token(self) -> int:
         if self._batches:
-            solo = Solo(self._model, [])
+            solo = Solo(self.model, [])
             solo.feed([0])
             return sum(keys.nbytes + values.nbytes for keys, values in solo.key_values())
-        config = self._model.config.get_text_config()
-        return int(2 * config.num_hidden_layers * config.hidden_size * self._model.dtype.itemsize)
+        config = self.model.config.get_text_config()
+        return int(2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize)

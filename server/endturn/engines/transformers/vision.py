@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from transformers import AutoProcessor
+from transformers import AutoProcessor, PreTrainedModel
 
-from endturn.engines.transformers.forward import TOKEN_TYPES
 from endturn.engines.transformers.loading import is_multimodal
+from endturn.engines.transformers.paths.forward import TOKEN_TYPES
 from endturn.errors import RequestError, first_line
 from endturn.model.checkpoint import Checkpoint
 
@@ -21,12 +21,15 @@ log = logging.getLogger(__name__)
 class Vision:
     """A model whose processor does not load still serves text."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
         self._processor: Any = None
         self.problem: str | None = None
         """What keeps a model that could see images from it, in words for a caller."""
-        # Models with multi-axis positions keep per-request state, which rows would mix up.
-        if not is_multimodal(checkpoint) or "mrope" in str(checkpoint.config):
+        if not is_multimodal(checkpoint):
+            return
+        # These keep a prompt's position offsets in the model itself, where rows would mix them up.
+        if "mrope" in str(checkpoint.config) or hasattr(model.base_model, "get_rope_index"):
+            self.problem = "this model's images have multi-axis positions, and need --engine vllm."
             return
         try:
             processor = AutoProcessor.from_pretrained(

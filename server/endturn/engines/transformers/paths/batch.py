@@ -7,7 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Cache, DynamicLayer, PreTrainedModel
 
-from endturn.engines.transformers.forward import Media, cache_name, logits_inputs, media_inputs
+from endturn.engines.transformers.paths.forward import (
+    Media,
+    cache_name,
+    logits_inputs,
+    media_inputs,
+)
 
 KeyValues = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values, shaped [rows, heads, tokens, size]."""

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from endturn.engines.transformers.forward import (
+from endturn.engines.transformers.paths.forward import (
     Media,
     cache_name,
     logits_inputs,
     media_inputs,
     takes,
 )
-from endturn.engines.transformers.rope import rope_switches
+from endturn.engines.transformers.paths.rope import rope_switches
 
 
 class Plain:
