@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
-from transformers import AutoModel
 
 from endturn.engines.base import Capabilities
-from endturn.engines.transformers.loading import Settings, context_length, load_model
+from endturn.engines.transformers.loading import Settings, context_length, load_encoder
 from endturn.errors import SetupError
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.pooling import Pooling
@@ -32,7 +31,7 @@ class TransformersEmbeddings:
             raise SetupError(f"The transformers engine cannot run this model's {what}.")
         self.capabilities = Capabilities(frozenset(), context_length(checkpoint, settings))
         self._pooling = pooling
-        self._model = load_model(AutoModel, checkpoint, settings.dtype)
+        self._model = load_encoder(checkpoint, settings.dtype)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
         self._waiting = 0
         self._steps = 0

@@ -4,11 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from endturn.errors import SetupError, first_line
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.weights import check_weight_files
 
 _DTYPES = {
     "float32": torch.float32,
@@ -43,27 +49,54 @@ def is_multimodal(checkpoint: Checkpoint) -> bool:
 
 def load_generator(checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
     auto_class = AutoModelForImageTextToText if is_multimodal(checkpoint) else AutoModelForCausalLM
-    return load_model(auto_class, checkpoint, dtype)
+    return _load(auto_class, checkpoint, dtype)
 
 
-def load_model(auto_class: Any, checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
+def load_encoder(checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
+    # We pool the hidden states ourselves, and many checkpoints are saved without a pooler.
+    return _load(AutoModel, checkpoint, dtype, unused=("pooler.",))
+
+
+def _load(
+    auto_class: Any, checkpoint: Checkpoint, dtype: str, unused: tuple[str, ...] = ()
+) -> PreTrainedModel:
     if dtype not in ("auto", *_DTYPES):
         raise SetupError(f"dtype '{dtype}' is not auto or one of {', '.join(_DTYPES)}.")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     source = checkpoint.source
     # Most CPUs emulate half precision, at a tenth of the speed.
     automatic = torch.float32 if device.type == "cpu" else "auto"
+    check_weight_files(checkpoint.folder)
     try:
-        model = auto_class.from_pretrained(
+        model, report = auto_class.from_pretrained(
             checkpoint.folder if source.is_folder else source.name,
             revision=source.revision,
             cache_dir=source.cache_dir,
             token=source.token,
             trust_remote_code=source.trust_remote_code,
             dtype=_DTYPES.get(dtype, automatic),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # To have them in the report, by name.
         )
-        return model.to(device).eval()
-    except (OSError, ValueError, ImportError, RuntimeError) as error:
-        raise SetupError(
-            f"The weights of '{source.name}' did not load: {first_line(error)}"
-        ) from None
+        if not (fault := _fault(report, unused)):
+            return model.to(device).eval()
+    except Exception as error:  # Each file format and quantiser has its own.
+        fault = first_line(error)
+        if "above report" in fault:  # It was logged at a level that we hide.
+            fault = (
+                "tensors that are merged at loading, such as a layer's experts, are missing or "
+                "differ in shape. TRANSFORMERS_VERBOSITY=warning lists them."
+            )
+    raise SetupError(f"The weights of '{source.name}' did not load: {fault}")
+
+
+def _fault(report: dict[str, Any], unused: tuple[str, ...]) -> str | None:
+    """transformers fills such tensors with random numbers, and goes on."""
+    faults = [f"{name} is missing" for name in sorted(report["missing_keys"])] + [
+        f"{name} has shape {list(found)} where the config needs {list(needed)}"
+        for name, found, needed in sorted(report["mismatched_keys"])
+    ]
+    if not (faults := [fault for fault in faults if not fault.startswith(unused)]):
+        return None
+    others = f", and {len(faults) - 1} more are missing or misshapen" if faults[1:] else ""
+    return f"{faults[0]}{others}. Copy or download the checkpoint again."

@@ -1,7 +1,7 @@
 """What differs from one model's `forward` to the next."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 from torch import Tensor
@@ -15,12 +15,12 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 @cache
-def _arguments(model_class: type[PreTrainedModel]) -> frozenset[str]:
-    return frozenset(inspect.signature(model_class.forward).parameters)
+def _arguments(forward: Callable[..., object]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def takes(model: PreTrainedModel, argument: str) -> bool:
-    return argument in _arguments(type(model))
+    return argument in _arguments(type(model).forward)
 
 
 def cache_name(model: PreTrainedModel) -> str:

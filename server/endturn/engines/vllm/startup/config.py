@@ -1,13 +1,16 @@
 """vLLM's arguments, turned into the engine configuration that endturn needs."""
 
 import copy
+from pathlib import Path
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 
 from endturn.engines.vllm import private
+from endturn.engines.vllm.startup.weights import refuse_missing_tensors
 from endturn.errors import SetupError, first_line
+from endturn.model.weights import check_weight_files
 
 # Any other context gets batches a fraction of the size that `vllm serve` runs.
 USAGE = UsageContext.OPENAI_API_SERVER
@@ -29,6 +32,8 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
         config = args.create_engine_config(USAGE)
     except (ValueError, RuntimeError, OSError) as error:
         raise SetupError(f"vLLM refused its settings: {_cause(error)}") from None
+    if config.load_config.load_format in ("auto", "safetensors"):
+        refuse_missing_tensors(config.model_config, check_weight_files(Path(args.model)))
     if ours := our_processors(config):
         config.model_config.logits_processors = [*(args.logits_processors or ()), *ours]
     return config
