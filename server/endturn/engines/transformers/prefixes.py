@@ -34,10 +34,16 @@ class PrefixCache:
             (entry.salt, entry.ids) == (salt, ids) for entry in self._entries
         ):
             return
-        # Copies, since the originals are views of larger buffers.
-        self._entries.append(_Entry(salt, ids, [(k.clone(), v.clone()) for k, v in key_values]))
+        try:
+            # Copies, since the originals are views of larger buffers.
+            self._entries.append(_Entry(salt, ids, [(k.clone(), v.clone()) for k, v in key_values]))
+        except (MemoryError, RuntimeError):  # The request itself needs no copy.
+            self.clear()
         while sum(len(entry.ids) for entry in self._entries) > self._max_tokens:
             self._entries.popleft()
+
+    def clear(self) -> None:
+        self._entries.clear()
 
 
 def _shared_length(one: list[int], other: list[int]) -> int:

@@ -22,6 +22,12 @@ class Row:
         """Set by either thread, to have the row dropped at the next step."""
         self._sampler = sampler
 
+    def restart(self) -> None:
+        """Give up the cache. The tokens so far are read in again later."""
+        self.solo = None
+        if self.prompt_scores:
+            self.prompt_scores = []
+
     def score_prompt(self, logits: Tensor, start: int) -> None:
         """Take the logits of the prompt's tokens from `start` on."""
         following = self.tokens[start + 1 : start + 1 + len(logits)]

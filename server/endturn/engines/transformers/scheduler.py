@@ -1,9 +1,11 @@
-"""Continuous batching: at each step, rows leave, the rest decode a token, and newcomers join."""
+"""Continuous batching: at each step, rows leave, the rest decode a token, and newcomers join.
+
+A row fails only by what it does alone. When rows fail together, as when memory runs out, the
+youngest go back to wait.
+"""
 
 import logging
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -14,6 +16,7 @@ from endturn.engines.transformers.paths.choice import Path
 from endturn.engines.transformers.paths.plain import Plain
 from endturn.engines.transformers.prefixes import PrefixCache
 from endturn.engines.transformers.row import Row
+from endturn.engines.transformers.row_limit import RowLimit
 from endturn.errors import EngineError, RequestError, first_line
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ class Scheduler:
         self._batch = Batch(model)
         self._running: list[Row] = []
         self._outputs: Outputs = []
-        self._max_rows = 1 if path == "serial" else max_rows
+        self._limit = RowLimit(1 if path == "serial" else max_rows)
         self._max_cells = cache_bytes // self._bytes_per_token()
         self._prefixes = PrefixCache(self._max_cells // 8)
 
@@ -48,6 +51,8 @@ class Scheduler:
         if self._running:
             self._decode()
         self._admit()
+        if not self.has_work:
+            self._limit.reset()
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -55,23 +60,45 @@ class Scheduler:
         kept = [i for i, row in enumerate(self._running) if not row.done]
         # Rows grow. When they outgrow the cache, the youngest waits and is read in again later.
         while not self._fits([self._running[i] for i in kept]):
-            row = self._running[kept.pop()]
-            row.solo = None
-            self.waiting.appendleft(row)
-        if len(kept) < len(self._running):
-            self._running = [self._running[i] for i in kept]
-            if self._batches:
+            self._requeue([self._running[kept.pop()]])
+        if len(kept) == len(self._running):
+            return
+        self._running = [self._running[i] for i in kept]
+        if self._batches:
+            try:
                 self._batch.keep(kept)
+            except Exception as error:
+                # There is no room for the smaller copy, so only starting over frees any.
+                self._back_off(max(len(kept) // 2, 1), error)
+                self._batch.keep([])
+                self._requeue(self._running)
+                self._running = []
 
     def _decode(self) -> None:
-        with self._failing(self._running):
-            rows = self._running
-            if self._batches:
-                logits = list(self._batch.step([row.tokens[-1] for row in rows]))
-            else:
-                logits = [row.solo.feed(row.tokens[-1:])[-1] for row in rows if row.solo]
+        rows = self._running
+        if not self._batches:
+            for row in rows:
+                self._decode_alone(row)
+        else:
+            try:
+                logits = self._batch.step([row.tokens[-1] for row in rows])
+            except Exception as error:
+                if len(rows) == 1:
+                    self._fail(rows[0], error)
+                    self._limit.reset()
+                else:
+                    self._back_off(len(rows) // 2, error)
+                return
             for row, row_logits in zip(rows, logits, strict=True):
                 self._advance(row, row_logits)
+        self._limit.count_good_step()
+
+    def _decode_alone(self, row: Row) -> None:
+        try:
+            if row.solo:
+                self._advance(row, row.solo.feed(row.tokens[-1:])[-1])
+        except Exception as error:
+            self._fail(row, error)
 
     def _admit(self) -> None:
         budget = _PREFILL_BUDGET
@@ -83,14 +110,21 @@ class Scheduler:
                 continue
             if budget <= 0 or not self._fits([*self._running, *ready, row]):
                 break
-            with self._failing([row]):
-                solo = row.solo = row.solo or self._begin(row)
-                start = solo.length
-                logits = self._prefill(row, solo, budget)
-                budget -= solo.length - start
-                if solo.length == len(row.tokens):
-                    ready.append(self.waiting.popleft())
-                    self._advance(row, logits)
+            try:
+                row.solo = row.solo or self._begin(row)
+                start = row.solo.length
+                logits = self._prefill(row, row.solo, budget)
+            except Exception as error:
+                self._prefixes.clear()
+                if ready:  # Their caches may have taken its memory, so it has another try.
+                    row.restart()
+                    break
+                self._fail(row, error)
+                continue
+            budget -= row.solo.length - start
+            if row.solo.length == len(row.tokens):
+                ready.append(self.waiting.popleft())
+                self._advance(row, logits)
         self._join([row for row in ready if not row.done])
 
     def _begin(self, row: Row) -> Solo | Plain:
@@ -117,33 +151,47 @@ class Scheduler:
         return logits[-1]
 
     def _join(self, rows: list[Row]) -> None:
-        self._running += rows
         if rows and self._batches:
-            self._batch.extend([r.solo.key_values() for r in rows if isinstance(r.solo, Solo)])
+            try:
+                self._batch.extend([r.solo.key_values() for r in rows if isinstance(r.solo, Solo)])
+            except Exception as error:
+                if together := len(self._running) + len(rows) // 2:
+                    self._back_off(together, error)
+                    self._requeue(rows)
+                else:
+                    self._fail(rows[0], error)
+                return
             for row in rows:
                 row.solo = None
+        self._running += rows
 
     def _advance(self, row: Row, logits: Tensor) -> None:
-        with self._failing([row]):
+        try:
             self._outputs.append((row, row.advance(logits)))
+        except Exception as error:
+            self._fail(row, error)
 
     def _fits(self, rows: list[Row]) -> bool:
         """Padding makes every row as costly as the longest. A lone row always runs."""
         cells = len(rows) * max((len(row.tokens) for row in rows), default=0)
-        return len(rows) <= 1 or (len(rows) <= self._max_rows and cells <= self._max_cells)
+        return len(rows) <= 1 or (len(rows) <= self._limit.rows and cells <= self._max_cells)
 
-    @contextmanager
-    def _failing(self, rows: list[Row]) -> Iterator[None]:
-        """Confine an error to the rows that it concerns."""
-        try:
-            yield
-        except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("A model step failed.")
-                error = EngineError(f"The model failed: {first_line(error)}")
-            for row in rows:
-                row.done = True
-                self._outputs.append((row, error))
+    def _requeue(self, rows: list[Row]) -> None:
+        for row in reversed(rows):
+            row.restart()
+            self.waiting.appendleft(row)
+
+    def _back_off(self, rows: int, error: Exception) -> None:
+        log.warning("The batch failed, and shrinks to %d rows for now: %s", rows, first_line(error))
+        self._limit.lower_to(rows)
+        self._prefixes.clear()
+
+    def _fail(self, row: Row, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            log.error("A model step failed.", exc_info=error)
+            error = EngineError(f"The model failed: {first_line(error)}")
+        row.done, row.solo = True, None
+        self._outputs.append((row, error))
 
     def _bytes_per_token(self) -> int:
         if self._batches:

@@ -89,7 +89,7 @@ class Solo:
 
 
 class Batch:
-    """Sequences that each take one token a step."""
+    """Sequences that each take one token a step. A method that fails leaves them as they were."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -99,8 +99,8 @@ class Batch:
 
     def extend(self, newcomers: list[KeyValues]) -> None:
         parts = [_contents(self._cache), *newcomers] if self._lengths else newcomers
-        self._lengths += [part[0][0].shape[2] for part in newcomers]
-        width = max(self._lengths)
+        lengths = self._lengths + [part[0][0].shape[2] for part in newcomers]
+        width = max(lengths)
 
         def stack(tensors: list[Tensor]) -> Tensor:
             return torch.cat([pad(t, (0, 0, width - t.shape[2], 0)) for t in tensors])
@@ -109,25 +109,33 @@ class Batch:
         self._cache = _cache_of(
             [(stack([k for k, _ in layer]), stack([v for _, v in layer])) for layer in layers]
         )
+        self._lengths = lengths
 
     def keep(self, rows: list[int]) -> None:
         """Drop the other rows, and the columns that are now all padding."""
-        self._lengths = [self._lengths[row] for row in rows]
-        width = max(self._lengths, default=0)
+        lengths = [self._lengths[row] for row in rows]
+        width = max(lengths, default=0)
         kept = _contents(self._cache) if rows else []
         self._cache = _cache_of([(k[rows, :, -width:], v[rows, :, -width:]) for k, v in kept])
+        self._lengths = lengths
 
     def step(self, tokens: list[int]) -> Tensor:
         device = self._model.device
         positions = torch.tensor(self._lengths, device=device)[:, None]
         width = max(self._lengths)
-        output = self._model(
-            input_ids=torch.tensor(tokens, device=device)[:, None],
-            position_ids=positions,
-            attention_mask=torch.arange(width + 1, device=device) >= width - positions,
-            use_cache=True,
-            **{self._cache_name: self._cache},
-        )
+        try:
+            output = self._model(
+                input_ids=torch.tensor(tokens, device=device)[:, None],
+                position_ids=positions,
+                attention_mask=torch.arange(width + 1, device=device) >= width - positions,
+                use_cache=True,
+                **{self._cache_name: self._cache},
+            )
+        except Exception:
+            # The layers before the failure have a column more than the rest.
+            uneven = _contents(self._cache)
+            self._cache = _cache_of([(k[:, :, :width], v[:, :, :width]) for k, v in uneven])
+            raise
         self._lengths = [length + 1 for length in self._lengths]
         logits: Tensor = output.logits[:, -1]
         return logits
