@@ -32,15 +32,13 @@ LONGROPE = {
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 QUICK = [
     ("mistral", "fast", {}),
-    ("gpt2", "fast", {}),
     ("deepseek_v32", "plain", LATENT),
     ("phi3", "plain", LONGROPE),
-    ("mamba", "plain", {"state_size": 4}),
 ]
 SLOW = [
     *[(name, "fast", {}) for name in ("llama", "mixtral", "ministral3", "qwen3", "qwen3_moe")],
     *[(name, "fast", {}) for name in ("gpt_oss", "glm4_moe", "minimax_m2", "olmo3", "smollm3")],
-    *[(name, "fast", {}) for name in ("gemma2", "cohere2", "exaone4", "granite", "phi3")],
+    *[(name, "fast", {}) for name in ("gemma2", "cohere2", "exaone4", "granite", "phi3", "gpt2")],
     ("phi", "fast", DYNAMIC),
     ("gemma3_text", "fast", SLIDING),
     ("gemma4_text", "fast", SLIDING | {"num_kv_shared_layers": 2}),
@@ -50,6 +48,7 @@ SLOW = [
     ("qwen3_next", "plain", {}),
     ("falcon_h1", "plain", {"mamba_d_ssm": 128}),
     ("lfm2", "plain", {"layer_types": ["conv", "full_attention"] * 2}),
+    ("mamba", "plain", {"state_size": 4}),
     ("bloom", "plain", {}),
     ("moshi", "plain", {}),  # Only its cache knows the window.
 ]
@@ -70,12 +69,13 @@ def test_architecture_equals_generate(tmp_path, caplog, model_type, path, settin
     assert f"takes the {path} path" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "parts", "settings"),
     [
-        case("mistral3", ("mistral", "pixtral", "Pixtral"), {}, slow=False),
-        case("gemma4", ("gemma4_text", "gemma4_vision", "Gemma4"), SLIDING, slow=True),
-        case("llama4", ("llama4_text", "llama4_vision_model", "Llama4"), {}, slow=True),
+        ("mistral3", ("mistral", "pixtral", "Pixtral"), {}),
+        ("gemma4", ("gemma4_text", "gemma4_vision", "Gemma4"), SLIDING),
+        ("llama4", ("llama4_text", "llama4_vision_model", "Llama4"), {}),
     ],
 )
 def test_multimodal_model_serves_text_without_its_processor(tmp_path, model_type, parts, settings):

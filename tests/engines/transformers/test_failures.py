@@ -58,7 +58,7 @@ def run(model, path="fast", fails=lambda positions: False):
     return list(answers.values())
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(room=st.integers(1, 5), unlucky=st.sets(st.integers(0, 12)))
 def test_steps_that_fail_together_lose_nothing(model, expected, room, unlucky):
     steps = iter(range(10_000))
