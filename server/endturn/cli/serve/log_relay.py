@@ -4,6 +4,7 @@ A write to a pipe that nobody reads blocks, in the event loop or in the engine's
 relay always reads, holds a few megabytes for a reader that is behind, and drops the rest.
 """
 
+import io
 import os
 import queue
 import select
@@ -14,6 +15,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 _PIECE_BYTES = 2**16
 _HELD_BYTES = 2**23
@@ -24,12 +26,25 @@ _LAST_SECONDS = 2
 @contextmanager
 def relaying_output() -> Iterator[None]:
     """Not to a file, which does not block, nor a terminal, which is a person's to pause."""
+    sys.stdout, sys.stderr = _never_failing(1), _never_failing(2)
     shared = os.path.sameopenfile(1, 2)  # Then one pipe keeps their lines in order.
     with ExitStack() as relays:
         for descriptors in [(1, 2)] if shared else [(1,), (2,)]:
             if not (os.isatty(descriptors[0]) or stat.S_ISREG(os.fstat(descriptors[0]).st_mode)):
                 relays.enter_context(_relay(descriptors))
         yield
+
+
+class _Output(io.FileIO):
+    def write(self, data: Any) -> int:
+        with suppress(OSError):  # On a full disk, a progress bar would fail the model's load.
+            return super().write(data)
+        return len(data)
+
+
+def _never_failing(descriptor: int) -> io.TextIOWrapper:
+    output = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(output, errors="backslashreplace", line_buffering=True)
 
 
 @contextmanager

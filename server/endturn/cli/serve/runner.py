@@ -107,8 +107,8 @@ class ServerRunner:
         def on_ready() -> None:
             if announce:
                 summary = describe_server(backend, settings, base_url(settings, listener))
-                with suppress(OSError):  # A full disk is no reason not to serve.
-                    os.write(sys.stdout.fileno(), f"{summary}\n".encode(errors="replace"))
+                sys.stdout.write(f"{summary}\n")  # In one write, so that no log line splits it.
+                sys.stdout.flush()
 
         state = ServerState(backend, settings)
         code = await lifecycle.serve(state, listener, tls_context(settings), on_ready)
