@@ -39,6 +39,8 @@ class Capabilities:
     images: bool = False
     adapters: tuple[str, ...] = ()
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
+    why_no_images: str | None = None
+    """For the caller, where the operator could put it right."""
 
 
 @dataclass(frozen=True, slots=True)
