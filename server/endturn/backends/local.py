@@ -41,7 +41,7 @@ from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request
+from endturn.request import Request, TokenCounter
 
 log = logging.getLogger(__name__)
 
@@ -184,6 +184,13 @@ class LocalBackend(Backend):
             prompt = await self._with_images(prompt, source, {})
         return prompt.ids
 
+    @property
+    def token_counter(self) -> TokenCounter:
+        async def count(chat: Chat) -> int:  # The request itself will raise any objections.
+            return len(await self.tokenize(chat, None, Objections("warn")))
+
+        return count
+
     async def detokenize(self, ids: list[int]) -> str:
         check_token_ids("tokens", ids, self._prompts.vocab_size)
         return await asyncio.to_thread(self._codec.decode, ids)
@@ -219,8 +226,11 @@ class LocalBackend(Backend):
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if not self.engine.capabilities.images and (parts := chat.images):
+            reason = (
+                self.engine.capabilities.why_no_images
+                or f"this model cannot see images on the {self.engine.name} engine."
+            )
             for part in parts:
-                reason = f"this model cannot see images on the {self.engine.name} engine."
                 objections.unsupported(part.path, reason)
             chat = chat.without_images()
         return self._chats.settle_tools(chat, objections)

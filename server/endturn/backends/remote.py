@@ -49,7 +49,7 @@ class RemoteBackend(Backend):
 
     def default_of(self, name: str) -> Any:
         is_ours = name in self.defaults.model_fields_set  # Otherwise the upstream has its own.
-        return getattr(self.defaults, name) if is_ours else None
+        return super().default_of(name) if is_ours else None
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         try:
@@ -73,7 +73,8 @@ class RemoteBackend(Backend):
             await load_images(chat.images, self._image_policy)
         reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
         reader = self.engine.reader(request, reply.usage)
-        reply.own(events := await self.engine.upstream.open(route, body))
+        reply.own(events := self.engine.upstream.open(route, body))
+        reply.opening = events.opening
         reply.add(partial(_forward, events, reader, reply.choices))
         return reply
 

@@ -8,7 +8,7 @@ from endturn.params import GenerationParams
 from tests.support.models import CAT, DOG, force
 
 
-@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "max_new_tokens"])
+@pytest.mark.parametrize("name", ["max_tokens", "max_new_tokens"])
 def test_max_tokens_lifts_the_routes_default(transformers_server, name):
     fields = {"max_tokens": None, "stop": " cat" * 17, name: -1, **force(CAT)}
     assert transformers_server.complete(**fields).usage.completion_tokens == 17

@@ -94,6 +94,8 @@ def test_operators_budget_holds_until_a_request_replaces_it(thinker):
 def test_operators_loop_rule_ends_a_reply_that_has_no_limit(thinker):
     [choice] = thinker.complete(max_tokens=None, **force(CAT)).choices
     assert (cats(choice.text), choice.stop_reason) == (DEFAULT_COPIES, "repetition_detected")
+    listed = {p["name"]: p["default"] for p in thinker.http.get("/v1/parameters").json()["data"]}
+    assert listed["repetition_detection"]["min_count"] == DEFAULT_COPIES
     off = {"repetition_detection": {"max_pattern_size": 0}, "max_tokens": DEFAULT_COPIES + 2}
     assert cats(thinker.complete(**off, **force(CAT)).choices[0].text) == DEFAULT_COPIES + 2
 

@@ -16,5 +16,5 @@ def with_budget(
     if _OURS in params.model_fields_set and params.thinking_token_budget != limit:
         raise RequestError(_THEIRS, f"disagrees with '{_OURS}'. Send one of them.")
     objections.spelling[_OURS] = _THEIRS
-    objections.obligatory.add(_OURS)  # Anthropic requires it, so a refusal would bar thinking.
+    objections.optional.add(_OURS)  # Anthropic requires it, so a refusal would bar thinking.
     return params.model_copy(update={_OURS: limit})
