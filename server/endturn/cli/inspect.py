@@ -5,9 +5,13 @@ import json
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from endturn.cli.settings.flags import add_checkpoint_flags
 from endturn.launch.options import ModelOptions
+
+if TYPE_CHECKING:
+    from endturn.model.formats import OutputFormat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--trust-remote-code", action="store_true", help="run the checkpoint's own tokenizer"
     )
     add_checkpoint_flags(parser)
+
+
+def _formats(format: "OutputFormat") -> dict[str, Any]:
+    """The formats as data, each with its source."""
+    tools = format.tools and {
+        "source": format.tools.source,
+        "spellings": [
+            asdict(each) | {"style": type(each.arguments).__name__.lower()}
+            for each in getattr(format.tools, "spellings", ())
+        ],
+    }
+    reasoning = format.reasoning and asdict(format.reasoning)
+    return {"tools": tools, "reasoning": reasoning, "answer": asdict(format.framing)}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
             "tokenizer_mode": None if checkpoint.is_partial else checkpoint.tokenizer_mode,
             "tool_format": format.tools and format.tools.name,
             "reasoning_format": format.reasoning and format.reasoning.name,
+            "formats": _formats(format),
         }
         print(json.dumps(report, indent=2))
         return 0

@@ -9,7 +9,17 @@ from typing import Any
 from endturn.backends.base import Backend
 from endturn.http.settings import Settings
 from endturn.model.end_tokens import EndToken
-from endturn.model.formats import OutputFormat
+from endturn.model.formats import OutputFormat, ToolFormat
+
+_SOURCES = {
+    "template": "from the chat template, checked by a round trip",
+    "template text": "from markers in the chat template's text",
+    "prompt": "from the instructions in the prompt",
+    "vocabulary": "from the tokenizer's added tokens",
+    "response_template": "from the tokenizer's response_template",
+    "flag": "from the flag",
+    "vLLM": "from vLLM",
+}
 
 
 def table(rows: Mapping[str, str | list[str]]) -> str:
@@ -21,8 +31,7 @@ def table(rows: Mapping[str, str | list[str]]) -> str:
 
 
 def stop_token_lines(tokens: Iterable[EndToken]) -> list[str]:
-    # repr, since a checkpoint could spell terminal escapes.
-    lines = [f"{repr(t.text)[1:-1]} (id {t.id}) from {', '.join(t.sources)}" for t in tokens]
+    lines = [f"{_printable(t.text)} (id {t.id}) from {', '.join(t.sources)}" for t in tokens]
     return lines or ["none"]
 
 
@@ -30,11 +39,26 @@ def defaults_line(defaults: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={json.dumps(value)}" for name, value in defaults.items()) or "none"
 
 
-def format_rows(format: OutputFormat) -> dict[str, str]:
-    return {
-        "Tool calls": format.tools.name if format.tools else f"none: {format.tools_refusal}",
-        "Reasoning": format.reasoning.name if format.reasoning else "none",
-    }
+def format_rows(format: OutputFormat) -> dict[str, str | list[str]]:
+    tools, reasoning, framing = format.tools, format.reasoning, format.framing
+    calls = [
+        f"{tools.name}, {_SOURCES[tools.source]}" if tools else f"none: {format.tools_refusal}"
+    ]
+    if isinstance(tools, ToolFormat):
+        calls.append(_printable(tools.spelling.sketch()))
+    thought = [f"{reasoning.name}, {_SOURCES[reasoning.source]}" if reasoning else "none"]
+    if reasoning and reasoning.close:
+        thought.append(_printable(f"{reasoning.open}...{reasoning.close}"))
+    rows: dict[str, str | list[str]] = {"Tool calls": calls, "Reasoning": thought}
+    if framing.answer_open or framing.answer_close or framing.turn_close:
+        closing = framing.answer_close + framing.turn_close
+        rows["Answer"] = _printable(f"{framing.answer_open}...{closing}")
+    return rows
+
+
+def _printable(text: str) -> str:
+    """A checkpoint could spell terminal escapes."""
+    return repr(text)[1:-1]
 
 
 def describe_server(backend: Backend, settings: Settings, url: str) -> str:

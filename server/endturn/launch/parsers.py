@@ -77,9 +77,9 @@ def _announce(flag: str, name: str, format: OutputFormat) -> None:
     if found is None:
         reason = format.tools_refusal if flag == _TOOLS else "the checkpoint shows no reasoning."
         log.warning("%s %s has no effect: %s", flag, name, reason)
-    elif isinstance(found, DelegatedTools) or found.name == f"vllm:{name}":
+    elif found.source == "vLLM":
         log.info("%s %s: using vLLM's parser of that name.", flag, name)
-    elif name not in (found.name, *found.aliases):
+    elif isinstance(found, DelegatedTools) or name not in (found.name, *found.aliases):
         log.info("%s %s: using the %s format, which the checkpoint shows.", flag, name, found.name)
     elif flag == _TOOLS and format.overridden:
         advice = "If calls come back as text, leave the flag out."

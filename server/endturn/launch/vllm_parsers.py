@@ -21,7 +21,7 @@ def with_vllm_parsers(
     calls = rendered[0].rpartition(QUESTION)[2] if rendered else ""
     if reasoning:
         format = format.with_reasoning(_reasoning_for(reasoning, checkpoint, turn))
-    if not format.shows_tools or _reads_calls(checkpoint, calls, turn):
+    if not format.shows_tools or _is_sure(format):
         tools = None
     reasoning = reasoning if format.delegates_reasoning else None
     if not (tools or reasoning):
@@ -36,7 +36,7 @@ def with_vllm_parsers(
 def _reasoning_for(name: str, checkpoint: Checkpoint, turn: str) -> ReasoningFormat:
     """Where two markers are all there is to it, we split the reply ourselves."""
     shown = checkpoint.format.reasoning
-    if shown and _answer_follows(shown.close + shown.reopen + shown.answer_open, turn):
+    if shown and shown.source == "template":
         return shown
     try:
         markers = VllmParser(checkpoint.tokenizer, reasoning=name).thought_markers()
@@ -47,22 +47,21 @@ def _reasoning_for(name: str, checkpoint: Checkpoint, turn: str) -> ReasoningFor
     if shown and markers and markers[1].strip() == shown.close:
         return shown
     if markers and (samples.THOUGHT not in turn or _answer_follows(markers[1], turn)):
-        return ReasoningFormat(f"vllm:{name}", *markers)
-    return ReasoningFormat(f"vllm:{name}", open="", close="")
+        return ReasoningFormat(f"vllm:{name}", *markers, source="vLLM")
+    return ReasoningFormat(f"vllm:{name}", open="", close="", source="vLLM")
 
 
 def _answer_follows(marker: str, turn: str) -> bool:
     return bool(re.search(rf"{samples.THOUGHT}\s*{re.escape(marker.strip())}\s*{ANSWER}", turn))
 
 
-def _reads_calls(checkpoint: Checkpoint, calls: str, turn: str) -> bool:
-    """Whether the format that we found is surely the model's, and leaves no markup behind."""
-    found = checkpoint.format.tools
-    if not isinstance(found, ToolFormat) or (found.spelling and not found.spelling.is_marked):
-        return False
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in samples.TOOLS}
-    ends = " ".join(token.text for token in checkpoint.end_tokens)
-    return not other_words(found.read(calls, schemas)[1], f"{turn} {ends}")
+def _is_sure(format: OutputFormat) -> bool:
+    """Many templates render bare JSON, whatever their models write."""
+    tools = format.tools
+    if not isinstance(tools, ToolFormat):
+        return tools is not None
+    is_bare = tools.spelling.envelope and not tools.spelling.is_marked
+    return not is_bare
 
 
 def _leaks(parser: VllmParser, prompt: str, calls: str, turn: str) -> bool:

@@ -96,6 +96,7 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
     template = _load_template(contents.tokenization, overrides)
     vocab_size = text_config.get("vocab_size") or len(tokenizer)
     stated_lengths = [pooling.max_tokens if pooling else None, *map(text_config.get, _CONTEXT_KEYS)]
+    end_tokens = collect_end_tokens(tokenizer, template, config, generation_config, vocab_size)
     return Checkpoint(
         source=source,
         folder=contents.folder,
@@ -104,7 +105,7 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
         tokenizer=tokenizer,
         template=template,
         end_tokens=adjust_end_tokens(
-            collect_end_tokens(tokenizer, template, config, generation_config, vocab_size),
+            end_tokens,
             tokenizer,
             vocab_size,
             add=overrides.add_stop_tokens,
@@ -116,6 +117,7 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
         format=detect_format(
             template,
             tokenizer,
+            [token.text for token in end_tokens],
             tool_parser=overrides.tool_call_parser,
             reasoning_parser=overrides.reasoning_parser,
         ),

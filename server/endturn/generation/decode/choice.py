@@ -150,6 +150,8 @@ class ChoiceDecoder:
         if not (stops and stops.match):
             rest = self._detokenizer.flush()
             chunk.text += self._pass(self._parser.finish(chunk, rest) if self._parser else rest)
+        elif self._parser:
+            self._parser.stop(chunk)
         if stops and stops.match:
             chunk.finish_reason, chunk.stop_reason = "stop", stops.match
         elif stops:

@@ -6,9 +6,10 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from endturn.chunk import Chunk, ToolCall, Usage
+from endturn.chunk import CallDelta, Chunk, ToolCall, Usage
 from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.model.formats import OutputFormat
+from endturn.model.formats.calls import CallEvent
 
 # The strictest templates take back only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -29,6 +30,10 @@ class ChunkParser:
         self._parser = ReplyParser(format, prompt_tail, tools, variables)
         self._hidden = hidden
         self._usage = usage
+        self._calls: list[ToolCall] = []
+        self._begun = 0
+        self._open: CallDelta | None = None
+        self._fragments: list[str] = []
 
     def read_token(self, chunk: Chunk, piece: str) -> str:
         """The part of one token's text that belongs to the answer."""
@@ -41,16 +46,39 @@ class ChunkParser:
         answer = self._sort(chunk, self._parser.feed(last_piece))
         parsed = self._parser.finish(cut_off=chunk.finish_reason == "length")
         answer += self._sort(chunk, parsed)
+        self.stop(chunk)
         if chunk.tool_calls and chunk.finish_reason == "stop":
             chunk.finish_reason = "tool_calls"
         return answer
 
+    def stop(self, chunk: Chunk) -> None:
+        """End the choice with the calls that are complete."""
+        if self._open:
+            self._report(chunk, CallEvent("abandon"))
+        chunk.tool_calls = self._calls or None
+
     def _sort(self, chunk: Chunk, parsed: Parsed) -> str:
-        chunk.reasoning += self._visible(parsed.reasoning)
-        if parsed.calls:
-            calls = [ToolCall(_new_id(), call.name, call.arguments) for call in parsed.calls]
-            chunk.tool_calls = [*(chunk.tool_calls or ()), *calls]
+        if parsed.reasoning:
+            chunk.reasoning += self._visible(parsed.reasoning)
+        for event in parsed.events:
+            self._report(chunk, event)
         return self._visible(parsed.content)
+
+    def _report(self, chunk: Chunk, event: CallEvent) -> None:
+        call = self._open
+        if call is None:
+            delta = self._open = CallDelta("begin", self._begun, _new_id(), event.text)
+            self._begun, self._fragments = self._begun + 1, []
+        else:
+            delta = CallDelta(event.kind, call.index, call.id, call.name, event.text)
+            self._fragments.append(event.text)
+        if event.kind == "end":
+            self._calls.append(ToolCall(delta.id, delta.name, "".join(self._fragments)))
+        if event.kind in ("end", "abandon"):
+            self._open = None
+        if chunk.call_deltas is None:
+            chunk.call_deltas = []
+        chunk.call_deltas.append(delta)
 
     def _visible(self, text: str) -> str:
         return self._hidden.sub("", text) if self._hidden and text else text

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.model.formats import ToolCall
-from endturn.model.formats.arguments import retyped
+from endturn.model.formats.schemas import retyped
 from endturn.model.formats.delegate import Delegate, Parse, Step, Tools, other_words
 
 log = logging.getLogger(__name__)
@@ -106,4 +106,6 @@ class DelegatedReply:
 
 def _note(error: Exception) -> None:
     # The message could quote the reply.
-    log.warning("vLLM's parser raised %s, so a reply may come back as text.", type(error).__name__)
+    log.warning(
+        "A delegated parser raised %s, so a reply may come back as text.", type(error).__name__
+    )

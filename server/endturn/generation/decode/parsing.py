@@ -1,41 +1,33 @@
 """Split a reply, as it arrives, into its thought, its answer and its tool calls."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-from transformers.utils.chat_parsing import ResponseParser
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from endturn.generation.decode.delegation import DelegatedReply
-from endturn.model.formats import OutputFormat, ToolCall, ToolFormat
+from endturn.model.formats import OutputFormat, ToolFormat
+from endturn.model.formats.calls import CallEvent
 from endturn.model.formats.delegate import DelegatedTools, Step
-
-__all__ = ["Parsed", "ReplyParser", "ToolCall", "needs_parser"]
-
-Event = dict[str, Any]
+from endturn.model.formats.reading import ReplyReader
 
 
-@dataclass(slots=True)
-class Parsed:
+class Parsed(NamedTuple):
     content: str = ""
     reasoning: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+    events: Sequence[CallEvent] = ()
+    """Each call has `begin`, its `arguments` in fragments, and then `end` or `abandon`."""
 
 
 def needs_parser(
     format: OutputFormat, prompt_tail: str, tools: Sequence[Mapping[str, Any]]
 ) -> bool:
-    always = _framing(format) or format.delegates_reasoning
+    always = format.framing or format.delegates_reasoning
     return bool(tools or always) or format.thought_after(prompt_tail) != "over"
 
 
 class ReplyParser:
-    """The thought and the answer stream. Calls are held from the first marker to the end.
-
-    Only then is it certain whether a closing marker was one, or stood inside an argument.
-    Text passes our reading of thoughts, a delegate and our reading of calls, where each applies.
-    """
+    """With a delegate, text passes our reading of thoughts, then it, then our reading of calls."""
 
     def __init__(
         self,
@@ -44,137 +36,100 @@ class ReplyParser:
         tools: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        self._tools = format.tools if tools and isinstance(format.tools, ToolFormat) else None
-        self._delegated: DelegatedReply | None = None
+        state = format.thought_after(prompt_tail)
+        reasoning = format.reasoning
+        if reasoning and state == "over" and not reasoning.reopen:
+            reasoning = None
+        self.in_reasoning = state == "open"
         self._delegates_reasoning = format.delegates_reasoning
+        self._delegated: tuple[ReplyReader, DelegatedReply] | None = None
         theirs = tools if isinstance(format.tools, DelegatedTools) else ()
         if format.delegate and (theirs or format.delegates_reasoning):
-            self._delegated = DelegatedReply(format.delegate, prompt_tail, theirs, variables or {})
-        self._schemas = {
-            t["function"]["name"]: t["function"].get("parameters") or {} for t in tools
-        }
-        self._framing = _framing(format)
-        self._thoughts: _Splitter | None = None
-        self._thinks_once = not (format.reasoning and format.reasoning.reopen)
-        self._answer: _Splitter | None = None
-        self._held: list[str] | None = None
+            self._delegated = (
+                ReplyReader(reasoning=reasoning, in_thought=self.in_reasoning),
+                DelegatedReply(format.delegate, prompt_tail, theirs, variables or {}),
+            )
+            reasoning = None
+        self._reader = ReplyReader(
+            tools=format.tools if tools and isinstance(format.tools, ToolFormat) else None,
+            schemas={t["function"]["name"]: t["function"].get("parameters") or {} for t in tools},
+            reasoning=reasoning,
+            framing=format.framing,
+            in_thought=self.in_reasoning,
+        )
+        self._output = self._reader.output
         self._reasoning = _Trimmer()
         self._content = _Trimmer()
-
-        thought = format.thought_after(prompt_tail)
-        self.in_reasoning = thought == "open"
+        self._trims = bool(tools or format.framing or self._delegated)
         # Line breaks after a thought are the format's, even if the prompt closed the thought.
         self._skips_breaks = format.reasoning is not None
-        if format.reasoning and thought != "over":
-            self._thoughts = _Splitter(format.reasoning.start, close=format.reasoning.close)
-            self._thoughts.split(format.reasoning.open if self.in_reasoning else "")
-        if self._tools or self._framing:
-            start = self._tools.start.pattern if self._tools else None
-            self._answer = _Splitter(start, dropped=self._framing)
+        self._has_calls = False
 
     def feed(self, text: str) -> Parsed:
-        parsed = Parsed()
-        if self._thoughts is None:
-            self._delegate(text, parsed)
-            return parsed
-        events = self._thoughts.split(text)
-        self._take_thoughts(events, parsed)
-        if self._thinks_once and events and not self.in_reasoning:
-            self._end_thoughts(parsed)
-        return parsed
+        if self._delegated:
+            self._delegated[0].feed(text)
+            self._delegate(*self._delegated)
+        else:
+            self._reader.feed(text)
+            self.in_reasoning = self._reader.in_thought
+        return self._collect()
 
     def finish(self, *, cut_off: bool) -> Parsed:
-        parsed = Parsed()
-        self._end_thoughts(parsed)
         if self._delegated:
-            self._take_step(self._delegated.feed("", last=True), parsed)
-            rest, parsed.calls = self._delegated.finish(cut_off=cut_off)
-            self._take_answer(rest, parsed)
-        if self._answer:
-            self._take_content(self._answer.finalize()[1], parsed)
-        rest = "".join(self._held or ())
-        if self._tools and rest:
-            parsed.calls, rest = self._tools.read(rest, self._schemas, cut_off=cut_off)
-        parsed.content += self._content.push(re.sub(self._framing, "", rest))
-        if not parsed.calls:
-            parsed.content += self._content.flush()
-        return parsed
+            thoughts, delegated = self._delegated
+            thoughts.finish(cut_off=cut_off)
+            self._delegate(thoughts, delegated)
+            self._take_step(delegated.feed("", last=True))
+            rest, calls = delegated.finish(cut_off=cut_off)
+            self._reader.feed(rest)
+            for call in calls:
+                begin, end = CallEvent("begin", call.name), CallEvent("end")
+                self._output.events.extend((begin, CallEvent("arguments", call.arguments), end))
+        self._reader.finish(cut_off=cut_off)
+        parsed = self._collect()
+        if self._has_calls:
+            return parsed
+        return parsed._replace(content=parsed.content + self._content.flush())
 
-    def _end_thoughts(self, parsed: Parsed) -> None:
-        if splitter := self._thoughts:
-            self._thoughts = None
-            self._take_thoughts(splitter.finalize()[1], parsed)
+    def _delegate(self, thoughts: ReplyReader, delegated: DelegatedReply) -> None:
+        self._output.reasoning.append(_take(thoughts.output.reasoning))
+        if not self._delegates_reasoning:
+            self.in_reasoning = thoughts.in_thought
+        self._take_step(delegated.feed(_take(thoughts.output.content)))
 
-    def _take_thoughts(self, events: list[Event], parsed: Parsed) -> None:
-        for event in events:
-            if event["field"] == "outside":
-                self._delegate(event.get("text", ""), parsed)
-            elif event["type"] == "region_chunk":
-                parsed.reasoning += self._reasoning.push(event["text"], skip_leading=True)
-            else:
-                self.in_reasoning = event["type"] == "region_open"
-                if not self.in_reasoning:
-                    self._reasoning.push("\n")  # It parts this thought from any next one.
-
-    def _delegate(self, text: str, parsed: Parsed) -> None:
-        if self._delegated:
-            self._take_step(self._delegated.feed(text), parsed)
-        else:
-            self._take_answer(text, parsed)
-
-    def _take_step(self, step: Step, parsed: Parsed) -> None:
+    def _take_step(self, step: Step) -> None:
         if self._delegates_reasoning and any(step):
             self.in_reasoning = not (step.content or step.calling)
-        parsed.reasoning += self._reasoning.push(step.reasoning, skip_leading=True)
-        self._take_answer(step.content, parsed)
+        self._output.reasoning.append(step.reasoning)
+        self._reader.feed(step.content)
 
-    def _take_answer(self, text: str, parsed: Parsed) -> None:
-        if self._skips_breaks:
-            text = text.lstrip("\n")
-            self._skips_breaks = not text
-        if self._held is not None:
-            self._held.append(text)
-        elif self._answer is None:
-            parsed.content += self._content.push(text) if self._delegated else text
-        else:
-            events = self._answer.split(text)
-            if events and events[-1]["field"] == "inside":
-                events += self._answer.finalize()[1]
-                self._answer = None
-            self._take_content(events, parsed)
-
-    def _take_content(self, events: list[Event], parsed: Parsed) -> None:
-        inside = ""
-        for event in events:
-            if event["field"] == "outside":
-                parsed.content += self._content.push(event.get("text", ""))
-            elif event["type"] == "region_close":
-                self._held = [event["value"], inside]
-            else:
-                inside += event.get("text", "")
+    def _collect(self) -> Parsed:
+        output, content, reasoning = self._output, "", ""
+        if output.content:
+            content = _take(output.content)
+            if self._skips_breaks:
+                content = content.lstrip("\n")
+                self._skips_breaks = not content
+            if self._trims:
+                content = self._content.push(content)
+        if output.reasoning:
+            reasoning = self._reasoning.push(_take(output.reasoning), skip_leading=True)
+        if not output.events:
+            return Parsed(content, reasoning)
+        events: list[CallEvent] = []
+        for kind, run in groupby(output.events, key=attrgetter("kind")):
+            events += (
+                [CallEvent(kind, "".join(e.text for e in run))] if kind == "arguments" else run
+            )
+            self._has_calls |= kind == "end"
+        output.events.clear()
+        return Parsed(content, reasoning, events)
 
 
-class _Splitter(ResponseParser):  # type: ignore[misc]
-    """Sorts text into what is inside a marked region and what is outside."""
-
-    _buffer: str
-    _pos: int
-
-    def __init__(self, start: str | None, *, close: str = "", dropped: str = "") -> None:
-        fields: dict[str, Any] = {"outside": {"close_pattern": dropped} if dropped else {}}
-        if start:
-            fields["inside"] = {"open_pattern": f"(?P<marker>{start})", "transform": "{marker}"}
-            fields["inside"] |= {"close": close} if close else {}
-        # The anchor is required, though it is only looked for in a prefix.
-        super().__init__({"start_anchor": "\n", "fields": fields}, prefix="")
-
-    def split(self, text: str) -> list[Event]:
-        events: list[Event] = self.feed(text)
-        # ResponseParser copies all that it has seen at every step, which is quadratic. Keeping
-        # one spent character stops a pattern for the start of the text from matching again.
-        if self._pos > 1:
-            self._buffer, self._pos, self._body = self._buffer[self._pos - 1 :], 1, ""
-        return events
+def _take(parts: list[str]) -> str:
+    text = "".join(parts)
+    parts.clear()
+    return text
 
 
 class _Trimmer:
@@ -198,7 +153,3 @@ class _Trimmer:
         text = "".join(self._pending)
         self._pending.clear()
         return text
-
-
-def _framing(format: OutputFormat) -> str:
-    return format.reasoning.framing if format.reasoning else ""

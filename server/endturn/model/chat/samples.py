@@ -2,38 +2,63 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 
+PREFIX = "qz"
+"""Every sample text begins so."""
 THOUGHT = "qzThought"
 RESULT = "qzResult"
+FOLLOW_UP = "qzFollowUp"
 TOOL_NAMES = ("qz_first", "qz_second")
+KEYS = ("qzKeyA", "qzKeyB")
 ARGUMENTS = ("qzValueOne", "qzValueTwo")
-_CALL_IDS = ("qzcall001", "qzcall002")  # Some templates insist on nine letters or digits.
+CALL_IDS = ("qzcall001", "qzcall002")  # Some templates insist on nine letters or digits.
+# Others show a call by its id alone, which then has to name the tool.
+_NAMING_IDS = tuple(f"functions.{name}:{i}" for i, name in enumerate(TOOL_NAMES))
 
-TOOLS: list[dict[str, Any]] = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": "A sample.",
-            "parameters": {
-                "type": "object",
-                "properties": {"key": {"type": "string", "description": "A sample."}},
-                "required": ["key"],
-            },
-        },
-    }
+HARD_ARGUMENTS: tuple[dict[str, Any], ...] = (
+    {KEYS[0]: "qz one, é: (two)", "count": 3, "exact": True, "near": {"tags": ["a", "b"]}},
+    {KEYS[0]: "qz", KEYS[1]: "8001"},
+)
+"""For a round trip. They need no escapes, which many templates get wrong and models do not."""
+
+_TEXT = {"type": "string", "description": "A sample."}
+_PROPERTIES = dict.fromkeys(KEYS, _TEXT) | {
+    "count": _TEXT | {"type": "integer"},
+    "exact": _TEXT | {"type": "boolean"},
+    "near": _TEXT
+    | {"type": "object", "properties": {"tags": _TEXT | {"type": "array", "items": _TEXT}}},
+}
+SCHEMAS = {
+    name: {"type": "object", "properties": _PROPERTIES, "required": [KEYS[0]]}
     for name in TOOL_NAMES
+}
+TOOLS: list[dict[str, Any]] = [
+    {"type": "function", "function": {"name": name, "description": "A sample.", "parameters": each}}
+    for name, each in SCHEMAS.items()
 ]
+
+THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)
+THINKING_ON = {"enable_thinking": True, "thinking": True}
+
+
+def thinking_turns() -> list[Message]:
+    """An answer with its reasoning, in each of the ways that templates read it."""
+    parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
+    blocks = [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": ANSWER}]
+    return [
+        assistant(ANSWER, **THOUGHT_FIELDS),
+        assistant(ANSWER, reasoning=THOUGHT),
+        {"role": "assistant", "content": parts},
+        {"role": "assistant", "content": {"blocks": blocks}},
+    ]
 
 
 def render_reasoning(template: ChatTemplate) -> str | None:
-    """An answer with its reasoning, given under each name that templates read it by."""
-    turn = assistant(ANSWER, reasoning_content=THOUGHT, reasoning=THOUGHT, thinking=THOUGHT)
-    text = template.probe([user(QUESTION), turn])
+    text = template.probe([user(QUESTION), thinking_turns()[0]])
     return text if text and THOUGHT in text else None
 
 
@@ -44,33 +69,39 @@ def render_turn(template: ChatTemplate) -> str:
 
 
 class Calls(NamedTuple):
-    """A chat that ends in sample calls, in one of the shapes that templates want."""
+    """Sample calls, in one of the shapes that templates want."""
 
-    chat: list[Message]
-    results: list[Message]
+    ids: tuple[str, ...]
     as_text: bool
-    null_content: bool
+    content: str | None
 
-
-def call_shapes() -> Iterator[Calls]:
-    """Templates raise on shapes they dislike, so offer each shape in turn."""
-    for count, as_text, null_content in itertools.product((2, 1), (False, True), (False, True)):
-        calls, results = [], []
-        for call_id, name, value in zip(_CALL_IDS[:count], TOOL_NAMES, ARGUMENTS, strict=False):
-            arguments = json.dumps({"key": value}) if as_text else {"key": value}
-            function = {"name": name, "arguments": arguments}
+    def turn(self, arguments: Sequence[Mapping[str, Any]] = ()) -> Message:
+        arguments = arguments or [{KEYS[0]: value} for value in ARGUMENTS]
+        calls = []
+        for call_id, name, given in zip(self.ids, TOOL_NAMES, arguments, strict=False):
+            written = json.dumps(given, ensure_ascii=False) if self.as_text else given
+            function = {"name": name, "arguments": written}
             calls.append({"id": call_id, "type": "function", "function": function})
-            results.append(
-                {"role": "tool", "content": RESULT, "tool_call_id": call_id, "name": name}
-            )
-        turn = assistant(None if null_content else "", tool_calls=calls)
-        yield Calls([user(QUESTION), turn], results, as_text, null_content)
+        return assistant(self.content, tool_calls=calls)
+
+    def results(self) -> list[Message]:
+        return [
+            {"role": "tool", "content": RESULT, "tool_call_id": call_id, "name": name}
+            for call_id, name in zip(self.ids, TOOL_NAMES, strict=False)
+        ]
+
+
+def call_shapes(counts: Sequence[int] = (2, 1)) -> Iterator[Calls]:
+    """Templates raise on shapes they dislike, so offer each shape in turn."""
+    forms = itertools.product(counts, (CALL_IDS, _NAMING_IDS), (False, True), ("", None, " "))
+    return (Calls(ids[:count], as_text, content) for count, ids, as_text, content in forms)
 
 
 def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
     """A turn of tool calls: as the last message, and followed by their results."""
     for calls in call_shapes():
-        text = template.probe(calls.chat, tools=TOOLS)
+        chat = [user(QUESTION), calls.turn()]
+        text = template.probe(chat, tools=TOOLS)
         if text and ARGUMENTS[0] in text:
-            return text, template.probe(calls.chat + calls.results, tools=TOOLS)
+            return text, template.probe(chat + calls.results(), tools=TOOLS)
     return None

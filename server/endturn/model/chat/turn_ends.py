@@ -10,8 +10,6 @@ from collections.abc import Collection
 from endturn.model.chat import samples
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, assistant, user
 
-_FOLLOW_UP = "qzFollowUp"
-
 
 class _Markers:
     """Reads the added tokens that stand in a stretch of rendered text."""
@@ -40,12 +38,15 @@ def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> lis
 
     # A token that also closes the user's message is the general end of a turn. Where nothing
     # follows an answer, the model yields by opening the next user message.
-    closers = (
-        [token for token in after_answer if token in after_question]
-        or after_answer
-        or markers.between(template.probe([*chat, user(_FOLLOW_UP)]), ANSWER, _FOLLOW_UP)
+    before_follow_up = markers.between(
+        template.probe([*chat, user(samples.FOLLOW_UP)]), ANSWER, samples.FOLLOW_UP
     )
-    ends = _with_tool_call_ends(template, markers, closers[:1], after_answer)
+    closers = [token for token in after_answer if token in after_question]
+    closers = (closers or after_answer or before_follow_up)[:1]
+    # Some templates close the last turn with one token, and every earlier turn with another.
+    if before_follow_up[:1] == after_question[:1] and not set(closers) & set(before_follow_up):
+        closers += before_follow_up[:1]
+    ends = _with_tool_call_ends(template, markers, closers, after_answer)
     return [token for token in dict.fromkeys(ends) if token not in inside_turn]
 
 

@@ -1,24 +1,16 @@
-"""What describes a tool-call format, and how calls are read by it."""
+"""A tool-call format as plain data. One parser and one grammar builder read it."""
 
-import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Literal, NamedTuple
 
-from endturn.model.formats.arguments import (
-    LooseJson,
-    Markup,
-    Schema,
-    as_json,
-    expect,
-    read_json,
-    read_members,
-)
+from endturn.model.formats.markers import KEY, NAME, SLOT, words
 
-# A failed attempt may scan the whole reply, so their number is bounded to keep reading linear.
-_MAX_FAILURES = 32
-_OBJECT = re.compile(r"\s*\{")
+_MEMBER = r"""\s*["']\w+["']\s*:\s*(?:"[^"]*"|'[^']*'|[\w{}]+?)\s*"""
+_ENVELOPE_HEAD = re.compile(rf"""(.*?)\{{((?:{_MEMBER},)*\s*["'](\w+)["']\s*:\s*)""", re.DOTALL)
+_ENVELOPE_TAIL = re.compile(rf"((?:\s*,{_MEMBER})*)\s*(?<!\{{id)(?<!\{{index)\}}(.*)", re.DOTALL)
+_NAME_KEY = re.compile(rf"""(\w+)["']\s*:\s*["']{re.escape(NAME)}["']""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,116 +20,126 @@ class ToolCall:
     """A JSON object."""
 
 
-class CallReader(Protocol):
-    def read(
-        self, text: str, at: int, schemas: Mapping[str, Schema], *, cut_off: bool
-    ) -> tuple[list[ToolCall], int]:
-        """The calls that stand at a position and where they end, or ValueError."""
+class CallEvent(NamedTuple):
+    kind: Literal["begin", "arguments", "end", "abandon"]
+    text: str = ""
+    """The tool's name at `begin`, and a fragment of JSON at `arguments`."""
 
 
 @dataclass(frozen=True, slots=True)
-class Syntax:
-    """Every way in which models write one call, as patterns."""
+class Json:
+    """Arguments as one object."""
 
-    head: str
-    """Without a `name` group, a JSON object follows that holds both name and arguments."""
-    tail: str = ""
-    arguments: Markup | LooseJson | None = None
-    """None for JSON."""
-
-    def read(
-        self, text: str, at: int, schemas: Mapping[str, Schema], *, cut_off: bool
-    ) -> tuple[list[ToolCall], int]:
-        head = expect(re.compile(rf"\s*(?:{self.head})"), text, at)
-        if (name := head.groupdict().get("name")) is None:
-            call, at = _read_envelope(text, head.end())
-        else:
-            arguments, at = self._read_arguments(text, head.end(), schemas.get(name, {}))
-            call = ToolCall(name, arguments)
-        if tail := re.compile(rf"\s*(?:{self.tail})").match(text, at):
-            return [call], tail.end()
-        # The closing marker may be an end token, which never arrives as text.
-        if cut_off or text[at:].strip():
-            raise ValueError("the call is not closed")
-        return [call], len(text)
-
-    def _read_arguments(self, text: str, at: int, schema: Schema) -> tuple[str, int]:
-        if self.arguments is None or (
-            isinstance(self.arguments, Markup) and _OBJECT.match(text, at)
-        ):
-            return read_json(text, at)
-        return self.arguments.read(text, at, schema)
+    quote: str = ""
+    """If set, keys are bare, and strings stand unescaped between two of these."""
 
 
 @dataclass(frozen=True, slots=True)
-class CallGrammar:
-    """The one way in which a grammar makes a model write calls."""
+class Python:
+    """Arguments as `key=literal`, with commas between."""
+
+
+@dataclass(frozen=True, slots=True)
+class Markup:
+    """Arguments as tagged text, in which "1" and 1 look the same."""
+
+    before_key: str
+    before_value: str
+    """It may have a slot for the value's type."""
+    after_value: str
+    """It may have a slot for the key."""
+    separator: str = ""
+    types: tuple[tuple[str, str], ...] = ()
+    """JSON Schema's types, each with the word that fills the slot."""
+    quotes_strings: bool = False
+    item: str = ""
+    """If set, objects and lists are markup too, and this is the key of a list's items."""
+    nesting: str = ""
+    """What stands before the first member of such a value."""
+    has_cdata: bool = False
+    """A string may be wrapped as XML's character data."""
+
+
+Arguments = Json | Python | Markup
+
+
+class Envelope(NamedTuple):
+    """A JSON object that holds both the name and the arguments, in any order."""
+
+    before: str
+    after: str
+    name_key: str
+    arguments_key: str
+    keys: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Calls are `open`, then `head`, arguments and `tail` for each, then `close`."""
 
     head: str
-    """Before the arguments. NAME stands for the tool's name and INDEX for a number."""
-    triggers: tuple[str, ...]
-    """Text without any of these holds no call, unless it begins with an unmarked one."""
     tail: str = ""
+    arguments: Arguments = Json()  # noqa: RUF009
+    open: str = ""
     separator: str | None = ""
     """None where a turn holds only one call."""
-    openers: tuple[str, ...] = ("",)
-    """One of these stands before the first call."""
-    closers: tuple[str, ...] = ()
-    """These follow the last call, in order. Any may be an end token, so the reply can end there."""
-    arguments: Markup | LooseJson | None = None
+    close: str = ""
+    lead: tuple[str, ...] = ()
+    """The framing of an empty answer, where the template writes one before calls."""
+
+    @cached_property
+    def envelope(self) -> Envelope | None:
+        head, tail = _ENVELOPE_HEAD.fullmatch(self.head), _ENVELOPE_TAIL.fullmatch(self.tail)
+        if not (head and tail and (name := _NAME_KEY.search(head[2] + tail[1]))):
+            return None
+        keys = re.findall(r"""(\w+)["']\s*:""", head[2] + tail[1])
+        return Envelope(head[1], tail[2], name[1], head[3], frozenset(keys))
+
+    def sketch(self) -> str:
+        """One call, for a person to read."""
+        match self.arguments:
+            case Markup(before_key, before_value, after_value):
+                arguments = f"{before_key}{KEY}{before_value}...{after_value}"
+            case Json(quote):
+                arguments = f"{{{KEY}:{quote}...{quote}}}" if quote else "{...}"
+            case Python():
+                arguments = f"{KEY}=..."
+        return self.open + self.head + arguments + self.tail + self.close
+
+    def trigger(self, opener: str) -> str:
+        """The fixed text that calls begin with. Empty if any answer might begin so."""
+        fixed = SLOT.split(opener + (self.envelope.before if self.envelope else self.head))[0]
+        return fixed.strip() if len(re.sub(r"""[\s\[{"',;]""", "", fixed)) > 2 else ""
 
     @property
     def is_marked(self) -> bool:
-        """Otherwise a call is bare JSON, which templates of many formats render."""
-        return any(marker in self.openers[0] + self.head for marker in self.triggers)
+        """Otherwise calls are told from an answer only by standing at its start."""
+        return bool(self.trigger(self.open))
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """What may stand before the first call. Models leave out what they can."""
+        others = (self.open.rstrip().removesuffix("["), "", self.separator or "")
+        usable = [o for o in others if self.trigger(o) or not (self.is_marked or o.strip())]
+        return tuple({words(opener): opener for opener in (self.open, *usable)}.values())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ToolFormat:
     name: str
-    start: re.Pattern[str]
-    """Where the answer gives way to calls. A match is short, since text is held back for it."""
-    reader: CallReader
-    spelling: CallGrammar | None
-    """None where calls can be read but not enforced."""
+    spellings: tuple[Spelling, ...]
+    """All are read, and a grammar enforces the first."""
     aliases: tuple[str, ...] = ()
     """vLLM's names for it."""
+    source: str = "flag"
+    outranks_template: bool = False
+    """Models write its first spelling, although their templates render another."""
 
-    def read(
-        self, text: str, schemas: Mapping[str, Schema], *, cut_off: bool = False
-    ) -> tuple[list[ToolCall], str]:
-        """The well-formed calls to known tools, and all the other text."""
-        calls: list[ToolCall] = []
-        rest: list[str] = []
-        first = self.start.search(text)
-        at = first.start() if first else len(text)
-        rest.append(text[:at])
-        while at < len(text) and len(rest) <= _MAX_FAILURES:
-            if found := self._attempt(text, at, schemas, cut_off):
-                calls += found[0]
-                at = found[1]
-            else:
-                following = self.start.search(text, at + 1)
-                end = following.start() if following else len(text)
-                rest.append(text[at:end])
-                at = end
-        return calls, "".join(rest) + text[at:]
+    @property
+    def spelling(self) -> Spelling:
+        return self.spellings[0]
 
-    def _attempt(
-        self, text: str, at: int, schemas: Mapping[str, Schema], cut_off: bool
-    ) -> tuple[list[ToolCall], int] | None:
-        try:
-            calls, end = self.reader.read(text, at, schemas, cut_off=cut_off)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return None  # Both the text and the schemas can be of any shape.
-        usable = all(call.name in schemas and call.arguments.startswith("{") for call in calls)
-        return (calls, end) if calls and usable and end > at else None
-
-
-def _read_envelope(text: str, at: int) -> tuple[ToolCall, int]:
-    members, end = read_members(text, at)
-    name = json.loads(members.pop("name" if "name" in members else "tool_name"))
-    arguments = (members.get("arguments") or members["parameters"]) if members else "{}"
-    if arguments.startswith('"'):  # Some models copy the API, where arguments are a string.
-        arguments = as_json(json.loads(arguments)) or ""
-    return ToolCall(str(name), arguments), end
+    @cached_property
+    def triggers(self) -> tuple[str, ...]:
+        found = (each.trigger(opener) for each in self.spellings for opener in each.openers)
+        return tuple(dict.fromkeys(filter(None, found)))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
@@ -13,33 +13,43 @@ from transformers.utils.chat_parsing.response_templates import (
 
 from endturn.errors import SetupError, first_line
 from endturn.model.chat import samples
-from endturn.model.formats.arguments import LooseJson, Markup, Schema, as_json
-from endturn.model.formats.calls import CallGrammar, ToolCall, ToolFormat
-from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
-from endturn.model.formats.tools import TOOL_FORMATS
+from endturn.model.formats.calls import Json, Markup, Python, Spelling, ToolCall, ToolFormat
+from endturn.model.formats.delegate import DelegatedTools, Step, Tools
+from endturn.model.formats.markers import INDEX, NAME
+from endturn.model.formats.named import REASONING_FORMATS, TOOL_FORMATS
+from endturn.model.formats.reasoning import ReasoningFormat
 
-NAME = "response_template"
+SOURCE = "response_template"
 _THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")
 
 
+@dataclass(slots=True)
+class _Parse:
+    template: ResponseTemplate
+    tools: Tools
+    held: str = ""
+
+    def step(self, text: str, *, last: bool) -> Step:
+        text = self.held + text
+        found = self.template.fields["tool_calls"].open_re.search(text, partial=not last)
+        end = found.start() if found else len(text)
+        self.held = text[end:]
+        return Step(content=text[:end], calling=bool(found and not found.partial))
+
+    def whole(self, text: str) -> tuple[str, list[ToolCall]]:
+        message = parse_response(text, self.template, prefix="", tools=list(self.tools))
+        return message.get("content") or "", _calls(message.get("tool_calls", []))
+
+
 @dataclass(frozen=True, slots=True)
-class _TemplateReader:
+class _Parser:
     template: ResponseTemplate
 
-    def read(
-        self, text: str, at: int, schemas: Mapping[str, Schema], *, cut_off: bool
-    ) -> tuple[list[ToolCall], int]:
-        field = self.template.fields["tool_calls"]
-        opening = field.open_re.search(text, at)
-        if opening is None or text[at : opening.start()].strip():
-            raise ValueError("no call starts here")
-        closing = field.close_re and field.close_re.search(text, opening.end())
-        if cut_off and not closing:
-            raise ValueError("the call is not closed")
-        end = closing.end() if closing else len(text)
-        tools = [{"name": name, "parameters": schema} for name, schema in schemas.items()]
-        found = parse_response(text[at:end], self.template, prefix="", tools=tools)["tool_calls"]
-        return _calls(found), end
+    def start(self, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]) -> _Parse:
+        return _Parse(self.template, tools)
+
+    def calls_tag(self, tools: Tools, *, required: bool, parallel: bool) -> None:
+        return None
 
 
 def _calls(found: Any) -> list[ToolCall]:
@@ -48,7 +58,7 @@ def _calls(found: Any) -> list[ToolCall]:
     function = found.get("function", found)
     arguments = function["arguments"]
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return [ToolCall(function["name"], as_json(text) or "")]
+    return [ToolCall(function["name"], text)]
 
 
 def load(spec: dict[str, Any]) -> ResponseTemplate:
@@ -61,18 +71,15 @@ def load(spec: dict[str, Any]) -> ResponseTemplate:
         ) from None
 
 
-def declared_tools(template: ResponseTemplate) -> list[ToolFormat]:
-    """The known formats that the template reads, since those can be enforced, or else itself."""
+def declared_tools(template: ResponseTemplate) -> ToolFormat | DelegatedTools | None:
+    """A named format that the template reads, since that can be enforced, or else itself."""
     field = template.fields.get("tool_calls")
     if field is None or field.open_re is None:
-        return []
-    own = ToolFormat(NAME, field.open_re, _TemplateReader(template), spelling=None)
-    known = [
-        format
-        for format in TOOL_FORMATS
-        if format.spelling and reads_sample(own, _sample(format.spelling))
-    ]
-    return known or [own]
+        return None
+    for format in TOOL_FORMATS:
+        if _reads(template, format.spelling):
+            return replace(format, source=SOURCE)
+    return DelegatedTools(SOURCE, _Parser(template), SOURCE)
 
 
 def declared_reasoning(template: ResponseTemplate) -> ReasoningFormat | None:
@@ -81,27 +88,26 @@ def declared_reasoning(template: ResponseTemplate) -> ReasoningFormat | None:
         return None
     for known in REASONING_FORMATS:
         if field.open_re.search(f"{known.open}\n") and field.close_re.search(f"\n{known.close}"):
-            return known
+            return replace(known, source=SOURCE)
     if field.open_literals and field.close_literals:
-        return ReasoningFormat(NAME, field.open_literals[0], field.close_literals[0])
+        markers = field.open_literals[0], field.close_literals[0]
+        return ReasoningFormat(SOURCE, *markers, source=SOURCE)
     return None
 
 
-def reads_sample(format: ToolFormat, text: str) -> bool:
-    """Whether a format finds the first sample call in a text."""
-    name = samples.TOOL_NAMES[0]
-    calls, _ = format.read(text, {name: samples.TOOLS[0]["function"]["parameters"]})
-    return any(json.loads(call.arguments) == {"key": samples.ARGUMENTS[0]} for call in calls)
-
-
-def _sample(spelling: CallGrammar) -> str:
-    value = samples.ARGUMENTS[0]
+def _reads(template: ResponseTemplate, spelling: Spelling) -> bool:
+    name, key, value = samples.TOOL_NAMES[0], samples.KEYS[0], samples.ARGUMENTS[0]
     match spelling.arguments:
         case Markup(before_key, before_value, after_value):
-            arguments = f"{before_key}key{before_value}{value}{after_value}"
-        case LooseJson(quote):
-            arguments = f"{{key:{quote}{value}{quote}}}"
-        case None:
-            arguments = json.dumps({"key": value})
-    head = spelling.head.replace("INDEX", "0").replace("NAME", samples.TOOL_NAMES[0])
-    return "".join((spelling.openers[0], head, arguments, spelling.tail, *spelling.closers))
+            arguments = f"{before_key}{key}{before_value}{value}{after_value}"
+        case Json(quote):
+            arguments = f"{{{key}:{quote}{value}{quote}}}" if quote else json.dumps({key: value})
+        case Python():
+            arguments = f'{key}="{value}"'
+    head = spelling.head.replace(INDEX, "0").replace(NAME, name)
+    text = spelling.open + head + arguments + spelling.tail + spelling.close
+    try:
+        calls = _Parse(template, samples.TOOLS).whole(text)[1]
+        return [(call.name, json.loads(call.arguments)) for call in calls] == [(name, {key: value})]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False

@@ -51,7 +51,7 @@ class DelegatedTools:
 
     name: str
     parser: Parser
-    spelling: None = None
+    source: str = "vLLM"
 
 
 def other_words(text: str, known: str) -> list[str]:

@@ -1,18 +1,25 @@
-"""Work out a checkpoint's output format from what it declares and what its template renders."""
+"""Choose a checkpoint's formats from what its template shows, what it declares, and the flags."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
 from endturn.model.chat import samples
 from endturn.model.chat.template import QUESTION, ChatTemplate, user
 from endturn.model.formats import declared
-from endturn.model.formats.calls import ToolFormat
+from endturn.model.formats.calls import Spelling, ToolFormat
 from endturn.model.formats.delegate import Delegate, DelegatedTools
-from endturn.model.formats.reasoning import REASONING_FORMATS, ReasoningFormat
-from endturn.model.formats.tools import TOOL_FORMATS
+from endturn.model.formats.derive import thoughts
+from endturn.model.formats.derive.calls import CallProbe, call_probes
+from endturn.model.formats.derive.described import described_spelling
+from endturn.model.formats.derive.thoughts import DERIVED, up_to_thought
+from endturn.model.formats.derive.turns import Turns
+from endturn.model.formats.markers import words
+from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
+from endturn.model.formats.output import OutputFormat
+from endturn.model.formats.reasoning import Framing, ReasoningFormat
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 
@@ -31,119 +38,75 @@ _NOT_UNDERSTOOD = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class OutputFormat:
-    tools: ToolFormat | DelegatedTools | None = None
-    tools_refusal: str = ""
-    """When `tools` is None: why, and what to do."""
-    overridden: str = ""
-    """The tool format that the template shows, where another is used."""
-    reasoning: ReasoningFormat | None = None
-    shows_calls: bool = False
-    """The template renders past tool calls and their results."""
-    arguments_as_text: bool = False
-    """The template wants a past call's arguments as a JSON string, not a dict."""
-    null_content: bool = False
-    """The template shows past calls only if their message's content is None, not ""."""
-    after_question: str = ""
-    after_result: str = ""
-    """What the template writes from each kind of message up to the reply."""
-    delegate: Delegate | None = None
-    """It reads delegated tools, and reasoning that has no markers."""
-
-    @property
-    def shows_tools(self) -> bool:
-        return self.tools_refusal in ("", _NOT_UNDERSTOOD)
-
-    @property
-    def delegates_reasoning(self) -> bool:
-        return self.reasoning is not None and not self.reasoning.close
-
-    def with_reasoning(self, reasoning: ReasoningFormat) -> "OutputFormat":
-        return replace(
-            self,
-            reasoning=reasoning,
-            after_question=_up_to_thought(self.after_question, reasoning),
-            after_result=_up_to_thought(self.after_result, reasoning),
-        )
-
-    def thought_after(self, prompt: str) -> Literal["open", "possible", "over"]:
-        """How a prompt leaves the thought. Only the text of the reply's own turn counts."""
-        if self.reasoning is None or self.delegates_reasoning:
-            return "over"
-        opening, closing = self.reasoning.open.strip(), self.reasoning.close.strip()
-        if prompt.rstrip().endswith(opening):
-            return "open"
-        if prompt.rstrip().endswith(closing):
-            return "over"
-        if not self.after_question or (self.after_result and prompt.endswith(self.after_result)):
-            return "possible"
-        _, turn, prefill = prompt.rpartition(self.after_question)
-        is_open = turn and prefill.lstrip().startswith(opening) and closing not in prefill
-        return "open" if is_open else "possible"
-
-
-@dataclass(frozen=True, slots=True)
-class _Rendering:
-    """What a template makes of sample calls in one shape, from the question on."""
-
-    text: str
-    with_results: str
-    count: int
-    as_text: bool
-    null_content: bool
-
-
 def detect_format(
     template: ChatTemplate | None,
     tokenizer: PreTrainedTokenizerBase,
+    end_tokens: Collection[str],
     *,
     tool_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> OutputFormat:
-    """What the checkpoint declares comes first, then what its template shows.
+    """What survives a round trip comes first, then what is declared, then what is mentioned.
 
     A format's own name overrides that. So does an alias, unless the template shows only some other
     format: vLLM may mean more by the name than we do. Any other name is left to the caller.
     """
-    stated_tools = _named(tool_parser, TOOL_FORMATS)
-    reasoning = next(iter(_named(reasoning_parser, REASONING_FORMATS)), None)
-    if (spec := tokenizer.response_template) and not (stated_tools and reasoning):
-        response_template = declared.load(spec)
-        stated_tools = stated_tools or declared.declared_tools(response_template)
-        reasoning = reasoning or declared.declared_reasoning(response_template)
+    spec = tokenizer.response_template
     if template is None:
+        reasoning = next(iter(_named(reasoning_parser, REASONING_FORMATS)), None)
+        reasoning = reasoning or (
+            declared.declared_reasoning(declared.load(spec)) if spec else None
+        )
         refusal = f"this model has no chat template to show it tools. {_OTHER_TEMPLATE}"
-        return OutputFormat(tools_refusal=refusal, reasoning=reasoning)
+        return OutputFormat(tools_refusal=refusal, reasoning=reasoning, shows_tools=False)
 
-    if reasoning and reasoning_parser in reasoning.aliases:
-        reasoning = _shown_reasoning(template, reasoning) or reasoning
-    reasoning = reasoning or _shown_reasoning(template)
+    turns = Turns(template, tokenizer.get_added_vocab(), end_tokens)
+    shown_reasoning, answer_open = thoughts.rendered_reasoning(turns) or (None, "")
+    stated_thoughts = _named(reasoning_parser, REASONING_FORMATS)
+    found = shown_reasoning and _with_known_name(shown_reasoning)
+    if spec and not found and not stated_thoughts:
+        found = declared.declared_reasoning(declared.load(spec))
+    if not found and (mentioned := thoughts.mentioned_reasoning(turns, *stated_thoughts)):
+        found = _with_known_name(mentioned)
+    framing = thoughts.rendered_framing(turns, found, answer_open)
+    reasoning = _choose_reasoning(stated_thoughts, found, reasoning_parser)
+
     prompt = template.probe([user(QUESTION)], tools=samples.TOOLS, add_generation_prompt=True) or ""
-    after_question = _up_to_thought(prompt.rpartition(QUESTION)[2], reasoning)
-    renderings = _render_calls(template, after_question)
-    shown, rendering = _first_understood([*stated_tools, *TOOL_FORMATS], renderings)
-    tools = _choose_tools(stated_tools, shown, tool_parser)
+    described = described_spelling(prompt)
+    probes = call_probes(turns, found, framing)
+    shown, probe = _derive_tools(probes, described)
+    stated = _named(tool_parser, TOOL_FORMATS)
+    tools: ToolFormat | DelegatedTools | None = _choose_tools(stated, shown, tool_parser)
     overridden = shown.name if shown and shown is not tools else ""
-    if not (tools or renderings) and (not tool_parser or tool_parser in TOOL_NAMES):
-        tools = _described_in(prompt)
-    if tools and tools.spelling and rendering and rendering.count == 1:
-        tools = replace(tools, spelling=replace(tools.spelling, separator=None))
+    if spec and (not tools or tool_parser == _DECLARED):
+        tools = declared.declared_tools(declared.load(spec)) or tools
+    if not tools and (not tool_parser or tool_parser in TOOL_NAMES):
+        tools = _asked_for(described, "" if probes else prompt)
 
+    shows_tools = samples.TOOL_NAMES[0] in prompt
     refusal = "" if tools else _NOT_UNDERSTOOD
-    if samples.TOOL_NAMES[0] not in prompt:
-        refusal = f"this model's chat template would drop the tools. {_OTHER_TEMPLATE}"
-    rendering = rendering or _Rendering("", "", 0, as_text=False, null_content=False)
+    if not shows_tools:
+        tools, refusal = None, f"this model's chat template would drop the tools. {_OTHER_TEMPLATE}"
+    shape = probe.shape if probe else samples.Calls((), as_text=False, content="")
+    options = {"tools": samples.TOOLS, "add_generation_prompt": True}
+    answered = turns.render(shape.turn(), *shape.results(), **options) if probe else ""
     return OutputFormat(
-        tools=None if refusal else tools,
+        tools=tools,
         tools_refusal=refusal,
         overridden=overridden,
         reasoning=reasoning,
-        shows_calls=samples.RESULT in rendering.with_results,
-        arguments_as_text=rendering.as_text,
-        null_content=rendering.null_content,
-        after_question=after_question,
-        after_result=_up_to_thought(_after(samples.RESULT, rendering.with_results), reasoning),
+        framing=_with_known_framing(framing, reasoning),
+        shows_tools=shows_tools,
+        shows_calls=samples.RESULT in answered,
+        arguments_as_text=shape.as_text,
+        null_content=shape.content is None,
+        after_question=up_to_thought(prompt.rpartition(QUESTION)[2], reasoning),
+        after_result=up_to_thought(answered.rpartition(samples.RESULT)[2], reasoning),
+        delegate=(
+            Delegate(tools.parser, "", reads_thoughts=False, leaks_calls=False)
+            if isinstance(tools, DelegatedTools)
+            else None
+        ),
     )
 
 
@@ -151,57 +114,74 @@ def _named(name: str | None, formats: Sequence[_Format]) -> list[_Format]:
     return [each for each in formats if name in (each.name, *each.aliases)]
 
 
-def _first_understood(
-    formats: list[ToolFormat], renderings: list[_Rendering]
-) -> tuple[ToolFormat | None, _Rendering | None]:
+def _with_known_name(format: ReasoningFormat) -> ReasoningFormat:
+    for known in REASONING_FORMATS:
+        if words(known.open + known.close) == words(format.open + format.close):
+            return replace(format, name=known.name, aliases=known.aliases)
+    return format
+
+
+def _choose_reasoning(
+    stated: list[ReasoningFormat], found: ReasoningFormat | None, name: str | None
+) -> ReasoningFormat | None:
+    is_overridden = stated and not (found and name in (found.name, *stated[0].aliases))
+    return stated[0] if is_overridden else found
+
+
+def _with_known_framing(framing: Framing, reasoning: ReasoningFormat | None) -> Framing:
+    if not (reasoning and (known := FRAMINGS.get(reasoning.name))):
+        return framing
+    opens, closes = (*framing.other_opens, *known.opens), (*framing.other_closes, *known.closes)
+    return replace(framing, other_opens=opens, other_closes=closes) if framing else known
+
+
+def _derive_tools(
+    probes: list[CallProbe], described: Spelling | None
+) -> tuple[ToolFormat | None, CallProbe | None]:
     """A template may garble a shape that it does not refuse, so the calls must read back."""
-    for format in formats:
-        for rendering in renderings:
-            if declared.reads_sample(format, rendering.text):
-                return format, rendering
-    return None, next(iter(renderings), None)
+    for probe in probes:
+        spelling = probe.spelling()
+        if spelling and probe.round_trips(ToolFormat(DERIVED, (spelling,))):
+            return _with_other_spellings(spelling, probe, described), probe
+    return None, next(iter(probes), None)
+
+
+def _with_other_spellings(
+    spelling: Spelling, probe: CallProbe, described: Spelling | None
+) -> ToolFormat:
+    spellings = [spelling]
+    if not spelling.is_marked and not spelling.open.strip():
+        spellings.append(replace(spelling, open="[", separator=", ", close="]"))
+    if described and described.trigger(described.open) != spelling.trigger(spelling.open):
+        # What is bare may be no more than a record of past calls, and not what the model writes.
+        spellings.insert(len(spellings) if spelling.is_marked else 0, described)
+    for known in TOOL_FORMATS:
+        if (known.spelling.is_marked or not spellings[0].is_marked) and probe.round_trips(known):
+            ours, theirs = tuple(spellings), known.spellings
+            both = theirs + ours if known.outranks_template else ours + theirs[1:]
+            return replace(known, spellings=both, source="template")
+    return ToolFormat(DERIVED, tuple(spellings), source="template")
 
 
 def _choose_tools(
     stated: list[ToolFormat], shown: ToolFormat | None, name: str | None
 ) -> ToolFormat | None:
-    if not stated or shown in stated:
+    if not stated or (shown and name in (shown.name, *shown.aliases)):
         return shown
-    is_sure = shown and shown.spelling and shown.spelling.is_marked
-    return shown if is_sure and name in stated[0].aliases else stated[0]
+    return shown if shown and shown.spelling.is_marked and name in stated[0].aliases else stated[0]
 
 
-def _described_in(prompt: str) -> ToolFormat | None:
-    """A template that renders no calls may still tell the model which marker to use."""
-    return next((format for format in TOOL_FORMATS if format.start.search(prompt)), None)
-
-
-def _shown_reasoning(template: ChatTemplate, *first: ReasoningFormat) -> ReasoningFormat | None:
-    # Many templates never render a thought, and name its markers only to cut past ones out.
-    text = template.source + template.tool_source + (samples.render_reasoning(template) or "")
-    for format in (*first, *REASONING_FORMATS):
-        if format.open.strip() in text or (format.close in text and not format.reopen):
-            return format
-    return None
-
-
-def _render_calls(template: ChatTemplate, after_question: str) -> list[_Rendering]:
-    found = []
-    for chat, results, as_text, null_content in samples.call_shapes():
-        count = len(results)
-        text = _after(QUESTION, template.probe(chat, tools=samples.TOOLS))
-        if all(value in text for value in samples.ARGUMENTS[:count]):
-            answered = template.probe(
-                chat + results, tools=samples.TOOLS, add_generation_prompt=True
-            )
-            reply = text.removeprefix(after_question)
-            found.append(_Rendering(reply, answered or "", count, as_text, null_content))
-    return found
-
-
-def _after(sample: str, text: str | None) -> str:
-    return text.rpartition(sample)[2] if text and sample in text else ""
-
-
-def _up_to_thought(text: str, reasoning: ReasoningFormat | None) -> str:
-    return text.partition(reasoning.open.strip())[0] if reasoning and reasoning.open else text
+def _asked_for(described: Spelling | None, prompt: str) -> ToolFormat | None:
+    """A template that renders no sound calls may still tell the model how to write them."""
+    if described:
+        same = (f for f in TOOL_FORMATS if words(f.spelling.sketch()) == words(described.sketch()))
+        known = next(same, ToolFormat(DERIVED, ()))
+        return replace(known, spellings=(described,), source="prompt")
+    # Several formats share their first marker, so the one with most markers in the prompt wins.
+    mentioned = {
+        format: sum(word in prompt for word in words(format.spelling.head) if word[0] == "<")
+        for format in TOOL_FORMATS
+        if any(words(trigger)[0] in prompt for trigger in format.triggers if trigger[0] in "<[")
+    }
+    best = max(mentioned, key=mentioned.__getitem__, default=None)
+    return best and replace(best, source="prompt")

@@ -1,6 +1,5 @@
-"""The ways in which models set a thought apart from the answer."""
+"""How a thought and an answer are set apart, as plain data."""
 
-import re
 from dataclasses import dataclass
 
 
@@ -14,44 +13,30 @@ class ReasoningFormat:
     """vLLM's names for it."""
     reopen: str = ""
     """What stands between a thought and the next message, where a reply is made of messages."""
+    before_close: str = ""
+    """The whitespace that the template ends a thought with."""
+    source: str = "flag"
+
+
+@dataclass(frozen=True, slots=True)
+class Framing:
+    """The markers around an answer, which are not part of it."""
+
     answer_open: str = ""
     answer_close: str = ""
-    framing: str = ""
-    """A pattern for the markers around the answer, which are not part of it."""
+    turn_close: str = ""
+    """What follows both an answer and calls, up to the end token."""
+    other_opens: tuple[str, ...] = ()
+    other_closes: tuple[str, ...] = ()
+    """These are read, and never enforced."""
 
     @property
-    def start(self) -> str:
-        """Only a message can open with a thought. Further in, the marker is just text."""
-        lead = rf"(?:\A|{re.escape(self.reopen)})" if self.reopen else r"\A\s{0,8}"
-        return lead + re.escape(self.open.rstrip())
+    def opens(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.answer_open, *self.other_opens)))
 
+    @property
+    def closes(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.answer_close, self.turn_close, *self.other_closes)))
 
-REASONING_FORMATS = (
-    ReasoningFormat(
-        "harmony",
-        "<|channel|>analysis<|message|>",
-        "<|end|>",
-        aliases=("openai_gptoss",),
-        reopen="<|start|>assistant",
-        answer_open="<|channel|>final<|message|>",
-        framing=r"<\|start\|>assistant|<\|end\|>"
-        r"|<\|channel\|>(?:final|commentary)(?: ?(?:<\|constrain\|>)?\w{1,16})?<\|message\|>",
-    ),
-    ReasoningFormat(
-        "command",
-        "<|START_THINKING|>",
-        "<|END_THINKING|>",
-        aliases=("cohere_command3",),
-        answer_open="<|START_RESPONSE|>",
-        answer_close="<|END_RESPONSE|>",
-        framing=r"<\|(?:START|END)_RESPONSE\|>",
-    ),
-    ReasoningFormat("gemma4", "<|channel>thought\n", "<channel|>"),
-    ReasoningFormat("mistral", "[THINK]", "[/THINK]"),
-    ReasoningFormat(
-        "think",
-        "<think>",
-        "</think>",
-        aliases=("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "kimi_k2", "olmo3"),
-    ),
-)
+    def __bool__(self) -> bool:
+        return bool(self.opens or self.closes)

@@ -1,0 +1,1 @@
+"""Find a checkpoint's formats by rendering samples and comparing the results."""

@@ -1,0 +1,153 @@
+"""Find the markers around a thought and around an answer."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from endturn.model.chat import samples
+from endturn.model.chat.samples import PREFIX, THOUGHT
+from endturn.model.chat.template import ANSWER, assistant
+from endturn.model.formats.derive.turns import Turns
+from endturn.model.formats.markers import MARKER, shared
+from endturn.model.formats.named import REASONING_FORMATS
+from endturn.model.formats.reading import ReplyReader
+from endturn.model.formats.reasoning import Framing, ReasoningFormat
+
+DERIVED = "derived"
+_ABOUT_THOUGHT = re.compile(r"think|thought|reason", re.IGNORECASE)
+_ABOUT_ANSWER = re.compile(r"<(answer|response)>")
+_OPPOSITES = (("begin", "end"), ("start", "end"), ("BEGIN", "END"), ("START", "END"))
+
+
+def rendered_reasoning(turns: Turns) -> tuple[ReasoningFormat, str] | None:
+    """The format of a thought that the template renders, and what opens the answer after it."""
+    for text, prompt in _thoughts(turns):
+        before, _, after = text.partition(THOUGHT)
+        between = after.partition(PREFIX)[0]
+        open = turns.after_prompt(before, prompt).lstrip() or _last_tag(turns, before, between)
+        close = _first_tag(turns, between, open)
+        plain = turns.answer(assistant(ANSWER)).partition(ANSWER)[0]
+        # Some templates write a thought as they would any text.
+        if not (open.strip() and close) or plain.rstrip().endswith(open.strip()):
+            continue
+        space, _, rest = between.partition(close)
+        header = before[: before.rindex(open.strip())].rstrip()
+        reopen = _reopening(turns, header, rest)
+        format = ReasoningFormat(DERIVED, open, close, (), reopen, space, "template")
+        is_answered = after.startswith(between + ANSWER)
+        answer_open = rest.removeprefix(reopen).lstrip() if is_answered else ""
+        if _reads_back(format, answer_open, open + THOUGHT + space + close + reopen + answer_open):
+            return format, answer_open
+    return None
+
+
+def _thoughts(turns: Turns) -> Iterator[tuple[str, str]]:
+    """Renderings with a thought first, each with its prompt. Some keep one only beside calls."""
+    for variables in ({}, samples.THINKING_ON):
+        for turn in samples.thinking_turns():
+            if _starts_with_thought(text := turns.answer(turn, variables=variables)):
+                yield text, turns.prompt(variables=variables)
+        for shape in samples.call_shapes(counts=(1,)):
+            text = turns.calls(shape, shape.turn() | samples.THOUGHT_FIELDS, variables=variables)
+            if _starts_with_thought(text):
+                yield text, turns.prompt(variables=variables, tools=samples.TOOLS)
+
+
+def _starts_with_thought(text: str) -> bool:
+    before, found, _ = text.partition(THOUGHT)
+    # A template that does not know a shape may print it as it is.
+    return bool(found) and PREFIX not in before and not before.endswith(("': '", '": "'))
+
+
+def _last_tag(turns: Turns, before: str, following: str) -> str:
+    """The opening marker, where the prompt has it too."""
+    atoms = turns.lexer.atoms(before)
+    markers = [i for i, atom in enumerate(atoms) if turns.lexer.is_marker(atom)]
+    if not markers:
+        return ""
+    start = markers[-1]
+    if start - 2 in markers and (word := atoms[start - 1]).isidentifier() and word in following:
+        start -= 2
+    return "".join(atoms[start:])
+
+
+def _first_tag(turns: Turns, between: str, open: str) -> str:
+    lexer, text = turns.lexer, between.strip()
+    atoms = lexer.atoms(text)
+    first = next((i for i, atom in enumerate(atoms) if lexer.is_marker(atom)), None)
+    if first is None:
+        return text
+    unit = lexer.units("".join(atoms[first:]))[0]
+    is_tag = unit != atoms[first] and atoms[first + 1] in open
+    return "".join(atoms[:first]) + (unit if is_tag else atoms[first])
+
+
+def _reopening(turns: Turns, header: str, rest: str) -> str:
+    """The start of what follows a thought, as far as it repeats the end of the turn's header."""
+    atoms = turns.lexer.atoms(rest)
+    starts = ("".join(atoms[:size]) for size in range(len(atoms), 0, -1))
+    return next((s for s in starts if turns.lexer.has_marker(s) and header.endswith(s.strip())), "")
+
+
+def _reads_back(format: ReasoningFormat, answer_open: str, text: str) -> bool:
+    reader = ReplyReader(reasoning=format, framing=Framing(answer_open))
+    reader.feed(text + ANSWER)
+    reader.finish(cut_off=False)
+    found = reader.output.reasoning, reader.output.content
+    return ["".join(parts).strip() for parts in found] == [THOUGHT, ANSWER]
+
+
+def mentioned_reasoning(turns: Turns, *first: ReasoningFormat) -> ReasoningFormat | None:
+    """Many templates render no thought, and name its markers only to open one or cut one out."""
+    text = turns.template.source + turns.template.tool_source
+    for known in (*first, *REASONING_FORMATS):
+        if known.open.strip() in text or (known.close in text and not known.reopen):
+            return replace(known, source="template text")
+    written, added = list(dict.fromkeys(MARKER.findall(text))), list(turns.added_tokens)
+    for source, opens in (("template text", written), ("vocabulary", added)):
+        for open in filter(_ABOUT_THOUGHT.search, opens):
+            closes = [f"{open[:at]}/{open[at:]}" for at in (1, 2)]
+            closes += [open.replace(a, b) for a, b in _OPPOSITES if a in open]
+            if close := next((c for c in closes if c in written or c in added), None):
+                return ReasoningFormat(DERIVED, open, close, source=source)
+    return None
+
+
+def without_thought(text: str, reasoning: ReasoningFormat | None) -> str:
+    """A turn without the empty thought that a template may start it with."""
+    if not (reasoning and reasoning.close):
+        return text
+    thought, found, rest = text.partition(reasoning.close)
+    if found and PREFIX not in thought:
+        return rest.lstrip().removeprefix(reasoning.reopen.strip())
+    return text.lstrip().removeprefix(reasoning.open.strip()) if reasoning.open in text else text
+
+
+def up_to_thought(text: str, reasoning: ReasoningFormat | None) -> str:
+    return text.partition(reasoning.open.strip())[0] if reasoning and reasoning.open else text
+
+
+def rendered_framing(
+    turns: Turns, reasoning: ReasoningFormat | None, after_thought: str
+) -> Framing:
+    before, found, after = turns.answer(assistant(ANSWER)).partition(ANSWER)
+    if not found:
+        return Framing()
+    header = up_to_thought(turns.prompt(), reasoning)
+    alone = without_thought(turns.after_prompt(before, header), reasoning).lstrip()
+    opens = list(dict.fromkeys(filter(None, (after_thought, alone))))
+    # With no end token in sight, what follows an answer belongs to the next message.
+    close = turns.until_end(after).rstrip() if turns.has_end(after) else ""
+    close = close if turns.lexer.has_marker(close) else ""
+    turn_close = ""
+    if close and (calls := samples.render_calls(turns.template)):
+        ending = turns.until_end(calls[0].rpartition(PREFIX)[2]).rstrip()
+        units = (turns.lexer.units(text)[::-1] for text in (close, ending))
+        turn_close = "".join(shared(*units)[::-1])
+    answer_close = close.removesuffix(turn_close).rstrip()
+    framing = Framing("".join(opens[:1]), answer_close, turn_close, tuple(opens[1:]))
+
+    source = turns.template.source
+    if reasoning and (tag := _ABOUT_ANSWER.search(source)) and f"</{tag[1]}>" in source:
+        return replace(framing, other_opens=(*opens[1:], tag[0]), other_closes=(f"</{tag[1]}>",))
+    return framing

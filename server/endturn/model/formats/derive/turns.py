@@ -1,0 +1,67 @@
+"""Cut what a model would write out of a rendered chat."""
+
+import re
+from collections.abc import Collection
+from difflib import SequenceMatcher
+from typing import Any
+
+from endturn.model.chat.samples import FOLLOW_UP, PREFIX, RESULT, TOOLS, Calls
+from endturn.model.chat.template import QUESTION, ChatTemplate, Message, user
+from endturn.model.formats.markers import Lexer
+
+
+class Turns:
+    def __init__(
+        self, template: ChatTemplate, added_tokens: Collection[str], end_tokens: Collection[str]
+    ) -> None:
+        self.template = template
+        self.added_tokens = added_tokens
+        self.lexer = Lexer(added_tokens)
+        self._end = re.compile("|".join(re.escape(t) for t in end_tokens if t.strip()) or "(?!)")
+
+    def render(self, *messages: Message, **options: Any) -> str:
+        """All that follows a question. Empty if the template refuses."""
+        text = self.template.probe([user(QUESTION), *messages], **options) or ""
+        return text.rpartition(QUESTION)[2] if QUESTION in text else ""
+
+    def prompt(self, **options: Any) -> str:
+        return self.render(add_generation_prompt=True, **options)
+
+    def answer(self, turn: Message, **options: Any) -> str:
+        """Some renderers take no chat that ends with the assistant."""
+        alone = self.render(turn, **options)
+        return alone or self.render(turn, user(FOLLOW_UP), **options).partition(FOLLOW_UP)[0]
+
+    def calls(self, shape: Calls, turn: Message, **options: Any) -> str:
+        if PREFIX in (alone := self.render(turn, tools=TOOLS, **options)):
+            return alone
+        return self.render(turn, *shape.results(), tools=TOOLS, **options).partition(RESULT)[0]
+
+    def has_end(self, text: str) -> bool:
+        return bool(self._end.search(text))
+
+    def until_end(self, text: str) -> str:
+        return self._end.split(text, maxsplit=1)[0]
+
+    def after_prompt(self, text: str, prompt: str) -> str:
+        """A turn without its header, which is what it shares with the generation prompt."""
+        lexer = self.lexer
+        atoms = lexer.atoms(text.partition(PREFIX)[0])
+        places = [i for i, atom in enumerate(atoms) if atom.strip()]
+        ours, theirs = [atoms[i] for i in places], [a for a in lexer.atoms(prompt) if a.strip()]
+        same = 0
+        while same < min(len(ours), len(theirs)) and ours[same] == theirs[same]:
+            same += 1
+        is_whole = same == len(theirs)
+        # Either may have text that the other lacks, such as instructions before the reply.
+        matcher = SequenceMatcher(None, ours[same:], theirs[same:], autojunk=False)
+        for at, their_at, size in matcher.get_matching_blocks():
+            is_ending = size and their_at + size == len(theirs) - same
+            if is_ending and (size > 1 or lexer.is_marker(theirs[-1])) and at + their_at > 1:
+                same, is_whole = same + at + size, True
+        end = places[same - 1] + 1 if same else 0
+        splits_tag = 0 < end < len(atoms) and atoms[end].isidentifier()
+        if splits_tag and not is_whole and lexer.is_marker(atoms[end - 1]):
+            end -= 1
+        rest = text[len("".join(atoms[:end])) :]
+        return rest.removeprefix(prompt[len(prompt.rstrip()) :])

@@ -1,0 +1,69 @@
+"""All that is known of how a checkpoint writes its replies."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from endturn.model.formats.calls import ToolFormat
+from endturn.model.formats.delegate import Delegate, DelegatedTools
+from endturn.model.formats.derive.thoughts import up_to_thought
+from endturn.model.formats.reasoning import Framing, ReasoningFormat
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    tools: ToolFormat | DelegatedTools | None = None
+    tools_refusal: str = ""
+    """When `tools` is None: why, and what to do."""
+    overridden: str = ""
+    """The tool format that the template shows, where another is used."""
+    reasoning: ReasoningFormat | None = None
+    framing: Framing = field(default_factory=Framing)
+    shows_tools: bool = True
+    shows_calls: bool = False
+    """The template renders past tool calls and their results."""
+    arguments_as_text: bool = False
+    """The template wants a past call's arguments as a JSON string, not a dict."""
+    null_content: bool = False
+    """The template shows past calls only if their message's content is None, not ""."""
+    after_question: str = ""
+    after_result: str = ""
+    """What the template writes from each kind of message up to the reply."""
+    delegate: Delegate | None = None
+    """It reads delegated tools, and reasoning that has no markers."""
+
+    @property
+    def delegates_reasoning(self) -> bool:
+        return self.reasoning is not None and not self.reasoning.close
+
+    def end_of_thought(self, *, to_answer: bool = False) -> str | None:
+        """The text that makes a model leave its thought. None if that is not known.
+
+        With `to_answer` it opens the answer too, which may rule out a call.
+        """
+        if self.reasoning is None or self.delegates_reasoning:
+            return None
+        closing = self.reasoning.before_close + self.reasoning.close + self.reasoning.reopen
+        return closing + self.framing.answer_open * to_answer
+
+    def with_reasoning(self, reasoning: ReasoningFormat) -> "OutputFormat":
+        return replace(
+            self,
+            reasoning=reasoning,
+            after_question=up_to_thought(self.after_question, reasoning),
+            after_result=up_to_thought(self.after_result, reasoning),
+        )
+
+    def thought_after(self, prompt: str) -> Literal["open", "possible", "over"]:
+        """How a prompt leaves the thought. Only the text of the reply's own turn counts."""
+        if self.reasoning is None or self.delegates_reasoning:
+            return "over"
+        opening, closing = self.reasoning.open.strip(), self.reasoning.close.strip()
+        if prompt.rstrip().endswith(opening):
+            return "open"
+        if prompt.rstrip().endswith(closing):
+            return "over"
+        if not self.after_question or (self.after_result and prompt.endswith(self.after_result)):
+            return "possible"
+        _, turn, prefill = prompt.rpartition(self.after_question)
+        is_open = turn and prefill.lstrip().startswith(opening) and closing not in prefill
+        return "open" if is_open else "possible"

@@ -1,0 +1,122 @@
+"""Sort a reply, piece by piece, into its thought, its answer and its calls."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from endturn.model.formats.calls import CallEvent, ToolFormat
+from endturn.model.formats.markers import beginnings, words
+from endturn.model.formats.reading.calls import CallReader
+from endturn.model.formats.reading.cursor import Cursor, Reading
+from endturn.model.formats.reasoning import Framing, ReasoningFormat
+from endturn.model.formats.schemas import Schema
+
+_FENCES = {"`": re.compile("`*"), "~": re.compile("~*")}
+_LINE_START = re.compile(r"(?:\A|\n)[ \t]*\Z")
+_LOOK_BACK = 16
+
+
+@dataclass(slots=True)
+class Output:
+    """What a reader has found, for its owner to take away."""
+
+    reasoning: list[str] = field(default_factory=list)
+    content: list[str] = field(default_factory=list)
+    events: list[CallEvent] = field(default_factory=list)
+
+
+class ReplyReader:
+    """A reply is one or more messages, each a thought, or an answer that may hold calls."""
+
+    def __init__(
+        self,
+        *,
+        tools: ToolFormat | None = None,
+        schemas: Mapping[str, Schema] | None = None,
+        reasoning: ReasoningFormat | None = None,
+        framing: Framing | None = None,
+        in_thought: bool = False,
+    ) -> None:
+        self.output = Output()
+        self.in_thought = in_thought
+        self._cursor = Cursor()
+        self._write = self.output.content.append
+        self._reasoning = reasoning
+        self._calls = tools and CallReader(
+            self._cursor, tools, schemas or {}, self.output.events.append, self._write
+        )
+        self._opens, self._closes = (framing.opens, framing.closes) if framing else ((), ())
+        if reasoning and reasoning.reopen:
+            self._closes += (reasoning.close, reasoning.reopen)
+        markers = (*self._closes, *(tools.triggers if tools else ()))
+        self._stop = beginnings(*(words(m)[0] for m in markers), *(_FENCES if markers else ()))
+        self._reading = self._read()
+        next(self._reading)
+
+    def feed(self, piece: str) -> None:
+        if self._cursor.push(piece):
+            next(self._reading)
+
+    def finish(self, *, cut_off: bool) -> None:
+        self._cursor.ended, self._cursor.cut_off = True, cut_off
+        next(self._reading, None)
+
+    def _read(self) -> Reading[None]:
+        cursor, reasoning = self._cursor, self._reasoning
+        while not cursor.is_over:
+            if reasoning and self.in_thought:
+                yield from self._thought(reasoning)
+                reasoning = reasoning if reasoning.reopen else None
+            elif reasoning and (yield from cursor.marker(reasoning.open)):
+                self.in_thought = True
+            elif not (yield from self._any_of(self._closes)):
+                yield from self._answer()
+
+    def _thought(self, reasoning: ReasoningFormat) -> Reading[None]:
+        cursor, write = self._cursor, self.output.reasoning.append
+        while (yield from cursor.copy_until(beginnings(words(reasoning.close)[0]), write)):
+            if (yield from cursor.marker(reasoning.close)):
+                self.in_thought = False
+                write("\n")  # It parts this thought from any next one.
+                return
+            write(cursor.advance())
+
+    def _answer(self) -> Reading[None]:
+        """Up to the end of its message."""
+        cursor, calls = self._cursor, self._calls
+        if calls and (yield from calls.read(at_start=True)):
+            pass
+        elif (yield from self._any_of(self._opens)) and calls:
+            yield from calls.read(at_start=True)
+        start = cursor.position
+        while (yield from cursor.copy_until(self._stop, self._write)):
+            if calls and (yield from calls.read(at_start=False)):
+                start = cursor.position
+            elif (yield from self._any_of(self._closes)):
+                return
+            elif (yield from cursor.peek()) in _FENCES:
+                yield from self._code(cursor.since(max(start, cursor.position - _LOOK_BACK)))
+            else:
+                self._write(cursor.advance())
+
+    def _code(self, before: str) -> Reading[None]:
+        """Markers are text in a fenced block, and at the start of a span in backticks."""
+        cursor, write = self._cursor, self._write
+        character = yield from cursor.peek()
+        fence = yield from cursor.run(_FENCES[character])
+        write(fence)
+        if len(fence) < 3 or not _LINE_START.search(before):
+            if character == "`" and before[-1:] in " \n(" and (yield from cursor.peek()):
+                write(cursor.advance())
+            return
+        while (yield from cursor.copy_until(beginnings(character), write)):
+            run = yield from cursor.run(_FENCES[character])
+            write(run)
+            if len(run) >= len(fence) and not (yield from cursor.peek()).isalnum():
+                return
+
+    def _any_of(self, markers: tuple[str, ...]) -> Reading[bool]:
+        for marker in markers:
+            if (yield from self._cursor.marker(marker)):
+                return True
+        return False
