@@ -1,8 +1,6 @@
 """Split a reply, as it arrives, into its thought, its answer and its tool calls."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from endturn.generation.decode.delegation import DelegatedReply
@@ -117,11 +115,12 @@ class ReplyParser:
         if not output.events:
             return Parsed(content, reasoning)
         events: list[CallEvent] = []
-        for kind, run in groupby(output.events, key=attrgetter("kind")):
-            events += (
-                [CallEvent(kind, "".join(e.text for e in run))] if kind == "arguments" else run
-            )
-            self._has_calls |= kind == "end"
+        for event in output.events:
+            if event.kind == "arguments" and events and events[-1].kind == "arguments":
+                events[-1] = CallEvent("arguments", events[-1].text + event.text)
+            else:
+                events.append(event)
+            self._has_calls |= event.kind == "end"
         output.events.clear()
         return Parsed(content, reasoning, events)
 

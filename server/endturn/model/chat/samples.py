@@ -26,23 +26,28 @@ HARD_ARGUMENTS: tuple[dict[str, Any], ...] = (
 """For a round trip. They need no escapes, which many templates get wrong and models do not."""
 
 _TEXT = {"type": "string", "description": "A sample."}
-_PROPERTIES = dict.fromkeys(KEYS, _TEXT) | {
-    "count": _TEXT | {"type": "integer"},
-    "exact": _TEXT | {"type": "boolean"},
-    "near": _TEXT
-    | {"type": "object", "properties": {"tags": _TEXT | {"type": "array", "items": _TEXT}}},
-}
-SCHEMAS = {
-    name: {"type": "object", "properties": _PROPERTIES, "required": [KEYS[0]]}
-    for name in TOOL_NAMES
-}
+_PARAMETERS = {"type": "object", "properties": dict.fromkeys(KEYS, _TEXT), "required": [KEYS[0]]}
 TOOLS: list[dict[str, Any]] = [
-    {"type": "function", "function": {"name": name, "description": "A sample.", "parameters": each}}
-    for name, each in SCHEMAS.items()
+    {
+        "type": "function",
+        "function": {"name": name, "description": "A sample.", "parameters": _PARAMETERS},
+    }
+    for name in TOOL_NAMES
 ]
+_TYPES = {"count": {"type": "integer"}, "exact": {"type": "boolean"}, "near": {"type": "object"}}
+SCHEMAS = dict.fromkeys(TOOL_NAMES, {"properties": dict.fromkeys(KEYS, _TEXT) | _TYPES})
+"""To read the hard arguments by. Templates are shown less, since some fail on an object."""
 
 THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)
 THINKING_ON = {"enable_thinking": True, "thinking": True}
+
+
+def render(template: ChatTemplate, chat: Sequence[Message], **options: Any) -> str | None:
+    """Some templates refuse an assistant's turn that has no thought, not even an empty one."""
+    if (text := template.probe(chat, **options)) is not None:
+        return text
+    empty = {"reasoning_content": ""}
+    return template.probe([empty | m if m["role"] == "assistant" else m for m in chat], **options)
 
 
 def thinking_turns() -> list[Message]:
@@ -58,13 +63,13 @@ def thinking_turns() -> list[Message]:
 
 
 def render_reasoning(template: ChatTemplate) -> str | None:
-    text = template.probe([user(QUESTION), thinking_turns()[0]])
+    text = render(template, [user(QUESTION), thinking_turns()[0]])
     return text if text and THOUGHT in text else None
 
 
 def render_turn(template: ChatTemplate) -> str:
     """All that follows a question: an answer, with its reasoning if the template shows that."""
-    text = render_reasoning(template) or template.probe([user(QUESTION), assistant(ANSWER)])
+    text = render_reasoning(template) or render(template, [user(QUESTION), assistant(ANSWER)])
     return (text or "").rpartition(QUESTION)[2]
 
 
@@ -101,7 +106,7 @@ def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
     """A turn of tool calls: as the last message, and followed by their results."""
     for calls in call_shapes():
         chat = [user(QUESTION), calls.turn()]
-        text = template.probe(chat, tools=TOOLS)
+        text = render(template, chat, tools=TOOLS)
         if text and ARGUMENTS[0] in text:
-            return text, template.probe(chat + calls.results(), tools=TOOLS)
+            return text, render(template, chat + calls.results(), tools=TOOLS)
     return None

@@ -31,7 +31,7 @@ class _Markers:
 def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> list[str]:
     markers = _Markers(added_tokens)
     chat = [user(QUESTION), assistant(ANSWER)]
-    answered = template.probe(chat)
+    answered = samples.render(template, chat)
     inside_turn = markers.between(samples.render_reasoning(template), samples.THOUGHT, ANSWER)
     after_answer = [t for t in markers.between(answered, ANSWER) if t not in inside_turn]
     after_question = markers.between(answered, QUESTION, ANSWER)
@@ -39,7 +39,7 @@ def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> lis
     # A token that also closes the user's message is the general end of a turn. Where nothing
     # follows an answer, the model yields by opening the next user message.
     before_follow_up = markers.between(
-        template.probe([*chat, user(samples.FOLLOW_UP)]), ANSWER, samples.FOLLOW_UP
+        samples.render(template, [*chat, user(samples.FOLLOW_UP)]), ANSWER, samples.FOLLOW_UP
     )
     closers = [token for token in after_answer if token in after_question]
     closers = (closers or after_answer or before_follow_up)[:1]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from endturn.model.chat import samples
 from endturn.model.chat.samples import PREFIX, THOUGHT
-from endturn.model.chat.template import ANSWER, assistant
+from endturn.model.chat.template import ANSWER, QUESTION, assistant
 from endturn.model.formats.derive.turns import Turns
 from endturn.model.formats.markers import MARKER, shared
 from endturn.model.formats.named import REASONING_FORMATS
@@ -25,13 +25,13 @@ def rendered_reasoning(turns: Turns) -> tuple[ReasoningFormat, str] | None:
         before, _, after = text.partition(THOUGHT)
         between = after.partition(PREFIX)[0]
         open = turns.after_prompt(before, prompt).lstrip() or _last_tag(turns, before, between)
-        close = _first_tag(turns, between, open)
-        plain = turns.answer(assistant(ANSWER)).partition(ANSWER)[0]
-        # Some templates write a thought as they would any text.
-        if not (open.strip() and close) or plain.rstrip().endswith(open.strip()):
+        header = before[: before.rindex(open.strip())].rstrip()
+        if turns.answer(assistant(ANSWER)).partition(ANSWER)[0].rstrip().endswith(open.strip()):
+            # The rendering has no opening marker, so only the prompt can have one.
+            open, header = turns.after_prompt(prompt, before).lstrip(), before.rstrip()
+        if not (open and (close := _first_tag(turns, between, open))):
             continue
         space, _, rest = between.partition(close)
-        header = before[: before.rindex(open.strip())].rstrip()
         reopen = _reopening(turns, header, rest)
         format = ReasoningFormat(DERIVED, open, close, (), reopen, space, "template")
         is_answered = after.startswith(between + ANSWER)
@@ -140,7 +140,8 @@ def rendered_framing(
     close = turns.until_end(after).rstrip() if turns.has_end(after) else ""
     close = close if turns.lexer.has_marker(close) else ""
     turn_close = ""
-    if close and (calls := samples.render_calls(turns.template)):
+    calls = samples.render_calls(turns.template)
+    if close and calls:
         ending = turns.until_end(calls[0].rpartition(PREFIX)[2]).rstrip()
         units = (turns.lexer.units(text)[::-1] for text in (close, ending))
         turn_close = "".join(shared(*units)[::-1])
@@ -148,6 +149,8 @@ def rendered_framing(
     framing = Framing("".join(opens[:1]), answer_close, turn_close, tuple(opens[1:]))
 
     source = turns.template.source
-    if reasoning and (tag := _ABOUT_ANSWER.search(source)) and f"</{tag[1]}>" in source:
+    tag = reasoning and _ABOUT_ANSWER.search(source)
+    # An instruction may ask for tags that no past answer has. Those of a tool's result are not it.
+    if tag and f"</{tag[1]}>" in source and not (calls and tag[0] in (calls[1] or "").partition(QUESTION)[2]):
         return replace(framing, other_opens=(*opens[1:], tag[0]), other_closes=(f"</{tag[1]}>",))
     return framing

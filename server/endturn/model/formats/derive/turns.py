@@ -5,7 +5,7 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 from typing import Any
 
-from endturn.model.chat.samples import FOLLOW_UP, PREFIX, RESULT, TOOLS, Calls
+from endturn.model.chat.samples import FOLLOW_UP, PREFIX, RESULT, TOOLS, Calls, render
 from endturn.model.chat.template import QUESTION, ChatTemplate, Message, user
 from endturn.model.formats.markers import Lexer
 
@@ -21,7 +21,7 @@ class Turns:
 
     def render(self, *messages: Message, **options: Any) -> str:
         """All that follows a question. Empty if the template refuses."""
-        text = self.template.probe([user(QUESTION), *messages], **options) or ""
+        text = render(self.template, [user(QUESTION), *messages], **options) or ""
         return text.rpartition(QUESTION)[2] if QUESTION in text else ""
 
     def prompt(self, **options: Any) -> str:
