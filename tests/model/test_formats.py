@@ -44,11 +44,11 @@ def shared_template(case, preamble=""):
     return ChatTemplate(preamble + (folder / "chat_template.jinja").read_text(), tokens)
 
 
-def detect(template, response_template=None, **overrides):
+def detect(template, response_template=None, end_tokens=(), **overrides):
     if isinstance(template, str):
         template = ChatTemplate(template, {})
-    tokenizer = SimpleNamespace(response_template=response_template)
-    return detect_format(template, tokenizer, **overrides)
+    tokenizer = SimpleNamespace(response_template=response_template, get_added_vocab=dict)
+    return detect_format(template, tokenizer, end_tokens, **overrides)
 
 
 def writing_calls_as(call):
@@ -62,7 +62,8 @@ def writing_calls_as(call):
 @needs_shared
 @pytest.mark.parametrize("case", STOP_CASES)
 def test_a_real_template_shows_its_format(case):
-    found = detect(shared_template(case))
+    ends = json.loads((SHARED / "stop-tokens" / case / "case.json").read_bytes())["must_stop"]
+    found = detect(shared_template(case), end_tokens=ends)
     names = (found.tools and found.tools.name, found.reasoning and found.reasoning.name)
     assert (*names, found.shows_calls) == EXPECTED.get(case, (None, None, False))
     assert bool(found.tools_refusal) == (found.tools is None)

@@ -15,8 +15,9 @@ from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.model.chat.template import user
-from endturn.model.formats.arguments import retyped
+from endturn.model.formats.schemas import retyped
 from endturn.model.tokenizer.codec import Codec
+from tests.generation.decode.test_parsing import calls_in
 from tests.support.models import copy_smol
 from tests.support.server import require_vllm
 from tests.support.shared import SHARED, needs_shared
@@ -96,7 +97,7 @@ def read(checkpoint, text, tools, variables=None, *, cut_off=False):
     parser = ReplyParser(checkpoint.format, prompt(checkpoint, tools, variables), tools, variables)
     parts = [parser.feed(detokenizer.step(token_id)) for token_id in codec.encode(text)]
     parts.append(parser.finish(cut_off=cut_off))
-    calls = [{"name": c.name, "arguments": json.loads(c.arguments)} for c in parts[-1].calls]
+    calls = [{"name": name, "arguments": json.loads(text)} for name, text in calls_in(parts)]
     return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
 
 
@@ -186,7 +187,7 @@ def test_a_marker_counts_though_it_is_spelt_out(opened):
     checkpoint = opened("minimax-m2")
     parser = ReplyParser(checkpoint.format, prompt(checkpoint, TOOLS), TOOLS)
     parts = [*map(parser.feed, minimax_calls(1)), parser.finish(cut_off=False)]
-    assert ("".join(part.content for part in parts), len(parts[-1].calls)) == ("", 1)
+    assert ("".join(part.content for part in parts), len(calls_in(parts))) == ("", 1)
 
 
 def test_padding_is_taken_off_a_listed_value():

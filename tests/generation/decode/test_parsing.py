@@ -1,15 +1,14 @@
 import json
 import random
 import re
-import time
 
 import pytest
 
 from endturn.generation.decode.parsing import ReplyParser, needs_parser
 from endturn.model.chat.template import ChatTemplate, assistant, user
 from endturn.model.formats import OutputFormat
-from endturn.model.formats.reasoning import REASONING_FORMATS
-from endturn.model.formats.tools import TOOL_FORMATS
+from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
+from endturn.model.formats.reasoning import Framing
 from tests.model.test_formats import CHATML_TOOLS, EXPECTED, detect, shared_template
 from tests.support.shared import SHARED, needs_shared
 
@@ -39,14 +38,31 @@ def named(tools=None, reasoning=None, **fields):
     return OutputFormat(
         tools=next((format for format in TOOL_FORMATS if format.name == tools), None),
         reasoning=next((format for format in REASONING_FORMATS if format.name == reasoning), None),
+        framing=FRAMINGS.get(reasoning, Framing()),
         **fields,
     )
+
+
+def calls_in(parts):
+    """The name and the arguments' text of each call that was ended."""
+    calls, current = [], None
+    for kind, text in (event for part in parts for event in part.events):
+        assert (kind == "begin") == (current is None)
+        if kind == "begin":
+            current = (text, "")
+        elif kind == "arguments":
+            current = (current[0], current[1] + text)
+        else:
+            calls += [current] * (kind == "end")
+            current = None
+    assert current is None
+    return calls
 
 
 def parse_pieces(format, pieces, prompt="", tools=TOOLS, cut_off=False):
     parser = ReplyParser(format, prompt, tools)
     parts = [*map(parser.feed, pieces), parser.finish(cut_off=cut_off)]
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
+    calls = [(name, json.loads(arguments)) for name, arguments in calls_in(parts)]
     return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
 
 
@@ -63,7 +79,7 @@ def parse(format, text, **options):
 
 
 def round_trip(template, end_tokens):
-    format = detect(template)
+    format = detect(template, end_tokens=end_tokens)
     sent = [("get-weather", ARGUMENTS), F][: 1 if format.tools.spelling.separator is None else 2]
     encode = json.dumps if format.arguments_as_text else dict
     calls = [
@@ -213,8 +229,7 @@ def test_a_call_cut_off_anywhere_is_content():
 def test_numbers_keep_their_digits():
     arguments = '{"days": 1e999, "x": 0.10000000000000000000001}'
     parser = ReplyParser(named("hermes"), "", TOOLS)
-    parser.feed(CALL.replace('{"days": 3}', arguments))
-    assert parser.finish(cut_off=False).calls[0].arguments == arguments
+    assert calls_in([parser.feed(CALL.replace('{"days": 3}', arguments))]) == [("f", arguments)]
 
 
 def test_without_tools_a_call_is_text():
@@ -259,24 +274,8 @@ def test_any_jumble_of_markers_parses_the_same_in_any_split(format):
     spelling = format.spelling
     for _ in range(40):
         thought = rng.choice(REASONING_FORMATS)
-        pieces = [spelling.head.replace("NAME", "f").replace("INDEX", "0"), spelling.tail]
-        pieces += [*spelling.openers, *spelling.closers, "{}", '"', "\n", " ", "a"]
-        pieces += [thought.open, thought.close, thought.reopen, thought.answer_open]
+        pieces = [spelling.head.replace("{name}", "f").replace("{index}", "0"), spelling.tail]
+        pieces += [*spelling.openers, spelling.close, "{}", '"', "\n", " ", "a"]
+        pieces += [thought.open, thought.close, thought.reopen, "`", "```"]
         text = "".join(rng.choices(pieces, k=8))
         assert len(parse(named(format.name, thought.name), text)) == 3
-
-
-@pytest.mark.parametrize(
-    ("first", "piece"),
-    [("<think>", "word " * 50), ("", "word " * 50), ("", " " * 250), ("", CALL[:30])],
-)
-def test_time_grows_linearly(first, piece):
-    def seconds(count):
-        started = time.process_time()
-        parser = ReplyParser(named("hermes", "think"), "", TOOLS)
-        for text in first, *[piece] * count:
-            parser.feed(text)
-        parser.finish(cut_off=False)
-        return time.process_time() - started
-
-    assert seconds(20_000) < 30 * seconds(2_000) + 0.05

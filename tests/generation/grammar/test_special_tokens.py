@@ -7,12 +7,12 @@ import string
 import numpy as np
 import pytest
 import xgrammar
+from endturn.model.formats.tools import TOOL_FORMATS
 
 from endturn.generation.grammar import Constraint, enforceable, tags
 from endturn.generation.grammar.convert import to_ebnf
 from endturn.generation.grammar.special_tokens import SpecialTokens, guard
 from endturn.generation.prepare.tool_grammar import reply_constraint
-from endturn.model.formats.tools import TOOL_FORMATS
 from tests.generation.decode.test_parsing import deepseek, named
 
 END = "</s>"

@@ -13,7 +13,7 @@ from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, enforceable
 from endturn.generation.grammar.convert import to_ebnf
 from endturn.generation.prepare.tool_grammar import reply_constraint
-from endturn.model.formats.tools import TOOL_FORMATS
+from endturn.model.formats.named import TOOL_FORMATS
 from tests.generation.decode.test_parsing import CALL, deepseek, named, parse_pieces
 from tests.generation.grammar.walker import Walker
 from tests.model.test_formats import CHATML_TOOLS, detect, response_template
@@ -91,7 +91,7 @@ def test_whatever_a_forced_model_writes_is_a_call_that_fits(name, parallel):
 def test_a_strict_tool_leaves_the_choice_free_but_not_the_arguments(name):
     format = named(name, REASONING.get(name))
     ebnf = grammar(format, tools=tools("f", strict=True))
-    assert accepts(ebnf, (format.reasoning.answer_open if format.reasoning else "") + "Just text.")
+    assert accepts(ebnf, format.framing.answer_open + "Just text.")
     for text in WALKER.texts(ebnf, random.Random(0), 20, limit=300):
         for _, arguments in parse_pieces(format, [text], tools=tools("f"))[2]:
             validate(arguments, SCHEMAS["f"])

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.model.formats import ToolCall
-from endturn.model.formats.schemas import retyped
 from endturn.model.formats.delegate import Delegate, Parse, Step, Tools, other_words
+from endturn.model.formats.schemas import retyped
 
 log = logging.getLogger(__name__)
 

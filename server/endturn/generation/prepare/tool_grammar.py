@@ -1,8 +1,8 @@
 """One constraint for a whole reply: a free thought, then the answer or tool calls."""
 
 import re
-from dataclasses import replace
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from endturn.generation.grammar import Constraint, tags

@@ -35,7 +35,7 @@ TOOLS: list[dict[str, Any]] = [
     for name in TOOL_NAMES
 ]
 _TYPES = {"count": {"type": "integer"}, "exact": {"type": "boolean"}, "near": {"type": "object"}}
-SCHEMAS = dict.fromkeys(TOOL_NAMES, {"properties": dict.fromkeys(KEYS, _TEXT) | _TYPES})
+SCHEMAS = {name: {"properties": dict.fromkeys(KEYS, _TEXT) | _TYPES} for name in TOOL_NAMES}
 """To read the hard arguments by. Templates are shown less, since some fail on an object."""
 
 THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)

@@ -79,7 +79,7 @@ class Spelling:
 
     head: str
     tail: str = ""
-    arguments: Arguments = Json()  # noqa: RUF009
+    arguments: Arguments = Json()
     open: str = ""
     separator: str | None = ""
     """None where a turn holds only one call."""

@@ -151,6 +151,10 @@ def rendered_framing(
     source = turns.template.source
     tag = reasoning and _ABOUT_ANSWER.search(source)
     # An instruction may ask for tags that no past answer has. Those of a tool's result are not it.
-    if tag and f"</{tag[1]}>" in source and not (calls and tag[0] in (calls[1] or "").partition(QUESTION)[2]):
+    if (
+        tag
+        and f"</{tag[1]}>" in source
+        and not (calls and tag[0] in (calls[1] or "").partition(QUESTION)[2])
+    ):
         return replace(framing, other_opens=(*opens[1:], tag[0]), other_closes=(f"</{tag[1]}>",))
     return framing
