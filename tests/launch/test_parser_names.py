@@ -13,11 +13,9 @@ from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import check_parser_names, with_named_parsers
 from endturn.model.formats import REASONING_NAMES, TOOL_NAMES
 from tests.generation.decode.test_delegation import TOOLS, read, write_checkpoint
-from tests.model.test_formats import writing_calls_as
+from tests.model.test_formats import UNKNOWN_CALLS
 from tests.support import models
 from tests.support.server import require_vllm
-
-UNKNOWN_CALLS = writing_calls_as("@{{ f.name }}{{ f.arguments }}")
 
 
 @pytest.fixture(scope="module")
@@ -89,15 +87,6 @@ def test_the_format_that_the_checkpoint_shows_is_used(folder, said, request, nam
     options = ModelOptions(folder, chat_template="chatml-tools", tool_call_parser=name)
     assert open_checkpoint(options).format.tools.name == "hermes"
     assert f"--tool-call-parser {name}: using the hermes format" in said.text
-
-
-def test_markup_that_our_format_would_leave_in_the_answer_calls_for_vllms_parser(folder):
-    require_vllm()
-    call = '<calls><tool_call>{{ {"name": f.name, "arguments": f.arguments} | tojson }}</tool_call>'
-    options = ModelOptions(folder, chat_template=writing_calls_as(call))
-    assert open_checkpoint(options).format.tools.name == "hermes"
-    named = replace(options, tool_call_parser="granite4")
-    assert open_checkpoint(named).format.tools.name == "vllm:granite4"
 
 
 def test_overriding_the_format_that_the_template_shows_is_pointed_out(folder, said):

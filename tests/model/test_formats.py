@@ -27,7 +27,7 @@ EXPECTED = {
     "hermes2-pro-llama3": ("hermes", None, True),
     "kimi-k2": ("kimi_k2", None, True),
     "llama3.1": ("llama", None, True),
-    "llama4": ("llama", None, True),
+    "llama4": ("derived", None, True),
     "mistral-nemo": ("mistral_list", None, True),
     "qwen2.5-base": ("hermes", None, True),
     "qwen2.5-instruct": ("hermes", None, True),
@@ -57,6 +57,9 @@ def writing_calls_as(call):
         "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}"
         "{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
     )
+
+
+UNKNOWN_CALLS = writing_calls_as("@{{ f.name }} {{ f.arguments.values() | join(' and ') }}")
 
 
 @needs_shared
@@ -92,7 +95,7 @@ def test_the_rendered_call_decides(call, name, as_text):
     [
         (None, "no chat template.*chatml-tools"),
         (PLAIN, "would drop the tools.*chatml-tools"),
-        (writing_calls_as("@{{ f.name }}{{ f.arguments }}"), "not understood.*--tool-call-parser"),
+        (UNKNOWN_CALLS, "not understood.*--tool-call-parser"),
     ],
 )
 def test_a_refusal_says_what_to_do(template, advice):
@@ -107,7 +110,7 @@ def test_a_formats_own_name_overrides_detection():
 
 
 def test_an_alias_decides_where_the_template_shows_nothing():
-    template = writing_calls_as("@{{ f.name }}{{ f.arguments }}")
+    template = UNKNOWN_CALLS
     found = detect(template, tool_parser="llama3_json", reasoning_parser="deepseek_r1")
     assert (found.tools.name, found.reasoning.name) == ("llama", "think")
 
@@ -128,11 +131,16 @@ def response_template(open, close):
     return {"start_anchor": "<assistant>", "fields": {"tool_calls": calls, "thinking": thinking}}
 
 
-def test_the_checkpoints_response_template_comes_first():
-    found = detect(CHATML_TOOLS, response_template("<do>", "</do>"))
+def test_the_response_template_stands_in_for_calls_that_do_not_read_back():
+    declared = response_template("<do>", "</do>")
+    assert detect(CHATML_TOOLS, declared).tools.name == "hermes"
+    assert detect(CHATML_TOOLS, declared, tool_parser="hf").tools.name == "response_template"
+    found = detect(UNKNOWN_CALLS, declared)
     assert (found.tools.name, found.reasoning.open) == ("response_template", "<hm>")
-    text = '<do>{"name": "f", "arguments": {"a": 1}}</do><do>{</do>'
-    assert found.tools.read(text, {"f": {}}) == ([ToolCall("f", '{"a": 1}')], "<do>{</do>")
+    parse = found.tools.parser.start("", [], {})
+    text = 'So.<do>{"name": "f", "arguments": {"a": 1}}</do>'
+    assert parse.step(text, last=False) == ("", "So.", True)
+    assert parse.whole(text)[1] == [ToolCall("f", '{"a": 1}')]
 
 
 def test_a_response_template_of_a_known_format_can_be_enforced():

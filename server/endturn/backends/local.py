@@ -217,7 +217,7 @@ class LocalBackend(Backend):
     def _parsers(
         self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
     ) -> Callable[[], ChunkParser] | None:
-        tools = [tool.as_dict() for tool in chat.tools] if chat else []
+        tools = chat.tools if chat else ()
         if chat is None or not needs_parser(self._format, prompt.tail, tools):
             return None
         hidden = self._codec.special_texts if params.skip_special_tokens else None

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from endturn.conversation import Tool
 from endturn.errors import RequestError
 from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.decode.parsing import ReplyParser
@@ -14,7 +15,9 @@ from endturn.generation.grammar import Constraint
 from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
+from endturn.launch.parsers import with_named_parsers
 from endturn.model.chat.template import user
+from endturn.model.formats.reasoning import Framing
 from endturn.model.formats.schemas import retyped
 from endturn.model.tokenizer.codec import Codec
 from tests.generation.decode.test_parsing import calls_in
@@ -33,14 +36,7 @@ PROPERTIES = {
     "find_city": {"city": TEXT, "zip": TEXT},
 }
 TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": "A tool.",
-            "parameters": {"type": "object", "properties": properties, "required": [*properties]},
-        },
-    }
+    Tool(name, "A tool.", {"type": "object", "properties": properties, "required": [*properties]})
     for name, properties in PROPERTIES.items()
 ]
 PARSERS = {
@@ -85,8 +81,9 @@ def outputs(case):
 
 
 def prompt(checkpoint, tools, variables=None):
+    offered = [tool.as_dict() for tool in tools]
     return checkpoint.template.render(
-        [user("Go")], tools=tools, add_generation_prompt=True, variables=variables or {}
+        [user("Go")], tools=offered, add_generation_prompt=True, variables=variables or {}
     )
 
 
@@ -107,10 +104,16 @@ def opened(tmp_path_factory):
 
     @functools.cache
     def open_case(case):
+        """As if no format had been derived, which is when vLLM's parsers are used."""
         tools, reasoning = PARSERS[case]
-        folder = write_case(case, tmp_path_factory.mktemp("case"))
-        options = ModelOptions(folder, tool_call_parser=tools, reasoning_parser=reasoning)
-        return open_checkpoint(options)
+        checkpoint = open_checkpoint(
+            ModelOptions(write_case(case, tmp_path_factory.mktemp("case")))
+        )
+        format = replace(checkpoint.format, tools=None, framing=Framing())
+        if reasoning and format.reasoning.name != "think":
+            format = replace(format, reasoning=None)
+        options = ModelOptions(tool_call_parser=tools, reasoning_parser=reasoning)
+        return with_named_parsers(replace(checkpoint, format=format), options)
 
     return open_case
 
@@ -127,7 +130,7 @@ def test_thoughts_answers_and_typed_calls_come_out_right(opened, case):
 
 
 @needs_shared
-@pytest.mark.parametrize("case", sorted(PARSERS.keys() - {"step3.5-flash"}))  # Ours reads that.
+@pytest.mark.parametrize("case", PARSERS)
 @pytest.mark.parametrize("fault", ["unknown tool", "cut off"])
 def test_calls_that_are_not_sound_come_back_as_content(opened, case, fault):
     output = outputs(case)["calls"]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from endturn.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser, needs_parser
 from endturn.model.chat.template import ChatTemplate, assistant, user
 from endturn.model.formats import OutputFormat
@@ -26,10 +27,7 @@ PARAMETERS = {
         key: {"type": TYPES.get(key, "object"), "description": "."} for key in ARGUMENTS
     },
 }
-TOOLS = [
-    {"type": "function", "function": {"name": name, "description": ".", "parameters": PARAMETERS}}
-    for name in ("get-weather", "f")
-]
+TOOLS = [Tool(name, ".", PARAMETERS) for name in ("get-weather", "f")]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"days": 3}}\n</tool_call>'
 F = ("f", {"days": 3})
 
@@ -87,7 +85,8 @@ def round_trip(template, end_tokens):
         for i, (n, a) in enumerate(sent)
     ]
     turn = assistant(None if format.null_content else "", tool_calls=calls)
-    text = template.render([user("Weather?"), turn], tools=TOOLS).rpartition("Weather?")[2]
+    offered = [tool.as_dict() for tool in TOOLS]
+    text = template.render([user("Weather?"), turn], tools=offered).rpartition("Weather?")[2]
     reply = re.split("|".join(map(re.escape, end_tokens)), text.removeprefix(format.after_question))
     return parse(format, reply[0]), ("", "", sent)
 

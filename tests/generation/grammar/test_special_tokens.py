@@ -7,12 +7,13 @@ import string
 import numpy as np
 import pytest
 import xgrammar
-from endturn.model.formats.tools import TOOL_FORMATS
 
+from endturn.conversation import Tool
 from endturn.generation.grammar import Constraint, enforceable, tags
 from endturn.generation.grammar.convert import to_ebnf
 from endturn.generation.grammar.special_tokens import SpecialTokens, guard
 from endturn.generation.prepare.tool_grammar import reply_constraint
+from endturn.model.formats.named import TOOL_FORMATS
 from tests.generation.decode.test_parsing import deepseek, named
 
 END = "</s>"
@@ -116,10 +117,12 @@ def test_a_special_token_closes_a_thought_and_none_enters_the_answer(name):
     format = named(reasoning=name)
     marks = format.reasoning
     writer = after_the_prompt(format, answer=Constraint("json", holding(), ""))
-    writer.write_as_a_model(f"{marks.open}Hm{marks.close}{marks.reopen}{marks.answer_open}")
+    writer.write_as_a_model(
+        f"{marks.open}Hm{marks.close}{marks.reopen}{format.framing.answer_open}"
+    )
     assert not writer.write(*'{"a":"').special()
     assert not writer.write(*"<s>[THINK]", "<span", "<|").special()
-    writer.write('"}').write_as_a_model(marks.answer_close + END)
+    writer.write('"}').write_as_a_model(format.framing.answer_close + END)
 
 
 @pytest.mark.parametrize("limit", [{}, {"maxLength": 40}])
@@ -127,18 +130,18 @@ def test_a_special_token_closes_a_thought_and_none_enters_the_answer(name):
 def test_a_forced_call_has_special_tokens_around_its_argument_and_none_inside(name, limit):
     format = named(name)
     spelling = format.tools.spelling
-    tool = {"function": {"name": "f", "parameters": holding(**limit)}}
+    tool = Tool("f", parameters=holding(**limit))
     writer = after_the_prompt(format, tools=[tool], tool_choice="required")
     before, after = {
         "qwen3_xml": ("<parameter=a>\n", "\n</parameter>\n"),
         "glm": ("<arg_key>a</arg_key>\n<arg_value>", "</arg_value>\n"),
         "gemma4": ('{a:<|"|>', '<|"|>}'),
     }.get(name, ('{"a":"', '"}'))
-    head = spelling.head.replace("NAME", "f").replace("INDEX", "0")
-    writer.write_as_a_model(spelling.openers[-1] + head + before)
+    head = spelling.head.replace("{name}", "f").replace("{index}", "0")
+    writer.write_as_a_model(spelling.open + head + before)
     for token in ["x", "[T", "]"] if limit else ["x", "<", "s>", "<|", "[T", "</"]:
         assert writer.write(token).special() == set(filter(after.startswith, SPECIAL))
-    writer.write_as_a_model(after + spelling.tail + "".join(spelling.closers) + END)
+    writer.write_as_a_model(after + spelling.tail + spelling.close + END)
 
 
 TRIGGERED = {"structures": [{"begin": "<think>", "schema": {}, "end": "!"}], "triggers": ["<"]}

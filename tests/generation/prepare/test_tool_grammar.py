@@ -9,6 +9,7 @@ from jsonschema import validate
 from transformers import AutoTokenizer
 from xgrammar.testing import _is_grammar_accept_string as accepts
 
+from endturn.conversation import Tool
 from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, enforceable
 from endturn.generation.grammar.convert import to_ebnf
@@ -16,7 +17,7 @@ from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.model.formats.named import TOOL_FORMATS
 from tests.generation.decode.test_parsing import CALL, deepseek, named, parse_pieces
 from tests.generation.grammar.walker import Walker
-from tests.model.test_formats import CHATML_TOOLS, detect, response_template
+from tests.model.test_formats import CHATML_TOOLS, UNKNOWN_CALLS, detect, response_template
 from tests.support.shared import materialize, needs_shared
 
 SCHEMAS = {
@@ -53,11 +54,7 @@ WALKER = Walker(
 
 
 def tools(*names, **fields):
-    functions = [
-        {"name": name, "parameters": enforceable(SCHEMAS[name], "tools")[0], **fields}
-        for name in names
-    ]
-    return [{"type": "function", "function": function} for function in functions]
+    return [Tool(name, "", enforceable(SCHEMAS[name], "tools")[0], **fields) for name in names]
 
 
 def constrain(format, prompt="", **options):
@@ -134,9 +131,9 @@ def test_with_tools_and_an_answer_format_the_model_gives_either():
 
 
 def test_calls_that_can_only_be_read_are_not_promised():
-    format = detect(CHATML_TOOLS, response_template("<do>", "</do>"))
+    format = detect(UNKNOWN_CALLS, response_template("<do>", "</do>"))
     assert constrain(format) is None
-    with pytest.raises(RequestError, match="read but not enforced"):
+    with pytest.raises(RequestError, match="has no grammar"):
         constrain(format, tool_choice="required")
 
 

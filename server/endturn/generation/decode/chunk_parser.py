@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endturn.chunk import CallDelta, Chunk, ToolCall, Usage
+from endturn.conversation import Tool
 from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.calls import CallEvent
@@ -21,7 +22,7 @@ class ChunkParser:
         self,
         format: OutputFormat,
         prompt_tail: str,
-        tools: Sequence[Mapping[str, Any]],
+        tools: Sequence[Tool],
         hidden: re.Pattern[str] | None,
         usage: Usage,
         variables: Mapping[str, Any] | None = None,

@@ -1,11 +1,12 @@
 """Read a reply with another project's parser, and lose none of its text if that parser fails."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from endturn.conversation import Tool
 from endturn.model.formats import ToolCall
-from endturn.model.formats.delegate import Delegate, Parse, Step, Tools, other_words
+from endturn.model.formats.delegate import Delegate, Parse, Step, other_words
 from endturn.model.formats.schemas import retyped
 
 log = logging.getLogger(__name__)
@@ -18,12 +19,14 @@ class DelegatedReply:
     """The thought and the answer stream until a call begins. Calls come from the whole reply."""
 
     def __init__(
-        self, delegate: Delegate, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]
+        self,
+        delegate: Delegate,
+        prompt_tail: str,
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
     ) -> None:
         self._delegate = delegate
-        self._schemas = {
-            t["function"]["name"]: t["function"].get("parameters") or {} for t in tools
-        }
+        self._schemas = {tool.name: tool.schema for tool in tools}
         self._holds_answer = bool(tools) and delegate.leaks_calls
         self._pieces: list[str] = []
         self._answer: list[str] = []
@@ -33,7 +36,8 @@ class DelegatedReply:
         self._streams = True
         self._has_thought = False
         try:
-            self._parse = delegate.parser.start(prompt_tail, tools, variables)
+            offered = [tool.as_dict() for tool in tools]
+            self._parse = delegate.parser.start(prompt_tail, offered, variables)
         except Exception as error:
             _note(error)
             self._streams = False

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from endturn.conversation import Tool
 from endturn.generation.decode.delegation import DelegatedReply
 from endturn.model.formats import OutputFormat, ToolFormat
 from endturn.model.formats.calls import CallEvent
@@ -17,9 +18,7 @@ class Parsed(NamedTuple):
     """Each call has `begin`, its `arguments` in fragments, and then `end` or `abandon`."""
 
 
-def needs_parser(
-    format: OutputFormat, prompt_tail: str, tools: Sequence[Mapping[str, Any]]
-) -> bool:
+def needs_parser(format: OutputFormat, prompt_tail: str, tools: Sequence[Tool]) -> bool:
     always = format.framing or format.delegates_reasoning
     return bool(tools or always) or format.thought_after(prompt_tail) != "over"
 
@@ -31,7 +30,7 @@ class ReplyParser:
         self,
         format: OutputFormat,
         prompt_tail: str,
-        tools: Sequence[Mapping[str, Any]],
+        tools: Sequence[Tool],
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         state = format.thought_after(prompt_tail)
@@ -50,7 +49,7 @@ class ReplyParser:
             reasoning = None
         self._reader = ReplyReader(
             tools=format.tools if tools and isinstance(format.tools, ToolFormat) else None,
-            schemas={t["function"]["name"]: t["function"].get("parameters") or {} for t in tools},
+            schemas={tool.name: tool.schema for tool in tools},
             reasoning=reasoning,
             framing=format.framing,
             in_thought=self.in_reasoning,

@@ -76,7 +76,7 @@ def _of_reply(
     constraint = reply_constraint(
         format,
         tail,
-        tools=[tool.as_dict() for tool in tools],
+        tools=tools,
         tool_choice=chat.tool_choice,
         parallel=chat.parallel_tool_calls and chat.named_tool is None,
         answer=answer,

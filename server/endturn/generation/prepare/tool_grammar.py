@@ -1,10 +1,11 @@
 """One constraint for a whole reply: a free thought, then the answer or tool calls."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from endturn.conversation import Tool
 from endturn.generation.grammar import Constraint, tags
 from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.generation.grammar.tags import Tag
@@ -24,24 +25,23 @@ def reply_constraint(
     format: OutputFormat,
     prompt_tail: str,
     *,
-    tools: Sequence[Mapping[str, Any]],
+    tools: Sequence[Tool],
     tool_choice: Literal["auto", "none", "required"],
     parallel: bool,
     answer: Constraint | None,
 ) -> Constraint | None:
     """Each tool's `parameters` must come from `enforceable`. None if nothing needs enforcing."""
-    functions = [tool["function"] for tool in tools if tool_choice != "none"]
     check_markers(format, answer)
     thought = _thought(format, prompt_tail)
     framing = format.framing
     if not thought and prompt_tail.rstrip().endswith(framing.answer_open.strip()):
         framing = replace(framing, answer_open="")
-    if not functions:
+    if not tools or tool_choice == "none":
         if answer is None or not (thought or framing.answer_open):
             return answer
         return _constraint(thought, _framed(tags.of(answer), framing), answer.param)
 
-    strict = any(function.get("strict") for function in functions)
+    strict = any(tool.strict for tool in tools)
     if tool_choice == "auto" and parallel and not strict and answer is None:
         return None
     if isinstance(format.tools, DelegatedTools):
@@ -49,7 +49,7 @@ def reply_constraint(
         return _constraint(thought, body, "tools")
     if format.tools is None:
         raise UnenforceableError("tools", format.tools_refusal)
-    calls = _calls(format.tools.spelling, functions, parallel, framing)
+    calls = _calls(format.tools.spelling, tools, parallel, framing)
     if tool_choice == "required":
         body = tags.sequence(_LINE_BREAKS, calls)
     elif answer:
@@ -92,14 +92,12 @@ def _free_text(format: ToolFormat) -> Tag:
     return tags.sequence(tags.regex(r"[^\s{<\[]"), text)
 
 
-def _calls(
-    spelling: Spelling, functions: list[Mapping[str, Any]], parallel: bool, framing: Framing
-) -> Tag:
+def _calls(spelling: Spelling, tools: Sequence[Tool], parallel: bool, framing: Framing) -> Tag:
     # The last marker of a call may be an end token, so it counts among the closers.
     *inner, last = pieces(spelling.tail) or [""]
     if not MARKER.match(last) or SLOT.search(last):
         inner, last = [*inner, last], ""
-    calls = [_call(spelling, function, "".join(inner)) for function in functions]
+    calls = [_call(spelling, tool, "".join(inner)) for tool in tools]
     if parallel and spelling.separator is not None:
         body = tags.several(calls, last + spelling.separator)
     else:
@@ -114,10 +112,10 @@ def _ending(closers: Sequence[str]) -> Tag | str:
     return tags.optional(closers[0], _ending(closers[1:])) if any(closers) else ""
 
 
-def _call(spelling: Spelling, function: Mapping[str, Any], tail: str) -> Tag:
+def _call(spelling: Spelling, tool: Tool, tail: str) -> Tag:
     def filled(marker: str) -> list[Any]:
         parts = re.split(f"({SLOT.pattern})", marker)
-        parts = [function["name"] if part == NAME else _SLOTS.get(part, part) for part in parts]
+        parts = [tool.name if part == NAME else _SLOTS.get(part, part) for part in parts]
         joined: list[Any] = [""]
         for part in parts:
             joined += [part, ""] if isinstance(part, dict) else [joined.pop() + part]
@@ -125,5 +123,5 @@ def _call(spelling: Spelling, function: Mapping[str, Any], tail: str) -> Tag:
 
     begin, *head = filled(spelling.head)
     *rest, end = filled(tail)
-    schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+    schema = {**tool.schema, "type": "object"}
     return tags.tag(begin, tags.sequence(*head, arguments(spelling.arguments, schema), *rest), end)
