@@ -51,7 +51,7 @@ def test_every_name_that_vllm_registers_reads_a_reply_or_says_what_it_lacks(tmp_
             refused.append(str(error))
             continue
         found = opened.format.tools if "tool_call_parser" in name else opened.format.reasoning
-        assert found.name == f"vllm:{next(iter(name.values()))}"
+        assert found.name in (f"vllm:{next(iter(name.values()))}", "think")  # By the vocabulary.
         reasoning, content, calls = read(opened, "Hello wörld.", TOOLS)
         assert "Hello wörld." in reasoning + content and not calls, name
     # They want marker tokens, a response_template or a package of their own.

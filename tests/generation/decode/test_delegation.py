@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 
 from endturn.conversation import Tool
-from endturn.errors import RequestError
 from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.decode.parsing import ReplyParser
 from endturn.generation.grammar import Constraint
+from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
@@ -271,5 +271,5 @@ def test_an_answer_is_constrained_after_a_thought_in_the_parsers_markers(opened)
     ],
 )
 def test_what_a_parser_gives_no_grammar_for_is_refused(opened, case, tools, asked, reason):
-    with pytest.raises(RequestError, match=reason):
+    with pytest.raises(UnenforceableError, match=reason):
         constraint(opened(case), tools, **asked)

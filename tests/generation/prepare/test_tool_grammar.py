@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from xgrammar.testing import _is_grammar_accept_string as accepts
 
 from endturn.conversation import Tool
-from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, enforceable
+from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.generation.grammar.convert import to_ebnf
 from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.model.formats.named import TOOL_FORMATS
@@ -133,7 +133,7 @@ def test_with_tools_and_an_answer_format_the_model_gives_either():
 def test_calls_that_can_only_be_read_are_not_promised():
     format = detect(UNKNOWN_CALLS, response_template("<do>", "</do>"))
     assert constrain(format) is None
-    with pytest.raises(RequestError, match="has no grammar"):
+    with pytest.raises(UnenforceableError, match="has no grammar"):
         constrain(format, tool_choice="required")
 
 
