@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+PAUSED = "pause_turn"
+"""The `stop_reason` of a turn that an upstream paused, and will go on with if it is sent back."""
 
 
 class Token(NamedTuple):
@@ -65,6 +67,8 @@ class Chunk:
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
     call_deltas: list[CallDelta] | None = None
     """Calls as a local model writes them. They are also in the last chunk's `tool_calls`."""
+    signed_thoughts: list[dict[str, Any]] | None = None
+    """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
@@ -87,6 +91,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         perf_metrics=last.perf_metrics,
         transfer_params=last.transfer_params,
         call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
+        signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
     )
 
 
@@ -98,3 +103,5 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
+    """Those of the prompt that an upstream charged for storing."""
