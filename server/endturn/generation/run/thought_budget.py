@@ -26,7 +26,7 @@ _TAIL_TOKENS = 64
 
 def obstacles_in(format: OutputFormat) -> dict[str, str]:
     """The parameter with the reason, if this model's thoughts cannot be limited."""
-    if format.reasoning and format.reasoning.close:
+    if format.end_of_thought():
         return {}
     return {"thinking_token_budget": "no marker is known that ends this model's thoughts."}
 
@@ -50,16 +50,18 @@ class ThoughtLimiter:
             return None
 
         ending = self.engine.capabilities.thought_ending
-        if not ending.endswith(reasoning.close):
-            ending = reasoning.close
-        closing = last_closing = ending + reasoning.reopen
-        # Where a reply is made of messages, the next could be another thought.
-        if reasoning.reopen and not after:
-            last_closing += reasoning.answer_open
-        closings = closing if chat and chat.tools else last_closing, last_closing
+        last_words = (
+            ending.removesuffix(reasoning.close) if ending.endswith(reasoning.close) else ""
+        )
+        # Where a reply is made of messages, the next could be another thought, or else a call.
+        to_answer = bool(reasoning.reopen and not after)
+        first, later = (
+            last_words + (self.format.end_of_thought(to_answer=opens) or "")
+            for opens in (to_answer and not (chat and chat.tools), to_answer)
+        )
         thought = Thought(budget, is_open=state == "open")
         return ThoughtLimit(
-            self.engine, self.codec, self.grammars, reasoning, thought, closings, after
+            self.engine, self.codec, self.grammars, reasoning, thought, (first, later), after
         )
 
 
