@@ -2,11 +2,15 @@
 
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endturn.generation.decode.parsing import ReplyParser
 from endturn.generation.decode.thought_meter import ThoughtMeter
 from endturn.model.formats import ReasoningFormat
+from tests.model.test_formats import detect, shared_template
+from tests.support.shared import needs_shared
 
 THINK = ReasoningFormat("think", "<think>", "</think>")
 CHANNELS = ReasoningFormat("channels", "<analysis>", "<end>", reopen="<start>")
@@ -44,3 +48,16 @@ def test_a_marker_inside_an_answer_opens_nothing():
 def test_several_thoughts_share_the_budget():
     pieces = ["<analysis>", "a", "b", "<end>", "<start>", "<analysis>", "c", "d"]
     assert admitted(CHANNELS, 3, pieces) == 7
+
+
+@needs_shared
+@pytest.mark.parametrize("case", ["command-r7b", "gemma4", "glm4.5", "gpt-oss", "qwen3"])
+def test_a_real_formats_closing_leads_from_the_thought_to_the_answer(case):
+    format = detect(shared_template(case))
+    opening = format.reasoning.open.strip()
+    assert admitted(format.reasoning, 2, [opening, "\n", "hm", "hm"]) == 3
+    parser = ReplyParser(format, "", [], None)
+    pieces = [opening, "\n", "hm", format.end_of_thought(to_answer=True), "Yes."]
+    parts = [*map(parser.feed, pieces), parser.finish(cut_off=False)]
+    assert "".join(part.reasoning for part in parts).strip() == "hm"
+    assert "".join(part.content for part in parts) == "Yes."
