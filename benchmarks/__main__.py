@@ -3,7 +3,14 @@
 import subprocess
 import sys
 
-NAMES = ("frontend", "engine_bound", "transformers_engine", "llamacpp", "large_requests")
+NAMES = (
+    "agent_turn",
+    "frontend",
+    "engine_bound",
+    "transformers_engine",
+    "llamacpp",
+    "large_requests",
+)
 
 for name in sys.argv[1:] or NAMES:
     print(f"# {name}", flush=True)

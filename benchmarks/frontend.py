@@ -27,9 +27,8 @@ def contenders(model):
     defaults = {
         "endturn": servers.endturn(*ours, **ENV),
         "vLLM": servers.stock_vllm(model, *FLAGS, **ENV),
+        **servers.rust_if_given(model, *FLAGS, **ENV),
     }
-    if program := os.environ.get("VLLM_RS"):  # The file vllm/vllm-rs of the official wheel.
-        defaults["vLLM, Rust"] = servers.stock_vllm_in_rust(program, model, *FLAGS, **ENV)
     interval = ("--stream-interval", MATCHING_INTERVAL)
     return defaults, {
         "endturn, a write a token": servers.endturn(*ours, "--max-stream-delay-ms", 0, **ENV),

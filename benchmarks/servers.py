@@ -1,5 +1,6 @@
 """endturn and its peers, each on a free loopback port."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from tests.support.server import ENDTURN, environment, free_port
 
 KEY = "benchmark"
 ON_VLLM = ("--dtype", "float32", "--enforce-eager", "--api-key", KEY)
+WITH_TOOLS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 # For the engine. The other of two cores is for the front end and the clients.
 ONE_CORE = {"OMP_NUM_THREADS": "1"}
 # The CPU build's own `vllm` command is broken, and only `serve` starts the Rust front end.
@@ -105,10 +107,13 @@ def stock_vllm(model, *flags, **env):
     return Target([*command, *flags], model, env)
 
 
-def stock_vllm_in_rust(program, model, *flags, **env):
+def rust_if_given(model, *flags, **env):
+    """vLLM's Rust front end, if VLLM_RS is the path of the official wheel's vllm/vllm-rs."""
+    if not (program := os.environ.get("VLLM_RS")):
+        return {}
     env |= {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": program}
     command = [sys.executable, "-c", _VLLM_COMMAND, "serve", model, *flags]
-    return Target(command, model, env, front_end=program)
+    return {"vLLM, Rust": Target(command, model, env, front_end=program)}
 
 
 def transformers_serve(model, *flags):

@@ -93,11 +93,11 @@ def test_stuck_log_holds_up_no_exit_and_leaves_no_process(unread):
 @pytest.mark.parametrize("disk", ["a device", "a file"])
 def test_full_disk_under_the_log_stops_nothing(tiny_checkpoint, tmp_path, disk):
     def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**28, 2**28))
 
     with open("/dev/full" if disk == "a device" else tmp_path / "log", "ab") as log:  # noqa: PTH123
         if disk == "a file":
-            log.truncate(2**20)
+            log.truncate(2**28)
         with serving(tiny_checkpoint, stdout=log, stderr=log, preexec_fn=fill) as (_, http):
             for _ in range(100):
                 assert http.post("/v1/completions", json=SHORT).status_code == 200

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.resources import files
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -53,6 +54,12 @@ def add_bos(folder):
         single="<|im_start|> $A", special_tokens=[("<|im_start|>", START_OF_TURN)]
     )
     tokenizer.save(path)
+    return folder
+
+
+def with_tools_template(folder):
+    template = files("endturn.model") / "templates/chatml-tools.jinja"
+    (folder / "chat_template.jinja").write_text(template.read_text())
     return folder
 
 

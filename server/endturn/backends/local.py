@@ -53,6 +53,7 @@ class Policy:
     sampling_defaults: Mapping[str, Any]
     template_kwargs: Mapping[str, Any]
     grammar_timeout: float
+    token_cache_bytes: int
     images: ImagePolicy
     trusts_processor_kwargs: bool = False
 
@@ -87,7 +88,7 @@ class LocalBackend(Backend):
 
         conflict_in = engine.capabilities.conflict_in
         self._support = Support(engine.name, self.supported, self.defaults, conflict_in)
-        codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
+        codec, vocab_size = Codec(checkpoint, policy.token_cache_bytes), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
         self._format = checkpoint.format
@@ -122,7 +123,7 @@ class LocalBackend(Backend):
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
         if chat and chat.images:
-            prompts = [await self._with_images(prompts[0], chat, params.mm_processor_kwargs)]
+            prompts = [await self._with_images(prompts[0], chat, params)]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
         elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
@@ -169,7 +170,7 @@ class LocalBackend(Backend):
 
         prompt = Prompt(await asyncio.to_thread(encode))
         if isinstance(source, Chat) and source.images:
-            prompt = await self._with_images(prompt, source, {})
+            prompt = await self._with_images(prompt, source, self.defaults)
         return prompt.ids
 
     async def detokenize(self, ids: list[int]) -> str:
@@ -211,8 +212,9 @@ class LocalBackend(Backend):
             chat = chat.without_images()
         return self._chats.settle_tools(chat, objections)
 
-    async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
-        images = await load_images(chat.images, self._image_policy)
+    async def _with_images(self, prompt: Prompt, chat: Chat, params: GenerationParams) -> Prompt:
+        images = await load_images(chat.images, self._image_policy, params.cache_salt)
+        settings = params.mm_processor_kwargs
         await self._image_cost.check(len(prompt.ids), images, settings)
         ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)

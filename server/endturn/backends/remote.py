@@ -53,7 +53,7 @@ class RemoteBackend(Backend):
             request, route, body = self._prepare(request, objections)
         if isinstance(chat := request.prompts[0], Chat):
             # Unchecked, a caller could have the upstream fetch from any host that it can reach.
-            await load_images(chat.images, self._image_policy)
+            await load_images(chat.images, self._image_policy, request.params.cache_salt)
         reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
         reader = self.engine.reader(request, reply.usage)
         reply.own(events := await self.engine.upstream.open(route, body))

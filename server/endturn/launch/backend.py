@@ -3,6 +3,7 @@
 from endturn.backends.base import Backend
 from endturn.backends.embedding import EmbeddingBackend
 from endturn.backends.local import LocalBackend, Policy
+from endturn.cache import Cache
 from endturn.errors import RequestError, SetupError, did_you_mean
 from endturn.generation.prepare.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
@@ -34,6 +35,7 @@ async def open_backend(options: ModelOptions) -> Backend:
         sampling_defaults=checkpoint_defaults(checkpoint, options) | wanted,
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
+        token_cache_bytes=options.token_cache_bytes,
         images=_image_policy(options),
         trusts_processor_kwargs=options.trust_request_mm_kwargs,
     )
@@ -54,6 +56,7 @@ def _image_policy(options: ModelOptions) -> ImagePolicy:
         options.max_images,
         options.max_image_bytes,
         options.max_image_pixels,
+        Cache("images", options.image_cache_bytes),
     )
 
 

@@ -35,6 +35,8 @@ class ModelOptions:
     generation_config: str = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10
+    token_cache_bytes: int = 128 * 2**20
+    image_cache_bytes: int = 256 * 2**20
 
     allowed_media_domains: Sequence[str] = ()
     trust_request_mm_kwargs: bool = False

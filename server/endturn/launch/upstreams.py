@@ -30,7 +30,7 @@ _OF_UPSTREAMS = ("base_url", "upstream", "upstream_timeout", "upstream_retries")
 _OF_ANY_UPSTREAM = {
     *("model", "engine", "sampling_defaults", "base_url", "upstream_timeout", "upstream_retries"),
     *("allowed_media_domains", "max_images", "max_image_bytes", "max_image_pixels"),
-    "served_model_name",
+    *("served_model_name", "image_cache_bytes"),
 }
 # Of a checkpoint, only its end tokens are used.
 _OF_CHECKPOINTS = {

@@ -15,7 +15,9 @@ import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image
 
+from endturn.cache import Cache
 from endturn.conversation import ImagePart
+from endturn.errors import RequestError
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from tests.support.models import edit_json
 from tests.support.server import Server, refusal
@@ -166,7 +168,9 @@ def test_sixteen_bit_grey_is_read_as_its_eight_bit_twin(transparent):
             file, "PNG", **({"transparency": clear} if transparent else {})
         )
         part = ImagePart(data_url(file.getvalue()), "")
-        [image] = asyncio.run(load_images([part], ImagePolicy([], 1, 10**6, 10**6)))
+        [image] = asyncio.run(
+            load_images([part], ImagePolicy([], 1, 10**6, 10**6, Cache("images", 0)), None)
+        )
         return image.tobytes()
 
     levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -185,3 +189,23 @@ def test_images_that_cannot_fit_are_refused_before_they_are_all_scaled():
                 most = max(most, process.memory_info().rss)
     assert refusal(reply.result()) == (400, "context_length_exceeded", "messages")
     assert most - before < 2**30
+
+
+def test_image_that_comes_again_is_decoded_once_for_each_salt(seeing):
+    def hits():
+        return seeing.metric("endturn_cache_hits_total", cache="images")
+
+    messages, before = about(data_url(png("red", (65, 63)))), hits()
+    answers = []
+    for salt, expected in ("one", 0), ("one", 1), ("other", 1):
+        [choice] = seeing.chat(messages, cache_salt=salt, max_tokens=1).choices
+        answers.append(choice.message.content)
+        assert hits() - before == expected
+    assert len(set(answers)) == 1
+
+
+def test_cached_image_still_counts_against_the_pixels_allowed():
+    policy = ImagePolicy([], 2, 10**6, 64 * 64, Cache("images", 10**6))
+    part = ImagePart(data_url(png("red")), "")
+    with pytest.raises(RequestError, match="--max-image-pixels"):
+        asyncio.run(load_images([part, part], policy, None))

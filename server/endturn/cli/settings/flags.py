@@ -165,6 +165,13 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"to compile a schema or grammar {_default('grammar_timeout')}",
     )
+    for kind, what in ("token", "the ids of prompts' pieces"), ("image", "decoded images"):
+        add(
+            f"--{kind}-cache-bytes",
+            type=values.size_or_zero,
+            metavar="SIZE",
+            help=f"for {what}, which later turns bring again {_default(f'{kind}_cache_bytes')}",
+        )
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -177,7 +184,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--api-server-count",
         "-asc",
-        type=values.process_count,
+        type=values.size_or_zero,
         metavar="N",
         help="front-end processes on one vLLM engine (default: one per data-parallel rank)",
     )

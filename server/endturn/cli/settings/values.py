@@ -25,7 +25,7 @@ def context_size(text: str) -> int:
     return -1 if text.strip().lower() in ("-1", "auto") else size(text)
 
 
-def process_count(text: str) -> int:
+def size_or_zero(text: str) -> int:
     return 0 if text.strip() == "0" else size(text)
 
 

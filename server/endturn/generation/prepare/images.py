@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import httpx
 import numpy as np
 from PIL import Image, ImageOps
 
+from endturn.cache import Cache
 from endturn.conversation import ImagePart
 from endturn.errors import RequestError, first_line, shorten
 from endturn.objections import indispensable
@@ -18,6 +20,7 @@ from endturn.objections import indispensable
 # Pillow reads dozens more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 10
+_PIXEL_BYTES = 4  # Pillow pads RGB.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +29,12 @@ class ImagePolicy:
     max_images: int
     max_image_bytes: int
     max_image_pixels: int
+    cache: Cache[Image.Image]
 
 
-async def load_images(parts: Sequence[ImagePart], policy: ImagePolicy) -> list[Image.Image]:
+async def load_images(
+    parts: Sequence[ImagePart], policy: ImagePolicy, salt: str | None
+) -> list[Image.Image]:
     if len(parts) > policy.max_images:
         reason = f"there are {len(parts)} images; the limit is {policy.max_images} (--max-images)."
         raise RequestError("messages", reason, code="limit_exceeded")
@@ -36,8 +42,9 @@ async def load_images(parts: Sequence[ImagePart], policy: ImagePolicy) -> list[I
     pixels_left = policy.max_image_pixels
     for part in parts:
         try:
-            data = await _read(part.url.strip(), policy)
-            images.append(await asyncio.to_thread(_decode, data, pixels_left, policy))
+            url = part.url.strip()
+            source = url if url[:5].lower() == "data:" else await _fetch(url, policy)
+            images.append(await asyncio.to_thread(_load, source, pixels_left, policy, salt))
         except RequestError as error:
             error.param = part.path
             raise
@@ -45,15 +52,27 @@ async def load_images(parts: Sequence[ImagePart], policy: ImagePolicy) -> list[I
     return images
 
 
-async def _read(url: str, policy: ImagePolicy) -> bytes:
-    if url[:5].lower() != "data:":
-        return await _fetch(url, policy)
+def _load(
+    source: str | bytes, pixels_left: int, policy: ImagePolicy, salt: str | None
+) -> Image.Image:
+    """From a data: URL or a file's bytes. What another URL holds may change, so it is no key."""
+    key = hashlib.sha256(source.encode() if isinstance(source, str) else source).digest()
+    image = policy.cache.get(salt, key)
+    policy.cache.count(1, image is not None)
+    if image is None or image.width * image.height > pixels_left:
+        data = _read_data_url(source, policy) if isinstance(source, str) else source
+        image = _decode(data, pixels_left, policy)
+        policy.cache.put(salt, key, image, image.width * image.height * _PIXEL_BYTES)
+    return image
+
+
+def _read_data_url(url: str, policy: ImagePolicy) -> bytes:
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise _unreadable("a data: URL must have the form data:image/png;base64,...")
     _check_size(len(payload) * 3 // 4, policy)
     try:
-        return await asyncio.to_thread(base64.urlsafe_b64decode, unquote(payload) + "==")
+        return base64.urlsafe_b64decode(unquote(payload) + "==")
     except ValueError as error:
         raise _unreadable(f"the data is not base64: {first_line(error)}") from None
 

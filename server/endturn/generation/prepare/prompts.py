@@ -43,9 +43,13 @@ class PromptBuilder:
             tail = text[-_TAIL_CHARACTERS:]
             special = adds_special_tokens(source, params.add_special_tokens)
             if params.truncation_side == "right":
-                ids = self.codec.encode_all(text, add_special_tokens=special)
+                ids = self.codec.encode_all(
+                    text, add_special_tokens=special, salt=params.cache_salt
+                )
             else:
-                ids = self.codec.encode_tail(text, self.context_length, add_special_tokens=special)
+                ids = self.codec.encode_tail(
+                    text, self.context_length, add_special_tokens=special, salt=params.cache_salt
+                )
         keep = params.truncate_prompt_tokens
         if keep == -1:
             keep = max(self.context_length - (params.max_tokens or 1), 1)
@@ -59,7 +63,8 @@ class PromptBuilder:
             raise RequestError(field, "the prompt is empty. It needs at least one token.")
         if len(ids) >= self.context_length:
             raise too_long(field, len(ids), self.context_length)
-        check_token_ids(field, ids, self.vocab_size)
+        if isinstance(source, list) or self.codec.vocab_size > self.vocab_size:
+            check_token_ids(field, ids, self.vocab_size)
         return Prompt(ids, text if params.echo else None, tail)
 
 

@@ -1,6 +1,7 @@
 """Text to token ids, such that a caller's text can never act as a control token."""
 
 import itertools
+import logging
 import re
 import secrets
 from typing import Any
@@ -10,12 +11,16 @@ from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 from endturn.errors import RequestError
 from endturn.model.chat.template import ANSWER, QUESTION, EncodedText, Message, assistant, user
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.tokenizer.pieces import PieceEncoder
+
+log = logging.getLogger(__name__)
 
 # Ordinary text has about four characters a token, so this window almost never needs to grow.
 _WINDOW_CHARS_PER_TOKEN = 8
 # A cut through the text can only disturb the few tokens next to it.
 _CUT_MARGIN = 64
 _MOST_TOKENS = 2**18
+_SHORTEST_CACHED = 2048
 
 
 class Codec:
@@ -26,7 +31,7 @@ class Codec:
     those of the plain text.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, cache_bytes: int = 0) -> None:
         self.tokenizer: Tokenizer = checkpoint.tokenizer.backend_tokenizer
         self._most_tokens = max(checkpoint.context_length or 0, _MOST_TOKENS)
         self.tokenizer.no_truncation()
@@ -34,6 +39,8 @@ class Codec:
         self.tokenizer.encode_special_tokens = False
         added: dict[int, AddedToken] = self.tokenizer.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
+        self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
+        """The model's may be larger, or smaller."""
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.special_texts = _any_of([token for token in added.values() if token.special])
         self.is_byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
@@ -50,6 +57,9 @@ class Codec:
         self._elsewhere = _any_of(structural + markup)
         self._wedge = str(10**23 + secrets.randbelow(10**23))
         self._unwedging = _remover_of(self._wedge, self.tokenizer, structural + markup)
+        self._pieces = PieceEncoder(self.tokenizer, markup, cache_bytes) if cache_bytes else None
+        if self._pieces and markup and not self._pieces.can_cut:
+            log.info("This tokenizer cannot safely be given pieces, so prompts are encoded whole.")
 
     def escape_messages(self, messages: list[Message]) -> list[Message]:
         return [
@@ -70,13 +80,18 @@ class Codec:
         return value
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        tokenizer = self._unwedging if self._wedge in text else self.tokenizer
+        tokenizer = self._tokenizer_for(text)
         # Unlike encode, this skips the offsets and releases the GIL.
         [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
 
-    def encode_tail(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+    def _tokenizer_for(self, text: str) -> Tokenizer:
+        return self._unwedging if self._wedge in text else self.tokenizer
+
+    def encode_tail(
+        self, text: str, limit: int, *, add_special_tokens: bool, salt: str | None = None
+    ) -> list[int]:
         """All ids of a text that fits `limit`; of a far longer one, just over `limit` last ids.
 
         Tokenising costs a hundred times the text's size in memory, which a prompt that will be
@@ -86,6 +101,8 @@ class Codec:
             opening = self.encode("", add_special_tokens=add_special_tokens)
             return opening + (self._without_wedges(text.ids) if self._wedge in text else text.ids)
         window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
+        if self._pieces and not add_special_tokens and _SHORTEST_CACHED <= len(text) <= window:
+            return self._pieces.encode(self._tokenizer_for(text), text, salt)
         while True:
             ids = self.encode(text[-window:], add_special_tokens=add_special_tokens)
             if window >= len(text) or len(ids) > limit + _CUT_MARGIN:
@@ -101,9 +118,13 @@ class Codec:
             clean += self.encode(text) if self._wedge in text else stretch
         return clean
 
-    def encode_all(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode_all(
+        self, text: str, *, add_special_tokens: bool, salt: str | None = None
+    ) -> list[int]:
         """For counting, so the text may be far longer than the context."""
-        ids = self.encode_tail(text, self._most_tokens, add_special_tokens=add_special_tokens)
+        ids = self.encode_tail(
+            text, self._most_tokens, add_special_tokens=add_special_tokens, salt=salt
+        )
         if len(ids) > self._most_tokens:
             reason = f"The text has over {self._most_tokens} tokens. Send it in pieces."
             raise RequestError(None, reason, code="limit_exceeded")

@@ -1,0 +1,75 @@
+"""Tokenise only what is new in a prompt.
+
+A tokenizer first splits its text at added tokens, and no later step looks across one. So a text
+that is cut just before such a token has the same ids as the whole, and its pieces can be cached.
+"""
+
+import re
+import string
+import sys
+from array import array
+from collections.abc import Iterable
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from endturn.cache import Cache
+
+# Under this length, a piece costs more to look up and keep than it saves.
+_SHORTEST_PIECE = 256
+# What starts otherwise could be stripped by the token before it, or run on from that one's word.
+_OPENERS = tuple(string.punctuation.replace("_", ""))
+
+
+class PieceEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, candidates: Iterable[AddedToken], max_bytes: int
+    ) -> None:
+        """It cuts before those of the `candidates` at which that is always safe."""
+        added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        normalizer = tokenizer.normalizer
+        normalizes = normalizer is not None and not (
+            isinstance(normalizer, normalizers.Sequence) and len(normalizer) == 0
+        )
+        cuts = {
+            # Such a token takes the spaces before it, which must then stay in its piece.
+            re.escape(t.content) + (rf"(?<!\s{re.escape(t.content)})" if t.lstrip else "")
+            for t in candidates
+            if t.content.startswith(_OPENERS)
+            and not (t.single_word or (t.normalized and normalizes))
+            and not _can_overlap(t.content, added)
+        }
+        self.can_cut = bool(cuts)
+        self._cuts = re.compile("|".join(sorted(cuts)) or "(?!)")
+        self._cache: Cache[array[int]] = Cache("tokens", max_bytes)
+
+    def encode(self, tokenizer: Tokenizer, text: str, salt: str | None) -> list[int]:
+        pieces = self._cut(text)
+        known = {p: self._cache.get(salt, (tokenizer, p)) for p in pieces}
+        new = [piece for piece, ids in known.items() if ids is None]
+        found = {piece: ids for piece, ids in known.items() if ids is not None}
+        hits = sum(len(found.get(piece, ())) for piece in pieces)
+        encodings = tokenizer.encode_batch_fast(new, add_special_tokens=False)
+        for piece, encoding in zip(new, encodings, strict=True):
+            ids = found[piece] = array("I", encoding.ids)
+            size = sys.getsizeof(piece) + sys.getsizeof(ids)
+            self._cache.put(salt, (tokenizer, piece), ids, size)
+        whole = array("I", b"".join(found[piece] for piece in pieces))
+        self._cache.count(len(whole), hits)
+        return whole.tolist()
+
+    def _cut(self, text: str) -> list[str]:
+        pieces, start = [], 0
+        while cut := self._cuts.search(text, start + _SHORTEST_PIECE):
+            pieces.append(text[start : cut.start()])
+            start = cut.start()
+        return [*pieces, text[start:]]
+
+
+def _can_overlap(text: str, tokens: list[str]) -> bool:
+    """Whether a match of one of the tokens could take the place of a match of this one."""
+    listed = "\0".join(["", *tokens, ""])
+    return (
+        listed.count(text) > 1
+        or any(token in text for token in tokens if token != text)
+        or any(f"{text[:i]}\0" in listed or f"\0{text[i:]}" in listed for i in range(1, len(text)))
+    )
