@@ -63,7 +63,7 @@ class ResponseFormat(DialectModel):
 class OpenAIBody(GenerationBody):
     HINTS = OPENAI_HINTS
     UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "store": harmless("endturn stores nothing."),
+        "store": harmless("only /v1/responses stores its replies."),
         **{
             f"guided_{kind}": Lacking(f"it is now structured_outputs.{kind}.")
             for kind in ("json", "regex", "choice", "grammar")

@@ -24,6 +24,7 @@ from endturn.http.routes.base import Handler, JsonRoute
 from endturn.http.routes.embeddings import embed
 from endturn.http.routes.generate import GenerationRoute
 from endturn.http.routes.info import info_routes
+from endturn.http.routes.responses import response_routes
 from endturn.http.state import ServerState
 
 _DIALECTS: dict[str, type[GenerationBody]] = {
@@ -34,6 +35,7 @@ _DIALECTS: dict[str, type[GenerationBody]] = {
 }
 _QUERIES: dict[str, tuple[type[Body], Handler[Any]]] = {
     "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
+    "/v1/responses/input_tokens": (ResponsesBody, tokens.count_input_tokens),
     "/v1/embeddings": (EmbeddingBody, embed),
     "/tokenize": (TokenizeBody, tokens.tokenize),
     "/detokenize": (DetokenizeBody, tokens.detokenize),
@@ -63,6 +65,7 @@ def create_app(state: ServerState) -> FastAPI:
     for path, response in posts.items():
         _add_post(app, path, response)
     app.include_router(info_routes(state))
+    app.include_router(response_routes(state))
     document_bodies(app, {**_DIALECTS, **{path: query[0] for path, query in _QUERIES.items()}})
 
     app.add_middleware(RequestMiddleware, state=state, posts=posts)

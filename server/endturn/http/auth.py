@@ -20,22 +20,25 @@ class Access:
         self._origins = settings.allowed_origins
         self._trusts_locality = is_loopback(settings.host) and not settings.api_keys
 
-    def check_key(self, headers: Headers) -> None:
+    def check_key(self, headers: Headers) -> bytes:
+        """The digest of the caller's key, which owns what the caller stores."""
         if not self._digests:
-            return
+            return b""
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         offered = (
             bearer.strip() if scheme.lower() == b"bearer" else b"",
             headers.get(b"x-api-key"),
         )
         digests = [_digest(key) for key in offered if key]
-        if not sum(hmac.compare_digest(a, b) for a in digests for b in self._digests):
+        valid = [a for a in digests for b in self._digests if hmac.compare_digest(a, b)]
+        if not valid:
             raise HttpError(
                 401,
                 "invalid_api_key",
                 "The API key is missing or wrong. "
                 "Send it as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'.",
             )
+        return valid[0]
 
     def check_origin(self, headers: Headers) -> None:
         """We take bodies of any content type, which a foreign page can post without a preflight."""

@@ -26,6 +26,8 @@ class RequestContext:
         given_id = self.headers.get(b"x-request-id", b"")
         self.id = given_id.decode() if _USABLE_ID.fullmatch(given_id) else secrets.token_hex(16)
         self.objections = Objections(policy)
+        self.owner = b""
+        """Stands for the caller's API key."""
         self.connection: Connection = scope["endturn.connection"]
         self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None

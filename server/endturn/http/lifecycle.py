@@ -21,6 +21,7 @@ from endturn.http.errors import shutting_down
 from endturn.http.state import ServerState
 from endturn.http.transport.connection import Connection
 from endturn.http.transport.listening import open_port
+from endturn.store.database import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ _COLD_FACTOR = 5
 _KEEP_ALIVE = 75
 # For the last errors to reach clients.
 _FAREWELL = 2
+_TRIM_SECONDS = 60
 
 
 class _Server(uvicorn.Server):
@@ -84,6 +86,7 @@ async def serve(
 
     open_port(listener)
     serving = asyncio.create_task(server.serve([listener]))
+    trimming = asyncio.create_task(_trim_store(state))
     on_ready()
     try:
         await _watch(state, serving)
@@ -99,7 +102,18 @@ async def serve(
         await asyncio.sleep(1)
     server.should_exit = True
     await serving
+    trimming.cancel()
+    if state.responses:
+        state.responses.database.close()
     return 1 if state.failure else 0
+
+
+async def _trim_store(state: ServerState) -> None:
+    """Or an idle server would keep what has expired on its disk."""
+    while state.responses:
+        with suppress(StoreError):  # It has been logged.
+            await state.responses.trim()
+        await asyncio.sleep(_TRIM_SECONDS)
 
 
 async def _watch(state: ServerState, serving: asyncio.Task[None]) -> None:

@@ -66,7 +66,7 @@ class RequestMiddleware:
         if path in PROBES:
             return
         self._access.check_origin(context.headers)
-        self._access.check_key(context.headers)
+        context.owner = self._access.check_key(context.headers)
         if path not in _MONITORING:
             self._state.check_ready()
         if policy := context.headers.get(_ON_UNSUPPORTED, b"").decode("latin-1").lower():

@@ -40,6 +40,10 @@ class Settings:
     stall_timeout: float = 120
     shutdown_timeout: float = 25
     max_stream_delay_ms: int = 50
+    store: bool = True
+    state_dir: str | None = None
+    max_store_bytes: int = 1024 * MIB
+    max_store_age: float = 30 * 24 * 3600
     limits: Limits = Limits()
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None

@@ -12,6 +12,8 @@ from endturn.http.errors import overloaded, shutting_down
 from endturn.http.metrics import Metrics
 from endturn.http.settings import Settings
 from endturn.http.transport.stream_buffer import FlushTimer
+from endturn.store.database import Database
+from endturn.store.responses import ResponseStore
 
 
 class Quota:
@@ -50,6 +52,10 @@ class ServerState:
         self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
         self.contexts: set[RequestContext] = set()
         self.flush_timer = FlushTimer(settings.max_stream_delay_ms)
+        self.responses: ResponseStore | None = None
+        if settings.store and settings.state_dir:
+            bounds = settings.max_store_bytes, settings.max_store_age
+            self.responses = ResponseStore(Database(settings.state_dir), *bounds)
         self.is_warm = False
         """Whether the engine has produced anything yet."""
         self.draining = False

@@ -6,6 +6,7 @@ notices by the end of a pipe that only the server holds.
 
 import os
 import select
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,9 +18,9 @@ _POLL_SECONDS = 1
 
 
 @contextmanager
-def reaping() -> Iterator[None]:
-    """No descendant of this process outlives the block, however it ends."""
-    command = [sys.executable, "-P", __file__, str(os.getpid())]
+def reaping(*folders: str) -> Iterator[None]:
+    """No descendant of this process outlives the block, however it ends. Nor do these folders."""
+    command = [sys.executable, "-P", __file__, str(os.getpid()), *folders]
     # In a session of its own, it survives a signal to the server's process group.
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
@@ -44,3 +45,5 @@ def _reap_after(server: psutil.Process) -> None:
 if __name__ == "__main__":
     with suppress(psutil.NoSuchProcess):
         _reap_after(psutil.Process(int(sys.argv[1])))
+    for folder in sys.argv[2:]:
+        shutil.rmtree(folder, ignore_errors=True)

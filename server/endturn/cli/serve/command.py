@@ -88,6 +88,8 @@ def _settings(given: Mapping[str, Any]) -> Settings:
     adapters = [name for name, _ in given.get("lora_modules", ())]
     if clash := set(adapters).intersection(names):
         raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
+    if chosen.get("state_dir") and chosen.get("store") is False:
+        raise SetupError("--no-store keeps nothing, so --state-dir does not apply.")
     chosen |= {
         "model_names": tuple(names),
         "api_keys": tuple(given.get("api_key", ())),

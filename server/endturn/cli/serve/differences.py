@@ -30,6 +30,8 @@ def _of_the_api(
         yield "No image URL is fetched until --allowed-media-domains lists its host."
     if not options.tool_call_parser or not options.reasoning_parser:
         yield "Tool calls and reasoning are split from the text even where no parser is named."
+    if "store" not in given:
+        yield "/v1/responses stores its requests and replies on disk. --no-store keeps none."
     if "shutdown_timeout" not in given:
         yield f"After SIGTERM, open requests get {settings.shutdown_timeout:g} s. vLLM gives none."
     if "stall_timeout" not in given:

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+import tempfile
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from endturn.launch.engines import choose_engine
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 from endturn.launch.vllm import load_parser_plugin, vllm_arguments
+from endturn.store.database import Database
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.startup.group import Member
@@ -37,8 +39,13 @@ class ServerRunner:
     log_settings: LogSettings
 
     def run(self, listener: socket.socket | None) -> int:
-        with reaping():
-            code = self._run_front_ends(listener) if listener else self._run_headless()
+        runner, temporary = self, []
+        if listener and self.settings.store:
+            if not (folder := self.settings.state_dir):
+                temporary.append(folder := _temporary_folder())
+            runner = replace(self, settings=replace(self.settings, state_dir=folder))
+        with reaping(*temporary):
+            code = runner._run_front_ends(listener) if listener else self._run_headless()
         return _exit_now(code) if code else 0
 
     @property
@@ -67,6 +74,8 @@ class ServerRunner:
 
     def _run_front_ends(self, listener: socket.socket) -> int:
         try:
+            if self.settings.state_dir:  # A fault in it shows before the model loads.
+                Database(self.settings.state_dir).close()
             return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
         finally:
             release_address(self.settings)
@@ -109,6 +118,14 @@ class ServerRunner:
         if code == 0:  # A failed engine may never answer a polite request to close.
             await backend.aclose()
         return code
+
+
+def _temporary_folder() -> str:
+    try:
+        return tempfile.mkdtemp(prefix="endturn-store-")
+    except OSError as error:
+        reason = f"Responses cannot be stored: {error}. Give --state-dir, or use --no-store."
+        raise SetupError(reason) from None
 
 
 def _exit_now(code: int) -> int:

@@ -86,6 +86,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_engine_flags(parser)
     _add_generation_flags(parser)
     _add_server_flags(parser)
+    _add_store_flags(parser)
     _add_access_flags(parser)
     _add_log_flags(parser)
     add = parser.add_argument_group("limits").add_argument
@@ -201,6 +202,14 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for open requests to finish after SIGTERM {_default('shutdown_timeout')}",
     )
+
+
+def _add_store_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("stored responses").add_argument
+    add("--store", action=Switch, help="--no-store keeps no responses")
+    add("--state-dir", metavar="DIR", help="keep them here, instead of only until the server exits")
+    add("--max-store-bytes", type=values.size, metavar="N", help="the oldest go (default: 1G)")
+    add("--max-store-age", type=values.duration, metavar="TIME", help="(default: 30d)")
 
 
 def _add_access_flags(parser: argparse.ArgumentParser) -> None:

@@ -55,6 +55,14 @@ def positive_seconds(text: str) -> float:
     return value
 
 
+def duration(text: str) -> float:
+    """In seconds."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([smhd]?)", text.strip().lower())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a time such as 90s, 15m, 12h or 30d")
+    return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
+
+
 def milliseconds(text: str) -> int:
     digits = text.strip().removesuffix("ms").strip()
     if not digits.isdecimal() or int(digits) > 10_000:

@@ -37,7 +37,6 @@ RULES = {
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": warn("an idle connection is kept for 75 s.", "75"),
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": warn("adapters load at start-up only.", *_OFF),
     "VLLM_SERVER_DEV_MODE": warn("vLLM's routes for development are not served.", *_OFF),
-    "VLLM_ENABLE_RESPONSES_API_STORE": warn("responses are not stored.", *_OFF),
     "VLLM_ENABLE_COHERE_API": warn("Cohere's API is not served.", *_OFF),
     "VLLM_SKIP_MODEL_NAME_VALIDATION": warn("list the names in --served-model-name.", *_OFF),
     "VLLM_USE_RUST_FRONTEND": warn("endturn is the front end.", *_OFF),
@@ -61,6 +60,8 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
             settings["api_key"] = [values.secret(given["VLLM_API_KEY"])]
         except argparse.ArgumentTypeError as error:
             raise SetupError(f"VLLM_API_KEY: {error}") from None
+    if "VLLM_ENABLE_RESPONSES_API_STORE" in given and "store" not in ours:
+        settings["store"] = given["VLLM_ENABLE_RESPONSES_API_STORE"].strip().lower() not in _OFF
     for name, (limit, scale) in LIMITS.items():
         if name not in given or limit in ours:
             continue

@@ -1,66 +1,39 @@
 """The Responses request."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr, field_validator
 
-from endturn.conversation import Chat, Message, Tool
+from endturn.conversation import Chat, Message
 from endturn.dialects.base import SingleChoiceBody
 from endturn.dialects.fields.lacking import Lacking, harmless
-from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.openai_common import OPENAI_HINTS, PaddingOptions
-from endturn.dialects.responses.items import Item, needs_state, to_messages
+from endturn.dialects.responses.items import CompactionTrigger, Item, ItemReference, MessageItem
+from endturn.dialects.responses.kinds import OtherKind
+from endturn.dialects.responses.options import Reasoning, TextOptions
+from endturn.dialects.responses.stored import new_id
+from endturn.dialects.responses.tools import AnyTool, FunctionTool, ToolChoice
+from endturn.dialects.responses.transcript import Transcript
 from endturn.dialects.responses.writer import ResponsesWriter
-from endturn.dialects.tools import TypedTool, functions_among
 from endturn.dialects.validation import required
 from endturn.errors import RequestError
-from endturn.objections import Objections
+from endturn.objections import Objections, indispensable
 from endturn.params import Items
 from endturn.reply import Reply
-from endturn.request import JsonFormat, Request
+from endturn.request import Request
 
 _LOGPROBS = "message.output_text.logprobs"
-
-
-class ResponsesTool(TypedTool):
-    name: str | None = None
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-    def to_tool(self, path: str) -> Tool:
-        name = required(self.name or None, f"{path}.name")
-        return Tool(name, self.description, self.parameters, self.strict, path)
-
-
-class NamedFunction(DialectModel):
-    type: Literal["function"] = "function"
-    name: str
-
-
-class TextFormat(DialectModel):
-    HINTS = frozenset({"name", "description"})
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    definition: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool = False
-
-
-class TextOptions(DialectModel):
-    HINTS = frozenset({"verbosity"})
-
-    format: TextFormat = TextFormat()
-
-
-class Reasoning(DialectModel):
-    effort: str | None = None
-    summary: str | None = None
+_NO_BACKGROUND = "a response is made only while its request is open. Use stream."
+_KEPT_ELSEWHERE = {
+    "conversation": "endturn keeps responses, not conversations. Use previous_response_id.",
+    "prompt": "endturn keeps no prompts. Send the text as instructions.",
+}
 
 
 class ResponsesBody(SingleChoiceBody):
     ID_PREFIX = "resp_"
-    HINTS = OPENAI_HINTS
+    HINTS = OPENAI_HINTS | {"client_metadata"}
     RENAMED: ClassVar[Mapping[str, str]] = {"max_output_tokens": "max_tokens"}
     SPELLING: ClassVar[Mapping[str, str]] = {
         "messages": "input",
@@ -68,17 +41,21 @@ class ResponsesBody(SingleChoiceBody):
         "response_format": "text.format",
     }
     UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "background": Lacking("endturn stores nothing, so it cannot answer later."),
-        "context_management": harmless("endturn does not compact conversations."),
+        "access_programs": harmless("they belong to OpenAI's accounts."),
+        "background": Lacking(_NO_BACKGROUND),
+        "background_options": Lacking(_NO_BACKGROUND),
+        "context_management": harmless("endturn compacts only at a compaction_trigger item."),
+        "image": harmless("past images are never compressed."),
         "max_tool_calls": harmless("it limits built-in tools, and endturn runs none."),
         "moderation": Lacking("endturn runs no moderation model."),
-        "store": harmless("endturn stores nothing."),
+        "personality": harmless("it belongs to OpenAI's models. Use instructions."),
+        "storage_routing": harmless("the server has one store."),
     }
 
     input: str | Items[Item] | None = None
     instructions: str | None = None
-    tools: Items[ResponsesTool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
+    tools: Items[AnyTool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
@@ -86,16 +63,58 @@ class ResponsesBody(SingleChoiceBody):
     truncation: Literal["auto", "disabled"] = "disabled"
     stream_options: PaddingOptions = PaddingOptions()
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    store: bool = True
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
 
+    _earlier: Sequence[Item] | None = PrivateAttr(None)
+    """The items of the previous response's conversation, once they have been fetched."""
+    _transcript: Transcript = PrivateAttr()
+
+    @field_validator("previous_response_id")
+    @classmethod
+    def _is_id(cls, value: Any) -> Any:
+        if value and not isinstance(value, str):
+            raise ValueError("must be a string")
+        return value
+
+    @property
+    def own_items(self) -> list[Item]:
+        given = self.input or []
+        return [MessageItem(role="user", content=given)] if isinstance(given, str) else given
+
+    @property
+    def all_items(self) -> list[Item]:
+        return [*(self._earlier or ()), *self.own_items]
+
+    @property
+    def references(self) -> dict[int, str]:
+        """The ids of the stored items that the input names, by their places in it."""
+        given = self.input if isinstance(self.input, list) else ()
+        return {i: item.id for i, item in enumerate(given) if type(item) is ItemReference}
+
+    def with_stored(self, earlier: Sequence[Item], referred: Mapping[int, Item]) -> Self:
+        """The same request, with all that it refers to put in."""
+        items = [referred.get(i, item) for i, item in enumerate(self.own_items)]
+        body = self.model_copy(update={"input": items})
+        body._earlier = earlier
+        return body
+
+    def to_chat(self, objections: Objections) -> Chat:
+        transcript = self._transcript = self._read(objections)
+        tools, mode, named = transcript.toolbox.select(self.tool_choice)
+        return Chat(
+            transcript.messages,
+            tools=tools,
+            tool_choice="none" if self._compacts else mode,
+            named_tool=named,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=transcript.effort or None,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
     def to_request(self, objections: Objections) -> Request:
-        for name in ("previous_response_id", "conversation", "prompt"):
-            if getattr(self, name):
-                raise needs_state(name)
-        if self.truncation == "auto":
-            objections.unsupported("truncation", "use truncate_prompt_tokens.")
         # Clients add these by themselves, and they ask only for extras beside the answer.
         if self.reasoning.summary:
             objections.ignore("reasoning.summary")
@@ -104,48 +123,60 @@ class ResponsesBody(SingleChoiceBody):
         params = self.params_for_one_choice(objections)
         if _LOGPROBS in self.include or self.top_logprobs:
             params = params.model_copy(update={"logprobs": True})
-        return Request([self._chat(objections)], params, self.stream, self._format(objections))
+        chat = self.to_chat(objections)
+        format = None if self._compacts else self._transcript.format
+        return Request([chat], params, self.stream, format.to_format(objections) if format else None)
 
     def writer(self, model: str, reply: Reply, reply_id: str) -> ResponsesWriter:
-        params = reply.params
-        tools = [
-            t.model_dump(exclude=set(t.model_extra or ()))
-            for t in self.tools
-            if not t.allows_unknown_keys
-        ]
+        params, choice = reply.params, self.tool_choice
+        labels = (self.model_extra or {}).get("metadata")
         settings = {
+            # An id is the key to what is stored, so then the caller has no say in it.
+            "id": reply_id if reply_id and not self.store else new_id("response"),
             "model": model,
             "instructions": self.instructions,
             "max_output_tokens": params.max_tokens,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "tools": tools,
+            "tools": [_echo(tool) for tool in self.tools if not isinstance(tool, OtherKind)],
+            "tool_choice": choice if isinstance(choice, str) else _echo(choice),
             "parallel_tool_calls": self.parallel_tool_calls,
-            **self.model_dump(include={"tool_choice"}),
+            "previous_response_id": self.previous_response_id or None,
+            "store": self.store,
+            "metadata": labels if isinstance(labels, dict) else {},
         }
-        return ResponsesWriter(settings, reply.usage, reply_id)
+        address_of = self._transcript.toolbox.address_of
+        return ResponsesWriter(settings, reply.usage, address_of, compacts=self._compacts)
 
-    def _chat(self, objections: Objections) -> Chat:
-        given = required(self.input, "input")
-        items = [Item(role="user", content=given)] if isinstance(given, str) else given
-        system = [Message("system", text, "instructions")] if (text := self.instructions) else []
-        if not (messages := system + to_messages(items, objections)):
+    @property
+    def _compacts(self) -> bool:
+        return isinstance(self.input, list) and CompactionTrigger in map(type, self.input[-1:])
+
+    def _read(self, objections: Objections) -> Transcript:
+        for name, reason in _KEPT_ELSEWHERE.items():
+            if getattr(self, name):
+                raise indispensable(name, reason)
+        if not self.previous_response_id:
+            required(self.input, "input")
+        elif self._earlier is None:
+            raise indispensable("previous_response_id", "there is no store.")
+        if self.truncation == "auto":
+            objections.unsupported("truncation", "use truncate_prompt_tokens.")
+
+        transcript = Transcript(objections)
+        transcript.effort, transcript.format = self.reasoning.effort, self.text.format
+        transcript.toolbox.add(self.tools, "tools")
+        if self.instructions:
+            transcript.messages.append(Message("system", self.instructions, "instructions"))
+        for item in self._earlier or ():
+            transcript.add(item, "previous_response_id")
+        for i, item in enumerate(self.own_items):
+            transcript.add(item, f"input[{i}]")
+        if not transcript.messages:
             raise RequestError("input", "it holds no message.")
-        choice = self.tool_choice
-        return Chat(
-            messages,
-            tools=[tool.to_tool(path) for path, tool in functions_among(self.tools, objections)],
-            tool_choice=choice if isinstance(choice, str) else "required",
-            named_tool=None if isinstance(choice, str) else choice.name,
-            parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning.effort or None,
-            template_kwargs=self.chat_template_kwargs,
-        )
+        return transcript
 
-    def _format(self, objections: Objections) -> JsonFormat | None:
-        format = self.text.format
-        if format.type == "json_schema":
-            return JsonFormat(required(format.definition, "text.format.schema"), format.strict)
-        if format.definition:
-            objections.unsupported("text.format.schema", "it needs the type 'json_schema'.")
-        return JsonFormat({"type": "object"}) if format.type == "json_object" else None
+
+def _echo(given: AnyTool | ToolChoice) -> dict[str, Any]:
+    written = given.model_dump(exclude=set(given.model_extra or ()), exclude_none=True)
+    return {"parameters": None, **written} if isinstance(given, FunctionTool) else written

@@ -1,25 +1,27 @@
-"""A Responses input, as chat messages."""
+"""The items of a Responses input."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
-from endturn.conversation import Content, ImagePart, Message, Part, PastCall, join_parts
-from endturn.dialects.chat.messages import CACHE_HINTS, known_role
+from endturn.conversation import ImagePart, Part
+from endturn.dialects.chat.messages import CACHE_HINTS
+from endturn.dialects.fields.lacking import Lacking
 from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.responses.kinds import OtherKind, by_kind
+from endturn.dialects.responses.options import Reasoning, TextOptions
+from endturn.dialects.responses.tools import AnyTool
 from endturn.dialects.validation import required
-from endturn.errors import RequestError, shorten
+from endturn.errors import shorten
 from endturn.objections import Objections, indispensable
 from endturn.params import Items
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
 
-def needs_state(param: str) -> RequestError:
-    """Never merely ignored: the model would answer without part of the conversation."""
-    return indispensable(param, "endturn stores nothing. Send the whole conversation as input.")
-
-
 class InputPart(DialectModel):
-    HINTS = CACHE_HINTS | {"detail"}
+    HINTS = CACHE_HINTS | {"detail", "annotations", "logprobs"}
 
     type: str = "input_text"
     text: str | None = None
@@ -33,7 +35,7 @@ class InputPart(DialectModel):
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.file_id:
-            raise needs_state(f"{path}.file_id")
+            raise indispensable(f"{path}.file_id", "endturn keeps no files. Send the content.")
         if self.type == "input_image":
             return ImagePart(required(self.image_url, f"{path}.image_url"), path)
         if self.type in _TEXT_PARTS:
@@ -44,66 +46,139 @@ class InputPart(DialectModel):
         return None
 
 
-class Item(DialectModel):
-    HINTS = frozenset({"status", "phase"})
+Parts = str | Items[InputPart]
 
-    type: str | None = Field(None, examples=["message", "function_call", "function_call_output"])
+
+class InputItem(DialectModel):
+    HINTS = frozenset({"status", "phase", "caller", "execution"})
+
+    type: str
     id: str | None = None
-    role: str | None = None
-    content: str | Items[InputPart] | None = None
-    call_id: str = ""
-    name: str | None = None
-    arguments: str = "{}"
-    output: str | Items[InputPart] | None = None
+
+
+class PastOutput(InputItem):
+    HINTS = InputItem.HINTS | {"async"}
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return self.role == "assistant" or self.type not in (
-            None,
-            "message",
-            "function_call_output",
-        )
+        return True
 
 
-def to_messages(items: list[Item], objections: Objections) -> list[Message]:
-    messages: list[Message] = []
+class MessageItem(InputItem):
+    type: Literal["message"] = "message"
+    role: str
+    content: Parts
 
-    def turn(path: str) -> Message:
-        """A thought, a text and calls are items of their own here, and one message in a chat."""
-        if not messages or messages[-1].role != "assistant":
-            messages.append(Message("assistant", "", path))
-        return messages[-1]
-
-    for i, item in enumerate(items):
-        path = f"input[{i}]"
-        kind = item.type or ("item_reference" if item.id and not item.role else "message")
-        if kind == "message":
-            role = known_role(required(item.role, f"{path}.role"), path, objections)
-            content = _content(item.content, f"{path}.content", objections)
-            if role == "assistant" and not turn(path).content:
-                messages[-1] = messages[-1]._replace(content=content)
-            else:
-                messages.append(Message(role, content, path))
-        elif kind == "function_call":
-            call = PastCall(item.call_id, required(item.name, f"{path}.name"), item.arguments)
-            calls = (*turn(path).tool_calls, call)
-            messages[-1] = messages[-1]._replace(tool_calls=calls)
-        elif kind == "function_call_output":
-            content = _content(item.output, f"{path}.output", objections)
-            messages.append(Message("tool", content, path, tool_call_id=item.call_id))
-        elif kind == "reasoning":
-            thought = _content(item.content or "", path, objections)
-            if isinstance(thought, str) and thought:
-                thought = turn(path).reasoning + thought
-                messages[-1] = messages[-1]._replace(reasoning=thought)
-        elif kind == "item_reference":
-            raise needs_state(path)
-        else:
-            objections.unsupported(path, f"an item of type '{shorten(kind)}' cannot be read.")
-    return messages
+    @property
+    def allows_unknown_keys(self) -> bool:
+        return self.role == "assistant"
 
 
-def _content(content: str | list[InputPart] | None, path: str, objections: Objections) -> Content:
-    if isinstance(content := required(content, path), str):
-        return content
-    return join_parts(part.to_part(f"{path}[{i}]", objections) for i, part in enumerate(content))
+class AgentMessage(InputItem):
+    """From one of Codex's agents to another."""
+
+    type: Literal["agent_message"]
+    author: str
+    recipient: str
+    content: Parts
+
+
+class Thought(PastOutput):
+    type: Literal["reasoning"]
+    content: Parts = ""
+    summary: Parts = ""
+    encrypted_content: str = ""
+
+
+class FunctionCall(PastOutput):
+    type: Literal["function_call"]
+    call_id: str = ""
+    name: str
+    namespace: str = ""
+    arguments: str = "{}"
+
+
+class CustomCall(PastOutput):
+    type: Literal["custom_tool_call"]
+    call_id: str = ""
+    name: str
+    namespace: str = ""
+    input: str
+
+
+class SearchCall(PastOutput):
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: dict[str, Any] | str = "{}"
+
+
+class ShellCall(PastOutput):
+    type: Literal["local_shell_call"]
+    call_id: str = ""
+    action: dict[str, Any]
+
+
+class CallOutput(InputItem):
+    HINTS = InputItem.HINTS | {"name", "namespace"}
+
+    type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output"]
+    call_id: str = ""
+    output: Parts
+
+
+class SearchOutput(InputItem):
+    type: Literal["tool_search_output"]
+    call_id: str = ""
+    tools: Items[AnyTool]
+
+
+class AdditionalTools(InputItem):
+    HINTS = frozenset({"role"})
+
+    type: Literal["additional_tools"]
+    tools: Items[AnyTool]
+
+
+class ConfigurationUpdate(InputItem):
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        "tools": Lacking("change the request's tools, or send an additional_tools item.")
+    }
+
+    type: Literal["configuration_update"]
+    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+
+
+class CompactionTrigger(InputItem):
+    type: Literal["compaction_trigger"]
+
+
+class Compaction(PastOutput):
+    type: Literal["compaction", "compaction_summary", "context_compaction"]
+    encrypted_content: str = ""
+
+
+class ItemReference(DialectModel):
+    type: Literal["item_reference"] = "item_reference"
+    id: str = Field(min_length=1)
+
+
+ITEMS: Mapping[str, type[DialectModel]] = {
+    kind: shape
+    for shape in (
+        *(MessageItem, AgentMessage, Thought, FunctionCall, CustomCall, SearchCall, ShellCall),
+        *(CallOutput, SearchOutput, AdditionalTools, ConfigurationUpdate),
+        *(CompactionTrigger, Compaction, ItemReference),
+    )
+    for kind in get_args(shape.model_fields["type"].annotation)
+}
+
+
+def _untyped_kind(item: dict[str, Any]) -> str:
+    return "item_reference" if item.get("id") and not item.get("role") else "message"
+
+
+if TYPE_CHECKING:
+    Item = InputItem | ItemReference | OtherKind
+else:
+    Item = by_kind(ITEMS, _untyped_kind)

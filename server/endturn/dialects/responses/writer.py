@@ -1,39 +1,43 @@
 """The Responses reply. A whole one is what the events of a streamed one add up to."""
 
 import itertools
-import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from endturn.chunk import Chunk, ToolCall, Usage
+from endturn.chunk import Chunk, Usage
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.openai_common import content_logprobs
+from endturn.dialects.responses import compaction
+from endturn.dialects.responses.calls import Event, FunctionCallWriter, call_writer
+from endturn.dialects.responses.stored import Json, new_id
+from endturn.dialects.responses.toolbox import Address
 from endturn.errors import RequestError
-
-Json = dict[str, Any]
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponsesWriter:
-    def __init__(self, settings: Json, usage: Usage, reply_id: str) -> None:
+    def __init__(self, settings: Json, usage: Usage, address_of: Callable[[str], Address], *, compacts: bool) -> None:
+        """If it `compacts`, the answer is a summary, and comes as one opaque item."""
         self._usage = usage
+        self._address_of = address_of
+        self._summary: list[str] | None = [] if compacts else None
         self._output: list[Json] = []
-        self._response: Json = {
-            "id": reply_id or _new_id("resp"),
+        self.response: Json = {
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "metadata": {},
             "output": self._output,
             **settings,
         }
         self._numbers = itertools.count()
+        self._index = -1
+        self._call: FunctionCallWriter | None = None
         self._begun = False
         self._open: Json | None = None
         self._pieces: list[str] = []
@@ -54,7 +58,7 @@ class ResponsesWriter:
 
     def error_event(self, error: RequestError) -> bytes:
         failure = {"code": "server_error", "message": str(error)}
-        response = self._response | {"status": "failed", "error": failure}
+        response = self.response | {"status": "failed", "error": failure}
         fields = {"code": error.code, "message": str(error), "param": error.param}
         # The SDK raises only at an event that has an `error` key.
         return self._write({"type": "error", **fields, **openai_error(error)}) + self._write(
@@ -67,8 +71,20 @@ class ResponsesWriter:
     def _take(self, chunk: Chunk) -> Iterator[Json]:
         if not self._begun:
             self._begun = True
-            yield {"type": "response.created", "response": self._response}
-            yield {"type": "response.in_progress", "response": self._response}
+            yield {"type": "response.created", "response": self.response}
+            yield {"type": "response.in_progress", "response": self.response}
+        if self._summary is None:
+            yield from self._content(chunk)
+        else:
+            yield from self._compact(self._summary, chunk)
+        if chunk.finish_reason:
+            reason = _INCOMPLETE.get(chunk.finish_reason)
+            self.response["status"] = "incomplete" if reason else "completed"
+            self.response["incomplete_details"] = reason and {"reason": reason}
+            self.response |= chunk.transfer_params or {}
+            yield from self._close(self.response["status"])
+
+    def _content(self, chunk: Chunk) -> Iterator[Json]:
         if chunk.reasoning:
             yield from self._extend("reasoning", chunk.reasoning, {})
         logprobs = content_logprobs(chunk.logprobs) if chunk.logprobs else []
@@ -77,40 +93,47 @@ class ResponsesWriter:
         if chunk.text or is_empty:
             yield from self._extend("message", chunk.text, {"logprobs": logprobs})
         for call in chunk.tool_calls or ():
-            yield from self._call(call)
+            yield from self._begin_call(call.id, call.name)
+            yield from self._extend_call(call.arguments)
+            yield from self._end_call()
+
+    def _compact(self, summary: list[str], chunk: Chunk) -> Iterator[Json]:
+        summary.append(chunk.text)
         if chunk.finish_reason:
-            reason = _INCOMPLETE.get(chunk.finish_reason)
-            self._response["status"] = "incomplete" if reason else "completed"
-            self._response["incomplete_details"] = reason and {"reason": reason}
-            self._response |= chunk.transfer_params or {}
-            yield from self._close(self._response["status"])
+            yield from self._add("compaction", encrypted_content=compaction.pack("".join(summary)))
+            yield self._done(status="completed")
 
     def _extend(self, kind: str, text: str, extra: Json) -> Iterator[Json]:
         if self._open is None or self._open["type"] != kind:
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            item = {"id": _new_id("msg" if kind == "message" else "rs"), "type": kind, **own}
-            yield from self._add(item | {"content": []})
+            yield from self._add(kind, **own, content=[])
             self._open = self._output[-1]
             yield self._event("content_part.added", content_index=0, part=self._part(kind, "", []))
         self._pieces.append(text)
         yield self._event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text, **extra)
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        item = {"id": _new_id("fc"), "type": "function_call", "call_id": call.id, "name": call.name}
-        yield from self._add(item | {"arguments": ""})
-        yield self._event("function_call_arguments.delta", delta=call.arguments)
-        yield self._event("function_call_arguments.done", name=call.name, arguments=call.arguments)
-        yield self._done(arguments=call.arguments, status="completed")
+    def _begin_call(self, call_id: str, name: str) -> Iterator[Json]:
+        call = self._call = call_writer(self._address_of(name))
+        yield from self._add(call.TYPE, call_id=call_id, **call.begin())
 
-    def _add(self, item: Json) -> Iterator[Json]:
+    def _extend_call(self, fragment: str) -> Iterator[Json]:
+        assert self._call
+        return self._of_call(self._call.extend(fragment))
+
+    def _end_call(self) -> Iterator[Json]:
+        assert self._call
+        (events, final), self._call = self._call.end(), None
+        yield from self._of_call(events)
+        yield self._done(**final, status="completed")
+
+    def _of_call(self, events: list[Event]) -> Iterator[Json]:
+        return (self._event(kind, **fields) for kind, fields in events)
+
+    def _add(self, kind: str, /, **fields: Any) -> Iterator[Json]:
         yield from self._close("completed")
-        self._output.append(item | {"status": "in_progress"})
-        index = len(self._output) - 1
-        yield {
-            "type": "response.output_item.added",
-            "output_index": index,
-            "item": self._output[-1],
-        }
+        self._output.append({"id": new_id(kind), "type": kind, **fields, "status": "in_progress"})
+        self._index += 1
+        yield self._item_event("added")
 
     def _close(self, status: str) -> Iterator[Json]:
         if self._open is None:
@@ -125,15 +148,14 @@ class ResponsesWriter:
 
     def _done(self, **final: Any) -> Json:
         self._output[-1].update(final)
-        index = len(self._output) - 1
-        return {
-            "type": "response.output_item.done",
-            "output_index": index,
-            "item": self._output[-1],
-        }
+        return self._item_event("done")
+
+    def _item_event(self, step: str) -> Json:
+        kind = f"response.output_item.{step}"
+        return {"type": kind, "output_index": self._index, "item": self._output[-1]}
 
     def _event(self, kind: str, /, **fields: Any) -> Json:
-        place = {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
+        place = {"item_id": self._output[-1]["id"], "output_index": self._index}
         return {"type": f"response.{kind}", **place, **fields}
 
     @staticmethod
@@ -143,15 +165,11 @@ class ResponsesWriter:
 
     def _finished(self) -> Json:
         usage = self._usage
-        self._response["usage"] = {
+        self.response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        return self._response
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
+        return self.response

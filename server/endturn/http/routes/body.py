@@ -11,10 +11,12 @@ from starlette.types import Receive
 
 from endturn.conversation import Chat
 from endturn.dialects.base import Body
+from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.validation import validate
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, over_limit
 from endturn.http.routes.json_limits import decode_body
+from endturn.http.routes.stored import with_stored_items
 from endturn.http.settings import Limits
 from endturn.http.state import ServerState
 from endturn.request import Request
@@ -35,7 +37,7 @@ class Received(Generic[ShapeT]):
 async def receive_body(
     shape: type[ShapeT], state: ServerState, context: RequestContext, receive: Receive
 ) -> AsyncIterator[Received[ShapeT]]:
-    """The body counts against the bytes in flight until the block ends."""
+    """The body, with the stored items that it names, counts as in flight until the block ends."""
     limits = state.settings.limits
     pieces: list[bytes] = []
     size = 0
@@ -57,10 +59,13 @@ async def receive_body(
             state.body_bytes.take(len(piece))
             size += len(piece)
             pieces.append(piece)
-        heavy = size > _HEAVY_BYTES
-        body = await asyncio.to_thread(parse) if heavy else parse()
+        body = await asyncio.to_thread(parse) if size > _HEAVY_BYTES else parse()
         context.adopt_id(body.request_id)
-        yield Received(body, heavy)
+        if isinstance(body, ResponsesBody):
+            body, fetched = await with_stored_items(body, size, state, context)
+            state.body_bytes.take(fetched)
+            size += fetched
+        yield Received(body, size > _HEAVY_BYTES)
     finally:
         pieces.clear()  # An error's traceback would keep them alive.
         state.body_bytes.give_back(size)

@@ -1,10 +1,11 @@
-"""`POST /tokenize` and `/detokenize` as vLLM has them, and Anthropic's token count."""
+"""`POST /tokenize` and `/detokenize` as vLLM has them, and the dialects' token counts."""
 
 import asyncio
 from typing import Any
 
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.messages.body import MessagesBody
+from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
 from endturn.errors import RequestError
 from endturn.http.context import RequestContext
@@ -39,8 +40,14 @@ async def detokenize(
 
 
 async def count_tokens(
-    body: MessagesBody, state: ServerState, context: RequestContext
+    body: MessagesBody | ResponsesBody, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     chat = await asyncio.to_thread(body.to_chat, context.objections)
     ids = await state.backend.tokenize(chat, body.add_special_tokens, context.objections)
     return {"input_tokens": len(ids)}
+
+
+async def count_input_tokens(
+    body: ResponsesBody, state: ServerState, context: RequestContext
+) -> dict[str, Any]:
+    return {"object": "response.input_tokens", **await count_tokens(body, state, context)}

@@ -1,0 +1,167 @@
+"""Every kind of tool as a plain function, which is all that templates know, and the way back."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from endturn.conversation import Tool
+from endturn.dialects.responses.tools import (
+    TOOLS,
+    AnyTool,
+    CustomTool,
+    FunctionTool,
+    Namespace,
+    ToolChoice,
+    ToolReference,
+    ToolSearch,
+)
+from endturn.dialects.validation import required
+from endturn.errors import RequestError, did_you_mean, misspelt, shorten
+from endturn.objections import Objections
+
+Kind = Literal["function", "custom", "tool_search"]
+Mode = Literal["auto", "none", "required"]
+
+INPUT = "input"
+"""The one argument of the function that stands for a custom tool."""
+_QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+
+
+class Address(NamedTuple):
+    """A tool, as the caller knows it."""
+
+    kind: Kind
+    name: str
+    namespace: str = ""
+
+
+SEARCH = Address("tool_search", "tool_search")
+
+
+class Selection(NamedTuple):
+    tools: list[Tool]
+    mode: Mode
+    named: str | None = None
+
+
+class Toolbox:
+    def __init__(self, objections: Objections) -> None:
+        self._objections = objections
+        self._names: dict[Address, str] = {}
+        self._addresses: dict[str, Address] = {}
+        self._tools: dict[Address, Tool] = {}
+        self._deferred: set[Address] = set()
+        self._namespaces: dict[str, str] = {}
+
+    def name_of(self, address: Address) -> str:
+        """The name that the model knows it by."""
+        if address not in self._names:
+            name = f"{address.namespace}__{address.name}" if address.namespace else address.name
+            if name in self._addresses:
+                name += f"_{len(self._names)}"
+            self._names[address], self._addresses[name] = name, address
+        return self._names[address]
+
+    def address_of(self, name: str) -> Address:
+        return self._addresses.get(name) or Address("function", name)
+
+    def add(self, tools: Sequence[AnyTool], path: str, *, found: bool = False) -> list[str]:
+        """Their names. Each replaces its earlier definition. A search has `found` them."""
+        added: dict[Address, str] = {}
+        for address, given, place in self._flatten(tools, path, ""):
+            if address in added:
+                raise RequestError(path, f"two tools are named '{shorten(address.name)}'.")
+            added[address] = self.name_of(address)
+            self._tools[address] = _as_function(given, added[address], place)
+            if isinstance(given, CustomTool) and given.format and given.format.type == "grammar":
+                self._objections.ignore(f"{place}.format")
+            self._deferred.discard(address)
+            if not (found or isinstance(given, ToolSearch)) and given.defer_loading:
+                self._deferred.add(address)
+        return list(added.values())
+
+    def select(self, choice: Mode | ToolChoice) -> Selection:
+        """What the model is shown, and what it must do."""
+        if isinstance(choice, str):
+            return Selection(self._shown(self._loaded()), choice)
+        if choice.type == "allowed_tools":
+            listed = required(choice.tools, "tool_choice.tools")
+            allowed = {address for each in listed for address in self._matching(each)}
+            shown = self._shown([address for address in self._tools if address in allowed])
+            return Selection(shown, choice.mode or "auto")
+        if not (forced := self._matching(choice)):
+            reason = f"it demands a call to '{shorten(choice.type)}', which cannot be made here."
+            self._objections.unsupported("tool_choice", reason)
+            return self.select("auto")
+        if len(forced) > 1:
+            return Selection(self._shown(forced), "required")
+        self._deferred.discard(forced[0])
+        return Selection(self._shown(self._loaded()), "required", self.name_of(forced[0]))
+
+    def _flatten(
+        self, tools: Sequence[AnyTool], path: str, namespace: str
+    ) -> Iterator[tuple[Address, FunctionTool | CustomTool | ToolSearch, str]]:
+        for i, tool in enumerate(tools):
+            place = f"{path}[{i}]"
+            if isinstance(tool, FunctionTool | CustomTool):
+                yield Address(tool.type, tool.name, namespace), tool, place
+            elif isinstance(tool, Namespace):
+                self._namespaces[tool.name] = tool.description
+                yield from self._flatten(tool.tools, f"{place}.tools", tool.name)
+            elif isinstance(tool, ToolSearch) and tool.execution == "client":
+                yield SEARCH, tool, place
+            elif tool.type not in TOOLS and (meant := misspelt(tool.type, TOOLS)):
+                reason = f"there is no such type of tool. Did you mean '{meant}'?"
+                self._objections.unsupported(f"{place}.type", reason)
+            else:
+                reason = f"endturn runs no tools, and has no built-in '{shorten(tool.type)}'."
+                self._objections.dispensable(f"{place}.type", reason)
+
+    def _loaded(self) -> list[Address]:
+        if SEARCH in self._tools:
+            return [address for address in self._tools if address not in self._deferred]
+        for address, tool in self._tools.items():
+            if address in self._deferred:  # Nothing could load it later.
+                self._objections.ignore(f"{tool.path}.defer_loading")
+        return list(self._tools)
+
+    def _shown(self, addresses: list[Address]) -> list[Tool]:
+        """A namespace is described once, with its first tool."""
+        unsaid, tools = dict(self._namespaces), []
+        for address in addresses:
+            tool = self._tools[address]
+            if about := unsaid.pop(address.namespace, ""):
+                text = f"{tool.description}\n\nAbout all {address.namespace} tools: {about}"
+                tool = tool._replace(description=text.lstrip())
+            tools.append(tool)
+        return tools
+
+    def _matching(self, wanted: ToolReference) -> list[Address]:
+        """None for a built-in tool."""
+        if wanted.type == "tool_search" or wanted.type not in TOOLS:
+            return [SEARCH] if wanted.type == "tool_search" and SEARCH in self._tools else []
+        name = required(wanted.name, "tool_choice.name")
+        if wanted.type == "namespace":
+            found = [address for address in self._tools if address.namespace == name]
+        else:
+            alike = [a for a in self._tools if name in (a.name, self._names[a])]
+            found = [a for a in alike if a.namespace == (wanted.namespace or "")]
+            found = found if found or wanted.namespace else alike
+        if not found:
+            hint = did_you_mean(name, [address.name for address in self._tools])
+            raise RequestError("tool_choice", f"no tool is named '{shorten(name)}'.{hint}")
+        return found
+
+
+def _as_function(given: FunctionTool | CustomTool | ToolSearch, name: str, path: str) -> Tool:
+    if isinstance(given, FunctionTool):
+        return Tool(name, given.description, given.parameters, given.strict, path)
+    if isinstance(given, ToolSearch):
+        description = given.description or "Search for more tools, which can then be called."
+        return Tool(name, description, given.parameters or _QUERY, path=path)
+    text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as text."}
+    if (format := given.format) and format.type == "grammar":
+        syntax = required(format.syntax, f"{path}.format.syntax")
+        definition = required(format.definition, f"{path}.format.definition")
+        text["description"] += f" It must match this {syntax} grammar:\n{definition}"
+    schema = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+    return Tool(name, given.description, schema | {"additionalProperties": False}, path=path)

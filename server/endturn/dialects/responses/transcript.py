@@ -1,0 +1,112 @@
+"""What a list of items adds up to: chat messages, more tools, and changed settings."""
+
+from endturn.conversation import Content, Message, PastCall, join_parts
+from endturn.dialects.chat.messages import known_role
+from endturn.dialects.responses import compaction, items
+from endturn.dialects.responses.kinds import OtherKind
+from endturn.dialects.responses.options import TextFormat
+from endturn.dialects.responses.toolbox import INPUT, SEARCH, Address, Toolbox
+from endturn.errors import shorten
+from endturn.objections import Objections, indispensable
+
+# Codex replays these from a session begun elsewhere. The answers after them say what they found.
+_HOSTED_CALLS = ("web_search_call", "image_generation_call")
+_SHELL = Address("function", "local_shell")
+
+
+class Transcript:
+    def __init__(self, objections: Objections) -> None:
+        self.messages: list[Message] = []
+        self.toolbox = Toolbox(objections)
+        self.effort: str | None = None
+        self.format: TextFormat | None = None
+        self._objections = objections
+
+    def add(self, item: items.Item, path: str) -> None:
+        match item:
+            case items.MessageItem():
+                self._add_message(item, path)
+            case items.CallOutput():
+                content = self._content(item.output, f"{path}.output")
+                self._add_result(content, item.call_id or item.id or "", path)
+            case items.FunctionCall():
+                address = Address("function", item.name, item.namespace)
+                self._add_call(address, PastCall(item.call_id, "", item.arguments), path)
+            case items.Thought():
+                self._add_thought(item, path)
+            case items.CustomCall():
+                address = Address("custom", item.name, item.namespace)
+                self._add_call(address, PastCall(item.call_id, "", {INPUT: item.input}), path)
+            case items.SearchCall():
+                self._add_call(SEARCH, PastCall(item.call_id, "", item.arguments), path)
+            case items.ShellCall():
+                self._add_call(_SHELL, PastCall(item.call_id, "", item.action), path)
+            case items.SearchOutput():
+                names = ", ".join(self.toolbox.add(item.tools, f"{path}.tools", found=True))
+                text = f"These tools can now be called: {names}." if names else "No tool was found."
+                self._add_result(text, item.call_id, path)
+            case items.AdditionalTools():
+                self.toolbox.add(item.tools, f"{path}.tools")
+            case items.AgentMessage():
+                said = Message("user", self._content(item.content, f"{path}.content"), path)
+                heading = f"From {item.author} to {item.recipient}:"
+                self.messages.append(said._replace(content=join_parts([heading, *said.parts])))
+            case items.ConfigurationUpdate():
+                self.effort = item.reasoning.effort or self.effort
+                self.format = item.text.format or self.format
+            case items.CompactionTrigger():
+                self.messages.append(Message("user", compaction.REQUEST, path))
+            case items.Compaction():
+                self._add_summary(item, path)
+            case items.ItemReference():
+                raise indispensable(path, "it refers to a stored item, and there is no store.")
+            case OtherKind():
+                reason = f"an item of type '{shorten(item.type)}' cannot be read."
+                if item.type in _HOSTED_CALLS:
+                    self._objections.dispensable(path, reason)
+                else:
+                    self._objections.unsupported(path, reason)
+
+    def _turn(self, path: str) -> Message:
+        """A thought, a text and calls are items of their own here, and one message in a chat."""
+        if not self.messages or self.messages[-1].role != "assistant":
+            self.messages.append(Message("assistant", "", path))
+        return self.messages[-1]
+
+    def _add_message(self, item: items.MessageItem, path: str) -> None:
+        role = known_role(item.role, path, self._objections)
+        message = Message(role, self._content(item.content, f"{path}.content"), path)
+        turn = self._turn(path) if role == "assistant" else None
+        if turn and not turn.content:
+            self.messages[-1] = turn._replace(content=message.content)
+        elif turn and turn.tool_calls:  # Their results must come right after them.
+            self.messages[-1] = turn._replace(content=join_parts([*turn.parts, *message.parts]))
+        else:
+            self.messages.append(message)
+
+    def _add_thought(self, item: items.Thought, path: str) -> None:
+        text = self._content(item.content or item.summary, path)
+        if isinstance(text, str) and text:
+            turn = self._turn(path)
+            self.messages[-1] = turn._replace(reasoning=turn.reasoning + text)
+        if item.encrypted_content and not item.content:
+            self._objections.ignore(f"{path}.encrypted_content")
+
+    def _add_call(self, address: Address, call: PastCall, path: str) -> None:
+        turn, call = self._turn(path), call._replace(name=self.toolbox.name_of(address))
+        self.messages[-1] = turn._replace(tool_calls=(*turn.tool_calls, call))
+
+    def _add_result(self, content: Content, call_id: str, path: str) -> None:
+        self.messages.append(Message("tool", content, path, tool_call_id=call_id))
+
+    def _add_summary(self, item: items.Compaction, path: str) -> None:
+        if summary := compaction.unpack(item.encrypted_content):
+            self.messages.append(Message("user", summary, path))
+        elif item.encrypted_content:
+            self._objections.unsupported(path, "only the service that compacted it can read it.")
+
+    def _content(self, content: items.Parts, path: str) -> Content:
+        if isinstance(content, str):
+            return content
+        objections = self._objections
+        return join_parts(p.to_part(f"{path}[{i}]", objections) for i, p in enumerate(content))

@@ -1,0 +1,99 @@
+"""The routes that read and delete stored responses."""
+
+import asyncio
+from typing import Any, Literal, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from pydantic_core import to_json
+
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.responses.stored import listed
+from endturn.dialects.validation import validate
+from endturn.errors import NotFoundError, RequestError, shorten
+from endturn.http.context import context_of
+from endturn.http.errors import HttpError
+from endturn.http.routes.stored import NO_STORE, not_stored
+from endturn.http.state import ServerState
+from endturn.objections import indispensable
+from endturn.store.responses import ResponseStore, StoredItem
+
+QueryT = TypeVar("QueryT", bound=DialectModel)
+
+
+class RetrieveQuery(DialectModel):
+    stream: bool = False
+
+
+class ListQuery(DialectModel):
+    after: str | None = None
+    limit: int = Field(20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+
+
+def response_routes(state: ServerState) -> APIRouter:
+    router = APIRouter(prefix="/v1/responses")
+
+    def store() -> ResponseStore:
+        if state.responses is None:
+            raise NotFoundError("response_id", NO_STORE, code="response_not_found")
+        return state.responses
+
+    @router.get("", include_in_schema=False)
+    async def refuse_websocket(request: Request) -> None:
+        if request.headers.get("upgrade", "").lower() == "websocket":
+            # Codex falls back on HTTP at once at this status, and retries at any other.
+            raise HttpError(426, "websocket_not_served", "There are no WebSockets here. Use POST.")
+        raise HttpError(405, "method_not_allowed", "/v1/responses takes POST, not GET.")
+
+    @router.get("/{response_id}")
+    async def retrieve_response(response_id: str, request: Request) -> Response:
+        if _query(RetrieveQuery, request).stream:
+            raise indispensable("stream", "a stored response comes whole.")
+        json = await store().response(context_of(request.scope).owner, response_id)
+        if json is None:
+            raise _not_found(response_id)
+        return Response(json, media_type="application/json")
+
+    @router.delete("/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> dict[str, Any]:
+        if not await store().delete(context_of(request.scope).owner, response_id):
+            raise _not_found(response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    @router.get("/{response_id}/input_items")
+    async def list_input_items(response_id: str, request: Request) -> Response:
+        """The whole conversation before the response. It takes `after`, `limit` and `order`."""
+        query, owner = _query(ListQuery, request), context_of(request.scope).owner
+        items = await store().conversation(owner, response_id, with_output=False)
+        if items is None:
+            raise _not_found(response_id)
+        return Response(await asyncio.to_thread(_page, items, query), media_type="application/json")
+
+    return router
+
+
+def _query(shape: type[QueryT], request: Request) -> QueryT:
+    given, objections = dict(request.query_params), context_of(request.scope).objections
+    for name in ("include", "include[]"):
+        if given.pop(name, None):  # All that was kept is there without it.
+            objections.ignore("include")
+    return validate(shape, given, objections)
+
+
+def _not_found(response_id: str) -> NotFoundError:
+    return NotFoundError("response_id", not_stored(response_id), code="response_not_found")
+
+
+def _page(stored: list[StoredItem], query: ListQuery) -> bytes:
+    items = [listed(item) for item in (stored if query.order == "asc" else reversed(stored))]
+    if query.after:
+        # Of items to which the caller gave one id, the last, or paging would never end.
+        places = {item["id"]: i for i, item in enumerate(items)}
+        if query.after not in places:
+            raise RequestError("after", f"the input has no item '{shorten(query.after)}'.")
+        items = items[places[query.after] + 1 :]
+    page = items[: query.limit]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    ends = {"first_id": first, "last_id": last, "has_more": len(items) > len(page)}
+    return to_json({"object": "list", "data": page, **ends})

@@ -1,0 +1,90 @@
+"""What a request to `/v1/responses` takes from the store, and what it leaves there."""
+
+import asyncio
+
+from pydantic_core import to_json
+
+from endturn.dialects.responses.body import ResponsesBody
+from endturn.dialects.responses.stored import Json, pack_input, pack_output, unpack
+from endturn.errors import NotFoundError, RequestError, shorten
+from endturn.http.context import RequestContext
+from endturn.http.errors import over_limit
+from endturn.http.state import ServerState
+from endturn.objections import indispensable
+from endturn.store.responses import Record, ResponseStore
+
+NO_STORE = "this server stores nothing (--no-store)."
+_RESEND = "Send the whole conversation as input."
+# Packing more items than this takes long enough for other streams to notice.
+_MANY_ITEMS = 64
+
+
+def not_stored(stored_id: str) -> str:
+    """The same for every cause, so that it reveals nothing of another key's."""
+    return (
+        f"'{shorten(stored_id)}' is not stored. It has expired or was deleted, or it was made "
+        "with store false, with another API key or by another server."
+    )
+
+
+async def with_stored_items(
+    body: ResponsesBody, size: int, state: ServerState, context: RequestContext
+) -> tuple[ResponsesBody, int]:
+    """A body of `size` bytes with all that it refers to put in, and the bytes which that adds."""
+    fetched, store = 0, state.responses
+    if body.previous_response_id or body.references:
+        body, fetched = await _fetch(body, size, state, context.owner)
+    if body.store and not (store and size + fetched <= store.max_bytes):
+        if store:
+            context.objections.dispensable("store", "the input is over --max-store-bytes.")
+        elif "store" in body.model_fields_set:
+            context.objections.dispensable("store", NO_STORE)
+        body = body.model_copy(update={"store": False})
+    return body, fetched
+
+
+async def save(store: ResponseStore, owner: bytes, body: ResponsesBody, response: Json) -> None:
+    items = body.all_items
+
+    def pack() -> Record:
+        output = pack_output(response["output"])
+        return Record(response["id"], to_json(response), pack_input(items), output)
+
+    await store.add(owner, await asyncio.to_thread(pack) if len(items) > _MANY_ITEMS else pack())
+
+
+async def _fetch(
+    body: ResponsesBody, size: int, state: ServerState, owner: bytes
+) -> tuple[ResponsesBody, int]:
+    store, limits = state.responses, state.settings.limits
+    previous, references = body.previous_response_id, body.references
+    param = "previous_response_id" if previous else f"input[{min(references)}]"
+    if store is None:
+        raise indispensable(param, f"{NO_STORE} {_RESEND}")
+
+    earlier = await store.conversation(owner, previous, with_output=True) if previous else []
+    if earlier is None:
+        reason = f"{not_stored(previous)} {_RESEND}"
+        raise RequestError(param, reason, code="previous_response_not_found")
+    if (count := len(earlier) + len(body.own_items)) > limits.max_messages:
+        what = f"the conversation has {count} items"
+        raise over_limit(param, what, "--max-messages", limits.max_messages)
+
+    ids, referred = list(references.values()), {}
+    found = await store.items(owner, ids, limits.max_body_bytes) if ids else []
+    for (place, item_id), json in zip(references.items(), found, strict=False):
+        if json is None:
+            reason = f"{not_stored(item_id)} Send the item itself."
+            raise NotFoundError(f"input[{place}]", reason, code="item_not_found")
+        referred[place] = json
+
+    fetched = sum(len(item.json) for item in earlier) + sum(map(len, referred.values()))
+    if size + fetched > limits.max_body_bytes:
+        what = "with its stored items, the body has too many bytes"
+        raise over_limit(param, what, "--max-body-bytes", limits.max_body_bytes, 413)
+
+    def put_in() -> ResponsesBody:
+        items = {place: unpack(json) for place, json in referred.items()}
+        return body.with_stored([unpack(item.json) for item in earlier], items)
+
+    return await asyncio.to_thread(put_in), fetched

@@ -1,0 +1,79 @@
+"""One process's connection to the file, on a thread of its own."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from endturn.errors import RequestError, SetupError
+from endturn.store.schema import migrate
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Job = Callable[[sqlite3.Connection], T]
+
+FILE_NAME = "endturn.sqlite3"
+_LOCK_SECONDS = 10
+_PRAGMAS = (
+    "journal_mode = WAL",  # Readers in other processes do not wait for a writer.
+    "synchronous = NORMAL",  # A power cut may lose the last writes, but not harm the file.
+    "journal_size_limit = 4194304",
+    "secure_delete = ON",
+)
+
+
+class StoreError(RequestError):
+    status = 500
+    code = "store_error"
+
+
+class Database:
+    def __init__(self, folder: str) -> None:
+        path = Path(folder).expanduser() / FILE_NAME
+        try:
+            self._connection = _connect(path)
+            self._transact("BEGIN IMMEDIATE", migrate)
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(
+                f"The store {path} cannot be opened: {error}. "
+                "Give another folder as --state-dir, or use --no-store."
+            ) from None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="endturn-store")
+
+    async def read(self, job: Job[T]) -> T:
+        """The job sees one state of the file throughout."""
+        return await self._run("BEGIN", job)
+
+    async def write(self, job: Job[T]) -> T:
+        """Every process can read the changes once this returns."""
+        return await self._run("BEGIN IMMEDIATE", job)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._connection.close()
+
+    async def _run(self, begin: str, job: Job[T]) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(self._transact, begin, job))
+        except sqlite3.Error as error:
+            log.error("The store failed: %s.", error)
+            reason = f"The store of responses failed: {error}. 'store': false does without it."
+            raise StoreError(None, reason) from None
+
+    def _transact(self, begin: str, job: Job[T]) -> T:
+        with self._connection as connection:
+            connection.execute(begin)
+            return job(connection)
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.touch(mode=0o600)  # SQLite gives its side files the same mode.
+    connection = sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+    for pragma in _PRAGMAS:
+        connection.execute(f"PRAGMA {pragma}")
+    return connection

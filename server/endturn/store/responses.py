@@ -1,0 +1,152 @@
+"""Stored responses, each with the conversation that led to it.
+
+A conversation costs only its new items, whether the caller names an earlier response or sends
+everything again. An item stays while any response has it, so a conversation outlives its first
+responses.
+"""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from sqlite3 import Connection
+from typing import Any, NamedTuple
+
+from endturn.store.database import Database
+
+_CONVERSATION = """
+    WITH RECURSIVE path(number, parent, depth) AS (
+        SELECT number, parent, 0 FROM items WHERE number = ?
+        UNION ALL
+        SELECT items.number, items.parent, depth + 1 FROM items, path
+        WHERE items.number = path.parent
+    )
+    SELECT id, json FROM path JOIN items USING (number) ORDER BY depth DESC
+"""
+_DROP_UNUSED_ITEM = """
+    DELETE FROM items WHERE number = ?1
+        AND NOT EXISTS (SELECT 1 FROM items WHERE parent = ?1)
+        AND NOT EXISTS (SELECT 1 FROM responses WHERE last_item = ?1)
+"""
+_BYTES_IN_USE = """
+    SELECT (page_count - freelist_count) * page_size
+    FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
+
+
+class StoredItem(NamedTuple):
+    id: str | None
+    """By which it can be found. Only the server's own ids, which nobody can guess, are given."""
+    json: bytes
+
+
+class Record(NamedTuple):
+    id: str
+    json: bytes
+    input: Sequence[StoredItem]
+    output: Sequence[StoredItem]
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseStore:
+    """An `owner` reaches only what that owner stored. None stands for anything else."""
+
+    database: Database
+    max_bytes: int
+    max_age: float
+
+    async def add(self, owner: bytes, record: Record) -> None:
+        def job(db: Connection) -> None:
+            last_input, digest = _extend(db, owner, None, owner, record.input)
+            last_item, _ = _extend(db, owner, last_input, digest, record.output)
+            row = (record.id, owner, time.time(), last_input, last_item, record.json)
+            db.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?)", row)
+            self._trim(db, sparing=record.id)
+
+        await self.database.write(job)
+
+    async def response(self, owner: bytes, response_id: str) -> bytes | None:
+        row = await self.database.read(lambda db: self._find(db, "json", owner, response_id))
+        return row[0] if row else None
+
+    async def conversation(
+        self, owner: bytes, response_id: str, *, with_output: bool
+    ) -> list[StoredItem] | None:
+        def job(db: Connection) -> list[StoredItem] | None:
+            last = self._find(db, "last_item" if with_output else "last_input", owner, response_id)
+            return [StoredItem(*row) for row in db.execute(_CONVERSATION, last)] if last else None
+
+        return await self.database.read(job)
+
+    async def items(self, owner: bytes, ids: Sequence[str], max_bytes: int) -> list[bytes | None]:
+        """The list ends early, with the item that takes it past `max_bytes`."""
+
+        def job(db: Connection) -> list[bytes | None]:
+            self._expire(db)  # An item has no age of its own to go by.
+            found: list[bytes | None] = []
+            size = 0
+            for item_id in ids:
+                query = "SELECT json FROM items WHERE id = ? AND owner = ?"
+                [json] = db.execute(query, (item_id, owner)).fetchone() or [None]
+                found.append(json)
+                if (size := size + len(json or b"")) > max_bytes:
+                    break
+            return found
+
+        return await self.database.write(job)
+
+    async def delete(self, owner: bytes, response_id: str) -> bool:
+        def job(db: Connection) -> bool:
+            if last := self._find(db, "last_item", owner, response_id):
+                _remove(db, response_id, *last)
+            return bool(last)
+
+        return await self.database.write(job)
+
+    async def trim(self) -> None:
+        """Remove what is past the bounds."""
+        await self.database.write(self._trim)
+
+    def _find(self, db: Connection, column: str, owner: bytes, response_id: str) -> Any:
+        query = f"SELECT {column} FROM responses WHERE id = ? AND owner = ? AND stored_at > ?"
+        return db.execute(query, (response_id, owner, time.time() - self.max_age)).fetchone()
+
+    def _expire(self, db: Connection) -> None:
+        query = "SELECT id, last_item FROM responses WHERE stored_at <= ?"
+        for row in db.execute(query, (time.time() - self.max_age,)).fetchall():
+            _remove(db, *row)
+
+    def _trim(self, db: Connection, sparing: str = "") -> None:
+        self._expire(db)
+        query = "SELECT id, last_item FROM responses WHERE id != ? ORDER BY stored_at LIMIT 1"
+        while db.execute(_BYTES_IN_USE).fetchone()[0] > self.max_bytes:
+            if not (oldest := db.execute(query, (sparing,)).fetchone()):
+                return
+            _remove(db, *oldest)
+
+
+def _extend(
+    db: Connection, owner: bytes, last: int | None, digest: bytes, items: Sequence[StoredItem]
+) -> tuple[int | None, bytes]:
+    """Put these after the item `last`, which has this digest. The same two, for the new end."""
+    digests = []
+    for item in items:
+        digests.append(digest := hashlib.sha256(digest + item.json).digest())
+    known = len(items)
+    while known:
+        query = "SELECT number FROM items WHERE digest = ?"
+        if row := db.execute(query, (digests[known - 1],)).fetchone():
+            [last] = row
+            break
+        known -= 1
+    for item, own in zip(items[known:], digests[known:], strict=True):
+        query = "INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?)"
+        last = db.execute(query, (last, own, owner, *item)).lastrowid
+    return last, digest
+
+
+def _remove(db: Connection, response_id: str, item: int | None) -> None:
+    db.execute("DELETE FROM responses WHERE id = ?", (response_id,))
+    while item is not None:
+        [parent] = db.execute("SELECT parent FROM items WHERE number = ?", (item,)).fetchone()
+        item = parent if db.execute(_DROP_UNUSED_ITEM, (item,)).rowcount else None
