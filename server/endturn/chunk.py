@@ -28,6 +28,23 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    """A step of a call that is still being written: `begin`, any `arguments`, then one ending.
+
+    After `end`, the fragments add up to the arguments of the call with this id in `tool_calls`.
+    After `abandon` there is no such call: it was malformed or cut off, and its text is content.
+    """
+
+    kind: Literal["begin", "arguments", "end", "abandon"]
+    index: int
+    """Its place among the choice's calls that have begun."""
+    id: str
+    name: str
+    arguments: str = ""
+    """The next fragment of the JSON text."""
+
+
 @dataclass(slots=True)
 class Chunk:
     """What one choice gained. A whole choice is the sum of its chunks."""
@@ -46,6 +63,8 @@ class Chunk:
     perf_metrics: dict[str, float] | None = None
     transfer_params: dict[str, Any] | None = None
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
+    call_deltas: list[CallDelta] | None = None
+    """Calls as a local model writes them. They are also in the last chunk's `tool_calls`."""
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
@@ -67,6 +86,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         prompt_logprobs=first.prompt_logprobs,
         perf_metrics=last.perf_metrics,
         transfer_params=last.transfer_params,
+        call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
     )
 
 

@@ -32,7 +32,7 @@ class Settings:
     on_unsupported: Literal["auto", "error", "warn"] = "auto"
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
-    allowed_methods: tuple[str, ...] = ("GET", "POST")
+    allowed_methods: tuple[str, ...] = ("GET", "POST", "DELETE")
     allowed_headers: tuple[str, ...] = ("*",)
     allow_credentials: bool = False
     disable_fastapi_docs: bool = False

@@ -61,8 +61,7 @@ class Database:
             return await asyncio.wrap_future(self._thread.submit(self._transact, begin, job))
         except sqlite3.Error as error:
             log.error("The store failed: %s.", error)
-            reason = f"The store of responses failed: {error}. 'store': false does without it."
-            raise StoreError(None, reason) from None
+            raise StoreError(None, f"The server's store failed: {error}.") from None
 
     def _transact(self, begin: str, job: Job[T]) -> T:
         with self._connection as connection:

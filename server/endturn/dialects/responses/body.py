@@ -125,7 +125,9 @@ class ResponsesBody(SingleChoiceBody):
             params = params.model_copy(update={"logprobs": True})
         chat = self.to_chat(objections)
         format = None if self._compacts else self._transcript.format
-        return Request([chat], params, self.stream, format.to_format(objections) if format else None)
+        return Request(
+            [chat], params, self.stream, format.to_format(objections) if format else None
+        )
 
     def writer(self, model: str, reply: Reply, reply_id: str) -> ResponsesWriter:
         params, choice = reply.params, self.tool_choice

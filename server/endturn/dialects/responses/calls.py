@@ -58,7 +58,8 @@ class SearchCallWriter(FunctionCallWriter):
         return []
 
     def end(self) -> tuple[list[Event], Json]:
-        return [], {"arguments": _parsed("".join(self._pieces))}
+        given = _parsed(text := "".join(self._pieces))
+        return [], {"arguments": given if isinstance(given, dict) else text}
 
 
 class CustomCallWriter(FunctionCallWriter):

@@ -73,7 +73,8 @@ class Toolbox:
             added[address] = self.name_of(address)
             self._tools[address] = _as_function(given, added[address], place)
             if isinstance(given, CustomTool) and given.format and given.format.type == "grammar":
-                self._objections.ignore(f"{place}.format")
+                reason = "the model is shown the grammar, but is not held to it."
+                self._objections.dispensable(f"{place}.format", reason)
             self._deferred.discard(address)
             if not (found or isinstance(given, ToolSearch)) and given.defer_loading:
                 self._deferred.add(address)

@@ -3,9 +3,10 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from endturn.chunk import Chunk, Usage
+from endturn.chunk import CallDelta, Chunk, Usage
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.openai_common import content_logprobs
@@ -20,7 +21,9 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 
 class ResponsesWriter:
-    def __init__(self, settings: Json, usage: Usage, address_of: Callable[[str], Address], *, compacts: bool) -> None:
+    def __init__(
+        self, settings: Json, usage: Usage, address_of: Callable[[str], Address], *, compacts: bool
+    ) -> None:
         """If it `compacts`, the answer is a summary, and comes as one opaque item."""
         self._usage = usage
         self._address_of = address_of
@@ -37,23 +40,25 @@ class ResponsesWriter:
         }
         self._numbers = itertools.count()
         self._index = -1
+        """Of the last item that was added. One that is abandoned leaves a gap."""
         self._call: FunctionCallWriter | None = None
+        self._streamed_calls: set[str] = set()
         self._begun = False
         self._open: Json | None = None
         self._pieces: list[str] = []
         self._logprobs: list[Json] = []
 
     def whole(self, choices: list[Chunk]) -> Json:
-        for _ in self._take(choices[0]):
+        for _ in self._take(replace(choices[0], call_deltas=None)):
             pass
-        return self._finished()
+        return self.finished()
 
     def events(self, chunk: Chunk) -> bytes:
         # Each event is written before the next one changes the objects that they share.
         return b"".join(map(self._write, self._take(chunk)))
 
     def last_events(self) -> bytes:
-        response = self._finished()
+        response = self.finished()
         return self._write({"type": f"response.{response['status']}", "response": response})
 
     def error_event(self, error: RequestError) -> bytes:
@@ -64,6 +69,17 @@ class ResponsesWriter:
         return self._write({"type": "error", **fields, **openai_error(error)}) + self._write(
             {"type": "response.failed", "response": response}
         )
+
+    def finished(self) -> Json:
+        usage = self._usage
+        self.response["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        return self.response
 
     def _write(self, event: Json) -> bytes:
         return named_event({**event, "sequence_number": next(self._numbers)})
@@ -85,17 +101,37 @@ class ResponsesWriter:
             yield from self._close(self.response["status"])
 
     def _content(self, chunk: Chunk) -> Iterator[Json]:
+        steps = iter(chunk.call_deltas or ())
+        while self._call and (step := next(steps, None)):  # Any text comes after the open call.
+            yield from self._step(step)
         if chunk.reasoning:
             yield from self._extend("reasoning", chunk.reasoning, {})
         logprobs = content_logprobs(chunk.logprobs) if chunk.logprobs else []
         self._logprobs += logprobs
-        is_empty = chunk.finish_reason and not (self._output or chunk.tool_calls)
-        if chunk.text or is_empty:
+        if chunk.text:
             yield from self._extend("message", chunk.text, {"logprobs": logprobs})
+        for step in steps:
+            yield from self._step(step)
         for call in chunk.tool_calls or ():
-            yield from self._begin_call(call.id, call.name)
-            yield from self._extend_call(call.arguments)
-            yield from self._end_call()
+            if call.id not in self._streamed_calls:
+                yield from self._begin_call(call.id, call.name)
+                yield from self._extend_call(call.arguments)
+                yield from self._end_call()
+        if chunk.finish_reason and not self._output:
+            yield from self._extend("message", "", {"logprobs": logprobs})
+
+    def _step(self, step: CallDelta) -> Iterator[Json]:
+        match step.kind:
+            case "begin":
+                self._streamed_calls.add(step.id)
+                yield from self._begin_call(step.id, step.name)
+            case "arguments":
+                yield from self._extend_call(step.arguments)
+            case "end":
+                yield from self._end_call()
+            case "abandon":  # Agents run any call that is done, whatever its status.
+                self._call = None
+                self._output.pop()
 
     def _compact(self, summary: list[str], chunk: Chunk) -> Iterator[Json]:
         summary.append(chunk.text)
@@ -162,14 +198,3 @@ class ResponsesWriter:
     def _part(kind: str, text: str, logprobs: list[Json]) -> Json:
         extra = {"annotations": [], "logprobs": logprobs} if kind == "message" else {}
         return {"type": _PART_TYPES[kind], "text": text, **extra}
-
-    def _finished(self) -> Json:
-        usage = self._usage
-        self.response["usage"] = {
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        }
-        return self.response

@@ -30,7 +30,11 @@ _HEAVY_BYTES = 8192
 @dataclass(frozen=True, slots=True)
 class Received(Generic[ShapeT]):
     body: ShapeT
-    heavy: bool
+    size: int
+
+    @property
+    def heavy(self) -> bool:
+        return self.size > _HEAVY_BYTES
 
 
 @asynccontextmanager
@@ -65,7 +69,7 @@ async def receive_body(
             body, fetched = await with_stored_items(body, size, state, context)
             state.body_bytes.take(fetched)
             size += fetched
-        yield Received(body, size > _HEAVY_BYTES)
+        yield Received(body, size)
     finally:
         pieces.clear()  # An error's traceback would keep them alive.
         state.body_bytes.give_back(size)

@@ -14,6 +14,7 @@ from endturn.dialects.base import GenerationBody, Writer
 from endturn.http.context import RequestContext, context_of
 from endturn.http.routes.body import check_limits, receive_body
 from endturn.http.routes.headers import routed
+from endturn.http.routes.stored import Saver, saver_for
 from endturn.http.state import ServerState
 from endturn.http.transport.stream_buffer import StreamBuffer
 from endturn.reply import Reply
@@ -40,26 +41,32 @@ class GenerationRoute(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = context_of(scope)
         with ExitStack() as held:
-            reply, writer, stream = await self._start(context, receive, held)
+            reply, writer, saver, stream = await self._start(context, receive, held)
             context.usage = reply.usage
             try:
-                await (self._stream if stream else self._answer)(context, reply, writer)
+                await (self._stream if stream else self._answer)(context, reply, writer, saver)
             finally:
                 context.stop_interruptions()
                 await reply.aclose()
 
     async def _start(
         self, context: RequestContext, receive: Receive, held: ExitStack
-    ) -> tuple[Reply, Writer, bool]:
-        """Everything that can be refused. The body is free to go once this returns."""
+    ) -> tuple[Reply, Writer, Saver | None, bool]:
+        """Everything that can be refused. Only a body that is to be stored outlives this."""
         state = self._state
         async with receive_body(self._shape, state, context, receive) as received:
             body, caller = received.body, _HttpCaller(state, context, held, heavy=received.heavy)
             context.end_if_client_leaves()
             model, request, reply = await start_reply(state.models, body, caller)
-            return reply, body.writer(model, reply, request.routing.request_id), request.stream
+        writer = body.writer(model, reply, request.routing.request_id)
+        if saver := saver_for(body, writer, state, context):
+            # There is room: it was given back a moment ago, and no other task has run since.
+            held.enter_context(state.body_bytes.borrow(received.size))
+        return reply, writer, saver, request.stream
 
-    async def _stream(self, context: RequestContext, reply: Reply, writer: Writer) -> None:
+    async def _stream(
+        self, context: RequestContext, reply: Reply, writer: Writer, saver: Saver | None
+    ) -> None:
         await context.send(
             {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
         )
@@ -78,17 +85,21 @@ class GenerationRoute(Response):
 
         with StreamBuffer(self._state.flush_timer, context.connection.transport) as buffer:
             await reply.run(forward)
+            if saver:
+                await saver.save()
             body = buffer.take() + closing + writer.last_events()
         await context.send({"type": "http.response.body", "body": body})
 
-    async def _answer(self, context: RequestContext, reply: Reply, writer: Writer) -> None:
+    async def _answer(
+        self, context: RequestContext, reply: Reply, writer: Writer, saver: Saver | None
+    ) -> None:
         choices = await reply.collect(_Meter(self._state, context).count)
-
-        def write() -> bytes:
-            return to_json(writer.whole(choices))
-
         scored = sum(len(c.logprobs or ()) + len(c.prompt_logprobs or ()) for c in choices)
-        body = await asyncio.to_thread(write) if scored > _HEAVY_LOGPROBS else write()
+        heavy = scored > _HEAVY_LOGPROBS
+        answer = await asyncio.to_thread(writer.whole, choices) if heavy else writer.whole(choices)
+        if saver:
+            await saver.save()
+        body = await asyncio.to_thread(to_json, answer) if heavy else to_json(answer)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await context.send({"type": "http.response.start", "status": 200, "headers": headers})
         await context.send({"type": "http.response.body", "body": body})

@@ -1,16 +1,21 @@
 """What a request to `/v1/responses` takes from the store, and what it leaves there."""
 
 import asyncio
+from dataclasses import dataclass
 
 from pydantic_core import to_json
 
+from endturn.dialects.base import Body, Writer
 from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.responses.stored import Json, pack_input, pack_output, unpack
+from endturn.dialects.responses.items import Item
+from endturn.dialects.responses.stored import pack_input, pack_output, unpack
+from endturn.dialects.responses.writer import ResponsesWriter
 from endturn.errors import NotFoundError, RequestError, shorten
 from endturn.http.context import RequestContext
 from endturn.http.errors import over_limit
 from endturn.http.state import ServerState
 from endturn.objections import indispensable
+from endturn.store.database import StoreError
 from endturn.store.responses import Record, ResponseStore
 
 NO_STORE = "this server stores nothing (--no-store)."
@@ -43,14 +48,36 @@ async def with_stored_items(
     return body, fetched
 
 
-async def save(store: ResponseStore, owner: bytes, body: ResponsesBody, response: Json) -> None:
-    items = body.all_items
+@dataclass(frozen=True, slots=True)
+class Saver:
+    store: ResponseStore
+    context: RequestContext
+    items: list[Item]
+    writer: ResponsesWriter
 
-    def pack() -> Record:
-        output = pack_output(response["output"])
-        return Record(response["id"], to_json(response), pack_input(items), output)
+    async def save(self) -> None:
+        """Before the reply ends, since the caller's next request may come to any process."""
+        response = self.writer.finished()
 
-    await store.add(owner, await asyncio.to_thread(pack) if len(items) > _MANY_ITEMS else pack())
+        def pack() -> Record:
+            output = pack_output(response["output"])
+            return Record(response["id"], to_json(response), pack_input(self.items), output)
+
+        record = await asyncio.to_thread(pack) if len(self.items) > _MANY_ITEMS else pack()
+        try:
+            await self.store.add(self.context.owner, record)
+        except StoreError:  # A full disk should not cost the caller the answer too.
+            response["store"] = False
+            self.context.objections.ignore("store")
+
+
+def saver_for(
+    body: Body, writer: Writer, state: ServerState, context: RequestContext
+) -> Saver | None:
+    if not (state.responses and isinstance(body, ResponsesBody) and body.store):
+        return None
+    assert isinstance(writer, ResponsesWriter)
+    return Saver(state.responses, context, body.all_items, writer)
 
 
 async def _fetch(
