@@ -6,20 +6,13 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
+from tests.dialects.responses.asking import STRICT, respond
 from tests.dialects.weather import BUSY_TURN, CHAT_TOOL, RESPONSES_TOOL
 from tests.support.models import CAT, force
 from tests.support.openapi import violations
 from tests.support.scripted import say
 from tests.support.server import events, refusal
 from tests.support.shared import needs_shared
-
-
-def respond(server, stream, **fields):
-    if not stream:
-        return server.client.responses.create(model=server.model, **fields)
-    with server.client.responses.stream(model=server.model, **fields) as streamed:
-        *_, last = streamed
-    return last.response
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -87,12 +80,11 @@ def test_sdk_parses_a_text_format(transformers_server):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": {"id": "c"}}, "conversation"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
+        ({"prompt": {"id": "p"}}, "prompt"),
     ],
 )
-def test_stored_conversation_is_refused_even_when_warning(transformers_server, fields, param):
+def test_what_only_openai_keeps_is_refused_even_when_warning(transformers_server, fields, param):
     headers = {"X-Endturn-On-Unsupported": "warn"}
     reply = transformers_server.http.post(
         "/v1/responses", json={"input": "Hi", **fields}, headers=headers
@@ -103,7 +95,6 @@ def test_stored_conversation_is_refused_even_when_warning(transformers_server, f
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"store": True}, "store"),
         ({"background": True}, "background"),
         ({"n": 2}, "n"),
         ({"max_output_tokens": -1}, "max_output_tokens"),
@@ -114,7 +105,9 @@ def test_stored_conversation_is_refused_even_when_warning(transformers_server, f
     ],
 )
 def test_errors_name_this_dialects_fields(transformers_server, fields, param):
-    reply = transformers_server.http.post("/v1/responses", json={"input": "Hi", **fields})
+    reply = transformers_server.http.post(
+        "/v1/responses", json={"input": "Hi", **fields}, headers=STRICT
+    )
     assert refusal(reply)[::2] == (400, param)
 
 
@@ -127,3 +120,10 @@ def test_replies_and_events_fit_openais_schema(scripted, limit):
     streamed = [json.loads(event) for event in streamed]
     assert [event["sequence_number"] for event in streamed] == list(range(len(streamed)))
     assert [v for event in streamed for v in violations("ResponseStreamEvent", event)] == []
+
+
+def test_input_tokens_are_what_a_response_would_use(scripted):
+    fields = {"input": say("Hi"), "instructions": "Be brief.", "tools": [RESPONSES_TOOL]}
+    counted = scripted.client.responses.input_tokens.count(model=scripted.model, **fields)
+    assert counted.object == "response.input_tokens"
+    assert counted.input_tokens == respond(scripted, False, **fields).usage.input_tokens
