@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ import uvloop
 
 from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import LogSettings, set_up_logging
+from endturn.cli.serve.log_relay import relaying_output
+from endturn.cli.serve.process import prepare_process
 from endturn.cli.summary import describe_server
 from endturn.errors import SetupError
 from endturn.http import lifecycle
@@ -39,12 +42,12 @@ class ServerRunner:
     log_settings: LogSettings
 
     def run(self, listener: socket.socket | None) -> int:
+        prepare_process(self.settings.limits.max_concurrent_requests)
         runner, temporary = self, []
-        if listener and self.settings.store:
-            if not (folder := self.settings.state_dir):
-                temporary.append(folder := _temporary_folder())
-            runner = replace(self, settings=replace(self.settings, state_dir=folder))
-        with reaping(*temporary):
+        if listener and self.settings.store and not self.settings.state_dir:
+            temporary.append(_temporary_folder())
+            runner = replace(self, settings=replace(self.settings, state_dir=temporary[0]))
+        with relaying_output(), reaping(*temporary):
             code = runner._run_front_ends(listener) if listener else self._run_headless()
         return _exit_now(code) if code else 0
 
@@ -111,7 +114,9 @@ class ServerRunner:
 
         def on_ready() -> None:
             if announce:
-                print(describe_server(backend, settings, base_url(settings, listener)), flush=True)
+                summary = describe_server(backend, settings, base_url(settings, listener))
+                with suppress(OSError):  # A full disk is no reason not to serve.
+                    os.write(sys.stdout.fileno(), f"{summary}\n".encode(errors="replace"))
 
         state = ServerState(backend, settings)
         code = await lifecycle.serve(state, listener, tls_context(settings), on_ready)
@@ -129,5 +134,6 @@ def _temporary_folder() -> str:
 
 
 def _exit_now(code: int) -> int:
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stderr.flush()
     os._exit(code)  # Exit handlers would wait for a failed engine's threads.
