@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,3 +29,15 @@ def test_siblings_may_get_any_input_in_any_order(calls, biased):
         path = f"model.layers.0.self_attn.{name}"
         ours, theirs = (model.get_submodule(path)(inputs[which]) for model in (packed, plain))
         torch.testing.assert_close(ours, theirs)
+
+
+def missing(*_):
+    raise AttributeError("no such operator")
+
+
+@pytest.mark.parametrize("operator", [missing, lambda weight, _: weight * 2, lambda weight: weight])
+def test_layers_stay_plain_when_torch_drops_or_changes_an_operator(monkeypatch, operator):
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", operator)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SHAPE, **HEADS))
+    assert not pack_linear_layers(model)
+    assert type(model.model.layers[0].mlp.down_proj) is torch.nn.Linear

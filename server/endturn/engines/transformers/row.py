@@ -4,7 +4,8 @@ from torch import Tensor
 
 from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.transformers.batch import Solo
+from endturn.engines.transformers.paths.batch import Solo
+from endturn.engines.transformers.paths.plain import Plain
 from endturn.engines.transformers.sampler import Sampler, score
 
 
@@ -14,12 +15,18 @@ class Row:
         self.mailbox = mailbox
         """Belongs to the event loop, not to this thread."""
         self.tokens = list(sequence.prompt_ids)
-        self.solo: Solo | None = None
+        self.solo: Solo | Plain | None = None
         self.cached_tokens = 0
         self.prompt_scores: list[Score] | None = None if sequence.prompt_logprobs is None else []
         self.done = False
         """Set by either thread, to have the row dropped at the next step."""
         self._sampler = sampler
+
+    def restart(self) -> None:
+        """Give up the cache. The tokens so far are read in again later."""
+        self.solo = None
+        if self.prompt_scores:
+            self.prompt_scores = []
 
     def score_prompt(self, logits: Tensor, start: int) -> None:
         """Take the logits of the prompt's tokens from `start` on."""
