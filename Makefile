@@ -6,6 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -ra -n 2 --dist loadgroup $(if $(CI),-
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PLATFORM := $(shell uname -sm)
 REFERENCES := .venv/references
+AGENTS := tests/dialects/agents
 PLUGIN := tests/vllm_without_gpu
 
 ifeq ($(HAS_GPU),yes)
@@ -44,7 +45,7 @@ test:
 	$(MAKE) -j 2 lint install llama-server
 	$(PYTEST)
 
-test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done llama-server
+test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done $(AGENTS)/node_modules llama-server
 	$(INSTALL) .venv -e '.[slow]'
 	scripts/install_tools.sh nginx prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
@@ -85,6 +86,10 @@ $(BIN)/uv:
 .venv-clients/.done: tests/dialects/clients.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-clients
 	$(INSTALL) .venv-clients -r $<
+	touch $@
+
+$(AGENTS)/node_modules: $(AGENTS)/package.json
+	npm install --prefix $(AGENTS) --silent --no-audit --no-fund --no-package-lock --no-update-notifier
 	touch $@
 
 $(REFERENCES)/.done: tests/references.txt .venv/.test
