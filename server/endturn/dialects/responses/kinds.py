@@ -31,5 +31,6 @@ def by_kind(
         kind = value.get("type") or default(value)
         return shapes.get(kind if isinstance(kind, str) else "", OtherKind).__name__
 
-    choices = [Annotated[s, Tag(s.__name__)] for s in dict.fromkeys((*shapes.values(), OtherKind))]
+    classes: list[type[DialectModel]] = [*dict.fromkeys(shapes.values()), OtherKind]
+    choices = [Annotated[shape, Tag(shape.__name__)] for shape in classes]
     return Annotated[functools.reduce(operator.or_, choices), Discriminator(tag_of)]

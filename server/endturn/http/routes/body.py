@@ -7,7 +7,7 @@ import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from pydantic_core import to_json
 from starlette.types import Receive
@@ -75,9 +75,9 @@ async def receive_body(
         body = await asyncio.to_thread(parse) if size > _HEAVY_BYTES else parse()
         context.adopt_id(body.request_id)
         if isinstance(body, ResponsesBody):
-            body, fetched = await with_stored_items(body, size, state, context)
+            completed, fetched = await with_stored_items(body, size, state, context)
             state.body_bytes.take(fetched)
-            size += fetched
+            body, size = cast(ShapeT, completed), size + fetched
         yield Received(body, size)
     finally:
         pieces.clear()  # An error's traceback would keep them alive.
