@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from endturn.cli.settings import values, vllm_flags
-from endturn.http.settings import Limits, Settings
+from endturn.http.settings import KEEP_ALIVE_SECONDS, Limits, Settings
 from endturn.launch.options import ENGINES, ModelOptions
 
 _LIMITS = {
@@ -174,7 +174,13 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--default-host", metavar="HOST", help="for an image to set: any --host outranks it")
     add("--port", type=values.port, help=_default("port"))
     add("--uds", metavar="PATH", help="a Unix socket, instead of the host and port")
-    add("--served-model-name", nargs="+", action="extend", metavar="NAME")
+    add(
+        "--served-model-name",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="names to answer to, or patterns such as 'claude-*'",
+    )
     add(
         "--api-server-count",
         "-asc",
@@ -187,6 +193,12 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         type=values.milliseconds,
         metavar="MS",
         help=f"under load, gather text this long for one write {_default('max_stream_delay_ms')}",
+    )
+    add(
+        "--sse-keep-alive-interval",
+        type=values.interval,
+        metavar="SECONDS",
+        help=f"the longest silence in a stream, or 0 for any (default: {KEEP_ALIVE_SECONDS})",
     )
     add("--enable-force-include-usage", action=Switch, help="usage in every event of a stream")
     add("--root-path", metavar="PATH", help="the prefix under which a proxy serves the API")
