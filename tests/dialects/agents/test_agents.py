@@ -53,7 +53,7 @@ def finish(command, project, server, turns):
     )
     outcome = result.returncode, result.stdout.strip(), (project / "note.txt").read_text()
     assert outcome == (0, DONE, RIGHT), result.stderr[-3000:]
-    assert re.findall(r"POST /v1/responses (\d+)", server.log) == ["200"] * len(turns), server.log
+    assert re.findall(r'"/v1/responses","status":(\d+)', server.log) == ["200"] * len(turns)
 
 
 @pytest.mark.parametrize(
