@@ -65,6 +65,8 @@ class Chunk:
     perf_metrics: dict[str, float] | None = None
     transfer_params: dict[str, Any] | None = None
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
+    call_deltas: list[CallDelta] | None = None
+    """Calls as a local model writes them. They are also in the last chunk's `tool_calls`."""
     signed_thoughts: list[dict[str, Any]] | None = None
     """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
     call_deltas: list[CallDelta] | None = None
@@ -90,6 +92,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         prompt_logprobs=first.prompt_logprobs,
         perf_metrics=last.perf_metrics,
         transfer_params=last.transfer_params,
+        call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
         signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
         call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
     )
