@@ -69,8 +69,6 @@ class Chunk:
     """Calls as a local model writes them. They are also in the last chunk's `tool_calls`."""
     signed_thoughts: list[dict[str, Any]] | None = None
     """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
-    call_deltas: list[CallDelta] | None = None
-    """Calls as a local model writes them. They are also in the last chunk's `tool_calls`."""
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
@@ -94,7 +92,6 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         transfer_params=last.transfer_params,
         call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
         signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
-        call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
     )
 
 

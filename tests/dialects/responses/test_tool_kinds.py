@@ -139,3 +139,38 @@ def test_what_agents_offer_unasked_is_named(scripted, tool, named):
 def test_bad_tools_are_refused_by_name(scripted, tools, choice, param):
     reply = post(scripted, input=say("Hi"), tools=tools, tool_choice=choice)
     assert refusal(reply)[::2] == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "expected"),
+    [
+        ("read", "function_call_arguments", {"input": PATCH_TEXT}),
+        ("patch", "custom_tool_call_input", PATCH_TEXT),
+    ],
+)
+def test_arguments_stream_as_they_are_written(scripted, name, kind, expected):
+    events = streamed(scripted, input=say_call(name, input=PATCH_TEXT), tools=TOOLS)
+    deltas = [event["delta"] for event in events if event["type"] == f"response.{kind}.delta"]
+    text, [call] = "".join(deltas), events[-1]["response"]["output"]
+    assert len(deltas) > 5
+    assert text == call.get("input", call.get("arguments"))
+    assert (json.loads(text) if name == "read" else text) == expected
+
+
+@pytest.mark.parametrize(("limit", "status"), [(None, "completed"), (75, "incomplete")])
+def test_call_that_goes_wrong_is_never_done_and_its_text_follows(scripted, limit, status):
+    bad = '<tool_call>\n{"name": "patch", "arguments": {"input": "' + "cat " * 40 + '" oops'
+    script = say(f"{NO_THOUGHT}{call_text('read')}\n{bad}")
+    fields = {"input": script, "tools": TOOLS, "max_output_tokens": limit}
+    with scripted.client.responses.stream(model=scripted.model, **fields) as stream:
+        events = list(stream)
+
+    def items(step):
+        return [event.item.type for event in events if event.type == f"response.output_item.{step}"]
+
+    assert items("added") == ["function_call", "custom_tool_call", "message"]
+    assert items("done") == ["function_call", "message"]
+    for response in (events[-1].response, respond(scripted, False, **fields)):
+        assert (response.status, len(response.output)) == (status, 2)
+        assert "cat cat" in response.output_text
+        assert response.output_text.strip() in bad

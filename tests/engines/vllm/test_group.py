@@ -1,5 +1,6 @@
 """Two front-end processes on one port and one engine."""
 
+import httpx
 import pytest
 
 from tests.http.load import long_stream, outcome_of, run_all
@@ -43,6 +44,17 @@ def test_metrics_count_each_request_once_and_sigterm_drains_both(group):
         group.process.terminate()
         assert {outcome_of(r.result().text) for r in replies} == {(" cat" * 300, "length")}
     assert (group.process.wait(timeout=60), none_left(processes)) == (0, True)
+
+
+def test_response_stored_by_one_front_end_is_continued_by_the_other(group):
+    body, prompts = {"input": "Hi", "max_output_tokens": 1}, []
+    for asleep in front_ends(group):
+        asleep.suspend()
+        response = httpx.post(f"{group.url}/v1/responses", json=body, timeout=180).json()
+        asleep.resume()
+        body["previous_response_id"] = response["id"]
+        prompts.append(response["usage"]["input_tokens"])
+    assert prompts[0] < prompts[1]
 
 
 @pytest.mark.parametrize("fault", ["front end", "die", "freeze"])
