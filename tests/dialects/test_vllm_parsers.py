@@ -1,4 +1,4 @@
-"""A server whose replies vLLM's parsers read, through each API."""
+"""A server started with the names of vLLM's parsers, through each API."""
 
 import json
 
@@ -12,7 +12,8 @@ from tests.support.shared import needs_shared
 
 pytestmark = needs_shared
 
-FUNCTIONS = [tool["function"] for tool in TOOLS]
+OFFERED = [tool.as_dict() for tool in TOOLS]
+FUNCTIONS = [tool["function"] for tool in OFFERED]
 END_TOKENS = ("<|end_of_msg|>", "[e~[", "<|im_end|>", "<seed:eos>")
 SLOW = [pytest.param(case, marks=pytest.mark.slow) for case in ("minimax-m2", "lfm2.5", "seed-oss")]
 
@@ -37,8 +38,8 @@ def script(case, kind):
     return say(output["text"].removesuffix(max(END_TOKENS, key=output["text"].endswith))), output
 
 
-def test_the_log_names_the_parser(server, case):
-    assert f"--tool-call-parser {PARSERS[case][0]}: using vLLM's parser" in server.log
+def test_the_log_names_the_format(server, case):
+    assert f"--tool-call-parser {PARSERS[case][0]}: using the derived format" in server.log
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -48,7 +49,7 @@ def test_chat_has_the_thought_the_answer_and_the_calls(server, case, stream):
 
     message, output = script(case, "calls")
     calls = [(call["name"], call["arguments"]) for call in output["calls"]]
-    found = turn(server, message, stream, tools=TOOLS, max_tokens=2000)
+    found = turn(server, message, stream, tools=OFFERED, max_tokens=2000)
     assert found[1:] == ("", calls, "tool_calls")
 
 

@@ -35,7 +35,7 @@ from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request
+from endturn.request import Request, TokenCounter
 
 log = logging.getLogger(__name__)
 
@@ -173,6 +173,13 @@ class LocalBackend(Backend):
             prompt = await self._with_images(prompt, source, self.defaults)
         return prompt.ids
 
+    @property
+    def token_counter(self) -> TokenCounter:
+        async def count(chat: Chat) -> int:  # The request itself will raise any objections.
+            return len(await self.tokenize(chat, None, Objections("warn")))
+
+        return count
+
     async def detokenize(self, ids: list[int]) -> str:
         check_token_ids("tokens", ids, self._prompts.vocab_size)
         return await asyncio.to_thread(self._codec.decode, ids)
@@ -222,7 +229,7 @@ class LocalBackend(Backend):
     def _parsers(
         self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
     ) -> Callable[[], ChunkParser] | None:
-        tools = [tool.as_dict() for tool in chat.tools] if chat else []
+        tools = chat.tools if chat else ()
         if chat is None or not needs_parser(self._format, prompt.tail, tools):
             return None
         hidden = self._codec.special_texts if params.skip_special_tokens else None

@@ -7,12 +7,13 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from endturn.chunk import Chunk
+from endturn.conversation import Chat
 from endturn.dialects.fields.model import DialectModel
 from endturn.errors import RequestError
 from endturn.objections import Objections
 from endturn.params import NOT_WITH, GenerationParams, Text
 from endturn.reply import Reply
-from endturn.request import Request
+from endturn.request import Edited, Request, TokenCounter
 
 
 class Writer(Protocol):
@@ -22,9 +23,17 @@ class Writer(Protocol):
     def events(self, chunk: Chunk) -> bytes:
         """The server-sent events that a chunk makes, which may be none."""
 
+    def keep_alive(self) -> bytes:
+        """What resets a client's timer and adds nothing to the answer."""
+
     def last_events(self) -> bytes: ...
 
     def error_event(self, error: RequestError) -> bytes: ...
+
+
+class ContextEdits(Protocol):
+    async def apply(self, chat: Chat, count: TokenCounter | None, objections: Objections) -> Edited:
+        """There is no `count` on an engine that has no tokenizer."""
 
 
 class Body(DialectModel):
@@ -39,6 +48,10 @@ class GenerationBody(Body, GenerationParams):
     stream: bool = False
     session_id: Text | None = None
     include_reasoning: bool = True
+
+    @property
+    def context_edits(self) -> ContextEdits | None:
+        return None
 
     @abstractmethod
     def to_request(self, objections: Objections) -> Request: ...

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from endturn.launch.engines import choose_engine
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 from endturn.launch.vllm import load_parser_plugin, vllm_arguments
+from endturn.store.database import Database
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.startup.group import Member
@@ -41,8 +43,12 @@ class ServerRunner:
 
     def run(self, listener: socket.socket | None) -> int:
         prepare_process(self.settings.limits.max_concurrent_requests)
-        with relaying_output(), reaping():
-            code = self._run_front_ends(listener) if listener else self._run_headless()
+        runner, temporary = self, []
+        if listener and self.settings.store and not self.settings.state_dir:
+            temporary.append(_temporary_folder())
+            runner = replace(self, settings=replace(self.settings, state_dir=temporary[0]))
+        with relaying_output(), reaping(*temporary):
+            code = runner._run_front_ends(listener) if listener else self._run_headless()
         return _exit_now(code) if code else 0
 
     @property
@@ -71,6 +77,8 @@ class ServerRunner:
 
     def _run_front_ends(self, listener: socket.socket) -> int:
         try:
+            if self.settings.state_dir:  # A fault in it shows before the model loads.
+                Database(self.settings.state_dir).close()
             return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
         finally:
             release_address(self.settings)
@@ -115,6 +123,14 @@ class ServerRunner:
         if code == 0:  # A failed engine may never answer a polite request to close.
             await backend.aclose()
         return code
+
+
+def _temporary_folder() -> str:
+    try:
+        return tempfile.mkdtemp(prefix="endturn-store-")
+    except OSError as error:
+        reason = f"Responses cannot be stored: {error}. Give --state-dir, or use --no-store."
+        raise SetupError(reason) from None
 
 
 def _exit_now(code: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from endturn.cli.settings import values, vllm_flags
-from endturn.http.settings import Limits, Settings
+from endturn.http.settings import KEEP_ALIVE_SECONDS, Limits, Settings
 from endturn.launch.options import ENGINES, ModelOptions
 
 _LIMITS = {
@@ -86,6 +86,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_engine_flags(parser)
     _add_generation_flags(parser)
     _add_server_flags(parser)
+    _add_store_flags(parser)
     _add_access_flags(parser)
     _add_log_flags(parser)
     add = parser.add_argument_group("limits").add_argument
@@ -180,7 +181,13 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--default-host", metavar="HOST", help="for an image to set: any --host outranks it")
     add("--port", type=values.port, help=_default("port"))
     add("--uds", metavar="PATH", help="a Unix socket, instead of the host and port")
-    add("--served-model-name", nargs="+", action="extend", metavar="NAME")
+    add(
+        "--served-model-name",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="names to answer to, or patterns such as 'claude-*'",
+    )
     add(
         "--api-server-count",
         "-asc",
@@ -193,6 +200,12 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         type=values.milliseconds,
         metavar="MS",
         help=f"under load, gather text this long for one write {_default('max_stream_delay_ms')}",
+    )
+    add(
+        "--sse-keep-alive-interval",
+        type=values.interval,
+        metavar="SECONDS",
+        help=f"the longest silence in a stream, or 0 for any (default: {KEEP_ALIVE_SECONDS})",
     )
     add("--enable-force-include-usage", action=Switch, help="usage in every event of a stream")
     add("--root-path", metavar="PATH", help="the prefix under which a proxy serves the API")
@@ -208,6 +221,14 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for open requests to finish after SIGTERM {_default('shutdown_timeout')}",
     )
+
+
+def _add_store_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("stored responses").add_argument
+    add("--store", action=Switch, help="--no-store keeps no responses")
+    add("--state-dir", metavar="DIR", help="keep them here, instead of only until the server exits")
+    add("--max-store-bytes", type=values.size, metavar="N", help="the oldest go (default: 1G)")
+    add("--max-store-age", type=values.duration, metavar="TIME", help="(default: 30d)")
 
 
 def _add_access_flags(parser: argparse.ArgumentParser) -> None:
