@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from endturn.backends.models import Models, served_names
+from endturn.backends.models import Models, ServedModel, served_names
 from endturn.chunk import Chunk, Usage
 from endturn.dialects.base import GenerationBody
 from endturn.dialects.chat.body import ChatBody
@@ -76,7 +76,8 @@ class Model:
         try:
             chosen = ModelOptions(model, engine, **options)
             self._backend = self._run(open_backend(chosen))
-            self._models = Models(self._backend, served_names(chosen.served_model_name, model))
+            names = served_names(chosen.served_model_name, model)
+            self._models = Models(ServedModel(self._backend, names))
         except BaseException:
             self._loop.call_soon_threadsafe(self._loop.stop)
             raise

@@ -2,10 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from endturn.conversation import Chat
 from endturn.params import GenerationParams
+
+Task = Literal["generate", "embed", "score", "transcribe"]
+"""What a model does, which decides the routes that it can serve."""
 
 
 @dataclass(frozen=True, slots=True)

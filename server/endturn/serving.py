@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from endturn.backends.base import Backend
-from endturn.backends.models import Models
+from endturn.backends.models import Models, Served
 from endturn.conversation import Chat
 from endturn.dialects.base import GenerationBody
 from endturn.objections import Objections
@@ -21,6 +21,9 @@ class Caller:
         self.objections = objections
         self.heavy = heavy
         """The body is large enough to be worked on off the event loop."""
+
+    def bind(self, served: Served) -> None:
+        """Learn which model the request is for, or refuse it."""
 
     def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
         """This may run in a thread."""
@@ -39,14 +42,16 @@ class Started(NamedTuple):
 
 async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> Started:
     """Raises every refusal now, before the first byte of an answer."""
-    model, backend, adapter = models.resolve(body.model)
+    served = models.resolve(body.model, body.TASK)
+    caller.bind(served)
+    backend = served.backend
 
     def translate() -> Request:
         return caller.amend(body.to_request(caller.objections), body, backend)
 
     request = await asyncio.to_thread(translate) if caller.heavy else translate()
-    if adapter:
-        request = replace(request, adapter=adapter)
+    if served.adapter:
+        request = replace(request, adapter=served.adapter)
     if body.session_id and backend.engine.name != "vllm":  # Only its scheduler knows sessions.
         caller.objections.ignore("session_id")
     caller.admit(request)
@@ -58,4 +63,4 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     reply = await backend.start(request, caller.objections, heavy=caller.heavy)
     reply.hides_reasoning = not body.include_reasoning
     reply.applied_edits = edited.reports if edited else None
-    return Started(model, request, reply)
+    return Started(served.name, request, reply)

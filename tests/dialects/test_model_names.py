@@ -3,7 +3,7 @@
 import pytest
 
 from endturn.backends.base import Backend
-from endturn.backends.models import Models, served_names
+from endturn.backends.models import Models, ServedModel, served_names
 from endturn.errors import NotFoundError
 from tests.support.server import refusal
 
@@ -31,14 +31,15 @@ def test_other_names_are_refused_with_the_patterns(agent_server, name):
 
 
 def test_model_keeps_its_own_name_when_there_are_only_patterns():
-    models = Models(Backend(), served_names(["*"], "org/model"))
+    models = Models(ServedModel(Backend(), served_names(["*"], "org/model")))
     assert (models.names, models.resolve(None).name) == (["org/model"], "org/model")
 
 
 def test_brackets_are_plain_and_an_adapter_outranks_a_pattern():
     backend = Backend()
     backend.adapters = ("big-tuned",)
-    models = Models(backend, served_names(["small[1m]", "big-*", "?[1m]"], "org/model"))
+    names = served_names(["small[1m]", "big-*", "?[1m]"], "org/model")
+    models = Models(ServedModel(backend, names))
     assert models.names == ["small[1m]", "big-tuned"]
     assert [models.resolve(n).adapter for n in ("big-tuned", "x[1m]")] == ["big-tuned", None]
     for name in ("small1", "x1"):

@@ -1,4 +1,4 @@
-"""What the API and the Python interface run on. Each kind refuses what it cannot serve."""
+"""What the API and the Python interface run on. Each kind serves one task."""
 
 from collections.abc import Sequence, Set
 from typing import Any
@@ -10,10 +10,13 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.objections import Objections
 from endturn.params import GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request, TokenCounter
+from endturn.request import Request, Task, TokenCounter
 
 
 class Backend:
+    """`Models.resolve` hands out a backend only for its own task, so it has only those methods."""
+
+    task: Task = "generate"
     engine: Supervised
     checkpoint: Checkpoint | None = None
     context_length: int | None = None
@@ -33,13 +36,13 @@ class Backend:
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         """Raises every refusal now. A `heavy` request is prepared off the event loop."""
-        raise _cannot("This model makes embeddings and cannot generate text. Use /v1/embeddings.")
+        raise NotImplementedError
 
     async def embed(
         self, inputs: Sequence[str] | Sequence[list[int]], truncate_to: int | None
     ) -> tuple[list[list[float]], int]:
         """A vector for each input, and the number of tokens read."""
-        raise _cannot("This model generates text and cannot make embeddings.")
+        raise NotImplementedError
 
     async def tokenize(
         self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
@@ -53,8 +56,5 @@ class Backend:
         await self.engine.aclose()
 
     def _no_tokenizer(self) -> RequestError:
-        return _cannot(f"The {self.engine.name} engine has no tokenizer here.")
-
-
-def _cannot(reason: str) -> RequestError:
-    return RequestError(None, reason, code="unsupported_route")
+        reason = f"The {self.engine.name} engine has no tokenizer here."
+        return RequestError(None, reason, code="unsupported_route")

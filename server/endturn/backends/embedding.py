@@ -14,6 +14,7 @@ from endturn.objections import Objections
 
 
 class EmbeddingBackend(Backend):
+    task = "embed"
     engine: EmbeddingEngine
     context_length: int
 

@@ -2,21 +2,28 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from endturn.backends.base import Backend
-from endturn.errors import NotFoundError, shorten
+from endturn.errors import NotFoundError, RequestError, UnavailableError, shorten
+from endturn.request import Task
 
 # A name that a pattern lets in is the caller's text, and every event of a stream repeats it.
 _LONGEST_MATCH = 256
 
 
-class Served(NamedTuple):
-    name: str
-    """The one that the reply carries."""
-    backend: Backend
-    adapter: str | None = None
+class TaskInfo(NamedTuple):
+    verb: str
+    route: str
+
+
+TASKS: dict[Task, TaskInfo] = {
+    "generate": TaskInfo("generate text", "/v1/chat/completions"),
+    "embed": TaskInfo("make embeddings", "/v1/embeddings"),
+    "score": TaskInfo("score pairs of texts", "/v1/rerank"),
+    "transcribe": TaskInfo("transcribe speech", "/v1/audio/transcriptions"),
+}
 
 
 def is_pattern(name: str) -> bool:
@@ -30,33 +37,97 @@ def served_names(given: Sequence[str], model: str) -> tuple[str, ...]:
     return (*(plain or [model]), *filter(is_pattern, given))
 
 
-class Models:
+class ServedModel:
+    """A backend under its names."""
+
     def __init__(self, backend: Backend, names: Sequence[str]) -> None:
         """`names` are as `served_names` gives them."""
-        self._default = Served(names[0], backend)
-        plain = [names[0], *(name for name in names if not is_pattern(name))]
-        self._by_name = {name: Served(name, backend) for name in plain}
-        self._by_name |= {name: Served(name, backend, name) for name in backend.adapters}
-        self._patterns = {
+        self.backend = backend
+        self.name = names[0]
+        self.names = [self.name, *(name for name in names[1:] if not is_pattern(name))]
+        self.patterns = {
             name: re.compile(fnmatch.translate(name.replace("[", "[[]")))
             for name in filter(is_pattern, names[1:])
         }
+        self.is_warm = False
+        """Whether the engine has produced anything yet."""
+        self.failure: UnavailableError | None = None
+
+    def can(self, task: Task | None) -> bool:
+        return task is None or task == self.backend.task
+
+    def matches(self, name: str) -> bool:
+        return len(name) <= _LONGEST_MATCH and any(p.match(name) for p in self.patterns.values())
+
+
+class Served(NamedTuple):
+    """What a request's `model` stands for."""
+
+    name: str
+    """The one that the reply carries."""
+    model: ServedModel
+    adapter: str | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return self.model.backend
+
+
+class Models:
+    def __init__(self, *models: ServedModel) -> None:
+        self._models = models
+        self._by_name = {name: Served(name, model) for model in models for name in model.names}
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._models)
+
+    def __len__(self) -> int:
+        return len(self._models)
 
     @property
     def names(self) -> list[str]:
         """Without the patterns: a client that picks from this list needs a real name."""
-        return list(self._by_name)
+        return [name for model in self for name in (*model.names, *model.backend.adapters)]
 
-    def resolve(self, name: str | None) -> Served:
-        if not name:
-            return self._default
-        if served := self._by_name.get(name):
-            return served
-        if len(name) <= _LONGEST_MATCH and any(p.match(name) for p in self._patterns.values()):
-            return self._default._replace(name=name)
-        known = ", ".join(f"'{each}'" for each in (*self._by_name, *self._patterns))
-        raise NotFoundError(
-            "model",
-            f"'{shorten(name)}' is not served here. Use {known}, or leave model out.",
-            code="model_not_found",
-        )
+    def resolve(self, name: str | None, task: Task | None = None) -> Served:
+        """Without a `task`, any model will do."""
+        served = (self._by_name.get(name) or self._find(name, task)) if name else self._only(task)
+        if task and served.backend.task != task:
+            raise self._wrong_task(served, task)
+        return served
+
+    def _only(self, task: Task | None) -> Served:
+        first, *others = self._able(task) or self._models[:1]
+        if others:
+            names = _quoted(model.name for model in (first, *others))
+            reason = f"several models can serve this route. Name one of {names}."
+            raise RequestError("model", reason, code="missing_parameter")
+        return self._by_name[first.name]
+
+    def _find(self, name: str, task: Task | None) -> Served:
+        for model in self:
+            if name in model.backend.adapters:
+                return Served(name, model, name)
+        able = self._able(task)
+        for model in (*able, *self):  # So two models with different tasks can both take '*'.
+            if model.matches(name):
+                return Served(name, model)
+        offered = able or self._models
+        known = _quoted(n for m in offered for n in (*m.names, *m.backend.adapters, *m.patterns))
+        way_out = ", or leave model out" if len(offered) == 1 else ""
+        reason = f"'{shorten(name)}' is not served here. Use {known}{way_out}."
+        raise NotFoundError("model", reason, code="model_not_found")
+
+    def _able(self, task: Task | None) -> list[ServedModel]:
+        return [model for model in self._models if model.can(task)]
+
+    def _wrong_task(self, served: Served, task: Task) -> RequestError:
+        name, wanted, own = shorten(served.name), TASKS[task].verb, TASKS[served.backend.task]
+        able = _quoted(model.name for model in self._able(task))
+        way_out = f"Use {able}." if able else "No model here can."
+        reason = f"'{name}' cannot {wanted}: it can {own.verb}, at {own.route}. {way_out}"
+        return RequestError(None, reason, code="unsupported_route")
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)

@@ -13,7 +13,7 @@ from endturn.errors import RequestError
 from endturn.objections import Objections
 from endturn.params import NOT_WITH, GenerationParams, Text
 from endturn.reply import Reply
-from endturn.request import Edited, Request, TokenCounter
+from endturn.request import Edited, Request, Task, TokenCounter
 
 
 class Writer(Protocol):
@@ -37,11 +37,15 @@ class ContextEdits(Protocol):
 
 
 class Body(DialectModel):
+    TASK: ClassVar[Task | None] = None
+    """What the model must do to serve this body. With None, any model can."""
+
     model: str | None = None
     request_id: Text = Field("", pattern=r"^[ -~]*$")  # vLLM writes it into log lines.
 
 
 class GenerationBody(Body, GenerationParams):
+    TASK = "generate"
     ID_PREFIX: ClassVar[str] = ""
     """What stands before the caller's request id in the reply's id."""
 

@@ -12,6 +12,8 @@ from endturn.objections import Objections
 
 
 class EmbeddingBody(Body):
+    TASK = "embed"
+
     HINTS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
         "cache_salt": Lacking("it applies to generation only."),

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from starlette.types import Message, Scope, Send
 
+from endturn.backends.models import ServedModel
 from endturn.chunk import Usage
 from endturn.errors import RequestError, shorten
 from endturn.http.errors import ClientGoneError
@@ -32,6 +33,7 @@ class RequestContext:
         self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None
         """Set once a stream has begun, when a status can no longer tell of a failure."""
+        self.model: ServedModel | None = None
         self.status: int | None = None
         self.error: RequestError | None = None
         self.usage: Usage | None = None

@@ -118,7 +118,8 @@ async def _trim_store(state: ServerState) -> None:
 
 async def _watch(state: ServerState, serving: asyncio.Task[None]) -> None:
     """Return when draining is over, or raise when the engine is dead or stalled."""
-    settings, engine = state.settings, state.backend.engine
+    [model] = state.models
+    settings, engine = state.settings, model.backend.engine
     progress, progressed_at = None, time.monotonic()
     drain_until = None
     while not serving.done():
@@ -126,7 +127,7 @@ async def _watch(state: ServerState, serving: asyncio.Task[None]) -> None:
         now = time.monotonic()
         state.check_health()
         latest = engine.progress()
-        timeout = settings.stall_timeout * (1 if state.is_warm else _COLD_FACTOR)
+        timeout = settings.stall_timeout * (1 if model.is_warm else _COLD_FACTOR)
         if latest is None or latest != progress:
             progress, progressed_at = latest, now
         elif now - progressed_at > timeout:

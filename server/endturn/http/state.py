@@ -4,8 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from endturn.backends.base import Backend
-from endturn.backends.models import Models
+from endturn.backends.models import Models, Served
 from endturn.errors import RequestError
 from endturn.http.context import RequestContext
 from endturn.http.errors import overloaded, shutting_down
@@ -43,9 +42,8 @@ class Quota:
 
 
 class ServerState:
-    def __init__(self, backend: Backend, settings: Settings) -> None:
-        self.backend = backend
-        self.models = Models(backend, settings.model_names)
+    def __init__(self, models: Models, settings: Settings) -> None:
+        self.models = models
         self.settings = settings
         self.created = int(time.time())
         self.metrics = Metrics()
@@ -59,15 +57,18 @@ class ServerState:
         if settings.store and settings.state_dir:
             bounds = settings.max_store_bytes, settings.max_store_age
             self.responses = ResponseStore(Database(settings.state_dir), *bounds)
-        self.is_warm = False
-        """Whether the engine has produced anything yet."""
         self.draining = False
         self.failure: RequestError | None = None
+
+    def bind(self, context: RequestContext, served: Served) -> None:
+        """From now on the request is counted under this model, and ends if the model fails."""
+        context.model = served.model
 
     def check_health(self) -> None:
         if self.failure:
             raise self.failure.with_traceback(None)
-        self.backend.engine.check_health()
+        for model in self.models:
+            model.backend.engine.check_health()
 
     def check_ready(self) -> None:
         self.check_health()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
+from endturn.backends.models import Models, ServedModel
 from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import LogSettings, set_up_logging
 from endturn.cli.serve.log_relay import relaying_output
@@ -118,7 +119,7 @@ class ServerRunner:
                 sys.stdout.write(f"{summary}\n")  # In one write, so that no log line splits it.
                 sys.stdout.flush()
 
-        state = ServerState(backend, settings)
+        state = ServerState(Models(ServedModel(backend, settings.model_names)), settings)
         code = await lifecycle.serve(state, listener, tls_context(settings), on_ready)
         if code == 0:  # A failed engine may never answer a polite request to close.
             await backend.aclose()

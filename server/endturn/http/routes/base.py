@@ -8,13 +8,14 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from endturn.backends.models import Served
 from endturn.dialects.base import Body
 from endturn.http.context import RequestContext, context_of
 from endturn.http.routes.body import receive_body
 from endturn.http.state import ServerState
 
 BodyT = TypeVar("BodyT", bound=Body)
-Handler = Callable[[BodyT, ServerState, RequestContext], Awaitable[dict[str, Any]]]
+Handler = Callable[[BodyT, Served, ServerState, RequestContext], Awaitable[dict[str, Any]]]
 
 
 class JsonRoute(Response, Generic[BodyT]):
@@ -27,9 +28,11 @@ class JsonRoute(Response, Generic[BodyT]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, context = self._state, context_of(scope)
         async with receive_body(self._shape, state, context, receive) as received:
-            state.models.resolve(received.body.model)
+            served = state.models.resolve(received.body.model, received.body.TASK)
+            state.bind(context, served)
             context.end_if_client_leaves()
             with state.sequences.borrow(1):
-                answer = await self._handler(received.body, state, context)
+                answer = await self._handler(received.body, served, state, context)
+        served.model.is_warm |= context.usage is not None
         content = await asyncio.to_thread(to_json, answer)
         await Response(content, media_type="application/json")(scope, receive, send)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from endturn.backends.base import Backend
+from endturn.backends.models import Served
 from endturn.chunk import Chunk
 from endturn.dialects.base import GenerationBody, Writer
 from endturn.http.context import RequestContext, context_of
@@ -123,6 +124,9 @@ class _HttpCaller(Caller):
         self._context = context
         self._held = held
 
+    def bind(self, served: Served) -> None:
+        self._state.bind(self._context, served)
+
     def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
         check_limits(request, self._state.settings.limits)
         return routed(request, body, self._context, backend)
@@ -149,7 +153,8 @@ class _Meter:
             self._tokens_since[index] += len(chunk.token_ids) or 1
         else:
             self._began[index], self._tokens_since[index] = time.perf_counter(), 0
-            self._state.is_warm = True
+            if context.model:
+                context.model.is_warm = True
             context.first_token_after = (
                 context.first_token_after or self._began[index] - context.started
             )

@@ -6,34 +6,38 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from endturn import __version__
+from endturn.backends.models import Served
 from endturn.http.state import ServerState
 from endturn.params.catalog import describe_parameters
 
 
 def info_routes(state: ServerState) -> APIRouter:
     router = APIRouter()
-    backend = state.backend
+    first, *_ = state.models
 
-    def card(name: str) -> dict[str, Any]:
+    def card(served: Served) -> dict[str, Any]:
         return {
-            "id": name,
+            "id": served.name,
             "object": "model",
             "created": state.created,
             "owned_by": "endturn",
-            "max_model_len": backend.context_length,
+            "max_model_len": served.backend.context_length,
+            "task": served.backend.task,
         }
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in state.models.names]}
+        cards = [card(state.models.resolve(name)) for name in state.models.names]
+        return {"object": "list", "data": cards}
 
     @router.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> dict[str, Any]:
-        return card(state.models.resolve(model).name)
+        return card(state.models.resolve(model))
 
     @router.get("/v1/parameters")
-    async def list_parameters() -> dict[str, Any]:
+    async def list_parameters(model: str | None = None) -> dict[str, Any]:
         """Every sampling parameter, with its effective default and whether it works here."""
+        backend = state.models.resolve(model, "generate" if len(state.models) > 1 else None).backend
         data = [
             entry
             | {
@@ -58,7 +62,7 @@ def info_routes(state: ServerState) -> APIRouter:
 
     @router.get("/version")
     async def version() -> dict[str, str]:
-        return {"version": __version__, "engine": backend.engine.name}
+        return {"version": __version__, "engine": first.backend.engine.name}
 
     @router.get("/metrics")
     async def metrics() -> Response:

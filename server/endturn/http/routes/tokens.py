@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from endturn.backends.models import Served
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.responses.body import ResponsesBody
@@ -13,9 +14,9 @@ from endturn.http.state import ServerState
 
 
 async def tokenize(
-    body: TokenizeBody, state: ServerState, context: RequestContext
+    body: TokenizeBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    backend, objections = state.backend, context.objections
+    backend, objections = served.backend, context.objections
     if (body.prompt is None) == (not body.messages):
         raise RequestError("prompt", "send either a prompt or messages.")
     if body.prompt is None:
@@ -34,15 +35,15 @@ async def tokenize(
 
 
 async def detokenize(
-    body: DetokenizeBody, state: ServerState, context: RequestContext
+    body: DetokenizeBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    return {"prompt": await state.backend.detokenize(body.tokens)}
+    return {"prompt": await served.backend.detokenize(body.tokens)}
 
 
 async def count_tokens(
-    body: MessagesBody | ResponsesBody, state: ServerState, context: RequestContext
+    body: MessagesBody | ResponsesBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    backend, objections = state.backend, context.objections
+    backend, objections = served.backend, context.objections
     chat, about_edits = await asyncio.to_thread(body.to_chat, objections), {}
     if edits := body.context_edits:
         original = await backend.tokenize(chat, body.add_special_tokens, objections)
@@ -55,6 +56,6 @@ async def count_tokens(
 
 
 async def count_input_tokens(
-    body: ResponsesBody, state: ServerState, context: RequestContext
+    body: ResponsesBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    return {"object": "response.input_tokens", **await count_tokens(body, state, context)}
+    return {"object": "response.input_tokens", **await count_tokens(body, served, state, context)}
