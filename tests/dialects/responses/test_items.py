@@ -39,6 +39,13 @@ def test_calls_of_every_kind_are_one_turn_and_their_results_follow():
     assert [r.tool_call_id + r.content for r in results] == ["a1", "b2", "c3"]
 
 
+def test_incomplete_call_counts_only_if_it_was_answered():
+    call = {"type": "function_call", "call_id": "a", "name": "f", "status": "incomplete"}
+    result = {"type": "function_call_output", "call_id": "a", "output": "Bad call."}
+    assert [m.role for m in read(HI, call)[0].messages] == ["user"]
+    assert [m.role for m in read(HI, call, result)[0].messages] == ["user", "assistant", "tool"]
+
+
 def test_message_between_agents_says_who_sent_it():
     chat, _ = read({"type": "agent_message", "author": "a", "recipient": "b", "content": "Go."})
     assert chat.messages[0].content.splitlines() == ["From a to b:", "Go."]

@@ -170,7 +170,11 @@ def test_call_that_goes_wrong_is_never_done_and_its_text_follows(scripted, limit
 
     assert items("added") == ["function_call", "custom_tool_call", "message"]
     assert items("done") == ["function_call", "message"]
-    for response in (events[-1].response, respond(scripted, False, **fields)):
-        assert (response.status, len(response.output)) == (status, 2)
+    final, whole = events[-1].response, respond(scripted, False, **fields)
+    assert (final.output[1].status, final.output[1].input) == ("incomplete", "")
+    assert [item.type for item in whole.output] == ["message", "function_call"]
+    assert len({count(scripted, previous_response_id=each.id) for each in (final, whole)}) == 1
+    for response in (final, whole):
+        assert response.status == status
         assert "cat cat" in response.output_text
         assert response.output_text.strip() in bad

@@ -50,10 +50,11 @@ Parts = str | Items[InputPart]
 
 
 class InputItem(DialectModel):
-    HINTS = frozenset({"status", "phase", "caller", "execution"})
+    HINTS = frozenset({"phase", "caller", "execution"})
 
     type: str
     id: str | None = None
+    status: str | None = None
 
 
 class PastOutput(InputItem):

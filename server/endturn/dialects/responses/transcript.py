@@ -21,6 +21,7 @@ class Transcript:
         self.effort: str | None = None
         self.format: TextFormat | None = None
         self._objections = objections
+        self._unfinished: dict[str, PastCall] = {}
 
     def add(self, item: items.Item, path: str) -> None:
         match item:
@@ -31,16 +32,16 @@ class Transcript:
                 self._add_result(content, item.call_id or item.id or "", path)
             case items.FunctionCall():
                 address = Address("function", item.name, item.namespace)
-                self._add_call(address, PastCall(item.call_id, "", item.arguments), path)
+                self._add_call(address, PastCall(item.call_id, "", item.arguments), item, path)
             case items.Thought():
                 self._add_thought(item, path)
             case items.CustomCall():
                 address = Address("custom", item.name, item.namespace)
-                self._add_call(address, PastCall(item.call_id, "", {INPUT: item.input}), path)
+                self._add_call(address, PastCall(item.call_id, "", {INPUT: item.input}), item, path)
             case items.SearchCall():
-                self._add_call(SEARCH, PastCall(item.call_id, "", item.arguments), path)
+                self._add_call(SEARCH, PastCall(item.call_id, "", item.arguments), item, path)
             case items.ShellCall():
-                self._add_call(_SHELL, PastCall(item.call_id, "", item.action), path)
+                self._add_call(_SHELL, PastCall(item.call_id, "", item.action), item, path)
             case items.SearchOutput():
                 names = ", ".join(self.toolbox.add(item.tools, f"{path}.tools", found=True))
                 text = f"These tools can now be called: {names}." if names else "No tool was found."
@@ -92,11 +93,20 @@ class Transcript:
         if item.encrypted_content and not item.content:
             self._objections.ignore(f"{path}.encrypted_content")
 
-    def _add_call(self, address: Address, call: PastCall, path: str) -> None:
-        turn, call = self._turn(path), call._replace(name=self.toolbox.name_of(address))
+    def _add_call(self, address: Address, call: PastCall, item: items.InputItem, path: str) -> None:
+        call = call._replace(name=self.toolbox.name_of(address))
+        if item.status == "incomplete":  # It was never made, unless a result says otherwise.
+            self._unfinished[call.id] = call
+        else:
+            self._extend_turn(call, path)
+
+    def _extend_turn(self, call: PastCall, path: str) -> None:
+        turn = self._turn(path)
         self.messages[-1] = turn._replace(tool_calls=(*turn.tool_calls, call))
 
     def _add_result(self, content: Content, call_id: str, path: str) -> None:
+        if call := self._unfinished.pop(call_id, None):
+            self._extend_turn(call, path)
         self.messages.append(Message("tool", content, path, tool_call_id=call_id))
 
     def _add_summary(self, item: items.Compaction, path: str) -> None:

@@ -39,8 +39,6 @@ class ResponsesWriter:
             **settings,
         }
         self._numbers = itertools.count()
-        self._index = -1
-        """Of the last item that was added. One that is abandoned leaves a gap."""
         self._call: FunctionCallWriter | None = None
         self._streamed_calls: set[str] = set()
         self._begun = False
@@ -134,9 +132,10 @@ class ResponsesWriter:
                 yield from self._extend_call(step.arguments)
             case "end":
                 yield from self._end_call()
-            case "abandon":  # Agents run any call that is done, whatever its status.
-                self._call = None
-                self._output.pop()
+            case "abandon":
+                # Agents run any call that has a `done` event, whatever its status. The SDK raises
+                # if it is missing from the output too, so there it stays, without its arguments.
+                self._call, self._output[-1]["status"] = None, "incomplete"
 
     def _compact(self, summary: list[str], chunk: Chunk) -> Iterator[Json]:
         summary.append(chunk.text)
@@ -173,7 +172,6 @@ class ResponsesWriter:
     def _add(self, kind: str, /, **fields: Any) -> Iterator[Json]:
         yield from self._close("completed")
         self._output.append({"id": new_id(kind), "type": kind, **fields, "status": "in_progress"})
-        self._index += 1
         yield self._item_event("added")
 
     def _close(self, status: str) -> Iterator[Json]:
@@ -193,10 +191,10 @@ class ResponsesWriter:
 
     def _item_event(self, step: str) -> Json:
         kind = f"response.output_item.{step}"
-        return {"type": kind, "output_index": self._index, "item": self._output[-1]}
+        return {"type": kind, "output_index": len(self._output) - 1, "item": self._output[-1]}
 
     def _event(self, kind: str, /, **fields: Any) -> Json:
-        place = {"item_id": self._output[-1]["id"], "output_index": self._index}
+        place = {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
         return {"type": f"response.{kind}", **place, **fields}
 
     @staticmethod
