@@ -193,3 +193,14 @@ def test_calls_fit_openais_schema(scripted):
     *chunks, _ = events(scripted.post_chat(**body, max_tokens=None, stream=True))
     name = "CreateChatCompletionStreamResponse"
     assert [v for chunk in chunks for v in violations(name, json.loads(chunk))] == []
+
+
+def test_allowed_tools_are_the_only_ones_that_can_be_called(agent_server):
+    def among(*tools):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}}
+        return {"tools": [CHAT_TOOL, TIME_TOOL], "tool_choice": choice}
+
+    fields = among(TIME_TOOL) | NO_THOUGHT | {"parallel_tool_calls": False}
+    assert turn(agent_server, QUESTION, False, **fields)[2] == [("get_time", {})]
+    missing = among({"type": "function", "function": {"name": "get_tide"}})
+    assert refusal(agent_server.post_chat(**missing))[::2] == (400, "tool_choice.allowed_tools")

@@ -1,12 +1,13 @@
 """The chat request."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from endturn.conversation import Chat, Tool
 from endturn.dialects.chat.messages import CACHE_HINTS, ChatMessage
+from endturn.dialects.chat.tool_choice import Mode, ToolChoice, select
 from endturn.dialects.chat.writer import ChatWriter
 from endturn.dialects.fields.lacking import Lacking, harmless
 from endturn.dialects.fields.model import DialectModel
@@ -37,21 +38,12 @@ class ChatTool(TypedTool):
         return Tool(spec.name, spec.description, spec.parameters, spec.strict, path)
 
 
-class FunctionName(DialectModel):
-    name: str
-
-
-class NamedChoice(DialectModel):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
 class Conversation(DialectModel):
     """The fields that decide a chat's prompt."""
 
     messages: Items[ChatMessage] = Field(min_length=1)
     tools: Items[ChatTool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tool_choice: Mode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
@@ -65,16 +57,14 @@ class Conversation(DialectModel):
             raise RequestError(
                 "continue_final_message", "cannot be combined with add_generation_prompt."
             )
-        choice = self.tool_choice
+        tools = [tool.to_tool(path) for path, tool in functions_among(self.tools, objections)]
         documents = {"documents": self.documents} if self.documents else {}
         return Chat(
             messages=[
                 message.to_message(f"messages[{i}]", objections)
                 for i, message in enumerate(self.messages)
             ],
-            tools=[tool.to_tool(path) for path, tool in functions_among(self.tools, objections)],
-            tool_choice=choice if isinstance(choice, str) else "required",
-            named_tool=None if isinstance(choice, str) else choice.function.name,
+            **select(tools, self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning_effort or None,
             enable_thinking=self.enable_thinking,
