@@ -13,7 +13,6 @@ from endturn.params.catalog import describe_parameters
 
 def info_routes(state: ServerState) -> APIRouter:
     router = APIRouter()
-    first, *_ = state.models
 
     def card(served: Served) -> dict[str, Any]:
         return {
@@ -62,6 +61,7 @@ def info_routes(state: ServerState) -> APIRouter:
 
     @router.get("/version")
     async def version() -> dict[str, str]:
+        first, *_ = state.models
         return {"version": __version__, "engine": first.backend.engine.name}
 
     @router.get("/metrics")
