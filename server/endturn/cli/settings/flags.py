@@ -87,6 +87,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_engine_flags(parser)
     _add_generation_flags(parser)
     _add_server_flags(parser)
+    _add_store_flags(parser)
     _add_access_flags(parser)
     _add_log_flags(parser)
     add = parser.add_argument_group("limits").add_argument
@@ -166,6 +167,13 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"to compile a schema or grammar {_default('grammar_timeout')}",
     )
+    for kind, what in ("token", "the ids of prompts' pieces"), ("image", "decoded images"):
+        add(
+            f"--{kind}-cache-bytes",
+            type=values.size_or_zero,
+            metavar="SIZE",
+            help=f"for {what}, which later turns bring again {_default(f'{kind}_cache_bytes')}",
+        )
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -184,7 +192,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--api-server-count",
         "-asc",
-        type=values.process_count,
+        type=values.size_or_zero,
         metavar="N",
         help="front-end processes on one vLLM engine (default: one per data-parallel rank)",
     )
@@ -214,6 +222,14 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for open requests to finish after SIGTERM {_default('shutdown_timeout')}",
     )
+
+
+def _add_store_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("stored responses").add_argument
+    add("--store", action=Switch, help="--no-store keeps no responses")
+    add("--state-dir", metavar="DIR", help="keep them here, instead of only until the server exits")
+    add("--max-store-bytes", type=values.size, metavar="N", help="the oldest go (default: 1G)")
+    add("--max-store-age", type=values.duration, metavar="TIME", help="(default: 30d)")
 
 
 def _add_access_flags(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,7 @@ def context_size(text: str) -> int:
     return -1 if text.strip().lower() in ("-1", "auto") else size(text)
 
 
-def process_count(text: str) -> int:
+def size_or_zero(text: str) -> int:
     return 0 if text.strip() == "0" else size(text)
 
 
@@ -59,6 +59,14 @@ def interval(text: str) -> float:
     if 0 < (value := seconds(text)) < 0.1:
         raise argparse.ArgumentTypeError("must be 0, which is off, or at least 0.1 seconds")
     return value
+
+
+def duration(text: str) -> float:
+    """In seconds."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([smhd]?)", text.strip().lower())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a time such as 90s, 15m, 12h or 30d")
+    return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
 
 
 def milliseconds(text: str) -> int:

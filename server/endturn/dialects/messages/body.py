@@ -122,7 +122,7 @@ class MessagesBody(SingleChoiceBody):
 
     def to_chat(self, objections: Objections) -> Chat:
         if self.thread is not None:  # At this code, the SDK resends the whole conversation.
-            reason = "endturn stores nothing. Send the whole conversation as messages."
+            reason = "threads are not stored. Send the whole conversation as messages."
             raise RequestError("thread", reason, code="thread_unsupported_request")
         if self.resumption and self.resumption.type == "enabled":
             objections.dispensable("resumption", "no turn is held for later.")
