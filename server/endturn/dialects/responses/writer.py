@@ -100,6 +100,8 @@ class ResponsesWriter:
             reason = _INCOMPLETE.get(chunk.finish_reason)
             self.response["status"] = "incomplete" if reason else "completed"
             self.response["incomplete_details"] = reason and {"reason": reason}
+            if chunk.has_looped:
+                self.response["stop_reason"] = chunk.stop_reason
             self.response |= chunk.transfer_params or {}
             yield from self._close(self.response["status"])
 
