@@ -32,7 +32,7 @@ def _parameters():
 
 
 def _routes():
-    document = create_app(SimpleNamespace(settings=Settings(("m",)), backend=None)).openapi()
+    document = create_app(SimpleNamespace(settings=Settings())).openapi()
     known, facts = _parameters(), {}
     for path, operations in document["paths"].items():
         for method, operation in operations.items():

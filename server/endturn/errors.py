@@ -7,6 +7,15 @@ from collections.abc import Iterable
 class SetupError(Exception):
     """A command cannot run. The message is one line that says what to do."""
 
+    model: str | None = None
+    """Which of several it is about."""
+
+    def __str__(self) -> str:
+        return f"Model '{self.model}': {self._reason()}" if self.model else self._reason()
+
+    def _reason(self) -> str:
+        return super().__str__()
+
 
 class UnknownFlagError(SetupError):
     def __init__(self, flag: str, owners: str, known: Iterable[str] = (), advice: str = "") -> None:
@@ -15,7 +24,7 @@ class UnknownFlagError(SetupError):
         """To suggest from. The command adds its own flags."""
         self._flag, self._owners, self._advice = flag, owners, advice
 
-    def __str__(self) -> str:
+    def _reason(self) -> str:
         hint = did_you_mean(self._flag, self.known, cutoff=0.75) or self._advice
         return f"{self._flag} is not a flag of endturn{self._owners}.{hint}"
 

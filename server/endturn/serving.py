@@ -23,7 +23,7 @@ class Caller:
         """The body is large enough to be worked on off the event loop."""
 
     def bind(self, served: Served) -> None:
-        """Learn which model the request is for, or refuse it."""
+        """Learn which model the request is for."""
 
     def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
         """This may run in a thread."""
@@ -44,6 +44,7 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     """Raises every refusal now, before the first byte of an answer."""
     served = models.resolve(body.model, body.TASK)
     caller.bind(served)
+    served.model.check_health()
     backend = served.backend
 
     def translate() -> Request:

@@ -12,7 +12,7 @@ from endturn.http.settings import MIB, Limits, Settings
 from tests.deploy.files import DOCKER, IMAGES, MANIFESTS, Dockerfile, load
 from tests.support.server import ROOT
 
-DEFAULTS = Settings(model_names=())
+DEFAULTS = Settings()
 SECONDS_TO_CLOSE = 10
 COMPOSE = load(DOCKER / "compose.yaml")["services"]
 POD = load(DOCKER / "kubernetes/statefulset.yaml")["spec"]["template"]["spec"]

@@ -12,7 +12,7 @@ from tests.http.conftest import KEY
 
 
 def route_table():
-    state = SimpleNamespace(settings=Settings(("m",)), backend=None)
+    state = SimpleNamespace(settings=Settings())
     return [
         (method, re.sub(r"\{.*\}", "m", route.path))
         for route in create_app(state).routes

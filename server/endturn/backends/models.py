@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend
 from endturn.errors import NotFoundError, RequestError, UnavailableError, shorten
 from endturn.request import Task
@@ -52,6 +53,12 @@ class ServedModel:
         self.is_warm = False
         """Whether the engine has produced anything yet."""
         self.failure: UnavailableError | None = None
+        """Set where the server goes on without it."""
+        self.adapter_folder: AdapterFolder | None = None
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise UnavailableError(self.failure.reason)
 
     def can(self, task: Task | None) -> bool:
         return task is None or task == self.backend.task
@@ -95,6 +102,12 @@ class Models:
         if task and served.backend.task != task:
             raise self._wrong_task(served, task)
         return served
+
+    async def aclose(self) -> None:
+        """A failed engine may never answer a polite request to close, so it is not asked."""
+        for model in self:
+            if not model.failure:
+                await model.backend.aclose()
 
     def _only(self, task: Task | None) -> Served:
         first, *others = self._able(task) or self._models[:1]

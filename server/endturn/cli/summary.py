@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from endturn.backends.base import Backend
+from endturn.backends.models import Models, ServedModel
 from endturn.http.settings import Settings
 from endturn.model.end_tokens import EndToken
 from endturn.model.formats import OutputFormat, ToolFormat
@@ -61,10 +61,28 @@ def _printable(text: str) -> str:
     return repr(text)[1:-1]
 
 
-def describe_server(backend: Backend, settings: Settings, url: str) -> str:
-    checkpoint = backend.checkpoint
+def describe_server(models: Models, settings: Settings, url: str) -> str:
+    flags = f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else ""
+    if settings.api_keys:
+        owner = "VLLM" if os.environ.get("VLLM_API_KEY") in settings.api_keys else "ENDTURN"
+        flags += f' -H "Authorization: Bearer ${owner}_API_KEY"'
+    tables, commands = [], []
+    for model in models:
+        rows, route, body = _describe_model(model)
+        if len(models) > 1:
+            rows["Task"] = model.backend.task
+            body = f'{{"model": {json.dumps(model.name)}, {body[1:]}'
+        tables.append(table(rows))
+        commands.append(f"  curl {url}/v1/{route}{flags} -d {shlex.quote(body)}\n")
+    tables.append(table({"Listening on": settings.uds or url}))
+    return ("\n\n" if len(models) > 1 else "\n").join(tables) + "\n\n" + "".join(commands)
+
+
+def _describe_model(model: ServedModel) -> tuple[dict[str, str | list[str]], str, str]:
+    """Its rows, and a route and a body to try."""
+    backend, checkpoint = model.backend, model.backend.checkpoint
     rows: dict[str, str | list[str]] = {
-        "Model": ", ".join((*settings.model_names, *backend.adapters)),
+        "Model": ", ".join((*model.names, *model.patterns, *backend.adapters)),
         "Engine": backend.engine.name,
         "Context length": str(backend.context_length or "the upstream's"),
     }
@@ -81,9 +99,4 @@ def describe_server(backend: Backend, settings: Settings, url: str) -> str:
         rows["Sampling defaults"] = defaults_line(
             {k: v for k, v in defaults.items() if v is not None}
         )
-    rows["Listening on"] = settings.uds or url
-    flags = f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else ""
-    if settings.api_keys:
-        owner = "VLLM" if os.environ.get("VLLM_API_KEY") in settings.api_keys else "ENDTURN"
-        flags += f' -H "Authorization: Bearer ${owner}_API_KEY"'
-    return f"{table(rows)}\n\n  curl {url}/v1/{route}{flags} -d '{body}'\n"
+    return rows, route, body

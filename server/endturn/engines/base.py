@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from PIL.Image import Image
@@ -146,6 +147,17 @@ class TransfersCache(Protocol):
 
     async def release_transfer(self, transfer_params: dict[str, Any], routing: Routing) -> None:
         """Tell that server that a refused request will not fetch it."""
+
+
+@runtime_checkable
+class LoadsAdapters(Protocol):
+    """An engine whose LoRA adapters can change while it runs."""
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        """Or replace the one of that name. After a `RequestError`, nothing has changed."""
+
+    def unload_adapter(self, name: str) -> None:
+        """Sequences that have begun on it run to their end."""
 
 
 class EmbeddingEngine(Supervised, Protocol):

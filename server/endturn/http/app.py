@@ -20,6 +20,7 @@ from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
 from endturn.http.openapi import document_bodies
 from endturn.http.routes import tokens
+from endturn.http.routes.adapters import ADAPTER_BODIES, adapter_routes
 from endturn.http.routes.base import Handler, JsonRoute
 from endturn.http.routes.embeddings import embed
 from endturn.http.routes.generate import GenerationRoute
@@ -66,7 +67,10 @@ def create_app(state: ServerState) -> FastAPI:
         _add_post(app, path, response)
     app.include_router(info_routes(state))
     app.include_router(response_routes(state))
-    document_bodies(app, {**_DIALECTS, **{path: query[0] for path, query in _QUERIES.items()}})
+    app.include_router(adapter_routes(state))
+    document_bodies(
+        app, {**ADAPTER_BODIES, **_DIALECTS, **{path: query[0] for path, query in _QUERIES.items()}}
+    )
 
     app.add_middleware(RequestMiddleware, state=state, posts=posts)
     if settings.allowed_origins:

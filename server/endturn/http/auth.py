@@ -17,6 +17,7 @@ class Access:
     def __init__(self, settings: Settings) -> None:
         # Digests have one length, so comparing them reveals nothing of a key, not even that.
         self._digests = [_digest(key.encode()) for key in settings.api_keys]
+        self._names = {_digest(key.encode()): name for name, key in settings.named_api_keys}
         self._origins = settings.allowed_origins
         self._trusts_locality = is_loopback(settings.host) and not settings.api_keys
 
@@ -39,6 +40,9 @@ class Access:
                 "Send it as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'.",
             )
         return valid[0]
+
+    def name_of(self, owner: bytes) -> str | None:
+        return self._names.get(owner)
 
     def check_origin(self, headers: Headers) -> None:
         """We take bodies of any content type, which a foreign page can post without a preflight."""

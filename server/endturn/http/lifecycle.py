@@ -14,6 +14,7 @@ from functools import partial
 
 import uvicorn
 
+from endturn.backends.models import ServedModel
 from endturn.engines.base import FAIL_SIGNAL
 from endturn.errors import UnavailableError
 from endturn.http.app import create_app
@@ -117,26 +118,37 @@ async def _trim_store(state: ServerState) -> None:
 
 
 async def _watch(state: ServerState, serving: asyncio.Task[None]) -> None:
-    """Return when draining is over, or raise when the engine is dead or stalled."""
-    [model] = state.models
-    settings, engine = state.settings, model.backend.engine
-    progress, progressed_at = None, time.monotonic()
+    """Return when draining is over, or raise when the last engine is dead or stalled."""
+    settings = state.settings
+    watchdogs = [_Watchdog(state, model) for model in state.models]
     drain_until = None
     while not serving.done():
         await asyncio.sleep(_TICK if state.draining else _WATCHDOG_TICK)
         now = time.monotonic()
         state.check_health()
-        latest = engine.progress()
-        timeout = settings.stall_timeout * (1 if model.is_warm else _COLD_FACTOR)
-        if latest is None or latest != progress:
-            progress, progressed_at = latest, now
-        elif now - progressed_at > timeout:
-            raise UnavailableError(
-                f"The engine made no progress for {timeout:g} s (--stall-timeout)."
-            )
+        for watchdog in watchdogs:
+            watchdog.check(now)
         if state.draining:
             if drain_until is None:
                 log.info("Draining %d open requests.", len(state.contexts))
                 drain_until = now + settings.shutdown_timeout
             if not state.contexts or now > drain_until:
                 return
+
+
+class _Watchdog:
+    def __init__(self, state: ServerState, model: ServedModel) -> None:
+        self._state = state
+        self._model = model
+        self._progress: int | None = None
+        self._progressed_at = time.monotonic()
+
+    def check(self, now: float) -> None:
+        state, model = self._state, self._model
+        latest = None if model.failure else model.backend.engine.progress()
+        timeout = state.settings.stall_timeout * (1 if model.is_warm else _COLD_FACTOR)
+        if latest is None or latest != self._progress:
+            self._progress, self._progressed_at = latest, now
+        elif now - self._progressed_at > timeout:
+            reason = f"The engine made no progress for {timeout:g} s (--stall-timeout)."
+            state.fail(model, UnavailableError(reason))

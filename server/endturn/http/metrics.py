@@ -2,6 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
 
 from prometheus_client import (
     REGISTRY,
@@ -9,10 +12,14 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     generate_latest,
 )
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
 
+from endturn.backends.models import Models, ServedModel
+from endturn.chunk import Usage
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError
 from endturn.params import ABOUT, ALIASES
@@ -28,59 +35,101 @@ _PLAIN_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _PARAMETER_CODES = ("unsupported_parameter", "unknown_parameter")
 
 
+class ModelSeries(NamedTuple):
+    """One model's series, looked up once."""
+
+    running: Gauge
+    inter_token: Histogram
+    first_token: Histogram
+    duration: Histogram
+    prompt_tokens: Counter
+    generated_tokens: Counter
+    dropped: Counter
+
+
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, models: Models) -> None:
         self._unknown_fields: set[str] = set()
         registry = self._registry = CollectorRegistry()
+        self._has_several = len(models) > 1
+        by_model = ("model_name",) if self._has_several else ()  # The label is vLLM's.
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"endturn_{name}", meaning, labels, registry=registry)
+            return Counter(f"endturn_{name}", meaning, (*labels, *by_model), registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(
+                f"endturn_{name}", meaning, by_model, registry=registry, multiprocess_mode="livesum"
+            )
 
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(
-                f"endturn_{name}_seconds", meaning, buckets=_SECONDS, registry=registry
+                f"endturn_{name}_seconds", meaning, by_model, buckets=_SECONDS, registry=registry
             )
 
-        self.running = Gauge(
-            "endturn_requests_running",
-            "Requests admitted and not yet finished.",
-            registry=registry,
-            multiprocess_mode="livesum",
+        whole = ModelSeries(
+            gauge("requests_running", "Requests admitted and not yet finished."),
+            seconds("inter_token", "The mean time between one choice's tokens."),
+            seconds("time_to_first_token", "From arrival to the first token."),
+            seconds("request_duration", "From arrival to the end of a generation."),
+            counter("prompt_tokens", "Prompt tokens, counted once a prompt."),
+            counter("generated_tokens", "Generated tokens."),
+            counter("requests_dropped", "Requests whose client left or was dropped."),
         )
-        self.inter_token = seconds("inter_token", "The mean time between one choice's tokens.")
-        self._first_token = seconds("time_to_first_token", "From arrival to the first token.")
-        self._duration = seconds("request_duration", "From arrival to the end of a generation.")
+        self._series: dict[ServedModel | None, ModelSeries] = {}
+        for model in (*models, None):  # A request may end before it has a model.
+            names = self._model_label(model)
+            self._series[model] = whole._make(s.labels(*names) for s in whole) if names else whole
+        if self._has_several:
+            up = gauge("model_up", "1 while the model's engine works.")
+            for each in models:
+                up.labels(each.name).set_function(partial(_is_up, each))
         self._requests = counter("requests", "Requests, by route and status.", "route", "status")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted once a prompt.")
-        self._generated_tokens = counter("generated_tokens", "Generated tokens.")
         self._finishes = counter("finish_reasons", "Finished choices.", "reason")
-        self._dropped = counter("requests_dropped", "Requests whose client left or was dropped.")
         self._refused = counter("requests_refused", "Requests refused with a 4xx.", "code")
         self._failed = counter("requests_failed", "Requests that the server failed.", "code")
         self._refused_params = counter("parameters_refused", "Parameters refused.", "parameter")
         self._ignored_params = counter("parameters_ignored", "Parameters ignored.", "parameter")
+        self._key_requests = counter("key_requests", "Requests of a named key.", "key", "status")
+        self._key_prompt = counter("key_prompt_tokens", "Prompt tokens of a named key.", "key")
+        self._key_generated = counter("key_generated_tokens", "Tokens for a named key.", "key")
+
+    def of(self, model: ServedModel | None) -> ModelSeries:
+        return self._series[model]
 
     def record(self, context: RequestContext, route: str, duration: float) -> None:
-        self._requests.labels(route, context.status).inc()
+        series, model = self._series[context.model], self._model_label(context.model)
+        self._requests.labels(route, context.status, *model).inc()
+        if context.key_name:
+            self._key_requests.labels(context.key_name, context.status, *model).inc()
         if context.usage:
-            self._duration.observe(duration)
-            self._prompt_tokens.inc(context.usage.prompt_tokens)
-            self._generated_tokens.inc(context.usage.completion_tokens)
+            series.duration.observe(duration)
+            self.count_tokens(context.usage, context.model, context.key_name)
         if context.first_token_after is not None:
-            self._first_token.observe(context.first_token_after)
+            series.first_token.observe(context.first_token_after)
         for reason in context.finish_reasons:
-            self._finishes.labels(reason).inc()
+            self._finishes.labels(reason, *model).inc()
         for name in context.ignored:
             learns = context.objections.policy == "auto"
-            self._ignored_params.labels(self._label(name, learns=learns)).inc()
+            self._ignored_params.labels(self._label(name, learns=learns), *model).inc()
 
         error = context.error
         if isinstance(error, ClientGoneError):
-            self._dropped.inc()
+            series.dropped.inc()
         elif error:
-            (self._failed if error.status >= 500 else self._refused).labels(error.code).inc()
+            outcome = self._failed if error.status >= 500 else self._refused
+            outcome.labels(error.code, *model).inc()
             if error.code in _PARAMETER_CODES:
-                self._refused_params.labels(self._label(error.param or "", learns=False)).inc()
+                parameter = self._label(error.param or "", learns=False)
+                self._refused_params.labels(parameter, *model).inc()
+
+    def count_tokens(self, usage: Usage, model: ServedModel | None, key_name: str | None) -> None:
+        self._series[model].prompt_tokens.inc(usage.prompt_tokens)
+        self._series[model].generated_tokens.inc(usage.completion_tokens)
+        if key_name:
+            labels = key_name, *self._model_label(model)
+            self._key_prompt.labels(*labels).inc(usage.prompt_tokens)
+            self._key_generated.labels(*labels).inc(usage.completion_tokens)
 
     def render(self) -> bytes:
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # Every process of a group writes there.
@@ -88,7 +137,11 @@ class Metrics:
             MultiProcessCollector(merged)  # type: ignore[no-untyped-call]
             return generate_latest(merged)
         # vLLM and the process collectors use the library's default registry.
-        return generate_latest(self._registry) + generate_latest(REGISTRY)
+        return generate_latest(self._registry) + generate_latest(_Merged(REGISTRY))
+
+    def _model_label(self, model: ServedModel | None) -> tuple[str, ...]:
+        """To Prometheus, an empty label is no label."""
+        return (model.name if model else "",) if self._has_several else ()
 
     def _label(self, path: str, *, learns: bool) -> str:
         name = re.split(r"[.\[]", path, maxsplit=1)[0]
@@ -99,3 +152,21 @@ class Metrics:
         if learns and len(unknown) < _MAX_UNKNOWN_FIELDS and _PLAIN_NAME.fullmatch(name):
             unknown.add(name)
         return name if name in unknown else "other"
+
+
+class _Merged(Collector):
+    """Each vLLM engine brings the same families, and the format allows each only once."""
+
+    def __init__(self, source: Collector) -> None:
+        self._source = source
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for family in self._source.collect():
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return families.values()
+
+
+def _is_up(model: ServedModel) -> float:
+    return float(model.failure is None)

@@ -67,6 +67,7 @@ class RequestMiddleware:
             return
         self._access.check_origin(context.headers)
         context.owner = self._access.check_key(context.headers)
+        context.key_name = self._access.name_of(context.owner)
         if path not in _MONITORING:
             self._state.check_ready()
         if policy := context.headers.get(_ON_UNSUPPORTED, b"").decode("latin-1").lower():
@@ -96,9 +97,9 @@ class RequestMiddleware:
         failed = context.error and context.error.status >= 500
         level = logging.ERROR if failed else logging.WARNING if ignored else logging.INFO
         if request_log.isEnabledFor(level):
-            request_log.log(
-                level, _log_line(context, scope["method"], path, duration, level, ignored)
-            )
+            model = context.model.name if context.model and len(self._state.models) > 1 else None
+            line = _log_line(context, scope["method"], path, duration, level, ignored, model)
+            request_log.log(level, line)
 
     def _worth_logging(self, context: RequestContext) -> list[str]:
         """Under "auto", an agent has the same fields ignored at every turn."""
@@ -141,7 +142,13 @@ async def _send_error(
 
 
 def _log_line(
-    context: RequestContext, method: str, path: str, duration: float, level: int, ignored: list[str]
+    context: RequestContext,
+    method: str,
+    path: str,
+    duration: float,
+    level: int,
+    ignored: list[str],
+    model: str | None,
 ) -> str:
     """JSON, so a caller's text stays text. Error messages may quote a prompt, so they stay out."""
     usage, error, first_token = context.usage, context.error, context.first_token_after
@@ -151,6 +158,8 @@ def _log_line(
         "request_id": context.id,
         "method": method,
         "path": shorten(path),
+        "model": model,
+        "key": context.key_name,
         "status": context.status,
         "duration_s": round(duration, 4),
         "first_token_s": first_token and round(first_token, 4),

@@ -25,13 +25,14 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    model_names: tuple[str, ...]
     host: str = "127.0.0.1"
     port: int = 8000
     uds: str | None = None
     root_path: str = ""
     on_unsupported: Literal["auto", "error", "warn"] = "auto"
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    named_api_keys: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """The name and the key, of those in `api_keys` that have a name."""
     allowed_origins: tuple[str, ...] = ()
     allowed_methods: tuple[str, ...] = ("GET", "POST", "DELETE")
     allowed_headers: tuple[str, ...] = ("*",)

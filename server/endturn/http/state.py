@@ -1,11 +1,12 @@
 """The state that a server's requests share."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from endturn.backends.models import Models, Served
-from endturn.errors import RequestError
+from endturn.backends.models import Models, Served, ServedModel
+from endturn.errors import RequestError, UnavailableError
 from endturn.http.context import RequestContext
 from endturn.http.errors import overloaded, shutting_down
 from endturn.http.metrics import Metrics
@@ -14,6 +15,8 @@ from endturn.http.transport.keep_alive import KeepAliveTimer
 from endturn.http.transport.stream_buffer import FlushTimer
 from endturn.store.database import Database
 from endturn.store.responses import ResponseStore
+
+log = logging.getLogger(__name__)
 
 
 class Quota:
@@ -46,7 +49,7 @@ class ServerState:
         self.models = models
         self.settings = settings
         self.created = int(time.time())
-        self.metrics = Metrics()
+        self.metrics = Metrics(models)
         self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")
         self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
         self.contexts: set[RequestContext] = set()
@@ -68,7 +71,23 @@ class ServerState:
         if self.failure:
             raise self.failure.with_traceback(None)
         for model in self.models:
-            model.backend.engine.check_health()
+            if not model.failure:
+                try:
+                    model.backend.engine.check_health()
+                except UnavailableError as error:
+                    self.fail(model, error)
+
+    def fail(self, model: ServedModel, error: UnavailableError) -> None:
+        """The other models go on. With none left, this raises, as the server's own failure."""
+        if len(self.models) > 1:
+            error = UnavailableError(f"The model '{model.name}' has failed. {error.reason}")
+        if all(other.failure for other in self.models if other is not model):
+            raise error
+        log.error("%s The other models go on.", error)
+        model.failure = error
+        for context in self.contexts:
+            if context.model is model:
+                context.interrupt(error)
 
     def check_ready(self) -> None:
         self.check_health()

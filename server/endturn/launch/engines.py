@@ -8,7 +8,7 @@ from endturn.engines.base import EmbeddingEngine, Engine
 from endturn.engines.llamacpp.command import find_program
 from endturn.errors import SetupError, UnknownFlagError
 from endturn.launch.llamacpp import check_llamacpp_options, start_llamacpp
-from endturn.launch.options import ModelOptions
+from endturn.launch.options import LORA_OPTIONS, ModelOptions
 from endturn.launch.vllm import start_vllm
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
@@ -66,8 +66,7 @@ async def start_engine(name: str, checkpoint: Checkpoint, options: ModelOptions)
 async def start_embedding_engine(
     name: str, checkpoint: Checkpoint, pooling: Pooling, options: ModelOptions
 ) -> EmbeddingEngine:
-    if options.lora_modules:
-        raise SetupError("--lora-modules: adapters apply to models that generate text.")
+    options.refuse(LORA_OPTIONS, "applies to models that generate text.")
     if name == "vllm":
         return await start_vllm(checkpoint, options)
     from endturn.engines.transformers.embedding import TransformersEmbeddings
@@ -76,8 +75,7 @@ async def start_embedding_engine(
 
 
 def refuse_vllm_options(name: str, options: ModelOptions) -> None:
-    if options.lora_modules:
-        raise SetupError(f"--lora-modules needs --engine vllm, and this is the {name} engine.")
+    options.refuse(LORA_OPTIONS, f"needs --engine vllm, and this is the {name} engine.")
     if options.engine_flags:
         flag = options.engine_flags[0].partition("=")[0]
         advice = " vLLM's own flags need --engine vllm."

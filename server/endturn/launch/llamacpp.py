@@ -3,13 +3,14 @@
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import Settings, checked_flags, find_program
 from endturn.errors import SetupError
-from endturn.launch.options import ModelOptions
+from endturn.launch.options import LORA_OPTIONS, ModelOptions
 from endturn.model.checkpoint import Checkpoint
 
 _NOT_APPLICABLE = {
     "dtype": "a GGUF file's precision is fixed",
     "kv_cache_memory_bytes": "its cache holds --max-num-seqs times --max-model-len tokens",
-    "lora_modules": "adapters need --engine vllm",
+    "devices": "it has its own --device",
+    **dict.fromkeys(LORA_OPTIONS, "adapters need --engine vllm"),
 }
 # llama.cpp allocates every slot's whole context at once, and often runs on a laptop.
 _SLOTS = 4

@@ -1,6 +1,7 @@
 """Which model to run, and how. The names are those of the command's flags."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ from endturn.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINES = ("auto", "vllm", "transformers", "llamacpp", "remote", "anthropic")
+LORA_OPTIONS = ("lora_modules", "runtime_lora_dir", "max_runtime_loras")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,10 @@ class ModelOptions:
     max_image_bytes: int = 20 * 2**20
     max_image_pixels: int = 64 * 2**20
     lora_modules: Sequence[tuple[str, str]] = ()
+    runtime_lora_dir: str | None = None
+    max_runtime_loras: int = 256
 
+    devices: Sequence[int] = ()
     dtype: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -53,6 +58,7 @@ class ModelOptions:
     llama_server: str | None = None
     base_url: str | None = field(default=None, repr=False)
     upstream: str = "openai"
+    upstream_key_env: str | None = None
     upstream_timeout: float = 120
     upstream_retries: int = 2
     engine_flags: Sequence[str] = ()
@@ -67,3 +73,13 @@ class ModelOptions:
             value, default = getattr(self, name), getattr(unset, name)
             if value != default and (value or default):  # An empty list is as unset as ().
                 raise SetupError(f"--{name.replace('_', '-')} {reason}")
+
+
+@contextmanager
+def about_model(name: str | None) -> Iterator[None]:
+    """Have a failure of the start say which of several models it belongs to."""
+    try:
+        yield
+    except SetupError as error:
+        error.model = error.model or name
+        raise

@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 
 REMOTE_ENGINES = ("remote", "anthropic")
 
-_OF_UPSTREAMS = ("base_url", "upstream", "upstream_timeout", "upstream_retries")
+_OF_UPSTREAMS = ("base_url", "upstream", "upstream_key_env", "upstream_timeout", "upstream_retries")
 _OF_ANY_UPSTREAM = {
     *("model", "engine", "sampling_defaults", "base_url", "upstream_timeout", "upstream_retries"),
     *("allowed_media_domains", "max_images", "max_image_bytes", "max_image_pixels"),
-    *("served_model_name", "image_cache_bytes", "max_logprobs_per_request"),
+    *("served_model_name", "image_cache_bytes", "upstream_key_env", "max_logprobs_per_request"),
 }
 # Of a checkpoint, only its end tokens are used.
 _OF_CHECKPOINTS = {
@@ -65,12 +65,12 @@ def check_remote_options(options: ModelOptions) -> None:
         _url(options.base_url)
     if options.engine == "anthropic":
         _allow_only(options, _OF_ANY_UPSTREAM)
-        if not _key("ANTHROPIC_API_KEY") and not options.base_url:
+        if not _key(options) and not options.base_url:
             raise SetupError("--engine anthropic needs a key in ANTHROPIC_API_KEY.")
         return
     if not options.base_url:
         raise SetupError("--engine remote needs --base-url, such as http://localhost:8001/v1.")
-    _key("OPENAI_API_KEY")
+    _key(options)
     profile = load_profile(options.upstream)
     _allow_only(
         options, {*_OF_ANY_UPSTREAM, *_OF_CHECKPOINTS, "upstream", "default_chat_template_kwargs"}
@@ -87,7 +87,7 @@ def refuse_upstream_options(options: ModelOptions) -> None:
 
 
 def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
-    key = _key("ANTHROPIC_API_KEY")
+    key = _key(options)
     url = _url(options.base_url or ANTHROPIC_URL)
     # Anthropic's SDKs take the URL without /v1, and OpenAI's with it.
     url = url.copy_with(path=f"{url.path.rstrip('/').removesuffix('/v1')}/v1")
@@ -96,7 +96,7 @@ def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
 
 
 def _remote(options: ModelOptions) -> tuple[RemoteEngine, Checkpoint | None]:
-    url, key = _url(options.base_url or ""), _key("OPENAI_API_KEY")
+    url, key = _url(options.base_url or ""), _key(options)
     if url.path == "/":
         url = url.copy_with(path="/v1")
     profile = load_profile(options.upstream)
@@ -150,8 +150,14 @@ def _url(text: str) -> httpx.URL:
     return url
 
 
-def _key(variable: str) -> str:
+def _key(options: ModelOptions) -> str:
+    usual = "ANTHROPIC_API_KEY" if options.engine == "anthropic" else "OPENAI_API_KEY"
+    variable = options.upstream_key_env or usual
+    if variable == "none":
+        return ""
     key = os.environ.get(variable, "").strip()
+    if options.upstream_key_env and not key:  # It is not quoted, since it may be the key itself.
+        raise SetupError("--upstream-key-env must name a variable that is set, or be 'none'.")
     if not (key.isascii() and key.isprintable()):  # httpx would quote it in its complaint.
         raise SetupError(f"{variable} has characters that cannot go in a header.")
     return key

@@ -54,6 +54,10 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     from endturn.engines.vllm.startup.flags import parse_flags
     from endturn.engines.vllm.thoughts import add_thought_markers
 
+    if options.devices and any(flag.startswith("--device-ids") for flag in options.engine_flags):
+        raise SetupError("--devices and --device-ids are the same setting. Give one.")
+    if (folder := options.runtime_lora_dir) and not Path(folder).expanduser().is_dir():
+        raise SetupError(f"--runtime-lora-dir: '{folder}' is not a folder.")
     is_folder = checkpoint.source.is_folder
     names = served_names(options.served_model_name, options.model)
     settings = {name: getattr(options, name) for name in _FORWARDED}
@@ -61,7 +65,8 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
         "model": str(checkpoint.folder) if is_folder else options.model,
         # This labels the metrics. Left unset, vLLM would show a folder as we spell it.
         "served_model_name": list(names) if options.served_model_name or is_folder else None,
-        "enable_lora": True if options.lora_modules else None,
+        "enable_lora": True if options.lora_modules or options.runtime_lora_dir else None,
+        "device_ids": list(options.devices) or None,
         "runner": "pooling" if checkpoint.pooling else None,
     }
     if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.

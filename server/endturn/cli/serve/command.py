@@ -12,7 +12,6 @@ from endturn.cli.logs import LogSettings, set_up_logging
 from endturn.cli.settings.flags import add_serve_flags
 from endturn.errors import SetupError, UnknownFlagError
 from endturn.http.settings import Limits, Settings
-from endturn.launch.options import ModelOptions
 
 if TYPE_CHECKING:
     from endturn.cli.serve.runner import ServerRunner
@@ -63,9 +62,10 @@ def _serve(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 def _runner(given: Mapping[str, Any]) -> "ServerRunner":
     from endturn.cli.serve.runner import ServerRunner
+    from endturn.cli.settings.models import model_options
 
     return ServerRunner(
-        ModelOptions(**_pick(given, ModelOptions)),
+        model_options(given),
         _settings(given),
         0 if _is_headless(given) else given.get("api_server_count"),
         _log_settings(given),
@@ -79,23 +79,19 @@ def _is_headless(given: Mapping[str, Any]) -> bool:
 
 
 def _settings(given: Mapping[str, Any]) -> Settings:
-    from endturn.backends.models import served_names
-
     chosen = _pick(given, Settings)
     if "default_host" in given:
         chosen.setdefault("host", given["default_host"])
     for name in chosen.keys() & {"allowed_origins", "allowed_methods", "allowed_headers"}:
         chosen[name] = tuple(item for group in chosen[name] for item in group)
-    model = given.get("model", ModelOptions().model)
-    names = served_names(given.get("served_model_name", ()), model)
-    adapters = [name for name, _ in given.get("lora_modules", ())]
-    if clash := set(adapters).intersection(names):
-        raise SetupError(f"--lora-modules: '{clash.pop()}' is already the model's name.")
+    named = tuple(dict.fromkeys(given.get("named_api_key", ())))
+    if len({key for _, key in named}) < len(named):
+        raise SetupError("--named-api-key: one key has two names.")
     if chosen.get("state_dir") and chosen.get("store") is False:
         raise SetupError("--no-store keeps nothing, so --state-dir does not apply.")
     chosen |= {
-        "model_names": names,
-        "api_keys": tuple(given.get("api_key", ())),
+        "api_keys": (*given.get("api_key", ()), *(key for _, key in named)),
+        "named_api_keys": named,
         "root_path": f"/{given.get('root_path', '').strip('/')}".rstrip("/"),
         "limits": Limits(**_pick(given, Limits)),
     }

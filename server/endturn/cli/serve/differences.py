@@ -10,7 +10,7 @@ from endturn.launch.options import ModelOptions
 def differences(given: Mapping[str, Any], options: ModelOptions, settings: Settings) -> list[str]:
     """`given` holds the settings that the operator made, by name."""
     found = list(given["warnings"])
-    if "model" not in given:
+    if given.keys().isdisjoint({"model", "models"}):
         found.append("No model is named, and endturn's default is not vLLM's.")
     is_headless = given.get("headless") or given.get("api_server_count") == 0
     return found if is_headless else [*found, *_of_the_api(given, options, settings)]

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from endturn.backends.models import served_names
 from endturn.cli.serve.differences import differences
 from endturn.cli.serve.redaction import HIDDEN, redact
 from endturn.cli.serve.runner import ServerRunner
@@ -21,39 +22,56 @@ from endturn.http.settings import Settings
 from endturn.http.transport.listening import check_tls_flags, tls_context
 from endturn.launch.checkpoint import operator_defaults
 from endturn.launch.engines import engine_without_probing, refuse_vllm_options
-from endturn.launch.options import ModelOptions
+from endturn.launch.memory import check_given_shares
+from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.parsers import check_parser_names
 from endturn.launch.upstreams import REMOTE_ENGINES, check_remote_options, refuse_upstream_options
 from endturn.launch.vllm import check_vllm_flags
 from endturn.model.chat.template import ChatTemplate
 
-_FLAG_OF_FIELD = {"model_names": "served_model_name", "api_keys": "api_key"}
+_FLAG_OF_FIELD = {"named_api_keys": "named_api_key", "api_keys": "api_key"}
 _TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 
 def report(runner: ServerRunner, given: Mapping[str, Any]) -> str:
     """Raises the error that a start would."""
-    options, settings = runner.options, runner.settings
-    notes = [
-        *_check_engine(runner),
-        *_check_parsers(options),
-        *_check_template(options.chat_template),
+    models, settings = runner.models, runner.settings
+    level = runner.log_settings.level.lower()
+    shown: dict[str, Any] = {"api_server_count": runner.process_count, "log_level": level}
+    shown |= _values(settings) | _values(settings.limits)
+    sections: dict[str, list[str]] = {"Settings": _lines(shown)}
+    notes: list[str] = []
+    for i, options in enumerate(models, start=1):
+        names = served_names(options.served_model_name, options.model)
+        own = _values(options) | {"served_model_name": names}
+        passed_on = list(_engine_flags(options.engine_flags))
+        if len(models) == 1:
+            sections = {"Settings": _lines(shown | own), "Passed to the engine": passed_on}
+            notes += _check_model(runner, options)
+            continue
+        sections |= {f"Model {i}": _lines(own), f"Passed to the engine of model {i}": passed_on}
+        with about_model(options.model):
+            notes += [f"Model {i}: {note}" for note in _check_model(runner, options)]
+    if len(models) > 1 and find_spec("vllm"):
+        check_given_shares(m for m in models if engine_without_probing(m) in ("auto", "vllm"))
+    sections["Differences from vllm serve"] = differences(given, models[0], settings)
+    sections["Notes"] = [
+        *notes,
         *_check_tls(settings),
-        *_missing_folders(options),
         "The checkpoint was not read, so nothing that depends on it or on the GPU was checked.",
     ]
-    sections = {
-        "Settings": _settings(runner),
-        "Passed to the engine": list(_engine_flags(options.engine_flags)),
-        "Differences from vllm serve": differences(given, options, settings),
-        "Notes": notes,
-    }
     parts = ["\n  ".join((title, *lines)) for title, lines in sections.items() if lines]
     return "\n\n".join((*parts, "The command is accepted."))
 
 
-def _check_engine(runner: ServerRunner) -> Iterator[str]:
-    options = runner.options
+def _check_model(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
+    yield from _check_engine(runner, options)
+    yield from _check_parsers(options)
+    yield from _check_template(options.chat_template)
+    yield from _missing_folders(options)
+
+
+def _check_engine(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
     operator_defaults(options)
     if options.engine in REMOTE_ENGINES:
         runner.check_engine(options.engine)
@@ -73,13 +91,13 @@ def _check_engine(runner: ServerRunner) -> Iterator[str]:
         except SetupError as error:
             yield str(error)
     else:
-        yield from _check_vllm(runner)
+        yield from _check_vllm(runner, options)
 
 
-def _check_vllm(runner: ServerRunner) -> Iterator[str]:
-    options = runner.options
+def _check_vllm(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
     if options.engine == "auto":
-        needs_vllm = options.engine_flags or options.lora_modules or runner.vllm_only_flag
+        adapters = options.lora_modules or options.runtime_lora_dir
+        needs_vllm = options.engine_flags or adapters or runner.vllm_only_flag
         otherwise = "this command stops" if needs_vllm else "it is transformers"
         yield f"The engine is vLLM where there is a GPU. Elsewhere {otherwise}."
     if find_spec("vllm") is None:
@@ -130,6 +148,8 @@ def _missing_folders(options: ModelOptions) -> Iterator[str]:
         is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(".gguf")
         if is_path and not _exists(name):
             yield _missing(flag, name)
+    if options.runtime_lora_dir and not _exists(options.runtime_lora_dir):
+        yield _missing("--runtime-lora-dir", options.runtime_lora_dir)
     folder = options.generation_config
     if folder not in ("auto", "vllm") and not _exists(f"{folder}/generation_config.json"):
         yield _missing("--generation-config", f"{folder}/generation_config.json")
@@ -146,18 +166,20 @@ def _missing(flag: str, path: str) -> str:
     return f"{flag}: '{path}' does not exist on this machine."
 
 
-def _settings(runner: ServerRunner) -> list[str]:
-    rows: dict[str, Any] = {
-        "api_server_count": runner.process_count,
-        "log_level": runner.log_settings.level.lower(),
-    }
-    for group in (runner.options, runner.settings, runner.settings.limits):
-        for field in fields(group):
-            value = getattr(group, field.name)
-            if value and not field.repr and field.name != "base_url":
-                value = HIDDEN
+def _values(group: Any) -> dict[str, Any]:
+    rows: dict[str, Any] = {}
+    for field in fields(group):
+        value = getattr(group, field.name)
+        if field.name == "named_api_keys":
+            value = [f"{name}={HIDDEN}" for name, _ in value]
+        elif value and not field.repr and field.name != "base_url":
+            value = HIDDEN
+        if field.name not in ("limits", "engine_flags"):
             rows[_FLAG_OF_FIELD.get(field.name, field.name)] = value
-    del rows["limits"], rows["engine_flags"]
+    return rows
+
+
+def _lines(rows: Mapping[str, Any]) -> list[str]:
     return [
         f"{_flag(name):<32}{redact(name, value if isinstance(value, str) else json.dumps(value))}"
         for name, value in sorted(rows.items())

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from endturn.backends.models import Models, ServedModel
 from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import LogSettings, set_up_logging
 from endturn.cli.serve.log_relay import relaying_output
@@ -22,9 +21,9 @@ from endturn.http import lifecycle
 from endturn.http.settings import Settings
 from endturn.http.state import ServerState
 from endturn.http.transport.listening import base_url, release_address, tls_context
-from endturn.launch.backend import open_backend
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.engines import choose_engine
+from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 from endturn.launch.vllm import load_parser_plugin, vllm_arguments
@@ -36,11 +35,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class ServerRunner:
-    options: ModelOptions
+    models: tuple[ModelOptions, ...]
     settings: Settings
     process_count: int | None
     """Of front ends. With none, the engine serves another machine's."""
     log_settings: LogSettings
+
+    def __post_init__(self) -> None:
+        flag = self.vllm_only_flag
+        if flag and len(self.models) > 1:
+            raise SetupError(f"{flag} applies to a server with one model.")
+        if flag and self.models[0].runtime_lora_dir:
+            raise SetupError("--runtime-lora-dir needs one front end: --api-server-count 1.")
 
     def run(self, listener: socket.socket | None) -> int:
         prepare_process(self.settings.limits.max_concurrent_requests)
@@ -57,7 +63,7 @@ class ServerRunner:
         """The flag that asks for anything but one front end with an engine of its own."""
         if self.process_count is not None:
             return {0: "--headless", 1: None}.get(self.process_count, "--api-server-count")
-        flags = self.options.engine_flags
+        flags = self.models[0].engine_flags if len(self.models) == 1 else ()
         is_parallel = any(flag.startswith(("--data-parallel", "-dp")) for flag in flags)
         return "--data-parallel-size" if is_parallel else None
 
@@ -66,9 +72,10 @@ class ServerRunner:
             raise SetupError(f"{flag} needs --engine vllm, and this is the {engine} engine.")
 
     def _vllm_arguments(self) -> Any:
-        self.check_engine(choose_engine(self.options))
-        load_parser_plugin(self.options)
-        return vllm_arguments(open_checkpoint(self.options), self.options)
+        [options] = self.models
+        self.check_engine(choose_engine(options))
+        load_parser_plugin(options)
+        return vllm_arguments(open_checkpoint(options), options)
 
     def _run_headless(self) -> int:
         args = self._vllm_arguments()
@@ -96,7 +103,9 @@ class ServerRunner:
     def _run_member(self, listener: socket.socket, member: "Member") -> None:
         collect_rarely()  # This is a new interpreter.
         set_up_logging(self.log_settings)
-        runner = replace(self, options=replace(self.options, engine="vllm", group_member=member))
+        runner = replace(
+            self, models=(replace(self.models[0], engine="vllm", group_member=member),)
+        )
         try:
             code = runner._run_one(listener, announce=member.index == 0)
         except SetupError as error:
@@ -110,20 +119,19 @@ class ServerRunner:
 
     async def _serve(self, listener: socket.socket, announce: bool) -> int:
         settings = self.settings
-        load_parser_plugin(self.options)
-        backend = await open_backend(self.options)
+        models = await open_models(self.models)
 
         def on_ready() -> None:
             if announce:
-                summary = describe_server(backend, settings, base_url(settings, listener))
+                summary = describe_server(models, settings, base_url(settings, listener))
                 sys.stdout.write(f"{summary}\n")  # In one write, so that no log line splits it.
                 sys.stdout.flush()
 
-        state = ServerState(Models(ServedModel(backend, settings.model_names)), settings)
+        state = ServerState(models, settings)
         code = await lifecycle.serve(state, listener, tls_context(settings), on_ready)
         if code == 0:  # A failed engine may never answer a polite request to close.
-            await backend.aclose()
-        return code
+            await models.aclose()
+        return code or int(any(model.failure for model in models))
 
 
 def _temporary_folder() -> str:

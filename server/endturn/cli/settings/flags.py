@@ -47,6 +47,14 @@ class Switch(argparse.Action):
         setattr(namespace, self.dest, option_string == self.option_strings[0])
 
 
+class Devices(argparse._AppendAction):
+    """`0,1`, `0 1` and a config's list all give one list."""
+
+    def __call__(self, _: Any, namespace: Any, groups: Any, __: str | None = None) -> None:
+        numbers = [*getattr(namespace, self.dest, ()), *(n for group in groups for n in group)]
+        setattr(namespace, self.dest, list(dict.fromkeys(numbers)))
+
+
 def vllm_spellings(parser: argparse.ArgumentParser) -> set[str]:
     """The flags of our parser that `vllm serve` has too."""
     spellings = {*vllm_flags.HONOURED, *vllm_flags.RULES}
@@ -78,6 +86,13 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", help=f"a Hub name, folder, .gguf or repo:quant {_default('model')}"
+    )
+    parser.add_argument(
+        "--also",
+        action="append",
+        type=values.model_entry,
+        metavar="MODEL",
+        help='serve this too: a name, or JSON such as {"model": "org/name", "dtype": "half"}',
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags")
     parser.add_argument(
@@ -115,16 +130,20 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
         choices=ENGINES,
         help="auto: llamacpp for GGUF, vllm on a GPU, else transformers",
     )
+    add("--devices", nargs="+", action=Devices, type=values.devices, metavar="N", help="its GPUs")
     add("--dtype", choices=("auto", "half", "float16", "bfloat16", "float", "float32"))
     add("--max-model-len", type=values.context_size, metavar="N", help="the context length")
     add("--max-num-seqs", type=values.size, metavar="N", help="sequences in one batch")
     add("--kv-cache-memory-bytes", type=values.size, metavar="N", help="size of the KV cache")
     add("--lora-modules", nargs="+", action="extend", type=values.adapter, metavar="NAME=PATH")
+    add("--runtime-lora-dir", metavar="DIR", help="let callers load and unload the adapters in it")
+    add("--max-runtime-loras", type=values.size, metavar="N", help=_default("max_runtime_loras"))
     add("--reasoning-parser-plugin", metavar="FILE", help="registers a parser with vLLM")
     add("--headless", action="store_true", help="run vLLM's engine for another machine's server")
     add("--llama-server", metavar="FILE", help="llama.cpp's program (default: found on PATH)")
     add("--base-url", metavar="URL", help="the upstream of the remote and anthropic engines")
     add("--upstream", metavar="openai|vllm|FILE", help="what a remote upstream is known to honour")
+    add("--upstream-key-env", metavar="NAME|none", help="the variable with the upstream's key")
     add(
         "--upstream-timeout",
         type=values.positive_seconds,
@@ -236,6 +255,13 @@ def _add_access_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("access").add_argument
     listed: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--api-key", **listed, type=values.secret, metavar="KEY", help="(default: VLLM_API_KEY)")
+    add(
+        "--named-api-key",
+        **listed,
+        type=values.named_secret,
+        metavar="NAME=KEY",
+        help="a key whose usage is logged and counted under its name",
+    )
     add("--allowed-origins", **listed, type=values.origins, metavar="ORIGIN", help="for CORS")
     add("--allowed-methods", **listed, type=values.names, metavar="METHOD", help="for CORS")
     add("--allowed-headers", **listed, type=values.names, metavar="HEADER", help="for CORS")

@@ -29,6 +29,7 @@ def gather_settings(
     """The settings that were given, by name.
 
     `engine_flags` holds those that we do not know, and `warnings` those that have no effect.
+    `models` and `also` hold the settings of further models, each in the same form.
     """
     command = sort_words(parser, argv)
     given, passed_on = vars(parser.parse_args(command.ours)), command.engine
@@ -38,12 +39,16 @@ def gather_settings(
         # vLLM's parser also lets the last of two equal flags win.
         passed_on = [*from_file["engine_flags"], *passed_on]
         settings = from_file | settings
+    if "also" in settings:
+        settings["also"] = [
+            _from_entry(parser, entry, entry, "--also", environ) for entry in settings["also"]
+        ]
     if command.key_is_like_a_model and "model" not in given:
         raise SetupError(
             "The last value of --api-key looks like a model. Put MODEL right after 'serve', "
             "or if it is a key, write --api-key=KEY."
         )
-    if command.may_hold_model and "model" not in settings:
+    if command.may_hold_model and settings.keys().isdisjoint({"model", "models"}):
         raise SetupError(
             f"No model is named, and {command.may_hold_model} may have taken it for a value. "
             "Put MODEL right after 'serve'."
@@ -82,8 +87,9 @@ def _from_environment(
         if name not in names:
             # A misspelt ENDTURN_API_KEY must not leave the server open.
             raise SetupError(f"{name} is not a setting of endturn.{did_you_mean(name, names)}")
-        if text or name == "ENDTURN_API_KEY":
+        if text or name in ("ENDTURN_API_KEY", "ENDTURN_NAMED_API_KEY"):
             is_list = parser._option_string_actions[names[name]].nargs == "+"
+            is_list |= name == "ENDTURN_ALSO" and not text.startswith("{")
             value = text.split(",") if is_list and not text.startswith("[") else text
             argv = _as_words(parser, names[name], value, where=name)
             settings |= _parse(parser, argv, where=name)
@@ -103,21 +109,69 @@ def _from_file(
         raise SetupError(f"--config {path}: {' '.join(str(error).split())}") from None
     if not isinstance(entries, dict):
         raise SetupError(f"{path} must hold lines of the form 'flag-name: value'.")
-    for flag, count in Counter(_flag(key.value) for key, _ in getattr(root, "value", ())).items():
+    _refuse_repeats(root, path)
+    as_typed = yaml.load(content, yaml.BaseLoader) or {}
+    settings = _from_mapping(parser, entries, as_typed, str(path), environ)
+    if "config" in settings:
+        raise SetupError(f"{path}: a config file cannot name another.")
+    return settings
+
+
+def _refuse_repeats(mapping: yaml.Node | None, path: Path) -> None:
+    pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else []
+    for flag, count in Counter(_flag(key.value) for key, _ in pairs).items():
         if count > 1:
             raise SetupError(f"{path}: '{flag[2:]}' is set twice.")
+    for key, value in pairs:
+        if _flag(key.value) == "--models" and isinstance(value, yaml.SequenceNode):
+            for entry in value.value:
+                _refuse_repeats(entry, path)
 
+
+def _from_entry(
+    parser: argparse.ArgumentParser, entry: Any, typed: Any, where: str, environ: Mapping[str, str]
+) -> dict[str, Any]:
+    """One of several models: its name, or a mapping of its flags."""
+    if isinstance(typed, str):
+        entry = typed = {"model": typed}
+    settings = (
+        _from_mapping(parser, entry, typed, where, environ) if isinstance(entry, dict) else {}
+    )
+    if not settings.get("model"):
+        raise SetupError(f"{where}: each model is a name, or flags with 'model' among them.")
+    return settings
+
+
+def _from_mapping(
+    parser: argparse.ArgumentParser,
+    entries: Mapping[Any, Any],
+    as_typed: Mapping[str, Any],
+    path: str,
+    environ: Mapping[str, str],
+) -> dict[str, Any]:
+    """`as_typed` is the same with every value as text."""
     settings: dict[str, Any] = {}
     passed_on: list[str] = []
     dotted: list[str] = []
-    as_typed = yaml.load(content, yaml.BaseLoader) or {}
-    for (key, value), typed in zip(entries.items(), as_typed.values(), strict=False):
+    for key, value in entries.items():
+        typed = as_typed.get(str(key), value)  # A key that a merge (<<) brought is not in it.
+        if _flag(key) == "--models":
+            if not value or not isinstance(value, list):
+                raise SetupError(f"{path}: models: takes a list of models.")
+            settings["models"] = [
+                _from_entry(parser, *each, f"{path}: models[{i}]", environ)
+                for i, each in enumerate(zip(value, typed, strict=True))
+            ]
+            continue
         # YAML would turn a key of 0123 into 83, and a revision of 1.10 into 1.1.
         value = typed if _is_numeric(value) else value
         name, dot, keys = _flag(key).partition(".")
         name, where = full_name(parser, name), f"{path}: {key}"
         if name == "--api-key":
             value = _keys(entries[key], typed, where)
+        elif name == "--named-api-key":
+            pairs = [f"{k}={v}" for k, v in typed.items()] if isinstance(typed, dict) else typed
+            value = _keys(pairs or None, pairs, where)
         elif value is None or value == []:
             continue
         written, value = value, expanded(value, environ, f" {where}")
@@ -131,9 +185,7 @@ def _from_file(
             settings |= _parse(parser, _as_words(parser, name, value, where=where), where=where)
         else:
             passed_on += _as_words(parser, name, value, where=where)
-    settings |= _parse(parser, dotted, where=str(path))
-    if "config" in settings:
-        raise SetupError(f"{path}: a config file cannot name another.")
+    settings |= _parse(parser, dotted, where=path)
     return settings | {"engine_flags": passed_on}
 
 

@@ -122,6 +122,28 @@ def adapter(text: str) -> tuple[str, str]:
     return name, path
 
 
+def devices(text: str) -> list[int]:
+    numbers = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() for part in numbers):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a GPU's number, or a list such as 0,1")
+    return [int(part) for part in numbers]
+
+
+def model_entry(text: str) -> dict[str, Any]:
+    """A model's name, or a JSON object of its flags."""
+    return json_object(text) if text.lstrip().startswith("{") else {"model": text}
+
+
+def named_secret(text: str) -> tuple[str, str]:
+    name, _, key = text.strip().partition("=")
+    # Nothing is quoted, and a bare key that ends in base64's padding must not pass for a name.
+    if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII) or not key.strip("= "):
+        raise argparse.ArgumentTypeError(
+            "takes NAME=KEY, where a name has up to 64 letters, digits and _.@-"
+        )
+    return name, secret(key)
+
+
 def secret(text: str) -> str:
     # An unset variable in a start script must not leave the server open.
     if not text.strip():

@@ -35,7 +35,9 @@ RULES = {
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": warn("redirects are never followed.", *_OFF),
     "VLLM_IMAGE_FETCH_TIMEOUT": warn("an image has 10 s to arrive.", "10"),
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": warn("an idle connection is kept for 75 s.", "75"),
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": warn("adapters load at start-up only.", *_OFF),
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": warn(
+        "name the adapters' folder in --runtime-lora-dir.", *_OFF
+    ),
     "VLLM_SERVER_DEV_MODE": warn("vLLM's routes for development are not served.", *_OFF),
     "VLLM_ENABLE_COHERE_API": warn("Cohere's API is not served.", *_OFF),
     "VLLM_SKIP_MODEL_NAME_VALIDATION": warn("give --served-model-name the pattern '*'.", *_OFF),
@@ -54,7 +56,7 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
     _refuse_endpoint_plugins(given.get("VLLM_PLUGINS", "").split(","))
     settings: dict[str, Any] = {}
     warnings = [w for name in RULES if name in given for w in RULES[name].apply(name, given[name])]
-    if "VLLM_API_KEY" in environ and "api_key" not in ours:
+    if "VLLM_API_KEY" in environ and ours.keys().isdisjoint({"api_key", "named_api_key"}):
         try:
             # One key, as in vLLM. Split at a comma, each half would open the server.
             settings["api_key"] = [values.secret(environ["VLLM_API_KEY"])]

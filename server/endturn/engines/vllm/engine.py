@@ -12,14 +12,13 @@ from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.lora.request import LoRARequest
 from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from endturn.engines.base import EngineRequest
 from endturn.engines.vllm import private
-from endturn.engines.vllm.adapters import load_adapters
+from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.capabilities import capabilities_of
 from endturn.engines.vllm.grammar import blanks_special_tokens
 from endturn.engines.vllm.heartbeat import Heartbeat
@@ -41,7 +40,7 @@ class VllmEngine:
         llm: AsyncLLM,
         args: AsyncEngineArgs,
         heartbeat: Heartbeat,
-        adapters: Mapping[str, LoRARequest],
+        adapters: Adapters,
     ) -> None:
         self._llm = llm
         self._heartbeat = heartbeat
@@ -53,7 +52,7 @@ class VllmEngine:
         self._tasks = [] if args.disable_log_stats else [asyncio.create_task(_log_stats(llm))]
         fast = private.load("fast_path", "tokens take its public path, which costs more CPU")
         self._path: PublicPath = fast.FastPath(llm) if fast else PublicPath(llm)
-        self.capabilities = capabilities_of(llm, tuple(adapters))
+        self.capabilities = capabilities_of(llm, adapters.names)
 
     @classmethod
     async def launch(
@@ -62,6 +61,8 @@ class VllmEngine:
         link = member.join(args) if member else {}
         config = create_config(args)
         heartbeat = Heartbeat(member)
+        if shared := private.load("shared_metrics", "/metrics has only the last engine's series"):
+            shared.keep_earlier_series()
         try:
             llm = AsyncLLM.from_vllm_config(
                 vllm_config=config,
@@ -76,7 +77,9 @@ class VllmEngine:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         await llm.reset_mm_cache()
         await llm.get_supported_tasks()  # It is kept, so no request waits before its checks.
-        return cls(llm, args, heartbeat, await load_adapters(llm, adapters))
+        loaded = Adapters(llm)
+        await loaded.load_at_start(adapters)
+        return cls(llm, args, heartbeat, loaded)
 
     async def start(self, sequence: EngineRequest) -> Stream:
         budget = native_budget(sequence, self._llm.vllm_config.reasoning_config)
@@ -88,24 +91,37 @@ class VllmEngine:
         if sequence.params.cache_salt:
             prompt["cache_salt"] = sequence.params.cache_salt
         request_id = self._unused_id(routing)
+        adapter = self._adapters.hold(sequence.adapter) if sequence.adapter else None
         arguments = {
             "request_id": request_id,
             "prompt": prompt,
             "sampling_params": params,
-            "lora_request": self._adapters[sequence.adapter] if sequence.adapter else None,
+            "lora_request": adapter.request if adapter else None,
             "priority": sequence.params.priority,
             "session_id": routing.session_id,
             "data_parallel_rank": routing.data_parallel_rank,
             "trace_headers": routing.trace_headers if self._traces else None,
         }
+
+        def on_close() -> None:
+            self._open_ids.discard(request_id)
+            if adapter:
+                self._adapters.release(adapter)
+
         self._open_ids.add(request_id)
         try:
             stream = await self._path.open(sequence, arguments)
         except BaseException:
-            self._open_ids.discard(request_id)
+            on_close()
             raise
-        stream.on_close = lambda: self._open_ids.discard(request_id)
+        stream.on_close = on_close
         return stream
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self._adapters.load(name, folder)
+
+    def unload_adapter(self, name: str) -> None:
+        self._adapters.unload(name)
 
     async def release_transfer(self, transfer_params: dict[str, Any], routing: Routing) -> None:
         if transfer_params.get("do_remote_prefill") and not self._llm.errored:
@@ -157,6 +173,7 @@ class VllmEngine:
     async def aclose(self) -> None:
         await cancel_all(self._tasks)
         self._llm.shutdown()
+        self._adapters.close()
 
     def _unused_id(self, routing: Routing) -> str:
         """The caller's own, which some KV connectors read, unless an abort would then hit two."""

@@ -19,8 +19,9 @@ async def embed(
     body.object_to_rest(context.objections)
     inputs = as_batch(body.input)
     check_sequences("input", len(inputs), state.settings.limits)
+    running = state.metrics.of(served.model).running
     # The request holds one place already.
-    with state.sequences.borrow(len(inputs) - 1), state.metrics.running.track_inprogress():
+    with state.sequences.borrow(len(inputs) - 1), running.track_inprogress():
         vectors, tokens = await served.backend.embed(inputs, body.truncate_prompt_tokens)
     context.usage = Usage(prompt_tokens=tokens)
     if body.dimensions not in (None, len(vectors[0])):

@@ -133,7 +133,9 @@ class _HttpCaller(Caller):
 
     def admit(self, request: Request) -> None:
         self._held.enter_context(self._state.sequences.borrow(request.sequences))
-        self._held.enter_context(self._state.metrics.running.track_inprogress())
+        self._held.enter_context(
+            self._state.metrics.of(self._context.model).running.track_inprogress()
+        )
 
 
 class _Meter:
@@ -162,4 +164,4 @@ class _Meter:
             context.finish_reasons.append(chunk.finish_reason)
             if tokens := self._tokens_since[index]:
                 seconds = time.perf_counter() - self._began[index]
-                self._state.metrics.inter_token.observe(seconds / tokens)
+                self._state.metrics.of(context.model).inter_token.observe(seconds / tokens)

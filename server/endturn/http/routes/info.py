@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from endturn import __version__
 from endturn.backends.models import Served
+from endturn.errors import UnavailableError
 from endturn.http.state import ServerState
 from endturn.params.catalog import describe_parameters
 
@@ -22,7 +23,17 @@ def info_routes(state: ServerState) -> APIRouter:
             "owned_by": "endturn",
             "max_model_len": served.backend.context_length,
             "task": served.backend.task,
+            "status": "failed" if served.model.failure else "ok",
+            "parent": served.model.name if served.adapter else None,
         }
+
+    def status(request: Request) -> dict[str, str]:
+        """Probes need no key, so they name no model."""
+        if not any(model.failure for model in state.models):
+            return {"status": "ok"}
+        if "strict" in request.query_params:
+            raise UnavailableError("A model has failed. /v1/models says which.")
+        return {"status": "degraded"}
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -48,16 +59,16 @@ def info_routes(state: ServerState) -> APIRouter:
         return {"object": "list", "engine": backend.engine.name, "data": data}
 
     @router.get("/health")
-    async def health() -> dict[str, str]:
-        """Fails once the engine is dead or stalled."""
+    async def health(request: Request) -> dict[str, str]:
+        """Fails once every engine is dead or stalled, or with `?strict`, once any is."""
         state.check_health()
-        return {"status": "ok"}
+        return status(request)
 
     @router.get("/ready")
-    async def ready() -> dict[str, str]:
+    async def ready(request: Request) -> dict[str, str]:
         """Also fails while the server drains."""
         state.check_ready()
-        return {"status": "ok"}
+        return status(request)
 
     @router.get("/version")
     async def version() -> dict[str, str]:

@@ -1,0 +1,81 @@
+"""`POST /v1/load_lora_adapter` and `/v1/unload_lora_adapter`, as vLLM has them."""
+
+import asyncio
+import logging
+
+from fastapi import APIRouter, Request
+from fastapi.responses import PlainTextResponse
+
+from endturn.backends.adapters import AdapterFolder
+from endturn.backends.models import Models, ServedModel
+from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
+from endturn.errors import NotFoundError, RequestError
+from endturn.http.context import context_of
+from endturn.http.routes.body import receive_body
+from endturn.http.state import ServerState
+from endturn.objections import indispensable
+
+log = logging.getLogger(__name__)
+
+ADAPTER_BODIES: dict[str, type[AdapterBody]] = {
+    "/v1/load_lora_adapter": LoadAdapterBody,
+    "/v1/unload_lora_adapter": UnloadAdapterBody,
+}
+
+
+def adapter_routes(state: ServerState) -> APIRouter:
+    router = APIRouter(default_response_class=PlainTextResponse)
+    changing = asyncio.Lock()  # A name is free, and under the limit, until its load has ended.
+
+    @router.post("/v1/load_lora_adapter")
+    async def load_lora_adapter(request: Request) -> str:
+        """Needs --runtime-lora-dir."""
+        folders, context = _folders(state.models), context_of(request.scope)
+        async with receive_body(LoadAdapterBody, state, context, request.receive) as got, changing:
+            body, name = got.body, got.body.lora_name
+            if body.is_3d_lora_weight:
+                raise indispensable("is_3d_lora_weight", "such adapters are not loaded here.")
+            model = context.model = _base(state.models, body, list(folders))
+            may_replace = name in model.backend.adapters
+            if name in state.models.names and not (may_replace and body.load_inplace):
+                way_out = "Set load_inplace to replace it." if may_replace else "Choose another."
+                raise RequestError("lora_name", f"'{name}' is served already. {way_out}")
+            await folders[model].load(name, body.lora_path)
+        log.info("Loaded the adapter '%s'.", name)
+        return f"Success: LoRA adapter '{name}' added successfully."
+
+    @router.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(request: Request) -> str:
+        """Needs --runtime-lora-dir. Requests that have begun on the adapter run to their end."""
+        folders, context = _folders(state.models), context_of(request.scope)
+        shape = UnloadAdapterBody
+        async with receive_body(shape, state, context, request.receive) as got, changing:
+            body, name = got.body, got.body.lora_name
+            if body.lora_int_id is not None:  # The name says which, as in vLLM.
+                context.objections.ignore("lora_int_id")
+            owners = [model for model in folders if name in model.backend.adapters]
+            if not owners:
+                reason = f"no adapter '{name}' is loaded."
+                raise NotFoundError("lora_name", reason, code="adapter_not_found")
+            model = context.model = _base(state.models, body, owners)
+            folders[model].unload(name)
+        log.info("Unloaded the adapter '%s'.", name)
+        return f"Success: LoRA adapter '{name}' removed successfully."
+
+    return router
+
+
+def _folders(models: Models) -> dict[ServedModel, AdapterFolder]:
+    if folders := {model: model.adapter_folder for model in models if model.adapter_folder}:
+        return folders
+    reason = "Adapters change at run time only on a server started with --runtime-lora-dir."
+    raise NotFoundError(None, reason, code="route_not_found")
+
+
+def _base(models: Models, body: AdapterBody, able: list[ServedModel]) -> ServedModel:
+    chosen = [models.resolve(body.model).model] if body.model else able
+    if len(chosen) > 1 or chosen[0] not in able:
+        names = " or ".join(f"'{model.name}'" for model in able)
+        raise RequestError("model", f"name the adapter's base model: {names}.")
+    chosen[0].check_health()
+    return chosen[0]

@@ -1,0 +1,124 @@
+"""What each of several models needs of a GPU, and the share that it is then started with."""
+
+import logging
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from endturn.errors import SetupError
+from endturn.launch.checkpoint import open_checkpoint
+from endturn.launch.engines import choose_engine
+from endturn.launch.options import ModelOptions, about_model
+from endturn.launch.shares import GIB, Claim, check_sum, divide
+from endturn.launch.upstreams import REMOTE_ENGINES
+from endturn.launch.vllm import load_parser_plugin
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.weights import weight_bytes
+
+log = logging.getLogger(__name__)
+
+# Beside its weights: a CUDA context, activations and graphs. These are estimates.
+_OVERHEAD, _OVERHEAD_PER_BYTE = 1.5 * GIB, 0.1
+_LEAST_CACHE = GIB
+_SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
+
+
+def share_memory(models: Sequence[ModelOptions]) -> list[ModelOptions]:
+    """Left alone, each vLLM engine would take nearly all of a GPU, and the second would fail."""
+    engines = {}
+    for i, options in enumerate(models):
+        if options.engine not in REMOTE_ENGINES:
+            with about_model(options.model):
+                engines[i] = choose_engine(options)
+    on_torch = {i: engine for i, engine in engines.items() if engine != "llamacpp"}
+    if len(on_torch) < 2:
+        return list(models)
+    if not (sizes := _gpu_sizes()):
+        # vLLM's CPU backend takes the same share of main memory, unless this sizes its cache.
+        if os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            return list(models)
+        on_torch = {i: engine for i, engine in on_torch.items() if engine == "vllm"}
+        sizes = {0: psutil.virtual_memory().total}
+    claims = {}
+    for i, engine in on_torch.items():
+        with about_model(models[i].model):
+            claims[i] = _claim(models[i], engine)
+            for device in set(claims[i].devices) - sizes.keys():
+                raise SetupError(f"it needs GPU {device}, and the last one is {max(sizes)}.")
+    users = Counter(device for claim in claims.values() for device in claim.devices)
+    planned = list(models)
+    for (i, claim), share in zip(claims.items(), divide([*claims.values()], sizes), strict=True):
+        if engines[i] == "vllm" and not claim.share and any(users[d] > 1 for d in claim.devices):
+            log.info("'%s' gets --gpu-memory-utilization %g.", claim.name, share)
+            flags = [*models[i].engine_flags, f"--gpu-memory-utilization={share}"]
+            planned[i] = replace(models[i], engine_flags=flags)
+    return planned
+
+
+def check_given_shares(models: Iterable[ModelOptions]) -> None:
+    """Of models on vLLM, what can be checked with no checkpoint and no GPU."""
+    claims = [_placed(options, _vllm_flags(options)) for options in models]
+    for device in sorted({device for claim in claims for device in claim.devices}):
+        check_sum(device, [(c, c.share) for c in claims if c.share and device in c.devices])
+
+
+def _claim(options: ModelOptions, engine: str) -> Claim:
+    load_parser_plugin(options)
+    flags = _vllm_flags(options) if engine == "vllm" else {}
+    claim = _placed(options, flags)
+    if claim.share:
+        return claim
+    checkpoint = open_checkpoint(options)
+    weights = weight_bytes(checkpoint.source, checkpoint.folder) / _pieces(flags)
+    cache = 0
+    if generates := _generates(checkpoint):
+        cache = options.kv_cache_memory_bytes or _default_cache(engine)
+    need = int(weights * (1 + _OVERHEAD_PER_BYTE) + _OVERHEAD + cache)
+    grows = generates and engine == "vllm" and not options.kv_cache_memory_bytes
+    return replace(claim, need=need, grows=grows)
+
+
+def _generates(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.pooling
+
+
+def _default_cache(engine: str) -> int:
+    if engine == "vllm":
+        return _LEAST_CACHE
+    from endturn.engines.transformers.loading import Settings
+
+    return Settings().kv_cache_memory_bytes
+
+
+def _placed(options: ModelOptions, flags: dict[str, Any]) -> Claim:
+    count = _pieces(flags) * (flags.get("data_parallel_size") or 1)
+    devices = options.devices or flags.get("device_ids") or range(count)
+    if not all(isinstance(device, int) for device in devices):
+        raise SetupError("--device-ids: with several models, name GPUs by number, in --devices.")
+    return Claim(options.model, tuple(devices), share=flags.get("gpu_memory_utilization"))
+
+
+def _pieces(flags: dict[str, Any]) -> int:
+    return math.prod(flags.get(name) or 1 for name in _SPLITS)
+
+
+def _vllm_flags(options: ModelOptions) -> dict[str, Any]:
+    """Those that differ from vLLM's defaults, which some releases do not leave as None."""
+    if not options.engine_flags:
+        return {}
+    from endturn.engines.vllm.startup.flags import read_flags
+
+    unset = read_flags([])
+    return {k: v for k, v in read_flags(options.engine_flags).items() if v != unset[k]}
+
+
+def _gpu_sizes() -> dict[int, int]:
+    import torch
+
+    count = torch.cuda.device_count()
+    return {i: torch.cuda.get_device_properties(i).total_memory for i in range(count)}

@@ -1,0 +1,27 @@
+"""Start all of a server's models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from endturn.backends.adapters import AdapterFolder
+from endturn.backends.models import Models, ServedModel, served_names
+from endturn.launch.backend import open_backend
+from endturn.launch.memory import share_memory
+from endturn.launch.options import ModelOptions, about_model
+from endturn.launch.vllm import load_parser_plugin
+
+
+async def open_models(wanted: Sequence[ModelOptions]) -> Models:
+    """One after another, since vLLM sizes its cache by the memory that it sees come and go."""
+    is_one = len(wanted) == 1
+    opened: list[ServedModel] = []
+    for options in wanted if is_one else share_memory(wanted):
+        with about_model(None if is_one else options.model):
+            load_parser_plugin(options)
+            backend = await open_backend(options)
+        model = ServedModel(backend, served_names(options.served_model_name, options.model))
+        if options.runtime_lora_dir:
+            folder = Path(options.runtime_lora_dir).expanduser()
+            model.adapter_folder = AdapterFolder(backend, folder, options.max_runtime_loras)
+        opened.append(model)
+    return Models(*opened)
