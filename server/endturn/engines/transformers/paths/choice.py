@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from transformers import DynamicCache, PreTrainedModel
 
-from endturn.engines.transformers.cpu_linear import pack_linear_layers
+from endturn.engines.transformers.cpu.fused import fuse_layers, unfuse_layers
+from endturn.engines.transformers.cpu.linear import pack_linear_layers
 from endturn.engines.transformers.paths.forward import takes
 from endturn.engines.transformers.paths.rope import varying_rope_types
 from endturn.engines.transformers.paths.trial import Trial
@@ -44,6 +45,8 @@ def choose_path(
         gc.collect()
         model = load()
         path, reason = _fastest(model, trial)
+    elif packed and path == "fast":
+        _fuse(model, trial)
     because = f", because {reason}" if reason else ""
     log.info("The model takes the %s path (%s)%s.", path, _DESCRIPTIONS[path], because)
     return model, path
@@ -56,6 +59,16 @@ def _fastest(model: PreTrainedModel, trial: Trial) -> tuple[Path, str | None]:
     if fault := trial.check_interleaved(model):
         return "serial", fault
     return "plain", objection
+
+
+def _fuse(model: PreTrainedModel, trial: Trial) -> None:
+    if not (layers := fuse_layers(model)):
+        return
+    if fault := trial.check_batched(model):
+        log.info("The model's layers are not fused, because %s.", fault)
+        unfuse_layers(layers)
+    else:
+        log.info("%d of the model's layers are fused.", len(layers))
 
 
 def _objection(model: PreTrainedModel, cache: Any) -> str | None:

@@ -1,0 +1,149 @@
+"""The commonest decoder layer, in a third of the operations that transformers' code takes.
+
+Weights sweep the processor's caches, so each small operation between two multiplies runs cold.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.overrides import TorchFunctionMode
+from transformers import Cache, PreTrainedModel
+
+from endturn.engines.transformers.cpu.kernels import Multiply
+
+# A layer made of these has no threshold, clamp or choice that only other inputs would reach.
+_SMOOTH_OPERATIONS = {
+    *("linear", "_linear_pointwise", "linear_dynamic_fp16", "scaled_dot_product_attention"),
+    *("add", "mul", "mul_", "neg", "pow", "mean", "rsqrt", "silu", "dropout"),
+    *("__get__", "__getitem__", "size", "to", "contiguous", "cat", "chunk", "split_with_sizes"),
+    *("expand", "reshape", "transpose", "unsqueeze", "view"),
+}
+_TOLERANCE = 1e-4
+_TRIAL_TOKENS = 4
+# As small as embeddings are, so that the residual does not hide what the layer adds.
+_TRIAL_SCALE = 0.02
+
+
+class _FusedLayer:
+    """RMS norm, rotary attention, RMS norm and SwiGLU, over a layer's packed linear layers."""
+
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._attention_norm = _rms_norm(layer.input_layernorm)
+        self._mlp_norm = _rms_norm(layer.post_attention_layernorm)
+        self._qkv: Multiply = attention.q_proj.pack.multiply
+        self._out: Multiply = attention.o_proj.pack.multiply
+        self._gate_up: Multiply = mlp.gate_proj.pack.multiply
+        self._down: Multiply = mlp.down_proj.pack.multiply
+        self._index, self._scale = attention.layer_idx, attention.scaling
+        self._size = size = attention.head_dim
+        heads, kv_heads = (p.out_features // size for p in (attention.q_proj, attention.k_proj))
+        self._heads, self._split = (heads, kv_heads), (heads + kv_heads, kv_heads)
+        self._head_norm = None
+        if hasattr(attention, "q_norm"):
+            query, key = attention.q_norm, attention.k_norm
+            weights = [query.weight.expand(heads, 1, size), key.weight.expand(kv_heads, 1, size)]
+            self._head_norm = _rms_norm(query, torch.cat(weights))
+        # A product with this swaps a head's halves and negates one.
+        first, second = torch.eye(size).chunk(2, dim=1)
+        self._quarter_turn = torch.cat([-second, first], dim=1)
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        position_embeddings: tuple[Tensor, Tensor],
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,  # Its name in older releases.
+        **_: Any,
+    ) -> Tensor:
+        rows, tokens, _width = hidden_states.shape
+        heads = self._qkv(self._attention_norm(hidden_states)).view(rows, tokens, -1, self._size)
+        rotary, value = heads.transpose(1, 2).split_with_sizes(self._split, 1)
+        if self._head_norm:
+            rotary = self._head_norm(rotary)
+        cos, sin = position_embeddings
+        rotary = (rotary * cos.unsqueeze(1)).addcmul_(rotary @ self._quarter_turn, sin.unsqueeze(1))
+        query, key = rotary.split_with_sizes(self._heads, 1)
+        if (cache := past_key_values if cache is None else cache) is not None:
+            key, value = cache.update(key, value, self._index)
+        attended = self._attend(query, key, value, attention_mask).reshape(rows, tokens, -1)
+        hidden_states = self._out(attended).add_(hidden_states)
+        gate, up = self._gate_up(self._mlp_norm(hidden_states)).chunk(2, -1)
+        return self._down(silu(gate).mul_(up)).add_(hidden_states)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        rows, _, tokens, size = query.shape
+        if tokens > 1:
+            return scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
+            ).transpose(1, 2)
+        # With one token a row, the query heads that share a key head can pass for its tokens.
+        grouped = query.view(rows, self._heads[1], -1, size)
+        return scaled_dot_product_attention(grouped, key, value, mask, scale=self._scale)
+
+
+def _rms_norm(module: Any, weight: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """Four operations, where `torch.rms_norm` takes seven on a CPU."""
+    root = module.weight.shape[-1] ** 0.5
+    gain = (module.weight if weight is None else weight).detach() * root
+    floor = torch.tensor(module.variance_epsilon**0.5 * root)
+    return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
+
+
+def fuse_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Replace `forward` in each layer that is shown to compute the same, and list those."""
+    fused = []
+    with torch.inference_mode():
+        for layer, (arguments, options) in _layer_calls(model).items():
+            if replacement := _replacement(layer, arguments, options):
+                layer.forward = replacement
+                fused.append(layer)
+    return fused
+
+
+def unfuse_layers(layers: list[nn.Module]) -> None:
+    for layer in layers:
+        del layer.forward
+
+
+def _layer_calls(model: PreTrainedModel) -> dict[nn.Module, tuple[Any, Any]]:
+    """What the model passes to each of its decoder layers."""
+    calls = {}
+
+    def record(layer: nn.Module, arguments: Any, options: Any) -> None:
+        calls[layer] = arguments, options
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if hasattr(layer, "self_attn"):
+                hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+        model(input_ids=torch.arange(_TRIAL_TOKENS)[None], use_cache=False)
+    return calls
+
+
+def _replacement(layer: nn.Module, arguments: Any, options: Any) -> _FusedLayer | None:
+    try:
+        fused = _FusedLayer(layer)
+        states = torch.randn_like(arguments[0]) * _TRIAL_SCALE
+        with _Operations() as operations:
+            expected = layer(states, *arguments[1:], **options)
+        error = fused(states, *arguments[1:], **options) - expected
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return None  # It has other parts, shapes or arguments.
+    is_close = error.norm() <= _TOLERANCE * (expected - states).norm()
+    return fused if is_close and operations.names <= _SMOOTH_OPERATIONS else None
+
+
+class _Operations(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(func.__name__.partition(".")[0])
+        return func(*args, **kwargs or {})
