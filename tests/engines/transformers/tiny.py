@@ -59,6 +59,10 @@ def _config(model_type, sizes, **settings):
     return kind(**{name: size for name, size in sizes.items() if name in known} | settings)
 
 
+def make_text_model(model_type, **settings):
+    return _make(AutoModelForCausalLM, _config(model_type, _TEXT, **settings))
+
+
 def write_text_model(out, model_type, **settings):
     """Gives the model as transformers loads it."""
     return _write(out, AutoModelForCausalLM, _config(model_type, _TEXT, **settings))
@@ -77,7 +81,7 @@ def write_multimodal(out, model_type, text_type, vision_type, processor, **setti
     return _write(out, AutoModelForImageTextToText, config)
 
 
-def _write(out, auto_class, config):
+def _make(auto_class, config):
     torch.manual_seed(0)
     model = auto_class.from_config(config, dtype=torch.float32).requires_grad_(False)
     # With its usual small weights, a random model ignores its context.
@@ -85,6 +89,10 @@ def _write(out, auto_class, config):
         if weight.dim() > 1:
             weight.normal_(std=2 * weight.shape[-1] ** -0.5)
     model.get_input_embeddings().weight.normal_(std=0.1)
-    model.save_pretrained(out)
+    return model.eval()
+
+
+def _write(out, auto_class, config):
+    _make(auto_class, config).save_pretrained(out)
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(out)
     return auto_class.from_pretrained(out)

@@ -4,7 +4,7 @@ Weights sweep the processor's caches, so each small operation between two multip
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -15,12 +15,17 @@ from transformers import Cache, PreTrainedModel
 
 from endturn.engines.transformers.cpu.kernels import Multiply
 
+# Any other part may serve inputs that a trial lacks, such as images.
+_PARTS = {
+    *("self_attn", "input_layernorm", "q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"),
+    *("mlp", "post_attention_layernorm", "gate_proj", "up_proj", "down_proj", "act_fn"),
+}
 # A layer made of these has no threshold, clamp or choice that only other inputs would reach.
 _SMOOTH_OPERATIONS = {
     *("linear", "_linear_pointwise", "linear_dynamic_fp16", "scaled_dot_product_attention"),
     *("add", "mul", "mul_", "neg", "pow", "mean", "rsqrt", "silu", "dropout"),
     *("__get__", "__getitem__", "size", "to", "contiguous", "cat", "chunk", "split_with_sizes"),
-    *("expand", "reshape", "transpose", "unsqueeze", "view"),
+    *("expand", "reshape", "transpose", "unsqueeze", "view", "numel"),
 }
 _TOLERANCE = 1e-4
 _TRIAL_TOKENS = 4
@@ -59,6 +64,7 @@ class _FusedLayer:
         position_embeddings: tuple[Tensor, Tensor],
         cache: Cache | None = None,
         past_key_values: Cache | None = None,  # Its name in older releases.
+        is_causal: bool | None = None,
         **_: Any,
     ) -> Tensor:
         rows, tokens, _width = hidden_states.shape
@@ -71,16 +77,19 @@ class _FusedLayer:
         query, key = rotary.split_with_sizes(self._heads, 1)
         if (cache := past_key_values if cache is None else cache) is not None:
             key, value = cache.update(key, value, self._index)
-        attended = self._attend(query, key, value, attention_mask).reshape(rows, tokens, -1)
-        hidden_states = self._out(attended).add_(hidden_states)
+        attended = self._attend(query, key, value, attention_mask, is_causal is not False)
+        hidden_states = self._out(attended.reshape(rows, tokens, -1)).add_(hidden_states)
         gate, up = self._gate_up(self._mlp_norm(hidden_states)).chunk(2, -1)
         return self._down(silu(gate).mul_(up)).add_(hidden_states)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+    ) -> Tensor:
         rows, _, tokens, size = query.shape
         if tokens > 1:
+            causal = causal and mask is None
             return scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
+                query, key, value, mask, is_causal=causal, scale=self._scale, enable_gqa=True
             ).transpose(1, 2)
         # With one token a row, the query heads that share a key head can pass for its tokens.
         grouped = query.view(rows, self._heads[1], -1, size)
@@ -120,10 +129,16 @@ def _layer_calls(model: PreTrainedModel) -> dict[nn.Module, tuple[Any, Any]]:
 
     with ExitStack() as hooks:
         for layer in model.modules():
-            if hasattr(layer, "self_attn"):
+            if _has_known_parts(layer):
                 hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
-        model(input_ids=torch.arange(_TRIAL_TOKENS)[None], use_cache=False)
+        with suppress(Exception):  # A model that must have a cache keeps its own layers.
+            model(input_ids=torch.arange(_TRIAL_TOKENS)[None], use_cache=False)
     return calls
+
+
+def _has_known_parts(layer: nn.Module) -> bool:
+    parts = {name.rpartition(".")[2] for name, _ in layer.named_modules() if name}
+    return "self_attn" in parts and parts <= _PARTS
 
 
 def _replacement(layer: nn.Module, arguments: Any, options: Any) -> _FusedLayer | None:
@@ -133,8 +148,8 @@ def _replacement(layer: nn.Module, arguments: Any, options: Any) -> _FusedLayer 
         with _Operations() as operations:
             expected = layer(states, *arguments[1:], **options)
         error = fused(states, *arguments[1:], **options) - expected
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return None  # It has other parts, shapes or arguments.
+    except Exception:
+        return None  # It has other attributes, shapes or arguments.
     is_close = error.norm() <= _TOLERANCE * (expected - states).norm()
     return fused if is_close and operations.names <= _SMOOTH_OPERATIONS else None
 

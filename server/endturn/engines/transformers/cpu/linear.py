@@ -1,4 +1,4 @@
-"""Replace a model's linear layers with ones that use the fastest kernel."""
+"""Replace a model's linear layers with ones that use the fastest kernels."""
 
 from collections import defaultdict
 from fnmatch import fnmatchcase
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from endturn.engines.transformers.cpu.kernels import Kernel, fastest_kernel
+from endturn.engines.transformers.cpu.tuning import Tuning, tune
 
 # How many weights the kernels are measured on: 128 MiB, which is more than most CPUs can cache.
 _SAMPLE_SIZE = 2**25
@@ -16,9 +16,9 @@ _SAMPLE_SIZE = 2**25
 class Pack:
     """Layers that read the same input, such as query, key and value, as one multiply."""
 
-    def __init__(self, layers: list[nn.Linear], kernel: Kernel) -> None:
+    def __init__(self, layers: list[nn.Linear], tuning: Tuning) -> None:
         biases = [layer.bias for layer in layers if layer.bias is not None]
-        self.multiply = kernel(_weight_of(layers), _stack(biases) if biases else None)
+        self.multiply = tuning.prepare(_weight_of(layers), _stack(biases) if biases else None)
         self._widths = [layer.out_features for layer in layers]
         self._input: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}
@@ -51,10 +51,10 @@ def pack_linear_layers(model: PreTrainedModel) -> bool:
     on_cpu = model.device.type == "cpu" and model.dtype == torch.float32
     if not (on_cpu and (groups := _packable(model))):
         return False
-    kernel = fastest_kernel(_sample(model, groups))
+    tuning = tune(_sample(model, groups), model.get_memory_footprint())
     for names in groups:
         layers = [model.get_submodule(name) for name in names]
-        pack = Pack(layers, kernel)
+        pack = Pack(layers, tuning)
         for index, name in enumerate(names):
             model.set_submodule(name, _PackedLinear(layers[index], pack, index))
     return True

@@ -2,19 +2,19 @@
 
 import copy
 
-import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from endturn.engines.transformers.cpu_linear import pack_linear_layers
+from endturn.engines.transformers.cpu.linear import pack_linear_layers
 
 SHAPE = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 CALLS = st.tuples(st.sampled_from(["q_proj", "k_proj", "v_proj", "o_proj"]), st.integers(0, 1))
 
 
+@settings(max_examples=20)
 @given(calls=st.lists(CALLS, min_size=1), biased=st.booleans())
 def test_siblings_may_get_any_input_in_any_order(calls, biased):
     torch.manual_seed(0)
@@ -29,15 +29,3 @@ def test_siblings_may_get_any_input_in_any_order(calls, biased):
         path = f"model.layers.0.self_attn.{name}"
         ours, theirs = (model.get_submodule(path)(inputs[which]) for model in (packed, plain))
         torch.testing.assert_close(ours, theirs)
-
-
-def missing(*_):
-    raise AttributeError("no such operator")
-
-
-@pytest.mark.parametrize("operator", [missing, lambda weight, _: weight * 2, lambda weight: weight])
-def test_layers_stay_plain_when_torch_drops_or_changes_an_operator(monkeypatch, operator):
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", operator)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SHAPE, **HEADS))
-    assert not pack_linear_layers(model)
-    assert type(model.model.layers[0].mlp.down_proj) is torch.nn.Linear

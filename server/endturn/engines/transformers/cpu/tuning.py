@@ -1,0 +1,113 @@
+"""Measure which kernel is the fastest on this CPU, for each size of input.
+
+None wins everywhere. On an Intel Xeon, oneDNN loses to torch's own multiply at one row and wins at
+16, and half-width weights win at both but lose on a long prompt.
+"""
+
+import logging
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from endturn.engines.transformers.cpu.kernels import (
+    Kernel,
+    Multiply,
+    half_width,
+    onednn,
+    plain,
+    works,
+)
+
+log = logging.getLogger(__name__)
+
+# A lone sequence, a batch and a prompt: the rows that are measured, and the most they stand for.
+_ROWS = (1, 16, 256)
+_MAX_LONE_ROWS, _MAX_BATCH_ROWS = 2, 48
+_ROUNDS = 3
+# A prompt is bound by arithmetic and not by memory, so a few weights tell as much as all.
+_PROMPT_WEIGHTS = 4
+_MAX_SHARE_OF_MEMORY = 0.25
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+Timings = dict[Kernel, list[float]]
+"""Seconds for each of `_ROWS`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    lone: Kernel
+    batch: Kernel
+    prompt: Kernel
+
+    def prepare(self, weight: Tensor, bias: Tensor | None) -> Multiply:
+        kernels = self.lone, self.batch, self.prompt
+        prepared = {kernel: kernel(weight, bias) or plain(weight, bias) for kernel in set(kernels)}
+        lone, batch, prompt = (prepared[kernel] for kernel in kernels)
+        width = weight.shape[1]
+
+        def multiply(input: Tensor) -> Tensor:
+            rows = input.numel() // width
+            if rows <= _MAX_LONE_ROWS:
+                return lone(input)
+            return batch(input) if rows <= _MAX_BATCH_ROWS else prompt(input)
+
+        return multiply
+
+
+def tune(sample: list[Tensor], model_bytes: int) -> Tuning:
+    timings = _measure([plain, *filter(works, [onednn, half_width])], sample)
+    tuning = choose(timings, has_room=model_bytes <= _MAX_SHARE_OF_MEMORY * _memory())
+    log.info(
+        "Linear kernels for %s rows: %s. Milliseconds on a sample: %s.",
+        "/".join(map(str, _ROWS)),
+        "/".join(kernel.__name__ for kernel in (tuning.lone, tuning.batch, tuning.prompt)),
+        ", ".join(
+            f"{kernel.__name__} " + "/".join(f"{1e3 * each:.1f}" for each in seconds)
+            for kernel, seconds in timings.items()
+        ),
+    )
+    return tuning
+
+
+def choose(timings: Timings, *, has_room: bool) -> Tuning:
+    """Each kernel in use holds a copy of the weights, so at most one is used beside `plain`."""
+    if not has_room:
+        best = min(timings, key=lambda kernel: math.prod(timings[kernel]))
+        return Tuning(best, best, best)
+    best = min(timings, key=lambda kernel: math.prod(map(min, timings[kernel], timings[plain])))
+    pairs = zip(timings[best], timings[plain], strict=True)
+    return Tuning(*(best if tuned < untuned else plain for tuned, untuned in pairs))
+
+
+def _measure(kernels: list[Kernel], sample: list[Tensor]) -> Timings:
+    """The kernels take turns, so that each finds its weights out of the cache, as a step does."""
+    prepared: dict[Kernel, list[Multiply]] = {}
+    for kernel in kernels:
+        multiplies = [multiply for weight in sample if (multiply := kernel(weight, None))]
+        if len(multiplies) == len(sample):
+            prepared[kernel] = multiplies
+    timings = {kernel: [math.inf] * len(_ROWS) for kernel in prepared}
+    for size, rows in enumerate(_ROWS):
+        weights = sample if rows <= _MAX_BATCH_ROWS else sample[:_PROMPT_WEIGHTS]
+        inputs = [torch.randn(rows, 1, weight.shape[1]) for weight in weights]
+        for kernel in [*prepared] * _ROUNDS:
+            start = time.thread_time()  # Other programs may be busy.
+            for multiply, input in zip(prepared[kernel], inputs, strict=False):
+                multiply(input)
+            timings[kernel][size] = min(timings[kernel][size], time.thread_time() - start)
+    return timings
+
+
+def _memory() -> int:
+    """What is free, or a container's limit if that is less."""
+    limits = [psutil.virtual_memory().available]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # No limit reads "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
