@@ -63,7 +63,7 @@ class ResponseFormat(DialectModel):
 class OpenAIBody(GenerationBody):
     HINTS = OPENAI_HINTS
     UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "store": harmless("endturn stores nothing."),
+        "store": harmless("only /v1/responses stores its replies."),
         **{
             f"guided_{kind}": Lacking(f"it is now structured_outputs.{kind}.")
             for kind in ("json", "regex", "choice", "grammar")
@@ -138,6 +138,9 @@ class OpenAIWriter(ABC):
         choice = self._choice(chunk, first=first, streamed=True)
         used = self._used() if self._options.continuous_usage_stats else {}
         return event({**self._head, "choices": [choice], **self._beside(chunk), **used})
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"  # Load testers would take an empty chunk for the first token.
 
     def last_events(self) -> bytes:
         wanted = self._options.include_usage

@@ -7,18 +7,20 @@ import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from pydantic_core import to_json
 from starlette.types import Receive
 
 from endturn.conversation import Chat
 from endturn.dialects.base import Body
+from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.validation import validate
 from endturn.errors import RequestError, shorten
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError, over_limit
 from endturn.http.routes.json_limits import decode_body
+from endturn.http.routes.stored import with_stored_items
 from endturn.http.settings import Limits
 from endturn.http.state import ServerState
 from endturn.request import Request
@@ -32,14 +34,18 @@ _HEAVY_BYTES = 8192
 @dataclass(frozen=True, slots=True)
 class Received(Generic[ShapeT]):
     body: ShapeT
-    heavy: bool
+    size: int
+
+    @property
+    def heavy(self) -> bool:
+        return self.size > _HEAVY_BYTES
 
 
 @asynccontextmanager
 async def receive_body(
     shape: type[ShapeT], state: ServerState, context: RequestContext, receive: Receive
 ) -> AsyncIterator[Received[ShapeT]]:
-    """The body counts against the bytes in flight until the block ends."""
+    """The body, with the stored items that it names, counts as in flight until the block ends."""
     limits = state.settings.limits
     pieces: list[bytes] = []
     size = 0
@@ -66,10 +72,13 @@ async def receive_body(
             pieces[:] = [await asyncio.to_thread(_inflate, b"".join(pieces), limits)]
             state.body_bytes.take(len(pieces[0]))
             size += len(pieces[0])
-        heavy = size > _HEAVY_BYTES
-        body = await asyncio.to_thread(parse) if heavy else parse()
+        body = await asyncio.to_thread(parse) if size > _HEAVY_BYTES else parse()
         context.adopt_id(body.request_id)
-        yield Received(body, heavy)
+        if isinstance(body, ResponsesBody):
+            completed, fetched = await with_stored_items(body, size, state, context)
+            state.body_bytes.take(fetched)
+            body, size = cast(ShapeT, completed), size + fetched
+        yield Received(body, size)
     finally:
         pieces.clear()  # An error's traceback would keep them alive.
         state.body_bytes.give_back(size)
