@@ -7,7 +7,12 @@ import pytest
 from endturn.engines.transformers.loading import Settings
 from endturn.engines.transformers.paths.choice import choose_path
 from tests.engines.transformers.compare import assert_equals_generate, greedy
-from tests.engines.transformers.tiny import WINDOW, write_multimodal, write_text_model
+from tests.engines.transformers.tiny import (
+    WINDOW,
+    make_text_model,
+    write_multimodal,
+    write_text_model,
+)
 from tests.support.server import Server
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -134,3 +139,17 @@ def test_trial_finds_what_no_config_shows(tmp_path, quirk, path):
     model, chosen = choose_path(load, list(range(100, 110)))
     assert chosen == path
     assert greedy(model, [7, 8, 9], 4) == greedy(load(), [7, 8, 9], 4)
+
+
+def test_fused_layer_that_fails_the_trial_is_taken_back(caplog):
+    def halve_when_cached(_, __, options, output):
+        return (output[0] / 2, output[1]) if options["use_cache"] else output
+
+    model = make_text_model("llama", num_hidden_layers=1, vocab_size=128)
+    model.model.layers[0].self_attn.register_forward_hook(halve_when_cached, with_kwargs=True)
+    expected = greedy(model, [7, 8, 9], 8)
+    with caplog.at_level(logging.INFO, "endturn"):
+        model, path = choose_path(lambda: model, list(range(100, 110)))
+    assert path == "fast"
+    assert "not fused" in caplog.text
+    assert greedy(model, [7, 8, 9], 8) == expected
