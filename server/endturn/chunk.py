@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+LOOP = "repetition_detected"
+"""vLLM's `stop_reason` for a choice that `repetition_detection` cut."""
 PAUSED = "pause_turn"
 """The `stop_reason` of a turn that an upstream paused, and will go on with if it is sent back."""
 
@@ -56,7 +58,7 @@ class Chunk:
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    """The caller's stop string or stop token id that ended the choice."""
+    """The caller's stop string or stop token id that ended the choice, or `LOOP`."""
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     logprobs: list[ScoredToken] | None = None
@@ -69,6 +71,10 @@ class Chunk:
     """Calls as a local model writes them. They are also in the last chunk's `tool_calls`."""
     signed_thoughts: list[dict[str, Any]] | None = None
     """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
+
+    @property
+    def has_looped(self) -> bool:
+        return self.finish_reason == "length" and self.stop_reason == LOOP
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:

@@ -32,7 +32,7 @@ class Backend:
 
     def default_of(self, name: str) -> Any:
         """What applies when a request leaves the parameter unset, or None if that is unknown."""
-        return getattr(self.defaults, name)
+        return self.defaults.model_dump(mode="json", include={name})[name]
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         """Raises every refusal now. A `heavy` request is prepared off the event loop."""

@@ -35,6 +35,7 @@ class ModelOptions:
     generation_config: str = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10
+    max_logprobs_per_request: int = 2**22
     token_cache_bytes: int = 128 * 2**20
     image_cache_bytes: int = 256 * 2**20
 

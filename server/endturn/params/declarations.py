@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from endturn.params.about import About, Situation
+from endturn.params.repetition import RepetitionDetection, none_if_off
 from endturn.params.types import (
     INT32,
     MAX_BIASES,
@@ -35,6 +36,7 @@ from endturn.params.types import (
     few_biases,
     is_empty,
     listed,
+    none_if_minus_one,
     packable,
     refusal_at,
     sparse,
@@ -61,11 +63,12 @@ class GenerationParams(RequestModel):
     # Length
     max_tokens: Annotated[
         int | None,
-        Field(ge=0),
+        Field(ge=-1),
         Number,
+        AfterValidator(none_if_minus_one),
         About(
-            "The most tokens to generate. Unset, it is the rest of the context, "
-            "or 16 on `/v1/completions`.",
+            "The most tokens to generate. -1 is the rest of the context, and so is unset, "
+            "except that `/v1/completions` then gives 16.",
             aliases=("max_completion_tokens", "max_new_tokens"),
             default="replaced",
             by="server",
@@ -81,6 +84,20 @@ class GenerationParams(RequestModel):
             not_with={"grammar"},
         ),
     ] = 0
+    thinking_token_budget: Annotated[
+        int | None,
+        Field(ge=-1),
+        Number,
+        AfterValidator(none_if_minus_one),
+        About(
+            "A thought is closed after this many tokens, and the answer follows. -1 is no limit.",
+            aliases=("thinking_budget_tokens",),
+            default="replaced",
+            not_with={"beams"},
+            by="server",
+            matters=False,
+        ),
+    ] = None
 
     # The distribution
     temperature: Annotated[
@@ -142,8 +159,9 @@ class GenerationParams(RequestModel):
         int | None,
         Field(ge=-(2**63), le=2**64 - 1),
         Number,
+        AfterValidator(none_if_minus_one),
         About(
-            "Makes sampling repeatable. Choice i uses seed + i.",
+            "Makes sampling repeatable. Choice i uses seed + i. -1 is no seed.",
             aliases=("random_seed",),
             default="replaced",
         ),
@@ -269,6 +287,16 @@ class GenerationParams(RequestModel):
     include_stop_str_in_output: Annotated[
         bool, About("Keeps the text of the `stop` or `stop_token_ids` match.", by="server")
     ] = False
+    repetition_detection: Annotated[
+        RepetitionDetection | None,
+        AfterValidator(none_if_off),
+        About(
+            "Cuts the reply once it ends in `min_count` copies of a pattern of `min_pattern_size` "
+            "to `max_pattern_size` tokens.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = None
 
     # Several sequences
     n: Annotated[
@@ -351,7 +379,7 @@ class GenerationParams(RequestModel):
         Field(ge=-1),
         Number,
         About(
-            "Keeps k of the prompt's tokens; -1 keeps as many as fit.",
+            "Keeps k of the prompt's tokens; -1 keeps as many as fit beside the answer.",
             not_with={"images"},
             by="server",
         ),

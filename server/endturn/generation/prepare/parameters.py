@@ -1,7 +1,7 @@
 """Decide which of a request's parameters can take effect, and object to the rest by name."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from endturn.conversation import Chat
@@ -22,6 +22,8 @@ class Support:
     supported: Collection[str]
     defaults: GenerationParams
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
+    obstacles: Mapping[str, str] = field(default_factory=dict)
+    """Why a parameter is not supported, where the engine is not the cause."""
 
     def resolve(self, request: Request, objections: Objections) -> GenerationParams:
         """The defaults, and over them what the caller set. Only the latter is objected to."""
@@ -54,7 +56,7 @@ class Support:
                 ours, theirs = getattr(defaults, name), values[name]
                 is_map = isinstance(ours, dict)
                 values[name] = ours | theirs if is_map else tuple(dict.fromkeys((*theirs, *ours)))
-        limit = route_limit if defaults.max_tokens is None else defaults.max_tokens
+        limit = defaults.max_tokens if "max_tokens" in defaults.model_fields_set else route_limit
         if "max_tokens" not in values and limit is not None:
             values["max_tokens"] = max(limit, values.get("min_tokens", 0))
         return defaults.model_copy(update=values)
@@ -66,6 +68,8 @@ class Support:
                 yield name, f"cannot work over HTTP. {about.meaning} {about.instead}"
             elif name not in self.supported and about.flag:
                 yield name, f"it needs the vllm engine, started with {about.flag}."
+            elif name not in self.supported and name in self.obstacles:
+                yield name, self.obstacles[name]
             elif name not in self.supported:
                 yield name, f"the {self.engine} engine cannot apply it."
 
@@ -91,6 +95,12 @@ class Support:
             needed = ABOUT[name].needs
             if needed and needed not in asked and not (needed == "use_beam_search" and beams):
                 yield name, f"it does nothing without {needed}."
+
+
+def as_defaults(values: Mapping[str, Any]) -> GenerationParams:
+    """Of values that were validated before, None is what -1 became, so it counts as set."""
+    lifted = {name: value for name, value in values.items() if value is None}
+    return GenerationParams(**values).model_copy(update=lifted)
 
 
 def _among(asked: Mapping[str, Any], names: Collection[str], reason: str) -> list[tuple[str, str]]:
