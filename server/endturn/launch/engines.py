@@ -76,6 +76,10 @@ async def start_embedding_engine(
 
 def refuse_vllm_options(name: str, options: ModelOptions) -> None:
     options.refuse(LORA_OPTIONS, f"needs --engine vllm, and this is the {name} engine.")
+    if len(options.devices) > 1:
+        raise SetupError(
+            f"--devices: several GPUs need --engine vllm, and this is the {name} engine."
+        )
     if options.engine_flags:
         flag = options.engine_flags[0].partition("=")[0]
         advice = " vLLM's own flags need --engine vllm."
@@ -87,4 +91,4 @@ def _transformers_settings(options: ModelOptions) -> "Settings":
 
     sizes = ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")
     given = {name: size for name in sizes if (size := getattr(options, name) or 0) > 0}
-    return Settings(options.dtype, **given)
+    return Settings(options.dtype, gpu=next(iter(options.devices), None), **given)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from endturn.backends.adapters import AdapterFolder
+from endturn.backends.base import Backend
 from endturn.backends.models import Models, ServedModel, served_names
+from endturn.errors import SetupError
 from endturn.launch.backend import open_backend
 from endturn.launch.memory import share_memory
 from endturn.launch.options import ModelOptions, about_model
@@ -15,13 +17,20 @@ async def open_models(wanted: Sequence[ModelOptions]) -> Models:
     """One after another, since vLLM sizes its cache by the memory that it sees come and go."""
     is_one = len(wanted) == 1
     opened: list[ServedModel] = []
-    for options in wanted if is_one else share_memory(wanted):
-        with about_model(None if is_one else options.model):
-            load_parser_plugin(options)
-            backend = await open_backend(options)
-        model = ServedModel(backend, served_names(options.served_model_name, options.model))
-        if options.runtime_lora_dir:
-            folder = Path(options.runtime_lora_dir).expanduser()
-            model.adapter_folder = AdapterFolder(backend, folder, options.max_runtime_loras)
-        opened.append(model)
+    try:
+        for options in wanted if is_one else share_memory(wanted):
+            with about_model(None if is_one else options.model):
+                load_parser_plugin(options)
+                opened.append(_served(await open_backend(options), options))
+    except SetupError:
+        await Models(*opened).aclose()
+        raise
     return Models(*opened)
+
+
+def _served(backend: Backend, options: ModelOptions) -> ServedModel:
+    model = ServedModel(backend, served_names(options.served_model_name, options.model))
+    if options.runtime_lora_dir:
+        folder = Path(options.runtime_lora_dir).expanduser()
+        model.adapter_folder = AdapterFolder(backend, folder, options.max_runtime_loras)
+    return model

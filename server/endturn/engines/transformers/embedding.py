@@ -31,7 +31,7 @@ class TransformersEmbeddings:
             raise SetupError(f"The transformers engine cannot run this model's {what}.")
         self.capabilities = Capabilities(frozenset(), context_length(checkpoint, settings))
         self._pooling = pooling
-        self._model = load_encoder(checkpoint, settings.dtype)
+        self._model = load_encoder(checkpoint, settings.dtype, settings.gpu)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
         self._waiting = 0
         self._steps = 0

@@ -104,7 +104,7 @@ class TransformersEngine:
     def _load(self, settings: Settings) -> Scheduler:
         checkpoint = self._checkpoint
         model, path = choose_path(
-            lambda: load_generator(checkpoint, settings.dtype),
+            lambda: load_generator(checkpoint, settings.dtype, settings.gpu),
             checkpoint.tokenizer.encode(TRIAL_TEXT),
         )
         with torch.inference_mode():

@@ -32,6 +32,7 @@ class Settings:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     kv_cache_memory_bytes: int = 2 * 2**30
+    gpu: int | None = None
 
 
 def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
@@ -47,22 +48,30 @@ def is_multimodal(checkpoint: Checkpoint) -> bool:
     )
 
 
-def load_generator(checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
+def load_generator(checkpoint: Checkpoint, dtype: str, gpu: int | None = None) -> PreTrainedModel:
     auto_class = AutoModelForImageTextToText if is_multimodal(checkpoint) else AutoModelForCausalLM
-    return _load(auto_class, checkpoint, dtype)
+    return _load(auto_class, checkpoint, dtype, gpu=gpu)
 
 
-def load_encoder(checkpoint: Checkpoint, dtype: str) -> PreTrainedModel:
+def load_encoder(checkpoint: Checkpoint, dtype: str, gpu: int | None = None) -> PreTrainedModel:
     # We pool the hidden states ourselves, and many checkpoints are saved without a pooler.
-    return _load(AutoModel, checkpoint, dtype, unused=("pooler.",))
+    return _load(AutoModel, checkpoint, dtype, unused=("pooler.",), gpu=gpu)
 
 
 def _load(
-    auto_class: Any, checkpoint: Checkpoint, dtype: str, unused: tuple[str, ...] = ()
+    auto_class: Any,
+    checkpoint: Checkpoint,
+    dtype: str,
+    unused: tuple[str, ...] = (),
+    gpu: int | None = None,
 ) -> PreTrainedModel:
     if dtype not in ("auto", *_DTYPES):
         raise SetupError(f"dtype '{dtype}' is not auto or one of {', '.join(_DTYPES)}.")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if gpu is not None:
+        if gpu >= (count := torch.accelerator.device_count()):
+            raise SetupError(f"--devices: there is no GPU {gpu}. This machine has {count}.")
+        device = torch.device(device.type, gpu)
     source = checkpoint.source
     # Most CPUs emulate half precision, at a tenth of the speed.
     automatic = torch.float32 if device.type == "cpu" else "auto"
