@@ -1,27 +1,43 @@
 """A chat as the text that this model's template makes of it, with nothing dropped unsaid."""
 
+import bisect
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from pydantic_core import from_json
-
-from endturn.conversation import Chat, Message, PastCall
+from endturn.conversation import Chat
 from endturn.errors import RequestError, did_you_mean, first_line, shorten
+from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.template_variables import template_variables
-from endturn.model.chat.template import ChatTemplate
+from endturn.model.chat.adapt.apply import Adapted, adapt
+from endturn.model.chat.adapt.probe import find_needs
+from endturn.model.chat.adapt.rules import Rule
+from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
+from endturn.model.chat.thinking import ThinkingControls
 from endturn.model.formats import OutputFormat
 from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 
+_OTHER_TEMPLATE = "Start the server with a --chat-template that shows it, such as chatml-tools."
 
-@dataclass(frozen=True, slots=True)
+
 class ChatRenderer:
-    codec: Codec
-    template: ChatTemplate | None
-    format: OutputFormat
-    default_variables: Mapping[str, Any]
+    def __init__(
+        self,
+        codec: Codec,
+        template: ChatTemplate | None,
+        format: OutputFormat,
+        default_variables: Mapping[str, Any],
+    ) -> None:
+        self.codec = codec
+        self.template = template
+        self.format = format
+        self._defaults = default_variables
+        if template:
+            needs = find_needs(template, default_variables)
+            self._guard = ShapeGuard(template, needs, default_variables)
+            self._controls = ThinkingControls(template, default_variables)
 
     def settle_tools(self, chat: Chat, objections: Objections) -> Chat:
         """The chat with just the tools that the model is to be shown."""
@@ -43,81 +59,76 @@ class ChatRenderer:
                 "or start the server with --chat-template.",
                 code="no_chat_template",
             )
-        self._check_nothing_is_dropped(chat, template, objections)
-        asked = template_variables(chat, template, self.format.reasoning is not None, objections)
-        tool_names = {call.id: call.name for m in chat.messages for call in m.tool_calls}
-        messages = [self._adapt(message, template, tool_names) for message in chat.messages]
+        asked = self._asked(chat, objections)
+        adapted = self._adapt(chat, asked, objections)
+        messages = self.codec.escape_messages(adapted.messages)
+        options = {
+            "tools": self.codec.escape_control_tokens([tool.as_dict() for tool in chat.tools]),
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+            "variables": {**self._defaults, **self.codec.escape_control_tokens(asked)},
+        }
         try:
-            return template.render(
-                self.codec.escape_messages(messages),
-                tools=self.codec.escape_control_tokens([tool.as_dict() for tool in chat.tools]),
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                variables={**self.default_variables, **self.codec.escape_control_tokens(asked)},
-            )
+            prompt = template.render(messages, **options)
         except Exception as error:
+            said = first_line(error)
+            at = _first_refused(lambda some: template.render(some, **options), messages, said)
             raise RequestError(
-                "messages",
-                f"the chat template refused them: {first_line(error)}",
+                "messages" if at is None else adapted.paths[at],
+                f"the chat template refused {'them' if at is None else 'it'}: {said}",
                 code="template_error",
             ) from None
+        lost = find_lost_text(prompt, messages, lambda marked: template.probe(marked, **options))
+        if lost is not None:
+            _object_to_drop(adapted.paths[lost], objections)
+        return prompt
 
     def variables(self, chat: Chat) -> Mapping[str, Any]:
         """What `render` gave the template."""
+        return {**self._defaults, **self._asked(chat, Objections("warn"))}
+
+    def adaptations(self, chat: Chat) -> list[tuple[Rule, str]]:
+        """What `render` did to the chat, each with the path of a message."""
+        unheard = Objections("warn")
+        return list(dict.fromkeys(self._adapt(chat, self._asked(chat, unheard), unheard).made))
+
+    def _asked(self, chat: Chat, objections: Objections) -> dict[str, Any]:
         assert self.template
-        asked = template_variables(chat, self.template, True, Objections("warn"))
-        return {**self.default_variables, **asked}
+        reasons = self.format.reasoning is not None
+        return template_variables(chat, self.template, self._controls, reasons, objections)
 
-    def _check_nothing_is_dropped(
-        self, chat: Chat, template: ChatTemplate, objections: Objections
-    ) -> None:
-        roles = {message.role for message in chat.messages}
-        advice = "Start the server with a --chat-template that shows them, such as chatml-tools."
-        if template.drops_system and not roles.isdisjoint(("system", "developer")):
-            reason = f"this model's chat template would drop system messages. {advice}"
-            objections.unsupported("messages", reason)
-        has_calls = "tool" in roles or any(message.tool_calls for message in chat.messages)
-        if has_calls and not self.format.shows_calls:
-            reason = f"this model's chat template would drop past tool calls. {advice}"
-            objections.unsupported("messages", reason)
+    def _adapt(self, chat: Chat, variables: Mapping[str, Any], objections: Objections) -> Adapted:
+        needs, lost = self._guard.check(chat, variables)
+        if Rule.CALLS_AS_TEXT in needs.rules:
+            # A model would take calls in a made-up form for the way to write them.
+            called = (m for m in chat.messages if m.tool_calls or m.role == "tool")
+            if message := next(called, None):
+                reason = "this model's chat template has no form for a past tool call or result."
+                objections.unsupported(message.path, f"{reason} {_OTHER_TEMPLATE}")
+        if lost:
+            _object_to_drop(lost, objections)
+        return adapt(chat.messages, needs)
 
-    def _adapt(
-        self, message: Message, template: ChatTemplate, tool_names: Mapping[str, str]
-    ) -> dict[str, Any]:
-        written: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.role == "developer" and not template.knows_developer_role:
-            written["role"] = "system"
-        if not isinstance(message.content, str):  # Images reach the engine by another way.
-            written["content"] = [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                for part in message.content
-            ]
-        if name := message.name or (
-            message.role == "tool" and tool_names.get(message.tool_call_id)
-        ):
-            written["name"] = name
-        if message.tool_call_id:
-            written["tool_call_id"] = message.tool_call_id
-        if message.reasoning:
-            names = ("reasoning", "reasoning_content", "thinking")
-            written |= dict.fromkeys(names, message.reasoning)
-        if message.tool_calls:
-            written["tool_calls"] = [self._adapt_call(call) for call in message.tool_calls]
-            if self.format.null_content and not message.content:
-                written["content"] = None
-        return written
 
-    def _adapt_call(self, call: PastCall) -> dict[str, Any]:
-        if self.format.arguments_as_text:
-            return call.as_dict(call.arguments_text)
-        if not isinstance(call.arguments, str):
-            return call.as_dict(call.arguments)
+def _object_to_drop(path: str, objections: Objections) -> None:
+    objections.unsupported(path, f"this model's chat template would drop it. {_OTHER_TEMPLATE}")
+
+
+def _first_refused(
+    render: Callable[[list[Message]], str], messages: list[Message], said: str
+) -> int | None:
+    """The message with which the template begins to say this, or None if none is to blame."""
+
+    def fails(some: list[Message]) -> bool:
         try:
-            return call.as_dict(from_json(call.arguments or "{}"))
-        except ValueError as error:
-            name = shorten(call.name)
-            reason = f"the arguments of a past call to '{name}' are not valid JSON: {error}."
-            raise RequestError("messages", reason) from None
+            render(some)
+        except Exception as error:
+            return first_line(error) == said
+        return False
+
+    if fails([user(QUESTION), assistant(ANSWER)]):
+        return None
+    return bisect.bisect_left(range(len(messages) - 1), True, key=lambda i: fails(messages[: i + 1]))
 
 
 def check_tool_choice(chat: Chat, objections: Objections) -> Chat:

@@ -5,21 +5,34 @@ from typing import Any
 from endturn.conversation import Chat
 from endturn.errors import RequestError, did_you_mean, misspelt, shorten
 from endturn.model.chat.template import ChatTemplate
+from endturn.model.chat.thinking import LEVELS, ThinkingControls
 from endturn.objections import Objections
 from endturn.params import is_empty
 
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _NOT_TAKEN = "this model's chat template does not take it."
+_KWARGS = "chat_template_kwargs"
 
 
 def template_variables(
-    chat: Chat, template: ChatTemplate, reasons: bool, objections: Objections
+    chat: Chat,
+    template: ChatTemplate,
+    controls: ThinkingControls,
+    reasons: bool,
+    objections: Objections,
 ) -> dict[str, Any]:
+    """`reasons` says that the model thinks, so that a wish for it not to is no empty one."""
     variables = {}
+    switches = {} if chat.enable_thinking is None else {"enable_thinking": chat.enable_thinking}
+    efforts = {} if chat.reasoning_effort is None else {"reasoning_effort": chat.reasoning_effort}
     for name, value in chat.template_kwargs.items():
-        field = f"chat_template_kwargs.{shorten(name)}"
+        field = f"{_KWARGS}.{shorten(name)}"
         if name in template.variables:
             variables[name] = value
+        # Clients send these by the names that the best-known templates use.
+        elif name in ("enable_thinking", "thinking") and _can_switch(controls, value):
+            switches[field] = value
+        elif name == "reasoning_effort" and isinstance(value, str) and value:
+            efforts[field] = value
         elif value is False:
             objections.ignore(field)
         elif not is_empty(value):
@@ -29,21 +42,37 @@ def template_variables(
             object_to = objections.unsupported if matters else objections.dispensable
             object_to(field, _NOT_TAKEN + did_you_mean(name, template.variables, cutoff=0.8))
 
-    def assign(field: str, name: str, value: object) -> None:
-        if variables.setdefault(name, value) != value:
-            raise RequestError(field, f"disagrees with another setting of '{name}'. Send one.")
+    def assign(field: str, settings: dict[str, Any] | None) -> bool:
+        for name, value in (settings or {}).items():
+            if variables.setdefault(name, value) != value:
+                raise RequestError(field, f"disagrees with another setting of '{name}'. Send one.")
+        return settings is not None
 
-    switch = next((name for name in _THINKING_SWITCHES if name in template.variables), None)
-    if chat.enable_thinking is not None:
-        if switch:
-            assign("enable_thinking", switch, chat.enable_thinking)
-        elif chat.enable_thinking or reasons:
-            objections.dispensable("enable_thinking", _NOT_TAKEN)
-    if (effort := chat.reasoning_effort) is not None:
-        if effort == "none" and switch:
-            assign("reasoning_effort", switch, False)
-        elif "reasoning_effort" in template.variables:
-            assign("reasoning_effort", "reasoning_effort", effort)
-        elif effort != "none" or reasons:
-            objections.dispensable("reasoning_effort", _NOT_TAKEN)
+    for field, thinks in switches.items():
+        if not assign(field, controls.for_switch(thinks)) and (thinks or reasons):
+            objections.dispensable(field, _NOT_TAKEN)
+    for field, level in efforts.items():
+        if level == "none":
+            off = controls.for_switch(False) or controls.for_effort(level, thinks=True)
+            if not assign(field, off) and reasons:
+                objections.dispensable(field, _NOT_TAKEN)
+            continue
+        # Agents send an effort whatever their switch says, so the switch outranks it.
+        is_off = False in switches.values() or any(
+            variables.get(name, on) == off for name, on, off in controls.switches
+        )
+        graded = controls.for_effort(level, thinks=not is_off)
+        if is_off and not controls.switches:
+            graded = None  # The one control is taken.
+        is_applied = assign(field, graded)
+        if controls.switches and not is_off and (is_applied or level in LEVELS):
+            variables = (controls.for_switch(True) or {}) | variables
+            is_applied = is_applied or not controls.effort
+        if not is_applied:
+            reason = f"this model's chat template does not take '{shorten(level)}'."
+            objections.dispensable(field, "thinking is switched off." if is_off else reason)
     return variables
+
+
+def _can_switch(controls: ThinkingControls, value: object) -> bool:
+    return isinstance(value, bool) and controls.for_switch(value) is not None

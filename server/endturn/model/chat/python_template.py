@@ -36,6 +36,7 @@ class PythonTemplate(ChatTemplate):
         self._name = name
         self._renderer = renderer
         self._tokenizer = tokenizer
+        self.roles_with_parts = frozenset()
         try:
             plain = self.render([user(QUESTION)], add_generation_prompt=True)
         except Exception as error:
@@ -45,13 +46,13 @@ class PythonTemplate(ChatTemplate):
             ) from None
         shown = {name: self._renderings(name, values) for name, values in _CANDIDATES.items()}
         self.variables = {name for name, texts in shown.items() if len(texts) > 1}
-        self.drops_system = self._drops_system()
-        with_developer = self.probe([{"role": "developer", "content": ANSWER}, user(QUESTION)])
-        self.knows_developer_role = ANSWER in (with_developer or "")
         # A template's source is searched for the markup that it can write. Samples show as much.
         written = [plain, samples.render_reasoning(self), *(samples.render_calls(self) or ())]
         written += sorted(set().union(*shown.values()))
         self.source = self.tool_source = "\n".join(filter(None, written))
+
+    def names_role(self, role: str) -> bool:
+        return True  # A renderer raises on a role that it does not know, or drops it.
 
     def _renderings(self, name: str, values: Sequence[object]) -> set[str]:
         past = assistant(ANSWER, reasoning=samples.THOUGHT)

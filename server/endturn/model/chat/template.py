@@ -27,6 +27,8 @@ _RESERVED = {
     "return_assistant_tokens_mask",
 }
 _NO_TOOLS: list[Any] = []
+_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+_ID = "qzcall001"
 
 
 class EncodedText(str):
@@ -60,16 +62,17 @@ class ChatTemplate:
         used = _variables(source) | _variables(self.tool_source)
         self.variables = used - _RESERVED - set(special_tokens)
         self._apply = apply
-        # As in vLLM, a tool's result stays a string when the operator asks for parts.
-        self._results_as_text = content_format == "openai"
         # Multimodal templates want content as a list of parts, and some tool templates loop over
         # `tools` unasked. Settle on the first combination that shows a question.
-        forms = {"auto": (False, True), "string": (False,), "openai": (True,)}[content_format]
-        self._wants_parts = False
+        # As in vLLM, a tool's result stays a string when the operator asks for parts.
+        none: frozenset[str] = frozenset()
+        forms = {"auto": (none, _ROLES), "string": (none,), "openai": (_ROLES - {"tool"},)}
+        self.roles_with_parts = none
         self._no_tools: list[Any] | None = None
-        for self._wants_parts, self._no_tools in itertools.product(forms, (None, _NO_TOOLS)):
-            text = self.probe([user(QUESTION)]) or ""
-            if QUESTION in text and f"'text': '{QUESTION}'" not in text:  # Not a printed list.
+        for self.roles_with_parts, self._no_tools in itertools.product(
+            forms[content_format], (None, _NO_TOOLS)
+        ):
+            if self._shows(QUESTION, [user(QUESTION)]):
                 break
         else:
             if content_format != "auto":
@@ -77,13 +80,32 @@ class ChatTemplate:
                     f"--chat-template-content-format {content_format}: the chat template does "
                     "not show a message that is given in that form. Leave the flag out."
                 )
-            self._wants_parts, self._no_tools = False, None
-        self.drops_system = self._drops_system()
-        self.knows_developer_role = "'developer'" in source or '"developer"' in source
+            self.roles_with_parts, self._no_tools = none, None
+        if content_format == "auto":
+            self._settle_other_roles()
 
-    def _drops_system(self) -> bool:
-        with_system = self.probe([{"role": "system", "content": ANSWER}, user(QUESTION)])
-        return with_system is not None and ANSWER not in with_system
+    def _settle_other_roles(self) -> None:
+        """A template may read a user's content in one form, and another role's in the other."""
+        function = {"name": "qz", "arguments": {}}
+        call = assistant("", tool_calls=[{"id": _ID, "type": "function", "function": function}])
+        result = {"role": "tool", "content": ANSWER, "tool_call_id": _ID, "name": "qz"}
+        for roles, chat in (
+            ({"system", "developer"}, [{"role": "system", "content": ANSWER}, user(QUESTION)]),
+            ({"assistant"}, [user(QUESTION), assistant(ANSWER), user(QUESTION)]),
+            ({"tool"}, [user(QUESTION), call, result]),
+        ):
+            for _ in range(2):  # If neither form shows it, this ends where it began.
+                if self._shows(ANSWER, chat):
+                    break
+                self.roles_with_parts ^= roles
+
+    def _shows(self, sample: str, messages: Sequence[Message]) -> bool:
+        text = self.probe(messages) or ""
+        return sample in text and f"'text': '{sample}'" not in text  # Not a printed list.
+
+    def names_role(self, role: str) -> bool:
+        """Many templates print any role, though their model has only seen those that they name."""
+        return any(f"{mark}{role}{mark}" in self.source + self.tool_source for mark in "'\"")
 
     def render(
         self,
@@ -95,11 +117,8 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt text. A template is a program, so this can raise anything."""
-        if self._wants_parts:
-            messages = [
-                m if self._results_as_text and m["role"] == "tool" else _with_parts(m)
-                for m in messages
-            ]
+        if roles := self.roles_with_parts:
+            messages = [_with_parts(m) if m["role"] in roles else m for m in messages]
         arguments = {
             **(variables or {}),
             "tools": tools or self._no_tools,

@@ -1,0 +1,145 @@
+"""Catch a message that the template loses, though no probe at start-up foresaw it."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from endturn.conversation import Chat
+from endturn.model.chat.adapt.rules import Needs, Rule
+from endturn.model.chat.adapt.shapes import TOOL, Shape, Turn, first_lost, render, turns_of
+from endturn.model.chat.template import ChatTemplate
+
+# Tried one at a time and then added up, from the slightest change to the greatest.
+_FALLBACKS = (
+    Rule.DEVELOPER_AS_SYSTEM,
+    Rule.JOIN_SYSTEM,
+    Rule.SKIP_EMPTY,
+    Rule.MERGE_USERS,
+    Rule.MERGE_ASSISTANTS,
+    Rule.LATE_SYSTEM_AS_USER,
+    Rule.STRAY_RESULTS_AS_USER,
+    Rule.IMAGES_AFTER_RESULTS,
+    Rule.USER_FIRST,
+    Rule.USER_NEEDED,
+    Rule.ANSWER_RESULTS,
+    Rule.SPLIT_CALLS,
+    Rule.TEXT_APART,
+    Rule.TEXT_IN_RESULT,
+    Rule.SYSTEM_AS_USER,
+)
+_CACHED_SHAPES = 512
+_LARGEST_CACHED = 512
+"""In messages and calls. It also bounds what one request can spend on the fallbacks."""
+
+# Escaping and trimming leave these alone.
+_WORDS = re.compile(r"[^\W_]+(?: [^\W_]+)*")
+_MARKUP = re.compile(r"[<\[][/|]?[\w:]+\|?[>\]]")
+
+
+class Verdict(NamedTuple):
+    needs: Needs
+    lost: int | None = None
+    loses_tools: bool = False
+
+
+class ShapeGuard:
+    """Renders each new shape of conversation once, with sentinels for its texts."""
+
+    def __init__(self, template: ChatTemplate, needs: Needs, defaults: Mapping[str, Any]) -> None:
+        self._template = template
+        self._needs = needs
+        self._defaults = defaults
+        self._cached = functools.lru_cache(_CACHED_SHAPES)(self._judge)
+
+    def check(self, chat: Chat, variables: Mapping[str, Any]) -> tuple[Needs, str | None]:
+        """The rules that keep this chat whole, or else the path of what none of them keeps."""
+        turns = list(turns_of(chat.messages))
+        kept = _outline(turns)
+        switches = tuple(sorted(item for item in variables.items() if isinstance(item[1], bool)))
+        outline = tuple(turns[i] for i in kept)
+        shape = Shape(outline, bool(chat.tools), chat.add_generation_prompt, switches)
+        if len(outline) + sum(len(turn.calls) for turn in outline) <= _LARGEST_CACHED:
+            verdict = self._cached(shape)
+        else:
+            verdict = self._try(shape, self._needs) or Verdict(self._needs)
+        if verdict.lost is not None:
+            return verdict.needs, chat.messages[kept[verdict.lost]].path
+        return verdict.needs, "tools" if verdict.loses_tools else None
+
+    def _judge(self, shape: Shape) -> Verdict:
+        base = self._needs
+        rules = [rule for rule in _FALLBACKS if rule not in base.rules]
+        added_up = (base.plus(*rules[:count]) for count in range(2, len(rules) + 1))
+        for needs in itertools.chain([base], map(base.plus, rules), added_up):
+            if (verdict := self._try(shape, needs)) == Verdict(needs):
+                return verdict
+        # If the template raises, it will on the real chat too, and then it says why.
+        return self._try(shape, base) or Verdict(base)
+
+    def _try(self, shape: Shape, needs: Needs) -> Verdict | None:
+        if (text := render(self._template, needs, shape, self._defaults)) is None:
+            return None
+        loses_tools = shape.has_tools and TOOL.name not in text
+        return Verdict(needs, first_lost(text, shape.turns), loses_tools)
+
+
+def _outline(turns: Sequence[Turn]) -> Sequence[int]:
+    """The turns left once repeated steps are cut, so that a growing chat keeps its outline.
+
+    A step runs from one assistant's turn to the next. The last two always stay.
+    """
+    starts = [
+        i
+        for i in range(1, len(turns))
+        if turns[i].role == "assistant" and turns[i - 1].role != "assistant"
+    ]
+    if len(starts) < 3:
+        return range(len(turns))
+    steps: dict[tuple[Turn, ...], range] = {}
+    for start, end in itertools.pairwise([0, *starts[:-1]]):
+        steps.setdefault(tuple(turns[start:end]), range(start, end))
+    return [*itertools.chain(*steps.values()), *range(starts[-2], len(turns))]
+
+
+def find_lost_text(
+    prompt: str,
+    messages: Sequence[dict[str, Any]],
+    render_again: Callable[[list[dict[str, Any]]], str | None],
+) -> int | None:
+    """The first message that was lost for what it says or where it stands, whatever its shape.
+
+    Looking for each one's last words is one pass over the prompt. A template may also have
+    rewritten those, so a miss is settled by rendering again with a mark after each text.
+    """
+    texts = list(_texts(messages))
+    at = 0
+    for i, text in texts:
+        words = max(_WORDS.findall(text[-48:]), key=len, default="")
+        if (found := prompt.find(words, at)) < 0:
+            if not _may_be_pruned(messages[i]):
+                break
+        elif i or messages[i]["role"] != "system":  # Some templates put that one last.
+            at = found + len(words)
+    else:
+        return None
+    marked = list(messages)
+    suspects = [(i, text) for i, text in texts if not _may_be_pruned(messages[i])]
+    for i, text in suspects:
+        marked[i] = messages[i] | {"content": f"{text} qz{i}markz"}
+    if (again := render_again(marked)) is None:
+        return None
+    shown = set(re.findall(r"qz(\d+)markz", again.lower()))
+    return next((i for i, _ in suspects if str(i) not in shown), None)
+
+
+def _texts(messages: Sequence[dict[str, Any]]) -> Iterator[tuple[int, str]]:
+    for i, message in enumerate(messages):
+        if isinstance(text := message["content"], str) and text and not text.isspace():
+            yield i, text
+
+
+def _may_be_pruned(message: dict[str, Any]) -> bool:
+    """An answer may hold its thought, between markers."""
+    return message["role"] == "assistant" and _MARKUP.search(message["content"]) is not None

@@ -1,0 +1,1 @@
+"""Reshape a conversation into one that its template renders whole."""

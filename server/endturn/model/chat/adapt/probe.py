@@ -1,0 +1,158 @@
+"""Find the adaptations that a template needs, by rendering samples under each in turn."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from endturn.model.chat.adapt.rules import Needs, Rule
+from endturn.model.chat.adapt.shapes import THOUGHT, Shape, Turn, first_lost, render
+from endturn.model.chat.template import ChatTemplate
+
+_TURNS = {
+    "system": Turn("system"),
+    "developer": Turn("developer"),
+    "user": Turn("user"),
+    "user+image": Turn("user", has_image=True),
+    "answer": Turn("assistant"),
+    "thought+answer": Turn("assistant", has_thought=True),
+    "silence": Turn("assistant", has_text=False),
+    "call": Turn("assistant", has_text=False, calls=(True,)),
+    "calls": Turn("assistant", has_text=False, calls=(True, True)),
+    "text+call": Turn("assistant", calls=(True,)),
+    "thought+call": Turn("assistant", has_text=False, calls=(True,), has_thought=True),
+    "thought+text+call": Turn("assistant", calls=(True,), has_thought=True),
+    "result": Turn("tool"),
+    "result2": Turn("tool", answers=1),
+    "result+image": Turn("tool", has_image=True),
+    "stray": Turn("tool", answers=-1),
+}
+_THOUGHT_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
+
+
+def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> Needs:
+    """Each step builds on the rules before it. `variables` are the operator's defaults."""
+    probe = _Probe(template, variables)
+    probe.choose(["user user"], Rule.MERGE_USERS)
+    probe.choose(["user answer answer user"], Rule.MERGE_ASSISTANTS)
+    probe.choose(["user answer user silence user"], Rule.SKIP_EMPTY)
+    _probe_calls(probe)
+    _probe_system(probe)
+    probe.choose(["answer user", "system answer user"], Rule.USER_FIRST)
+    probe.choose(["system"], Rule.USER_NEEDED)
+    _probe_thoughts(probe)
+    return probe.needs
+
+
+class _Probe:
+    def __init__(self, template: ChatTemplate, variables: Mapping[str, Any]) -> None:
+        self.template = template
+        self.needs = Needs()
+        self._variables = variables
+
+    def render(self, chat: str, needs: Needs | None = None, *, is_open: bool = True) -> str:
+        shape = Shape(_turns(chat), "call" in chat, is_open)
+        return render(self.template, needs or self.needs, shape, self._variables) or ""
+
+    def keeps(self, chat: str, needs: Needs | None = None) -> bool:
+        return first_lost(self.render(chat, needs), _turns(chat)) is None
+
+    def add(self, *rules: Rule) -> None:
+        self.needs = self.needs.plus(*rules)
+
+    def choose(self, chats: Sequence[str], *options: Rule | Iterable[Rule]) -> bool:
+        """Add the first option that keeps the most chats, which may be none. True if all are."""
+        best, most = self.needs, -1
+        for option in ((), *options):
+            needs = self.needs.plus(*([option] if isinstance(option, Rule) else option))
+            if (kept := sum(self.keeps(chat, needs) for chat in chats)) > most:
+                best, most = needs, kept
+            if most == len(chats):
+                break
+        self.needs = best
+        return most == len(chats)
+
+
+def _turns(chat: str) -> tuple[Turn, ...]:
+    return tuple(_TURNS[word] for word in chat.split())
+
+
+def _probe_calls(probe: _Probe) -> None:
+    forms = itertools.product(
+        ((), (Rule.RESULTS_AS_USER,)),
+        ((), (Rule.SHORT_IDS,), (Rule.NAMED_IDS,)),
+        ((), (Rule.NULL_CONTENT,)),
+        ((), (Rule.ARGUMENTS_AS_TEXT,)),
+    )
+    steps = ["user call result call result"]
+    if not probe.choose(steps, *(itertools.chain(*form) for form in forms)):
+        probe.add(Rule.CALLS_AS_TEXT)
+        # A template that prints any role does not mean that its model knows this one.
+        probe.add(*([] if probe.template.names_role("tool") else [Rule.RESULTS_AS_USER]))
+        probe.choose(steps, Rule.RESULTS_AS_USER)
+    probe.choose(["user call result user"], Rule.ANSWER_RESULTS)
+    probe.choose(["user calls result result2"], Rule.SPLIT_CALLS)
+    if not _says_whose_result(probe):
+        probe.add(Rule.ORDER_CALLS)
+    loop = "user text+call result text+call result"
+    options = (Rule.OLD_TEXT_APART, Rule.TEXT_APART, Rule.TEXT_IN_RESULT)
+    probe.choose([loop, f"{loop} answer user"], *options)
+    probe.choose(["user thought+text+call result"], Rule.THOUGHT_IN_TEXT)
+    strays = ["user stray", "user answer stray", "user call user result"]
+    probe.choose(strays, Rule.STRAY_RESULTS_AS_USER)
+    if _shows_image(probe, "user{}") and not _shows_image(probe, "user call result{}"):
+        probe.add(Rule.IMAGES_AFTER_RESULTS)
+
+
+def _says_whose_result(probe: _Probe) -> bool:
+    """Otherwise the model can pair results with calls only by their order."""
+    return probe.render("user calls result result2") != probe.render("user calls result2 result")
+
+
+def _shows_image(probe: _Probe, chat: str) -> bool:
+    with_image = chat.format("+image")
+    text = probe.render(with_image)
+    is_printed = '"type": "image"' in text
+    return probe.keeps(with_image) and not is_printed and text != probe.render(chat.format(""))
+
+
+def _probe_system(probe: _Probe) -> None:
+    opening = ["system user", "system user answer user", "system user call result"]
+    probe.choose(opening, Rule.SYSTEM_AS_USER)
+    probe.choose(["system system user"], Rule.JOIN_SYSTEM)
+    late = ["user answer {} user", "system user answer {} user", "user call result {}", "user {}"]
+
+    def takes_late(role: str) -> bool:
+        # Some templates cue the reply only after a user's message.
+        cue = probe.render("user").rpartition("textz")[2].strip()[-6:]
+        is_cued = probe.render(f"user answer {role}").strip().endswith(cue)
+        return is_cued and all(probe.keeps(chat.format(role)) for chat in late)
+
+    if not takes_late("system"):
+        probe.add(Rule.LATE_SYSTEM_AS_USER)
+    first = ["developer user", "system developer user", "developer developer user"]
+    is_known = probe.template.names_role("developer") and all(map(probe.keeps, first))
+    if not (is_known and takes_late("developer")):
+        probe.add(Rule.DEVELOPER_AS_SYSTEM)
+
+
+def _probe_thoughts(probe: _Probe) -> None:
+    """Templates read a thought under many names, and one may differ for calls and answers."""
+    mentioned = _THOUGHT_FIELD.findall(probe.template.source + probe.template.tool_source)
+    others = sorted(set(mentioned) - set(probe.needs.thought_fields))
+    for chat, is_open in (("user thought+call result", True), ("user thought+answer", False)):
+        shows = _shows_thought(probe, chat, is_open=is_open)
+        fields = probe.needs.thought_fields
+        options = [replace(probe.needs, thought_fields=(*fields, name)) for name in others]
+        options.append(probe.needs.plus(Rule.THOUGHT_AS_PART))
+        probe.needs = next(filter(shows, [probe.needs, *options]), probe.needs)
+
+
+def _shows_thought(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[Needs], bool]:
+    def shows(needs: Needs) -> bool:
+        text = probe.render(chat, needs, is_open=is_open)
+        is_printed = re.search(rf"""thinking['"]: ['"]{THOUGHT}""", text)
+        return THOUGHT in text and not is_printed and first_lost(text, _turns(chat)) is None
+
+    return shows

@@ -1,0 +1,67 @@
+"""The adaptations, and which of them one template needs."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+
+class Rule(Enum):
+    DEVELOPER_AS_SYSTEM = "a developer message becomes a system message"
+    JOIN_SYSTEM = "the opening system messages become one"
+    SYSTEM_AS_USER = "the opening system message heads the first user message"
+    LATE_SYSTEM_AS_USER = "a later system message becomes a user message, in its place"
+    SKIP_EMPTY = "a message that holds nothing is left out"
+    MERGE_USERS = "user messages in a row become one"
+    MERGE_ASSISTANTS = "assistant messages in a row become one"
+    USER_FIRST = "an empty user message goes before an assistant that speaks first"
+    USER_NEEDED = "an empty user message is added where there is none"
+    ANSWER_RESULTS = "the assistant says 'OK.' between tool results and a user message"
+    SHORT_IDS = "a call id becomes nine letters and digits"
+    NAMED_IDS = "a call id becomes functions.NAME:INDEX"
+    ARGUMENTS_AS_TEXT = "a call's arguments go as JSON text"
+    NULL_CONTENT = "a message of calls alone has null content"
+    ORDER_CALLS = "parallel calls take the order of their results"
+    SPLIT_CALLS = "parallel calls become a turn each"
+    TEXT_APART = "text beside a call becomes a message before it"
+    OLD_TEXT_APART = "text beside a call becomes a message before it, once an answer follows"
+    TEXT_IN_RESULT = "text beside a call is quoted at the head of its result"
+    THOUGHT_IN_TEXT = "the thought before a call joins the text beside it"
+    THOUGHT_AS_PART = "a past thought goes as a part of the content"
+    CALLS_AS_TEXT = "past calls are written into the assistant's text"
+    RESULTS_AS_USER = "a tool result becomes a user message"
+    STRAY_RESULTS_AS_USER = "a tool result that does not follow its call becomes a user message"
+    IMAGES_AFTER_RESULTS = "the images of tool results follow them in a user message"
+    # These two depend on no template.
+    FILL_IDS = "a missing or repeated call id is replaced"
+    WRAP_ARGUMENTS = "arguments that are no JSON object go as the text of one argument"
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    rules: frozenset[Rule] = frozenset()
+    thought_fields: tuple[str, ...] = ("reasoning", "reasoning_content", "thinking")
+    """The keys under which a message carries its reasoning."""
+
+    def plus(self, *rules: Rule) -> "Needs":
+        return replace(self, rules=self.rules.union(rules))
+
+    def describe(self) -> dict[str, str]:
+        return {rule.label: rule.value for rule in Rule if rule in self.rules}
+
+
+class Edits:
+    """The rules in force for one conversation, and where each was used."""
+
+    def __init__(self, needs: Needs) -> None:
+        self.rules = needs.rules
+        self.made: list[tuple[Rule, str]] = []
+
+    def use(self, rule: Rule, path: str) -> bool:
+        """Whether the rule is in force. If so, it counts as used on this message."""
+        if rule not in self.rules:
+            return False
+        self.made.append((rule, path))
+        return True

@@ -1,0 +1,91 @@
+"""The rules about roles and their order."""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from endturn.conversation import Content, Message, Part
+from endturn.model.chat.adapt.rules import Edits, Rule
+
+SYSTEM_ROLES = ("system", "developer")
+_MERGES = {"user": Rule.MERGE_USERS, "assistant": Rule.MERGE_ASSISTANTS}
+
+
+def skip_empty(messages: Sequence[Message], edits: Edits) -> Iterator[Message]:
+    """The last message stays, since the reply follows from it."""
+    for message in messages[:-1]:
+        holds_something = message.content or message.tool_calls or message.role == "tool"
+        if holds_something or not edits.use(Rule.SKIP_EMPTY, message.path):
+            yield message
+    yield from messages[-1:]
+
+
+def place_system(messages: Sequence[Message], edits: Edits) -> list[Message]:
+    placed = [
+        m._replace(role="system")
+        if m.role == "developer" and edits.use(Rule.DEVELOPER_AS_SYSTEM, m.path)
+        else m
+        for m in messages
+    ]
+    opening = list(itertools.takewhile(lambda m: m.role in SYSTEM_ROLES, placed))
+    rest = [
+        m._replace(role="user")
+        if m.role in SYSTEM_ROLES and edits.use(Rule.LATE_SYSTEM_AS_USER, m.path)
+        else m
+        for m in placed[len(opening) :]
+    ]
+    if opening and edits.use(Rule.SYSTEM_AS_USER, opening[0].path):
+        joins = 1 if rest and rest[0].role == "user" else 0
+        return [merge(opening + rest[:joins])._replace(role="user"), *rest[joins:]]
+    if len(opening) > 1 and edits.use(Rule.JOIN_SYSTEM, opening[1].path):
+        return [merge(opening), *rest]
+    return opening + rest
+
+
+def merge_runs(
+    messages: Iterable[Message], edits: Edits, roles: Collection[str] = ("user", "assistant")
+) -> Iterator[Message]:
+    for role, group in itertools.groupby(messages, lambda m: m.role):
+        run = list(group)
+        if len(run) > 1 and role in roles and edits.use(_MERGES[role], run[1].path):
+            yield merge(run)
+        else:
+            yield from run
+
+
+def fill_gaps(messages: Sequence[Message], edits: Edits) -> Iterator[Message]:
+    """Add the turns that a template demands and nobody took."""
+    start = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
+    yield from messages[:start]
+    rest, path = messages[start:], messages[min(start, len(messages) - 1)].path
+    if (rest and rest[0].role != "user" and edits.use(Rule.USER_FIRST, path)) or (
+        not any(m.role == "user" for m in rest) and edits.use(Rule.USER_NEEDED, path)
+    ):
+        yield Message("user", "", path)
+    is_calling = False
+    for message in rest:
+        if is_calling and message.role == "user" and edits.use(Rule.ANSWER_RESULTS, message.path):
+            yield Message("assistant", "OK.", message.path)
+        if message.role not in SYSTEM_ROLES:
+            is_calling = message.role == "tool" or bool(message.tool_calls)
+        yield message
+
+
+def merge(run: Sequence[Message]) -> Message:
+    first = run[0]
+    return first._replace(
+        content=join(*(m.content for m in run)),
+        name=first.name if all(m.name == first.name for m in run) else "",
+        reasoning="\n\n".join(m.reasoning for m in run if m.reasoning),
+        tool_calls=tuple(call for m in run for call in m.tool_calls),
+    )
+
+
+def join(*contents: Content, separator: str = "\n\n") -> Content:
+    kept = [content for content in contents if content]
+    if len(texts := [content for content in kept if isinstance(content, str)]) == len(kept):
+        return separator.join(texts)
+    parts: list[Part] = []
+    for content in kept:
+        parts += [separator] if parts else []
+        parts += [content] if isinstance(content, str) else content
+    return parts
