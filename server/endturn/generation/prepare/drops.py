@@ -118,28 +118,24 @@ def find_lost_text(
     for i, text in texts:
         words = max(_WORDS.findall(text[-48:]), key=len, default="")
         if (found := prompt.find(words, at)) < 0:
-            if not _may_be_pruned(messages[i]):
-                break
-        elif i or messages[i]["role"] != "system":  # Some templates put that one last.
+            break
+        if i or messages[i]["role"] != "system":  # Some templates put that one last.
             at = found + len(words)
     else:
         return None
     marked = list(messages)
-    suspects = [(i, text) for i, text in texts if not _may_be_pruned(messages[i])]
-    for i, text in suspects:
+    for i, text in texts:
         marked[i] = messages[i] | {"content": f"{text} qz{i}markz"}
     if (again := render_again(marked)) is None:
         return None
     shown = set(re.findall(r"qz(\d+)markz", again.lower()))
-    return next((i for i, _ in suspects if str(i) not in shown), None)
+    return next((i for i, _ in texts if str(i) not in shown), None)
 
 
 def _texts(messages: Sequence[dict[str, Any]]) -> Iterator[tuple[int, str]]:
     for i, message in enumerate(messages):
-        if isinstance(text := message["content"], str) and text and not text.isspace():
+        if not isinstance(text := message["content"], str) or not text or text.isspace():
+            continue
+        # An answer may hold its thought between markers, and the template may prune that.
+        if message["role"] != "assistant" or not _MARKUP.search(text):
             yield i, text
-
-
-def _may_be_pruned(message: dict[str, Any]) -> bool:
-    """An answer may hold its thought, between markers."""
-    return message["role"] == "assistant" and _MARKUP.search(message["content"]) is not None

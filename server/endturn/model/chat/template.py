@@ -1,7 +1,7 @@
 """A chat template, and what can be learnt about it by rendering samples."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jinja2
@@ -86,16 +86,15 @@ class ChatTemplate:
 
     def _settle_other_roles(self) -> None:
         """A template may read a user's content in one form, and another role's in the other."""
-        function = {"name": "qz", "arguments": {}}
-        call = assistant("", tool_calls=[{"id": _ID, "type": "function", "function": function}])
+        question, system = user(QUESTION), {"role": "system", "content": ANSWER}
         result = {"role": "tool", "content": ANSWER, "tool_call_id": _ID, "name": "qz"}
-        for roles, chat in (
-            ({"system", "developer"}, [{"role": "system", "content": ANSWER}, user(QUESTION)]),
-            ({"assistant"}, [user(QUESTION), assistant(ANSWER), user(QUESTION)]),
-            ({"tool"}, [user(QUESTION), call, result]),
+        for roles, chats in (
+            ({"system", "developer"}, [[system, question]]),
+            ({"assistant"}, [[question, assistant(ANSWER), question]]),
+            ({"tool"}, [[question, call, result] for call in _forms_of_a_call()]),
         ):
             for _ in range(2):  # If neither form shows it, this ends where it began.
-                if self._shows(ANSWER, chat):
+                if any(self._shows(ANSWER, chat) for chat in chats):
                     break
                 self.roles_with_parts ^= roles
 
@@ -147,6 +146,12 @@ def user(content: str) -> Message:
 
 def assistant(content: str | None, **fields: Any) -> Message:
     return {"role": "assistant", "content": content, **fields}
+
+
+def _forms_of_a_call() -> Iterator[Message]:
+    for content, arguments in itertools.product(("", None, " "), ({}, "{}")):
+        function = {"name": "qz", "arguments": arguments}
+        yield assistant(content, tool_calls=[{"id": _ID, "type": "function", "function": function}])
 
 
 def _with_parts(message: Message) -> Message:

@@ -53,6 +53,8 @@ def _write(
         written["tool_call_id"] = message.tool_call_id
     if message.reasoning and not as_part:
         written |= dict.fromkeys(needs.thought_fields, message.reasoning)
+    elif message.role == "assistant" and edits.use(Rule.EMPTY_THOUGHT, path):
+        written |= dict.fromkeys(needs.thought_fields, "")
     if calls := message.tool_calls:
         as_text = edits.use(Rule.ARGUMENTS_AS_TEXT, path)
         written["tool_calls"] = [
@@ -61,4 +63,6 @@ def _write(
         ]
         if not written["content"] and edits.use(Rule.NULL_CONTENT, path):
             written["content"] = None
+        elif not written["content"] and edits.use(Rule.BLANK_CONTENT, path):
+            written["content"] = " "
     return written

@@ -34,6 +34,7 @@ _THOUGHT_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
 def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> Needs:
     """Each step builds on the rules before it. `variables` are the operator's defaults."""
     probe = _Probe(template, variables)
+    probe.choose(["user answer user"], Rule.EMPTY_THOUGHT)
     probe.choose(["user user"], Rule.MERGE_USERS)
     probe.choose(["user answer answer user"], Rule.MERGE_ASSISTANTS)
     probe.choose(["user answer user silence user"], Rule.SKIP_EMPTY)
@@ -82,7 +83,8 @@ def _probe_calls(probe: _Probe) -> None:
     forms = itertools.product(
         ((), (Rule.RESULTS_AS_USER,)),
         ((), (Rule.SHORT_IDS,), (Rule.NAMED_IDS,)),
-        ((), (Rule.NULL_CONTENT,)),
+        ((), (Rule.EMPTY_THOUGHT,)),
+        ((), (Rule.NULL_CONTENT,), (Rule.BLANK_CONTENT,)),
         ((), (Rule.ARGUMENTS_AS_TEXT,)),
     )
     steps = ["user call result call result"]
@@ -91,6 +93,8 @@ def _probe_calls(probe: _Probe) -> None:
         # A template that prints any role does not mean that its model knows this one.
         probe.add(*([] if probe.template.names_role("tool") else [Rule.RESULTS_AS_USER]))
         probe.choose(steps, Rule.RESULTS_AS_USER)
+    elif _names_tool_by_id(probe):
+        probe.add(Rule.NAMED_IDS)
     probe.choose(["user call result user"], Rule.ANSWER_RESULTS)
     probe.choose(["user calls result result2"], Rule.SPLIT_CALLS)
     if not _says_whose_result(probe):
@@ -103,6 +107,16 @@ def _probe_calls(probe: _Probe) -> None:
     probe.choose(strays, Rule.STRAY_RESULTS_AS_USER)
     if _shows_image(probe, "user{}") and not _shows_image(probe, "user call result{}"):
         probe.add(Rule.IMAGES_AFTER_RESULTS)
+
+
+def _names_tool_by_id(probe: _Probe) -> bool:
+    """It writes a call's id where the name belongs, or makes up such an id for the call alone."""
+    named = probe.needs.plus(Rule.NAMED_IDS)
+    if not probe.keeps("user call"):
+        return probe.keeps("user call", named)
+    text = probe.render("user call result")
+    is_made_up = re.search(r"functions\.qz\w+:0", text) is not None
+    return is_made_up and text != probe.render("user call result", named)
 
 
 def _says_whose_result(probe: _Probe) -> bool:
