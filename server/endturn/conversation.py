@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -87,13 +87,6 @@ class Chat:
     def images(self) -> list[ImagePart]:
         lists = (m.content for m in self.messages if not isinstance(m.content, str))
         return [part for parts in lists for part in parts if not isinstance(part, str)]
-
-    def without_images(self) -> "Chat":
-        messages = [
-            m._replace(content=join_parts(part for part in m.parts if isinstance(part, str)))
-            for m in self.messages
-        ]
-        return replace(self, messages=messages)
 
 
 def join_parts(parts: Iterable[Part | None]) -> Content:

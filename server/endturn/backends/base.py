@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 from typing import Any
 
+from endturn.backends.explanation import Explanation
 from endturn.conversation import Chat
 from endturn.engines.base import Supervised
 from endturn.errors import RequestError
@@ -11,6 +12,8 @@ from endturn.objections import Objections
 from endturn.params import GenerationParams
 from endturn.reply import Reply
 from endturn.request import Request
+
+_EMBEDS_ONLY = "This model makes embeddings and cannot generate text. Use /v1/embeddings."
 
 
 class Backend:
@@ -28,7 +31,11 @@ class Backend:
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         """Raises every refusal now. A `heavy` request is prepared off the event loop."""
-        raise _cannot("This model makes embeddings and cannot generate text. Use /v1/embeddings.")
+        raise _cannot(_EMBEDS_ONLY)
+
+    async def explain(self, request: Request, objections: Objections) -> Explanation:
+        """What `start` would do with a chat. It raises the same refusals."""
+        raise _cannot(_EMBEDS_ONLY)
 
     async def embed(
         self, inputs: Sequence[str] | Sequence[list[int]], truncate_to: int | None

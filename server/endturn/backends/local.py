@@ -4,13 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from endturn.backends.base import Backend
+from endturn.backends.explanation import Explanation, Sourced, grouped, sourced, stop_tokens
 from endturn.conversation import Chat
 from endturn.engines.base import Engine, EngineRequest, TransfersCache
+from endturn.engines.grammar import Grammar
 from endturn.generation.decode.choice import ChoiceContext
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.logprobs import TokenLabels
@@ -20,7 +22,7 @@ from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.constraints import constrain, drop_conflicting_params
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
 from endturn.generation.prepare.image_cost import ImageCost
-from endturn.generation.prepare.images import ImagePolicy, load_images
+from endturn.generation.prepare.images import ImagePolicy, leave_out_images, load_images
 from endturn.generation.prepare.parameters import Support
 from endturn.generation.prepare.prompts import (
     Prompt,
@@ -30,6 +32,7 @@ from endturn.generation.prepare.prompts import (
     too_long,
 )
 from endturn.generation.run.fanout import fan_out
+from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
@@ -55,6 +58,8 @@ class Policy:
     grammar_timeout: float
     images: ImagePolicy
     trusts_processor_kwargs: bool = False
+    default_sources: Mapping[str, str] = field(default_factory=dict)
+    """For each sampling default, whose it is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +97,8 @@ class LocalBackend(Backend):
         self._codec = codec
         self._format = checkpoint.format
         self._image_policy = policy.images
+        self._why_no_images = _why_no_images(checkpoint, engine)
+        self._default_sources = policy.default_sources
         self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
@@ -113,8 +120,9 @@ class LocalBackend(Backend):
                 await self.engine.release_transfer(transfer, request.routing)
             raise
 
-    async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
-        started = time.perf_counter()
+    async def _make_ready(
+        self, request: Request, objections: Objections, heavy: bool
+    ) -> tuple[_Prepared, Grammar | None]:
         if heavy or request.has_schemas:
             prepared = await asyncio.to_thread(self._prepare, request, objections)
         else:
@@ -125,9 +133,15 @@ class LocalBackend(Backend):
             prompts = [await self._with_images(prompts[0], chat, params.mm_processor_kwargs)]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
+            prepared = replace(prepared, prompts=prompts)
         elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
             objections.ignore("mm_processor_kwargs")
+        return prepared, grammar
 
+    async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
+        started = time.perf_counter()
+        prepared, grammar = await self._make_ready(request, objections, heavy)
+        params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         reply = Reply(choices=len(prompts) * params.n, params=params)
         end_ids = self._planner.end_ids_for(params)
         try:
@@ -157,19 +171,41 @@ class LocalBackend(Backend):
             raise
         return reply
 
+    async def explain(self, request: Request, objections: Objections) -> Explanation:
+        prepared, grammar = await self._make_ready(request, objections, heavy=True)
+        [prompt], chat, params = prepared.prompts, prepared.chat, prepared.planned.params
+        assert self.checkpoint
+        assert chat
+        sequence = self._planner.place(prepared.planned, prompt)
+        parameters = sourced(params, request.params, self.defaults, self._default_sources)
+        if params.max_tokens is None or sequence.max_tokens < params.max_tokens:
+            parameters["max_tokens"] = Sourced(sequence.max_tokens, "context")
+        return Explanation(
+            prompt=await asyncio.to_thread(self._codec.decode, prompt.ids),
+            prompt_tokens=len(prompt.ids),
+            parameters=parameters,
+            template_variables={
+                name: Sourced(value, "request" if is_asked else "operator")
+                for name, value, is_asked in self._chats.traced_variables(chat)
+            },
+            stop_tokens=stop_tokens(sequence.stop_ids, self.checkpoint, parameters),
+            has_grammar=grammar is not None,
+            adaptations=grouped(await asyncio.to_thread(self._chats.adaptations, chat)),
+        )
+
     async def tokenize(
         self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
     ) -> list[int]:
+        chat = self._settle(source, objections) if isinstance(source, Chat) else None
+
         def encode() -> list[int]:
-            text = source
-            if isinstance(text, Chat):
-                text = self._chats.render(self._settle(text, objections), objections)
+            text = self._chats.render(chat, objections) if chat else str(source)
             special = adds_special_tokens(source, add_special_tokens)
             return self._codec.encode_all(text, add_special_tokens=special)
 
         prompt = Prompt(await asyncio.to_thread(encode))
-        if isinstance(source, Chat) and source.images:
-            prompt = await self._with_images(prompt, source, {})
+        if chat and chat.images:
+            prompt = await self._with_images(prompt, chat, {})
         return prompt.ids
 
     async def detokenize(self, ids: list[int]) -> str:
@@ -201,14 +237,8 @@ class LocalBackend(Backend):
         return _Prepared(planned, chat, prompts, constraint)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
-        if not self.engine.capabilities.images and (parts := chat.images):
-            reason = (
-                self.engine.capabilities.why_no_images
-                or f"this model cannot see images on the {self.engine.name} engine."
-            )
-            for part in parts:
-                objections.unsupported(part.path, reason)
-            chat = chat.without_images()
+        if self._why_no_images and chat.images:
+            chat = leave_out_images(chat, self._why_no_images, objections)
         return self._chats.settle_tools(chat, objections)
 
     async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
@@ -228,3 +258,12 @@ class LocalBackend(Backend):
         return partial(
             ChunkParser, self._format, prompt.tail, tools, hidden, reply.usage, variables
         )
+
+
+def _why_no_images(checkpoint: Checkpoint, engine: Engine) -> str | None:
+    if not engine.capabilities.images:
+        usual = f"this model cannot see images on the {engine.name} engine."
+        return engine.capabilities.why_no_images or usual
+    if isinstance(checkpoint.template, PythonTemplate):
+        return f"with the tokenizer mode {checkpoint.tokenizer_mode}, only text can be sent."
+    return None

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from endturn.backends.base import Backend
+from endturn.backends.explanation import Explanation, sourced
 from endturn.conversation import Chat, Tool
 from endturn.errors import shorten
 from endturn.generation.prepare.chats import check_tool_choice
@@ -40,6 +41,7 @@ class RemoteBackend(Backend):
         self.supported = engine.params
         self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
         self._support = Support(engine.name, self.supported, self.defaults)
+        self._default_sources = dict.fromkeys(sampling_defaults, "operator")
         self._image_policy = images
 
     def default_of(self, name: str) -> Any:
@@ -59,6 +61,16 @@ class RemoteBackend(Backend):
         reply.own(events := await self.engine.upstream.open(route, body))
         reply.add(partial(_forward, events, reader, reply.choices))
         return reply
+
+    async def explain(self, request: Request, objections: Objections) -> Explanation:
+        sent, route, body = await asyncio.to_thread(self._prepare, request, objections)
+        if isinstance(chat := sent.prompts[0], Chat):
+            await load_images(chat.images, self._image_policy)
+        return Explanation(
+            upstream_request={"route": route, "body": await asyncio.to_thread(from_json, body)},
+            parameters=sourced(sent.params, request.params, self.defaults, self._default_sources),
+            stop_tokens=self.checkpoint.end_tokens if self.checkpoint else (),
+        )
 
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
         engine, format = self.engine, request.response_format

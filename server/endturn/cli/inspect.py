@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from endturn.cli.summary import defaults_line, format_rows, stop_token_lines, table
     from endturn.launch.checkpoint import open_checkpoint
+    from endturn.model.chat.adapt.probe import find_needs
     from endturn.model.chat.python_template import PythonTemplate
+    from endturn.model.chat.thinking import ThinkingControls
     from endturn.model.end_tokens import corrected_eos_ids
 
     given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
@@ -39,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
         )
     correction = corrected_eos_ids(checkpoint.end_tokens, checkpoint.generation_config)
     format = checkpoint.format
+    needs = find_needs(checkpoint.template, {}).describe() if checkpoint.template else {}
+    controls = ThinkingControls(checkpoint.template, {}).describe() if checkpoint.template else {}
     if args.json:
         report = {
             "model": args.model,
@@ -48,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
             "context_length": checkpoint.context_length,
             "has_chat_template": checkpoint.template is not None,
             "tokenizer_mode": None if checkpoint.is_partial else checkpoint.tokenizer_mode,
+            "adaptations": needs,
+            "thinking_controls": controls,
             "tool_format": format.tools and format.tools.name,
             "reasoning_format": format.reasoning and format.reasoning.name,
         }
@@ -64,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
         "Stop tokens": stop_token_lines(checkpoint.end_tokens),
         "Sampling defaults": defaults_line(checkpoint.sampling_defaults),
         **format_rows(format),
+        "Thinking controls": [f"{kind}: {name}" for kind, name in controls.items()] or "none",
+        "Adaptations": [f"{rule}: {meaning}" for rule, meaning in needs.items()] or "none",
     }
     print(table(rows))
     if correction:

@@ -22,6 +22,7 @@ from endturn.http.openapi import document_bodies
 from endturn.http.routes import tokens
 from endturn.http.routes.base import Handler, JsonRoute
 from endturn.http.routes.embeddings import embed
+from endturn.http.routes.explain import explain
 from endturn.http.routes.generate import GenerationRoute
 from endturn.http.routes.info import info_routes
 from endturn.http.state import ServerState
@@ -34,6 +35,9 @@ _DIALECTS: dict[str, type[GenerationBody]] = {
 }
 _QUERIES: dict[str, tuple[type[Body], Handler[Any]]] = {
     "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
+    "/v1/chat/completions/explain": (ChatBody, explain),
+    "/v1/responses/explain": (ResponsesBody, explain),
+    "/v1/messages/explain": (MessagesBody, explain),
     "/v1/embeddings": (EmbeddingBody, embed),
     "/tokenize": (TokenizeBody, tokens.tokenize),
     "/detokenize": (DetokenizeBody, tokens.detokenize),

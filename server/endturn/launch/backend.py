@@ -30,8 +30,11 @@ async def open_backend(options: ModelOptions) -> Backend:
         embeddings = await start_embedding_engine(engine_name, checkpoint, pooling, options)
         return EmbeddingBackend(checkpoint, embeddings)
     _check_template_kwargs(checkpoint, options)
+    inherited = checkpoint_defaults(checkpoint, options)
+    owner = "checkpoint" if options.generation_config == "auto" else "operator"
     policy = Policy(
-        sampling_defaults=checkpoint_defaults(checkpoint, options) | wanted,
+        sampling_defaults=inherited | wanted,
+        default_sources=dict.fromkeys(inherited, owner) | dict.fromkeys(wanted, "operator"),
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
         images=_image_policy(options),

@@ -4,6 +4,7 @@ import bisect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from endturn.conversation import Chat
@@ -62,23 +63,21 @@ class ChatRenderer:
         asked = self._asked(chat, objections)
         adapted = self._adapt(chat, asked, objections)
         messages = self.codec.escape_messages(adapted.messages)
-        options = {
-            "tools": self.codec.escape_control_tokens([tool.as_dict() for tool in chat.tools]),
+        tools = self.codec.escape_control_tokens(adapted.tools)
+        options: dict[str, Any] = {
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,
             "variables": {**self._defaults, **self.codec.escape_control_tokens(asked)},
         }
         try:
-            prompt = template.render(messages, **options)
+            prompt = template.render(messages, tools=tools, **options)
         except Exception as error:
             said = first_line(error)
-            at = _first_refused(lambda some: template.render(some, **options), messages, said)
-            raise RequestError(
-                "messages" if at is None else adapted.paths[at],
-                f"the chat template refused {'them' if at is None else 'it'}: {said}",
-                code="template_error",
-            ) from None
-        lost = find_lost_text(prompt, messages, lambda marked: template.probe(marked, **options))
+            escaped = adapted._replace(messages=messages, tools=tools)
+            path = _find_refused(partial(template.render, **options), chat, escaped, said)
+            reason = f"the chat template refused {'it' if path else 'them'}: {said}"
+            raise RequestError(path or "messages", reason, code="template_error") from None
+        lost = find_lost_text(prompt, messages, partial(template.probe, tools=tools, **options))
         if lost is not None:
             _object_to_drop(adapted.paths[lost], objections)
         return prompt
@@ -86,6 +85,11 @@ class ChatRenderer:
     def variables(self, chat: Chat) -> Mapping[str, Any]:
         """What `render` gave the template."""
         return {**self._defaults, **self._asked(chat, Objections("warn"))}
+
+    def traced_variables(self, chat: Chat) -> list[tuple[str, Any, bool]]:
+        """The same, each with whether it is the request's doing."""
+        asked = self._asked(chat, Objections("warn"))
+        return [(name, value, name in asked) for name, value in self.variables(chat).items()]
 
     def adaptations(self, chat: Chat) -> list[tuple[Rule, str]]:
         """What `render` did to the chat, each with the path of a message."""
@@ -107,28 +111,32 @@ class ChatRenderer:
                 objections.unsupported(message.path, f"{reason} {_OTHER_TEMPLATE}")
         if lost:
             _object_to_drop(lost, objections)
-        return adapt(chat.messages, needs)
+        return adapt(chat.messages, chat.tools, needs)
 
 
 def _object_to_drop(path: str, objections: Objections) -> None:
     objections.unsupported(path, f"this model's chat template would drop it. {_OTHER_TEMPLATE}")
 
 
-def _first_refused(
-    render: Callable[[list[Message]], str], messages: list[Message], said: str
-) -> int | None:
-    """The message with which the template begins to say this, or None if none is to blame."""
+def _find_refused(render: Callable[..., str], chat: Chat, adapted: Adapted, said: str) -> str | None:
+    """The path of the message or tool with which the template begins to say this, if any."""
 
-    def fails(some: list[Message]) -> bool:
+    def fails(messages: list[Message], tools: list[dict[str, Any]]) -> bool:
         try:
-            render(some)
+            render(messages, tools=tools)
         except Exception as error:
             return first_line(error) == said
         return False
 
-    if fails([user(QUESTION), assistant(ANSWER)]):
-        return None
-    return bisect.bisect_left(range(len(messages) - 1), True, key=lambda i: fails(messages[: i + 1]))
+    def first(count: int, fails_with: Callable[[int], bool]) -> int:
+        return bisect.bisect_left(range(1, count), True, key=fails_with)
+
+    plain, messages, tools = [user(QUESTION), assistant(ANSWER)], adapted.messages, adapted.tools
+    if not fails(plain, tools):
+        return adapted.paths[first(len(messages), lambda n: fails(messages[:n], tools))]
+    if not fails(plain, []):
+        return chat.tools[first(len(tools), lambda n: fails(plain, tools[:n]))].path
+    return None
 
 
 def check_tool_choice(chat: Chat, objections: Objections) -> Chat:

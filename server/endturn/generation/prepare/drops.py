@@ -24,6 +24,7 @@ _FALLBACKS = (
     Rule.USER_FIRST,
     Rule.USER_NEEDED,
     Rule.ANSWER_RESULTS,
+    Rule.FILL_RESULTS,
     Rule.SPLIT_CALLS,
     Rule.TEXT_APART,
     Rule.TEXT_IN_RESULT,

@@ -4,20 +4,21 @@ import asyncio
 import base64
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 import httpx
 import numpy as np
 from PIL import Image, ImageOps
 
-from endturn.conversation import ImagePart
+from endturn.conversation import Chat, ImagePart, Message, join_parts
 from endturn.errors import RequestError, first_line, shorten
-from endturn.objections import indispensable
+from endturn.objections import Objections, indispensable
 
 # Pillow reads dozens more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 10
+_LEFT_OUT = "[An image was left out here, because you cannot see images.]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,25 @@ class ImagePolicy:
     max_images: int
     max_image_bytes: int
     max_image_pixels: int
+
+
+def leave_out_images(chat: Chat, reason: str, objections: Objections) -> Chat:
+    """An agent cannot take back what its tool returned, so such an image is never refused."""
+
+    def stand_in(image: ImagePart, message: Message) -> str | None:
+        if message.role == "tool":
+            objections.dispensable(image.path, reason)
+            return _LEFT_OUT
+        objections.unsupported(image.path, reason)
+        return None
+
+    def without(message: Message) -> Message:
+        if isinstance(message.content, str):
+            return message
+        parts = (p if isinstance(p, str) else stand_in(p, message) for p in message.content)
+        return message._replace(content=join_parts(parts))
+
+    return replace(chat, messages=[without(message) for message in chat.messages])
 
 
 async def load_images(parts: Sequence[ImagePart], policy: ImagePolicy) -> list[Image.Image]:

@@ -49,6 +49,13 @@ class ThinkingControls:
         }
         self._takes = functools.lru_cache(64)(self._probe_level)
 
+    def describe(self) -> dict[str, str]:
+        """The variable that each kind of control goes by."""
+        switch = self.switches[0].name if self.switches else None
+        effort = self.effort or ", ".join(self._flags.values())
+        kinds = {"switch": switch, "effort": effort, "budget": self.budget}
+        return {kind: name for kind, name in kinds.items() if name}
+
     def for_switch(self, thinks: bool) -> dict[str, Any] | None:
         """The variables that turn thinking on or off, or None if there are none."""
         if self.switches:

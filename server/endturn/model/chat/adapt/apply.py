@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from endturn.conversation import Message
+from endturn.conversation import Message, Tool
 from endturn.model.chat.adapt.calls import CallWriter, arguments_of, as_json_lines, reshape_calls
 from endturn.model.chat.adapt.ids import settle_ids
 from endturn.model.chat.adapt.rules import Edits, Needs, Rule
+from endturn.model.chat.adapt.schemas import write_tool
 from endturn.model.chat.adapt.turns import fill_gaps, merge_runs, place_system, skip_empty
 
 
@@ -14,11 +15,15 @@ class Adapted(NamedTuple):
     messages: list[dict[str, Any]]
     paths: list[str]
     """For each message, where it began in the caller's body."""
+    tools: list[dict[str, Any]]
     made: list[tuple[Rule, str]]
 
 
 def adapt(
-    messages: Sequence[Message], needs: Needs, write_calls: CallWriter = as_json_lines
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    needs: Needs,
+    write_calls: CallWriter = as_json_lines,
 ) -> Adapted:
     edits, names = Edits(needs), {}
     if Rule.SKIP_EMPTY in needs.rules:
@@ -32,7 +37,8 @@ def adapt(
             messages = list(merge_runs(messages, edits, roles=("user",)))  # Results may be so now.
         messages = list(fill_gaps(messages, edits))
     written = [_write(message, names, needs, edits) for message in messages]
-    return Adapted(written, [message.path for message in messages], edits.made)
+    paths = [message.path for message in messages]
+    return Adapted(written, paths, [write_tool(tool, edits) for tool in tools], edits.made)
 
 
 def _write(

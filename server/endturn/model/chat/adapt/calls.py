@@ -10,6 +10,8 @@ from endturn.conversation import ImagePart, Message, PastCall, join_parts
 from endturn.model.chat.adapt.rules import Edits, Rule
 from endturn.model.chat.adapt.turns import join
 
+_NO_RESULT = "[This call has no result.]"
+
 CallWriter = Callable[[Sequence[tuple[str, dict[str, Any]]]], str]
 """From the names and arguments of a turn's calls, to their text."""
 
@@ -52,6 +54,9 @@ def reshape_calls(
             waiting.remove(messages[at].tool_call_id)
             results.append(messages[at])
             at += 1
+        if waiting and at < len(messages) and edits.use(Rule.FILL_RESULTS, message.path):
+            unanswered = (call.id for call in message.tool_calls if call.id in waiting)
+            results += [Message("tool", _NO_RESULT, message.path, tool_call_id=i) for i in unanswered]
         yield from _step(message, results, edits, write_calls, is_old=is_old)
 
 

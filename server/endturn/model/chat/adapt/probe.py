@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from endturn.conversation import Message, Tool
+from endturn.model.chat.adapt.apply import adapt
 from endturn.model.chat.adapt.rules import Needs, Rule
-from endturn.model.chat.adapt.shapes import THOUGHT, Shape, Turn, first_lost, render
-from endturn.model.chat.template import ChatTemplate
+from endturn.model.chat.adapt.shapes import THOUGHT, TOOL, Shape, Turn, first_lost, render
+from endturn.model.chat.template import QUESTION, ChatTemplate
 
 _TURNS = {
     "system": Turn("system"),
@@ -28,6 +30,16 @@ _TURNS = {
     "result+image": Turn("tool", has_image=True),
     "stray": Turn("tool", answers=-1),
 }
+_AWKWARD_SCHEMAS: dict[Rule, list[dict[str, Any]]] = {
+    Rule.FILL_SCHEMAS: [
+        {"type": "object"},
+        *({"type": "object", "properties": {"a": {"type": t}}} for t in ("array", "object")),
+    ],
+    Rule.DEFAULTS_AS_TEXT: [
+        {"type": "object", "properties": {"a": {"type": "integer", "enum": [1], "default": 1}}}
+    ],
+    Rule.TYPES_AS_ANY_OF: [{"type": "object", "properties": {"a": {"type": ["string", "null"]}}}],
+}
 _THOUGHT_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
 
 
@@ -43,6 +55,7 @@ def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> Needs:
     probe.choose(["answer user", "system answer user"], Rule.USER_FIRST)
     probe.choose(["system"], Rule.USER_NEEDED)
     _probe_thoughts(probe)
+    _probe_schemas(probe)
     return probe.needs
 
 
@@ -58,6 +71,11 @@ class _Probe:
 
     def keeps(self, chat: str, needs: Needs | None = None) -> bool:
         return first_lost(self.render(chat, needs), _turns(chat)) is None
+
+    def takes(self, tool: Tool, needs: Needs) -> bool:
+        adapted = adapt([Message("user", QUESTION)], [tool], needs)
+        text = self.template.probe(adapted.messages, tools=adapted.tools, variables=self._variables)
+        return text is not None
 
     def add(self, *rules: Rule) -> None:
         self.needs = self.needs.plus(*rules)
@@ -102,6 +120,7 @@ def _probe_calls(probe: _Probe) -> None:
     loop = "user text+call result text+call result"
     options = (Rule.OLD_TEXT_APART, Rule.TEXT_APART, Rule.TEXT_IN_RESULT)
     probe.choose([loop, f"{loop} answer user"], *options)
+    probe.choose(["user call user", "user text+call user"], Rule.FILL_RESULTS)
     probe.choose(["user thought+text+call result"], Rule.THOUGHT_IN_TEXT)
     strays = ["user stray", "user answer stray", "user call user result"]
     probe.choose(strays, Rule.STRAY_RESULTS_AS_USER)
@@ -170,3 +189,12 @@ def _shows_thought(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[Need
         return THOUGHT in text and not is_printed and first_lost(text, _turns(chat)) is None
 
     return shows
+
+
+def _probe_schemas(probe: _Probe) -> None:
+    def taken(schemas: list[dict[str, Any]], needs: Needs) -> int:
+        return sum(probe.takes(TOOL._replace(parameters=schema), needs) for schema in schemas)
+
+    for rule, schemas in _AWKWARD_SCHEMAS.items():
+        if taken(schemas, probe.needs.plus(rule)) > taken(schemas, probe.needs):
+            probe.add(rule)

@@ -15,6 +15,7 @@ class Rule(Enum):
     USER_FIRST = "an empty user message goes before an assistant that speaks first"
     USER_NEEDED = "an empty user message is added where there is none"
     ANSWER_RESULTS = "the assistant says 'OK.' between tool results and a user message"
+    FILL_RESULTS = "a call that has no result gets one that says so"
     SHORT_IDS = "a call id becomes nine letters and digits"
     NAMED_IDS = "a call id becomes functions.NAME:INDEX"
     ARGUMENTS_AS_TEXT = "a call's arguments go as JSON text"
@@ -32,6 +33,9 @@ class Rule(Enum):
     RESULTS_AS_USER = "a tool result becomes a user message"
     STRAY_RESULTS_AS_USER = "a tool result that does not follow its call becomes a user message"
     IMAGES_AFTER_RESULTS = "the images of tool results follow them in a user message"
+    FILL_SCHEMAS = "a tool's schema gets the usual keys that it lacks, empty"
+    DEFAULTS_AS_TEXT = "in a tool's schema, the default of a choice goes as text"
+    TYPES_AS_ANY_OF = "in a tool's schema, a list of types becomes anyOf"
     # These two depend on no template.
     FILL_IDS = "a missing or repeated call id is replaced"
     WRAP_ARGUMENTS = "arguments that are no JSON object go as the text of one argument"

@@ -97,9 +97,10 @@ def sample(turns: Sequence[Turn]) -> list[Message]:
 def render(
     template: ChatTemplate, needs: Needs, shape: Shape, variables: Mapping[str, Any]
 ) -> str | None:
+    adapted = adapt(sample(shape.turns), [TOOL] if shape.has_tools else [], needs)
     return template.probe(
-        adapt(sample(shape.turns), needs).messages,
-        tools=[TOOL.as_dict()] if shape.has_tools else None,
+        adapted.messages,
+        tools=adapted.tools,
         add_generation_prompt=shape.add_generation_prompt,
         variables={**variables, **dict(shape.switches)},
     )

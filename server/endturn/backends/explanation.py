@@ -1,0 +1,80 @@
+"""What a request would do, told without generating."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from endturn.model.chat.adapt.rules import Rule
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.end_tokens import EndToken
+from endturn.params import ABOUT, NEUTRAL, GenerationParams
+
+
+@dataclass(frozen=True, slots=True)
+class Sourced:
+    value: Any
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Adaptation:
+    rule: str
+    description: str
+    paths: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """An upstream renders the prompt itself, so there is its request in place of that."""
+
+    prompt: str | None = None
+    prompt_tokens: int | None = None
+    upstream_request: Mapping[str, Any] | None = None
+    parameters: Mapping[str, Sourced]
+    template_variables: Mapping[str, Sourced] = field(default_factory=dict)
+    stop_tokens: Sequence[EndToken] = ()
+    has_grammar: bool | None = None
+    adaptations: Sequence[Adaptation] = ()
+
+
+def sourced(
+    effective: GenerationParams,
+    given: GenerationParams,
+    defaults: GenerationParams,
+    default_sources: Mapping[str, str],
+) -> dict[str, Sourced]:
+    """Every parameter that somebody set and that takes effect. The others are neutral."""
+    found = {}
+    for name in sorted(effective.model_fields_set & ABOUT.keys()):
+        value, has_default = getattr(effective, name), name in defaults.model_fields_set
+        owner = default_sources.get(name, "server")
+        is_given = name in given.model_fields_set
+        if is_given and value == getattr(given, name):
+            found[name] = Sourced(value, "request")
+        elif has_default and value == getattr(defaults, name):
+            found[name] = Sourced(value, owner)
+        elif is_given and has_default and ABOUT[name].default == "added to":
+            found[name] = Sourced(value, f"request and {owner}")
+        elif value != NEUTRAL[name]:  # It follows from another one, or from the route.
+            found[name] = Sourced(value, "server")
+    return found
+
+
+def stop_tokens(
+    ids: Set[int], checkpoint: Checkpoint, parameters: Mapping[str, Sourced]
+) -> list[EndToken]:
+    own = {token.id: token for token in checkpoint.end_tokens}
+    listed = parameters["stop_token_ids"].value if "stop_token_ids" in parameters else ()
+
+    def added(token_id: int) -> EndToken:
+        source = "stop_token_ids" if token_id in listed else "end_id"
+        return EndToken(token_id, str(checkpoint.tokenizer.decode([token_id])), (source,))
+
+    return [own.get(token_id) or added(token_id) for token_id in sorted(ids)]
+
+
+def grouped(made: Iterable[tuple[Rule, str]]) -> list[Adaptation]:
+    paths: dict[Rule, list[str]] = {}
+    for rule, path in made:
+        paths.setdefault(rule, []).append(path)
+    return [Adaptation(rule.label, rule.value, where) for rule, where in paths.items()]
