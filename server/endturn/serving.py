@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from endturn.backends.base import Backend
+from endturn.backends.explanation import Explanation
 from endturn.backends.models import Models
 from endturn.dialects.base import GenerationBody
 from endturn.objections import Objections
@@ -38,6 +39,24 @@ class Started(NamedTuple):
 
 async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> Started:
     """Raises every refusal now, before the first byte of an answer."""
+    model, backend, request = await _admit(models, body, caller)
+    await take_turns()
+    reply = await backend.start(request, caller.objections, heavy=caller.heavy)
+    reply.hides_reasoning = not body.include_reasoning
+    return Started(model, request, reply)
+
+
+async def explain_request(
+    models: Models, body: GenerationBody, caller: Caller
+) -> tuple[str, Explanation]:
+    """The model's name, and what `start_reply` would do."""
+    model, backend, request = await _admit(models, body, caller)
+    return model, await backend.explain(request, caller.objections)
+
+
+async def _admit(
+    models: Models, body: GenerationBody, caller: Caller
+) -> tuple[str, Backend, Request]:
     model, backend, adapter = models.resolve(body.model)
 
     def translate() -> Request:
@@ -49,7 +68,4 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     if body.session_id and backend.engine.name != "vllm":  # Only its scheduler knows sessions.
         caller.objections.ignore("session_id")
     caller.admit(request)
-    await take_turns()
-    reply = await backend.start(request, caller.objections, heavy=caller.heavy)
-    reply.hides_reasoning = not body.include_reasoning
-    return Started(model, request, reply)
+    return model, backend, request

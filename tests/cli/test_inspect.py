@@ -13,6 +13,7 @@ def test_stale_checkpoint_gets_the_line_that_corrects_it(stale_checkpoint):
     printed = endturn("inspect", stale_checkpoint).stdout
     assert "<|im_end|> (id 2) from chat_template\n" in printed
     assert '"eos_token_id": [0, 2]' in printed
+    assert "calls_as_text: past calls are written into the assistant's text\n" in printed
 
 
 def test_json_report_of_a_sound_checkpoint():
@@ -23,6 +24,7 @@ def test_json_report_of_a_sound_checkpoint():
     assert report["stop_tokens"] == [{"id": 2, "text": "<|im_end|>", "sources": sources}]
     assert (report["corrected_eos_token_id"], report["context_length"]) == (None, 8192)
     assert (report["tool_format"], report["reasoning_format"]) == ("hermes", None)
+    assert list(report["adaptations"]) == ["developer_as_system", "order_calls"]
 
 
 def test_checkpoints_own_code_is_not_run(tmp_path):

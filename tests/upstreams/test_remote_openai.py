@@ -141,3 +141,12 @@ def test_running_usage_is_not_added_up(to_openai, upstream):
     pieces = [piece(content="a"), piece("stop"), piece("stop", 1, content="b")]
     upstream.will([p | {"usage": {"completion_tokens": i}} for i, p in enumerate(pieces, 1)])
     assert to_openai.chat(n=2).usage.completion_tokens == 3
+
+
+def test_explanation_is_the_request_that_would_be_sent(to_openai, upstream):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "top_p": 0.5}
+    told = to_openai.http.post("/v1/chat/completions/explain", json=body).json()
+    assert (told["prompt"], upstream.received) == (None, [])
+    assert told["parameters"]["top_p"] == {"value": 0.5, "source": "request"}
+    to_openai.http.post("/v1/chat/completions", json=body)
+    assert told["upstream_request"]["body"] == upstream.body

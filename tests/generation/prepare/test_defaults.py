@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.models import CAT, DOG, SMOL, force
+from tests.support.models import CAT, DOG, copy_smol, edit_json, force
 from tests.support.server import Server
 
 THE, CAPITAL, PARIS = 504, 3575, 7042
@@ -21,9 +21,11 @@ DEFAULTS = {
 
 
 @pytest.fixture(scope="module")
-def operated(tokenizer):
+def operated(tokenizer, tmp_path_factory):
     assert tokenizer.decode([THE, CAPITAL, PARIS]) == "The capital Paris"
-    with Server(SMOL, "--sampling-defaults", json.dumps(DEFAULTS)) as server:
+    folder = copy_smol(tmp_path_factory.mktemp("operated"))
+    edit_json(folder / "generation_config.json", top_k=50, max_new_tokens=9)
+    with Server(folder, "--sampling-defaults", json.dumps(DEFAULTS)) as server:
         yield server
 
 
@@ -86,3 +88,12 @@ def test_beams_repeat_no_ngram(transformers_server):
 def test_default_limit_gives_way_to_min_tokens(operated):
     assert operated.chat(max_tokens=None, **force(CAPITAL)).usage.completion_tokens == 2
     assert operated.chat(max_tokens=None, min_tokens=4).usage.completion_tokens == 4
+
+
+def test_explanation_says_whose_each_value_is(operated):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "stop": ["END"], "presence_penalty": 0}
+    found = operated.http.post("/v1/chat/completions/explain", json=body).json()["parameters"]
+    assert found["top_k"] == {"value": 50, "source": "checkpoint"}
+    assert found["max_tokens"] == {"value": 2, "source": "operator"}
+    assert found["presence_penalty"] == {"value": 0, "source": "request"}
+    assert found["stop"] == {"value": ["END", " cat"], "source": "request and operator"}

@@ -118,7 +118,9 @@ def _object_to_drop(path: str, objections: Objections) -> None:
     objections.unsupported(path, f"this model's chat template would drop it. {_OTHER_TEMPLATE}")
 
 
-def _find_refused(render: Callable[..., str], chat: Chat, adapted: Adapted, said: str) -> str | None:
+def _find_refused(
+    render: Callable[..., str], chat: Chat, adapted: Adapted, said: str
+) -> str | None:
     """The path of the message or tool with which the template begins to say this, if any."""
 
     def fails(messages: list[Message], tools: list[dict[str, Any]]) -> bool:

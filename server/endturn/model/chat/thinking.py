@@ -75,7 +75,9 @@ class ThinkingControls:
         if thinks and self.budget and level in _BUDGETS:
             return {self.budget: _BUDGETS[level]}
         if thinks and self._flags and level in LEVELS:
-            above = (name for at, name in self._flags.items() if at in LEVELS[LEVELS.index(level) :])
+            above = (
+                name for at, name in self._flags.items() if at in LEVELS[LEVELS.index(level) :]
+            )
             chosen = next(above, None)
             return {name: name == chosen for name in self._flags.values()}
         return None

@@ -64,7 +64,9 @@ def _write(
     if calls := message.tool_calls:
         as_text = edits.use(Rule.ARGUMENTS_AS_TEXT, path)
         written["tool_calls"] = [
-            call.as_dict(call.arguments_text or "{}" if as_text else arguments_of(call, path, edits))
+            call.as_dict(
+                call.arguments_text or "{}" if as_text else arguments_of(call, path, edits)
+            )
             for call in calls
         ]
         if not written["content"] and edits.use(Rule.NULL_CONTENT, path):

@@ -56,7 +56,9 @@ def reshape_calls(
             at += 1
         if waiting and at < len(messages) and edits.use(Rule.FILL_RESULTS, message.path):
             unanswered = (call.id for call in message.tool_calls if call.id in waiting)
-            results += [Message("tool", _NO_RESULT, message.path, tool_call_id=i) for i in unanswered]
+            results += [
+                Message("tool", _NO_RESULT, message.path, tool_call_id=i) for i in unanswered
+            ]
         yield from _step(message, results, edits, write_calls, is_old=is_old)
 
 
@@ -87,7 +89,9 @@ def _step(
 
     images: list[ImagePart] = []
     for i, result in enumerate(results):
-        if not isinstance(result.content, str) and edits.use(Rule.IMAGES_AFTER_RESULTS, result.path):
+        if not isinstance(result.content, str) and edits.use(
+            Rule.IMAGES_AFTER_RESULTS, result.path
+        ):
             images += [part for part in result.content if isinstance(part, ImagePart)]
             texts = (p if isinstance(p, str) else "[The image follows.]" for p in result.content)
             results[i] = result._replace(content=join_parts(texts))

@@ -1,0 +1,73 @@
+"""Render chats through a template, as a server does, with no server to start for each."""
+
+import functools
+import json
+
+from endturn.dialects.chat.body import ChatBody
+from endturn.dialects.validation import validate
+from endturn.generation.prepare.chats import ChatRenderer
+from endturn.launch.checkpoint import open_checkpoint
+from endturn.launch.options import ModelOptions
+from endturn.model.chat.template import ChatTemplate
+from endturn.model.formats import OutputFormat
+from endturn.model.tokenizer.codec import Codec
+from endturn.objections import Objections
+from tests.support.models import SMOL
+from tests.support.shared import SHARED
+
+SHARED_TEMPLATES = sorted(
+    str(file.parent.relative_to(SHARED)) for file in SHARED.glob("*/*/chat_template.jinja")
+)
+
+
+@functools.cache
+def _codec():
+    return Codec(open_checkpoint(ModelOptions(SMOL)))
+
+
+class Chatter:
+    def __init__(self, source, tokens=None, format=None):
+        self.template = ChatTemplate(source, tokens or {})
+        self._renderer = ChatRenderer(_codec(), self.template, format or OutputFormat(), {})
+
+    def prompt(self, *messages, policy="auto", **fields):
+        """Afterwards `ignored` and `rules` say what was named, and what was adapted."""
+        objections = Objections(policy)
+        chat = validate(ChatBody, {"messages": list(messages), **fields}, objections).to_chat(
+            objections
+        )
+        text = self._renderer.render(chat, objections)
+        self.ignored, self._chat = objections.ignored, chat
+        return text
+
+    @property
+    def rules(self):
+        return {rule.label for rule, _ in self._renderer.adaptations(self._chat)}
+
+
+@functools.cache
+def shared(case):
+    facts = json.loads((SHARED / case / "case.json").read_bytes())
+    tokens = {key: facts[key] or "" for key in ("bos_token", "eos_token")}
+    chatter = Chatter((SHARED / case / "chat_template.jinja").read_text(), tokens)
+    chatter.facts = facts
+    return chatter
+
+
+def says(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def calls(*ids, text=None, name="f", arguments='{"a": 1}', **fields):
+    function = {"name": name, "arguments": arguments}
+    made = [{"id": each, "type": "function", "function": function} for each in ids]
+    return says("assistant", text, tool_calls=made, **fields)
+
+
+def result(call_id, content):
+    return says("tool", content, tool_call_id=call_id)
+
+
+def tool(name="f", **properties):
+    parameters = {"type": "object", "properties": properties} if properties else {"type": "object"}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
