@@ -219,7 +219,7 @@ def test_what_the_template_raises_on_is_named():
     )
     assert refused(chatter, ASK, ANSWER, AGAIN, ANSWER, ASK) == ("template_error", "messages[2]")
     offered = [tool("f"), tool("g"), tool("h")]
-    assert refused(chatter, ASK, tools=offered) == ("template_error", "tools[1].function")
+    assert refused(chatter, ASK, tools=offered) == ("template_error", "tools[1]")
 
 
 def test_template_may_prune_an_old_thought():
