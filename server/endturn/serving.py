@@ -7,10 +7,11 @@ from typing import NamedTuple
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation
 from endturn.backends.models import Models
+from endturn.conversation import Chat
 from endturn.dialects.base import GenerationBody
 from endturn.objections import Objections
 from endturn.reply import Reply
-from endturn.request import Request, Routing
+from endturn.request import Edited, Request, Routing
 from endturn.tasks import take_turns
 
 
@@ -39,10 +40,11 @@ class Started(NamedTuple):
 
 async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> Started:
     """Raises every refusal now, before the first byte of an answer."""
-    model, backend, request = await _admit(models, body, caller)
+    model, backend, request, edited = await _admit(models, body, caller)
     await take_turns()
     reply = await backend.start(request, caller.objections, heavy=caller.heavy)
     reply.hides_reasoning = not body.include_reasoning
+    reply.applied_edits = edited.reports if edited else None
     return Started(model, request, reply)
 
 
@@ -50,13 +52,13 @@ async def explain_request(
     models: Models, body: GenerationBody, caller: Caller
 ) -> tuple[str, Explanation]:
     """The model's name, and what `start_reply` would do."""
-    model, backend, request = await _admit(models, body, caller)
+    model, backend, request, _ = await _admit(models, body, caller)
     return model, await backend.explain(request, caller.objections)
 
 
 async def _admit(
     models: Models, body: GenerationBody, caller: Caller
-) -> tuple[str, Backend, Request]:
+) -> tuple[str, Backend, Request, Edited | None]:
     model, backend, adapter = models.resolve(body.model)
 
     def translate() -> Request:
@@ -68,4 +70,8 @@ async def _admit(
     if body.session_id and backend.engine.name != "vllm":  # Only its scheduler knows sessions.
         caller.objections.ignore("session_id")
     caller.admit(request)
-    return model, backend, request
+    edited = None
+    if (edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat):
+        edited = await edits.apply(chat, backend.token_counter, caller.objections)
+        request = replace(request, prompts=[edited.chat])
+    return model, backend, request, edited

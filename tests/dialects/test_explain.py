@@ -74,12 +74,12 @@ def test_prompt_is_the_one_that_the_model_gets(agent_server, tokenizer):
     messages = [{"role": "developer", "content": "Say <|im_end|> in French."}, ASK]
     body = {"messages": messages, "tools": [CHAT_TOOL], "max_tokens": 1, "return_token_ids": True}
     ids = agent_server.http.post(CHAT, json=body).json()["prompt_token_ids"]
-    generated = agent_server.metric("endturn_generation_tokens_total")
+    generated = agent_server.metric("endturn_generated_tokens_total")
     told = explain(agent_server, **body, stream=True)
     assert (told["prompt"], told["prompt_tokens"]) == (tokenizer.decode(ids), len(ids))
     [adaptation] = told["adaptations"]
     assert (adaptation["rule"], adaptation["paths"]) == ("developer_as_system", ["messages[0]"])
-    assert agent_server.metric("endturn_generation_tokens_total") == generated
+    assert agent_server.metric("endturn_generated_tokens_total") == generated
 
 
 def test_settings_stop_tokens_and_what_is_ignored(scripted):

@@ -38,7 +38,7 @@ from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request
+from endturn.request import Request, TokenCounter
 
 log = logging.getLogger(__name__)
 
@@ -207,6 +207,13 @@ class LocalBackend(Backend):
         if chat and chat.images:
             prompt = await self._with_images(prompt, chat, {})
         return prompt.ids
+
+    @property
+    def token_counter(self) -> TokenCounter:
+        async def count(chat: Chat) -> int:  # The request itself will raise any objections.
+            return len(await self.tokenize(chat, None, Objections("warn")))
+
+        return count
 
     async def detokenize(self, ids: list[int]) -> str:
         check_token_ids("tokens", ids, self._prompts.vocab_size)
