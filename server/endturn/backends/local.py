@@ -56,6 +56,7 @@ class Policy:
     sampling_defaults: Mapping[str, Any]
     template_kwargs: Mapping[str, Any]
     grammar_timeout: float
+    token_cache_bytes: int
     images: ImagePolicy
     trusts_processor_kwargs: bool = False
     default_sources: Mapping[str, str] = field(default_factory=dict)
@@ -92,7 +93,7 @@ class LocalBackend(Backend):
 
         conflict_in = engine.capabilities.conflict_in
         self._support = Support(engine.name, self.supported, self.defaults, conflict_in)
-        codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
+        codec, vocab_size = Codec(checkpoint, policy.token_cache_bytes), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
         self._format = checkpoint.format
@@ -130,7 +131,7 @@ class LocalBackend(Backend):
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
         if chat and chat.images:
-            prompts = [await self._with_images(prompts[0], chat, params.mm_processor_kwargs)]
+            prompts = [await self._with_images(prompts[0], chat, params)]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
             prepared = replace(prepared, prompts=prompts)
@@ -205,7 +206,7 @@ class LocalBackend(Backend):
 
         prompt = Prompt(await asyncio.to_thread(encode))
         if chat and chat.images:
-            prompt = await self._with_images(prompt, chat, {})
+            prompt = await self._with_images(prompt, chat, self.defaults)
         return prompt.ids
 
     @property
@@ -248,8 +249,9 @@ class LocalBackend(Backend):
             chat = leave_out_images(chat, self._why_no_images, objections)
         return self._chats.settle_tools(chat, objections)
 
-    async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
-        images = await load_images(chat.images, self._image_policy)
+    async def _with_images(self, prompt: Prompt, chat: Chat, params: GenerationParams) -> Prompt:
+        images = await load_images(chat.images, self._image_policy, params.cache_salt)
+        settings = params.mm_processor_kwargs
         await self._image_cost.check(len(prompt.ids), images, settings)
         ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)
@@ -257,7 +259,7 @@ class LocalBackend(Backend):
     def _parsers(
         self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
     ) -> Callable[[], ChunkParser] | None:
-        tools = [tool.as_dict() for tool in chat.tools] if chat else []
+        tools = chat.tools if chat else ()
         if chat is None or not needs_parser(self._format, prompt.tail, tools):
             return None
         hidden = self._codec.special_texts if params.skip_special_tokens else None

@@ -55,7 +55,7 @@ class RemoteBackend(Backend):
             request, route, body = self._prepare(request, objections)
         if isinstance(chat := request.prompts[0], Chat):
             # Unchecked, a caller could have the upstream fetch from any host that it can reach.
-            await load_images(chat.images, self._image_policy)
+            await load_images(chat.images, self._image_policy, request.params.cache_salt)
         reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
         reader = self.engine.reader(request, reply.usage)
         reply.own(events := self.engine.upstream.open(route, body))
@@ -66,7 +66,7 @@ class RemoteBackend(Backend):
     async def explain(self, request: Request, objections: Objections) -> Explanation:
         sent, route, body = await asyncio.to_thread(self._prepare, request, objections)
         if isinstance(chat := sent.prompts[0], Chat):
-            await load_images(chat.images, self._image_policy)
+            await load_images(chat.images, self._image_policy, sent.params.cache_salt)
         return Explanation(
             upstream_request={"route": route, "body": await asyncio.to_thread(from_json, body)},
             parameters=sourced(sent.params, request.params, self.defaults, self._default_sources),

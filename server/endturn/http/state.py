@@ -13,6 +13,8 @@ from endturn.http.metrics import Metrics
 from endturn.http.settings import KEEP_ALIVE_SECONDS, Settings
 from endturn.http.transport.keep_alive import KeepAliveTimer
 from endturn.http.transport.stream_buffer import FlushTimer
+from endturn.store.database import Database
+from endturn.store.responses import ResponseStore
 
 
 class Quota:
@@ -53,6 +55,10 @@ class ServerState:
         self.flush_timer = FlushTimer(settings.max_stream_delay_ms)
         interval = settings.sse_keep_alive_interval
         self.keep_alive = KeepAliveTimer(KEEP_ALIVE_SECONDS if interval is None else interval)
+        self.responses: ResponseStore | None = None
+        if settings.store and settings.state_dir:
+            bounds = settings.max_store_bytes, settings.max_store_age
+            self.responses = ResponseStore(Database(settings.state_dir), *bounds)
         self.is_warm = False
         """Whether the engine has produced anything yet."""
         self.draining = False

@@ -7,16 +7,20 @@ from dataclasses import replace
 
 import pytest
 
-from endturn.errors import RequestError
+from endturn.conversation import Tool
 from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.decode.parsing import ReplyParser
 from endturn.generation.grammar import Constraint
+from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
+from endturn.launch.parsers import with_named_parsers
 from endturn.model.chat.template import user
-from endturn.model.formats.arguments import retyped
+from endturn.model.formats.reasoning import Framing
+from endturn.model.formats.schemas import retyped
 from endturn.model.tokenizer.codec import Codec
+from tests.generation.decode.test_parsing import calls_in
 from tests.support.models import copy_smol
 from tests.support.server import require_vllm
 from tests.support.shared import SHARED, needs_shared
@@ -32,14 +36,7 @@ PROPERTIES = {
     "find_city": {"city": TEXT, "zip": TEXT},
 }
 TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": "A tool.",
-            "parameters": {"type": "object", "properties": properties, "required": [*properties]},
-        },
-    }
+    Tool(name, "A tool.", {"type": "object", "properties": properties, "required": [*properties]})
     for name, properties in PROPERTIES.items()
 ]
 PARSERS = {
@@ -84,8 +81,9 @@ def outputs(case):
 
 
 def prompt(checkpoint, tools, variables=None):
+    offered = [tool.as_dict() for tool in tools]
     return checkpoint.template.render(
-        [user("Go")], tools=tools, add_generation_prompt=True, variables=variables or {}
+        [user("Go")], tools=offered, add_generation_prompt=True, variables=variables or {}
     )
 
 
@@ -96,7 +94,7 @@ def read(checkpoint, text, tools, variables=None, *, cut_off=False):
     parser = ReplyParser(checkpoint.format, prompt(checkpoint, tools, variables), tools, variables)
     parts = [parser.feed(detokenizer.step(token_id)) for token_id in codec.encode(text)]
     parts.append(parser.finish(cut_off=cut_off))
-    calls = [{"name": c.name, "arguments": json.loads(c.arguments)} for c in parts[-1].calls]
+    calls = [{"name": name, "arguments": json.loads(text)} for name, text in calls_in(parts)]
     return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
 
 
@@ -106,10 +104,16 @@ def opened(tmp_path_factory):
 
     @functools.cache
     def open_case(case):
+        """As if no format had been derived, which is when vLLM's parsers are used."""
         tools, reasoning = PARSERS[case]
-        folder = write_case(case, tmp_path_factory.mktemp("case"))
-        options = ModelOptions(folder, tool_call_parser=tools, reasoning_parser=reasoning)
-        return open_checkpoint(options)
+        checkpoint = open_checkpoint(
+            ModelOptions(write_case(case, tmp_path_factory.mktemp("case")))
+        )
+        format = replace(checkpoint.format, tools=None, framing=Framing())
+        if reasoning and format.reasoning.name != "think":
+            format = replace(format, reasoning=None)
+        options = ModelOptions(tool_call_parser=tools, reasoning_parser=reasoning)
+        return with_named_parsers(replace(checkpoint, format=format), options)
 
     return open_case
 
@@ -126,7 +130,7 @@ def test_thoughts_answers_and_typed_calls_come_out_right(opened, case):
 
 
 @needs_shared
-@pytest.mark.parametrize("case", sorted(PARSERS.keys() - {"step3.5-flash"}))  # Ours reads that.
+@pytest.mark.parametrize("case", PARSERS)
 @pytest.mark.parametrize("fault", ["unknown tool", "cut off"])
 def test_calls_that_are_not_sound_come_back_as_content(opened, case, fault):
     output = outputs(case)["calls"]
@@ -186,7 +190,7 @@ def test_a_marker_counts_though_it_is_spelt_out(opened):
     checkpoint = opened("minimax-m2")
     parser = ReplyParser(checkpoint.format, prompt(checkpoint, TOOLS), TOOLS)
     parts = [*map(parser.feed, minimax_calls(1)), parser.finish(cut_off=False)]
-    assert ("".join(part.content for part in parts), len(parts[-1].calls)) == ("", 1)
+    assert ("".join(part.content for part in parts), len(calls_in(parts))) == ("", 1)
 
 
 def test_padding_is_taken_off_a_listed_value():
@@ -267,5 +271,5 @@ def test_an_answer_is_constrained_after_a_thought_in_the_parsers_markers(opened)
     ],
 )
 def test_what_a_parser_gives_no_grammar_for_is_refused(opened, case, tools, asked, reason):
-    with pytest.raises(RequestError, match=reason):
+    with pytest.raises(UnenforceableError, match=reason):
         constraint(opened(case), tools, **asked)

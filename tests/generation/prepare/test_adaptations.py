@@ -3,6 +3,8 @@
 import pytest
 
 from endturn.errors import RequestError
+from endturn.model.formats import OutputFormat
+from endturn.model.formats.calls import Spelling, ToolFormat
 from tests.generation.prepare.chatting import Chatter, calls, result, says, tool
 
 CALL = "({{ c.id }} {{ c.function.name }} {{ c.function.arguments | tojson }})"
@@ -236,6 +238,15 @@ def test_calls_that_have_no_form_are_refused_or_written_as_text():
     assert chatter.prompt(*chat, policy="warn") == (
         '<user>U1<assistant>{"name": "f", "arguments": {"a": 1}}<user>Tool result:\nR'
     )
+
+
+def test_calls_are_written_as_the_model_writes_them_where_that_is_known():
+    spelling = Spelling('<call>{"name": "{name}", "arguments": ', "}</call>", separator="\n")
+    source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    chatter = Chatter(source, format=OutputFormat(ToolFormat("own", (spelling,))))
+    written = '<call>{"name": "f", "arguments": {"a": 1}}</call>'
+    prompt = chatter.prompt(ASK, calls("x", "y", text="T"), policy="error")
+    assert prompt == f"<user>U1<assistant>T\n{written}\n{written}"
 
 
 def test_growing_history_is_rendered_once_a_turn(monkeypatch):

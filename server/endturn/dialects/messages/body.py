@@ -120,7 +120,7 @@ class MessagesBody(SingleChoiceBody):
 
     def to_chat(self, objections: Objections) -> Chat:
         if self.thread is not None:  # At this code, the SDK resends the whole conversation.
-            reason = "endturn stores nothing. Send the whole conversation as messages."
+            reason = "threads are not stored. Send the whole conversation as messages."
             raise RequestError("thread", reason, code="thread_unsupported_request")
         if self.thinking.budget_tokens:  # Anthropic requires it, so a refusal would bar thinking.
             objections.ignore("thinking.budget_tokens")

@@ -1,8 +1,9 @@
 """A chat as the text that this model's template makes of it, with nothing dropped unsaid."""
 
 import bisect
+import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,11 +13,14 @@ from endturn.errors import RequestError, did_you_mean, first_line, shorten
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, adapt
+from endturn.model.chat.adapt.calls import CallWriter, as_json_lines
 from endturn.model.chat.adapt.probe import find_needs
 from endturn.model.chat.adapt.rules import Rule
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 from endturn.model.chat.thinking import ThinkingControls
 from endturn.model.formats import OutputFormat
+from endturn.model.formats.calls import Json, ToolFormat
+from endturn.model.formats.markers import ID, INDEX, NAME
 from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 
@@ -35,6 +39,7 @@ class ChatRenderer:
         self.template = template
         self.format = format
         self._defaults = default_variables
+        self._write_calls = _call_writer(format)
         if template:
             needs = find_needs(template, default_variables)
             self._guard = ShapeGuard(template, needs, default_variables)
@@ -103,7 +108,7 @@ class ChatRenderer:
 
     def _adapt(self, chat: Chat, variables: Mapping[str, Any], objections: Objections) -> Adapted:
         needs, lost = self._guard.check(chat, variables)
-        if Rule.CALLS_AS_TEXT in needs.rules:
+        if Rule.CALLS_AS_TEXT in needs.rules and self._write_calls is None:
             # A model would take calls in a made-up form for the way to write them.
             called = (m for m in chat.messages if m.tool_calls or m.role == "tool")
             if message := next(called, None):
@@ -111,7 +116,26 @@ class ChatRenderer:
                 objections.unsupported(message.path, f"{reason} {_OTHER_TEMPLATE}")
         if lost:
             _object_to_drop(lost, objections)
-        return adapt(chat.messages, chat.tools, needs)
+        return adapt(chat.messages, chat.tools, needs, self._write_calls or as_json_lines)
+
+
+def _call_writer(format: OutputFormat) -> CallWriter | None:
+    """Some templates tell their model how to call, and leave past calls to the message's text."""
+    if not isinstance(format.tools, ToolFormat) or format.tools.spelling.arguments != Json():
+        return None
+    spelling = format.tools.spelling
+
+    def write(calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        texts = []
+        for index, (name, arguments) in enumerate(calls):
+            head, tail = (
+                part.replace(ID, str(index)).replace(INDEX, str(index)).replace(NAME, name)
+                for part in (spelling.head, spelling.tail)
+            )
+            texts.append(head + json.dumps(arguments, ensure_ascii=False) + tail)
+        return spelling.open + (spelling.separator or "").join(texts) + spelling.close
+
+    return write
 
 
 def _object_to_drop(path: str, objections: Objections) -> None:
