@@ -3,9 +3,11 @@
 import pytest
 
 from endturn.errors import RequestError
+from endturn.model.chat.adapt.rules import Rule
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.calls import Spelling, ToolFormat
 from tests.generation.prepare.chatting import Chatter, calls, result, says, tool
+from tests.support.server import ROOT
 
 CALL = "({{ c.id }} {{ c.function.name }} {{ c.function.arguments | tojson }})"
 ASK, ANSWER, AGAIN = says("user", "U1"), says("assistant", "A1"), says("user", "U2")
@@ -266,3 +268,8 @@ def test_growing_history_is_rendered_once_a_turn(monkeypatch):
     for _ in range(3):
         turn()
     assert rendered == [12, 14, 16]
+
+
+def test_docs_have_every_rule():
+    page = (ROOT / "docs/conversations.md").read_text().lower()
+    assert [r for r in Rule if f"| `{r.label}` | {r.value.lower()}. |" not in page] == []
