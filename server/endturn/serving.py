@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation
-from endturn.backends.models import Models
+from endturn.backends.models import Models, Served
 from endturn.conversation import Chat
 from endturn.dialects.base import GenerationBody
 from endturn.objections import Objections
@@ -22,6 +22,9 @@ class Caller:
         self.objections = objections
         self.heavy = heavy
         """The body is large enough to be worked on off the event loop."""
+
+    def bind(self, served: Served) -> None:
+        """Learn which model the request is for, or refuse it."""
 
     def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
         """This may run in a thread."""
@@ -40,33 +43,33 @@ class Started(NamedTuple):
 
 async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> Started:
     """Raises every refusal now, before the first byte of an answer."""
-    model, backend, request, edited = await _admit(models, body, caller)
+    served = models.resolve(body.model, body.TASK)
+    caller.bind(served)
+    request, edited = await _admit(served, body, caller)
     await take_turns()
-    reply = await backend.start(request, caller.objections, heavy=caller.heavy)
+    reply = await served.backend.start(request, caller.objections, heavy=caller.heavy)
     reply.hides_reasoning = not body.include_reasoning
     reply.applied_edits = edited.reports if edited else None
-    return Started(model, request, reply)
+    return Started(served.name, request, reply)
 
 
-async def explain_request(
-    models: Models, body: GenerationBody, caller: Caller
-) -> tuple[str, Explanation]:
-    """The model's name, and what `start_reply` would do."""
-    model, backend, request, _ = await _admit(models, body, caller)
-    return model, await backend.explain(request, caller.objections)
+async def explain_request(served: Served, body: GenerationBody, caller: Caller) -> Explanation:
+    """What `start_reply` would do."""
+    request, _ = await _admit(served, body, caller)
+    return await served.backend.explain(request, caller.objections)
 
 
 async def _admit(
-    models: Models, body: GenerationBody, caller: Caller
-) -> tuple[str, Backend, Request, Edited | None]:
-    model, backend, adapter = models.resolve(body.model)
+    served: Served, body: GenerationBody, caller: Caller
+) -> tuple[Request, Edited | None]:
+    backend = served.backend
 
     def translate() -> Request:
         return caller.amend(body.to_request(caller.objections), body, backend)
 
     request = await asyncio.to_thread(translate) if caller.heavy else translate()
-    if adapter:
-        request = replace(request, adapter=adapter)
+    if served.adapter:
+        request = replace(request, adapter=served.adapter)
     if body.session_id and backend.engine.name != "vllm":  # Only its scheduler knows sessions.
         caller.objections.ignore("session_id")
     caller.admit(request)
@@ -74,4 +77,4 @@ async def _admit(
     if (edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat):
         edited = await edits.apply(chat, backend.token_counter, caller.objections)
         request = replace(request, prompts=[edited.chat])
-    return model, backend, request, edited
+    return request, edited

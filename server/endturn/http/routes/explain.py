@@ -3,6 +3,7 @@
 from typing import Any
 
 from endturn.backends.base import Backend
+from endturn.backends.models import Served
 from endturn.dialects.base import GenerationBody
 from endturn.http.context import RequestContext
 from endturn.http.routes.body import check_limits
@@ -13,13 +14,13 @@ from endturn.serving import Caller, explain_request
 
 
 async def explain(
-    body: GenerationBody, state: ServerState, context: RequestContext
+    body: GenerationBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     class Asker(Caller):
         def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
             check_limits(request, state.settings.limits)
             return routed(request, body, context, backend)
 
-    model, found = await explain_request(state.models, body, Asker(context.objections, heavy=True))
+    found = await explain_request(served, body, Asker(context.objections, heavy=True))
     ignored = list(dict.fromkeys(context.objections.ignored))  # The header has only the first.
-    return {"object": "explanation", "model": model, **vars(found), "ignored": ignored}
+    return {"object": "explanation", "model": served.name, **vars(found), "ignored": ignored}
