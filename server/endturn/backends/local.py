@@ -19,11 +19,16 @@ from endturn.generation.decode.logprobs import TokenLabels
 from endturn.generation.decode.parsing import needs_parser
 from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
-from endturn.generation.prepare.constraints import constrain, drop_conflicting_params
-from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
+from endturn.generation.prepare.constraints import (
+    constrain,
+    constrain_after_thought,
+    drop_conflicting_params,
+)
+from endturn.generation.prepare.engine_requests import EngineRequestBuilder
 from endturn.generation.prepare.image_cost import ImageCost
 from endturn.generation.prepare.images import ImagePolicy, leave_out_images, load_images
-from endturn.generation.prepare.parameters import Support
+from endturn.generation.prepare.logprob_limit import check_logprobs
+from endturn.generation.prepare.parameters import Support, as_defaults
 from endturn.generation.prepare.prompts import (
     Prompt,
     PromptBuilder,
@@ -32,6 +37,7 @@ from endturn.generation.prepare.prompts import (
     too_long,
 )
 from endturn.generation.run.fanout import fan_out
+from endturn.generation.run.thought_budget import ThoughtLimiter, obstacles_in
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.codec import Codec
@@ -58,6 +64,7 @@ class Policy:
     grammar_timeout: float
     token_cache_bytes: int
     images: ImagePolicy
+    max_logprobs: int
     trusts_processor_kwargs: bool = False
     default_sources: Mapping[str, str] = field(default_factory=dict)
     """For each sampling default, whose it is."""
@@ -69,6 +76,7 @@ class _Prepared:
     chat: Chat | None
     prompts: list[Prompt]
     constraint: Constraint | None
+    after_thought: Constraint | None
 
 
 class LocalBackend(Backend):
@@ -83,16 +91,17 @@ class LocalBackend(Backend):
         self.supported = supported_over(engine.capabilities.params)
         if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.
             self.supported -= {"mm_processor_kwargs"}
+        obstacles = obstacles_in(checkpoint.format)
+        self.supported -= set(obstacles)
         usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
-        self.defaults = GenerationParams(**usable)
+        self.defaults = as_defaults(usable)
         for name, value in policy.sampling_defaults.items():
             if name not in usable and value != NEUTRAL[name]:
-                log.warning(
-                    "The default %s=%s is unused: this engine cannot apply it.", name, value
-                )
+                reason = obstacles.get(name, "this engine cannot apply it.")
+                log.warning("The default %s=%s is unused: %s", name, value, reason)
 
         conflict_in = engine.capabilities.conflict_in
-        self._support = Support(engine.name, self.supported, self.defaults, conflict_in)
+        self._support = Support(engine.name, self.supported, self.defaults, conflict_in, obstacles)
         codec, vocab_size = Codec(checkpoint, policy.token_cache_bytes), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
@@ -100,6 +109,7 @@ class LocalBackend(Backend):
         self._image_policy = policy.images
         self._why_no_images = _why_no_images(checkpoint, engine)
         self._default_sources = policy.default_sources
+        self._max_logprobs = policy.max_logprobs
         self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
@@ -110,6 +120,7 @@ class LocalBackend(Backend):
         self._grammars = GrammarBuilder(
             checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
         )
+        self._thoughts = ThoughtLimiter(engine, codec, self._format, self._grammars)
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
@@ -166,7 +177,8 @@ class LocalBackend(Backend):
                     started,
                     parsers,
                 )
-                await fan_out(self.engine, sequence, context, reply, first_index=i * params.n)
+                limit = self._thoughts.limit_for(sequence, prompt, chat, prepared.after_thought)
+                await fan_out(self.engine, sequence, context, reply, i * params.n, limit)
         except BaseException:
             await reply.aclose()
             raise
@@ -180,7 +192,10 @@ class LocalBackend(Backend):
         sequence = self._planner.place(prepared.planned, prompt)
         parameters = sourced(params, request.params, self.defaults, self._default_sources)
         if params.max_tokens is None or sequence.max_tokens < params.max_tokens:
-            parameters["max_tokens"] = Sourced(sequence.max_tokens, "context")
+            fills = len(prompt.ids) + sequence.max_tokens == self.context_length
+            parameters["max_tokens"] = Sourced(
+                sequence.max_tokens, "context" if fills else "server"
+            )
         return Explanation(
             prompt=await asyncio.to_thread(self._codec.decode, prompt.ids),
             prompt_tokens=len(prompt.ids),
@@ -238,11 +253,16 @@ class LocalBackend(Backend):
         constraint, tools = constrain(request, params, self._format, tail, obstacle, objections)
         if chat and constraint:
             chat = replace(chat, tools=tools)
+        after = None
         if constraint:
             params = drop_conflicting_params(params, objections)
+            params, after = constrain_after_thought(request, params, self._format, objections)
         planned = self._planner.plan(params)
-        check_prompt_scores(planned, prompts)
-        return _Prepared(planned, chat, prompts, constraint)
+        lengths = [len(prompt.ids) for prompt in prompts]
+        longest = check_logprobs(params, lengths, self.context_length, self._max_logprobs)
+        if longest < planned.max_tokens:
+            planned = replace(planned, max_tokens=longest)
+        return _Prepared(planned, chat, prompts, constraint, after)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if self._why_no_images and chat.images:

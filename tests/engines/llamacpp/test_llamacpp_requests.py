@@ -7,6 +7,8 @@ import openai
 import pytest
 import torch
 
+from endturn.backends.local import supported_over
+from endturn.engines.transformers.engine import PARAMS
 from tests.generation.prepare.test_parameter_effects import check_effect, supported
 from tests.http.test_field_cases import run_field_cases
 from tests.support.effects import EFFECTS
@@ -41,8 +43,8 @@ def test_parameter_takes_effect_or_is_refused(server, name):
     check_effect(server, name)
 
 
-def test_it_lacks_only_two_parameters_that_can_work_over_http(server):
-    possible = {name for name, effect in EFFECTS.items() if effect.check.__name__ != "is_refused"}
+def test_it_lacks_only_two_parameters_that_the_transformers_engine_has(server):
+    possible = supported_over(frozenset(PARAMS)) - {"thinking_token_budget"}  # It needs thoughts.
     assert possible - supported(server) == {"cache_salt", "prompt_logprobs"}
 
 

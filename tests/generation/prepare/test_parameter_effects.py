@@ -1,13 +1,13 @@
 """Every parameter on every local engine: its effect on real output, or its refusal."""
 
-import openai
 import pytest
 
 from endturn.params import ABOUT, ALIASES
 from tests.support import models
 from tests.support.effects import EFFECTS
-from tests.support.server import Server
+from tests.support.server import Server, refusal
 
+ERROR = {"X-Endturn-On-Unsupported": "error"}
 TENSORRT_FIELDS = """
     add_special_tokens additional_model_outputs apply_batched_logits_processor bad bad_token_ids
     beam_search_diversity_rate beam_width best_of detokenize early_stopping embedding_bias end_id
@@ -35,9 +35,9 @@ def check_effect(server, name, spelling=None):
     if name in supported(server):
         effect.check(ask, server.complete)
     else:
-        with pytest.raises(openai.BadRequestError) as refused:
-            ask()
-        assert (refused.value.code, refused.value.param) == ("unsupported_parameter", name)
+        body = {"prompt": "Hi", spelling or name: effect.value}
+        reply = server.http.post("/v1/completions", json=body, headers=ERROR)
+        assert refusal(reply) == (400, "unsupported_parameter", spelling or name)
 
 
 def test_every_declared_parameter_has_a_check():

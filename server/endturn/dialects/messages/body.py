@@ -10,6 +10,7 @@ from endturn.dialects.base import SingleChoiceBody
 from endturn.dialects.fields.lacking import Lacking, harmless
 from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.blocks import Block
+from endturn.dialects.messages.budget import with_budget
 from endturn.dialects.messages.context_edits import ContextManagement
 from endturn.dialects.messages.tools import MessagesTool, ToolSet
 from endturn.dialects.messages.turns import History, Turn
@@ -111,6 +112,7 @@ class MessagesBody(SingleChoiceBody):
     def to_request(self, objections: Objections) -> Request:
         chat, format = self.to_chat(objections), self.output_config.format
         params = self.params_for_one_choice(objections)
+        params = with_budget(params, self.thinking.budget_tokens, objections)
         return Request(
             [chat], params, self.stream, JsonFormat(format.definition) if format else None
         )
@@ -122,8 +124,6 @@ class MessagesBody(SingleChoiceBody):
         if self.thread is not None:  # At this code, the SDK resends the whole conversation.
             reason = "threads are not stored. Send the whole conversation as messages."
             raise RequestError("thread", reason, code="thread_unsupported_request")
-        if self.thinking.budget_tokens:  # Anthropic requires it, so a refusal would bar thinking.
-            objections.ignore("thinking.budget_tokens")
         if self.resumption and self.resumption.type == "enabled":
             objections.dispensable("resumption", "no turn is held for later.")
         tools = ToolSet(self.tools, objections)
