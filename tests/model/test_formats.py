@@ -44,10 +44,10 @@ def shared_template(case, preamble=""):
     return ChatTemplate(preamble + (folder / "chat_template.jinja").read_text(), tokens)
 
 
-def detect(template, response_template=None, end_tokens=(), **overrides):
+def detect(template, response_template=None, end_tokens=(), added=(), **overrides):
     if isinstance(template, str):
         template = ChatTemplate(template, {})
-    tokenizer = SimpleNamespace(response_template=response_template, get_added_vocab=dict)
+    tokenizer = SimpleNamespace(response_template=response_template, get_added_vocab=lambda: added)
     return detect_format(template, tokenizer, end_tokens, **overrides)
 
 
@@ -88,6 +88,53 @@ def test_a_real_template_shows_its_format(case):
 def test_the_rendered_call_decides(call, name, as_text):
     found = detect(writing_calls_as(call))
     assert (found.tools.name, found.arguments_as_text, found.shows_calls) == (name, as_text, True)
+
+
+def test_a_format_that_no_model_has_yet_is_derived():
+    call = (
+        "<<do {{ f.name }}>>{% for k, v in f.arguments.items() %}<set key={{ k }}>"
+        "{{ v if v is string else v | tojson }}</set>{% endfor %}<<done>>"
+    )
+    found = detect(writing_calls_as(call)).tools
+    assert (found.name, found.source) == ("derived", "template")
+    assert found.spelling.sketch() == "<<do {name}>><set key={key}>...</set><<done>>"
+
+
+def test_calls_that_do_not_read_back_are_not_trusted():
+    lossy = '<call>{{ f.name }}{{ f.arguments | tojson | replace("true", "1") }}</call>'
+    assert detect(writing_calls_as(lossy)).tools is None
+    assert detect(writing_calls_as(lossy.replace('"1"', '"true"'))).tools.name == "derived"
+
+
+def test_a_message_that_ends_every_chat_is_no_part_of_a_call():
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}Do {{ c.function.name }}"
+        "{{ c.function.arguments | tojson }}{% else %}<|end|>{% endfor %}{% endfor %}"
+        "<|system|>Act now.<|end|>{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    assert detect(template, end_tokens=["<|end|>"]).tools.spelling.sketch() == "Do {name}{...}"
+
+
+@pytest.mark.parametrize(
+    ("instruction", "sketch"),
+    [
+        (
+            '<do>{"name": NAME, "arguments": ARGS}</do>',
+            '<do>{"name": "{name}", "arguments": {...}}</do>',
+        ),
+        ("<do>{'arguments': ARGS, 'name': NAME}", '<do>{"name": "{name}", "arguments": {...}}'),
+        ('Say {"name": NAME, "parameters": ARGS}', '{"name": "{name}", "parameters": {...}}'),
+        ("Say [first(a=1), second(b=2)]", "[{name}({key}=...)]"),
+        (
+            "<tool_call>NAME<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>",
+            "<tool_call>{name}\n<arg_key>{key}</arg_key>\n<arg_value>...</arg_value>\n</tool_call>",
+        ),
+    ],
+)
+def test_an_example_in_the_prompt_stands_in_for_calls_that_are_not_rendered(instruction, sketch):
+    found = detect(instruction + writing_calls_as("")).tools
+    assert (found.source, found.spelling.sketch()) == ("prompt", sketch)
 
 
 @pytest.mark.parametrize(

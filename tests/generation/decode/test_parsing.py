@@ -8,6 +8,7 @@ from endturn.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser, needs_parser
 from endturn.model.chat.template import ChatTemplate, assistant, user
 from endturn.model.formats import OutputFormat
+from endturn.model.formats.calls import Json, Markup
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.reasoning import Framing
 from tests.model.test_formats import CHATML_TOOLS, EXPECTED, detect, shared_template
@@ -117,6 +118,8 @@ def deepseek(text):
         ("hermes", None, CALL.removesuffix("</tool_call>"), ("", "", [F])),
         ("hermes", None, '<tool_call>{"name": "f"}</tool_call>', ("", "", [("f", {})])),
         ("hermes", None, r'<tool_call>{"arguments": "{\"days\": 3}", "name": "f"}', ("", "", [F])),
+        ("hermes", "think", f"</think>{CALL}", ("", "", [F])),
+        ("hermes", None, f"```py\nx\n```\n{CALL}", ("", "```py\nx\n```", [F])),
         ("hermes", "think", f"<think>{CALL}</think>No.", (CALL, "No.", [])),
         (
             "harmony",
@@ -198,6 +201,9 @@ def test_what_models_write_is_understood(tools, reasoning, text, expected):
     ("tools", "text"),
     [
         ("hermes", " Use <tool_call> or <think> tags, or <tool \n"),
+        ("hermes", f"So:\n```xml\n{CALL}\n```\nThat is all."),
+        ("hermes", f"~~~\n```\n{CALL}\n~~~"),
+        ("hermes", f"Write `{CALL}`."),
         ("hermes", CALL.replace('"f"', '"unknown"')),
         ("hermes", CALL.replace("3}", "3")),
         ("hermes", CALL.replace("3", "NaN")),
@@ -277,4 +283,37 @@ def test_any_jumble_of_markers_parses_the_same_in_any_split(format):
         pieces += [*spelling.openers, spelling.close, "{}", '"', "\n", " ", "a"]
         pieces += [thought.open, thought.close, thought.reopen, "`", "```"]
         text = "".join(rng.choices(pieces, k=8))
-        assert len(parse(named(format.name, thought.name), text)) == 3
+        parse(named(format.name, thought.name), text)  # It compares the splits.
+
+
+def written(spelling, text):
+    """A call with one string argument."""
+    match spelling.arguments:
+        case Markup(before_key, before_value, after_value):
+            arguments = f"{before_key}city{before_value}{text}{after_value}"
+        case Json(quote):
+            arguments = f"{{city:{quote}{text}{quote}}}" if quote else json.dumps({"city": text})
+    head = spelling.head.replace("{name}", "f").replace("{index}", "0")
+    return spelling.open + head + arguments + spelling.tail + spelling.close
+
+
+@pytest.mark.parametrize("format", TOOL_FORMATS, ids=lambda format: format.name)
+def test_markers_inside_a_string_argument_stay_text(format):
+    rng, spelling = random.Random(0), format.spelling
+    markers = [spelling.open, spelling.head, spelling.tail, spelling.close, "</think>", "```"]
+    markers += [getattr(spelling.arguments, name, "") for name in ("after_value", "quote")]
+    for _ in range(20):
+        text = "a".join(["", *rng.choices(markers, k=4), ""])
+        found = parse(named(format.name, "think"), written(spelling, text))
+        assert found == ("", "", [("f", {"city": text})])
+
+
+@pytest.mark.parametrize("format", TOOL_FORMATS, ids=lambda format: format.name)
+def test_a_string_argument_streams_as_it_is_written(format):
+    parser = ReplyParser(named(format.name), "", TOOLS)
+    events = parser.feed(written(format.spelling, "One two").partition(" two")[0]).events
+    assert [(kind, text.replace(" ", "")) for kind, text in events] == [
+        ("begin", "f"),
+        ("arguments", '{"city":"One'),
+    ]
+    assert parser.feed(" two").events == [("arguments", " two")]

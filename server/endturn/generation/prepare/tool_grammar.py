@@ -86,7 +86,7 @@ def _free_text(format: ToolFormat) -> Tag:
     # A plain word may stand in an answer, so it is barred only with the rest of its marker.
     barred = [t for t in format.triggers if words(t)[0].isidentifier() or len(words(t)[0]) < 3]
     text = tags.text_without([t for t in triggers if not t.isidentifier() and len(t) > 2] + barred)
-    if format.spelling.is_marked:
+    if all(spelling.is_marked for spelling in format.spellings):
         return text
     # Where a call needs no marker, its first character is all that tells it from an answer.
     return tags.sequence(tags.regex(r"[^\s{<\[]"), text)

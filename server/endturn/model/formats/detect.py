@@ -13,7 +13,7 @@ from endturn.model.formats.calls import Spelling, ToolFormat
 from endturn.model.formats.delegate import Delegate, DelegatedTools
 from endturn.model.formats.derive import thoughts
 from endturn.model.formats.derive.calls import CallProbe, call_probes
-from endturn.model.formats.derive.described import described_spelling
+from endturn.model.formats.derive.described import bare_example, marked_example
 from endturn.model.formats.derive.thoughts import DERIVED, up_to_thought
 from endturn.model.formats.derive.turns import Turns
 from endturn.model.formats.markers import words
@@ -72,16 +72,15 @@ def detect_format(
     reasoning = _choose_reasoning(stated_thoughts, found, reasoning_parser)
 
     prompt = template.probe([user(QUESTION)], tools=samples.TOOLS, add_generation_prompt=True) or ""
-    described = described_spelling(prompt)
     probes = call_probes(turns, found, framing)
-    shown, probe = _derive_tools(probes, described)
+    shown, probe = _derive_tools(probes, prompt)
     stated = _named(tool_parser, TOOL_FORMATS)
     tools: ToolFormat | DelegatedTools | None = _choose_tools(stated, shown, tool_parser)
     overridden = shown.name if shown and shown is not tools else ""
     if spec and (not tools or tool_parser == _DECLARED):
         tools = declared.declared_tools(declared.load(spec)) or tools
     if not tools and (not tool_parser or tool_parser in TOOL_NAMES):
-        tools = _asked_for(described, "" if probes else prompt)
+        tools = _asked_for(prompt, renders_calls=bool(probes))
 
     shows_tools = samples.TOOL_NAMES[0] in prompt
     refusal = "" if tools else _NOT_UNDERSTOOD
@@ -136,23 +135,24 @@ def _with_known_framing(framing: Framing, reasoning: ReasoningFormat | None) -> 
 
 
 def _derive_tools(
-    probes: list[CallProbe], described: Spelling | None
+    probes: list[CallProbe], prompt: str
 ) -> tuple[ToolFormat | None, CallProbe | None]:
     """A template may garble a shape that it does not refuse, so the calls must read back."""
     for probe in probes:
         spelling = probe.spelling()
         if spelling and probe.round_trips(ToolFormat(DERIVED, (spelling,))):
-            return _with_other_spellings(spelling, probe, described), probe
+            return _with_other_spellings(spelling, probe, prompt), probe
     return None, next(iter(probes), None)
 
 
-def _with_other_spellings(
-    spelling: Spelling, probe: CallProbe, described: Spelling | None
-) -> ToolFormat:
+def _with_other_spellings(spelling: Spelling, probe: CallProbe, prompt: str) -> ToolFormat:
     spellings = [spelling]
     if not spelling.is_marked and not spelling.open.strip():
         spellings.append(replace(spelling, open="[", separator=", ", close="]"))
-    if described and described.trigger(described.open) != spelling.trigger(spelling.open):
+    trigger, described = spelling.trigger(spelling.open), marked_example(prompt)
+    if not described and trigger and words(trigger)[0] not in prompt:
+        described = bare_example(prompt)
+    if described and described.trigger(described.open) != trigger:
         # What is bare may be no more than a record of past calls, and not what the model writes.
         spellings.insert(len(spellings) if spelling.is_marked else 0, described)
     for known in TOOL_FORMATS:
@@ -171,17 +171,27 @@ def _choose_tools(
     return shown if shown and shown.spelling.is_marked and name in stated[0].aliases else stated[0]
 
 
-def _asked_for(described: Spelling | None, prompt: str) -> ToolFormat | None:
+def _asked_for(prompt: str, *, renders_calls: bool) -> ToolFormat | None:
     """A template that renders no sound calls may still tell the model how to write them."""
-    if described:
-        same = (f for f in TOOL_FORMATS if words(f.spelling.sketch()) == words(described.sketch()))
-        known = next(same, ToolFormat(DERIVED, ()))
-        return replace(known, spellings=(described,), source="prompt")
-    # Several formats share their first marker, so the one with most markers in the prompt wins.
-    mentioned = {
-        format: sum(word in prompt for word in words(format.spelling.head) if word[0] == "<")
+    described = marked_example(prompt)
+    if not (described or renders_calls) and (mentioned := _mentioned(prompt)):
+        return replace(mentioned, source="prompt")
+    if not (described := described or bare_example(prompt)):
+        return None
+    same = (f for f in TOOL_FORMATS if words(f.spelling.sketch()) == words(described.sketch()))
+    return replace(next(same, ToolFormat(DERIVED, ())), spellings=(described,), source="prompt")
+
+
+def _mentioned(prompt: str) -> ToolFormat | None:
+    """Several formats share their first marker, so the one that lacks fewest of its own wins."""
+
+    def fit(format: ToolFormat) -> tuple[int, int]:
+        tags = {word for word in words(format.spelling.sketch()) if word[0] == "<"}
+        return -sum(tag not in prompt for tag in tags), len(tags)
+
+    named = (
+        format
         for format in TOOL_FORMATS
         if any(words(trigger)[0] in prompt for trigger in format.triggers if trigger[0] in "<[")
-    }
-    best = max(mentioned, key=mentioned.__getitem__, default=None)
-    return best and replace(best, source="prompt")
+    )
+    return max(named, key=fit, default=None)

@@ -32,11 +32,15 @@ class Framing:
 
     @property
     def opens(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.answer_open, *self.other_opens)))
+        return _distinct(self.answer_open, *self.other_opens)
 
     @property
     def closes(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.answer_close, self.turn_close, *self.other_closes)))
+        return _distinct(self.answer_close, self.turn_close, *self.other_closes)
 
     def __bool__(self) -> bool:
         return bool(self.opens or self.closes)
+
+
+def _distinct(*markers: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, markers)))

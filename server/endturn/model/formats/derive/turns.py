@@ -18,11 +18,16 @@ class Turns:
         self.added_tokens = added_tokens
         self.lexer = Lexer(added_tokens)
         self._end = re.compile("|".join(re.escape(t) for t in end_tokens if t.strip()) or "(?!)")
+        # Some templates end every chat with a message of their own, which is no part of a turn.
+        self._closing = ""
+        following = "".join(self._end.split(self.render(), maxsplit=1)[1:]).strip()
+        if self.has_end(following) and self.until_end(following).strip():
+            self._closing = following
 
     def render(self, *messages: Message, **options: Any) -> str:
         """All that follows a question. Empty if the template refuses."""
         text = render(self.template, [user(QUESTION), *messages], **options) or ""
-        return text.rpartition(QUESTION)[2] if QUESTION in text else ""
+        return text.rpartition(QUESTION)[2].replace(self._closing, "") if QUESTION in text else ""
 
     def prompt(self, **options: Any) -> str:
         return self.render(add_generation_prompt=True, **options)

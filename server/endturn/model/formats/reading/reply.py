@@ -69,6 +69,8 @@ class ReplyReader:
                 reasoning = reasoning if reasoning.reopen else None
             elif reasoning and (yield from cursor.marker(reasoning.open)):
                 self.in_thought = True
+            elif reasoning and not reasoning.reopen and (yield from cursor.marker(reasoning.close)):
+                reasoning = None  # Some models decline to think by closing a thought unopened.
             elif not (yield from self._any_of(self._closes)):
                 yield from self._answer()
 

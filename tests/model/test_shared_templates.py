@@ -1,0 +1,64 @@
+"""The formats of real templates, tried on their model-labelled replies."""
+
+import functools
+import json
+import re
+
+import pytest
+from xgrammar.testing import _is_grammar_accept_string as accepts
+
+from endturn.model.chat.template import ChatTemplate, user
+from endturn.model.chat.turn_ends import find_turn_ends
+from tests.generation.decode.test_delegation import TOOLS
+from tests.generation.decode.test_parsing import parse
+from tests.generation.prepare.test_tool_grammar import grammar
+from tests.model.test_formats import detect
+from tests.support.shared import SHARED, needs_shared
+
+pytestmark = needs_shared
+
+CASES = sorted(path.parent.name for path in SHARED.glob("templates/*/case.json"))
+
+
+@functools.cache
+def opened(name):
+    folder = SHARED / "templates" / name
+    case = json.loads((folder / "case.json").read_bytes())
+    tokens = {key: case[key] for key in ("bos_token", "eos_token") if case[key]}
+    template = ChatTemplate((folder / "chat_template.jinja").read_text(), tokens)
+    return case, template, detect(template, end_tokens=case["must_stop"], added=case["tokens"])
+
+
+def replies(name):
+    """Each labelled reply with its prompt, its tools and its text up to the end token."""
+    case, template, _ = opened(name)
+    for output in case["outputs"].values():
+        tools = TOOLS if "calls" in output else []
+        prompt = template.render(
+            [user("Go")],
+            tools=[tool.as_dict() for tool in tools],
+            add_generation_prompt=True,
+            variables=output.get("request", {}).get("chat_template_kwargs"),
+        )
+        text = re.split("|".join(map(re.escape, case["must_stop"])), output["text"])[0]
+        yield output, prompt, tools, text
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_reply_is_read_right_in_any_split(name):
+    case, template, format = opened(name)
+    assert not set(find_turn_ends(template, case["tokens"])) & set(case["must_not_stop"])
+    for output, prompt, tools, text in replies(name):
+        reasoning, content, calls = parse(format, text, prompt=prompt, tools=tools)
+        assert calls == [(call["name"], call["arguments"]) for call in output.get("calls", [])]
+        assert content.strip() == output.get("content", "")
+        assert tools or reasoning == output.get("reasoning", "")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_forced_call_may_be_written_as_the_model_would(name):
+    for _, prompt, tools, text in replies(name):
+        if tools:
+            ebnf = grammar(opened(name)[2], prompt, tools=tools, tool_choice="required")
+            assert accepts(ebnf, text), text
+            assert not accepts(ebnf, text.replace("save_note", "other"))
