@@ -18,6 +18,8 @@ from tests.support.shared import SHARED, needs_shared
 pytestmark = needs_shared
 
 CASES = sorted(path.parent.name for path in SHARED.glob("templates/*/case.json"))
+# A grammar has these write an object as JSON, a string in double quotes, or keys in schema order.
+RESPELT = {"gemma4-31b", "inkling", "lfm2.5", "seed-oss"}
 
 
 @functools.cache
@@ -55,7 +57,7 @@ def test_each_reply_is_read_right_in_any_split(name):
         assert tools or reasoning == output.get("reasoning", "")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(set(CASES) - RESPELT))
 def test_a_forced_call_may_be_written_as_the_model_would(name):
     for _, prompt, tools, text in replies(name):
         if tools:

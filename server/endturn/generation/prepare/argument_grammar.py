@@ -52,7 +52,7 @@ def _marked_up(style: Markup, name: str, root: Schema) -> Tag:
         texts = [_plain_text(option, pieces(close.strip())[0]) for option in options]
         value = tags.either(*texts, *["null"] * _allows_null(options))
     else:
-        value = _json_value(name, root)
+        value = _python_value(name, root)  # Many templates print a flag as Python does.
     opening, words = style.before_key + name + style.before_value, dict(style.types)
     kinds = [kind for kind in words if kind in types_of(options)] or words
     openings = dict.fromkeys(opening.replace(TYPE, words[kind]) for kind in kinds)

@@ -18,6 +18,7 @@ from endturn.model.formats.markers import ID, INDEX, MARKER, NAME, SLOT, pieces,
 from endturn.model.formats.reasoning import Framing
 
 _LINE_BREAKS = tags.regex(r"\n{0,2}")
+_LAYOUT = tags.regex(r" ?\n{0,2}")
 _SLOTS = {INDEX: tags.regex("[0-9]{1,4}"), ID: tags.regex("[A-Za-z0-9_-]{1,40}")}
 
 
@@ -51,10 +52,10 @@ def reply_constraint(
         raise UnenforceableError("tools", format.tools_refusal)
     calls = _calls(format.tools.spelling, tools, parallel, framing)
     if tool_choice == "required":
-        body = tags.sequence(_LINE_BREAKS, calls)
+        body = tags.sequence(_LAYOUT, calls)
     elif answer:
         framed = _framed(tags.of(answer), framing)
-        body = tags.either(framed, tags.sequence(_LINE_BREAKS, calls))
+        body = tags.either(framed, tags.sequence(_LAYOUT, calls))
     else:
         text = _framed(_free_text(format.tools), framing)
         body = tags.sequence(tags.optional(text), tags.optional(calls))
@@ -70,15 +71,21 @@ def _thought(format: OutputFormat, prompt_tail: str) -> Tag | None:
     state, reasoning = format.thought_after(prompt_tail), format.reasoning
     if reasoning is None or state == "over":
         return None
-    rest = tags.sequence(tags.text_until(reasoning.close), reasoning.reopen or _LINE_BREAKS)
+    after = reasoning.reopen.rstrip(" ") or _LINE_BREAKS
+    rest = tags.sequence(tags.text_until(reasoning.close), after)
     if state == "open":
         return rest
-    return tags.optional("" if reasoning.reopen else _LINE_BREAKS, reasoning.open, rest)
+    return tags.optional("" if reasoning.reopen else _LINE_BREAKS, _spaced(reasoning.open), rest)
 
 
 def _framed(content: Tag, framing: Framing) -> Tag:
     closers = pieces(framing.answer_close + framing.turn_close)
-    return tags.sequence(framing.answer_open, content, _ending(closers))
+    return tags.sequence(_spaced(framing.answer_open), content, _ending(closers))
+
+
+def _spaced(marker: str) -> Tag | str:
+    """A marker that begins with a word may be set off from the header by a space."""
+    return tags.sequence(tags.optional(" "), marker) if marker[:1].isalpha() else marker
 
 
 def _free_text(format: ToolFormat) -> Tag:

@@ -17,6 +17,7 @@ from endturn.model.formats.reading import ReplyReader
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
 
 _LAST_VALUE = "qzValueLast"
+_STRAY_INDENT = re.compile(r"(?<=>) {2,}")  # The template's own, which no model was taught.
 _TYPED = {"string": "a", "integer": 7, "number": 0.5, "boolean": True, "null": None}
 _TYPED |= {"array": ["a"], "object": {"a": 1}}
 
@@ -35,6 +36,7 @@ class CallProbe:
         lead, text = self._render(first, second)
         for name, call_id in zip(TOOL_NAMES, samples.CALL_IDS, strict=True):
             text = text.replace(call_id, ID).replace(name, NAME)
+        text = _STRAY_INDENT.sub("", text)
         if not (style := self._style(text)):
             return None
         arguments, pattern = style
@@ -71,7 +73,9 @@ class CallProbe:
         if "".join(reader.output.content).strip():
             return False
         found = [(name, json.loads(arguments)) for name, arguments in calls]
-        return found == list(zip(TOOL_NAMES, sent, strict=False))
+        wanted = list(zip(TOOL_NAMES, sent, strict=False))
+        # As JSON, since in Python 1 == True.
+        return json.dumps(found, sort_keys=True) == json.dumps(wanted, sort_keys=True)
 
     def _render(self, *arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
         """The framing before the calls, and the calls as the model would write them."""
