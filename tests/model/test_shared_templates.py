@@ -57,6 +57,7 @@ def test_each_reply_is_read_right_in_any_split(name):
         assert tools or reasoning == output.get("reasoning", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(CASES) - RESPELT))
 def test_a_forced_call_may_be_written_as_the_model_would(name):
     for _, prompt, tools, text in replies(name):

@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -256,6 +257,11 @@ def test_only_the_replys_own_turn_can_open_a_thought(prompt, reasoning, needed):
     format = named(None, "think", after_question="<bot>", after_result="</result>")
     assert parse(format, "a</think>b", prompt=prompt, tools=[])[0] == reasoning
     assert needs_parser(format, prompt, []) == needed
+
+
+def test_a_marker_that_closes_every_message_leaves_a_thought_possible():
+    format = replace(named(None, "think"), framing=Framing(turn_close="</think>"))
+    assert parse(format, "<think>a</think>b</think>", prompt="Hi</think>") == ("a", "b", [])
 
 
 def test_a_plain_model_without_tools_needs_no_parser():

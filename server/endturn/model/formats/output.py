@@ -60,7 +60,8 @@ class OutputFormat:
         opening, closing = self.reasoning.open.strip(), self.reasoning.close.strip()
         if prompt.rstrip().endswith(opening):
             return "open"
-        if prompt.rstrip().endswith(closing):
+        # A marker that closes any message says nothing about a thought.
+        if prompt.rstrip().endswith(closing) and closing not in self.framing.closes:
             return "over"
         if not self.after_question or (self.after_result and prompt.endswith(self.after_result)):
             return "possible"
