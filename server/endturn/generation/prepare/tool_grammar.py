@@ -109,7 +109,8 @@ def _calls(spelling: Spelling, tools: Sequence[Tool], parallel: bool, framing: F
         body = tags.several(calls, last + spelling.separator)
     else:
         body = tags.either(*calls)
-    closers = pieces(last + spelling.close + framing.turn_close)
+    # A model that ends its turn with a line break must not be held to another call by it.
+    closers = [*pieces(last + spelling.close + framing.turn_close), "\n"]
     lead = map(tags.optional, spelling.lead)
     return tags.sequence(*lead, spelling.open, body, _ending(closers))
 
