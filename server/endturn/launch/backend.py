@@ -2,7 +2,7 @@
 
 from endturn.backends.base import Backend
 from endturn.backends.embedding import EmbeddingBackend
-from endturn.backends.local import LocalBackend, Policy
+from endturn.backends.local import LocalBackend, Policy, supported_over
 from endturn.cache import Cache
 from endturn.errors import RequestError, SetupError, did_you_mean
 from endturn.generation.prepare.images import ImagePolicy
@@ -37,12 +37,13 @@ async def open_backend(options: ModelOptions) -> Backend:
         grammar_timeout=options.grammar_timeout,
         token_cache_bytes=options.token_cache_bytes,
         images=_image_policy(options),
+        max_logprobs=options.max_logprobs_per_request,
         trusts_processor_kwargs=options.trust_request_mm_kwargs,
     )
     engine = await start_engine(engine_name, checkpoint, options)
     try:
         backend = LocalBackend(checkpoint, engine, policy)
-        for name in wanted.keys() - backend.supported:
+        for name in wanted.keys() - supported_over(engine.capabilities.params):
             raise RequestError(name, f"the {engine_name} engine cannot apply it.")
     except RequestError as error:
         await engine.aclose()

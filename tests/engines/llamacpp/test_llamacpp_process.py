@@ -160,6 +160,17 @@ def test_option_that_cannot_apply_is_refused_by_name(tiny_gguf, given, message):
         asyncio.run(open_backend(options(tiny_gguf, **given)))
 
 
+@pytest.mark.parametrize("flags", [["--load-mode=mlock"], ["-lm", "none"], ["--no-mmap"], ["-dio"]])
+def test_each_builds_way_to_set_the_load_mode_reaches_it(tiny_gguf, tmp_path, flags):
+    program = tmp_path / "llama-server"  # No one build takes them all.
+    program.write_text('#!/bin/sh\necho "$@" > "$0.arguments"\n')
+    program.chmod(0o755)
+    with pytest.raises(SetupError, match="llama-server exited"):
+        asyncio.run(open_backend(options(tiny_gguf, llama_server=program, engine_flags=flags)))
+    expected = " ".join(flags).replace("=", " ")
+    assert program.with_suffix(".arguments").read_text().endswith(f" {expected}\n")
+
+
 def test_engine_needs_a_gguf_model():
     with pytest.raises(SetupError, match=r"needs a \.gguf file or repo:quant"):
         choose_engine(ModelOptions(models.SMOL, engine="llamacpp"))
