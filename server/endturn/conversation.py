@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -18,6 +19,14 @@ class ImagePart(NamedTuple):
 Part = str | ImagePart
 Content = str | list[Part]
 """One string, as most templates need, unless there are images."""
+
+
+class CacheMark(NamedTuple):
+    """Anthropic's `cache_control`, and where in a message the prefix that it caches ends."""
+
+    end: int | None
+    """An index into the content, or None for after all of the message."""
+    control: Any
 
 
 class PastCall(NamedTuple):
@@ -50,7 +59,7 @@ class Message(NamedTuple):
     """It is the result of a call that failed, and its content begins with `ERROR_LABEL`."""
     signed_thoughts: tuple[dict[str, Any], ...] = ()
     """Anthropic's thinking blocks, which only Anthropic can check, or read if they are redacted."""
-    cache_control: Any = None
+    cache_marks: tuple[CacheMark, ...] = ()
 
     @property
     def parts(self) -> list[Part]:
@@ -101,6 +110,15 @@ class Chat:
             for m in self.messages
         ]
         return replace(self, messages=messages)
+
+
+def place_marks(parts: Sequence[Part], marks: Sequence[CacheMark]) -> tuple[CacheMark, ...]:
+    """Marks that count `parts`, as marks in what `join_parts` makes of them."""
+    texts = [part for part in parts if isinstance(part, str)] if marks else []
+    if len(texts) < len(parts):
+        return tuple(marks)
+    ends = list(accumulate((len(text) + 1 for text in texts), initial=-1))
+    return tuple(CacheMark(ends[n] if n else None, control) for n, control in marks)
 
 
 def join_parts(parts: Iterable[Part | None]) -> Content:

@@ -54,10 +54,21 @@ def test_retries_are_bounded(server, upstream, theirs, ours, code):
     assert (refusal(server.post_chat()), len(upstream.received)) == ((ours, code, None), 3)
 
 
-def test_retry_waits_as_long_as_it_is_told(to_openai, upstream):
-    upstream.will(Status(429, headers={"retry-after": "0.7"}))
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [({"retry-after": "0.7"}, 0.7), ({"retry-after": "99", "retry-after-ms": "200"}, 0.2)],
+)
+def test_retry_waits_as_long_as_it_is_told(to_openai, upstream, headers, seconds):
+    upstream.will(Status(429, headers=headers))
     assert to_openai.post_chat().status_code == 200
-    assert "Retrying in 0.7 s" in to_openai.log
+    assert f"Retrying in {seconds} s" in to_openai.log
+
+
+@pytest.mark.parametrize(("status", "advice", "attempts"), [(503, "false", 1), (404, "true", 2)])
+def test_upstream_can_say_whether_to_retry(to_openai, upstream, status, advice, attempts):
+    upstream.will(Status(status, headers=NOW | {"x-should-retry": advice}))
+    to_openai.post_chat()
+    assert len(upstream.received) == attempts
 
 
 @pytest.mark.parametrize("as_date", [False, True])

@@ -5,8 +5,9 @@ import pytest
 from tests.support.models import CAT, END_OF_TEXT, END_OF_TURN
 from tests.support.server import refusal
 from tests.upstreams.conversation import CALLS, HISTORY, IMAGE, SCHEMA, WEATHER, picture
-from tests.upstreams.upstream import KEY, answer, openai_stream, piece
+from tests.upstreams.upstream import HANG, KEY, answer, openai_stream, piece, relay
 
+STRICT = {"X-Endturn-On-Unsupported": "error"}
 FOR_TEMPLATES = [
     ({"chat_template_kwargs": {"mood": "calm"}}, "chat_template_kwargs.mood"),
     ({"enable_thinking": True}, "enable_thinking"),
@@ -69,7 +70,7 @@ def test_chat_field_is_carried(to_openai, upstream, fields):
 
 @pytest.mark.parametrize(("fields", "name"), FOR_TEMPLATES)
 def test_template_setting_needs_vllm(to_openai, to_vllm, upstream, fields, name):
-    assert refusal(to_openai.post_chat(**fields)) == (400, "unsupported_parameter", name)
+    assert refusal(to_openai.post_chat(STRICT, **fields)) == (400, "unsupported_parameter", name)
     assert to_vllm.post_chat(**fields).status_code == 200
     assert fields.items() <= (upstream.body | upstream.body.get("chat_template_kwargs", {})).items()
 
@@ -100,10 +101,84 @@ def test_reasoning_and_calls_are_put_together(to_openai, upstream):
     assert (choice.message.reasoning, choice.finish_reason) == ("Two cities.", "tool_calls")
 
 
-def test_call_that_the_limit_broke_is_left_out(to_openai, upstream):
+def test_call_that_the_limit_broke_is_content(to_openai, upstream):
     upstream.will(openai_stream(call(0, '{"ci', id="a", name="weather"), piece("length")))
     [choice] = to_openai.chat(tools=[WEATHER]).choices
     assert (choice.message.tool_calls, choice.finish_reason) == (None, "length")
+    assert choice.message.content == '{"name": "weather", "arguments": {"ci'
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "stop_reason"),
+    [
+        ("eos", "stop", None),
+        ("STOP", "stop", None),
+        ("model_length", "length", None),
+        ("tool_calls", "stop", None),
+        ("bored", "stop", "bored"),
+    ],
+)
+def test_finish_reason_is_translated(to_openai, upstream, theirs, ours, stop_reason):
+    upstream.will(openai_stream(piece(content="Yes"), piece(theirs)))
+    [choice] = to_openai.chat().choices
+    assert (choice.finish_reason, choice.stop_reason) == (ours, stop_reason)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        *map(piece, ("abort", "error", "insufficient_system_resource")),
+        piece("stop", content=7),
+        piece("stop", content=[{"type": "audio"}]),
+    ],
+)
+def test_answer_that_was_given_up_or_is_not_text_is_an_error(to_openai, upstream, event):
+    upstream.will(openai_stream(event))
+    assert refusal(to_openai.post_chat()) == (502, "upstream_error", None)
+
+
+@pytest.mark.parametrize("after", [HANG, "not JSON"], ids=["stays open", "goes on"])
+def test_done_ends_the_answer(to_openai, upstream, after):
+    upstream.will([*answer("chat/completions"), after])
+    assert to_openai.chat().choices[0].message.content == "Hello"
+    assert after is not HANG or upstream.received[0].abandoned.wait(30)
+
+
+def test_content_may_be_a_list_of_parts(to_openai, upstream):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
+    upstream.will(openai_stream(piece("stop", content=[thought, {"type": "text", "text": "Yes"}])))
+    message = to_openai.chat().choices[0].message
+    assert (message.reasoning, message.content) == ("Hm", "Yes")
+
+
+def test_hints_go_to_openai_and_are_named_elsewhere(to_openai, to_vllm, upstream):
+    messages = picture(IMAGE)
+    messages[0]["content"][1]["image_url"]["detail"] = "low"
+    described = SCHEMA["json_schema"] | {"name": "place", "description": "Where"}
+    fields = {"service_tier": "flex", "verbosity": "low", "prompt_cache_key": "k", "user": "u"}
+    fields |= {"messages": messages, "response_format": SCHEMA | {"json_schema": described}}
+    response = to_openai.post_chat(metadata={"a": "b"}, **fields)
+    assert upstream.body.items() >= fields.items()
+    assert response.headers["x-endturn-ignored"] == "metadata"
+    named = to_vllm.post_chat(**fields).headers["x-endturn-ignored"]
+    assert (len(named.split(",")), "user" in upstream.body) == (6, False)
+
+
+def test_anthropics_hints_are_named(to_openai, upstream):
+    system = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]
+    body = {"system": system, "messages": HISTORY[1:2], "service_tier": "standard_only"}
+    named = to_openai.http.post("/v1/messages", json=body).headers["x-endturn-ignored"]
+    assert set(named.replace(",", " ").split()) == {"cache_control", "service_tier"}
+
+
+def test_past_reasoning_goes_back_under_the_upstreams_own_key(upstream):
+    messages = [*HISTORY[:2], HISTORY[2] | {"reasoning": "Hm"}, *HISTORY[3:]]
+    with relay("large", upstream.url) as server:
+        upstream.will(openai_stream(piece("stop", reasoning_content="So")))
+        named = server.post_chat(messages=messages).headers["x-endturn-ignored"]
+        assert (named, upstream.body["messages"]) == ("messages[].reasoning", HISTORY)
+        assert "x-endturn-ignored" not in server.post_chat(messages=messages).headers
+    assert upstream.body["messages"][2] == HISTORY[2] | {"reasoning_content": "Hm"}
 
 
 def test_refusal_is_an_answer_that_was_filtered(to_openai, upstream):

@@ -51,7 +51,11 @@ def test_what_works_is_forwarded_under_the_name_that_works(server, upstream):
     ],
 )
 def test_what_is_not_known_to_work_is_refused(server, upstream, fields, name):
-    assert refusal(server.post_chat(**fields)) == (400, "unsupported_parameter", name)
+    assert refusal(server.post_chat({"X-Endturn-On-Unsupported": "error"}, **fields)) == (
+        400,
+        "unsupported_parameter",
+        name,
+    )
 
 
 def test_tools_are_offered_without_promises(server, upstream):

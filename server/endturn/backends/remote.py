@@ -100,6 +100,10 @@ class _Screen:
     def chat(self, chat: Chat) -> Chat:
         chat = check_tool_choice(chat, self._objections)
         chat = self._template(self._tools(chat) if chat.tools else chat)
+        if "cache_control" not in self._engine.features and (
+            any(m.cache_marks for m in chat.messages) or any(t.cache_control for t in chat.tools)
+        ):
+            self._objections.ignore("cache_control")
         effort, thinks = chat.reasoning_effort, chat.enable_thinking
         if effort and not self.passes("reasoning_effort", is_off=effort == "none"):
             effort = None

@@ -128,7 +128,7 @@ class OpenAIWriter(ABC):
     def events(self, chunk: Chunk) -> bytes:
         first = chunk.index not in self._begun
         if self._is_plain and not (
-            first or chunk.finish_reason or chunk.reasoning or chunk.tool_calls
+            first or chunk.finish_reason or chunk.reasoning or chunk.call_deltas
         ):  # Nearly every token takes this path.
             text = chunk.text
             if not text:

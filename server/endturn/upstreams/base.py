@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from endturn.chunk import Chunk, ToolCall, Usage
+from endturn.chunk import Chunk, Usage
 from endturn.objections import Objections
 from endturn.request import Request
-from endturn.upstreams.transport import Json, Upstream, UpstreamError, json_object
+from endturn.upstreams.transport import Json, Upstream
 
 
 class EventReader(Protocol):
@@ -43,12 +43,3 @@ class RemoteEngine(ABC):
 
     async def aclose(self) -> None:
         await self.upstream.aclose()
-
-
-def whole_calls(calls: list[ToolCall], *, cut_off: bool) -> list[ToolCall]:
-    """Streamed calls, once they have ended. One that the token limit broke cannot be run."""
-    calls = [call._replace(arguments=call.arguments or "{}") for call in calls if call.name]
-    whole = [call for call in calls if json_object(call.arguments) is not None]
-    if len(whole) < len(calls) and not cut_off:
-        raise UpstreamError("The upstream made a tool call whose arguments are not a JSON object.")
-    return whole

@@ -12,9 +12,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
-from httpx_sse import EventSource, SSEError
+from httpx_sse import EventSource, ServerSentEvent, SSEError
 from pydantic_core import from_json
 
+from endturn.calls import mend_surrogates
 from endturn.errors import EngineError, RequestError, shorten
 from endturn.params import ALIASES
 
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 _CONNECT_SECONDS = 10
+# A body that is read to its end leaves a connection to reuse, but some gateways never end it.
+_DRAIN_SECONDS = 0.1
 _FIRST_PAUSE = 0.5
 # A caller is better served by an error than by a longer wait.
 _LONGEST_PAUSE = 30
@@ -115,8 +118,9 @@ class Upstream:
             except StopAsyncIteration:
                 raise cut_short() from None
             except UpstreamError as error:
-                pause = _pause(attempt, headers.get("retry-after", ""))
-                if not error.transient or attempt >= self._retries or pause > _LONGEST_PAUSE:
+                pause, advice = _pause(attempt, headers), headers.get("x-should-retry")
+                may_pass = advice == "true" or (error.transient and advice != "false")
+                if not may_pass or attempt >= self._retries or pause > _LONGEST_PAUSE:
                     error.retry_after = max(round(min(pause, 86_400)), 1)
                     raise
             log.warning("The upstream failed a request. Retrying in %.1f s.", pause)
@@ -141,15 +145,26 @@ class Upstream:
                 if response.status_code != 200:
                     await response.aread()
                     raise self._failure(_error_in(response.text), response.status_code)
-                async for message in EventSource(response).aiter_sse():
-                    if message.data in ("", "[DONE]"):
-                        continue
-                    event = json_object(message.data)
-                    if event is None:
-                        raise malformed()
-                    if event.get("error") or message.event == "error":
-                        raise self._failure(_error_in(message.data))
-                    yield event
+                messages = EventSource(response).aiter_sse()
+                async for message in messages:
+                    if message.data == "[DONE]":
+                        break
+                    if message.data:
+                        yield (event := self._read(message))
+                        if event.get("type") == "message_stop":
+                            break
+                with suppress(TimeoutError, httpx.HTTPError):
+                    async with asyncio.timeout(_DRAIN_SECONDS):
+                        async for _ in messages:
+                            pass
+
+    def _read(self, message: ServerSentEvent) -> Json:
+        event = json_object(message.data)
+        if event is None:
+            raise malformed()
+        if event.get("error") or message.event == "error":
+            raise self._failure(_error_in(message.data))
+        return event
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
@@ -180,7 +195,7 @@ class Upstream:
         if status in (401, 403):  # Their messages quote parts of a key, which no search would find.
             return UpstreamError(f"The upstream denied this server's key (status {status}).")
         kind = UpstreamBusyError if status == 429 else UpstreamError
-        transient = status in (408, 429) or status >= 500
+        transient = status in (408, 409, 429) or status >= 500
         return kind(f"The upstream failed with status {status}: {said}", transient=transient)
 
     def _redact(self, text: str) -> str:
@@ -197,11 +212,21 @@ def malformed() -> UpstreamError:
     return UpstreamError("The upstream sent an event that does not follow its API.")
 
 
-def json_object(text: str) -> Json | None:
-    with suppress(ValueError):
-        if isinstance(value := from_json(text), dict):
-            return value
-    return None
+def json_object(text: str, *, finite: bool = False) -> Json | None:
+    """Logprobs may be -Infinity, which is not JSON. What goes on to a caller must be `finite`."""
+    try:
+        value = from_json(text, allow_inf_nan=not finite)
+    except ValueError:
+        mended = mend_surrogates(text)
+        return None if mended == text else json_object(mended, finite=finite)
+    return value if isinstance(value, dict) else None
+
+
+def text_in(piece: Json, field: str) -> str:
+    text = piece.get(field) or ""
+    if not isinstance(text, str):
+        raise malformed()
+    return text
 
 
 def _error_in(text: str) -> Json:
@@ -217,7 +242,10 @@ def _status_of(error: Json) -> int:
     return code if isinstance(code, int) else _STATUS_OF_TYPE.get(str(error.get("type")), 500)
 
 
-def _pause(attempt: int, retry_after: str) -> float:
+def _pause(attempt: int, headers: httpx.Headers) -> float:
+    with suppress(ValueError):
+        return max(0.0, float(headers.get("retry-after-ms", "")) / 1000)
+    retry_after = headers.get("retry-after", "")
     with suppress(ValueError):
         return max(0.0, float(retry_after))
     if date := email.utils.parsedate_tz(retry_after):

@@ -4,7 +4,17 @@ from typing import Any, get_args
 
 from pydantic import Field
 
-from endturn.conversation import Content, ImagePart, Message, Part, PastCall, Role, join_parts
+from endturn.conversation import (
+    CacheMark,
+    Content,
+    ImagePart,
+    Message,
+    Part,
+    PastCall,
+    Role,
+    join_parts,
+    place_marks,
+)
 from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.validation import required
 from endturn.errors import did_you_mean, shorten
@@ -36,6 +46,7 @@ class ChatPart(DialectModel):
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
+    cache_control: Any = None
 
     @property
     def allows_unknown_keys(self) -> bool:
@@ -77,6 +88,7 @@ class ChatMessage(DialectModel):
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
     audio: Any = None
+    cache_control: Any = None
 
     @property
     def allows_unknown_keys(self) -> bool:
@@ -85,7 +97,9 @@ class ChatMessage(DialectModel):
     def to_message(self, path: str, objections: Objections) -> Message:
         # `function_call` and this role are what `tool_calls` and `tool` were once called.
         role = "tool" if self.role == "function" else known_role(self.role, path, objections)
-        content = self._content(path, objections)
+        content, marks = self._content(path, objections)
+        if self.cache_control:
+            marks += (CacheMark(None, self.cache_control),)
         thought = self.reasoning or self.reasoning_content or ""
         calls = [PastCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
         if self.function_call:
@@ -99,13 +113,18 @@ class ChatMessage(DialectModel):
                     objections.unsupported(f"{path}.{field}", reason)
             calls, thought = [], ""
         name, answers = self.name or "", self.tool_call_id or ""
-        return Message(role, content, path, name, thought, tuple(calls), answers)
+        return Message(role, content, path, name, thought, tuple(calls), answers, cache_marks=marks)
 
-    def _content(self, path: str, objections: Objections) -> Content:
+    def _content(self, path: str, objections: Objections) -> tuple[Content, tuple[CacheMark, ...]]:
         if self.role in ("system", "developer", "user"):
             required(self.content, f"{path}.content")
         if not isinstance(self.content, list):
-            return self.content or self.refusal or ""
-        return join_parts(
-            part.to_part(f"{path}.content[{i}]", objections) for i, part in enumerate(self.content)
-        )
+            return self.content or self.refusal or "", ()
+        parts: list[Part] = []
+        marks: list[CacheMark] = []
+        for i, given in enumerate(self.content):
+            if (part := given.to_part(f"{path}.content[{i}]", objections)) is not None:
+                parts.append(part)
+            if given.cache_control:
+                marks.append(CacheMark(len(parts), given.cache_control))
+        return join_parts(parts), place_marks(parts, marks)

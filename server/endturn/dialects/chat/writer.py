@@ -1,8 +1,10 @@
 """The chat reply."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
+from endturn.calls import split_steps
 from endturn.chunk import Chunk
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt, content_logprobs
 from endturn.reply import Reply
@@ -15,7 +17,7 @@ class ChatWriter(OpenAIWriter):
 
     def __init__(self, body: OpenAIBody, model: str, reply: Reply, reply_id: str) -> None:
         super().__init__(body, model, reply, reply_id)
-        self._calls_sent: defaultdict[int, int] = defaultdict(int)
+        self._calls_begun: defaultdict[int, int] = defaultdict(int)
 
     def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant"} if first else {}
@@ -28,12 +30,12 @@ class ChatWriter(OpenAIWriter):
             message["content"] = chunk.text
         if chunk.reasoning:  # Clients are split between the two names.
             message["reasoning"] = message["reasoning_content"] = chunk.reasoning
-        for call in chunk.tool_calls or ():
-            position = {"index": self._calls_sent[chunk.index]} if streamed else {}
-            function = {"name": call.name, "arguments": call.arguments}
-            written = {**position, "id": call.id, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(written)
-            self._calls_sent[chunk.index] += 1
+        if streamed:
+            calls = self._fragments(chunk) if chunk.call_deltas else []
+        else:
+            calls = [_call(*call) for call in chunk.tool_calls or ()]
+        if calls:
+            message["tool_calls"] = calls
         logprobs = None
         if chunk.logprobs is not None:
             logprobs = {"content": content_logprobs(chunk.logprobs), "refusal": None}
@@ -41,3 +43,22 @@ class ChatWriter(OpenAIWriter):
 
     def prompt_fields(self, chunk: Chunk) -> dict[str, Any]:
         return about_prompt(chunk)
+
+    def _fragments(self, chunk: Chunk) -> list[dict[str, Any]]:
+        """One entry for each call, since some clients keep only the last with an index."""
+        entries: list[dict[str, Any]] = []
+        for step in chain(*split_steps(chunk)):
+            if step.kind == "begin":
+                position = self._calls_begun[chunk.index]
+                self._calls_begun[chunk.index] += 1
+                entries.append({"index": position, **_call(step.id, step.name, "")})
+            elif step.arguments and entries:
+                entries[-1]["function"]["arguments"] += step.arguments
+            elif step.arguments:
+                position = self._calls_begun[chunk.index] - 1
+                entries.append({"index": position, "function": {"arguments": step.arguments}})
+        return entries
+
+
+def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -5,7 +5,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from endturn.conversation import ERROR_LABEL, Message, Part, PastCall, Role, join_parts
+from endturn.conversation import (
+    ERROR_LABEL,
+    CacheMark,
+    Message,
+    Part,
+    PastCall,
+    Role,
+    join_parts,
+    place_marks,
+)
 from endturn.dialects.chat.messages import known_role
 from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.blocks import Block, located
@@ -67,7 +76,8 @@ class History:
         parts: list[Part] = []
         calls: list[PastCall] = []
         signed: list[dict[str, Any]] = []
-        thought, cache_control, may_be_empty = "", None, role != "system"
+        marks: list[CacheMark] = []
+        thought, may_be_empty = "", role != "system"
         for at, block in blocks:
             match role, block.type:
                 case "system", "text" if block.text and block.text.startswith(_BILLING):
@@ -89,10 +99,11 @@ class History:
                     signed.append({"type": block.type, "data": block.data})
                 case _, "compaction" if block.content:
                     self._compact(block, at)
-                    parts, calls, signed, thought, may_be_empty = [], [], [], "", False
+                    parts, calls, signed, marks, thought, may_be_empty = [], [], [], [], "", False
                 case _ if block.type == "text" or not self._steer(block, at):
                     parts += block.to_parts(at, self._objections)
-            cache_control = block.cache_control or cache_control
+            if block.cache_control:
+                marks.append(CacheMark(None if calls else len(parts), block.cache_control))
         if parts or calls or thought or may_be_empty:
             self.messages.append(
                 Message(
@@ -102,7 +113,7 @@ class History:
                     reasoning=thought,
                     tool_calls=tuple(calls),
                     signed_thoughts=tuple(signed),
-                    cache_control=cache_control,
+                    cache_marks=place_marks(parts, marks),
                 )
             )
 
@@ -126,10 +137,12 @@ class History:
 
     def _result(self, block: Block, path: str) -> Message:
         parts: list[Part] = []
+        control = block.cache_control
         if isinstance(block.content, str):
             parts.append(block.content)
         else:
             for at, inner in located(block.content, f"{path}.content"):
+                control = control or inner.cache_control
                 if inner.is_unreadable:  # It stays in the history, so a refusal would be for good.
                     self._objections.dispensable(at, "only plain text can be read.")
                     parts.append("[A document was left out: only plain text can be read.]")
@@ -149,7 +162,7 @@ class History:
             path,
             tool_call_id=block.tool_use_id,
             is_error=failed,
-            cache_control=block.cache_control,
+            cache_marks=(CacheMark(None, control),) if control else (),
         )
 
     def _compact(self, block: Block, path: str) -> None:

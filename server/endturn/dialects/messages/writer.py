@@ -2,10 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from endturn.chunk import PAUSED, Chunk, ToolCall
+from endturn.calls import split_steps
+from endturn.chunk import PAUSED, CallDelta, Chunk, ToolCall
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import anthropic_error
 from endturn.errors import RequestError
@@ -24,6 +25,7 @@ _STOP_REASONS = {
 class MessagesWriter:
     def __init__(self, model: str, reply: Reply, reply_id: str) -> None:
         self._usage = reply.usage
+        self._stops = reply.params.stop
         self._head = {
             "id": reply_id or f"msg_{secrets.token_hex(16)}",
             "type": "message",
@@ -46,7 +48,12 @@ class MessagesWriter:
         if chunk.text or not (blocks or chunk.tool_calls):
             blocks.append(_block("text", chunk.text))
         blocks += [_tool_use(call, json.loads(call.arguments)) for call in chunk.tool_calls or ()]
-        message = {**self._head, "content": blocks, **_ending(chunk), "usage": self._used()}
+        message = {
+            **self._head,
+            "content": blocks,
+            **_ending(chunk, self._stops),
+            "usage": self._used(),
+        }
         return message | self._beside | (chunk.transfer_params or {})
 
     def events(self, chunk: Chunk) -> bytes:
@@ -67,19 +74,28 @@ class MessagesWriter:
             self._begun = True
             message = {**self._head, "content": [], **self._ending, "usage": self._used()}
             yield {"type": "message_start", "message": message}
+        earlier, later = split_steps(chunk) if chunk.call_deltas else ((), ())
+        yield from self._call(earlier)
         if chunk.reasoning:
             yield from self._extend("thinking", chunk.reasoning)
         for thought in chunk.signed_thoughts or ():
             yield from self._sign(thought)
-        if chunk.text or (chunk.finish_reason and self._index < 0 and not chunk.tool_calls):
+        if chunk.text or (chunk.finish_reason and self._index < 0 and not later):
             yield from self._extend("text", chunk.text)
-        for call in chunk.tool_calls or ():
-            yield from self._start(_tool_use(call, {}))
-            yield self._delta({"type": "input_json_delta", "partial_json": call.arguments})
+        yield from self._call(later)
         if chunk.finish_reason:
-            self._ending = _ending(chunk)
+            self._ending = _ending(chunk, self._stops)
             self._beside |= chunk.transfer_params or {}
             yield from self._stop()
+
+    def _call(self, steps: Sequence[CallDelta]) -> Iterator[Json]:
+        for step in steps:
+            if step.kind == "begin":
+                yield from self._start(_tool_use(step, {}))
+            elif step.kind == "arguments":
+                yield self._delta({"type": "input_json_delta", "partial_json": step.arguments})
+            else:
+                yield from self._stop()
 
     def _sign(self, thought: Json) -> Iterator[Json]:
         if thought["type"] != "thinking":
@@ -124,13 +140,13 @@ def _block(kind: str, text: str) -> Json:
     return {"type": kind, kind: text, **({"signature": ""} if kind == "thinking" else {})}
 
 
-def _tool_use(call: ToolCall, arguments: Json) -> Json:
+def _tool_use(call: ToolCall | CallDelta, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
-def _ending(chunk: Chunk) -> Json:
+def _ending(chunk: Chunk, stops: Sequence[str]) -> Json:
+    if chunk.stop_reason in stops:
+        return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_reason}
     if chunk.stop_reason == PAUSED:
         return {"stop_reason": PAUSED, "stop_sequence": None}
-    if isinstance(chunk.stop_reason, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_reason}
     return {"stop_reason": _STOP_REASONS[chunk.finish_reason or "stop"], "stop_sequence": None}

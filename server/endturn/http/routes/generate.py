@@ -77,7 +77,7 @@ class GenerationRoute(Response):
                 closing = events  # These go out in one write with the stream's end.
             elif events:
                 buffer.put(events, not has_spoken)
-                has_spoken = has_spoken or bool(chunk.text or chunk.reasoning)
+                has_spoken = has_spoken or bool(chunk.text or chunk.reasoning or chunk.call_deltas)
 
         with StreamBuffer(self._state.flush_timer, context.connection) as buffer:
             if is_late:

@@ -1,6 +1,6 @@
 """The anthropic engine. Its limits are those of the request types in Anthropic's SDK, 2.25."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endturn.chunk import Usage
@@ -10,8 +10,10 @@ from endturn.objections import Objections, indispensable
 from endturn.params import is_empty
 from endturn.request import JsonFormat, Request
 from endturn.upstreams.anthropic.reader import MessagesReader
+from endturn.upstreams.anthropic.schemas import enforceable
 from endturn.upstreams.anthropic.turns import conversation_fields
 from endturn.upstreams.base import RemoteEngine
+from endturn.upstreams.hints import Hints
 from endturn.upstreams.transport import Json
 
 # The API has no sampling fields: not even temperature, top_p or top_k.
@@ -35,7 +37,7 @@ class AnthropicEngine(RemoteEngine):
     features = frozenset(
         {
             *("response_format", "tool_choice", "parallel_tool_calls", "strict"),
-            *("reasoning_effort", "enable_thinking", "continue_final_message"),
+            *("reasoning_effort", "enable_thinking", "continue_final_message", "cache_control"),
         }
     )
     defaults: Mapping[str, Any] = _DEFAULTS
@@ -50,17 +52,20 @@ class AnthropicEngine(RemoteEngine):
             "effort": _effort(chat, objections),
             "format": _format(request.response_format, objections),
         }
+        hints = Hints(objections)
         body = {
             "model": self.model,
             "stream": True,
             "max_tokens": request.params.max_tokens,
-            "stop_sequences": list(request.params.stop),
+            "stop_sequences": _stop_sequences(request.params.stop, objections),
             **conversation_fields(chat.messages, objections),
-            "tools": [_tool(tool) for tool in chat.tools],
+            "tools": [_tool(tool, hints, objections) for tool in chat.tools],
             "tool_choice": _tool_choice(chat) if chat.tools else None,
             "thinking": _thinking(chat),
             "output_config": {name: value for name, value in output.items() if value},
+            **_hint_fields(hints),
         }
+        hints.name_the_rest()
         return "messages", {name: value for name, value in body.items() if not is_empty(value)}
 
     def reader(self, request: Request, usage: Usage) -> MessagesReader:
@@ -81,12 +86,39 @@ def _check_last_turn(chat: Chat, objections: Objections) -> None:
         )
 
 
-def _tool(tool: Tool) -> Json:
+def _stop_sequences(stops: Sequence[str], objections: Objections) -> list[str]:
+    usable = [stop for stop in stops if stop.strip()]
+    if len(usable) < len(stops):
+        objections.unsupported("stop", "the anthropic engine cannot stop at whitespace alone.")
+    return usable
+
+
+def _hint_fields(hints: Hints) -> Json:
+    metadata = hints.peek("metadata")
+    if isinstance(metadata, dict) and metadata.keys() == {"user_id"}:
+        metadata = hints.take("metadata")
+    else:
+        user = hints.take("safety_identifier") or hints.take("user")
+        metadata = {"user_id": user} if user else None
+    return {
+        "metadata": metadata,
+        "cache_control": hints.take("cache_control"),
+        "service_tier": hints.take("service_tier", ("auto", "standard_only")),
+        "speed": hints.take("speed"),
+    }
+
+
+def _tool(tool: Tool, hints: Hints, objections: Objections) -> Json:
+    schema = {"type": "object", **tool.schema}
+    if tool.strict:  # Otherwise the API only shows it to the model, and takes any keyword.
+        schema = enforceable(schema, tool.path, True, objections)
     fields = {
         "name": tool.name,
         "description": tool.description,
-        "input_schema": {"type": "object", **tool.schema},
+        "input_schema": schema,
         "strict": tool.strict,
+        "cache_control": tool.cache_control or hints.take(f"{tool.path}.cache_control"),
+        "eager_input_streaming": hints.take(f"{tool.path}.eager_input_streaming"),
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -121,8 +153,11 @@ def _effort(chat: Chat, objections: Objections) -> str | None:
 
 
 def _format(format: JsonFormat | None, objections: Objections) -> Json | None:
-    if format and format.schema == {"type": "object"}:
+    if format is None:
+        return None
+    if format.schema == {"type": "object"}:
         reason = "the anthropic engine needs a schema with properties, and has no JSON mode."
         objections.unsupported("response_format", reason)
         return None
-    return {"type": "json_schema", "schema": format.schema} if format else None
+    schema = enforceable(format.schema, "response_format", format.strict, objections)
+    return {"type": "json_schema", "schema": schema}

@@ -1,14 +1,16 @@
 """Anthropic's stream, as chunks."""
 
+import json
 from collections.abc import Mapping
 
-from endturn.chunk import Chunk, FinishReason, ToolCall, Usage
-from endturn.upstreams.base import whole_calls
-from endturn.upstreams.transport import Json, UpstreamError
+from endturn.chunk import PAUSED, Chunk, FinishReason, Usage
+from endturn.upstreams.calls import Call, CallQueue
+from endturn.upstreams.transport import Json, UpstreamError, text_in
 
 _FINISHES: Mapping[str, FinishReason] = {
     "end_turn": "stop",
     "stop_sequence": "stop",
+    PAUSED: "stop",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "tool_use": "tool_calls",
@@ -23,7 +25,9 @@ class MessagesReader:
         self._usage = usage
         self._used: Json = {}
         self._ending: Json = {}
-        self._calls: dict[int, ToolCall] = {}
+        self._queue = CallQueue()
+        self._calls: dict[int, Call] = {}
+        self._thoughts: dict[int, Json] = {}
 
     def feed(self, event: Json) -> list[Chunk]:
         match event["type"]:
@@ -33,6 +37,10 @@ class MessagesReader:
                 return self._open(event["index"], event["content_block"])
             case "content_block_delta":
                 return self._extend(event["index"], event["delta"])
+            case "content_block_stop":
+                thought = self._thoughts.pop(event["index"], {})
+                if thought.get("signature") or thought.get("data"):
+                    return [Chunk(0, "", [], signed_thoughts=[thought])]
             case "message_delta":
                 self._ending = event["delta"]
                 self._count(event.get("usage"))
@@ -42,14 +50,25 @@ class MessagesReader:
 
     def _open(self, index: int, block: Json) -> list[Chunk]:
         if block["type"] == "tool_use":
-            self._calls[index] = ToolCall(block["id"], block["name"], "")
-        return _words(block)
+            call = self._calls[index] = self._queue.add(block["id"], block["name"])
+            if block.get("input"):  # Gateways that do not stream arguments put them here.
+                call.extend(json.dumps(block["input"], ensure_ascii=False))
+        elif block["type"] in ("thinking", "redacted_thinking"):
+            self._thoughts[index] = dict(block)
+        return self._words(block)
 
     def _extend(self, index: int, delta: Json) -> list[Chunk]:
         if call := self._calls.get(index):
-            arguments = call.arguments + (delta.get("partial_json") or "")
-            self._calls[index] = call._replace(arguments=arguments)
-        return _words(delta)
+            call.extend(delta.get("partial_json") or "")
+        elif thought := self._thoughts.get(index):
+            for field in delta.keys() & {"thinking", "signature"}:
+                thought[field] = (thought.get(field) or "") + delta[field]
+        return self._words(delta)
+
+    def _words(self, piece: Json) -> list[Chunk]:
+        text, thinking = text_in(piece, "text"), text_in(piece, "thinking")
+        self._queue.pass_on(chunk := Chunk(0, text, [], reasoning=thinking))
+        return [chunk] if chunk.text or chunk.reasoning or chunk.call_deltas else []
 
     def _finish(self) -> Chunk:
         reason = self._ending.get("stop_reason", "")
@@ -57,11 +76,9 @@ class MessagesReader:
             raise UpstreamError("The upstream could not hold the answer to its schema.")
         if reason not in _FINISHES:
             raise UpstreamError("The upstream gave up on the answer.")
-        finish = _FINISHES[reason]
-        calls = whole_calls(list(self._calls.values()), cut_off=finish == "length")
-        if calls and finish == "stop":
-            finish = "tool_calls"
-        return Chunk(0, "", [], finish, self._ending.get("stop_sequence"), tool_calls=calls or None)
+        stop = PAUSED if reason == PAUSED else self._ending.get("stop_sequence")
+        self._queue.finish(chunk := Chunk(0, "", [], _FINISHES[reason], stop))
+        return chunk
 
     def _count(self, update: Json | None) -> None:
         """Counts are cumulative, and an event may leave out those that have not changed."""
@@ -69,10 +86,6 @@ class MessagesReader:
         used.update({name: count for name, count in (update or {}).items() if count is not None})
         usage.prompt_tokens = sum(used.get(name, 0) for name in _PROMPT_COUNTS)
         usage.cached_tokens = used.get("cache_read_input_tokens", 0)
+        usage.cache_write_tokens = used.get("cache_creation_input_tokens", 0)
         usage.completion_tokens = used.get("output_tokens", 0)
         usage.reasoning_tokens = used.get("output_tokens_details", {}).get("thinking_tokens", 0)
-
-
-def _words(piece: Json) -> list[Chunk]:
-    text, thinking = piece.get("text") or "", piece.get("thinking") or ""
-    return [Chunk(0, text, [], reasoning=thinking)] if text or thinking else []

@@ -1,48 +1,97 @@
 """Chat messages, as Anthropic's system prompt and turns."""
 
+import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from pydantic_core import from_json
-
-from endturn.conversation import Message, PastCall
+from endturn.conversation import ERROR_LABEL, Content, Message, Part, PastCall
 from endturn.errors import RequestError, shorten
 from endturn.objections import Objections
-from endturn.upstreams.transport import Json
+from endturn.upstreams.transport import Json, json_object
 
 _ROLES = {"developer": "system", "tool": "user"}
 _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_NOT_IN_ID = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def conversation_fields(messages: Sequence[Message], objections: Objections) -> Json:
     """Neighbours of one role become one turn: a turn's tool results must arrive together."""
-    turns = [
-        {"role": role, "content": [block for m in group for block in _blocks(m, objections)]}
+    if any(message.reasoning and not message.signed_thoughts for message in messages):
+        objections.ignore("messages[].reasoning")  # The API takes back only what it has signed.
+    ids = _CallIds()
+    turns: list[Json] = [
+        {"role": role, "content": [block for m in group for block in _blocks(m, ids, objections)]}
         for role, group in groupby(messages, _role)
     ]
     turns = [turn for turn in turns if turn["content"]]  # The API refuses an empty one.
     system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else None
     if not turns:
         raise RequestError("messages", "the anthropic engine needs a message from the user.")
+    last = turns[-1]["content"][-1]
+    if turns[-1]["role"] == "assistant" and last.get("text", "")[-1:].isspace():
+        last["text"] = last["text"].rstrip()  # The API refuses to continue after whitespace.
+        objections.ignore(f"{messages[-1].path}.content")
     return {"messages": turns, "system": system}
+
+
+class _CallIds:
+    """The API wants plain ids, each used once. An id depends only on those before it."""
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+        self._unanswered: defaultdict[str, deque[str]] = defaultdict(deque)
+
+    def for_calls(self, calls: Sequence[PastCall]) -> list[str]:
+        self._unanswered.clear()
+        return [self._new(call.id) for call in calls]
+
+    def for_result(self, given: str) -> str:
+        waiting = self._unanswered[given]
+        return waiting.popleft() if waiting else given
+
+    def _new(self, given: str) -> str:
+        id = _NOT_IN_ID.sub("_", given) or "call"
+        while id in self._used:
+            id += f"_{len(self._used)}"
+        self._used.add(id)
+        self._unanswered[given].append(id)
+        return id
 
 
 def _role(message: Message) -> str:
     return _ROLES.get(message.role, message.role)
 
 
-def _blocks(message: Message, objections: Objections) -> list[Json]:
-    # Past reasoning stays out: the API takes back only thinking that it has signed.
-    content = list(_content(message, objections))
+def _blocks(message: Message, ids: _CallIds, objections: Objections) -> list[Json]:
     if message.role == "tool":
-        return [{"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}]
-    return content + [_tool_use(call) for call in message.tool_calls]
+        blocks = [_tool_result(message, ids, objections)]
+    else:
+        blocks, start = [], 0
+        for end, control in message.cache_marks:
+            if end is not None:
+                blocks += _content(message, message.content[start:end], objections)
+                start = end + isinstance(message.content, str)  # A line break joined the texts.
+                _mark(blocks, control)
+        blocks += _content(message, message.content[start:], objections)
+        if calls := message.tool_calls:
+            blocks += map(_tool_use, calls, ids.for_calls(calls))
+    for end, control in message.cache_marks:
+        if end is None or message.role == "tool":
+            _mark(blocks, control)
+    return [*message.signed_thoughts, *blocks]
 
 
-def _content(message: Message, objections: Objections) -> Iterator[Json]:
-    for part in message.parts:
+def _mark(blocks: list[Json], control: object) -> None:
+    if blocks:
+        blocks[-1]["cache_control"] = control
+
+
+def _content(message: Message, content: Content, objections: Objections) -> Iterator[Json]:
+    parts: list[Part] = [content] if isinstance(content, str) else content
+    for part in parts:
         if isinstance(part, str):
-            if part:
+            if part.strip():  # The API refuses a blank block.
                 yield {"type": "text", "text": part}
         elif _role(message) == "user":
             yield {"type": "image", "source": _image_source(part.url.strip(), part.path)}
@@ -62,12 +111,19 @@ def _image_source(url: str, param: str) -> Json:
     return {"type": "base64", "media_type": media_type, "data": data}
 
 
-def _tool_use(call: PastCall) -> Json:
-    name, arguments = call.name, call.arguments
-    if isinstance(arguments, str):
-        try:
-            arguments = from_json(arguments or "{}", allow_inf_nan=False)
-        except ValueError as error:
-            reason = f"the arguments of a past call to '{shorten(name)}' are not JSON: {error}."
-            raise RequestError("messages", reason) from None
-    return {"type": "tool_use", "id": call.id, "name": name, "input": arguments}
+def _tool_result(message: Message, ids: _CallIds, objections: Objections) -> Json:
+    content = message.content
+    block: Json = {"type": "tool_result", "tool_use_id": ids.for_result(message.tool_call_id)}
+    if message.is_error:
+        bare = content.removeprefix(ERROR_LABEL) if isinstance(content, str) else content[1:]
+        block["is_error"] = True
+        content = bare if isinstance(bare, list) or bare.strip() else content  # It needs some.
+    return block | {"content": list(_content(message, content, objections))}
+
+
+def _tool_use(call: PastCall, id: str) -> Json:
+    given = call.arguments
+    arguments = json_object(given.strip() or "{}", finite=True) if isinstance(given, str) else given
+    if arguments is None:  # It stays in the history, so a refusal would be for good.
+        arguments = {"INVALID_JSON": given}
+    return {"type": "tool_use", "id": id, "name": call.name, "input": arguments}

@@ -7,11 +7,17 @@ from endturn.conversation import Chat, Message, Part
 from endturn.errors import RequestError
 from endturn.params import GenerationParams, is_empty
 from endturn.request import JsonFormat, Request
+from endturn.upstreams.hints import Hints
 from endturn.upstreams.openai.profiles import Profile
 from endturn.upstreams.transport import Json
 
 # Their form depends on the route.
 _BY_ROUTE = {"max_tokens", "logprobs", "top_logprobs", "echo", "exclude_input_from_output"}
+_CHAT_HINTS = (
+    *("user", "safety_identifier", "verbosity", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+_TIERS = ("auto", "default", "flex", "scale", "priority", "fast")
 
 
 def sampling_fields(params: GenerationParams, profile: Profile) -> Json:
@@ -28,12 +34,22 @@ def sampling_fields(params: GenerationParams, profile: Profile) -> Json:
     return _present(fields)
 
 
-def format_fields(format: JsonFormat | None) -> Json:
+def hint_fields(hints: Hints, *, is_chat: bool) -> Json:
+    """Not `metadata`, which OpenAI takes only on a reply that it stores."""
+    if not is_chat:
+        return _present({"user": hints.take("user")})
+    fields = {name: hints.take(name) for name in _CHAT_HINTS}
+    return _present(fields | {"service_tier": hints.take("service_tier", _TIERS)})
+
+
+def format_fields(format: JsonFormat | None, hints: Hints) -> Json:
     if format is None:
         return {}
     if format == JsonFormat({"type": "object"}):
         return {"response_format": {"type": "json_object"}}
-    schema = {"name": "response", "schema": format.schema, "strict": format.strict}
+    name, description = hints.take("format.name"), hints.take("format.description")
+    schema = _present({"name": name or "response", "description": description})
+    schema |= {"schema": format.schema, "strict": format.strict}
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 
@@ -51,7 +67,6 @@ def chat_fields(
     chat: Chat, params: GenerationParams, profile: Profile, template_defaults: Mapping[str, Any]
 ) -> Json:
     fields = {
-        "messages": [_message(message, profile) for message in chat.messages],
         profile.chat_limit: params.max_tokens,
         "reasoning_effort": chat.reasoning_effort,
         "chat_template_kwargs": {**template_defaults, **_template_kwargs(chat)},
@@ -90,22 +105,23 @@ def _tool_fields(chat: Chat) -> Json:
     }
 
 
-def _message(message: Message, profile: Profile) -> Json:
+def message_fields(message: Message, reasoning_key: str | None, hints: Hints) -> Json:
     content = message.content
     extras = {
         "name": message.name,
-        "reasoning": message.reasoning if "reasoning" in profile.features else None,
+        **({reasoning_key: message.reasoning} if reasoning_key else {}),
         "tool_calls": [call.as_dict(call.arguments_text) for call in message.tool_calls],
         "tool_call_id": message.tool_call_id,
     }
-    written = content if isinstance(content, str) else [_part(part) for part in content]
+    written = content if isinstance(content, str) else [_part(part, hints) for part in content]
     return {"role": message.role, "content": written, **_present(extras)}
 
 
-def _part(part: Part) -> Json:
+def _part(part: Part, hints: Hints) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    return {"type": "image_url", "image_url": {"url": part.url}}
+    detail = hints.take(f"{part.path}.detail")
+    return {"type": "image_url", "image_url": _present({"url": part.url, "detail": detail})}
 
 
 def _present(fields: Json) -> Json:

@@ -41,7 +41,7 @@ class Profile:
 
 
 PROFILES = {
-    "openai": Profile(OPENAI_PARAMS, _OPENAI_FEATURES, "max_completion_tokens"),
+    "openai": Profile(OPENAI_PARAMS, _OPENAI_FEATURES | {"hints"}, "max_completion_tokens"),
     "vllm": Profile(VLLM_PARAMS, _VLLM_FEATURES),
 }
 
