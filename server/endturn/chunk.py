@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+CallStep = Literal["begin", "arguments", "end", "abandon"]
 PAUSED = "pause_turn"
 """The `stop_reason` of a turn that an upstream paused, and will go on with if it is sent back."""
 
@@ -38,7 +39,7 @@ class CallDelta:
     After `abandon` there is no such call: it was malformed or cut off, and its text is content.
     """
 
-    kind: Literal["begin", "arguments", "end", "abandon"]
+    kind: CallStep
     index: int
     """Its place among the choice's calls that have begun."""
     id: str
@@ -66,7 +67,7 @@ class Chunk:
     transfer_params: dict[str, Any] | None = None
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
     call_deltas: list[CallDelta] | None = None
-    """Calls as a local model writes them. They are also in the last chunk's `tool_calls`."""
+    """Calls as the model writes them. They are also in the last chunk's `tool_calls`."""
     signed_thoughts: list[dict[str, Any]] | None = None
     """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
 

@@ -6,7 +6,8 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from endturn.chunk import CallDelta, Chunk, ToolCall, Usage
+from endturn.calls import CallStream
+from endturn.chunk import Chunk, Usage
 from endturn.conversation import Tool
 from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.model.formats import OutputFormat
@@ -31,10 +32,7 @@ class ChunkParser:
         self._parser = ReplyParser(format, prompt_tail, tools, variables)
         self._hidden = hidden
         self._usage = usage
-        self._calls: list[ToolCall] = []
-        self._begun = 0
-        self._open: CallDelta | None = None
-        self._fragments: list[str] = []
+        self._calls = CallStream()
 
     def read_token(self, chunk: Chunk, piece: str) -> str:
         """The part of one token's text that belongs to the answer."""
@@ -54,9 +52,9 @@ class ChunkParser:
 
     def stop(self, chunk: Chunk) -> None:
         """End the choice with the calls that are complete."""
-        if self._open:
-            self._report(chunk, CallEvent("abandon"))
-        chunk.tool_calls = self._calls or None
+        if self._calls.is_open:
+            self._calls.abandon(chunk)
+        chunk.tool_calls = self._calls.whole or None
 
     def _sort(self, chunk: Chunk, parsed: Parsed) -> str:
         if parsed.reasoning:
@@ -66,20 +64,15 @@ class ChunkParser:
         return self._visible(parsed.content)
 
     def _report(self, chunk: Chunk, event: CallEvent) -> None:
-        call = self._open
-        if call is None:
-            delta = self._open = CallDelta("begin", self._begun, _new_id(), event.text)
-            self._begun, self._fragments = self._begun + 1, []
-        else:
-            delta = CallDelta(event.kind, call.index, call.id, call.name, event.text)
-            self._fragments.append(event.text)
-        if event.kind == "end":
-            self._calls.append(ToolCall(delta.id, delta.name, "".join(self._fragments)))
-        if event.kind in ("end", "abandon"):
-            self._open = None
-        if chunk.call_deltas is None:
-            chunk.call_deltas = []
-        chunk.call_deltas.append(delta)
+        match event.kind:
+            case "begin":
+                self._calls.begin(chunk, _new_id(), event.text)
+            case "arguments":
+                self._calls.extend(chunk, event.text)
+            case "end":
+                self._calls.end(chunk)
+            case "abandon":
+                self._calls.abandon(chunk)
 
     def _visible(self, text: str) -> str:
         return self._hidden.sub("", text) if self._hidden and text else text
