@@ -31,7 +31,7 @@ def test_parameter_is_forwarded_or_refused(request, upstream, kind, name):
     if name in TEXT_ONLY and name in supported:
         response = server.http.post("/v1/completions", json={"prompt": "Red fox", **fields})
     else:
-        response = server.post_chat(**fields)
+        response = server.post_chat({"X-Endturn-On-Unsupported": "error"}, **fields)
 
     if name in supported:
         expected = ON_THE_WIRE.get((kind, name)) or ON_THE_WIRE.get(name, fields)
