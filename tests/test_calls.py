@@ -16,14 +16,14 @@ CUTS = st.lists(st.integers(0, 80)).map(sorted)
 
 def write(text, cuts):
     stream, chunk = CallStream(), Chunk(0, "", [])
-    stream.begin(chunk, "id", "name")
+    stream.begin("id", "name")
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
         stream.extend(chunk, text[start:end])
     return stream, chunk
 
 
 def sent(chunk):
-    return "".join(step.arguments for step in chunk.call_deltas)
+    return "".join(step.arguments for step in chunk.call_deltas or ())
 
 
 @given(TEXTS, CUTS)
@@ -36,9 +36,9 @@ def test_fragments_add_up_and_only_half_pairs_are_replaced(text, cuts):
 
 
 @given(TEXTS, CUTS, st.integers(0, 80))
-def test_abandoned_call_is_never_json_nor_empty(text, cuts, length):
+def test_abandoned_call_is_never_json_and_shown_only_past_a_key(text, cuts, length):
     stream, chunk = write(text[:length], cuts)
     stream.abandon(chunk)
-    assert sent(chunk) and not stream.whole
+    assert bool(chunk.call_deltas) == (":" in sent(chunk)) and not stream.whole
     with pytest.raises(json.JSONDecodeError):
         json.loads(sent(chunk))

@@ -19,7 +19,8 @@ class CallStream:
     """Puts the steps of one call after another into chunks.
 
     A fragment cannot be taken back, and some clients run a call as soon as its arguments parse.
-    So a closing brace waits for `end`, and the fragments of an abandoned call are never JSON.
+    So a call is not shown before its first key, and a closing brace waits for `end`: the fragments
+    of an abandoned call are never JSON.
     """
 
     def __init__(self) -> None:
@@ -33,14 +34,13 @@ class CallStream:
     def is_open(self) -> bool:
         return self._open is not None
 
-    def begin(self, chunk: Chunk, id: str, name: str) -> None:
+    def begin(self, id: str, name: str) -> None:
         self._open = CallDelta("begin", self._begun, id, name)
-        self._begun, self._sent, self._held = self._begun + 1, [], ""
-        self._step(chunk, "begin")
+        self._sent, self._held = [], ""
 
     def extend(self, chunk: Chunk, fragment: str) -> None:
         text = self._held + fragment
-        ready = _ready_length(text)
+        ready = _ready_length(text) if self._sent or ":" in fragment else 0
         self._held = text[ready:]
         self._send(chunk, text[:ready])
 
@@ -51,13 +51,17 @@ class CallStream:
         self._open = None
 
     def abandon(self, chunk: Chunk) -> None:
-        self._send(chunk, "" if self._sent else "{")  # Clients read no arguments as {}.
-        self._step(chunk, "abandon")
+        if self._sent:
+            self._step(chunk, "abandon")
         self._open = None
 
     def _send(self, chunk: Chunk, text: str) -> None:
-        if text:
-            self._sent.append(self._step(chunk, "arguments", mend_surrogates(text)).arguments)
+        if not text:
+            return
+        if not self._sent:
+            self._begun += 1
+            self._step(chunk, "begin")
+        self._sent.append(self._step(chunk, "arguments", mend_surrogates(text)).arguments)
 
     def _step(self, chunk: Chunk, kind: CallStep, arguments: str = "") -> CallDelta:
         call = self._open

@@ -27,25 +27,25 @@ def use(index, *pieces):
 
 
 SHAPES = {
-    "no index": [first("", id="a"), part(OSLO[:5]), part(OSLO[5:]), first(ROME, id="b")],
-    "no index or id": [first(OSLO[:5]), part(OSLO[5:]), first(ROME)],
+    "no index": [first("", id="a"), part(OSLO[:11]), part(OSLO[11:]), first(ROME, id="b")],
+    "no index or id": [first(OSLO[:11]), part(OSLO[11:]), first(ROME)],
     "one index": [first(OSLO, index=0, id="a"), first(ROME, index=0, id="b")],
     "one id": [first(OSLO, index=0, id="a"), first(ROME, index=1, id="a")],
     "interleaved": [
-        *(first(OSLO[:5], index=0, id="a"), first(ROME[:5], index=1, id="b")),
-        *(part(ROME[5:], index=1), part(OSLO[5:], index=0)),
+        *(first(OSLO[:11], index=0, id="a"), first(ROME[:11], index=1, id="b")),
+        *(part(ROME[11:], index=1), part(OSLO[11:], index=0)),
     ],
     "interleaved by id": [
-        *(first(OSLO[:5], id="a"), first(ROME[:5], id="b")),
-        *(part(OSLO[5:], id="a"), part(ROME[5:], id="b")),
+        *(first(OSLO[:11], id="a"), first(ROME[:11], id="b")),
+        *(part(OSLO[11:], id="a"), part(ROME[11:], id="b")),
     ],
     "head repeated": [
-        *(first(text, index=0, id="a") for text in (OSLO[:5], OSLO[5:], "")),
+        *(first(text, index=0, id="a") for text in (OSLO[:11], OSLO[11:], "")),
         first(ROME, index=1, id="b"),
     ],
     "new id each time": [
-        first(OSLO[:5], index=0, id="a"),
-        part(OSLO[5:], index=0, id="x"),
+        first(OSLO[:11], index=0, id="a"),
+        part(OSLO[11:], index=0, id="x"),
         first(ROME, index=1),
     ],
     "name in pieces": [
@@ -58,9 +58,9 @@ SHAPES = {
         piece(function_call={"name": "weather", "arguments": a}) for a in (OSLO, ROME)
     ],
     "text inside": [
-        first(OSLO[:5], index=0),
+        first(OSLO[:11], index=0),
         piece(content="Hm"),
-        part(OSLO[5:], index=0),
+        part(OSLO[11:], index=0),
         first(ROME, index=1),
     ],
 }
@@ -89,14 +89,14 @@ def test_every_shape_gives_the_same_two_calls(to_openai, upstream, shape):
 def test_arguments_are_passed_on_before_the_call_ends(request, upstream, engine):
     go_on = threading.Event()
     if engine == "openai":
-        upstream.will(openai_stream(first(OSLO[:5]), go_on, part(OSLO[5:]), piece("stop")))
+        upstream.will(openai_stream(first(OSLO[:11]), go_on, part(OSLO[11:]), piece("stop")))
     else:
-        start, head, *rest = use(0, OSLO[:5], OSLO[5:])
+        start, head, *rest = use(0, OSLO[:11], OSLO[11:])
         upstream.will(anthropic_stream(start, head, go_on, *rest, stop_reason="tool_use"))
     stream = request.getfixturevalue(f"to_{engine}").chat(temperature=None, stream=True)
     [call] = next(stream).choices[0].delta.tool_calls
     go_on.set()
-    assert (call.function.name, call.function.arguments) == ("weather", OSLO[:5])
+    assert (call.function.name, call.function.arguments) == ("weather", OSLO[:11])
     assert list(stream)[-1].choices[0].finish_reason == "tool_calls"
 
 

@@ -17,11 +17,16 @@ from endturn.generation.decode.logprobs import TokenLabels
 from endturn.generation.decode.parsing import needs_parser
 from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
-from endturn.generation.prepare.constraints import constrain, drop_conflicting_params
-from endturn.generation.prepare.engine_requests import EngineRequestBuilder, check_prompt_scores
+from endturn.generation.prepare.constraints import (
+    constrain,
+    constrain_after_thought,
+    drop_conflicting_params,
+)
+from endturn.generation.prepare.engine_requests import EngineRequestBuilder
 from endturn.generation.prepare.image_cost import ImageCost
 from endturn.generation.prepare.images import ImagePolicy, load_images
-from endturn.generation.prepare.parameters import Support
+from endturn.generation.prepare.logprob_limit import check_logprobs
+from endturn.generation.prepare.parameters import Support, as_defaults
 from endturn.generation.prepare.prompts import (
     Prompt,
     PromptBuilder,
@@ -30,6 +35,7 @@ from endturn.generation.prepare.prompts import (
     too_long,
 )
 from endturn.generation.run.fanout import fan_out
+from endturn.generation.run.thought_budget import ThoughtLimiter, obstacles_in
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
@@ -53,7 +59,9 @@ class Policy:
     sampling_defaults: Mapping[str, Any]
     template_kwargs: Mapping[str, Any]
     grammar_timeout: float
+    token_cache_bytes: int
     images: ImagePolicy
+    max_logprobs: int
     trusts_processor_kwargs: bool = False
 
 
@@ -63,6 +71,7 @@ class _Prepared:
     chat: Chat | None
     prompts: list[Prompt]
     constraint: Constraint | None
+    after_thought: Constraint | None
 
 
 class LocalBackend(Backend):
@@ -77,21 +86,23 @@ class LocalBackend(Backend):
         self.supported = supported_over(engine.capabilities.params)
         if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.
             self.supported -= {"mm_processor_kwargs"}
+        obstacles = obstacles_in(checkpoint.format)
+        self.supported -= set(obstacles)
         usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
-        self.defaults = GenerationParams(**usable)
+        self.defaults = as_defaults(usable)
         for name, value in policy.sampling_defaults.items():
             if name not in usable and value != NEUTRAL[name]:
-                log.warning(
-                    "The default %s=%s is unused: this engine cannot apply it.", name, value
-                )
+                reason = obstacles.get(name, "this engine cannot apply it.")
+                log.warning("The default %s=%s is unused: %s", name, value, reason)
 
         conflict_in = engine.capabilities.conflict_in
-        self._support = Support(engine.name, self.supported, self.defaults, conflict_in)
-        codec, vocab_size = Codec(checkpoint), checkpoint.vocab_size
+        self._support = Support(engine.name, self.supported, self.defaults, conflict_in, obstacles)
+        codec, vocab_size = Codec(checkpoint, policy.token_cache_bytes), checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
         self._format = checkpoint.format
         self._image_policy = policy.images
+        self._max_logprobs = policy.max_logprobs
         self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
@@ -102,6 +113,7 @@ class LocalBackend(Backend):
         self._grammars = GrammarBuilder(
             checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
         )
+        self._thoughts = ThoughtLimiter(engine, codec, self._format, self._grammars)
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
@@ -122,7 +134,7 @@ class LocalBackend(Backend):
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
         if chat and chat.images:
-            prompts = [await self._with_images(prompts[0], chat, params.mm_processor_kwargs)]
+            prompts = [await self._with_images(prompts[0], chat, params)]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
         elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
@@ -151,7 +163,8 @@ class LocalBackend(Backend):
                     started,
                     parsers,
                 )
-                await fan_out(self.engine, sequence, context, reply, first_index=i * params.n)
+                limit = self._thoughts.limit_for(sequence, prompt, chat, prepared.after_thought)
+                await fan_out(self.engine, sequence, context, reply, i * params.n, limit)
         except BaseException:
             await reply.aclose()
             raise
@@ -169,7 +182,7 @@ class LocalBackend(Backend):
 
         prompt = Prompt(await asyncio.to_thread(encode))
         if isinstance(source, Chat) and source.images:
-            prompt = await self._with_images(prompt, source, {})
+            prompt = await self._with_images(prompt, source, self.defaults)
         return prompt.ids
 
     @property
@@ -201,11 +214,16 @@ class LocalBackend(Backend):
         constraint, tools = constrain(request, params, self._format, tail, obstacle, objections)
         if chat and constraint:
             chat = replace(chat, tools=tools)
+        after = None
         if constraint:
             params = drop_conflicting_params(params, objections)
+            params, after = constrain_after_thought(request, params, self._format, objections)
         planned = self._planner.plan(params)
-        check_prompt_scores(planned, prompts)
-        return _Prepared(planned, chat, prompts, constraint)
+        lengths = [len(prompt.ids) for prompt in prompts]
+        longest = check_logprobs(params, lengths, self.context_length, self._max_logprobs)
+        if longest < planned.max_tokens:
+            planned = replace(planned, max_tokens=longest)
+        return _Prepared(planned, chat, prompts, constraint, after)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if not self.engine.capabilities.images and (parts := chat.images):
@@ -218,8 +236,9 @@ class LocalBackend(Backend):
             chat = chat.without_images()
         return self._chats.settle_tools(chat, objections)
 
-    async def _with_images(self, prompt: Prompt, chat: Chat, settings: Mapping[str, Any]) -> Prompt:
-        images = await load_images(chat.images, self._image_policy)
+    async def _with_images(self, prompt: Prompt, chat: Chat, params: GenerationParams) -> Prompt:
+        images = await load_images(chat.images, self._image_policy, params.cache_salt)
+        settings = params.mm_processor_kwargs
         await self._image_cost.check(len(prompt.ids), images, settings)
         ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)

@@ -91,7 +91,7 @@ class CallQueue:
         if not self._stream.is_open:
             is_usable = call.id and call.id not in self._ids
             self._ids.add(id := call.id if is_usable else f"call_{secrets.token_hex(12)}")
-            self._stream.begin(chunk, id, call.name)
+            self._stream.begin(id, call.name)
         self._stream.extend(chunk, "".join(call.fragments[call.sent :]))
         call.sent = len(call.fragments)
 

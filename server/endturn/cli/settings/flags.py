@@ -12,6 +12,7 @@ from endturn.launch.options import ENGINES, ModelOptions
 _LIMITS = {
     "max_concurrent_requests": "sequences admitted at once; the excess gets a 429",
     "max_sequences_per_request": "prompts times choices in one request",
+    "max_logprobs_per_request": "choices times tokens times logprobs a token, in one request",
     "max_body_bytes": "size of one request body",
     "max_body_bytes_in_flight": "size of all the bodies being read and prepared",
     "max_json_depth": "nesting of a body",
@@ -166,6 +167,13 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"to compile a schema or grammar {_default('grammar_timeout')}",
     )
+    for kind, what in ("token", "the ids of prompts' pieces"), ("image", "decoded images"):
+        add(
+            f"--{kind}-cache-bytes",
+            type=values.size_or_zero,
+            metavar="SIZE",
+            help=f"for {what}, which later turns bring again {_default(f'{kind}_cache_bytes')}",
+        )
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -184,7 +192,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--api-server-count",
         "-asc",
-        type=values.process_count,
+        type=values.size_or_zero,
         metavar="N",
         help="front-end processes on one vLLM engine (default: one per data-parallel rank)",
     )

@@ -145,6 +145,8 @@ def _tool_use(call: ToolCall | CallDelta, arguments: Json) -> Json:
 
 
 def _ending(chunk: Chunk, stops: Sequence[str]) -> Json:
+    if chunk.has_looped:  # The SDKs' types allow no new stop_reason, but keep a new field.
+        return {"stop_reason": "max_tokens", "stop_sequence": None, "stop_cause": chunk.stop_reason}
     if chunk.stop_reason in stops:
         return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_reason}
     if chunk.stop_reason == PAUSED:

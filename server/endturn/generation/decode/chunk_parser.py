@@ -66,7 +66,7 @@ class ChunkParser:
     def _report(self, chunk: Chunk, event: CallEvent) -> None:
         match event.kind:
             case "begin":
-                self._calls.begin(chunk, _new_id(), event.text)
+                self._calls.begin(_new_id(), event.text)
             case "arguments":
                 self._calls.extend(chunk, event.text)
             case "end":

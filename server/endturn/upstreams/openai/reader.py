@@ -16,6 +16,7 @@ from endturn.upstreams.transport import Json, UpstreamError, text_in
 _FINISHES: Mapping[str, FinishReason] = {
     "stop": "stop",
     "length": "length",
+    "repetition": "length",  # vLLM's, whose stop_reason says more.
     "tool_calls": "tool_calls",
     "content_filter": "content_filter",
     **dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
