@@ -165,3 +165,11 @@ def test_secrets_reach_neither_the_caller_nor_the_log(impatient, upstream, statu
     assert response.status_code >= 400
     assert not [secret for secret in (KEY, "hunter", login) if secret in response.text]
     assert not [secret for secret in (KEY, "hunter", login) if secret in impatient.log]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_budget_that_vllm_refuses_is_dropped_and_named(to_vllm, upstream, stream):
+    upstream.will(Status(400, "thinking_token_budget is set but reasoning_config is not."))
+    response = to_vllm.post_chat(thinking_token_budget=5, stream=stream)
+    assert response.headers["x-endturn-ignored"] == "thinking_token_budget"
+    assert [each.body.get("thinking_token_budget") for each in upstream.received] == [5, None]
