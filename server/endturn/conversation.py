@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -103,13 +103,6 @@ class Chat:
     def images(self) -> list[ImagePart]:
         lists = (m.content for m in self.messages if not isinstance(m.content, str))
         return [part for parts in lists for part in parts if not isinstance(part, str)]
-
-    def without_images(self) -> "Chat":
-        messages = [
-            m._replace(content=join_parts(part for part in m.parts if isinstance(part, str)))
-            for m in self.messages
-        ]
-        return replace(self, messages=messages)
 
 
 def place_marks(parts: Sequence[Part], marks: Sequence[CacheMark]) -> tuple[CacheMark, ...]:

@@ -152,6 +152,7 @@ def test_warn_mode_names_what_it_drops_and_a_request_can_ask_for_errors(configur
 
 
 def test_template_that_raises_gives_its_message(configured):
-    reply = configured.post_chat(messages=[{"role": "user", "content": "Hi"}] * 2)
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    reply = configured.post_chat(messages=turns)
     assert refusal(reply) == (400, "template_error", "messages")
     assert "One only." in reply.text

@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from endturn.backends.base import Backend
+from endturn.backends.explanation import Explanation, sourced
 from endturn.conversation import Chat, Tool
 from endturn.errors import RequestError, shorten
 from endturn.generation.prepare.chats import check_tool_choice
@@ -45,6 +46,7 @@ class RemoteBackend(Backend):
         self.supported = engine.params
         self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
         self._support = Support(engine.name, self.supported, self.defaults)
+        self._default_sources = dict.fromkeys(sampling_defaults, "operator")
         self._image_policy = images
         self._max_logprobs = max_logprobs
 
@@ -84,6 +86,16 @@ class RemoteBackend(Backend):
                 await reply.aclose()
                 raise
         return reply
+
+    async def explain(self, request: Request, objections: Objections) -> Explanation:
+        sent, route, body = await asyncio.to_thread(self._prepare, request, objections)
+        if isinstance(chat := sent.prompts[0], Chat):
+            await load_images(chat.images, self._image_policy, sent.params.cache_salt)
+        return Explanation(
+            upstream_request={"route": route, "body": await asyncio.to_thread(from_json, body)},
+            parameters=sourced(sent.params, request.params, self.defaults, self._default_sources),
+            stop_tokens=self.checkpoint.end_tokens if self.checkpoint else (),
+        )
 
     def _bounded(
         self, request: Request, params: GenerationParams, objections: Objections
