@@ -54,10 +54,21 @@ def test_retries_are_bounded(server, upstream, theirs, ours, code):
     assert (refusal(server.post_chat()), len(upstream.received)) == ((ours, code, None), 3)
 
 
-def test_retry_waits_as_long_as_it_is_told(to_openai, upstream):
-    upstream.will(Status(429, headers={"retry-after": "0.7"}))
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [({"retry-after": "0.7"}, 0.7), ({"retry-after": "99", "retry-after-ms": "200"}, 0.2)],
+)
+def test_retry_waits_as_long_as_it_is_told(to_openai, upstream, headers, seconds):
+    upstream.will(Status(429, headers=headers))
     assert to_openai.post_chat().status_code == 200
-    assert "Retrying in 0.7 s" in to_openai.log
+    assert f"Retrying in {seconds} s" in to_openai.log
+
+
+@pytest.mark.parametrize(("status", "advice", "attempts"), [(503, "false", 1), (404, "true", 2)])
+def test_upstream_can_say_whether_to_retry(to_openai, upstream, status, advice, attempts):
+    upstream.will(Status(status, headers=NOW | {"x-should-retry": advice}))
+    to_openai.post_chat()
+    assert len(upstream.received) == attempts
 
 
 @pytest.mark.parametrize("as_date", [False, True])
@@ -154,3 +165,11 @@ def test_secrets_reach_neither_the_caller_nor_the_log(impatient, upstream, statu
     assert response.status_code >= 400
     assert not [secret for secret in (KEY, "hunter", login) if secret in response.text]
     assert not [secret for secret in (KEY, "hunter", login) if secret in impatient.log]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_budget_that_vllm_refuses_is_dropped_and_named(to_vllm, upstream, stream):
+    upstream.will(Status(400, "thinking_token_budget is set but reasoning_config is not."))
+    response = to_vllm.post_chat(thinking_token_budget=5, stream=stream)
+    assert response.headers["x-endturn-ignored"] == "thinking_token_budget"
+    assert [each.body.get("thinking_token_budget") for each in upstream.received] == [5, None]

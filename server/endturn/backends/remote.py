@@ -27,6 +27,7 @@ from endturn.upstreams.transport import Events, cut_short, malformed
 
 _SENT_UNASKED = ("reasoning_effort", "enable_thinking", "chat_template_kwargs")
 _BUDGET = "thinking_token_budget"
+_REFUSAL_SECONDS = 3
 
 
 class RemoteBackend(Backend):
@@ -78,6 +79,12 @@ class RemoteBackend(Backend):
         reply.own(events := self.engine.upstream.open(route, body))
         reply.opening = events.opening
         reply.add(partial(_forward, events, reader, reply.choices))
+        if request.params.asks_for(_BUDGET):  # `start` can try again only if it hears the refusal.
+            try:
+                await reply.opens_within(_REFUSAL_SECONDS)
+            except BaseException:
+                await reply.aclose()
+                raise
         return reply
 
     async def explain(self, request: Request, objections: Objections) -> Explanation:
@@ -142,6 +149,10 @@ class _Screen:
     def chat(self, chat: Chat) -> Chat:
         chat = check_tool_choice(chat, self._objections)
         chat = self._template(self._tools(chat) if chat.tools else chat)
+        if "cache_control" not in self._engine.features and (
+            any(m.cache_marks for m in chat.messages) or any(t.cache_control for t in chat.tools)
+        ):
+            self._objections.ignore("cache_control")
         effort, thinks = chat.reasoning_effort, chat.enable_thinking
         if effort and not self.passes("reasoning_effort", is_off=effort == "none"):
             effort = None
