@@ -36,6 +36,7 @@ from endturn.objections import Objections
 from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
 from endturn.request import Request
+from endturn.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Policy:
     grammar_timeout: float
     images: ImagePolicy
     trusts_processor_kwargs: bool = False
+    grammar_ms_per_token: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,8 +102,12 @@ class LocalBackend(Backend):
         )
         self._labels = TokenLabels(checkpoint)
         self._grammars = GrammarBuilder(
-            checkpoint.tokenizer, vocab_size, deadline_s=policy.grammar_timeout
+            checkpoint.tokenizer,
+            vocab_size,
+            deadline_s=policy.grammar_timeout,
+            ms_per_token=policy.grammar_ms_per_token,
         )
+        self._grammar_timeout = policy.grammar_timeout
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
@@ -116,7 +122,7 @@ class LocalBackend(Backend):
     async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
         started = time.perf_counter()
         if heavy or request.has_schemas:
-            prepared = await asyncio.to_thread(self._prepare, request, objections)
+            prepared = await in_thread(self._prepare, request, objections)
         else:
             prepared = self._prepare(request, objections)
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
@@ -191,7 +197,9 @@ class LocalBackend(Backend):
         if "structured_outputs" not in self.supported:
             obstacle = f"the {self.engine.name} engine cannot enforce it."
         tail = prompts[0].tail
-        constraint, tools = constrain(request, params, self._format, tail, obstacle, objections)
+        constraint, tools = constrain(
+            request, params, self._format, tail, obstacle, objections, self._grammar_timeout
+        )
         if chat and constraint:
             chat = replace(chat, tools=tools)
         if constraint:

@@ -1,5 +1,6 @@
 """A constraint in the forms that engines compile."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -11,3 +12,5 @@ class Grammar:
     """For the whole vocabulary."""
     plain: str | None
     """Quicker, for a vocabulary without special tokens. None if the grammar names one."""
+    ms_per_token: float = math.inf
+    """What following it may cost, as `grammar_cost` counts."""

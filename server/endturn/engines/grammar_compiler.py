@@ -4,7 +4,9 @@ from functools import cached_property
 
 import xgrammar
 
+from endturn.engines.base import EngineRequest
 from endturn.engines.grammar import Grammar
+from endturn.engines.grammar_matcher import Matcher
 from endturn.model.checkpoint import Checkpoint
 
 _CACHE_BYTES = 256 * 2**20
@@ -14,7 +16,12 @@ class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def compile(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
+    def matcher(self, sequence: EngineRequest) -> Matcher | None:
+        """For a thread, since it may compile."""
+        grammar = sequence.grammar
+        return grammar and Matcher(grammar, self._compile(grammar), sequence.stop_ids)
+
+    def _compile(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
         if grammar.plain:
             return self._without_special_tokens.compile_grammar(grammar.plain)
         return self._with_special_tokens.compile_grammar(grammar.guarded)

@@ -34,6 +34,7 @@ async def open_backend(options: ModelOptions) -> Backend:
         sampling_defaults=checkpoint_defaults(checkpoint, options) | wanted,
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
+        grammar_ms_per_token=options.max_grammar_ms_per_token,
         images=_image_policy(options),
         trusts_processor_kwargs=options.trust_request_mm_kwargs,
     )

@@ -35,6 +35,7 @@ class ModelOptions:
     generation_config: str = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10
+    max_grammar_ms_per_token: int | None = None
 
     allowed_media_domains: Sequence[str] = ()
     trust_request_mm_kwargs: bool = False

@@ -165,6 +165,12 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"to compile a schema or grammar {_default('grammar_timeout')}",
     )
+    add(
+        "--max-grammar-ms-per-token",
+        type=values.positive_int,
+        metavar="MS",
+        help="that a grammar may take on average (default: 1 per 5,000 of vocabulary, at least 10)",
+    )
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:

@@ -41,7 +41,7 @@ class LlamaCppEngine:
         self.capabilities = Capabilities(PARAMS, context_length, conflict_in=conflict_in)
         self._server = server
         self._checkpoint = checkpoint
-        self._compile = GrammarCompiler(checkpoint).compile
+        self._grammars = GrammarCompiler(checkpoint)
         # Sequences queue here, so that none loses its slot between two of its requests.
         self._slots = asyncio.Semaphore(slots)
         self._running = 0
@@ -54,9 +54,9 @@ class LlamaCppEngine:
         return cls(server, checkpoint, settings.slots, length)
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
-        grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
+        matcher = sequence.grammar and await asyncio.to_thread(self._grammars.matcher, sequence)
         self.check_health()
-        token_filter = TokenFilter(sequence, grammar, self._checkpoint.vocab_size)
+        token_filter = TokenFilter(sequence, matcher, self._checkpoint.vocab_size)
         return _Stream(partial(self._generate, sequence, token_filter))
 
     async def attach_images(

@@ -9,35 +9,31 @@ import math
 from collections import defaultdict
 
 import numpy as np
-import xgrammar
 from numpy.typing import NDArray
 
 from endturn.engines.base import EngineRequest, dead_end
+from endturn.engines.grammar_matcher import Matcher
 
 
 class TokenFilter:
-    def __init__(
-        self, sequence: EngineRequest, grammar: xgrammar.CompiledGrammar | None, vocab_size: int
-    ) -> None:
+    def __init__(self, sequence: EngineRequest, matcher: Matcher | None, vocab_size: int) -> None:
         self._sequence = sequence
         self._vocab_size = vocab_size
-        self._matcher = grammar and xgrammar.GrammarMatcher(
-            grammar, override_stop_tokens=list(sequence.stop_ids) or None
-        )
+        self._matcher = matcher
         self._ngram_size = sequence.params.no_repeat_ngram_size
         self._history = list(sequence.prompt_ids)
         self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
         if self._ngram_size:
             for end in range(len(self._history)):
                 self._followers[self._ngram_before(end)].add(self._history[end])
-        self.may_object = bool(grammar or self._ngram_size or sequence.banned_runs)
+        self.may_object = bool(matcher or self._ngram_size or sequence.banned_runs)
 
     def accept(self, token: int, *, masked: bool) -> bool:
         """Take the token if it is legal. One that was drawn under the full mask has to be."""
         # The matcher alone would take a special token inside a string. Only its mask refuses one.
         if not masked and (token in self._completions() or not self._grammar_mask()[token]):
             return False
-        if self._matcher and not self._matcher.accept_token(token):
+        if self._matcher and not self._matcher.accept(token):
             raise dead_end()
         if self._ngram_size:
             self._followers[self._ngram_before(len(self._history))].add(token)
@@ -58,10 +54,7 @@ class TokenFilter:
     def _grammar_mask(self) -> NDArray[np.bool_]:
         if not self._matcher:
             return np.ones(self._vocab_size, dtype=bool)
-        bitmask = xgrammar.allocate_token_bitmask(1, self._vocab_size)
-        self._matcher.fill_next_token_bitmask(bitmask)
-        bits = np.unpackbits(bitmask.numpy().view(np.uint8), bitorder="little")
-        return bits[: self._vocab_size].view(np.bool_)
+        return self._matcher.mask(self._vocab_size)
 
     def _allowed(self, produced: int) -> NDArray[np.bool_]:
         sequence, params = self._sequence, self._sequence.params

@@ -57,7 +57,7 @@ class TransformersEngine:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         context = context_length(checkpoint, settings)
         self._checkpoint = checkpoint
-        self._compile = GrammarCompiler(checkpoint).compile
+        self._grammars = GrammarCompiler(checkpoint)
         self._loop = asyncio.get_running_loop()
         self._streams: set[_Stream] = set()
         self._wake = threading.Event()
@@ -76,9 +76,9 @@ class TransformersEngine:
         )
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
-        grammar = sequence.grammar and await asyncio.to_thread(self._compile, sequence.grammar)
+        matcher = sequence.grammar and await asyncio.to_thread(self._grammars.matcher, sequence)
         self.check_health()
-        stream = _Stream(sequence, Sampler(sequence, grammar), self._streams)
+        stream = _Stream(sequence, Sampler(sequence, matcher), self._streams)
         self._scheduler.waiting.append(stream.row)
         self._wake.set()
         return stream

@@ -3,16 +3,16 @@
 import secrets
 
 import torch
-import xgrammar
 from torch import Tensor
 
 from endturn.engines.base import EngineRequest, Score, dead_end
+from endturn.engines.grammar_matcher import Matcher
 from endturn.engines.logits import NEVER, Bans, Narrowing, is_greedy
 from endturn.errors import EngineError
 
 
 class Sampler:
-    def __init__(self, sequence: EngineRequest, grammar: xgrammar.CompiledGrammar | None) -> None:
+    def __init__(self, sequence: EngineRequest, matcher: Matcher | None) -> None:
         params = sequence.params
         self._sequence = sequence
         self._bans = Bans.of(sequence)
@@ -22,9 +22,7 @@ class Sampler:
         )
         self._reads_history = bool(self._bans or self._penalizes or params.top_p_decay < 1)
         self._random: torch.Generator | None = None
-        self._matcher = grammar and xgrammar.GrammarMatcher(
-            grammar, override_stop_tokens=list(sequence.stop_ids) or None
-        )
+        self._matcher = matcher
 
     def choose(self, logits: Tensor, tokens: list[int]) -> int:
         """`tokens` is the prompt and the answer so far."""
@@ -47,17 +45,15 @@ class Sampler:
         if self._narrowing:
             choice = self._draw(self._narrowing.apply(logits, history[prompt_length:]))
         token = int(choice)
-        if self._matcher and not self._matcher.accept_token(token):
+        if self._matcher and not self._matcher.accept(token):
             raise dead_end()
         return token
 
     def _restrict(self, logits: Tensor, produced: int) -> Tensor:
         sequence, params = self._sequence, self._sequence.params
         if self._matcher:
-            bitmask = xgrammar.allocate_token_bitmask(1, len(logits))
-            self._matcher.fill_next_token_bitmask(bitmask)
-            bits = (bitmask[0, :, None] >> torch.arange(32, dtype=bitmask.dtype)) & 1
-            logits.masked_fill_((bits.flatten()[: len(logits)] == 0).to(logits.device), NEVER)
+            barred = torch.from_numpy(~self._matcher.mask(len(logits)))
+            logits.masked_fill_(barred.to(logits.device), NEVER)
         if allowed := list(params.allowed_token_ids):
             kept = logits[allowed]
             logits.fill_(NEVER)[allowed] = kept

@@ -8,6 +8,9 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from endturn.engines.grammar import Grammar
 
+COST_KEY = "endturn_grammar_cost"
+"""Names the limit in a request's `extra_args`, and is its `stop_reason` once that is passed."""
+
 
 def blanks_special_tokens(tokenizer: object) -> bool:
     """Whether vLLM, with this tokenizer, compiles EBNF for a vocabulary without special tokens."""

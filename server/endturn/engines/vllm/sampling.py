@@ -11,7 +11,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from endturn.engines.base import EngineRequest
 from endturn.engines.logits import Bans, Narrowing, is_greedy
-from endturn.engines.vllm.grammar import to_structured_outputs
+from endturn.engines.vllm.grammar import COST_KEY, to_structured_outputs
 
 BANS_KEY = "endturn_bans"
 NARROWING_KEY = "endturn_narrowing"
@@ -28,6 +28,8 @@ def to_sampling_params(sequence: EngineRequest, *, blanks: bool) -> SamplingPara
             extra_args[name] = transfer
     if bans := Bans.of(sequence):
         extra_args[BANS_KEY] = asdict(bans)
+    if sequence.grammar:
+        extra_args[COST_KEY] = sequence.grammar.ms_per_token
 
     distribution: dict[str, float] = {}
     if is_greedy(params):

@@ -12,7 +12,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from endturn.engines.base import Delta, EngineRequest, Score, dead_end
+from endturn.engines.grammar_cost import too_slow_error
 from endturn.engines.mailbox import Mailbox
+from endturn.engines.vllm.grammar import COST_KEY
 from endturn.engines.vllm.sampling import TRANSFERS
 from endturn.errors import EngineError, RequestError, UnavailableError, first_line
 from endturn.tasks import cancel_all, take_turns
@@ -47,6 +49,8 @@ class Stream(Mailbox):
         if finish is not None:
             self.is_running = False
             # A failure arrives as an ordinary output, and must not pass for an answer.
+            if sequence.grammar and completion.stop_reason == COST_KEY:
+                raise too_slow_error(sequence.grammar.ms_per_token)
             if finish == "error" and sequence.grammar and sequence.bias:
                 raise dead_end()
             if finish not in ("stop", "length"):

@@ -2,6 +2,6 @@
 
 from endturn.generation.grammar.builder import GrammarBuilder
 from endturn.generation.grammar.constraint import Constraint
-from endturn.generation.grammar.schema import enforceable
+from endturn.generation.grammar.schema import enforceable, read_schema
 
-__all__ = ["Constraint", "GrammarBuilder", "enforceable"]
+__all__ = ["Constraint", "GrammarBuilder", "enforceable", "read_schema"]

@@ -7,24 +7,20 @@ from typing import Any
 import xgrammar
 
 from endturn.errors import RequestError, shorten
+from endturn.generation.grammar import ebnf
 from endturn.generation.grammar.patterns import unsupported_feature
 from endturn.generation.grammar.rules import endless_rule
 from endturn.generation.grammar.schema import enforceable
+from endturn.generation.grammar.strings import rewrite_strings
 
 # A line break and five levels of four-space indentation.
 _MAX_WHITESPACE = 21
-# xgrammar spells a length-bounded string with a class that lets in raw control characters and has
-# no escapes. Counting escapes too makes each mask hundreds of times slower, so they are allowed
-# only where no count runs: past the minimum of a string that has no maximum.
-_BOUNDED_CHARACTER = r"[^\"\\\r\n]"
-_JSON_CHARACTER = r"[^\0-\x1f\"\\]"
-_OPEN_ENDED = re.compile(r'(_characters\w*)\{(\d+), -1\} "\\""')
 
 
 def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
     match kind:
         case "json":
-            grammar = _from_schema(value)
+            grammar = _with_our_strings(_from_schema(value))
         case "regex":
             grammar = xgrammar.Grammar.from_regex(_checked_regex(value))
         case "choice":
@@ -32,18 +28,20 @@ def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
         case "grammar":
             grammar = _from_text(value, vocabulary)
         case _:
-            grammar = _from_tag(value, vocabulary)
-    ebnf = str(grammar)
-    if rule := endless_rule(ebnf):
+            grammar = _with_our_strings(_from_tag(value, vocabulary))
+    text = str(grammar)
+    if rule := endless_rule(text):
         raise ValueError(f"no text can satisfy it, as its rule '{shorten(rule)}' never ends")
-    return ebnf
+    return text
 
 
 def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
-    text = json.dumps(schema)
-    ebnf = str(xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE))
-    ebnf = _OPEN_ENDED.sub(r"\1{\2, \2} basic_string_sub", ebnf)
-    return xgrammar.Grammar.from_ebnf(ebnf.replace(_BOUNDED_CHARACTER, _JSON_CHARACTER))
+    return xgrammar.Grammar.from_json_schema(json.dumps(schema), max_whitespace_cnt=_MAX_WHITESPACE)
+
+
+def _with_our_strings(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+    rules = ebnf.parse(str(grammar))
+    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if rewrite_strings(rules) else grammar
 
 
 def _checked_regex(pattern: str) -> str:

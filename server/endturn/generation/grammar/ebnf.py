@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 STRING = r'"(?:\\.|[^"\\])*"'
+REPEAT = re.compile(r"([\w.-]+)\{(\d+), (-?\d+)\}")
 _CLASS = r"\[(?:\\.|[^\]\\])*\]"
 _RULE = re.compile(rf"^([\w.-]+)((?:\[(?:{STRING}|[^\]])*\])?) ::= (.*(?:\n[ )].*)*)", re.MULTILINE)
 _PIECE = re.compile(rf"{STRING}|{_CLASS}\*?|[\w.-]+(?:\{{[^}}]*\}}|\([^)]*\))?|\||\(=.*")
@@ -15,6 +16,8 @@ _RANGE = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.D
 _CONTROLS = dict(zip("0abefnrtv", "\0\a\b\x1b\f\n\r\t\v", strict=True))
 
 Choices = list[list[str]]
+Ranges = list[tuple[int, int]]
+"""Of code points, with both ends."""
 
 
 @dataclass(slots=True)
@@ -61,27 +64,30 @@ def one_of(characters: Iterable[str], *, negated: bool = False) -> str:
 
 
 def matches(character_class: str, character: str) -> bool:
-    return any(low <= ord(character) <= high for low, high in _ranges(character_class))
+    return any(low <= ord(character) <= high for low, high in ranges_of(character_class))
 
 
 def without(character_class: str, characters: Iterable[str]) -> str | None:
     """None if that leaves nothing."""
-    ranges = _subtract(_ranges(character_class), [(ord(c), ord(c)) for c in characters])
-    if not ranges:
-        return None
-    negated = ranges[-1][1] == sys.maxunicode  # xgrammar is quicker with these so written.
-    shown = _subtract([(0, sys.maxunicode)], ranges) if negated else ranges
+    ranges = subtract(ranges_of(character_class), [(ord(c), ord(c)) for c in characters])
+    return class_of(ranges) if ranges else None
+
+
+def class_of(ranges: Ranges) -> str:
+    gaps = subtract([(0, sys.maxunicode)], ranges)
+    negated = gaps != [] and gaps[-1][1] < sys.maxunicode  # xgrammar is quicker with these.
+    shown = gaps if negated else subtract([(0, sys.maxunicode)], gaps)
     return f"[{'^' * negated}{''.join(f'{_escape(a)}-{_escape(b)}' for a, b in shown)}]"
 
 
-def _ranges(character_class: str) -> list[tuple[int, int]]:
+def ranges_of(character_class: str) -> Ranges:
     inside = character_class[1:-1]
     pairs = _RANGE.findall(inside.removeprefix("^"))
     ranges = sorted((ord(_unescape(low)), ord(_unescape(high or low))) for low, high in pairs)
-    return _subtract([(0, sys.maxunicode)], ranges) if inside.startswith("^") else ranges
+    return subtract([(0, sys.maxunicode)], ranges) if inside.startswith("^") else ranges
 
 
-def _subtract(ranges: list[tuple[int, int]], holes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def subtract(ranges: Ranges, holes: Ranges) -> Ranges:
     for start, end in holes:
         sides = (((a, min(b, start - 1)), (max(a, end + 1), b)) for a, b in ranges)
         ranges = [(a, b) for a, b in itertools.chain(*sides) if a <= b]

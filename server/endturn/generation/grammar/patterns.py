@@ -1,6 +1,7 @@
-"""Spot the parts of a regular expression that xgrammar would drop or misread."""
+"""Read a regular expression: its anchors, and what xgrammar would drop or misread."""
 
 import re
+from typing import NamedTuple
 
 _PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?(?:P?<\w+>|<?.)|.", re.DOTALL)
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
@@ -8,6 +9,26 @@ _UNDERSTOOD_ESCAPE = re.compile(r"\\(?:[dDsSwWfnrtvux]|[^A-Za-z0-9])")
 _PLAIN_GROUP = re.compile(r"\((?:\?:|\?P?<\w+>)?")
 _NUL = re.compile(r"\x00|\\x00|\\u0000")
 _ESCAPED_IN_JSON = re.compile(r'["\x00-\x1f]|\\[\\fnrtv]|\\(?:x|u00)(?:[01].|22|5[cC])')
+_DOT = r"[^\n\r\u2028\u2029]"  # xgrammar's own takes line breaks too.
+
+
+class Branch(NamedTuple):
+    regex: str
+    at_start: bool
+    at_end: bool
+
+
+def branches(pattern: str) -> list[Branch]:
+    """The top-level alternatives of a schema's pattern, and the ends that each is anchored to."""
+    found: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECE.findall(pattern):
+        depth += piece.startswith("(") - (piece == ")")
+        if piece == "|" and not depth:
+            found.append([])
+        else:
+            found[-1].append(_DOT if piece == "." else piece)
+    return [Branch("".join(each), each[:1] == ["^"], each[-1:] == ["$"]) for each in found]
 
 
 def unsupported_feature(pattern: str) -> str | None:

@@ -24,11 +24,8 @@ from endturn.generation.grammar.tags import ARGUMENT_RULE
 # characters becomes a budget, and what would still take too many rules is left unguarded.
 _MOST_COUNTED = 16
 _MOST_RULES = 64
-_REPEAT = re.compile(r"([\w.-]+)\{(\d+), (-?\d+)\}")
-_PATTERN = re.compile(rf"Regex\(({STRING}), json_string=true\)")
 _TRIGGER = re.compile(rf"^ +\(({STRING}), ", re.MULTILINE)
 _BY_ID = ("Token(", "ExcludeToken(", "TokenTagDispatch(")
-_ESCAPED_IN_JSON = '"\\' + "".join(map(chr, range(32)))
 
 
 class SpecialTokens:
@@ -76,7 +73,7 @@ class _Rewriter:
         self.names_one = False
 
     def rewrite(self) -> dict[str, Rule]:
-        for name, rule in list(self._given.items()):
+        for name, rule in self._given.items():
             if isinstance(rule.body, str):
                 body = self._macro(name, rule.body)
             else:
@@ -95,8 +92,6 @@ class _Rewriter:
     def _macro(self, name: str, macro: str) -> Choices | str:
         if name.startswith(ARGUMENT_RULE):
             return [[self._text_without(ebnf.text_of(re.findall(STRING, macro)[0]))]]
-        if found := _PATTERN.match(macro):
-            return self._string_pattern(name, ebnf.text_of(found[1])) or macro
         self.names_one |= macro.startswith(_BY_ID)
         for trigger in map(ebnf.text_of, _TRIGGER.findall(macro)):
             self.names_one |= any(text in trigger for text in self._special.texts)
@@ -149,7 +144,7 @@ class _Rewriter:
             return [[start, *rest] for start in starts if start]
         if unit := self._unit(element):
             return self._choices(unit, rest)
-        if (found := _REPEAT.fullmatch(element)) and (unit := self._unit(found[1])):
+        if (found := ebnf.REPEAT.fullmatch(element)) and (unit := self._unit(found[1])):
             return [[self._repeat(unit, int(found[2]), int(found[3]), rest)]]
         return [[element, *rest]]
 
@@ -214,22 +209,6 @@ class _Rewriter:
             self._rules[name] = Rule(self._choices([[], other, *moves], []))
         return names[0]
 
-    def _string_pattern(self, name: str, pattern: str) -> Choices | None:
-        """A JSON string's pattern as rules, or None if it has nothing to guard."""
-        rules = ebnf.parse(str(xgrammar.Grammar.from_regex(pattern)))
-        bodies: dict[str, Choices] = {}
-        for inner, rule in rules.items():
-            assert not isinstance(rule.body, str)
-            body = [[_in_string(element, name) for element in option] for option in rule.body]
-            bodies[f"{name}.{inner}"] = body
-        elements = (e for body in bodies.values() for option in body for e in option)
-        if not any(map(self._needs_guard, elements)):
-            return None
-        self._given |= {inner: Rule(body) for inner, body in bodies.items()}
-        for inner, body in bodies.items():
-            self._rules[inner] = Rule(self._choices(body, []))
-        return [[f"{name}.root"]]
-
     def _rule(self, options: Choices, attributes: str = "") -> str:
         name = self._name((attributes, *map(tuple, options)))
         self._rules[name] = Rule(options, attributes)
@@ -237,16 +216,6 @@ class _Rewriter:
 
     def _name(self, key: object) -> str:
         return self._names.setdefault(key, f"endturn.guard_{len(self._names)}")
-
-
-def _in_string(element: str, owner: str) -> str:
-    """An element of a pattern's own grammar, for use inside a JSON string."""
-    if element[0] == "[":
-        inside = ebnf.without(element.removesuffix("*"), _ESCAPED_IN_JSON) or "[]"
-        return inside + "*" * element.endswith("*")
-    if element[0] == '"':  # As a class, a character names no token.
-        return ebnf.one_of(text) if len(text := ebnf.text_of(element)) == 1 else element
-    return f"{owner}.{element}"
 
 
 def _is_character(unit: Choices) -> bool:

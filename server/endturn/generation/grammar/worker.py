@@ -6,24 +6,73 @@ passes it. It never compiles anything itself, so it always sees the server go.
 
 import json
 import os
+import random
 import re
 import resource
 import signal
 import socket
 import sys
-from dataclasses import asdict
+from dataclasses import dataclass
 
+import numpy as np
 import xgrammar
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from endturn.engines.grammar import Grammar
-from endturn.errors import shorten
+from endturn.engines.grammar_cost import too_slow
+from endturn.engines.grammar_matcher import Matcher
+from endturn.errors import RequestError, shorten
+from endturn.generation.grammar import automaton, ebnf
 from endturn.generation.grammar.convert import to_ebnf
+from endturn.generation.grammar.rules import split_long_choices
 from endturn.generation.grammar.special_tokens import SpecialTokens, guard
 
 _MAX_MEMORY = 4 << 30
+_TRIAL_TOKENS = 128
 _NATIVE_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
+
+
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    vocabulary: xgrammar.TokenizerInfo
+    special: SpecialTokens
+    ms_per_token: float
+
+    def grammar_for(self, kind: str, value: object) -> Grammar:
+        text = to_ebnf(kind, value, self.vocabulary)
+        grammar = self._finished(text)
+        if self._is_quick(grammar):
+            return grammar
+        # An automaton has no literals, so it could not name a special token.
+        if grammar.plain and (states := automaton.determinize(ebnf.parse(text), "root")):
+            rules = ebnf.unparse(automaton.as_rules(states))
+            grammar = self._finished(str(xgrammar.Grammar.from_ebnf(rules)))
+            if self._is_quick(grammar):
+                return grammar
+        raise ValueError(too_slow(self.ms_per_token))
+
+    def _finished(self, text: str) -> Grammar:
+        both = guard(text, self.special)
+        plain = both.plain and split_long_choices(both.plain)
+        return Grammar(split_long_choices(both.guarded), plain, self.ms_per_token)
+
+    def _is_quick(self, grammar: Grammar) -> bool:
+        """Do what an engine will, for a model that writes at random."""
+        compiler = xgrammar.GrammarCompiler(self.vocabulary)
+        matcher = Matcher(grammar, compiler.compile_grammar(grammar.plain or grammar.guarded), ())
+        choose = random.Random(0).choice
+        for step in range(_TRIAL_TOKENS):
+            try:
+                allowed = np.flatnonzero(matcher.mask(self.vocabulary.vocab_size))
+            except RequestError:
+                return False
+            if not len(allowed) and not step:
+                raise ValueError("no text that this model can write satisfies it")
+            if not len(allowed) or not matcher.accept(int(allowed[choose(range(len(allowed)))])):
+                break
+            matcher.restart_if_ended()
+        return True
 
 
 def main() -> None:
@@ -37,6 +86,7 @@ def main() -> None:
     )
     added = tokenizer.get_added_tokens_decoder()
     special = SpecialTokens(vocabulary, {i for i, token in added.items() if token.special})
+    trial = _Trial(vocabulary, special, settings["ms_per_token"])
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the children.
     try:
         control.sendall(b"!")
@@ -45,47 +95,29 @@ def main() -> None:
                 if os.fork() == 0:
                     try:
                         control.close()
-                        _serve(job, vocabulary, special, settings["deadline_s"])
+                        _serve(job, trial)
                     finally:
                         os._exit(0)
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _serve(
-    job: socket.socket,
-    vocabulary: xgrammar.TokenizerInfo,
-    special: SpecialTokens,
-    deadline_s: float,
-) -> None:
-    # Left unhandled, the alarm kills a process even in the middle of native code.
-    signal.setitimer(signal.ITIMER_REAL, deadline_s)
+def _serve(job: socket.socket, trial: _Trial) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     job.setblocking(True)
+    job.sendall(b"%d\n" % os.getpid())  # For the server to end this process by.
     try:
         kind, value = json.load(job.makefile("rb"))
-        grammar = guard(to_ebnf(kind, value, vocabulary), special)
-        _try_out(grammar, vocabulary)
-        reply = asdict(grammar)
+        grammar = trial.grammar_for(kind, value)
+        reply = {"guarded": grammar.guarded, "plain": grammar.plain}
     except KeyError as error:
         reply = {"error": f"it lacks {error}"}
     except Exception as error:  # xgrammar raises many types.
         cause = " ".join(_NATIVE_PREFIX.sub("", str(error)).split()) or type(error).__name__
         reply = {"error": shorten(cause, 400)}
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    job.sendall(json.dumps(reply).encode())
-
-
-def _try_out(grammar: Grammar, vocabulary: xgrammar.TokenizerInfo) -> None:
-    """Do what an engine will, up to the first token."""
-    ebnf = grammar.plain or grammar.guarded
-    compiler = xgrammar.GrammarCompiler(vocabulary)
-    mask = xgrammar.allocate_token_bitmask(1, vocabulary.vocab_size)
-    xgrammar.GrammarMatcher(compiler.compile_grammar(ebnf)).fill_next_token_bitmask(mask)
-    if not mask.any():
-        raise ValueError("no text that this model can write satisfies it")
+    job.sendall(json.dumps(reply).encode() + b"\n")
 
 
 if __name__ == "__main__":

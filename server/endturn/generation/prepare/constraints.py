@@ -1,13 +1,15 @@
 """Which constraint a request puts on its reply, if any."""
 
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import from_json
 
 from endturn.conversation import Chat, Tool
 from endturn.errors import RequestError
-from endturn.generation.grammar import Constraint, enforceable
+from endturn.generation.grammar import Constraint, read_schema
 from endturn.generation.grammar.constraint import UnenforceableError
 from endturn.generation.prepare.tool_grammar import reply_constraint
 from endturn.model.formats import OutputFormat
@@ -25,6 +27,7 @@ def constrain(
     prompt_tail: str,
     obstacle: str | None,
     objections: Objections,
+    timeout_s: float,
 ) -> tuple[Constraint | None, Sequence[Tool]]:
     """The constraint, and the tools as it has them, by which their calls are to be read.
 
@@ -39,7 +42,10 @@ def constrain(
     try:
         constraint, tools = answer, offered
         if chat:
-            constraint, tools = _of_reply(chat, answer, format, prompt_tail, objections)
+            tools = list(_checked_tools(chat, objections, timeout_s))
+            constraint = _of_reply(
+                replace(chat, tools=tools), answer, format, prompt_tail, objections
+            )
         if constraint and obstacle:
             raise UnenforceableError(constraint.param, obstacle)
     except UnenforceableError as error:
@@ -63,25 +69,30 @@ def _demands(chat: Chat) -> Iterator[str]:
     yield from (f"{tool.path}.strict" for tool in chat.tools if tool.strict)
 
 
+def _checked_tools(chat: Chat, objections: Objections, timeout_s: float) -> Iterator[Tool]:
+    deadline = time.monotonic() + timeout_s
+    for tool in chat.tools:
+        if time.monotonic() > deadline:
+            reason = f"their schemas took over {timeout_s:g} s to read (--grammar-timeout)."
+            raise RequestError("tools", f"{reason} Simplify them.", code="limit_exceeded")
+        if chat.named_tool in (None, tool.name):
+            schema = _checked_schema(tool.schema, tool.path, tool.strict, objections)
+            yield tool._replace(parameters=schema)
+
+
 def _of_reply(
     chat: Chat, answer: Constraint | None, format: OutputFormat, tail: str, objections: Objections
-) -> tuple[Constraint | None, Sequence[Tool]]:
+) -> Constraint | None:
     if answer and chat.tools and chat.tool_choice == "required":
         objections.ignore(answer.param)  # The reply is a call, so there is no answer to shape.
-    tools = [
-        tool._replace(parameters=_checked_schema(tool.schema, tool.path, tool.strict, objections))
-        for tool in chat.tools
-        if chat.named_tool in (None, tool.name)
-    ]
-    constraint = reply_constraint(
+    return reply_constraint(
         format,
         tail,
-        tools=[tool.as_dict() for tool in tools],
+        tools=[tool.as_dict() for tool in chat.tools],
         tool_choice=chat.tool_choice,
         parallel=chat.parallel_tool_calls and chat.named_tool is None,
         answer=answer,
     )
-    return constraint, tools
 
 
 def _answer_constraint(
@@ -100,7 +111,7 @@ def _checked_schema(
     schema: Any, param: str, strict: bool, objections: Objections
 ) -> dict[str, Any]:
     """The part of a schema that a grammar can hold the answer to. The rest is refused or named."""
-    usable, unenforced = enforceable(schema, param)
+    usable, unenforced = read_schema(schema, param)
     paths = [f"{param}.{path}" for path in unenforced]
     if paths and strict:
         reason = f"the schema's '{unenforced[0]}' cannot be enforced, and strict is true."

@@ -36,6 +36,8 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
         refuse_missing_tensors(config.model_config, check_weight_files(Path(args.model)))
     if ours := our_processors(config):
         config.model_config.logits_processors = [*(args.logits_processors or ()), *ours]
+    if meter := private.load("grammar_meter", "a grammar that turns slow is not ended"):
+        meter.install(config)
     return config
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from jsonschema import Draft7Validator
-from jsonschema.exceptions import best_match
+from jsonschema import Draft7Validator, validators
+from jsonschema.exceptions import ValidationError, best_match
 
 from endturn.errors import shorten
+from endturn.tasks import stop_if_abandoned
 
 Path = tuple[str, ...]
 
@@ -67,6 +68,19 @@ _METASCHEMA = {
 }
 
 
+def _check_keywords(
+    validator: Any, rules: Mapping[str, Any], schema: Any, _: object
+) -> Iterator[ValidationError]:
+    """The metaschema's `properties`, except that a keyword set to null is absent."""
+    stop_if_abandoned()
+    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        if value is not None and keyword in rules:
+            yield from validator.descend(value, rules[keyword], path=keyword)
+
+
+_CHECKER = validators.extend(Draft7Validator, {"properties": _check_keywords})(_METASCHEMA)
+
+
 class SchemaError(ValueError):
     """The schema cannot be used, and the message says why."""
 
@@ -92,7 +106,7 @@ class Part:
 
 
 def check(schema: Any, path: Path = ()) -> None:
-    if error := best_match(Draft7Validator(_METASCHEMA).iter_errors(schema)):
+    if error := best_match(_CHECKER.iter_errors(schema)):
         where = ".".join(map(str, (*path, *error.absolute_path))) or "the top level"
         raise SchemaError(
             f"is not valid JSON Schema at {shorten(where, 200)}: {shorten(error.message, 200)}"
@@ -103,7 +117,11 @@ def read(schema: Mapping[str, Any] | bool, path: Path) -> Part:
     """A checked schema's assertions."""
     if isinstance(schema, bool):
         return Part(path, {} if schema else {"enum": []})
-    keywords = {key: value for key, value in schema.items() if key in _ASSERTIONS}
+    keywords = {
+        key: value
+        for key, value in schema.items()
+        if key in _ASSERTIONS and (value is not None or key == "const")
+    }
     for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
         if isinstance(keywords.get(flag), bool) and keywords.pop(flag) and bound in keywords:
             keywords[flag] = keywords.pop(bound)

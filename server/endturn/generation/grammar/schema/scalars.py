@@ -9,8 +9,8 @@ from typing import Any
 
 from jsonschema import Draft7Validator
 
-from endturn.generation.grammar.drafts import BOUNDS, Part, Path, paths, values
 from endturn.generation.grammar.patterns import fits_json_string
+from endturn.generation.grammar.schema.drafts import BOUNDS, Part, Path, paths, values
 
 Schema = dict[str, Any]
 Narrowed = tuple[Schema | None, list[Path]]

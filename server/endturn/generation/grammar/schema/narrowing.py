@@ -9,11 +9,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.errors import RequestError
-from endturn.generation.grammar import drafts as dialect
-from endturn.generation.grammar import scalars
-from endturn.generation.grammar.drafts import Part, Path, SchemaError, paths, subschemas, values
 from endturn.generation.grammar.patterns import fits_json_string
-from endturn.generation.grammar.scalars import Narrowed, Schema
+from endturn.generation.grammar.schema import drafts as dialect
+from endturn.generation.grammar.schema import scalars
+from endturn.generation.grammar.schema.drafts import (
+    Part,
+    Path,
+    SchemaError,
+    paths,
+    subschemas,
+    values,
+)
+from endturn.generation.grammar.schema.scalars import Narrowed, Schema
+from endturn.tasks import stop_if_abandoned
 
 # Unions multiply when they are combined, so a small schema can stand for a huge one.
 _MAX_STEPS = 200_000
@@ -92,6 +100,7 @@ class _Rewriter:
         return []
 
     def _spend(self, steps: int) -> None:
+        stop_if_abandoned()
         self._steps += steps
         if self._steps > _MAX_STEPS:
             raise SchemaError("is too large once its unions and references are expanded")
@@ -263,6 +272,8 @@ def _likely_types(parts: list[Part]) -> list[str] | None:
 
 def _any_of(options: list[Schema | None]) -> Schema | None:
     possible = [option for option in options if option is not None]
+    if len(possible) > 1 and all(option.keys() == {"enum"} for option in possible):
+        return {"enum": [value for option in possible for value in option["enum"]]}
     return {"anyOf": possible} if len(possible) > 1 else next(iter(possible), None)
 
 

@@ -1,0 +1,30 @@
+"""Read each schema once, though an agent sends its tools with every turn."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from cachetools import LRUCache, cached
+
+from endturn.generation.grammar.schema.narrowing import enforceable
+
+_CACHE_BYTES = 16 << 20
+_ENTRY_BYTES = 512
+
+
+def read_schema(schema: Mapping[str, Any], param: str) -> tuple[dict[str, Any], list[str]]:
+    """What `enforceable` gives."""
+    usable, left_out = json.loads(_as_text(schema, param))
+    return usable, left_out
+
+
+# Text has a known size, and no request can change it for the next.
+@cached(
+    LRUCache(_CACHE_BYTES, lambda text: len(text) + _ENTRY_BYTES),
+    key=lambda schema, _: hashlib.sha256(json.dumps(schema).encode()).digest(),
+    lock=threading.Lock(),
+)
+def _as_text(schema: Mapping[str, Any], param: str) -> str:
+    return json.dumps(enforceable(schema, param))

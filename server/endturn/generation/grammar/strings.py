@@ -1,0 +1,154 @@
+"""Write the rules for JSON strings that have a length or a pattern.
+
+xgrammar's own have no escapes, so no quotes or line breaks. They also hold a pattern to the whole
+string, where JSON Schema lets it match any part.
+"""
+
+import re
+import sys
+
+import xgrammar
+
+from endturn.generation.grammar import automaton, ebnf, patterns
+from endturn.generation.grammar.ebnf import Choices, Ranges, Rule
+
+_QUOTE, _BACKSLASH = r'"\""', r'"\\"'
+_XGRAMMARS_CHARACTER = r"[^\"\\\r\n]"
+_XGRAMMARS_PATTERN = re.compile(rf"Regex\(({ebnf.STRING}), json_string=true\)")
+_ANY_CHARACTER = [(0, sys.maxunicode)]
+_NEVER_RAW = [(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\"))]
+# `\u` is left out, since two of those can be one character.
+_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
+# An exact count takes a rule for each character, and a rule some 15 ms to compile.
+_MOST_COUNTED = 32
+
+
+def rewrite_strings(rules: dict[str, Rule]) -> bool:
+    """Whether there were any."""
+    writer, found = _Writer(rules), False
+    for rule in list(rules.values()):
+        match rule.body:
+            case [[opening, inside, closing]] if opening == closing == _QUOTE:
+                if name := writer.to_closing_quote(inside):
+                    rule.body, found = [[_QUOTE, name]], True
+    for name in writer.replaced:
+        del rules[name]
+    return found
+
+
+class _Writer:
+    """Each rule takes in all that follows it, since masks are slow at a rule's end."""
+
+    def __init__(self, rules: dict[str, Rule]) -> None:
+        self._rules = rules
+        self._names: dict[object, str] = {}
+        self.replaced: set[str] = set()
+
+    def to_closing_quote(self, inside: str) -> str | None:
+        """A rule to stand for this element and the quote after it, if it is xgrammar's."""
+        repeat = ebnf.REPEAT.fullmatch(inside)
+        if repeat and self._rules[repeat[1]].body == [[_XGRAMMARS_CHARACTER]]:
+            return self._repeat(_ANY_CHARACTER, int(repeat[2]), int(repeat[3]), [_QUOTE])
+        body = self._rules[inside].body if inside in self._rules else None
+        if isinstance(body, str) and (found := _XGRAMMARS_PATTERN.match(body)):
+            self.replaced.add(inside)
+            return self._pattern(ebnf.text_of(found[1]))
+        return None
+
+    def _pattern(self, pattern: str) -> str:
+        name = self._name(pattern)
+        if name in self._rules:
+            return name
+        own = _search_rules(pattern, name)
+        if states := automaton.determinize(own, name):
+            names = [name, *(f"{name}.{number}" for number in range(1, len(states)))]
+            for rule, state in zip(names, states, strict=True):
+                moves = [o for to, r in state.moves.items() for o in _spellings(r, [names[to]])]
+                self._rules[rule] = Rule(_some([[_QUOTE]] * state.is_final + moves))
+            return name
+        for inner, given in own.items():
+            assert not isinstance(given.body, str)
+            rest = [_QUOTE] if inner == name else []
+            self._rules[inner] = Rule([self._sequence(option, rest, own) for option in given.body])
+        return name
+
+    def _sequence(self, elements: list[str], rest: list[str], own: dict[str, Rule]) -> list[str]:
+        for element in reversed(elements):
+            repeat = ebnf.REPEAT.fullmatch(element)
+            if repeat and (characters := _one_character(own[repeat[1]])):
+                rest = [self._repeat(characters, int(repeat[2]), int(repeat[3]), rest)]
+            elif element[0] == "[":
+                least, most = (0, -1) if element.endswith("*") else (1, 1)
+                rest = [self._repeat(ebnf.ranges_of(element.removesuffix("*")), least, most, rest)]
+            elif element[0] == '"':  # As classes, characters name no special token.
+                rest = [*map(ebnf.one_of, ebnf.text_of(element)), *rest]
+            else:
+                rest = [element, *rest]
+        return rest
+
+    def _repeat(self, characters: Ranges, least: int, most: int, rest: list[str]) -> str:
+        """`most` is -1 for no limit."""
+        name = self._name((least, most, *characters, *rest))
+        if name in self._rules:
+            return name
+        rule = self._rules[name] = Rule([])
+        if least > _MOST_COUNTED:
+            # xgrammar counts quickly only what is one class, which leaves no room for escapes.
+            raw = self._name(tuple(characters))
+            self._rules[raw] = Rule(_some(_spellings(characters, []))[:1])
+            others = self._repeat(characters, 0, max(most - least, -1), rest)
+            rule.body = [[f"{raw}{{{least}, {least}}}", others]]
+        elif most > _MOST_COUNTED and not least:
+            # A budget counts an escape as two. It binds only where its rule can end.
+            budget = self._name((most, *characters))
+            run = self._repeat(characters, 0, -1, [])
+            self._rules[budget] = Rule([[run]], f"[max_chars={most}]")
+            rule.body = [[budget, *rest]]
+        elif most:
+            others = self._repeat(characters, max(least - 1, 0), max(most - 1, -1), rest)
+            rule.body = _some(([] if least else [rest]) + _spellings(characters, [others]))
+        else:
+            rule.body = [rest]
+        return name
+
+    def _name(self, key: object) -> str:
+        return self._names.setdefault(key, f"endturn.string_{len(self._names)}")
+
+
+def _search_rules(pattern: str, root: str) -> dict[str, Rule]:
+    """Rules for the texts in which the pattern finds a match."""
+    rules = {root: Rule(options := [])}
+    for number, branch in enumerate(patterns.branches(pattern)):
+        prefix = f"{root}.{number}."
+        for name, rule in ebnf.parse(str(xgrammar.Grammar.from_regex(branch.regex))).items():
+            assert not isinstance(rule.body, str)
+            body = [[e if e[0] in '"[' else prefix + e for e in option] for option in rule.body]
+            rules[prefix + name] = Rule(body)
+            if name == "root":
+                before = [] if branch.at_start else [automaton.ANYTHING]
+                after = [] if branch.at_end else [automaton.ANYTHING]
+                options += [[*before, *option, *after] for option in body]
+    return rules
+
+
+def _spellings(characters: Ranges, rest: list[str]) -> Choices:
+    """One of the characters, as JSON writes it."""
+    raw = ebnf.subtract(characters, _NEVER_RAW)
+    letters = [e for c, e in _ESCAPES.items() if any(a <= ord(c) <= b for a, b in characters)]
+    options = [[ebnf.class_of(raw), *rest]] if raw else []
+    return options + ([[_BACKSLASH, ebnf.one_of(letters), *rest]] if letters else [])
+
+
+def _one_character(rule: Rule) -> Ranges | None:
+    match rule.body:
+        case [[str(element)]] if element.endswith("]"):
+            return ebnf.ranges_of(element)
+        case [[str(element)]] if element[0] == '"' and len(text := ebnf.text_of(element)) == 1:
+            return [(ord(text), ord(text))]
+    return None
+
+
+def _some(options: Choices) -> Choices:
+    if not options:
+        raise ValueError("a pattern in it needs a character that cannot be written")
+    return options
