@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from xgrammar.testing import _is_grammar_accept_string
 
 from endturn.errors import RequestError
-from endturn.generation.grammar import enforceable
+from endturn.generation.grammar import enforceable, read_schema
 from endturn.generation.grammar.convert import to_ebnf
 from tests.generation.grammar.walker import Walker
 
@@ -38,6 +38,9 @@ def record(**properties):
     [
         ({"minimum": 3}, 4, 2),
         ({"required": ["a"]}, {"a": 1}, {}),
+        ({"properties": {"a": {**INT, "enum": None}}, "required": None}, {}, {"a": "b"}),
+        ({"items": {"const": None, "minimum": None}}, [None], [1]),
+        ({"anyOf": [{"const": 1}, {"enum": ["a", "b"]}]}, "b", 2),
         ({"type": "array", "minItems": 2}, [1, "a"], [1]),
         ({"type": "array", "items": [INT, TEXT]}, [1, "a"], ["a", 1]),
         ({"type": "integer", "minimum": 0.5, "maximum": 2**64}, 1, 0),
@@ -100,6 +103,14 @@ def test_a_nested_pydantic_model_is_enforced_whole():
 )
 def test_what_is_not_enforced_is_named(schema, path):
     assert enforceable(schema, "field")[1] == [path]
+
+
+def test_a_schema_that_comes_again_is_not_read_again(monkeypatch):
+    schema = record(again={"items": INT, "uniqueItems": True})
+    first = read_schema(schema, "field")
+    assert first == enforceable(schema, "field")
+    monkeypatch.delattr("endturn.generation.grammar.schema.reader.enforceable")
+    assert read_schema(json.loads(json.dumps(schema)), "another") == first
 
 
 def nested(wrap, depth):

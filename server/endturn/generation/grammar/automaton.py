@@ -5,6 +5,8 @@ end of a rule. An automaton has one reading, and as rules it ends only once.
 """
 
 import itertools
+import operator
+import re
 import sys
 from dataclasses import dataclass
 
@@ -12,10 +14,10 @@ from endturn.generation.grammar import ebnf
 from endturn.generation.grammar.ebnf import Ranges, Rule
 
 ANYTHING = r"[\0-\U0010ffff]*"
-# A state that takes most characters costs some 15 ms to compile.
-_MOST_STATES = 128
+MOST_STATES = 1024
 _MOST_STEPS = 100_000
 _LONGEST_REST = 1000
+_ROOM = re.compile(r"(?<=\{0, )\d+(?=\}$)")
 
 _Rest = tuple[str, ...]
 """The elements that are still to be matched."""
@@ -32,7 +34,9 @@ class _NoAutomatonError(Exception):
     pass
 
 
-def determinize(rules: dict[str, Rule], start: str) -> list[State] | None:
+def determinize(
+    rules: dict[str, Rule], start: str, most_states: int = MOST_STATES
+) -> list[State] | None:
     """The first state is the start. None if the rules are not regular, or need too many states."""
     expander, states = _Expander(rules), list[State]()
     try:
@@ -43,7 +47,7 @@ def determinize(rules: dict[str, Rule], start: str) -> list[State] | None:
                 if (target := expander.expand(list(following))) not in found:
                     found.append(target)
                 moves.setdefault(found.index(target), []).extend(characters)
-            if len(found) > _MOST_STATES:
+            if len(found) > most_states:
                 return None
             states.append(State(() in rests, moves))
     except _NoAutomatonError:
@@ -70,6 +74,19 @@ def _moves(rests: frozenset[_Rest]) -> dict[frozenset[_Rest], Ranges]:
     return moves
 
 
+def _roomiest(rests: set[_Rest]) -> frozenset[_Rest]:
+    """Of two that differ only in how often their repeats may still run, one takes in the other."""
+    alike: dict[_Rest, list[tuple[list[int], _Rest]]] = {}
+    for rest in rests:
+        room = [int(count) for element in rest for count in _ROOM.findall(element)]
+        alike.setdefault(tuple(_ROOM.sub("", e) for e in rest), []).append((room, rest))
+    kept = set()
+    for group in alike.values():
+        most, first = max(group)
+        kept |= {first, *(rest for room, rest in group if any(map(operator.gt, room, most)))}
+    return frozenset(kept)
+
+
 class _Expander:
     def __init__(self, rules: dict[str, Rule]) -> None:
         self._rules = rules
@@ -77,7 +94,7 @@ class _Expander:
 
     def expand(self, pending: list[_Rest]) -> frozenset[_Rest]:
         """The same texts, with each rest empty or led by one character's class."""
-        seen, ready = set(), set()
+        seen, ready = set[_Rest](), set[_Rest]()
         while pending:
             rest = pending.pop()
             self._steps += 1
@@ -90,7 +107,7 @@ class _Expander:
             elif rest not in seen:
                 seen.add(rest)
                 pending += [(*option, *rest[1:]) for option in self._options(rest[0])]
-        return frozenset(ready)
+        return _roomiest(ready)
 
     def _options(self, element: str) -> ebnf.Choices:
         if element[0] == '"':

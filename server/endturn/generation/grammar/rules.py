@@ -51,7 +51,7 @@ def split_long_choices(grammar: str) -> str:
             else:
                 kept.append([first, *rest])
         for group in groups.values():
-            shared = os.path.commonprefix([text for text, _ in group])
+            shared = os.path.commonprefix([text for text, _ in group])  # noqa: RUF071
             tails = [[ebnf.literal(text.removeprefix(shared)), *rest] for text, rest in group]
             branch = f"endturn.branch_{len(rules)}"
             rules[branch] = Rule(tails)

@@ -21,6 +21,7 @@ _NEVER_RAW = [(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\"))]
 _ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
 # An exact count takes a rule for each character, and a rule some 15 ms to compile.
 _MOST_COUNTED = 32
+_FEW_STATES, _FEW_TIMES = 128, 4
 
 
 def rewrite_strings(rules: dict[str, Rule]) -> bool:
@@ -60,7 +61,9 @@ class _Writer:
         if name in self._rules:
             return name
         own = _search_rules(pattern, name)
-        if states := automaton.determinize(own, name):
+        # Long runs of one class can be counted instead, which compiles sooner.
+        most_states = _FEW_STATES if _repeats_only_characters(own) else automaton.MOST_STATES
+        if states := automaton.determinize(own, name, most_states):
             names = [name, *(f"{name}.{number}" for number in range(1, len(states)))]
             for rule, state in zip(names, states, strict=True):
                 moves = [o for to, r in state.moves.items() for o in _spellings(r, [names[to]])]
@@ -137,6 +140,14 @@ def _spellings(characters: Ranges, rest: list[str]) -> Choices:
     letters = [e for c, e in _ESCAPES.items() if any(a <= ord(c) <= b for a, b in characters)]
     options = [[ebnf.class_of(raw), *rest]] if raw else []
     return options + ([[_BACKSLASH, ebnf.one_of(letters), *rest]] if letters else [])
+
+
+def _repeats_only_characters(rules: dict[str, Rule]) -> bool:
+    elements = (element for rule in rules.values() for option in rule.body for element in option)
+    repeats = filter(None, map(ebnf.REPEAT.fullmatch, elements))
+    return all(
+        _one_character(rules[repeat[1]]) for repeat in repeats if int(repeat[3]) > _FEW_TIMES
+    )
 
 
 def _one_character(rule: Rule) -> Ranges | None:
