@@ -35,12 +35,8 @@ from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
-<<<<<<< HEAD
-from endturn.request import Request
-from endturn.tasks import in_thread
-=======
 from endturn.request import Request, TokenCounter
->>>>>>> main
+from endturn.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
