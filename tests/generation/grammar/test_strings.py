@@ -55,9 +55,10 @@ def test_a_string_is_held_to_its_schema_and_no_more(keywords, good, bad):
     assert not accepts(grammar, bad)
 
 
-def test_keys_and_a_tags_schemas_are_read_alike():
+@pytest.mark.parametrize("options", [{}, {"style": "json"}])
+def test_keys_and_a_tags_schemas_are_read_alike(options):
     schema = {"type": "object", "patternProperties": {"b": {"type": "string", "maxLength": 2}}}
-    tag = {"format": tags.sequence("[", tags.json(schema), "]")}
+    tag = {"format": tags.sequence("[", tags.json(schema) | options, "]")}
     grammar = to_ebnf("structural_tag", tag, WALKER.vocabulary)
     assert accepts(grammar, [{"abc": '"\n'}])
     assert not accepts(grammar, [{"ac": ""}])

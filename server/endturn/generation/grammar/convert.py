@@ -11,7 +11,7 @@ from endturn.generation.grammar import ebnf
 from endturn.generation.grammar.patterns import unsupported_feature
 from endturn.generation.grammar.rules import endless_rule
 from endturn.generation.grammar.schema import enforceable
-from endturn.generation.grammar.strings import rewrite_strings
+from endturn.generation.grammar.strings import fill_placeholders, with_placeholders
 
 # A line break and five levels of four-space indentation.
 _MAX_WHITESPACE = 21
@@ -36,12 +36,13 @@ def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
 
 
 def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
-    return xgrammar.Grammar.from_json_schema(json.dumps(schema), max_whitespace_cnt=_MAX_WHITESPACE)
+    text = json.dumps(with_placeholders(schema))
+    return xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE)
 
 
 def _with_our_strings(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
     rules = ebnf.parse(str(grammar))
-    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if rewrite_strings(rules) else grammar
+    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if fill_placeholders(rules) else grammar
 
 
 def _checked_regex(pattern: str) -> str:
@@ -88,7 +89,10 @@ def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
             return _embedded(_from_schema(_checked_schema(schema)))
         case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": dict(schema)}:
             bound = node.get("max_whitespace_cnt") or _MAX_WHITESPACE
-            return {**node, "json_schema": _checked_schema(schema), "max_whitespace_cnt": bound}
+            schema = _checked_schema(schema)
+            if node["type"] == "json_schema" and node.get("style", "json") == "json":
+                schema = with_placeholders(schema)
+            return {**node, "json_schema": schema, "max_whitespace_cnt": bound}
         case {"type": "regex", "pattern": str(pattern)}:
             return _embedded(xgrammar.Grammar.from_regex(_checked_regex(pattern)))
         case {"type": "grammar", "grammar": str(text)}:

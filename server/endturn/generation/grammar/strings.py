@@ -1,11 +1,14 @@
 """Write the rules for JSON strings that have a length or a pattern.
 
 xgrammar's own have no escapes, so no quotes or line breaks. They also hold a pattern to the whole
-string, where JSON Schema lets it match any part.
+string, where JSON Schema lets it match any part. So xgrammar is shown a placeholder for each such
+string, which spells out its keywords and which we find again among the rules.
 """
 
+import json
 import re
 import sys
+from typing import Any
 
 import xgrammar
 
@@ -13,8 +16,7 @@ from endturn.generation.grammar import automaton, ebnf, patterns
 from endturn.generation.grammar.ebnf import Choices, Ranges, Rule
 
 _QUOTE, _BACKSLASH = r'"\""', r'"\\"'
-_XGRAMMARS_CHARACTER = r"[^\"\\\r\n]"
-_XGRAMMARS_PATTERN = re.compile(rf"Regex\(({ebnf.STRING}), json_string=true\)")
+_PLACEHOLDER = re.compile(r'Regex\("endturn([0-9a-f]+)", json_string=true\)')
 _ANY_CHARACTER = [(0, sys.maxunicode)]
 _NEVER_RAW = [(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\"))]
 # `\u` is left out, since two of those can be one character.
@@ -24,17 +26,48 @@ _MOST_COUNTED = 32
 _FEW_STATES, _FEW_TIMES = 128, 4
 
 
-def rewrite_strings(rules: dict[str, Rule]) -> bool:
+def with_placeholders(schema: Any) -> Any:
+    """Takes a schema from `enforceable`."""
+    if not isinstance(schema, dict):
+        return schema
+    if own := {key: schema[key] for key in ("pattern", "minLength", "maxLength") if key in schema}:
+        return {"type": "string", "pattern": _placeholder(own)}
+    replaced = dict(schema)
+    for keyword, value in schema.items():
+        match keyword:
+            case "items" | "additionalProperties" | "propertyNames":
+                replaced[keyword] = with_placeholders(value)
+            case "anyOf" | "prefixItems":
+                replaced[keyword] = list(map(with_placeholders, value))
+            case "properties" | "$defs":
+                replaced[keyword] = {name: with_placeholders(each) for name, each in value.items()}
+            case "patternProperties":
+                replaced[keyword] = {
+                    _placeholder({"pattern": key}): with_placeholders(each)
+                    for key, each in value.items()
+                }
+    return replaced
+
+
+def fill_placeholders(rules: dict[str, Rule]) -> bool:
     """Whether there were any."""
-    writer, found = _Writer(rules), False
+    keywords = {
+        name: json.loads(bytes.fromhex(found[1]))
+        for name, rule in rules.items()
+        if isinstance(rule.body, str) and (found := _PLACEHOLDER.match(rule.body))
+    }
+    writer = _Writer(rules)
     for rule in list(rules.values()):
         match rule.body:
-            case [[opening, inside, closing]] if opening == closing == _QUOTE:
-                if name := writer.to_closing_quote(inside):
-                    rule.body, found = [[_QUOTE, name]], True
-    for name in writer.replaced:
+            case [[_, inside, _]] if inside in keywords:  # It stands between two quotes.
+                rule.body = [[_QUOTE, writer.to_closing_quote(keywords[inside])]]
+    for name in keywords:
         del rules[name]
-    return found
+    return bool(keywords)
+
+
+def _placeholder(keywords: dict[str, Any]) -> str:
+    return f"endturn{json.dumps(keywords).encode().hex()}"
 
 
 class _Writer:
@@ -43,18 +76,12 @@ class _Writer:
     def __init__(self, rules: dict[str, Rule]) -> None:
         self._rules = rules
         self._names: dict[object, str] = {}
-        self.replaced: set[str] = set()
 
-    def to_closing_quote(self, inside: str) -> str | None:
-        """A rule to stand for this element and the quote after it, if it is xgrammar's."""
-        repeat = ebnf.REPEAT.fullmatch(inside)
-        if repeat and self._rules[repeat[1]].body == [[_XGRAMMARS_CHARACTER]]:
-            return self._repeat(_ANY_CHARACTER, int(repeat[2]), int(repeat[3]), [_QUOTE])
-        body = self._rules[inside].body if inside in self._rules else None
-        if isinstance(body, str) and (found := _XGRAMMARS_PATTERN.match(body)):
-            self.replaced.add(inside)
-            return self._pattern(ebnf.text_of(found[1]))
-        return None
+    def to_closing_quote(self, keywords: dict[str, Any]) -> str:
+        if "pattern" in keywords:
+            return self._pattern(keywords["pattern"])
+        least, most = keywords.get("minLength", 0), keywords.get("maxLength", -1)
+        return self._repeat(_ANY_CHARACTER, least, most, [_QUOTE])
 
     def _pattern(self, pattern: str) -> str:
         name = self._name(pattern)
