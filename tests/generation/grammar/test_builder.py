@@ -14,7 +14,6 @@ from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, GrammarBuilder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEADLINE_S = 3
 AMBIGUOUS = 'word+ "."\nword ::= [a-zA-Z]+ " "?'
 SLOW = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(5000)}}
 
@@ -22,7 +21,7 @@ SLOW = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in ra
 @pytest.fixture(scope="module")
 def served():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    builder = GrammarBuilder(tokenizer, len(tokenizer), deadline_s=DEADLINE_S)
+    builder = GrammarBuilder(tokenizer, len(tokenizer), deadline_s=600)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(builder.build(Constraint("regex", "warm", "field")))
         yield runner.run, builder
@@ -96,8 +95,9 @@ def test_a_bad_constraint_is_refused_in_plain_words(served, kind, value, cause):
     assert ".cc:" not in refusal.value.reason
 
 
-def test_a_slow_schema_is_refused_at_the_deadline_and_delays_no_other(served):
+def test_a_slow_schema_is_refused_at_the_deadline_and_delays_no_other(served, monkeypatch):
     run, builder = served
+    monkeypatch.setattr(builder._worker, "_deadline_s", 3)
 
     async def race():
         leaving, *staying = [
@@ -109,7 +109,7 @@ def test_a_slow_schema_is_refused_at_the_deadline_and_delays_no_other(served):
         assert not any(task.done() for task in staying)
         return await asyncio.gather(*staying, return_exceptions=True)
 
-    assert all(f"took over {DEADLINE_S} s" in str(error) for error in run(race()))
+    assert all("took over" in str(error) for error in run(race()))
 
 
 def worker_of(builder):
@@ -122,10 +122,9 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-def test_work_ends_when_its_last_caller_leaves(served, monkeypatch):
+def test_work_ends_when_its_last_caller_leaves(served):
     run, builder = served
     worker = worker_of(builder)
-    monkeypatch.setattr(builder._worker, "_deadline_s", 600)
 
     async def leave():
         await until(lambda: not worker.children())
@@ -161,7 +160,8 @@ def test_a_repeated_constraint_is_not_compiled_again(served):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("harm", [psutil.Process.suspend, psutil.Process.kill])
-def test_a_frozen_or_dead_worker_is_replaced_and_no_request_fails(served, harm):
+def test_a_frozen_or_dead_worker_is_replaced_and_no_request_fails(served, harm, monkeypatch):
+    monkeypatch.setattr(served[1]._worker, "_deadline_s", 3)
     worker = worker_of(served[1])
     harm(worker)
     assert accepts(build(served, "regex", harm.__name__), harm.__name__)

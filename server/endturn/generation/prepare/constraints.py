@@ -88,7 +88,7 @@ def _of_reply(
     return reply_constraint(
         format,
         tail,
-        tools=[tool.as_dict() for tool in chat.tools],
+        tools=chat.tools,
         tool_choice=chat.tool_choice,
         parallel=chat.parallel_tool_calls and chat.named_tool is None,
         answer=answer,
