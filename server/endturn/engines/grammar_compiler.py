@@ -1,5 +1,6 @@
 """Compile grammars for the engines that apply them in this process."""
 
+import asyncio
 from functools import cached_property
 
 import xgrammar
@@ -16,10 +17,10 @@ class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def matcher(self, sequence: EngineRequest) -> Matcher | None:
-        """For a thread, since it may compile."""
-        grammar = sequence.grammar
-        return grammar and Matcher(grammar, self._compile(grammar), sequence.stop_ids)
+    async def matcher(self, sequence: EngineRequest) -> Matcher | None:
+        if not (grammar := sequence.grammar):
+            return None
+        return Matcher(grammar, await asyncio.to_thread(self._compile, grammar), sequence.stop_ids)
 
     def _compile(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
         if grammar.plain:

@@ -54,7 +54,7 @@ class LlamaCppEngine:
         return cls(server, checkpoint, settings.slots, length)
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
-        matcher = sequence.grammar and await asyncio.to_thread(self._grammars.matcher, sequence)
+        matcher = await self._grammars.matcher(sequence)
         self.check_health()
         token_filter = TokenFilter(sequence, matcher, self._checkpoint.vocab_size)
         return _Stream(partial(self._generate, sequence, token_filter))

@@ -76,7 +76,7 @@ class TransformersEngine:
         )
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
-        matcher = sequence.grammar and await asyncio.to_thread(self._grammars.matcher, sequence)
+        matcher = await self._grammars.matcher(sequence)
         self.check_health()
         stream = _Stream(sequence, Sampler(sequence, matcher), self._streams)
         self._scheduler.waiting.append(stream.row)

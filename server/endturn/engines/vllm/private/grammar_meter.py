@@ -59,7 +59,7 @@ class _Metered:
     def __init__(self, grammar: StructuredOutputGrammar, request: Request, limit: float) -> None:
         self._grammar = grammar
         self._meter = Meter(request.structured_output_request.structured_output_key[1], limit)
-        self._request = weakref.proxy(request)  # The request holds this object.
+        self._request: Any = weakref.proxy(request)  # The request holds this object.
 
     def fill_bitmask(self, bitmask: Any, index: int) -> None:
         if self._meter.is_spent():

@@ -78,7 +78,7 @@ def _check_keywords(
             yield from validator.descend(value, rules[keyword], path=keyword)
 
 
-_CHECKER = validators.extend(Draft7Validator, {"properties": _check_keywords})(_METASCHEMA)
+_Checker = validators.extend(Draft7Validator, {"properties": _check_keywords})  # type: ignore[no-untyped-call]
 
 
 class SchemaError(ValueError):
@@ -106,7 +106,7 @@ class Part:
 
 
 def check(schema: Any, path: Path = ()) -> None:
-    if error := best_match(_CHECKER.iter_errors(schema)):
+    if error := best_match(_Checker(_METASCHEMA).iter_errors(schema)):
         where = ".".join(map(str, (*path, *error.absolute_path))) or "the top level"
         raise SchemaError(
             f"is not valid JSON Schema at {shorten(where, 200)}: {shorten(error.message, 200)}"
