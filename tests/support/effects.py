@@ -173,6 +173,10 @@ def check_timings(ask, plain):
     assert 0 < timings["time_to_first_token_s"] <= timings["total_time_s"]
 
 
+def needs_thoughts(ask, plain):
+    pytest.fail("This model does not think. tests/generation/run/test_thought_budget.py has one.")
+
+
 def is_refused(ask, plain):
     pytest.fail("No engine should claim to support this parameter.")
 
@@ -184,6 +188,7 @@ COUNTING = {"prompt": "cat cat cat cat cat cat", "max_tokens": 24}
 EFFECTS = {
     "max_tokens": Effect(3, counts(3, **force(CAT))),
     "min_tokens": Effect(4, counts(5, **force(END_OF_TURN))),
+    "thinking_token_budget": Effect(4, needs_thoughts),
     "temperature": Effect(2, changes_text(prompt=STORY, seed=1)),
     "min_p": Effect(1.0, makes_greedy),
     "top_k": Effect(1, makes_greedy),
@@ -207,6 +212,9 @@ EFFECTS = {
     "end_id": Effect(CAT, counts(8, **force(END_OF_TURN))),
     "ignore_eos": Effect(True, counts(8, **force(END_OF_TURN))),
     "include_stop_str_in_output": Effect(True, gives(" ca", stop="ca", **force(CAT))),
+    "repetition_detection": Effect(
+        {"max_pattern_size": 2, "min_pattern_size": 1, "min_count": 3}, counts(3, **force(CAT))
+    ),
     "n": Effect(2, check_n),
     "best_of": Effect(4, check_best_of),
     "use_beam_search": Effect(True, check_beams),

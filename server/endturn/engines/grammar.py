@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+COMPILED_CACHE_MIB = 64
+"""For each of an engine's two compilers."""
+
 
 @dataclass(frozen=True, slots=True)
 class Grammar:

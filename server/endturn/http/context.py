@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from starlette.types import Message, Scope, Send
 
+from endturn.backends.models import ServedModel
 from endturn.chunk import Usage
 from endturn.errors import RequestError, shorten
 from endturn.http.errors import ClientGoneError
@@ -26,10 +27,13 @@ class RequestContext:
         given_id = self.headers.get(b"x-request-id", b"")
         self.id = given_id.decode() if _USABLE_ID.fullmatch(given_id) else secrets.token_hex(16)
         self.objections = Objections(policy)
+        self.owner = b""
+        """Stands for the caller's API key."""
         self.connection: Connection = scope["endturn.connection"]
         self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None
         """Set once a stream has begun, when a status can no longer tell of a failure."""
+        self.model: ServedModel | None = None
         self.status: int | None = None
         self.error: RequestError | None = None
         self.usage: Usage | None = None

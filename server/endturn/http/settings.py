@@ -33,7 +33,7 @@ class Settings:
     on_unsupported: Literal["auto", "error", "warn"] = "auto"
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
-    allowed_methods: tuple[str, ...] = ("GET", "POST")
+    allowed_methods: tuple[str, ...] = ("GET", "POST", "DELETE")
     allowed_headers: tuple[str, ...] = ("*",)
     allow_credentials: bool = False
     disable_fastapi_docs: bool = False
@@ -43,6 +43,10 @@ class Settings:
     max_stream_delay_ms: int = 50
     sse_keep_alive_interval: float | None = None
     """Unset, it is `KEEP_ALIVE_SECONDS`."""
+    store: bool = True
+    state_dir: str | None = None
+    max_store_bytes: int = 1024 * MIB
+    max_store_age: float = 30 * 24 * 3600
     limits: Limits = Limits()
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None

@@ -12,6 +12,7 @@ from endturn.launch.options import ENGINES, ModelOptions
 _LIMITS = {
     "max_concurrent_requests": "sequences admitted at once; the excess gets a 429",
     "max_sequences_per_request": "prompts times choices in one request",
+    "max_logprobs_per_request": "choices times tokens times logprobs a token, in one request",
     "max_body_bytes": "size of one request body",
     "max_body_bytes_in_flight": "size of all the bodies being read and prepared",
     "max_json_depth": "nesting of a body",
@@ -86,6 +87,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_engine_flags(parser)
     _add_generation_flags(parser)
     _add_server_flags(parser)
+    _add_store_flags(parser)
     _add_access_flags(parser)
     _add_log_flags(parser)
     add = parser.add_argument_group("limits").add_argument
@@ -165,12 +167,22 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"to compile a schema or grammar {_default('grammar_timeout')}",
     )
+<<<<<<< HEAD
     add(
         "--max-grammar-ms-per-token",
         type=values.size,
         metavar="MS",
         help="that a grammar may take on average (default: 1 per 5,000 of vocabulary, at least 10)",
     )
+=======
+    for kind, what in ("token", "the ids of prompts' pieces"), ("image", "decoded images"):
+        add(
+            f"--{kind}-cache-bytes",
+            type=values.size_or_zero,
+            metavar="SIZE",
+            help=f"for {what}, which later turns bring again {_default(f'{kind}_cache_bytes')}",
+        )
+>>>>>>> main
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -189,7 +201,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--api-server-count",
         "-asc",
-        type=values.process_count,
+        type=values.size_or_zero,
         metavar="N",
         help="front-end processes on one vLLM engine (default: one per data-parallel rank)",
     )
@@ -219,6 +231,14 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for open requests to finish after SIGTERM {_default('shutdown_timeout')}",
     )
+
+
+def _add_store_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("stored responses").add_argument
+    add("--store", action=Switch, help="--no-store keeps no responses")
+    add("--state-dir", metavar="DIR", help="keep them here, instead of only until the server exits")
+    add("--max-store-bytes", type=values.size, metavar="N", help="the oldest go (default: 1G)")
+    add("--max-store-age", type=values.duration, metavar="TIME", help="(default: 30d)")
 
 
 def _add_access_flags(parser: argparse.ArgumentParser) -> None:

@@ -129,6 +129,8 @@ def _tool_use(call: ToolCall, arguments: Json) -> Json:
 
 
 def _ending(chunk: Chunk) -> Json:
+    if chunk.has_looped:  # The SDKs' types allow no new stop_reason, but keep a new field.
+        return {"stop_reason": "max_tokens", "stop_sequence": None, "stop_cause": chunk.stop_reason}
     if chunk.stop_reason == PAUSED:
         return {"stop_reason": PAUSED, "stop_sequence": None}
     if isinstance(chunk.stop_reason, str):

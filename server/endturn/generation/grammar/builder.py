@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _MAX_COMPILING = 4
-_CACHE_BYTES = 32 << 20
+_CACHE_BYTES = 16 << 20
 _ENTRY_BYTES = 512
 
 

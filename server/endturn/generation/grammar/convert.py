@@ -15,12 +15,13 @@ from endturn.generation.grammar.strings import fill_placeholders, with_placehold
 
 # A line break and five levels of four-space indentation.
 _MAX_WHITESPACE = 21
+_WHITESPACE = r"[ \n\r\t]"
 
 
 def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
     match kind:
         case "json":
-            grammar = _with_our_strings(_from_schema(value))
+            grammar = _with_our_rules(_from_schema(value))
         case "regex":
             grammar = xgrammar.Grammar.from_regex(_checked_regex(value))
         case "choice":
@@ -28,7 +29,7 @@ def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
         case "grammar":
             grammar = _from_text(value, vocabulary)
         case _:
-            grammar = _with_our_strings(_from_tag(value, vocabulary))
+            grammar = _with_our_rules(_from_tag(value, vocabulary))
     text = str(grammar)
     if rule := endless_rule(text):
         raise ValueError(f"no text can satisfy it, as its rule '{shorten(rule)}' never ends")
@@ -40,9 +41,28 @@ def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
     return xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE)
 
 
-def _with_our_strings(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+def _with_our_rules(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
     rules = ebnf.parse(str(grammar))
-    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if fill_placeholders(rules) else grammar
+    changed = fill_placeholders(rules) | _budget_whitespace(rules)
+    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if changed else grammar
+
+
+def _budget_whitespace(rules: dict[str, ebnf.Rule]) -> bool:
+    """Counted whitespace makes a compiled schema 15 times larger than a budget does.
+
+    Each place gets a rule of its own, since masks are slow in one that many places share.
+    """
+    spaces = [name for name, rule in rules.items() if rule.body == [[_WHITESPACE]]]
+    counted = {f"{name}{{0, {_MAX_WHITESPACE}}}" for name in spaces}
+    before = len(rules)
+    for rule in list(rules.values()):
+        for option in [] if isinstance(rule.body, str) else rule.body:
+            for at in (at for at, element in enumerate(option[:-1]) if element in counted):
+                option[at] = f"endturn.whitespace_{len(rules)}"
+                rules[option[at]] = ebnf.Rule(
+                    [[f"{_WHITESPACE}*"]], f"[max_chars={_MAX_WHITESPACE}]"
+                )
+    return len(rules) > before
 
 
 def _checked_regex(pattern: str) -> str:

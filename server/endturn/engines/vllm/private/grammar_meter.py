@@ -15,6 +15,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from endturn.engines.grammar_cost import Meter
+from endturn.engines.heap import note_grammar
 from endturn.engines.vllm.grammar import COST_KEY
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
 
@@ -43,6 +44,7 @@ def _create_scheduler(meant: object, **arguments: Any) -> Any:
 
     def create_metered(request: Request, *more: Any) -> Any:
         grammar = create(request, *more)
+        note_grammar()
         # A shared engine can have other front ends, whose requests bring no limit.
         limit = (request.sampling_params.extra_args or {}).get(COST_KEY)
         return _Metered(grammar, request, limit) if limit else grammar

@@ -10,7 +10,7 @@ from cachetools import LRUCache, cached
 
 from endturn.generation.grammar.schema.narrowing import enforceable
 
-_CACHE_BYTES = 16 << 20
+_CACHE_BYTES = 8 << 20
 _ENTRY_BYTES = 512
 
 
