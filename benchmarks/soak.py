@@ -92,6 +92,7 @@ def main():
         model = write_tiny(Path(folder))
         for engine in arguments.engine or ENGINE_FLAGS:
             flags = [*ENGINE_FLAGS[engine], "--chat-template", "chatml-tools"]
+            flags += ["--token-cache-bytes", "4M"]  # So that it is full early in the run.
             # The soak is about memory and answers, which a busy machine does not change.
             flags += ["--grammar-timeout", "120", "--stall-timeout", "400"]
             with servers.endturn(model, *flags, **servers.ONE_CORE) as target:

@@ -1,4 +1,4 @@
-"""What the soak sends. Each kind raises unless its answer is right, whatever the model's weights."""
+"""What the soak sends. Each kind raises unless its answer is right, whatever the weights."""
 
 import json
 import re

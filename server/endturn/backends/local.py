@@ -118,11 +118,8 @@ class LocalBackend(Backend):
             deadline_s=policy.grammar_timeout,
             ms_per_token=policy.grammar_ms_per_token,
         )
-<<<<<<< HEAD
         self._grammar_timeout = policy.grammar_timeout
-=======
         self._thoughts = ThoughtLimiter(engine, codec, self._format, self._grammars)
->>>>>>> main
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:

@@ -35,11 +35,8 @@ async def open_backend(options: ModelOptions) -> Backend:
         sampling_defaults=checkpoint_defaults(checkpoint, options) | wanted,
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
-<<<<<<< HEAD
         grammar_ms_per_token=options.max_grammar_ms_per_token,
-=======
         token_cache_bytes=options.token_cache_bytes,
->>>>>>> main
         images=_image_policy(options),
         max_logprobs=options.max_logprobs_per_request,
         trusts_processor_kwargs=options.trust_request_mm_kwargs,

@@ -35,13 +35,10 @@ class ModelOptions:
     generation_config: str = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10
-<<<<<<< HEAD
     max_grammar_ms_per_token: int | None = None
-=======
     max_logprobs_per_request: int = 2**22
     token_cache_bytes: int = 128 * 2**20
     image_cache_bytes: int = 256 * 2**20
->>>>>>> main
 
     allowed_media_domains: Sequence[str] = ()
     trust_request_mm_kwargs: bool = False

@@ -167,14 +167,12 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"to compile a schema or grammar {_default('grammar_timeout')}",
     )
-<<<<<<< HEAD
     add(
         "--max-grammar-ms-per-token",
         type=values.size,
         metavar="MS",
         help="that a grammar may take on average (default: 1 per 5,000 of vocabulary, at least 10)",
     )
-=======
     for kind, what in ("token", "the ids of prompts' pieces"), ("image", "decoded images"):
         add(
             f"--{kind}-cache-bytes",
@@ -182,7 +180,6 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
             metavar="SIZE",
             help=f"for {what}, which later turns bring again {_default(f'{kind}_cache_bytes')}",
         )
->>>>>>> main
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
