@@ -88,3 +88,14 @@ def test_bans_that_leave_a_grammar_no_token_are_an_error_not_an_answer(server, t
     fields = {"structured_outputs": {"regex": "7"}, "bad_token_ids": tokenizer.encode("7")}
     assert refusal(server.post_chat(temperature=0, **fields))[:2] == (400, "no_legal_token")
     assert server.chat(max_tokens=1, **force(CAT)).choices[0].message.content == " cat"
+
+
+def test_grammar_that_turns_slow_is_ended_and_others_go_on(server, tokenizer):
+    # A walk at random does not find the way in, so this passes its trial.
+    [word] = tokenizer.encode(" elephant")
+    slow = 'root ::= [^ ] [^!]* "!!!!" | " elephant" word+ "."\nword ::= [a-zA-Z ]+ ","?'
+    reply = server.post_chat(structured_outputs={"grammar": slow}, max_tokens=60, **force(word))
+    assert refusal(reply) == (400, "limit_exceeded", None)
+    assert "--max-grammar-ms-per-token" in reply.json()["error"]["message"]
+    [choice] = server.chat(structured_outputs={"choice": ["yes"]}).choices
+    assert choice.message.content == "yes"

@@ -7,24 +7,21 @@ from typing import Any
 import xgrammar
 
 from endturn.errors import RequestError, shorten
+from endturn.generation.grammar import ebnf
 from endturn.generation.grammar.patterns import unsupported_feature
 from endturn.generation.grammar.rules import endless_rule
 from endturn.generation.grammar.schema import enforceable
+from endturn.generation.grammar.strings import fill_placeholders, with_placeholders
 
 # A line break and five levels of four-space indentation.
 _MAX_WHITESPACE = 21
-# xgrammar spells a length-bounded string with a class that lets in raw control characters and has
-# no escapes. Counting escapes too makes each mask hundreds of times slower, so they are allowed
-# only where no count runs: past the minimum of a string that has no maximum.
-_BOUNDED_CHARACTER = r"[^\"\\\r\n]"
-_JSON_CHARACTER = r"[^\0-\x1f\"\\]"
-_OPEN_ENDED = re.compile(r'(_characters\w*)\{(\d+), -1\} "\\""')
+_WHITESPACE = r"[ \n\r\t]"
 
 
 def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
     match kind:
         case "json":
-            grammar = _from_schema(value)
+            grammar = _with_our_rules(_from_schema(value))
         case "regex":
             grammar = xgrammar.Grammar.from_regex(_checked_regex(value))
         case "choice":
@@ -32,18 +29,40 @@ def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
         case "grammar":
             grammar = _from_text(value, vocabulary)
         case _:
-            grammar = _from_tag(value, vocabulary)
-    ebnf = str(grammar)
-    if rule := endless_rule(ebnf):
+            grammar = _with_our_rules(_from_tag(value, vocabulary))
+    text = str(grammar)
+    if rule := endless_rule(text):
         raise ValueError(f"no text can satisfy it, as its rule '{shorten(rule)}' never ends")
-    return ebnf
+    return text
 
 
 def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
-    text = json.dumps(schema)
-    ebnf = str(xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE))
-    ebnf = _OPEN_ENDED.sub(r"\1{\2, \2} basic_string_sub", ebnf)
-    return xgrammar.Grammar.from_ebnf(ebnf.replace(_BOUNDED_CHARACTER, _JSON_CHARACTER))
+    text = json.dumps(with_placeholders(schema))
+    return xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE)
+
+
+def _with_our_rules(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+    rules = ebnf.parse(str(grammar))
+    changed = fill_placeholders(rules) | _budget_whitespace(rules)
+    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if changed else grammar
+
+
+def _budget_whitespace(rules: dict[str, ebnf.Rule]) -> bool:
+    """Counted whitespace makes a compiled schema 15 times larger than a budget does.
+
+    Each place gets a rule of its own, since masks are slow in one that many places share.
+    """
+    spaces = [name for name, rule in rules.items() if rule.body == [[_WHITESPACE]]]
+    counted = {f"{name}{{0, {_MAX_WHITESPACE}}}" for name in spaces}
+    before = len(rules)
+    for rule in list(rules.values()):
+        for option in [] if isinstance(rule.body, str) else rule.body:
+            for at in (at for at, element in enumerate(option[:-1]) if element in counted):
+                option[at] = f"endturn.whitespace_{len(rules)}"
+                rules[option[at]] = ebnf.Rule(
+                    [[f"{_WHITESPACE}*"]], f"[max_chars={_MAX_WHITESPACE}]"
+                )
+    return len(rules) > before
 
 
 def _checked_regex(pattern: str) -> str:
@@ -90,7 +109,10 @@ def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
             return _embedded(_from_schema(_checked_schema(schema)))
         case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": dict(schema)}:
             bound = node.get("max_whitespace_cnt") or _MAX_WHITESPACE
-            return {**node, "json_schema": _checked_schema(schema), "max_whitespace_cnt": bound}
+            schema = _checked_schema(schema)
+            if node["type"] == "json_schema" and node.get("style", "json") == "json":
+                schema = with_placeholders(schema)
+            return {**node, "json_schema": schema, "max_whitespace_cnt": bound}
         case {"type": "regex", "pattern": str(pattern)}:
             return _embedded(xgrammar.Grammar.from_regex(_checked_regex(pattern)))
         case {"type": "grammar", "grammar": str(text)}:
