@@ -10,6 +10,7 @@ NAMES = (
     "transformers_engine",
     "llamacpp",
     "large_requests",
+    "soak",
 )
 
 for name in sys.argv[1:] or NAMES:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from endturn.backends.base import Backend
+from endturn.backends.explanation import Explanation
 from endturn.backends.models import Models, Served
 from endturn.conversation import Chat
 from endturn.dialects.base import GenerationBody
 from endturn.objections import Objections
 from endturn.reply import Reply
-from endturn.request import Request, Routing
+from endturn.request import Edited, Request, Routing
 from endturn.tasks import take_turns
 
 
@@ -45,6 +46,23 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     served = models.resolve(body.model, body.TASK)
     caller.bind(served)
     served.model.check_health()
+    request, edited = await _admit(served, body, caller)
+    await take_turns()
+    reply = await served.backend.start(request, caller.objections, heavy=caller.heavy)
+    reply.hides_reasoning = not body.include_reasoning
+    reply.applied_edits = edited.reports if edited else None
+    return Started(served.name, request, reply)
+
+
+async def explain_request(served: Served, body: GenerationBody, caller: Caller) -> Explanation:
+    """What `start_reply` would do."""
+    request, _ = await _admit(served, body, caller)
+    return await served.backend.explain(request, caller.objections)
+
+
+async def _admit(
+    served: Served, body: GenerationBody, caller: Caller
+) -> tuple[Request, Edited | None]:
     backend = served.backend
 
     def translate() -> Request:
@@ -60,8 +78,4 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     if (edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat):
         edited = await edits.apply(chat, backend.token_counter, caller.objections)
         request = replace(request, prompts=[edited.chat])
-    await take_turns()
-    reply = await backend.start(request, caller.objections, heavy=caller.heavy)
-    reply.hides_reasoning = not body.include_reasoning
-    reply.applied_edits = edited.reports if edited else None
-    return Started(served.name, request, reply)
+    return request, edited

@@ -95,15 +95,14 @@ def test_bodies_in_flight_are_bounded(guarded):
 
 
 def test_slow_schema_meets_its_deadline_while_others_are_served(guarded):
-    slow = schema_format({f"p{i}": {"type": "string", "maxLength": 10 + i} for i in range(400)})
-    quick = {"structured_outputs": {"choice": ["yes"]}, "max_tokens": 5}
-    assert guarded.post_chat(**quick).status_code == 200
+    slow = schema_format({f"p{i}": {"type": "string"} for i in range(5000)})
     with ThreadPoolExecutor() as pool:
-        pending = pool.submit(guarded.post_chat, **slow)
-        wait_until(lambda: guarded.metric("endturn_requests_running") == 1, "it compiles")
-        assert guarded.post_chat().status_code == 200
-        assert not pending.done()
-        assert "took over 2 s to compile" in pending.result().json()["error"]["message"]
+        pending, served = pool.submit(guarded.post_chat, **slow), 0
+        while not pending.done():
+            assert guarded.post_chat(max_tokens=1).status_code == 200
+            served += 1
+    assert "took over 2 s to compile" in pending.result().json()["error"]["message"]
+    assert served > 2
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 from typing import Any
 
+from endturn.backends.explanation import Explanation
 from endturn.conversation import Chat
 from endturn.engines.base import Supervised
 from endturn.errors import RequestError
@@ -36,6 +37,10 @@ class Backend:
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         """Raises every refusal now. A `heavy` request is prepared off the event loop."""
+        raise NotImplementedError
+
+    async def explain(self, request: Request, objections: Objections) -> Explanation:
+        """What `start` would do with a chat. It raises the same refusals."""
         raise NotImplementedError
 
     async def embed(

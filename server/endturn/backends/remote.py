@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from endturn.backends.base import Backend
+from endturn.backends.explanation import Explanation, sourced
 from endturn.conversation import Chat, Tool
 from endturn.errors import RequestError, shorten
 from endturn.generation.prepare.chats import check_tool_choice
@@ -26,6 +27,7 @@ from endturn.upstreams.transport import Events, cut_short, malformed
 
 _SENT_UNASKED = ("reasoning_effort", "enable_thinking", "chat_template_kwargs")
 _BUDGET = "thinking_token_budget"
+_REFUSAL_SECONDS = 3
 
 
 class RemoteBackend(Backend):
@@ -44,6 +46,7 @@ class RemoteBackend(Backend):
         self.supported = engine.params
         self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
         self._support = Support(engine.name, self.supported, self.defaults)
+        self._default_sources = dict.fromkeys(sampling_defaults, "operator")
         self._image_policy = images
         self._max_logprobs = max_logprobs
 
@@ -76,7 +79,23 @@ class RemoteBackend(Backend):
         reply.own(events := self.engine.upstream.open(route, body))
         reply.opening = events.opening
         reply.add(partial(_forward, events, reader, reply.choices))
+        if request.params.asks_for(_BUDGET):  # `start` can try again only if it hears the refusal.
+            try:
+                await reply.opens_within(_REFUSAL_SECONDS)
+            except BaseException:
+                await reply.aclose()
+                raise
         return reply
+
+    async def explain(self, request: Request, objections: Objections) -> Explanation:
+        sent, route, body = await asyncio.to_thread(self._prepare, request, objections)
+        if isinstance(chat := sent.prompts[0], Chat):
+            await load_images(chat.images, self._image_policy, sent.params.cache_salt)
+        return Explanation(
+            upstream_request={"route": route, "body": await asyncio.to_thread(from_json, body)},
+            parameters=sourced(sent.params, request.params, self.defaults, self._default_sources),
+            stop_tokens=self.checkpoint.end_tokens if self.checkpoint else (),
+        )
 
     def _bounded(
         self, request: Request, params: GenerationParams, objections: Objections
@@ -130,6 +149,10 @@ class _Screen:
     def chat(self, chat: Chat) -> Chat:
         chat = check_tool_choice(chat, self._objections)
         chat = self._template(self._tools(chat) if chat.tools else chat)
+        if "cache_control" not in self._engine.features and (
+            any(m.cache_marks for m in chat.messages) or any(t.cache_control for t in chat.tools)
+        ):
+            self._objections.ignore("cache_control")
         effort, thinks = chat.reasoning_effort, chat.enable_thinking
         if effort and not self.passes("reasoning_effort", is_off=effort == "none"):
             effort = None

@@ -1,20 +1,30 @@
 """Compile grammars for the engines that apply them in this process."""
 
+import asyncio
 from functools import cached_property
 
 import xgrammar
 
-from endturn.engines.grammar import Grammar
+from endturn.engines.base import EngineRequest
+from endturn.engines.grammar import COMPILED_CACHE_MIB, Grammar
+from endturn.engines.grammar_matcher import Matcher
+from endturn.engines.heap import note_grammar
 from endturn.model.checkpoint import Checkpoint
 
-_CACHE_BYTES = 256 * 2**20
+_CACHE_BYTES = COMPILED_CACHE_MIB * 2**20
 
 
 class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def compile(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
+    async def matcher(self, sequence: EngineRequest) -> Matcher | None:
+        if not (grammar := sequence.grammar):
+            return None
+        return Matcher(grammar, await asyncio.to_thread(self._compile, grammar), sequence.stop_ids)
+
+    def _compile(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
+        note_grammar()
         if grammar.plain:
             return self._without_special_tokens.compile_grammar(grammar.plain)
         return self._with_special_tokens.compile_grammar(grammar.guarded)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from endturn.backends.models import served_names
+from endturn.engines.grammar import COMPILED_CACHE_MIB
 from endturn.errors import SetupError
 from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import ModelOptions
@@ -49,6 +50,7 @@ def load_parser_plugin(options: ModelOptions) -> None:
 
 def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_XGRAMMAR_CACHE_MB", str(COMPILED_CACHE_MIB))
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from endturn.engines.vllm.startup.flags import parse_flags

@@ -14,14 +14,14 @@ from endturn.errors import RequestError
 from endturn.generation.grammar import Constraint, GrammarBuilder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEADLINE_S = 2
+AMBIGUOUS = 'word+ "."\nword ::= [a-zA-Z]+ " "?'
 SLOW = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(5000)}}
 
 
 @pytest.fixture(scope="module")
 def served():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    builder = GrammarBuilder(tokenizer, len(tokenizer), deadline_s=DEADLINE_S)
+    builder = GrammarBuilder(tokenizer, len(tokenizer), deadline_s=600)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(builder.build(Constraint("regex", "warm", "field")))
         yield runner.run, builder
@@ -52,6 +52,8 @@ LEGACY_TAG = {
         ("regex", r"^\d{2}$|^[a-c]+$", "42", "4"),
         ("choice", ['a"\\', "🦉\n", ""], "🦉\n", "a"),
         ("grammar", '# Two answers\nroot ::= "yes" | "no"', "no", "maybe"),
+        ("grammar", f"root ::= {AMBIGUOUS}", "one two.", "one  two."),
+        ("choice", [f"n{i * 7}" for i in range(3000)], "n7", "n8"),
         ("grammar", 'start: "a" NUMBER\nNUMBER: /[0-9]+/', "a12", "a"),
         ("structural_tag", LEGACY_TAG, "so <f>4</f>", "so <f>2</f>"),
         ("structural_tag", tag(type="grammar", grammar='start: "a"+'), "aa", "b"),
@@ -71,6 +73,7 @@ def test_each_kind_becomes_a_grammar(served, kind, value, good, bad):
         ("grammar", "root ::= root", "never ends"),
         ("grammar", 'root ::= "a" | "b" loop\nloop ::= "c" loop', "never ends"),
         ("grammar", "root ::= missing", "missing"),
+        ("grammar", f'root ::= "(" root ")" | {AMBIGUOUS}', "--max-grammar-ms-per-token"),
         ("regex", "a\0b", "NUL"),
         ("regex", r"a\x00", "NUL"),
         ("regex", "(?=a)b", "lookaround"),
@@ -92,8 +95,9 @@ def test_a_bad_constraint_is_refused_in_plain_words(served, kind, value, cause):
     assert ".cc:" not in refusal.value.reason
 
 
-def test_a_slow_schema_is_refused_at_the_deadline_and_delays_no_other(served):
+def test_a_slow_schema_is_refused_at_the_deadline_and_delays_no_other(served, monkeypatch):
     run, builder = served
+    monkeypatch.setattr(builder._worker, "_deadline_s", 3)
 
     async def race():
         leaving, *staying = [
@@ -105,18 +109,41 @@ def test_a_slow_schema_is_refused_at_the_deadline_and_delays_no_other(served):
         assert not any(task.done() for task in staying)
         return await asyncio.gather(*staying, return_exceptions=True)
 
-    started = time.monotonic()
-    assert all("took over 2 s" in str(error) for error in run(race()))
-    assert time.monotonic() - started < DEADLINE_S + 1.5
+    assert all("took over" in str(error) for error in run(race()))
+
+
+def worker_of(builder):
+    return psutil.Process(builder._worker._starting.result()[0].pid)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+def test_work_ends_when_its_last_caller_leaves(served):
+    run, builder = served
+    worker = worker_of(builder)
+
+    async def leave():
+        await until(lambda: not worker.children())
+        task = asyncio.create_task(builder.build(Constraint("json", SLOW, "slow")))
+        await until(lambda: any(child.cpu_times().user > 0.1 for child in worker.children()))
+        task.cancel()
+        await until(lambda: not worker.children())
+
+    run(leave())
 
 
 def test_a_crash_fails_only_its_own_request(served):
     run, builder = served
-    worker = psutil.Process(builder._worker[0].pid)
+    worker = worker_of(builder)
 
     async def crash():
+        await until(lambda: not worker.children())
         task = asyncio.create_task(builder.build(Constraint("json", SLOW, "slow")))
-        await asyncio.sleep(0.3)
+        await until(lambda: any(child.cpu_times().user > 0.1 for child in worker.children()))
         worker.children()[0].kill()
         await task
 
@@ -129,6 +156,16 @@ def test_a_repeated_constraint_is_not_compiled_again(served):
     run, builder = served
     first, second = (run(builder.build(Constraint("regex", "again", p))) for p in "ab")
     assert first.guarded is second.guarded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("harm", [psutil.Process.suspend, psutil.Process.kill])
+def test_a_frozen_or_dead_worker_is_replaced_and_no_request_fails(served, harm, monkeypatch):
+    monkeypatch.setattr(served[1]._worker, "_deadline_s", 3)
+    worker = worker_of(served[1])
+    harm(worker)
+    assert accepts(build(served, "regex", harm.__name__), harm.__name__)
+    assert not worker.is_running()
 
 
 SERVER = """

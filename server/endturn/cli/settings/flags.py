@@ -186,6 +186,12 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"to compile a schema or grammar {_default('grammar_timeout')}",
     )
+    add(
+        "--max-grammar-ms-per-token",
+        type=values.size,
+        metavar="MS",
+        help="that a grammar may take on average (default: 1 per 5,000 of vocabulary, at least 10)",
+    )
     for kind, what in ("token", "the ids of prompts' pieces"), ("image", "decoded images"):
         add(
             f"--{kind}-cache-bytes",

@@ -1,0 +1,106 @@
+"""Mixed load for a long time. Every answer must be right, and memory must level off."""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from benchmarks import servers
+from benchmarks.soak_requests import KINDS
+from tests.support.models import write_tiny
+from tests.support.server import ENGINE_FLAGS
+
+CLIENTS = 8
+MOST_GROWTH_MIB, MOST_LATE_GROWTH_MIB = 256, 32
+SAMPLES = 120
+
+
+def memory_mib(target):
+    """Without the grammar worker's children, which live for one job and share its pages."""
+    total = 0
+    for process in (target.process, *target.process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            if "endturn.generation.grammar.worker" not in (process.parent() or process).cmdline():
+                total += process.memory_info().rss
+    return total / 2**20
+
+
+def send(target, seed, is_over):
+    """How many of each kind this client sent, and what was wrong."""
+    rng, sent, wrong = random.Random(seed), Counter(), []
+    with httpx.Client(base_url=target.url, timeout=300) as http:
+        while not is_over(sent):
+            kind = KINDS[(seed + sent.total()) % len(KINDS)]
+            sent[kind.__name__] += 1
+            try:
+                kind(http, target.model, rng)
+            except Exception as error:
+                wrong.append(f"{kind.__name__}: {error!r}"[:400])
+    return sent, wrong
+
+
+def soak(target, seconds):
+    over = threading.Event()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+
+        def clients(first_seed, is_over):
+            return [pool.submit(send, target, first_seed + i, is_over) for i in range(CLIENTS)]
+
+        # Each kind once from each client, so that all that loads at first use has loaded.
+        results = [each.result() for each in clients(0, lambda sent: len(sent) == len(KINDS))]
+        memory = [memory_mib(target)]
+        running = clients(CLIENTS, lambda _: over.is_set())
+        try:
+            for _ in range(SAMPLES):
+                time.sleep(seconds / SAMPLES)
+                memory.append(memory_mib(target))
+        finally:
+            over.set()
+        results += [each.result() for each in running]
+    wrong = [failure for _, failures in results for failure in failures]
+    size = SAMPLES // 4
+    quarters = [statistics.median(memory[at : at + size]) for at in range(1, SAMPLES, size)]
+    growth, late_growth = max(memory) - memory[0], quarters[3] - quarters[2]
+    return {
+        "holds": not wrong and growth <= MOST_GROWTH_MIB and late_growth <= MOST_LATE_GROWTH_MIB,
+        "requests": sum((sent for sent, _ in results), Counter()),
+        "wrong": len(wrong),
+        "first_wrong": wrong[:5],
+        "warm_mib": round(memory[0]),
+        "growth_by_quarter_mib": [round(quarter - memory[0]) for quarter in quarters],
+        "peak_growth_mib": round(growth),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=30, help="for each engine")
+    parser.add_argument("--engine", choices=ENGINE_FLAGS, action="append", help="default: both")
+    arguments, results = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny(Path(folder))
+        for engine in arguments.engine or ENGINE_FLAGS:
+            flags = [*ENGINE_FLAGS[engine], "--chat-template", "chatml-tools"]
+            flags += ["--token-cache-bytes", "4M"]  # So that it is full early in the run.
+            # The soak is about memory and answers, which a busy machine does not change.
+            flags += ["--grammar-timeout", "120", "--stall-timeout", "400"]
+            with servers.endturn(model, *flags, **servers.ONE_CORE) as target:
+                target.wait_until_up()
+                results[engine] = soak(target, arguments.minutes * 60)
+    print(json.dumps(results, indent=2))
+    sys.exit(not all(result["holds"] for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()
