@@ -264,7 +264,9 @@ class LocalBackend(Backend):
         after = None
         if constraint:
             params = drop_conflicting_params(params, objections)
-            params, after = constrain_after_thought(request, params, self._format, objections)
+            params, after = constrain_after_thought(
+                request, params, self._format, objections, self._grammar_timeout
+            )
         planned = self._planner.plan(params)
         lengths = [len(prompt.ids) for prompt in prompts]
         longest = check_logprobs(params, lengths, self.context_length, self._max_logprobs)

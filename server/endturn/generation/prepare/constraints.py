@@ -55,7 +55,11 @@ def constrain(
 
 
 def constrain_after_thought(
-    request: Request, params: GenerationParams, format: OutputFormat, objections: Objections
+    request: Request,
+    params: GenerationParams,
+    format: OutputFormat,
+    objections: Objections,
+    timeout_s: float,
 ) -> tuple[GenerationParams, Constraint | None]:
     """What is left of a request's constraint once its budget has closed the thought."""
     name = "thinking_token_budget"
@@ -66,7 +70,8 @@ def constrain_after_thought(
             objections.dispensable(name, "a constrained completion has no room for a thought.")
         return params.model_copy(update={name: None}), None
     unheard = Objections("warn")  # The whole constraint has had the same ones.
-    return params, constrain(request, params, format, format.reasoning.close, None, unheard)[0]
+    tail = format.reasoning.close
+    return params, constrain(request, params, format, tail, None, unheard, timeout_s)[0]
 
 
 def drop_conflicting_params(params: GenerationParams, objections: Objections) -> GenerationParams:
