@@ -8,7 +8,7 @@ COPY pyproject.toml README.md LICENSE docker/healthcheck.py ./
 COPY server server
 # The pin keeps the image's own vLLM, and holds the packages that we share to its ranges.
 # Unlike pip, uv honours the image's override of the NCCL version.
-RUN uv pip install --system --no-cache ".[vllm]" "vllm==${VLLM_VERSION}"
+RUN uv pip install --system --no-cache ".[vllm,audio]" "vllm==${VLLM_VERSION}"
 
 # The base image's own, which holds examples/ and its chat templates.
 WORKDIR /vllm-workspace

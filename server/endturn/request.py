@@ -1,7 +1,7 @@
 """The one request that every dialect translates into."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from endturn.conversation import Chat
@@ -65,3 +65,16 @@ class Request:
         """The most engine sequences that it occupies at once."""
         params = self.params
         return len(self.prompts) * max(params.n, params.best_of or 1, params.beam_width)
+
+
+@dataclass(frozen=True, slots=True)
+class Pairs:
+    """Texts to score: one query against each document, or a query for each."""
+
+    queries: Sequence[str]
+    documents: Sequence[str]
+    truncate_to: int | None = None
+    query_tokens: int | None = None
+    document_tokens: int | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For a reranker's template."""

@@ -15,10 +15,10 @@ from typing_extensions import TypedDict, get_type_hints, is_typeddict
 
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
-from endturn.dialects.embeddings import EmbeddingBody
 from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.responses.body import ResponsesBody
+from endturn.dialects.tasks.embeddings import EmbeddingBody
 from endturn.params import ALIASES, GenerationParams, RequestModel
 
 hints_of = cache(get_type_hints)

@@ -6,10 +6,11 @@ import pytest
 
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
-from endturn.dialects.embeddings import EmbeddingBody
 from endturn.dialects.fields.vllm import LACKING
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.responses.body import ResponsesBody
+from endturn.dialects.tasks.embeddings import EmbeddingBody
+from endturn.dialects.tasks.scoring import RerankBody, ScoreBody
 from endturn.http.routes.tokens import TokenizeBody
 from endturn.params import ALIASES
 from tests.support.server import refusal, require_vllm
@@ -23,6 +24,8 @@ from tests.support.server import refusal, require_vllm
         ("openai.responses", "ResponsesRequest", ResponsesBody),
         ("anthropic", "AnthropicMessagesRequest", MessagesBody),
         ("pooling.embed", "EmbeddingCompletionRequest", EmbeddingBody),
+        ("pooling.scoring", "RerankRequest", RerankBody),
+        ("pooling.scoring", "ScoreTextRequest", ScoreBody),
         ("serve.tokenize", "TokenizeChatRequest", TokenizeBody),
     ],
 )

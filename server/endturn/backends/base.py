@@ -1,6 +1,6 @@
 """What the API and the Python interface run on. Each kind serves one task."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Awaitable, Callable, Sequence, Set
 from typing import Any
 
 from endturn.backends.explanation import Explanation
@@ -11,7 +11,8 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.objections import Objections
 from endturn.params import GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request, Task, TokenCounter
+from endturn.request import Pairs, Request, Task, TokenCounter
+from endturn.speech import Speech, Transcript
 
 
 class Backend:
@@ -21,6 +22,8 @@ class Backend:
     engine: Supervised
     checkpoint: Checkpoint | None = None
     context_length: int | None = None
+    max_sequences = 16
+    """That it runs at once, if it can tell."""
     supported: Set[str] = frozenset()
     """The parameters that take effect."""
     defaults = GenerationParams()
@@ -44,9 +47,23 @@ class Backend:
         raise NotImplementedError
 
     async def embed(
-        self, inputs: Sequence[str] | Sequence[list[int]], truncate_to: int | None
+        self,
+        inputs: Sequence[str] | Sequence[list[int]],
+        truncate_to: int | None,
+        dimensions: int | None,
+        objections: Objections,
     ) -> tuple[list[list[float]], int]:
         """A vector for each input, and the number of tokens read."""
+        raise NotImplementedError
+
+    async def score(self, pairs: Pairs, objections: Objections) -> tuple[list[float], int]:
+        """A score for each document, and the number of tokens read."""
+        raise NotImplementedError
+
+    async def transcribe(
+        self, speech: Speech, on_text: Callable[[str], Awaitable[None]]
+    ) -> Transcript:
+        """`on_text` gets the text of each stretch as soon as it is known."""
         raise NotImplementedError
 
     async def tokenize(
@@ -61,5 +78,5 @@ class Backend:
         await self.engine.aclose()
 
     def _no_tokenizer(self) -> RequestError:
-        reason = f"The {self.engine.name} engine has no tokenizer here."
+        reason = f"This model has no tokenizer here, on the {self.engine.name} engine."
         return RequestError(None, reason, code="unsupported_route")

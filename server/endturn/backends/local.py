@@ -89,6 +89,7 @@ class LocalBackend(Backend):
         self.engine = engine
         self.checkpoint = checkpoint
         self.context_length = engine.capabilities.context_length
+        self.max_sequences = engine.capabilities.max_sequences
         self.adapters = engine.capabilities.adapters
         self.supported = supported_over(engine.capabilities.params)
         if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.

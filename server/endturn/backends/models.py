@@ -61,7 +61,9 @@ class ServedModel:
             raise UnavailableError(self.failure.reason)
 
     def can(self, task: Task | None) -> bool:
-        return task is None or task == self.backend.task
+        """An embedder can also score, by the cosine of two vectors."""
+        own = self.backend.task
+        return task is None or task == own or (task, own) == ("score", "embed")
 
     def matches(self, name: str) -> bool:
         return len(name) <= _LONGEST_MATCH and any(p.match(name) for p in self.patterns.values())
@@ -99,7 +101,7 @@ class Models:
     def resolve(self, name: str | None, task: Task | None = None) -> Served:
         """Without a `task`, any model will do."""
         served = (self._by_name.get(name) or self._find(name, task)) if name else self._only(task)
-        if task and served.backend.task != task:
+        if task and not served.model.can(task):
             raise self._wrong_task(served, task)
         return served
 
@@ -132,7 +134,8 @@ class Models:
         raise NotFoundError("model", reason, code="model_not_found")
 
     def _able(self, task: Task | None) -> list[ServedModel]:
-        return [model for model in self._models if model.can(task)]
+        made_for_it = [model for model in self._models if model.backend.task == task]
+        return made_for_it or [model for model in self._models if model.can(task)]
 
     def _wrong_task(self, served: Served, task: Task) -> RequestError:
         name, wanted, own = shorten(served.name), TASKS[task].verb, TASKS[served.backend.task]

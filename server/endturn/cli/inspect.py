@@ -63,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         report = {
             "model": args.model,
+            "task": checkpoint.task,
             "stop_tokens": [asdict(token) for token in checkpoint.end_tokens],
             "corrected_eos_token_id": correction,
             "sampling_defaults": checkpoint.sampling_defaults,
@@ -91,8 +92,12 @@ def run(args: argparse.Namespace) -> int:
         "Thinking controls": [f"{kind}: {name}" for kind, name in controls.items()] or "none",
         "Adaptations": [f"{rule}: {meaning}" for rule, meaning in needs.items()] or "none",
     }
+    if checkpoint.head:
+        rows = {name: rows[name] for name in ("Model", "Context length")} | {
+            "Task": checkpoint.task
+        }
     print(table(rows))
-    if correction:
+    if correction and not checkpoint.head:
         and_convert = " and convert the checkpoint again" if checkpoint.gguf else ""
         print(
             "\nThe configs miss a stop token, so other servers may run past the end of a turn."

@@ -9,12 +9,13 @@ from typing import NoReturn
 
 from endturn import __version__
 from endturn.cli import bench, check, inspect
+from endturn.cli.batch import command as batch
 from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import set_up_logging
 from endturn.cli.serve import command as serve
 from endturn.errors import SetupError
 
-COMMANDS = {"serve": serve, "inspect": inspect, "check": check, "bench": bench}
+COMMANDS = {"serve": serve, "batch": batch, "inspect": inspect, "check": check, "bench": bench}
 
 
 class Parser(argparse.ArgumentParser):
@@ -47,6 +48,8 @@ def main() -> int:
             # As a container's first process, we would ignore it until the model had loaded.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             return serve.run(argv[1:], Parser)
+        if argv[:1] in (["batch"], ["run-batch"]):
+            return batch.run(argv[1:], Parser)
         args = build_parser().parse_args(argv)
         return int(COMMANDS[args.command].run(args))
     except SetupError as error:

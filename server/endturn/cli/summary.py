@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from endturn.backends.examples import example_for
 from endturn.backends.models import Models, ServedModel
 from endturn.http.settings import Settings
 from endturn.model.end_tokens import EndToken
@@ -68,35 +69,32 @@ def describe_server(models: Models, settings: Settings, url: str) -> str:
         flags += f' -H "Authorization: Bearer ${owner}_API_KEY"'
     tables, commands = [], []
     for model in models:
-        rows, route, body = _describe_model(model)
+        rows, (route, fields, file) = _describe_model(model), example_for(model.backend)
         if len(models) > 1:
             rows["Task"] = model.backend.task
-            body = f'{{"model": {json.dumps(model.name)}, {body[1:]}'
+            fields = {"model": model.name, **fields}
+        words = ["-d", json.dumps(fields)]
+        if file:
+            words = ["-F", f"file=@{file}", *(f"-F{k}={v}" for k, v in fields.items())]
         tables.append(table(rows))
-        commands.append(f"  curl {url}/v1/{route}{flags} -d {shlex.quote(body)}\n")
+        commands.append(f"  curl {url}{route}{flags} {shlex.join(words)}\n")
     tables.append(table({"Listening on": settings.uds or url}))
     return ("\n\n" if len(models) > 1 else "\n").join(tables) + "\n\n" + "".join(commands)
 
 
-def _describe_model(model: ServedModel) -> tuple[dict[str, str | list[str]], str, str]:
-    """Its rows, and a route and a body to try."""
+def _describe_model(model: ServedModel) -> dict[str, str | list[str]]:
     backend, checkpoint = model.backend, model.backend.checkpoint
     rows: dict[str, str | list[str]] = {
         "Model": ", ".join((*model.names, *model.patterns, *backend.adapters)),
         "Engine": backend.engine.name,
         "Context length": str(backend.context_length or "the upstream's"),
     }
-    route, body = "chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}]}'
-    if checkpoint and checkpoint.pooling:
-        route, body = "embeddings", '{"input": "Hello!"}'
-    else:
+    if backend.task == "generate":
         if checkpoint:
             rows["Stop tokens"] = stop_token_lines(checkpoint.end_tokens)
-        if checkpoint and not checkpoint.template:
-            route, body = "completions", '{"prompt": "Once upon a time"}'
         names = dict.fromkeys(["temperature", *sorted(backend.defaults.model_fields_set)])
         defaults = {name: backend.default_of(name) for name in names}
         rows["Sampling defaults"] = defaults_line(
             {k: v for k, v in defaults.items() if v is not None}
         )
-    return rows, route, body
+    return rows

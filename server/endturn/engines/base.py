@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image
 
 from endturn.engines.grammar import Grammar
@@ -44,6 +46,10 @@ class Capabilities:
     """For the caller, where the operator could put it right."""
     thought_ending: str = ""
     """What the operator wants a thought to be cut with, such as a last sentence and the marker."""
+    max_sequences: int = 16
+    """That it runs at once. More wait in its queue."""
+    is_matryoshka: bool = False
+    """By the operator's word to the engine, where the checkpoint does not say so."""
 
 
 class Thought(NamedTuple):
@@ -160,10 +166,38 @@ class LoadsAdapters(Protocol):
         """Sequences that have begun on it run to their end."""
 
 
-class EmbeddingEngine(Supervised, Protocol):
+class Encoded(NamedTuple):
+    ids: list[int]
+    types: list[int] | None = None
+    """For a model that is told which of two texts each token is from."""
+
+
+class PoolingEngine(Supervised, Protocol):
     capabilities: Capabilities
 
-    async def embed(self, inputs: list[list[int]]) -> list[list[float]]: ...
+    async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
+        """An embedder's finished vectors, or a cross-encoder's raw logits."""
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """One window of sound, and how to decode its words."""
+
+    samples: NDArray[np.float32]
+    prompt_ids: list[int]
+    max_tokens: int
+    stop_id: int
+    banned: frozenset[int] = frozenset()
+    temperature: float = 0
+    seed: int | None = None
+    alternatives: int = 0
+
+
+class SpeechEngine(Supervised, Protocol):
+    capabilities: Capabilities
+
+    async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
+        """Each token with its score, the stop token included."""
 
 
 def dead_end() -> RequestError:

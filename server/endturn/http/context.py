@@ -29,6 +29,7 @@ class RequestContext:
         self.objections = Objections(policy)
         self.owner = b""
         """Stands for the caller's API key."""
+        self.is_batched = "endturn.owner" in scope
         self.key_name: str | None = None
         self.connection: Connection = scope["endturn.connection"]
         self._send = send

@@ -7,29 +7,29 @@ import signal
 import socket
 import ssl
 import sys
-import time
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from endturn.backends.models import ServedModel
+from endturn.batches.worker import Worker
 from endturn.engines.base import FAIL_SIGNAL
 from endturn.errors import UnavailableError
 from endturn.http.app import create_app
+from endturn.http.batch_client import BatchClient
 from endturn.http.errors import shutting_down
 from endturn.http.state import ServerState
 from endturn.http.transport.connection import Connection
 from endturn.http.transport.listening import open_port
+from endturn.http.watchdog import watch
 from endturn.store.database import StoreError
+from endturn.tasks import cancel_all
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.05
-_WATCHDOG_TICK = 0.25
-# Of the stall timeout, until the first token: a first request may have to compile kernels.
-_COLD_FACTOR = 5
 # Above the idle timeouts of common load balancers, so that they are the ones to close.
 _KEEP_ALIVE = 75
 # For the last errors to reach clients.
@@ -50,8 +50,9 @@ async def serve(
     on_ready: Callable[[], None],
 ) -> int:
     """The process's exit code."""
+    app = create_app(state)
     config = uvicorn.Config(
-        create_app(state),
+        app,
         http=partial(Connection, state.settings.limits),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
@@ -87,10 +88,10 @@ async def serve(
 
     open_port(listener)
     serving = asyncio.create_task(server.serve([listener]))
-    trimming = asyncio.create_task(_trim_store(state))
+    chores = [asyncio.create_task(job) for job in (_trim_store(state), _run_batches(app, state))]
     on_ready()
     try:
-        await _watch(state, serving)
+        await watch(state, serving)
     except UnavailableError as error:
         log.error("%s Exiting.", error)
         state.failure = error
@@ -103,7 +104,7 @@ async def serve(
         await asyncio.sleep(1)
     server.should_exit = True
     await serving
-    trimming.cancel()
+    await cancel_all(chores)
     if state.responses:
         state.responses.database.close()
     return 1 if state.failure else 0
@@ -111,44 +112,15 @@ async def serve(
 
 async def _trim_store(state: ServerState) -> None:
     """Or an idle server would keep what has expired on its disk."""
-    while state.responses:
+    while state.responses and state.batches:
         with suppress(StoreError):  # It has been logged.
             await state.responses.trim()
+            await state.batches.trim()
         await asyncio.sleep(_TRIM_SECONDS)
 
 
-async def _watch(state: ServerState, serving: asyncio.Task[None]) -> None:
-    """Return when draining is over, or raise when the last engine is dead or stalled."""
-    settings = state.settings
-    watchdogs = [_Watchdog(state, model) for model in state.models]
-    drain_until = None
-    while not serving.done():
-        await asyncio.sleep(_TICK if state.draining else _WATCHDOG_TICK)
-        now = time.monotonic()
-        state.check_health()
-        for watchdog in watchdogs:
-            watchdog.check(now)
-        if state.draining:
-            if drain_until is None:
-                log.info("Draining %d open requests.", len(state.contexts))
-                drain_until = now + settings.shutdown_timeout
-            if not state.contexts or now > drain_until:
-                return
-
-
-class _Watchdog:
-    def __init__(self, state: ServerState, model: ServedModel) -> None:
-        self._state = state
-        self._model = model
-        self._progress: int | None = None
-        self._progressed_at = time.monotonic()
-
-    def check(self, now: float) -> None:
-        state, model = self._state, self._model
-        latest = None if model.failure else model.backend.engine.progress()
-        timeout = state.settings.stall_timeout * (1 if model.is_warm else _COLD_FACTOR)
-        if latest is None or latest != self._progress:
-            self._progress, self._progressed_at = latest, now
-        elif now - self._progressed_at > timeout:
-            reason = f"The engine made no progress for {timeout:g} s (--stall-timeout)."
-            state.fail(model, UnavailableError(reason))
+async def _run_batches(app: ASGIApp, state: ServerState) -> None:
+    if state.batches:
+        send = BatchClient(app, state).send_behind_others
+        places = max(model.backend.max_sequences for model in state.models)
+        await Worker(state.batches, send, places, state.settings.limits.max_body_bytes).run()

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prometheus_client import (
     REGISTRY,
@@ -47,7 +47,7 @@ class ModelSeries(NamedTuple):
     dropped: Counter
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, models: Models) -> None:
         self._unknown_fields: set[str] = set()
         registry = self._registry = CollectorRegistry()
@@ -79,7 +79,7 @@ class Metrics:
         self._series: dict[ServedModel | None, ModelSeries] = {}
         for model in (*models, None):  # A request may end before it has a model.
             names = self._model_label(model)
-            self._series[model] = whole._make(s.labels(*names) for s in whole) if names else whole
+            self._series[model] = _labelled(whole, names) if names else whole
         if self._has_several:
             up = gauge("model_up", "1 while the model's engine works.")
             for each in models:
@@ -136,8 +136,16 @@ class Metrics:
             merged = CollectorRegistry()
             MultiProcessCollector(merged)  # type: ignore[no-untyped-call]
             return generate_latest(merged)
+        return generate_latest(self)
+
+    def collect(self) -> Iterable[Metric]:
+        """Each vLLM engine brings the same families, and the format allows each only once."""
+        families: dict[str, Metric] = {}
         # vLLM and the process collectors use the library's default registry.
-        return generate_latest(self._registry) + generate_latest(_Merged(REGISTRY))
+        for family in (*self._registry.collect(), *REGISTRY.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return families.values()
 
     def _model_label(self, model: ServedModel | None) -> tuple[str, ...]:
         """To Prometheus, an empty label is no label."""
@@ -154,19 +162,10 @@ class Metrics:
         return name if name in unknown else "other"
 
 
-class _Merged(Collector):
-    """Each vLLM engine brings the same families, and the format allows each only once."""
-
-    def __init__(self, source: Collector) -> None:
-        self._source = source
-
-    def collect(self) -> Iterable[Metric]:
-        families: dict[str, Metric] = {}
-        for family in self._source.collect():
-            if (first := families.setdefault(family.name, family)) is not family:
-                first.samples += family.samples
-        return families.values()
-
-
 def _is_up(model: ServedModel) -> float:
     return float(model.failure is None)
+
+
+def _labelled(whole: ModelSeries, names: tuple[str, ...]) -> ModelSeries:
+    children: list[Any] = [series.labels(*names) for series in whole]
+    return ModelSeries(*children)

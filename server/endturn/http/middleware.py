@@ -14,6 +14,7 @@ from endturn.errors import RequestError, shorten
 from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError
+from endturn.http.pages import is_public
 from endturn.http.state import ServerState
 from endturn.objections import POLICIES
 from endturn.tasks import take_turns
@@ -46,7 +47,7 @@ class RequestMiddleware:
             scope, send, state.settings.on_unsupported
         )
         try:
-            self._admit(context, path)
+            self._admit(context, path, scope)
             await self._run(context, path, scope, receive)
         except Exception as error:
             context.error = context.objections.respell(_explain(error, context))
@@ -62,11 +63,14 @@ class RequestMiddleware:
         await take_turns()
         self._record(context, scope, path, duration)
 
-    def _admit(self, context: RequestContext, path: str) -> None:
-        if path in PROBES:
+    def _admit(self, context: RequestContext, path: str, scope: Scope) -> None:
+        if path in PROBES or (scope["method"] == "GET" and is_public(path, context.headers)):
             return
         self._access.check_origin(context.headers)
-        context.owner = self._access.check_key(context.headers)
+        is_ours = context.is_batched  # Its key was checked when the batch was made.
+        context.owner = (
+            scope["endturn.owner"] if is_ours else self._access.check_key(context.headers)
+        )
         context.key_name = self._access.name_of(context.owner)
         if path not in _MONITORING:
             self._state.check_ready()

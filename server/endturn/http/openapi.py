@@ -13,19 +13,23 @@ from endturn.dialects.completions import CompletionBody
 from endturn.dialects.fields.model import DialectModel
 from endturn.params import ABOUT, MAX_LOGPROBS, GenerationParams
 
+Bodies = Mapping[str, type[DialectModel]]
+
 _REF = "#/components/schemas/{model}"
 
 
-def document_bodies(app: FastAPI, bodies: Mapping[str, type[DialectModel]]) -> None:
+def document_bodies(app: FastAPI, json: Bodies, forms: Bodies) -> None:
+    bodies = {**json, **forms}
     document = app.openapi()  # FastAPI keeps this object and serves it.
     refs, definitions = models_json_schema(
         [(shape, "validation") for shape in bodies.values()], ref_template=_REF
     )
     schemas = definitions["$defs"]
     for path, shape in bodies.items():
+        media_type = "multipart/form-data" if path in forms else "application/json"
         document["paths"][path]["post"]["requestBody"] = {
             "required": True,
-            "content": {"application/json": {"schema": refs[shape, "validation"]}},
+            "content": {media_type: {"schema": refs[shape, "validation"]}},
         }
         properties = schemas[shape.__name__]["properties"]
         properties |= {name: {"description": "A label or hint."} for name in sorted(shape.HINTS)}

@@ -11,6 +11,7 @@ KEEP_ALIVE_SECONDS = 10
 class Limits:
     max_body_bytes: int = 32 * MIB
     max_body_bytes_in_flight: int = 256 * MIB
+    max_file_bytes: int = 200 * MIB
     max_json_depth: int = 64
     max_json_values: int = 1_000_000
     max_messages: int = 10_000

@@ -13,6 +13,7 @@ from endturn.http.metrics import Metrics
 from endturn.http.settings import KEEP_ALIVE_SECONDS, Settings
 from endturn.http.transport.keep_alive import KeepAliveTimer
 from endturn.http.transport.stream_buffer import FlushTimer
+from endturn.store.batches import BatchStore
 from endturn.store.database import Database
 from endturn.store.responses import ResponseStore
 
@@ -57,9 +58,12 @@ class ServerState:
         interval = settings.sse_keep_alive_interval
         self.keep_alive = KeepAliveTimer(KEEP_ALIVE_SECONDS if interval is None else interval)
         self.responses: ResponseStore | None = None
+        self.batches: BatchStore | None = None
         if settings.store and settings.state_dir:
             bounds = settings.max_store_bytes, settings.max_store_age
-            self.responses = ResponseStore(Database(settings.state_dir), *bounds)
+            database = Database(settings.state_dir)
+            self.responses = ResponseStore(database, *bounds)
+            self.batches = BatchStore(database, *bounds)
         self.draining = False
         self.failure: RequestError | None = None
 

@@ -1,7 +1,6 @@
 """Everything from a model's name to a backend, with the cheap checks first."""
 
 from endturn.backends.base import Backend
-from endturn.backends.embedding import EmbeddingBackend
 from endturn.backends.local import LocalBackend, Policy, supported_over
 from endturn.cache import Cache
 from endturn.errors import RequestError, SetupError, did_you_mean
@@ -10,10 +9,10 @@ from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, oper
 from endturn.launch.engines import (
     choose_engine,
     refuse_vllm_options,
-    start_embedding_engine,
     start_engine,
 )
 from endturn.launch.options import ModelOptions
+from endturn.launch.tasks import open_task, refuse_options_of_other_tasks
 from endturn.launch.upstreams import REMOTE_ENGINES, open_remote, refuse_upstream_options
 from endturn.model.checkpoint import Checkpoint
 
@@ -27,9 +26,9 @@ async def open_backend(options: ModelOptions) -> Backend:
     if engine_name == "transformers":
         refuse_vllm_options(engine_name, options)
     checkpoint = open_checkpoint(options)
-    if pooling := checkpoint.pooling:
-        embeddings = await start_embedding_engine(engine_name, checkpoint, pooling, options)
-        return EmbeddingBackend(checkpoint, embeddings)
+    refuse_options_of_other_tasks(checkpoint.task, options)
+    if checkpoint.head:
+        return await open_task(engine_name, checkpoint, options)
     _check_template_kwargs(checkpoint, options)
     inherited = checkpoint_defaults(checkpoint, options)
     owner = "checkpoint" if options.generation_config == "auto" else "operator"

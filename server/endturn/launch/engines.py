@@ -4,7 +4,7 @@ import logging
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from endturn.engines.base import EmbeddingEngine, Engine
+from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import find_program
 from endturn.errors import SetupError, UnknownFlagError
 from endturn.launch.llamacpp import check_llamacpp_options, start_llamacpp
@@ -12,7 +12,6 @@ from endturn.launch.options import LORA_OPTIONS, ModelOptions
 from endturn.launch.vllm import start_vllm
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
-from endturn.model.pooling import Pooling
 
 if TYPE_CHECKING:
     from endturn.engines.transformers.loading import Settings
@@ -60,18 +59,7 @@ async def start_engine(name: str, checkpoint: Checkpoint, options: ModelOptions)
         return await start_vllm(checkpoint, options)
     from endturn.engines.transformers.engine import TransformersEngine
 
-    return TransformersEngine(checkpoint, _transformers_settings(options))
-
-
-async def start_embedding_engine(
-    name: str, checkpoint: Checkpoint, pooling: Pooling, options: ModelOptions
-) -> EmbeddingEngine:
-    options.refuse(LORA_OPTIONS, "applies to models that generate text.")
-    if name == "vllm":
-        return await start_vllm(checkpoint, options)
-    from endturn.engines.transformers.embedding import TransformersEmbeddings
-
-    return TransformersEmbeddings(checkpoint, pooling, _transformers_settings(options))
+    return TransformersEngine(checkpoint, transformers_settings(options))
 
 
 def refuse_vllm_options(name: str, options: ModelOptions) -> None:
@@ -86,7 +74,7 @@ def refuse_vllm_options(name: str, options: ModelOptions) -> None:
         raise UnknownFlagError(flag, f" or of the {name} engine", advice=advice)
 
 
-def _transformers_settings(options: ModelOptions) -> "Settings":
+def transformers_settings(options: ModelOptions) -> "Settings":
     from endturn.engines.transformers.loading import Settings
 
     sizes = ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")

@@ -17,7 +17,6 @@ from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.shares import GIB, Claim, check_sum, divide
 from endturn.launch.upstreams import REMOTE_ENGINES
 from endturn.launch.vllm import load_parser_plugin
-from endturn.model.checkpoint import Checkpoint
 from endturn.model.weights import weight_bytes
 
 log = logging.getLogger(__name__)
@@ -76,15 +75,11 @@ def _claim(options: ModelOptions, engine: str) -> Claim:
     checkpoint = open_checkpoint(options)
     weights = weight_bytes(checkpoint.source, checkpoint.folder) / _pieces(flags)
     cache = 0
-    if generates := _generates(checkpoint):
+    if generates := checkpoint.task == "generate":
         cache = options.kv_cache_memory_bytes or _default_cache(engine)
     need = int(weights * (1 + _OVERHEAD_PER_BYTE) + _OVERHEAD + cache)
     grows = generates and engine == "vllm" and not options.kv_cache_memory_bytes
     return replace(claim, need=need, grows=grows)
-
-
-def _generates(checkpoint: Checkpoint) -> bool:
-    return not checkpoint.pooling
 
 
 def _default_cache(engine: str) -> int:

@@ -42,6 +42,10 @@ class ModelOptions:
     token_cache_bytes: int = 128 * 2**20
     image_cache_bytes: int = 256 * 2**20
 
+    truncate_prompt_tokens: int | None = None
+    matryoshka: bool = False
+    max_audio_seconds: float = 3600
+
     allowed_media_domains: Sequence[str] = ()
     trust_request_mm_kwargs: bool = False
     max_images: int = 32

@@ -69,7 +69,7 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
         "served_model_name": list(names) if options.served_model_name or is_folder else None,
         "enable_lora": True if options.lora_modules or options.runtime_lora_dir else None,
         "device_ids": list(options.devices) or None,
-        "runner": "pooling" if checkpoint.pooling else None,
+        "runner": "pooling" if checkpoint.task in ("embed", "score") else None,
     }
     if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.
         settings["tokenizer_mode"] = checkpoint.tokenizer_mode

@@ -17,13 +17,14 @@ from endturn.model.end_tokens import EndToken, adjust_end_tokens, collect_end_to
 from endturn.model.files import Source, fetch_gguf, fetch_small_files, read_json
 from endturn.model.formats import OutputFormat, detect_format
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
-from endturn.model.pooling import Pooling, read_pooling
+from endturn.model.tasks.detect import Head, read_head
 from endturn.model.tokenizer.loading import (
     Tokenization,
     load_added_tokens,
     load_tokenizer,
     needs_own_code,
 )
+from endturn.request import Task
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +61,15 @@ class Checkpoint:
     vocab_size: int
     context_length: int | None
     format: OutputFormat
-    pooling: Pooling | None
-    """Set for an embedding model."""
+    head: Head | None
     gguf: Gguf | None = None
     tokenizer_mode: str = "hf"
     is_partial: bool = False
     """The tokenizer knows only its added tokens: see `Overrides.allow_partial`."""
+
+    @property
+    def task(self) -> Task:
+        return self.head.task if self.head else "generate"
 
     def check_context(self, wanted: int) -> int:
         if (trained := self.context_length) and wanted > trained:
@@ -83,7 +87,7 @@ class _Contents:
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
     tokenization: Tokenization
-    pooling: Pooling | None = None
+    head: Head | None = None
     gguf: Gguf | None = None
 
 
@@ -91,11 +95,11 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
     overrides = overrides or Overrides()
     contents = (_read_file if source.is_gguf else _read_folder)(source, overrides)
     config, generation_config = contents.config, contents.generation_config
-    tokenizer, pooling = contents.tokenization.tokenizer, contents.pooling
+    tokenizer, head = contents.tokenization.tokenizer, contents.head
     text_config = _text_config(config)
     template = _load_template(contents.tokenization, overrides)
     vocab_size = text_config.get("vocab_size") or len(tokenizer)
-    stated_lengths = [pooling.max_tokens if pooling else None, *map(text_config.get, _CONTEXT_KEYS)]
+    stated_lengths = [head.max_tokens if head else None, *map(text_config.get, _CONTEXT_KEYS)]
     end_tokens = collect_end_tokens(tokenizer, template, config, generation_config, vocab_size)
     return Checkpoint(
         source=source,
@@ -121,7 +125,7 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
             tool_parser=overrides.tool_call_parser,
             reasoning_parser=overrides.reasoning_parser,
         ),
-        pooling=pooling,
+        head=head,
         gguf=contents.gguf,
         tokenizer_mode=contents.tokenization.mode,
         is_partial=contents.tokenization.is_partial,
@@ -137,6 +141,7 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
             "For a GGUF model, give the file or repo:quant."
         )
     generation_config = read_json(folder / "generation_config.json")
+    head = read_head(folder, config, generation_config)  # A model for images has no tokenizer.
     files = fetch_small_files(overrides.tokenizer) if overrides.tokenizer else folder
     if needs_own_code(files) and not source.trust_remote_code:
         tokenization = (
@@ -147,7 +152,7 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
         tokenization = from_vllm or load_tokenizer(files, source)
     if not (settings := config or tokenization.config):
         raise SetupError(f"'{source.name}' has only a params.json, which needs the vllm extra.")
-    return _Contents(folder, settings, generation_config, tokenization, read_pooling(folder))
+    return _Contents(folder, settings, generation_config, tokenization, head)
 
 
 def _read_file(source: Source, overrides: Overrides) -> _Contents:

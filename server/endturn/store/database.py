@@ -33,7 +33,8 @@ class StoreError(RequestError):
 
 class Database:
     def __init__(self, folder: str) -> None:
-        path = Path(folder).expanduser() / FILE_NAME
+        self.folder = Path(folder).expanduser()
+        path = self.folder / FILE_NAME
         try:
             self._connection = _connect(path)
             self._transact("BEGIN IMMEDIATE", migrate)

@@ -26,6 +26,25 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX responses_by_age ON responses (stored_at)",
         "CREATE INDEX responses_by_last_item ON responses (last_item)",
     ),
+    (
+        # A file's content is in the folder `files`, under its id.
+        """CREATE TABLE files (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            owner BLOB NOT NULL,
+            expires_at REAL NOT NULL,
+            json TEXT NOT NULL
+        )""",
+        # The results so far of one that has not ended are in the folder `batches`.
+        """CREATE TABLE batches (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            owner BLOB NOT NULL,
+            expires_at REAL, -- Null until it has ended.
+            json TEXT NOT NULL
+        )""",
+        "CREATE INDEX batches_by_expiry ON batches (expires_at)",
+    ),
 )
 VERSION = len(MIGRATIONS)
 

@@ -15,6 +15,7 @@ _LIMITS = {
     "max_logprobs_per_request": "choices times tokens times logprobs a token, in one request",
     "max_body_bytes": "size of one request body",
     "max_body_bytes_in_flight": "size of all the bodies being read and prepared",
+    "max_file_bytes": "size of one file sent to /v1/files",
     "max_json_depth": "nesting of a body",
     "max_json_values": "commas and opening brackets in a body",
     "max_messages": "messages in one request",
@@ -101,6 +102,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_flags(parser)
     _add_engine_flags(parser)
     _add_generation_flags(parser)
+    _add_task_flags(parser)
     _add_server_flags(parser)
     _add_store_flags(parser)
     _add_access_flags(parser)
@@ -201,6 +203,23 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def _add_task_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("embeddings, scores and speech").add_argument
+    add(
+        "--truncate-prompt-tokens",
+        type=values.context_size,
+        metavar="N",
+        help="cut a longer input to this, or with -1 to the context, instead of refusing it",
+    )
+    add("--matryoshka", action=Switch, help="allow `dimensions`, though the checkpoint does not")
+    add(
+        "--max-audio-seconds",
+        type=values.duration,
+        metavar="TIME",
+        help=f"the longest recording {_default('max_audio_seconds')}",
+    )
+
+
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", help=_default("host"))
@@ -250,8 +269,8 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_store_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("stored responses").add_argument
-    add("--store", action=Switch, help="--no-store keeps no responses")
+    add = parser.add_argument_group("stored responses, files and batches").add_argument
+    add("--store", action=Switch, help="--no-store keeps nothing")
     add("--state-dir", metavar="DIR", help="keep them here, instead of only until the server exits")
     add("--max-store-bytes", type=values.size, metavar="N", help="the oldest go (default: 1G)")
     add("--max-store-age", type=values.duration, metavar="TIME", help="(default: 30d)")

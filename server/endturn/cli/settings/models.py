@@ -13,7 +13,7 @@ from endturn.model.files import Source
 _OF_A_MODEL = {field.name for field in fields(ModelOptions)}
 # Given outside any model's entry, these are about the server, and so hold for all its models.
 _LIMITS = ("max_images", "max_image_bytes", "max_image_pixels")
-_FOR_ALL = (*_LIMITS, "allowed_media_domains", "image_cache_bytes")
+_FOR_ALL = (*_LIMITS, "max_audio_seconds", "allowed_media_domains", "image_cache_bytes")
 _FOR_LOCAL = ("download_dir", "hf_token", "grammar_timeout", "token_cache_bytes")
 _FOR_TORCH = ("engine", "dtype", "devices")
 _FOR_VLLM = ("--enforce-eager", "--disable-log-stats")

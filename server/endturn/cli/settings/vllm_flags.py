@@ -23,7 +23,7 @@ HONOURED = (
 
 _NO_TEXT_IN_LOG = "prompts and answers are never logged."
 _NO_GRPC = "endturn serves HTTP only."
-_NO_COHERE = "Cohere's API is not served."
+_NO_COHERE = "Cohere's chat API is not served."
 _NO_SUPERVISOR = "there is no supervisor of a server for each rank."
 _NO_FINGERPRINT = "replies have no system_fingerprint."
 _NO_TOKEN_ROUTES = "the /inference and /render routes are not served."
@@ -42,12 +42,12 @@ SWITCHES = {
         "/load is not served. /metrics has endturn_requests_running.", "false"
     ),
     "--enable-scale-out": warn(_NO_TOKEN_ROUTES, "false"),
-    "--enable-offline-docs": warn("the page at /docs loads its scripts from a CDN.", "false"),
+    "--enable-offline-docs": warn("the page at /docs never needs a network.", "true"),
     "--enable-log-outputs": warn(_NO_TEXT_IN_LOG, "false"),
     "--enable-log-deltas": warn(_NO_TEXT_IN_LOG, "false"),
     "--log-error-stack": warn("the stack of a bug is always logged, and no other.", "false"),
     "--cohere-is-reasoning-model": warn(_NO_COHERE),
-    "--enable-flash-late-interaction": warn("there is no route for scoring."),
+    "--enable-flash-late-interaction": warn("late-interaction models are not served."),
     "--return-tokens-as-token-ids": stop(
         "each request decides, with return_tokens_as_token_ids.", "false"
     ),

@@ -38,7 +38,9 @@ class LlamaCppEngine:
     def __init__(
         self, server: LlamaServer, checkpoint: Checkpoint, slots: int, context_length: int
     ) -> None:
-        self.capabilities = Capabilities(PARAMS, context_length, conflict_in=conflict_in)
+        self.capabilities = Capabilities(
+            PARAMS, context_length, conflict_in=conflict_in, max_sequences=slots
+        )
         self._server = server
         self._checkpoint = checkpoint
         self._grammars = GrammarCompiler(checkpoint)

@@ -73,7 +73,11 @@ class TransformersEngine:
         self._scheduler = loaded.result()
         self._vision = vision = Vision(checkpoint, self._scheduler.model)
         self.capabilities = Capabilities(
-            frozenset(PARAMS), context, vision.works, why_no_images=vision.problem
+            frozenset(PARAMS),
+            context,
+            vision.works,
+            why_no_images=vision.problem,
+            max_sequences=settings.max_num_seqs,
         )
 
     async def start(self, sequence: EngineRequest) -> "_Stream":

@@ -8,6 +8,8 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoModelForSpeechSeq2Seq,
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -53,9 +55,14 @@ def load_generator(checkpoint: Checkpoint, dtype: str, gpu: int | None = None) -
     return _load(auto_class, checkpoint, dtype, gpu=gpu)
 
 
-def load_encoder(checkpoint: Checkpoint, dtype: str, gpu: int | None = None) -> PreTrainedModel:
-    # We pool the hidden states ourselves, and many checkpoints are saved without a pooler.
-    return _load(AutoModel, checkpoint, dtype, unused=("pooler.",), gpu=gpu)
+def load_for_task(checkpoint: Checkpoint, settings: Settings) -> PreTrainedModel:
+    auto_class, unused = {
+        # We pool the hidden states ourselves, and many checkpoints are saved without a pooler.
+        "embed": (AutoModel, ("pooler.",)),
+        "score": (AutoModelForSequenceClassification, ()),
+        "transcribe": (AutoModelForSpeechSeq2Seq, ()),
+    }[checkpoint.task]
+    return _load(auto_class, checkpoint, settings.dtype, unused, settings.gpu)
 
 
 def _load(

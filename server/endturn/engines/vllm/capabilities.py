@@ -35,6 +35,8 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
         adapters,
         conflict_in,
         thought_ending=config.reasoning_config.reasoning_end_str if config.reasoning_config else "",
+        max_sequences=config.scheduler_config.max_num_seqs,
+        is_matryoshka=bool(model.is_matryoshka),
     )
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Mapping
-from contextlib import aclosing
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,12 +11,11 @@ from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from endturn.engines.base import EngineRequest
-from endturn.engines.vllm import private
+from endturn.engines.base import Clip, Encoded, EngineRequest, Score
+from endturn.engines.vllm import private, tasks
 from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.capabilities import capabilities_of
 from endturn.engines.vllm.grammar import blanks_special_tokens
@@ -147,20 +145,11 @@ class VllmEngine:
             raise RequestError("messages", reason, code="invalid_image") from None
         return rendered["prompt_token_ids"], rendered
 
-    async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
-        async def one(ids: list[int]) -> list[float]:
-            outputs = self._llm.encode(
-                tokens_input(ids), PoolingParams(task="embed"), str(next(self._numbers))
-            )
-            try:
-                async with aclosing(outputs):
-                    [output] = [output async for output in outputs]
-            except Exception as error:
-                raise translate(error) from error
-            vector: list[float] = output.outputs.data.tolist()
-            return vector
+    async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
+        return await gather(tasks.pool(self._llm, each, self._next_id()) for each in inputs)
 
-        return await gather(map(one, inputs))
+    async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
+        return await tasks.transcribe(self._llm, clip, self._next_id())
 
     def check_health(self) -> None:
         if self._llm.errored:
@@ -174,6 +163,9 @@ class VllmEngine:
         await cancel_all(self._tasks)
         self._llm.shutdown()
         self._adapters.close()
+
+    def _next_id(self) -> str:
+        return f"endturn-{next(self._numbers)}"
 
     def _unused_id(self, routing: Routing) -> str:
         """The caller's own, which some KV connectors read, unless an abort would then hit two."""

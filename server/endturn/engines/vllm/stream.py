@@ -59,9 +59,9 @@ class Stream(Mailbox):
                 name: value for name in TRANSFERS if (value := getattr(output, name, None))
             }
         if sequence.logprobs is not None:
-            delta.scores = _scores(ids, completion.logprobs, sequence.logprobs)
+            delta.scores = scores_of(ids, completion.logprobs, sequence.logprobs)
         if sequence.prompt_logprobs is not None and output.prompt_logprobs:
-            delta.prompt_scores = _scores(
+            delta.prompt_scores = scores_of(
                 sequence.prompt_ids[1:], output.prompt_logprobs[1:], sequence.prompt_logprobs
             )
         return delta
@@ -105,7 +105,7 @@ class _PulledStream(Stream):
             self.receive(error)
 
 
-def _scores(ids: list[int], places: list[Mapping[int, Logprob]], count: int) -> list[Score]:
+def scores_of(ids: list[int], places: list[Mapping[int, Logprob]], count: int) -> list[Score]:
     scores = []
     for token_id, place in zip(ids, places, strict=True):
         # vLLM lists the chosen token first, whether or not it is among the likeliest.

@@ -11,7 +11,7 @@ from endturn.backends.models import Models, ServedModel
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
 from endturn.errors import NotFoundError, RequestError
 from endturn.http.context import context_of
-from endturn.http.routes.body import receive_body
+from endturn.http.routes.reading.body import receive_body
 from endturn.http.state import ServerState
 from endturn.objections import indispensable
 

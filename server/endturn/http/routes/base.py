@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from endturn.backends.models import Served
 from endturn.dialects.base import Body
 from endturn.http.context import RequestContext, context_of
-from endturn.http.routes.body import receive_body
+from endturn.http.routes.reading.body import receive_body
 from endturn.http.state import ServerState
 
 BodyT = TypeVar("BodyT", bound=Body)

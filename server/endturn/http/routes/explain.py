@@ -6,8 +6,8 @@ from endturn.backends.base import Backend
 from endturn.backends.models import Served
 from endturn.dialects.base import GenerationBody
 from endturn.http.context import RequestContext
-from endturn.http.routes.body import check_limits
-from endturn.http.routes.headers import routed
+from endturn.http.routes.reading.body import check_limits
+from endturn.http.routes.reading.headers import routed
 from endturn.http.state import ServerState
 from endturn.request import Request
 from endturn.serving import Caller, explain_request

@@ -13,16 +13,16 @@ from endturn.backends.models import Served
 from endturn.chunk import Chunk
 from endturn.dialects.base import GenerationBody, Writer
 from endturn.http.context import RequestContext, context_of
-from endturn.http.routes.body import check_limits, receive_body
-from endturn.http.routes.headers import routed
-from endturn.http.routes.stored import Saver, saver_for
+from endturn.http.routes.reading.body import check_limits, receive_body
+from endturn.http.routes.reading.headers import routed
+from endturn.http.routes.stored.conversations import Saver, saver_for
 from endturn.http.state import ServerState
 from endturn.http.transport.stream_buffer import StreamBuffer
 from endturn.reply import Reply
 from endturn.request import Request
 from endturn.serving import Caller, start_reply
 
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
@@ -72,7 +72,7 @@ class GenerationRoute(Response):
         # A status tells of an upstream's refusal better than an event, so it is worth a wait.
         is_late = reply.opening and not await reply.opens_within(timer.interval or None)
         await context.send(
-            {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
         )
         context.error_event = writer.error_event
         meter, closing, has_spoken = _Meter(self._state, context), b"", False

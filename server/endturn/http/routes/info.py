@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from endturn import __version__
+from endturn.backends.examples import example_for
 from endturn.backends.models import Served
 from endturn.errors import UnavailableError
 from endturn.http.state import ServerState
@@ -25,6 +26,7 @@ def info_routes(state: ServerState) -> APIRouter:
             "task": served.backend.task,
             "status": "failed" if served.model.failure else "ok",
             "parent": served.model.name if served.adapter else None,
+            "example": example_for(served.backend)._asdict(),
         }
 
     def status(request: Request) -> dict[str, str]:

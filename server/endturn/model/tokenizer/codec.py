@@ -131,16 +131,13 @@ class Codec:
         return ids
 
     def encode_head(self, text: str, limit: int) -> list[int]:
-        """The first `limit` ids at most, the tokenizer's opening and closing tokens included."""
+        """All ids of a text that fits `limit`; of a far longer one, just over `limit` first ids."""
         window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
         while True:
-            [encoding] = self.tokenizer.encode_batch_fast([text[:window]], add_special_tokens=False)
-            if window >= len(text) or len(encoding) > limit + _CUT_MARGIN:
-                break
+            ids = self.encode(text[:window])
+            if window >= len(text) or len(ids) > limit + _CUT_MARGIN:
+                return ids
             window *= 2
-        encoding.truncate(max(limit - self.tokenizer.num_special_tokens_to_add(False), 1))
-        ids: list[int] = self.tokenizer.post_process(encoding).ids
-        return ids
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)

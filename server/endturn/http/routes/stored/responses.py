@@ -1,34 +1,27 @@
 """The routes that read and delete stored responses."""
 
 import asyncio
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
 from pydantic_core import to_json
 
 from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.responses.stored import listed
-from endturn.dialects.validation import validate
 from endturn.errors import NotFoundError, RequestError, shorten
 from endturn.http.context import context_of
 from endturn.http.errors import HttpError
-from endturn.http.routes.stored import NO_STORE, not_stored
+from endturn.http.routes.stored.conversations import NO_STORE, not_stored
+from endturn.http.routes.stored.lists import ListQuery, QueryT, page_of, read_query
 from endturn.http.state import ServerState
 from endturn.objections import indispensable
 from endturn.store.responses import ResponseStore, StoredItem
 
-QueryT = TypeVar("QueryT", bound=DialectModel)
+_INCLUDE = ("include", "include[]")
 
 
 class RetrieveQuery(DialectModel):
     stream: bool = False
-
-
-class ListQuery(DialectModel):
-    after: str | None = None
-    limit: int = Field(20, ge=1, le=100)
-    order: Literal["asc", "desc"] = "desc"
 
 
 def response_routes(state: ServerState) -> APIRouter:
@@ -74,11 +67,9 @@ def response_routes(state: ServerState) -> APIRouter:
 
 
 def _query(shape: type[QueryT], request: Request) -> QueryT:
-    given, objections = dict(request.query_params), context_of(request.scope).objections
-    for name in ("include", "include[]"):
-        if given.pop(name, None):  # All that was kept is there without it.
-            objections.ignore("include")
-    return validate(shape, given, objections)
+    if any(map(request.query_params.get, _INCLUDE)):  # All that was kept is there without it.
+        context_of(request.scope).objections.ignore("include")
+    return read_query(shape, request, without=_INCLUDE)
 
 
 def _not_found(response_id: str) -> NotFoundError:
@@ -93,7 +84,4 @@ def _page(stored: list[StoredItem], query: ListQuery) -> bytes:
         if query.after not in places:
             raise RequestError("after", f"the input has no item '{shorten(query.after)}'.")
         items = items[places[query.after] + 1 :]
-    page = items[: query.limit]
-    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
-    ends = {"first_id": first, "last_id": last, "has_more": len(items) > len(page)}
-    return to_json({"object": "list", "data": page, **ends})
+    return to_json(page_of(items, query.limit))

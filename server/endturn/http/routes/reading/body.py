@@ -19,8 +19,8 @@ from endturn.dialects.validation import validate
 from endturn.errors import RequestError, shorten
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError, over_limit
-from endturn.http.routes.json_limits import decode_body
-from endturn.http.routes.stored import with_stored_items
+from endturn.http.routes.reading.json_limits import decode_body
+from endturn.http.routes.stored.conversations import with_stored_items
 from endturn.http.settings import Limits
 from endturn.http.state import ServerState
 from endturn.request import Request

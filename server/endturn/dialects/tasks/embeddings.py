@@ -1,4 +1,4 @@
-"""The embeddings request."""
+"""The embeddings request, and what it shares with scoring."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
@@ -11,19 +11,14 @@ from endturn.dialects.fields.lacking import Lacking
 from endturn.objections import Objections
 
 
-class EmbeddingBody(Body):
-    TASK = "embed"
-
+class PoolingBody(Body):
     HINTS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
         "cache_salt": Lacking("it applies to generation only."),
-        "messages": Lacking("an embedding's input is text or token ids."),
-        "mm_processor_kwargs": Lacking("an embedding's input is text or token ids."),
+        "messages": Lacking("the input is text."),
+        "mm_processor_kwargs": Lacking("the input is text."),
     }
 
-    input: Prompts
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
@@ -37,3 +32,11 @@ class EmbeddingBody(Body):
             objections.dispensable("priority", "it applies to generation only.")
         if not self.add_special_tokens:  # Some clients send it unasked.
             objections.ignore("add_special_tokens")
+
+
+class EmbeddingBody(PoolingBody):
+    TASK = "embed"
+
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)

@@ -1,10 +1,17 @@
 """`/v1/embeddings`, on a sentence-transformers checkpoint."""
 
+import json
+import shutil
+
+import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
+from safetensors.numpy import save_file
 from transformers import AutoModel, AutoTokenizer
 
+from tests.support.models import edit_json
 from tests.support.openapi import violations
-from tests.support.server import Server, refusal
+from tests.support.server import Server, endturn, refusal
 from tests.support.shared import needs_shared
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -84,3 +91,36 @@ def test_route_that_the_model_cannot_serve_says_so(embedder, transformers_server
 def test_reply_fits_openais_schema(embedder):
     reply = embedder.http.post("/v1/embeddings", json={"input": TEXTS}).json()
     assert violations("CreateEmbeddingResponse", reply) == []
+
+
+def test_embedder_scores_by_the_cosine(embedder, expected):
+    reply = embedder.http.post("/score", json={"text_1": TEXTS[0], "text_2": TEXTS}).json()
+    cosines = np.array(expected[:-1]) @ expected[0]
+    assert [item["score"] for item in reply["data"]] == pytest.approx(cosines, abs=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+def test_dense_layer_shorter_vectors_and_the_operators_truncation(tmp_path, expected, engine):
+    patterns = ["*.json", "model.safetensors"]
+    folder = shutil.copytree(snapshot_download(MINILM, allow_patterns=patterns), tmp_path / "m")
+    modules = json.loads((folder / "modules.json").read_bytes())
+    dense = {"idx": 2, "name": "2", "path": "2_Dense", "type": "sentence_transformers.models.Dense"}
+    (folder / "modules.json").write_text(json.dumps([*modules[:2], dense, modules[2]]))
+    (folder / "2_Dense").mkdir()
+    layer = {"in_features": 384, "out_features": 64, "bias": False}
+    layer["activation_function"] = "torch.nn.modules.linear.Identity"
+    (folder / "2_Dense/config.json").write_text(json.dumps(layer))
+    edit_json(folder / "config.json", matryoshka_dimensions=[16, 64])
+    assert "2_Dense/model.safetensors is missing" in endturn("serve", folder, "--port", 0).stderr
+
+    weight = np.random.default_rng(0).normal(size=(64, 384)).astype("float32")
+    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
+    flags = "--served-model-name", MINILM, "--truncate-prompt-tokens", -1
+    with Server(folder, *flags, engine=engine) as server:
+        for size, fields in (64, {}), (16, {"dimensions": 16}):
+            projected = [(weight @ vector)[:size] for vector in expected]
+            assert vectors(server, [*TEXTS, LONG], **fields) == [
+                pytest.approx(vector / np.linalg.norm(vector), abs=1e-4) for vector in projected
+            ]
+        reply = server.http.post("/v1/embeddings", json={"input": "Hi", "dimensions": 8})
+        assert "trained for 16, 64" in reply.text

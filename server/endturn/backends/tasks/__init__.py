@@ -1,0 +1,1 @@
+"""The backends that do something other than generate text."""

@@ -1,0 +1,54 @@
+"""What an embedder and a cross-encoder have in common."""
+
+import asyncio
+
+from endturn.backends.base import Backend
+from endturn.conversation import Chat
+from endturn.engines.base import PoolingEngine
+from endturn.errors import RequestError
+from endturn.generation.prepare.prompts import check_token_ids, too_long
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.tokenizer.codec import Codec
+from endturn.objections import Objections
+
+
+class PoolingBackend(Backend):
+    engine: PoolingEngine
+    context_length: int
+
+    def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None) -> None:
+        """`truncate` is the operator's default for `truncate_prompt_tokens`."""
+        self.engine = engine
+        self.checkpoint = checkpoint
+        self.task = checkpoint.task
+        self.context_length = engine.capabilities.context_length
+        self.max_sequences = engine.capabilities.max_sequences
+        self._truncate = truncate
+        self._vocab_size = checkpoint.vocab_size
+        self._codec = Codec(checkpoint)
+
+    async def tokenize(
+        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
+    ) -> list[int]:
+        if isinstance(source, Chat):
+            raise RequestError("messages", "this model takes a prompt, not a chat.")
+        special = add_special_tokens is not False
+        return await asyncio.to_thread(self._codec.encode_all, source, add_special_tokens=special)
+
+    async def detokenize(self, ids: list[int]) -> str:
+        check_token_ids("tokens", ids, self._vocab_size)
+        return await asyncio.to_thread(self._codec.decode, ids)
+
+    def _kept_length(self, truncate_to: int | None) -> int:
+        """Where nothing may be cut, one over the context, which shows an input to be too long."""
+        wanted = truncate_to or self._truncate
+        if wanted is None:
+            return self.context_length + 1
+        return self.context_length if wanted == -1 else min(wanted, self.context_length)
+
+    def _check(self, param: str, ids: list[int]) -> None:
+        if not ids:
+            raise RequestError(param, "an input is empty.")
+        if len(ids) > self.context_length:
+            raise too_long(param, len(ids), self.context_length)
+        check_token_ids(param, ids, self._vocab_size)

@@ -1,0 +1,90 @@
+"""Serve a cross-encoder, which reads a query and a document together."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from endturn.backends.tasks.pooling import PoolingBackend
+from endturn.engines.base import Encoded, PoolingEngine
+from endturn.errors import RequestError, first_line
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.tasks.scoring import Scorer
+from endturn.model.tokenizer.frame import Frame
+from endturn.objections import Objections
+from endturn.request import Pairs
+from endturn.tasks import in_thread, stop_if_abandoned
+
+
+class ScoringBackend(PoolingBackend):
+    def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None) -> None:
+        super().__init__(checkpoint, engine, truncate)
+        assert isinstance(checkpoint.head, Scorer)
+        self._activation = checkpoint.head.activation
+        self._frame = Frame(self._codec.tokenizer, texts=2)
+        self._has_types = "token_type_ids" in checkpoint.tokenizer.model_input_names
+        template = checkpoint.template
+        # A reranker made of a chat model has one with this role, or merely keeps its parent's.
+        self._template = template if template and template.names_role("query") else None
+
+    async def score(self, pairs: Pairs, objections: Objections) -> tuple[list[float], int]:
+        known = self._template.variables if self._template else set()
+        for name in pairs.variables.keys() - known:
+            objections.unsupported(name, "this model has no template that takes it.")
+        variables = {name: pairs.variables[name] for name in pairs.variables.keys() & known}
+        batch = await in_thread(self._encode, pairs, variables)
+        scores = [self._activation(logit) for [logit] in await self.engine.pool(batch)]
+        return scores, sum(len(each.ids) for each in batch)
+
+    def _encode(self, pairs: Pairs, variables: Mapping[str, Any]) -> list[Encoded]:
+        keep, codec = self._kept_length(pairs.truncate_to), self._codec
+
+        def head(text: str, most: int | None) -> list[int]:
+            stop_if_abandoned()
+            text = codec.escape_control_tokens(text) if self._template else text
+            return codec.encode_head(text, keep)[:most]
+
+        queries = [head(query, pairs.query_tokens) for query in pairs.queries]
+        batch = []
+        for query, text in zip(itertools.cycle(queries), pairs.documents):
+            document = head(text, pairs.document_tokens)
+            if self._template:
+                encoded = Encoded(self._rendered(query, document, keep, variables))
+            else:
+                ids, types = self._frame.around(*_cut(query, document, keep - self._frame.size))
+                encoded = Encoded(ids, types if self._has_types else None)
+            self._check("documents", encoded.ids)
+            batch.append(encoded)
+        return batch
+
+    def _rendered(
+        self, query: list[int], document: list[int], keep: int, variables: Mapping[str, Any]
+    ) -> list[int]:
+        """The texts are cut, never the template's ending, at which the model gives its score."""
+        assert self._template
+        codec = self._codec
+        while True:
+            messages = [
+                {"role": role, "content": codec.decode(ids)}
+                for role, ids in (("query", query), ("document", document))
+            ]
+            try:
+                text = self._template.render(
+                    codec.escape_messages(messages),
+                    variables=codec.escape_control_tokens(dict(variables)),
+                )
+            except Exception as error:  # A template is a program.
+                raise RequestError(None, f"The template failed: {first_line(error)}") from None
+            ids = codec.encode_head(text, 3 * keep)
+            room = len(query) + len(document) - (len(ids) - keep)
+            if len(ids) <= keep or keep > self.context_length or room < 2:
+                return ids
+            query, document = _cut(query, document, room)
+
+
+def _cut(query: list[int], document: list[int], room: int) -> tuple[list[int], list[int]]:
+    """The longer text loses tokens first, as in sentence-transformers."""
+    room = max(room, 2)
+    shorter = min(len(query), len(document), room // 2)
+    if len(query) > len(document):
+        return query[: room - shorter], document[:shorter]
+    return query[:shorter], document[: room - shorter]

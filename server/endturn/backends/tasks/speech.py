@@ -1,0 +1,154 @@
+"""Serve a speech model. A recording is cut into windows, which are heard a few at a time."""
+
+import asyncio
+import itertools
+import math
+import zlib
+from collections.abc import Awaitable, Callable
+from statistics import fmean
+
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from endturn.backends.base import Backend
+from endturn.backends.tasks.audio import Samples, read_windows
+from endturn.engines.base import Clip, SpeechEngine
+from endturn.errors import RequestError, did_you_mean, shorten
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.tasks.speech import Transcriber
+from endturn.model.tokenizer.codec import Codec
+from endturn.speech import Segment, Speech, Transcript
+from endturn.tasks import gather
+
+_WINDOWS_AT_ONCE = 8
+_SECONDS_A_TIMESTAMP = 0.02
+_SILENCE = 1e-4
+# From Whisper's paper: text that compresses this well is a loop, and is decoded again, warmer.
+_LOOP_RATIO, _WARMER = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
+# From the same: text this unlikely is made up, if the model also doubts that anyone speaks.
+_UNLIKELY, _NO_SPEECH = -1, 0.6
+
+
+class SpeechBackend(Backend):
+    task = "transcribe"
+    engine: SpeechEngine
+    context_length: int
+
+    def __init__(self, checkpoint: Checkpoint, engine: SpeechEngine, max_seconds: float) -> None:
+        assert isinstance(checkpoint.head, Transcriber)
+        self.engine = engine
+        self.checkpoint = checkpoint
+        self.context_length = engine.capabilities.context_length
+        self._model = checkpoint.head
+        self._max_seconds = max_seconds
+        self._codec = Codec(checkpoint)
+
+    async def transcribe(
+        self, speech: Speech, on_text: Callable[[str], Awaitable[None]]
+    ) -> Transcript:
+        model, transcript = self._model, Transcript([])
+        language = self._language(speech)
+        earlier = await asyncio.to_thread(self._earlier_ids, speech.earlier_text)
+        windows = read_windows(
+            speech.file, model.sample_rate, model.window_seconds, self._max_seconds
+        )
+        while some := await asyncio.to_thread(list, itertools.islice(windows, _WINDOWS_AT_ONCE)):
+            heard = []
+            for window in some:
+                if abs(window).max() > _SILENCE:  # The model would make up words for it.
+                    heard.append((window, transcript.duration))
+                transcript.duration += len(window) / model.sample_rate
+            if not heard:
+                continue
+            language = language or (await self._listen(heard[0][0]))[0]
+            prompt = [*earlier, *self._opening(speech, language)]
+            for segments in await gather(self._hear(*each, prompt, speech) for each in heard):
+                transcript.segments += segments
+                await on_text("".join(segment.text for segment in segments))
+        spoken = "en" if speech.task == "translate" else language or "en"
+        transcript.language = LANGUAGES.get(spoken, spoken)
+        return transcript
+
+    def _language(self, speech: Speech) -> str | None:
+        known = self._model.languages or ["en"]
+        if speech.task not in (self._model.tasks or ["transcribe"]):
+            reason = f"This model cannot {speech.task}."
+            raise RequestError(None, reason, code="unsupported_route")
+        typed = (speech.language or "").strip().lower()
+        if typed in ("", "auto"):
+            return None if self._model.languages else "en"
+        code = TO_LANGUAGE_CODE.get(typed) or typed.replace("_", "-").partition("-")[0]
+        if code not in known:
+            hint = did_you_mean(typed, map(LANGUAGES.__getitem__, LANGUAGES.keys() & known))
+            reason = f"this model does not know '{shorten(typed)}'. Give a code such as 'en'.{hint}"
+            raise RequestError("language", reason)
+        return str(code)
+
+    def _earlier_ids(self, text: str) -> list[int]:
+        if not text.strip():
+            return []
+        limit = self.context_length // 2 - 1
+        ids = self._codec.encode_head(self._codec.escape_control_tokens(f" {text.strip()}"), limit)
+        if len(ids) > limit:
+            reason = f"it has over {limit} tokens, which is all that this model reads. Shorten it."
+            raise RequestError("prompt", reason, code="context_length_exceeded")
+        return [self._model.earlier_text_id, *(i for i in ids if i < self._model.end_id)]
+
+    def _opening(self, speech: Speech, language: str) -> list[int]:
+        model = self._model
+        choices = [model.languages[language], model.tasks[speech.task]] if model.languages else []
+        return [model.start_id, *choices, model.no_timestamps_id + speech.is_timed]
+
+    async def _listen(self, window: Samples) -> tuple[str, float]:
+        """The language, and the chance that nobody speaks. The first token tells both."""
+        model = self._model
+        clip = Clip(window, [model.start_id], 1, model.end_id, alternatives=20)
+        [(_, score)] = await self.engine.transcribe(clip)
+        codes = {token_id: code for code, token_id in model.languages.items()}
+        language = next((codes[token_id] for token_id, _ in score.top if token_id in codes), "en")
+        return language, math.exp(dict(score.top).get(model.no_timestamps_id - 1, -math.inf))
+
+    async def _hear(
+        self, window: Samples, start: float, prompt: list[int], speech: Speech
+    ) -> list[Segment]:
+        model, room = self._model, self.context_length - len(prompt)
+        banned = model.suppressed | {model.no_timestamps_id}
+        for temperature in [speech.temperature] if speech.temperature else (0, *_WARMER):
+            # A retry is seeded, so that temperature 0 gives one answer.
+            seed = speech.seed if speech.temperature else speech.seed or 0
+            clip = Clip(window, prompt, room, model.end_id, banned, temperature, seed)
+            ids, scores = zip(*await self.engine.transcribe(clip), strict=True)
+            text = self._text(list(ids)).encode()
+            if (ratio := len(text) / len(zlib.compress(text))) <= _LOOP_RATIO:
+                break
+        logprob = fmean(score.logprob for score in scores)
+        no_speech = (await self._listen(window))[1] if speech.is_timed or logprob < _UNLIKELY else 0
+        if logprob < _UNLIKELY and no_speech > _NO_SPEECH:
+            return []
+        return [
+            Segment(
+                round(start * 100),
+                round(start + begins, 2),
+                round(start + ends, 2),
+                self._text(phrase),
+                phrase,
+                *(temperature, logprob, ratio, no_speech),
+            )
+            for begins, ends, phrase in self._phrases(list(ids), len(window) / model.sample_rate)
+        ]
+
+    def _phrases(self, ids: list[int], length: float) -> list[tuple[float, float, list[int]]]:
+        """What stands between timestamps, with times that never run backwards."""
+        phrases, now = [], 0.0
+        words: list[int] = []
+        for token_id in (*ids, math.inf):
+            if token_id < self._model.end_id:
+                words.append(int(token_id))
+            elif (steps := token_id - self._model.no_timestamps_id - 1) >= 0:
+                before, now = now, min(max(steps * _SECONDS_A_TIMESTAMP, now), length)
+                if words:
+                    phrases.append((before, now, words))
+                words = []
+        return phrases
+
+    def _text(self, ids: list[int]) -> str:
+        return self._codec.decode([i for i in ids if i < self._model.end_id])

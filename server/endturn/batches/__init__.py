@@ -1,0 +1,1 @@
+"""Run a file of requests, in OpenAI's batch format, so that a kill loses nothing."""

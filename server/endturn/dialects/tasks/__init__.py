@@ -1,0 +1,1 @@
+"""The requests that ask for something other than generated text."""

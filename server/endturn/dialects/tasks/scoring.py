@@ -1,0 +1,134 @@
+"""Rerank requests as vLLM, Cohere and Jina take them, and vLLM's score request."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from endturn.dialects.fields.lacking import Lacking, harmless
+from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.tasks.embeddings import PoolingBody
+from endturn.errors import RequestError
+from endturn.objections import Objections
+from endturn.params import Items
+from endturn.request import Pairs
+
+
+class Document(DialectModel):
+    text: str
+
+
+Texts = str | Annotated[Items[str | Document], Field(min_length=1)]
+
+
+class ScoringBody(PoolingBody):
+    TASK = "score"
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        **PoolingBody.UNSUPPORTED,
+        "use_activation": Lacking("the checkpoint decides how a logit becomes a score.", True),
+    }
+
+    max_tokens_per_query: int = Field(0, ge=0)
+    max_tokens_per_doc: int = Field(0, ge=0)
+    instruction: str = ""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def to_pairs(self, objections: Objections) -> Pairs:
+        self.object_to_rest(objections)
+        queries, documents = map(_as_list, self._sides(objections))
+        if len(queries) not in (1, len(documents)):
+            reason = f"there are {len(documents)} for {len(queries)} queries."
+            raise RequestError("documents", f"{reason} Send one query, or one for each.")
+        instruction = {"instruction": self.instruction} if self.instruction else {}
+        return Pairs(
+            queries,
+            documents,
+            self.truncate_prompt_tokens,
+            self.max_tokens_per_query or None,
+            self.max_tokens_per_doc or None,
+            instruction | self.chat_template_kwargs,
+        )
+
+    @abstractmethod
+    def _sides(self, objections: Objections) -> tuple[Texts, Texts]: ...
+
+    @abstractmethod
+    def reply(self, model: str, scores: list[float], tokens: int) -> dict[str, Any]: ...
+
+    def _id(self, prefix: str) -> str:
+        return f"{prefix}-{self.request_id or secrets.token_hex(16)}"
+
+
+class RerankBody(ScoringBody):
+    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+        **ScoringBody.UNSUPPORTED,
+        "rank_fields": Lacking("a document is ranked by its text.", ["text"]),
+        "max_chunks_per_doc": harmless("a document is read as one piece.", 1),
+    }
+
+    query: str
+    documents: Texts
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True
+
+    def _sides(self, objections: Objections) -> tuple[Texts, Texts]:
+        return self.query, self.documents
+
+    def reply(self, model: str, scores: list[float], tokens: int) -> dict[str, Any]:
+        texts = _as_list(self.documents)
+        best = sorted(range(len(scores)), key=lambda i: -scores[i])[: self.top_n or None]
+        return {
+            "id": self._id("rerank"),
+            "model": model,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            "results": [
+                {"index": i, "relevance_score": scores[i]}
+                | ({"document": {"text": texts[i]}} if self.return_documents else {})
+                for i in best
+            ],
+        }
+
+
+class ScoreBody(ScoringBody):
+    """vLLM has had several names for each side."""
+
+    queries: Texts | None = None
+    text_1: Texts | None = None
+    data_1: Texts | None = None
+    documents: Texts | None = None
+    items: Texts | None = None
+    text_2: Texts | None = None
+    data_2: Texts | None = None
+
+    def _sides(self, objections: Objections) -> tuple[Texts, Texts]:
+        first = self._one_of("queries", "text_1", "data_1")
+        second = self._one_of("documents", "items", "text_2", "data_2")
+        objections.spelling |= {"query": first, "documents": second}
+        return getattr(self, first), getattr(self, second)
+
+    def _one_of(self, *names: str) -> str:
+        given = [name for name in names if getattr(self, name) is not None]
+        if not given:
+            reason = f"is required, or else {' or '.join(names[1:])}."
+            raise RequestError(names[0], reason, code="missing_parameter")
+        if given[1:]:
+            raise RequestError(given[1], f"is another name for '{given[0]}'. Send one of them.")
+        return given[0]
+
+    def reply(self, model: str, scores: list[float], tokens: int) -> dict[str, Any]:
+        return {
+            "id": self._id("score"),
+            "object": "list",
+            "created": int(time.time()),
+            "model": model,
+            "data": [{"index": i, "object": "score", "score": s} for i, s in enumerate(scores)],
+            "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},
+        }
+
+
+def _as_list(texts: Texts) -> list[str]:
+    listed = [texts] if isinstance(texts, str) else texts
+    return [each if isinstance(each, str) else each.text for each in listed]

@@ -1,0 +1,1 @@
+"""The models that do something other than generate text."""

@@ -1,0 +1,91 @@
+"""Embeddings and scores from a transformers encoder."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from endturn.engines.base import Encoded
+from endturn.engines.transformers.loading import Settings
+from endturn.engines.transformers.tasks.threaded import ThreadedModel
+from endturn.errors import SetupError, first_line
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.files import read_json
+from endturn.model.tasks.embedding import Embedder
+
+_POOLERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda states: states.mean(dim=0),
+    "max": lambda states: states.amax(dim=0),
+    "cls": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+}
+# Requests take turns by the batch, so this bounds how long a small one waits for a large one.
+_BATCH_TOKENS = 4096
+
+
+class TransformersPooling(ThreadedModel):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        embedder = checkpoint.head if isinstance(checkpoint.head, Embedder) else None
+        if embedder and embedder.mode not in _POOLERS:
+            raise SetupError(f"The transformers engine cannot run {embedder.mode} pooling.")
+        super().__init__(checkpoint, settings)
+        self._embedder = embedder
+        layers = [_dense(checkpoint.folder / path) for path in embedder.dense] if embedder else []
+        self._dense = nn.Sequential(*layers).to(self._model.device)
+        # A decoder with a scoring head finds each row's end by its padding, so it needs a token.
+        self._pad_id = getattr(self._model.config, "pad_token_id", None)
+        self._batch_tokens = _BATCH_TOKENS if embedder or self._pad_id is not None else 0
+
+    async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
+        vectors: dict[int, list[float]] = {}
+        for places in _batches(inputs, self._batch_tokens):
+            results = await self._step(self._run, [inputs[place] for place in places])
+            vectors.update(zip(places, results, strict=True))
+        return [vectors[place] for place in range(len(inputs))]
+
+    def _run(self, batch: list[Encoded]) -> list[list[float]]:
+        width, device = len(batch[0].ids), self._model.device
+
+        def padded(rows: list[list[int]], pad: int) -> Tensor:
+            return torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=device)
+
+        tensors = {
+            "input_ids": padded([each.ids for each in batch], self._pad_id or 0),
+            "attention_mask": padded([[1] * len(each.ids) for each in batch], 0),
+        }
+        if batch[0].types:
+            tensors["token_type_ids"] = padded([each.types or [] for each in batch], 0)
+        output = self._model(**tensors)
+        if not self._embedder:
+            logits: list[list[float]] = output.logits.float().tolist()
+            return logits
+        pool, states = _POOLERS[self._embedder.mode], output.last_hidden_state.float()
+        pooled = [pool(row[: len(each.ids)]) for row, each in zip(states, batch, strict=True)]
+        vectors: Tensor = self._dense(torch.stack(pooled))
+        return (nn.functional.normalize(vectors) if self._embedder.normalize else vectors).tolist()
+
+
+def _dense(folder: Path) -> nn.Module:
+    config = read_json(folder / "config.json")
+    try:
+        linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
+        if (path := folder / "model.safetensors").is_file():
+            weights = load_file(path)
+        else:
+            weights = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+        linear.load_state_dict({k.removeprefix("linear."): v for k, v in weights.items()})
+        activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+        return nn.Sequential(linear, getattr(nn, activation)())
+    except Exception as error:  # Each file format has its own.
+        raise SetupError(f"The layer in {folder} did not load: {first_line(error)}") from None
+
+
+def _batches(inputs: list[Encoded], tokens: int) -> Iterator[list[int]]:
+    """Places of inputs of similar length, longest first, so that little is padding."""
+    places = sorted(range(len(inputs)), key=lambda place: -len(inputs[place].ids))
+    while places:
+        count = max(tokens // len(inputs[places[0]].ids), 1)
+        yield places[:count]
+        places = places[count:]

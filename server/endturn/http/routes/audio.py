@@ -1,0 +1,69 @@
+"""`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from endturn.dialects.base import event
+from endturn.dialects.errors import openai_error
+from endturn.dialects.tasks.audio import TranscriptionBody
+from endturn.dialects.validation import validate
+from endturn.http.context import RequestContext, context_of
+from endturn.http.routes.generate import STREAM_HEADERS
+from endturn.http.routes.reading.form import as_typed, receive_form
+from endturn.http.state import ServerState
+
+
+class AudioRoute(Response):
+    def __init__(self, state: ServerState, shape: type[TranscriptionBody]) -> None:
+        self.background = None
+        self._state = state
+        self._shape = shape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state, context, shape = self._state, context_of(scope), self._shape
+        limit = "--max-body-bytes", state.settings.limits.max_body_bytes
+        async with receive_form(Request(scope, receive), state, *limit) as (file, fields):
+            data = {k: v if k in shape.model_fields else as_typed(v) for k, v in fields.items()}
+            body = validate(shape, data | {"file": await file.read()}, context.objections)
+            context.adopt_id(body.request_id)
+            served = state.models.resolve(body.model, body.TASK)
+            state.bind(context, served)
+            served.model.check_health()
+            speech = body.to_speech(context.objections)
+            stream = _TextStream(context, is_on=body.stream and not speech.is_timed)
+            context.end_if_client_leaves()
+            running = state.metrics.of(served.model).running
+            with state.sequences.borrow(1), running.track_inprogress():
+                transcript = await served.backend.transcribe(speech, stream.add)
+        served.model.is_warm |= bool(transcript.segments)
+        if stream.is_on:
+            await stream.end(transcript.text)
+        else:
+            content, media_type = body.reply(transcript)
+            await Response(content, media_type=media_type)(scope, receive, send)
+
+
+class _TextStream:
+    """It begins with the first text, so that a refusal can still be a status."""
+
+    def __init__(self, context: RequestContext, *, is_on: bool) -> None:
+        self.is_on = is_on
+        self._context = context
+
+    async def add(self, text: str) -> None:
+        delta = text if self._context.status else text.lstrip()
+        if self.is_on and delta:
+            await self._send(event({"type": "transcript.text.delta", "delta": delta}), more=True)
+
+    async def end(self, text: str) -> None:
+        done = event({"type": "transcript.text.done", "text": text})
+        await self._send(done + b"data: [DONE]\n\n", more=False)
+
+    async def _send(self, events: bytes, *, more: bool) -> None:
+        context = self._context
+        if not context.status:
+            start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+            await context.send(start)
+            context.error_event = lambda error: event(openai_error(error))
+        await context.send({"type": "http.response.body", "body": events, "more_body": more})

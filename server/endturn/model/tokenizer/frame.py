@@ -1,0 +1,28 @@
+"""The special tokens that a tokenizer puts around one text, or around and between two."""
+
+from tokenizers import Tokenizer
+
+
+class Frame:
+    """Found once, so that texts can be cut as lists of ids. The tokenizer's own cutting keeps each
+    piece that it cuts off, and pairs every piece of one text with every piece of the other.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, texts: int) -> None:
+        sample = tokenizer.encode(*["a"] * texts)
+        places = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
+        self._places: list[tuple[int | None, int, int]] = []
+        for text, token_id, token_type in places:
+            if text is None or text not in [each[0] for each in self._places]:
+                self._places.append((text, token_id, token_type))
+        self.size = len(self._places) - texts
+
+    def around(self, *texts: list[int]) -> tuple[list[int], list[int]]:
+        """The ids, and the type of each."""
+        ids: list[int] = []
+        types: list[int] = []
+        for text, token_id, token_type in self._places:
+            piece = [token_id] if text is None else texts[text]
+            ids += piece
+            types += [token_type] * len(piece)
+        return ids, types
