@@ -92,7 +92,7 @@ def test_images_default_host_yields_to_a_config_file(dry_run, tmp_path):
 @pytest.mark.parametrize(
     ("argv", "words"),
     [
-        ("--api-key secret org/M", "--api-key may have taken it for a value"),
+        ("--api-key secret org/M", "--api-key looks like a model"),
         ("--served-model-name a org/M --port 1", "--served-model-name may have taken it"),
         ("--hf-token org/M", "--hf-token may have taken it"),
         ("m --model n", "given twice"),

@@ -148,7 +148,8 @@ def test_every_variable_of_the_front_end_is_classified():
     paths = [*root.glob("entrypoints/**/*.py"), *root.glob("multimodal/media/*.py")]
     paths += [root / "connections.py", root / "sampling_params.py"]
     read = {name for path in paths for name in re.findall(r"envs\.(VLLM_\w+)", path.read_text())}
-    known = {"VLLM_API_KEY", *vllm_variables.LIMITS, *vllm_variables.RULES}
+    known = {*vllm_variables.LIMITS, *vllm_variables.RULES}
+    known |= {"VLLM_API_KEY", "VLLM_ENABLE_RESPONSES_API_STORE"}
     of_what_is_not_served = "AUDIO|VIDEO|MCP|RUST|COHERE|EXPERIMENTAL_PARSER|TOOL_JSON"
     not_guards = "LOG|MEDIA_CACHE|RETRIES|THREAD_COUNT|BATCH_INVARIANT|CPU_KVCACHE"
     rest = {n for n in read - known if not re.search(f"{of_what_is_not_served}|{not_guards}", n)}

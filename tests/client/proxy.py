@@ -67,7 +67,8 @@ class Upstream:
             reply = httpx.post(f"{self.url}/v1/chat/completions", json=body, timeout=120)
         if body.get("temperature") == 0 or "seed" in body:
             self._kept[key] = reply
-        headers = {"content-type": reply.headers["content-type"]}
+        passed_on = {"content-type", "x-endturn-ignored"}
+        headers = {name: value for name, value in reply.headers.items() if name in passed_on}
         return httpx.Response(reply.status_code, headers=headers, content=reply.content)
 
 

@@ -49,7 +49,7 @@ def test_everything_works_on_a_correct_server(upstream):
     assert list(report["parameters"]) == PARAMETERS
     assert report["version"] == 1
     assert report["end_of_turn"]["verdict"] == "ends"
-    assert report["unknown_fields"]["verdict"] == "refused"
+    assert report["unknown_fields"]["verdict"] == "ignored"
     assert report["completion_tokens"] < 1000
 
 

@@ -14,6 +14,8 @@ from endturn.http.routes.tokens import TokenizeBody
 from endturn.params import ALIASES
 from tests.support.server import refusal, require_vllm
 
+STRICT = {"X-Endturn-On-Unsupported": "error"}
+
 
 @pytest.mark.parametrize(
     ("module", "name", "ours"),
@@ -34,7 +36,7 @@ def test_each_field_works_or_has_a_reason(module, name, ours):
 
 
 def test_lacking_field_is_refused_with_its_reason_unless_it_is_neutral(transformers_server):
-    reply = transformers_server.post_chat(stream_interval=4)
+    reply = transformers_server.post_chat(headers=STRICT, stream_interval=4)
     assert refusal(reply) == (400, "unsupported_parameter", "stream_interval")
     assert "--stream-interval" in reply.text
     neutral = transformers_server.post_chat(stream_interval=1, priority=0, include_reasoning=True)
@@ -42,7 +44,7 @@ def test_lacking_field_is_refused_with_its_reason_unless_it_is_neutral(transform
 
 
 def test_field_that_needs_a_flag_names_it(server):
-    assert "--scheduling-policy priority" in server.post_chat(priority=1).text
+    assert "--scheduling-policy priority" in server.post_chat(headers=STRICT, priority=1).text
     served = server.post_chat(headers={"X-Vllm-Priority": "1"})
     assert (served.status_code, served.headers["x-endturn-ignored"]) == (200, "X-Vllm-Priority")
 

@@ -46,7 +46,7 @@ KINDS = {
         for mode, marks in (("inkling", unusual.INKLING), ("cohere", unusual.COHERE))
     },
 }
-WITHOUT_CALLS = ("own-class", "kimi_k3")
+WITHOUT_CALLS = ("own-class",)
 
 ASK = {"role": "user", "content": " What's the weather in 北京?\n"}
 SAID = {"role": "assistant", "content": "Which day?"}
@@ -139,7 +139,9 @@ def test_conversation_has_vllms_ids(model):
         assert model.ours(messages=messages) == model.stock(messages=messages)
 
 
-def test_tools_and_past_calls_have_vllms_ids(model):
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"kimi_k3"}))  # That stand-in drops tools.
+def test_tools_and_past_calls_have_vllms_ids(open_kind, kind):
+    model = open_kind(kind)
     chats = [[ASK]] if model.kind in WITHOUT_CALLS else [[ASK], [ASK, *CALLED]]
     chats += [[*chat, SAID, ASK] for chat in chats]
     for messages in chats:

@@ -8,7 +8,7 @@ GENERATED = "datasets: [{prompt_tokens: 4}]\n"
 CONFIGS = {
     "model_params: {temprature: 1}": "model_params.temprature: unknown key. Did you mean 'temper",
     "settings: {load_pattern: {type: poisson, target_qs: 1}}": "Did you mean 'target_qps'?",
-    "settings: {load_pattern: {type: burst}}": "'poisson' or 'concurrency', not 'burst'",
+    "settings: {load_pattern: {type: burst}}": "'concurrency', not \"burst\"",
     "model_params: {top_p: 7}": "model_params.top_p: must be less than or equal to 1, not 7",
     "model_params: {name: '<MODEL>'}": "replace the placeholder",
     "name: a\nname: b": "line 3 is not valid YAML: 'name' is set twice",

@@ -97,7 +97,7 @@ def test_what_only_openai_keeps_is_refused_even_when_warning(transformers_server
     [
         ({"background": True}, "background"),
         ({"n": 2}, "n"),
-        ({"max_output_tokens": -1}, "max_output_tokens"),
+        ({"max_output_tokens": -2}, "max_output_tokens"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format"),

@@ -157,7 +157,7 @@ def test_ignored_name_stays_text_in_the_header_and_the_log(transformers_server):
         ({"temperature": 2.1}, "temperature"),
         ({"temperature": True}, "temperature"),
         ({"max_tokens": 1.5}, "max_tokens"),
-        ({"max_tokens": None, "max_new_tokens": -1}, "max_new_tokens"),
+        ({"max_tokens": None, "max_new_tokens": -2}, "max_new_tokens"),
         ({"max_completion_tokens": 2}, "max_completion_tokens"),
         ({"min_length": 2}, "min_length"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
@@ -223,9 +223,23 @@ def test_extreme_legal_value_leaves_the_engine_answering(server, fields):
     assert server.chat(max_tokens=1, **force(CAT)).choices[0].message.content == " cat"
 
 
-def test_seed_of_minus_one_is_a_seed(server):
+def test_minus_one_means_no_seed(server):
     first, second = (server.complete(temperature=2, seed=-1).choices[0].text for _ in range(2))
-    assert first == second
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"temperature": 0, "temprature": 1}, 400),
+        ({"temperature": 1, "temprature": 1}, 200),
+        ({"seed": 1, "speed": 2}, 200),
+    ],
+)
+def test_lookalike_beside_the_real_field_is_refused_only_as_a_rival(
+    transformers_server, fields, status
+):
+    assert transformers_server.post_chat(**fields).status_code == status
 
 
 def test_parameter_list_tells_aliases_range_default_and_support(server):

@@ -13,6 +13,7 @@ from endturn.params import ABOUT, ALIASES, GenerationParams, RequestModel, is_em
 
 # Each is compared with every known name. Later ones are named without that.
 _MOST_COMPARED = 256
+_LONG_NAME = 9
 
 
 def object_to_extras(body: RequestModel, objections: Objections) -> None:
@@ -39,19 +40,29 @@ def object_to_extras(body: RequestModel, objections: Objections) -> None:
             reason = f"unknown parameter. {foreign.reason}"
             objections.unknown(param, reason, matters=value != foreign.neutral)
         elif count < _MOST_COMPARED:
-            _object_to_unknown(param, owner, name, objections)
+            _object_to_unknown(param, owner, name, value, objections)
         else:
             objections.unknown(param, "unknown parameter.", matters=False)
 
 
-def _object_to_unknown(param: str, owner: RequestModel, name: str, objections: Objections) -> None:
+def _object_to_unknown(
+    param: str, owner: RequestModel, name: str, value: Any, objections: Objections
+) -> None:
     usable = _usable_names(type(owner))
     meant = misspelt(name, usable)
     hint = f" Did you mean '{meant}'?" if meant else did_you_mean(name, usable, cutoff=0.8)
     # Beside the field that it resembles, it is some other field.
     given = {*owner.model_fields_set, *(owner.model_extra or ())}
-    is_typo = meant is not None and usable[meant] not in given
+    is_typo = meant is not None and (
+        usable[meant] not in given or _disagrees(name, value, getattr(owner, usable[meant], None))
+    )
     objections.unknown(param, f"unknown parameter.{hint}", matters=is_typo)
+
+
+def _disagrees(name: str, value: Any, other: Any) -> bool:
+    """Long names are not alike by chance, so two numbers under them are meant for one field."""
+    are_numbers = {type(value), type(other)} <= {int, float}
+    return len(name) >= _LONG_NAME and are_numbers and value != other
 
 
 @cache

@@ -186,7 +186,12 @@ def _shows_thought(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[Need
     def shows(needs: Needs) -> bool:
         text = probe.render(chat, needs, is_open=is_open)
         is_printed = re.search(rf"""thinking['"]: ['"]{THOUGHT}""", text)
-        return THOUGHT in text and not is_printed and first_lost(text, _turns(chat)) is None
+        # Parts that are merely joined would make the thought a piece of the answer.
+        without = probe.render(chat.replace("thought+", ""), needs, is_open=is_open)
+        is_bare = "".join(text.replace(THOUGHT, "").split()) == "".join(without.split())
+        if is_printed or (is_bare and Rule.THOUGHT_AS_PART in needs.rules):
+            return False
+        return THOUGHT in text and first_lost(text, _turns(chat)) is None
 
     return shows
 
