@@ -38,7 +38,8 @@ def _routes():
         for method, operation in operations.items():
             facts[f"route {method.upper()} {path}"] = "served"
             if body := operation.get("requestBody"):
-                name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+                [content] = body["content"].values()
+                name = content["schema"]["$ref"].rpartition("/")[2]
                 for field, schema in document["components"]["schemas"][name]["properties"].items():
                     if f"parameter {field}" not in known:
                         facts[f"field {path} {field}"] = _kinds(schema)

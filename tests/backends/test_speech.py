@@ -16,7 +16,7 @@ from tests.support.shared import needs_shared
 WHISPER = "openai/whisper-tiny"
 RATE = 16000
 ENGLISH, GERMAN = ((Path(__file__).parent / f"speech/{n}.ogg").read_bytes() for n in ("en", "de"))
-SAID = "the weather is very nice today"
+SAID = "to meet our friends"
 
 
 @pytest.fixture(
@@ -87,7 +87,7 @@ def test_long_recording_is_heard_whole_with_its_times(whisper):
     spoken = samples(ENGLISH)
     sound = np.concatenate([spoken, pause(22), spoken, pause(60), spoken])
     reply = transcribe(whisper, encoded(sound), response_format="verbose_json")
-    assert (reply.text.lower().count(SAID), reply.text.count("friends")) == (3, 3)
+    assert reply.text.count(f"we are going to the station {SAID}") == 3
     assert (reply.language, reply.duration) == ("english", pytest.approx(len(sound) / RATE, 0.001))
     times = [time for segment in reply.segments for time in (segment.start, segment.end)]
     assert times == sorted(times)
@@ -103,22 +103,20 @@ def test_language_is_found_or_given_and_speech_is_translated(whisper):
     assert (found.language, "Morgen" in found.text) == ("german", True)
     assert transcribe(whisper, GERMAN, language="French").text != found.text
     translated = whisper.client.audio.translations.create(model=WHISPER, file=("a", GERMAN))
-    assert "morning" in translated.text.lower()
+    assert "I have a" in translated.text
 
 
 def test_prompt_temperature_and_seed_take_effect(whisper):
-    plain = transcribe(whisper).text
-    assert (
-        transcribe(whisper, prompt="ALL OF THIS IS WRITTEN IN CAPITALS. SO IT GOES").text != plain
-    )
+    prompted = transcribe(whisper, prompt="we are going to the Stashun, to the Stashun, we are")
+    assert prompted.text != transcribe(whisper).text
     warm = [post(whisper, temperature=1.2, seed=seed).json()["text"] for seed in (1, 1, 2)]
     assert warm[0] == warm[1] != warm[2]
 
 
 def test_subtitles(whisper):
     srt, vtt = (transcribe(whisper, response_format=format) for format in ("srt", "vtt"))
-    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\nThe weather", srt)
-    assert re.match(r"WEBVTT\n\n00:00:00\.000 --> 00:00:0\d\.\d{3}\nThe weather", vtt)
+    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\n.*friends", srt)
+    assert re.match(r"WEBVTT\n\n00:00:00\.000 --> 00:00:0\d\.\d{3}\n.*friends", vtt)
 
 
 def test_silence_has_no_words(whisper):

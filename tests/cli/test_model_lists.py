@@ -88,7 +88,7 @@ def test_shares_of_one_gpu_must_fit(dry_run, config):
         ("models: [a, {model: b, port: 1}]", "Model 'b': --port is the server's"),
         ("models: [a, {model: b, max-images: 1}]", "Model 'b': --max-images is the server's"),
         ("models: [a, {model: b, models: [c]}]", "Model 'b': --models is the server's"),
-        ("models: [a, {model: b, dtyp: half}]", "Model 'b': --dtyp .* Did you mean '--dtype'"),
+        ("models: [a, {model: b, dtpye: half}]", "Model 'b': --dtpye .* Did you mean '--dtype'"),
         ("models: [a, {model: b, engine: remote}]", "Model 'b': --engine remote needs --base-url"),
         ("models: [a, {model: b, devices: [0, 1]}]", "Model 'b': --devices: several GPUs need"),
         ("models: [a, {model: b, runtime-lora-dir: x}]", "'b': --runtime-lora-dir needs --engine"),

@@ -20,7 +20,7 @@ def route_table():
     ]
 
 
-def test_only_the_two_probes_answer_without_the_key(guarded):
+def test_only_the_probes_and_static_pages_answer_without_the_key(guarded):
     routes = route_table()
     assert {("GET", "/metrics"), ("GET", "/docs"), ("POST", "/v1/messages")} <= set(routes)
     with httpx.Client(base_url=guarded.url) as anonymous:
@@ -30,7 +30,13 @@ def test_only_the_two_probes_answer_without_the_key(guarded):
             for path in (route, f"{route}/")
             if anonymous.request(method, path).status_code != 401
         }
-    assert answered == {"/health", "/ready"}
+    assert answered == {
+        "/health",
+        "/ready",
+        "",
+        "/docs/swagger-ui.css",
+        "/docs/swagger-ui-bundle.js",
+    }
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from transformers import AutoFeatureExtractor
 
 from endturn.engines.base import Clip, Score
 from endturn.engines.transformers.loading import Settings
+from endturn.engines.transformers.paths.forward import cache_name
 from endturn.engines.transformers.tasks.threaded import ThreadedModel
 from endturn.model.checkpoint import Checkpoint
 
@@ -40,8 +41,8 @@ class TransformersSpeech(ThreadedModel):
             output = model(
                 encoder_outputs=heard,
                 decoder_input_ids=torch.tensor([ids], device=model.device),
-                past_key_values=cache,
                 use_cache=True,
+                **{cache_name(model): cache},
             )
             logprobs = output.logits[0, -1].float().log_softmax(0).cpu()
             allowed = logprobs.index_fill(0, banned, -torch.inf)
@@ -56,4 +57,4 @@ class TransformersSpeech(ThreadedModel):
             yield chosen, Score(float(logprobs[chosen]), rank, top)
             if chosen == clip.stop_id:
                 return
-            ids, cache = [chosen], output.past_key_values
+            ids, cache = [chosen], output[cache_name(model)]
