@@ -204,3 +204,12 @@ def test_allowed_tools_are_the_only_ones_that_can_be_called(agent_server):
     assert turn(agent_server, QUESTION, False, **fields)[2] == [("get_time", {})]
     missing = among({"type": "function", "function": {"name": "get_tide"}})
     assert refusal(agent_server.post_chat(**missing))[::2] == (400, "tool_choice.allowed_tools")
+
+
+def test_tools_that_expand_too_far_are_refused(scripted):
+    either = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(9)]
+    function = {"strict": True, "parameters": {"type": "object", "allOf": either}}
+    tools = [{"type": "function", "function": function | {"name": f"f{i}"}} for i in range(100)]
+    reply = scripted.post_chat(tools=tools, truncate_prompt_tokens=50)
+    assert refusal(reply) == (400, "limit_exceeded", "tools")
+    assert "--max-tool-grammar-bytes" in reply.text

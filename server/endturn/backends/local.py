@@ -20,6 +20,7 @@ from endturn.generation.decode.parsing import needs_parser
 from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.constraints import (
+    ToolLimits,
     constrain,
     constrain_after_thought,
     drop_conflicting_params,
@@ -63,6 +64,7 @@ class Policy:
     sampling_defaults: Mapping[str, Any]
     template_kwargs: Mapping[str, Any]
     grammar_timeout: float
+    max_tool_grammar_bytes: int
     token_cache_bytes: int
     images: ImagePolicy
     max_logprobs: int
@@ -126,7 +128,7 @@ class LocalBackend(Backend):
             deadline_s=policy.grammar_timeout,
             ms_per_token=policy.grammar_ms_per_token,
         )
-        self._grammar_timeout = policy.grammar_timeout
+        self._tool_limits = ToolLimits(policy.grammar_timeout, policy.max_tool_grammar_bytes)
         self._thoughts = ThoughtLimiter(engine, codec, self._format, self._grammars)
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
@@ -258,7 +260,7 @@ class LocalBackend(Backend):
             obstacle = f"the {self.engine.name} engine cannot enforce it."
         tail = prompts[0].tail
         constraint, tools = constrain(
-            request, params, self._format, tail, obstacle, objections, self._grammar_timeout
+            request, params, self._format, tail, obstacle, objections, self._tool_limits
         )
         if chat and constraint:
             chat = replace(chat, tools=tools)
@@ -266,7 +268,7 @@ class LocalBackend(Backend):
         if constraint:
             params = drop_conflicting_params(params, objections)
             params, after = constrain_after_thought(
-                request, params, self._format, objections, self._grammar_timeout
+                request, params, self._format, objections, self._tool_limits
             )
         planned = self._planner.plan(params)
         lengths = [len(prompt.ids) for prompt in prompts]

@@ -38,6 +38,7 @@ async def open_backend(options: ModelOptions) -> Backend:
         template_kwargs=options.default_chat_template_kwargs,
         grammar_timeout=options.grammar_timeout,
         grammar_ms_per_token=options.max_grammar_ms_per_token,
+        max_tool_grammar_bytes=options.max_tool_grammar_bytes,
         token_cache_bytes=options.token_cache_bytes,
         images=_image_policy(options),
         max_logprobs=options.max_logprobs_per_request,

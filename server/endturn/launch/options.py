@@ -38,6 +38,7 @@ class ModelOptions:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     grammar_timeout: float = 10
     max_grammar_ms_per_token: int | None = None
+    max_tool_grammar_bytes: int = 4 * 2**20
     max_logprobs_per_request: int = 2**22
     token_cache_bytes: int = 128 * 2**20
     image_cache_bytes: int = 256 * 2**20

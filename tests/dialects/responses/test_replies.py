@@ -127,3 +127,10 @@ def test_input_tokens_are_what_a_response_would_use(scripted):
     counted = scripted.client.responses.input_tokens.count(model=scripted.model, **fields)
     assert counted.object == "response.input_tokens"
     assert counted.input_tokens == respond(scripted, False, **fields).usage.input_tokens
+
+
+@pytest.mark.parametrize(("prewarm", "named"), [(True, "prompt_cache_options"), (False, None)])
+def test_hint_that_asks_for_no_answer_is_named(transformers_server, prewarm, named):
+    body = {"input": "Hi", "max_output_tokens": 1, "prompt_cache_options": {"prewarm": prewarm}}
+    reply = transformers_server.http.post("/v1/responses", json=body)
+    assert reply.headers.get("x-endturn-ignored") == named

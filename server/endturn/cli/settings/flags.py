@@ -21,6 +21,7 @@ _LIMITS = {
     "max_messages": "messages in one request",
     "max_stop_strings": "stop strings in one request",
     "max_schema_bytes": "size of one schema, grammar or tool",
+    "max_tool_grammar_bytes": "size of all the enforced tools' schemas, once expanded",
     "max_images": "images in one request",
     "max_image_bytes": "size of one image file",
     "max_image_pixels": "pixels in all of a request's images",

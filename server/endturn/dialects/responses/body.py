@@ -120,6 +120,9 @@ class ResponsesBody(SingleChoiceBody):
             objections.ignore("reasoning.summary")
         if set(self.include) - {_LOGPROBS}:
             objections.ignore("include")
+        caching = objections.hints.get("prompt_cache_options")
+        if isinstance(caching, dict) and caching.get("prewarm"):  # An answer is generated anyway.
+            objections.ignore("prompt_cache_options")
         params = self.params_for_one_choice(objections)
         if _LOGPROBS in self.include or self.top_logprobs:
             params = params.model_copy(update={"logprobs": True})

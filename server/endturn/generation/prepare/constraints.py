@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -16,8 +16,16 @@ from endturn.model.formats import OutputFormat
 from endturn.objections import Objections
 from endturn.params import NOT_WITH, GenerationParams, StructuredOutputs
 from endturn.request import JsonFormat, Request
+from endturn.tasks import stop_if_abandoned
 
 _FIELD = "structured_outputs"
+
+
+class ToolLimits(NamedTuple):
+    """On the schemas of all the tools that one request has enforced."""
+
+    seconds: float
+    size: int
 
 
 def constrain(
@@ -27,7 +35,7 @@ def constrain(
     prompt_tail: str,
     obstacle: str | None,
     objections: Objections,
-    timeout_s: float,
+    limits: ToolLimits,
 ) -> tuple[Constraint | None, Sequence[Tool]]:
     """The constraint, and the tools as it has them, by which their calls are to be read.
 
@@ -42,7 +50,7 @@ def constrain(
     try:
         constraint, tools = answer, offered
         if chat:
-            tools = list(_checked_tools(chat, objections, timeout_s))
+            tools = list(_checked_tools(chat, objections, limits))
             constraint = _of_reply(
                 replace(chat, tools=tools), answer, format, prompt_tail, objections
             )
@@ -59,7 +67,7 @@ def constrain_after_thought(
     params: GenerationParams,
     format: OutputFormat,
     objections: Objections,
-    timeout_s: float,
+    limits: ToolLimits,
 ) -> tuple[GenerationParams, Constraint | None]:
     """What is left of a request's constraint once its budget has closed the thought."""
     name = "thinking_token_budget"
@@ -71,7 +79,7 @@ def constrain_after_thought(
         return params.model_copy(update={name: None}), None
     unheard = Objections("warn")  # The whole constraint has had the same ones.
     tail = format.reasoning.close
-    return params, constrain(request, params, format, tail, None, unheard, timeout_s)[0]
+    return params, constrain(request, params, format, tail, None, unheard, limits)[0]
 
 
 def drop_conflicting_params(params: GenerationParams, objections: Objections) -> GenerationParams:
@@ -89,15 +97,22 @@ def _demands(chat: Chat) -> Iterator[str]:
     yield from (f"{tool.path}.strict" for tool in chat.tools if tool.strict)
 
 
-def _checked_tools(chat: Chat, objections: Objections, timeout_s: float) -> Iterator[Tool]:
-    deadline = time.monotonic() + timeout_s
+def _checked_tools(chat: Chat, objections: Objections, limits: ToolLimits) -> Iterator[Tool]:
+    deadline, room = time.monotonic() + limits.seconds, limits.size
     for tool in chat.tools:
-        if time.monotonic() > deadline:
-            reason = f"their schemas took over {timeout_s:g} s to read (--grammar-timeout)."
-            raise RequestError("tools", f"{reason} Simplify them.", code="limit_exceeded")
+        stop_if_abandoned()
         if chat.named_tool in (None, tool.name):
-            schema = _checked_schema(tool.schema, tool.path, tool.strict, objections)
+            schema, size = _checked_schema(tool.schema, tool.path, tool.strict, objections)
+            room -= size
             yield tool._replace(parameters=schema)
+        if time.monotonic() > deadline:
+            raise _too_costly(f"took over {limits.seconds:g} s to read (--grammar-timeout)")
+        if room < 0:
+            raise _too_costly(f"expand to over {limits.size} bytes (--max-tool-grammar-bytes)")
+
+
+def _too_costly(how: str) -> RequestError:
+    return RequestError("tools", f"their schemas {how}. Simplify them.", code="limit_exceeded")
 
 
 def _of_reply(
@@ -120,7 +135,9 @@ def _answer_constraint(
 ) -> Constraint | None:
     if response_format:
         param = "response_format"
-        schema = _checked_schema(response_format.schema, param, response_format.strict, objections)
+        schema, _ = _checked_schema(
+            response_format.schema, param, response_format.strict, objections
+        )
         return Constraint("json", schema, param)
     if params.structured_outputs:
         return _from_structured_outputs(params.structured_outputs, objections)
@@ -129,9 +146,9 @@ def _answer_constraint(
 
 def _checked_schema(
     schema: Any, param: str, strict: bool, objections: Objections
-) -> dict[str, Any]:
-    """The part of a schema that a grammar can hold the answer to. The rest is refused or named."""
-    usable, unenforced = read_schema(schema, param)
+) -> tuple[dict[str, Any], int]:
+    """The part of a schema that a grammar can enforce, and its size. The rest is objected to."""
+    usable, unenforced, size = read_schema(schema, param)
     paths = [f"{param}.{path}" for path in unenforced]
     if paths and strict:
         reason = f"the schema's '{unenforced[0]}' cannot be enforced, and strict is true."
@@ -139,7 +156,7 @@ def _checked_schema(
     else:
         for path in paths:
             objections.ignore(path)
-    return usable
+    return usable, size
 
 
 def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -> Constraint | None:
@@ -162,7 +179,7 @@ def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -
     if kind in ("json", "structural_tag") and isinstance(value, str):
         value = _parse_object(value, f"{_FIELD}.{kind}")
     if kind == "json":
-        value = _checked_schema(value, _FIELD, False, objections)
+        value, _ = _checked_schema(value, _FIELD, False, objections)
     return Constraint(kind, value, _FIELD)
 
 

@@ -14,10 +14,10 @@ _CACHE_BYTES = 8 << 20
 _ENTRY_BYTES = 512
 
 
-def read_schema(schema: Mapping[str, Any], param: str) -> tuple[dict[str, Any], list[str]]:
-    """What `enforceable` gives."""
-    usable, left_out = json.loads(_as_text(schema, param))
-    return usable, left_out
+def read_schema(schema: Mapping[str, Any], param: str) -> tuple[dict[str, Any], list[str], int]:
+    """What `enforceable` gives, and its size, which may be far above the schema's own."""
+    usable, left_out = json.loads(text := _as_text(schema, param))
+    return usable, left_out, len(text)
 
 
 # Text has a known size, and no request can change it for the next.
