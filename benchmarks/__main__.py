@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "agent_turn",
     "frontend",
+    "tool_streams",
     "engine_bound",
     "transformers_engine",
     "llamacpp",

@@ -108,7 +108,7 @@ def test_what_is_not_enforced_is_named(schema, path):
 def test_a_schema_that_comes_again_is_not_read_again(monkeypatch):
     schema = record(again={"items": INT, "uniqueItems": True})
     first = read_schema(schema, "field")
-    assert first == enforceable(schema, "field")
+    assert first[:2] == enforceable(schema, "field")
     monkeypatch.delattr("endturn.generation.grammar.schema.reader.enforceable")
     assert read_schema(json.loads(json.dumps(schema)), "another") == first
 
