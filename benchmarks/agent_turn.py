@@ -19,7 +19,7 @@ FLAGS = (*servers.ON_VLLM, "--max-model-len", CONTEXT, *servers.WITH_TOOLS)
 ENV = servers.ONE_CORE | {"VLLM_CPU_KVCACHE_SPACE": "2"}
 CHAT = "chat/completions"
 # Steps of 2 kB, for about 64,000 and 6,400 tokens.
-LONG, SHORT = 90, 4
+LONG, SHORT = 97, 4
 ROUNDS = 5
 
 

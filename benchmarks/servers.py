@@ -70,7 +70,10 @@ class Target:
         self.pause()
 
     def cpu_seconds(self):
-        return sum(self.process.cpu_times()[:2])
+        if sys.platform != "linux":
+            return sum(self.process.cpu_times()[:2])
+        # The id of its CPU clock, as clock_getcpuclockid makes it. /proc counts in steps of 10 ms.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def resident_bytes(self):
         return self.process.memory_info().rss

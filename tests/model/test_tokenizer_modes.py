@@ -282,3 +282,14 @@ def test_mistrals_own_layout_is_recognised(tmp_path, write):
     model = Opened("native", unusual.make_native(write(tmp_path)), "auto")
     assert (model.checkpoint.tokenizer_mode, model.checkpoint.context_length) == ("mistral", 4096)
     assert model.ours(messages=[ASK], tools=TOOLS) == model.stock(messages=[ASK], tools=TOOLS)
+
+
+@pytest.mark.parametrize(("engine", "mode"), [("vllm", "deepseek_v32"), ("transformers", "hf")])
+def test_own_template_yields_to_a_renderer_only_on_vllm(tmp_path, engine, mode):
+    require_vllm()
+    folder = DEEPSEEK(tmp_path)
+    edit_json(folder / "config.json", architectures=["DeepseekV32ForCausalLM"])
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    assert open_checkpoint(ModelOptions(str(folder), engine)).tokenizer_mode == mode

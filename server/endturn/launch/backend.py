@@ -1,5 +1,7 @@
 """Everything from a model's name to a backend, with the cheap checks first."""
 
+from dataclasses import replace
+
 from endturn.backends.base import Backend
 from endturn.backends.local import LocalBackend, Policy, supported_over
 from endturn.cache import Cache
@@ -25,7 +27,7 @@ async def open_backend(options: ModelOptions) -> Backend:
     engine_name = choose_engine(options)
     if engine_name == "transformers":
         refuse_vllm_options(engine_name, options)
-    checkpoint = open_checkpoint(options)
+    checkpoint = open_checkpoint(replace(options, engine=engine_name))
     refuse_options_of_other_tasks(checkpoint.task, options)
     if checkpoint.head:
         return await open_task(engine_name, checkpoint, options)

@@ -39,7 +39,7 @@ def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Ch
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
         content_format=options.chat_template_content_format,
-        open_mode=partial(open_tokenizer_mode, mode, model, tokenizer or model),
+        open_mode=partial(open_tokenizer_mode, mode, options.engine, model, tokenizer or model),
         allow_partial=allow_partial,
     )
     return with_named_parsers(load_checkpoint(model, overrides), options)

@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from endturn.errors import SetupError
-from endturn.model.files import Source
+from endturn.model.files import Source, read_json
 from endturn.model.tokenizer.loading import Tokenization
 
 
 def open_tokenizer_mode(
-    mode: str, model: Source, tokenizer: Source, folder: Path, config: Mapping[str, Any]
+    mode: str,
+    engine: str,
+    model: Source,
+    tokenizer: Source,
+    folder: Path,
+    config: Mapping[str, Any],
 ) -> Tokenization | None:
     """None for an ordinary checkpoint. `folder` holds the tokenizer's files."""
     is_mistral = (folder / "tekken.json").is_file() or any(folder.glob("tokenizer.model.v*"))
@@ -30,11 +35,19 @@ def open_tokenizer_mode(
             "installed. Install the vllm extra, or name a tokenizer.json with --tokenizer."
         )
     is_native = not config or (is_mistral and (folder / "params.json").is_file())
-    if mode == "auto" and not is_native and not _is_singled_out(config, Path(vllm.origin).parent):
+    # Off vLLM, a checkpoint's own template holds, whatever else happens to be installed.
+    keeps_own = engine == "transformers" and _has_template(folder)
+    is_picked = not keeps_own and _is_singled_out(config, Path(vllm.origin).parent)
+    if mode == "auto" and not (is_native or is_picked):
         return None
     from endturn.engines.vllm.text.renderers import open_mode
 
     return open_mode(mode, model, tokenizer)
+
+
+def _has_template(folder: Path) -> bool:
+    in_config = read_json(folder / "tokenizer_config.json").get("chat_template")
+    return bool(in_config) or any(folder.glob("chat_template.*"))
 
 
 def _is_singled_out(config: Mapping[str, Any], package: Path) -> bool:

@@ -20,7 +20,9 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
     for blocks, start, end, length in zip(
         block_table, starts, starts[1:], seq_lens.tolist(), strict=False
     ):
-        blocks = blocks[: -(-length // key_cache.shape[2])]
+        size, window = key_cache.shape[2], how["sliding_window"]
+        skipped = max(length - (end - start) - window, 0) // size if window > 0 else 0
+        blocks, length = blocks[skipped : -(-length // size)], length - skipped * size
         keys, values = (
             cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
             for cache in (key_cache, value_cache)
@@ -28,8 +30,8 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         # The queries are the last tokens of their sequence.
         behind = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
         visible = behind >= (0 if how["causal"] else -length)
-        if how["sliding_window"] > 0:
-            visible &= behind.abs() < how["sliding_window"]
+        if window > 0:
+            visible &= behind.abs() < window
         queries = query[start:end].transpose(0, 1)[None]
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, visible, scale=how["scale"], enable_gqa=True
