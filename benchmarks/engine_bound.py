@@ -5,10 +5,7 @@ from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import SMOL
 
 FLAGS = (*servers.ON_VLLM, "--max-model-len", 2048)
-# Whether glibc gives the CPU engine's activations back after each layer depends on its heap's
-# layout, and moves a prefill's time by 15%.
-KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-ENV = servers.ONE_CORE | KEEP_HEAP
+ENV = servers.ONE_CORE
 LOAD = {"requests": 16, "clients": 16, "tokens": 16, "sentences": 1, "ignore_eos": True}
 # Many and short, since the difference to be found is smaller than a shared machine's noise.
 ROUNDS = 30

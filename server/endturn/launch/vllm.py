@@ -83,4 +83,6 @@ async def start_vllm(checkpoint: Checkpoint, options: ModelOptions) -> "VllmEngi
     args = vllm_arguments(checkpoint, options)
     from endturn.engines.vllm.engine import VllmEngine
 
-    return await VllmEngine.launch(args, adapter_folders(options), options.group_member)
+    return await VllmEngine.launch(
+        args, checkpoint.vocab_size, adapter_folders(options), options.group_member
+    )

@@ -39,6 +39,7 @@ class VllmEngine:
         args: AsyncEngineArgs,
         heartbeat: Heartbeat,
         adapters: Adapters,
+        vocab_size: int,
     ) -> None:
         self._llm = llm
         self._heartbeat = heartbeat
@@ -49,12 +50,16 @@ class VllmEngine:
         self._traces = args.otlp_traces_endpoint is not None
         self._tasks = [] if args.disable_log_stats else [asyncio.create_task(_log_stats(llm))]
         fast = private.load("fast_path", "tokens take its public path, which costs more CPU")
-        self._path: PublicPath = fast.FastPath(llm) if fast else PublicPath(llm)
+        self._path: PublicPath = fast.FastPath(llm, vocab_size) if fast else PublicPath(llm)
         self.capabilities = capabilities_of(llm, adapters.names)
 
     @classmethod
     async def launch(
-        cls, args: AsyncEngineArgs, adapters: Mapping[str, Path], member: Member | None = None
+        cls,
+        args: AsyncEngineArgs,
+        vocab_size: int,
+        adapters: Mapping[str, Path],
+        member: Member | None = None,
     ) -> Self:
         link = member.join(args) if member else {}
         config = create_config(args)
@@ -77,7 +82,7 @@ class VllmEngine:
         await llm.get_supported_tasks()  # It is kept, so no request waits before its checks.
         loaded = Adapters(llm)
         await loaded.load_at_start(adapters)
-        return cls(llm, args, heartbeat, loaded)
+        return cls(llm, args, heartbeat, loaded, vocab_size)
 
     async def start(self, sequence: EngineRequest) -> Stream:
         budget = native_budget(sequence, self._llm.vllm_config.reasoning_config)

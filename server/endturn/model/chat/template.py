@@ -9,6 +9,7 @@ import jinja2.meta
 from transformers.utils import chat_template_utils
 
 from endturn.errors import SetupError
+from endturn.model.chat.jinja import compile_template
 
 Message = dict[str, Any]
 
@@ -127,6 +128,13 @@ class ChatTemplate:
         }
         if self._apply:
             return self._apply(list(messages), tokenize=False, **arguments)
+        if (
+            not continue_final_message
+        ):  # Otherwise transformers would only copy all that it is given.
+            compiled = compile_template(arguments.pop("chat_template"))
+            del arguments["continue_final_message"]
+            context = {"documents": None, **self._special_tokens, **arguments}
+            return compiled.render(context, messages=list(messages))
         rendered, _ = chat_template_utils.render_jinja_template(
             [messages], **self._special_tokens, **arguments
         )
@@ -160,18 +168,5 @@ def _with_parts(message: Message) -> Message:
     return message
 
 
-def _compile(source: str) -> jinja2.Template:
-    try:
-        # Only transformers' own environment knows the tags and filters that templates may use.
-        compiled: jinja2.Template = chat_template_utils._compile_jinja_template(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise SetupError(
-            f"The chat template is not valid Jinja (line {error.lineno}): {error.message}"
-        ) from None
-    # It keeps the compiled template, whose chain of globals Jinja would flatten at each render.
-    compiled.globals = dict(compiled.globals)
-    return compiled
-
-
 def _variables(source: str) -> set[str]:
-    return jinja2.meta.find_undeclared_variables(_compile(source).environment.parse(source))
+    return jinja2.meta.find_undeclared_variables(compile_template(source).environment.parse(source))

@@ -4,8 +4,10 @@ import itertools
 import logging
 import re
 import secrets
+from collections.abc import Callable
 from typing import Any
 
+from pydantic_core import to_json
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 from endturn.errors import RequestError
@@ -55,6 +57,7 @@ class Codec:
         # A model writes markup such as a thinking tag itself, and templates look for it there.
         self._in_replies = _any_of(structural)
         self._elsewhere = _any_of(structural + markup)
+        self._in_json = _any_of(structural + markup, lambda text: to_json(text).decode()[1:-1])
         self._wedge = str(10**23 + secrets.randbelow(10**23))
         self._unwedging = _remover_of(self._wedge, self.tokenizer, structural + markup)
         self._pieces = PieceEncoder(self.tokenizer, markup, cache_bytes) if cache_bytes else None
@@ -62,13 +65,22 @@ class Codec:
             log.info("This tokenizer cannot safely be given pieces, so prompts are encoded whole.")
 
     def escape_messages(self, messages: list[Message]) -> list[Message]:
+        if not self._may_spell_one(messages):
+            return messages
         return [
             self._escape(m, self._in_replies if m["role"] == "assistant" else self._elsewhere)
             for m in messages
         ]
 
     def escape_control_tokens(self, value: Any) -> Any:
-        return self._escape(value, self._elsewhere)
+        return self._escape(value, self._elsewhere) if self._may_spell_one(value) else value
+
+    def _may_spell_one(self, value: Any) -> bool:
+        """Few conversations do, and one search of their JSON is far quicker than a walk."""
+        try:
+            return self._in_json.search(to_json(value).decode()) is not None
+        except ValueError:  # Half a surrogate pair, or nesting that is too deep.
+            return True
 
     def _escape(self, value: Any, controls: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -152,8 +164,8 @@ def _text_written_by_template(checkpoint: Checkpoint) -> str:
     return template.source + template.tool_source + (sample or "")
 
 
-def _any_of(tokens: list[AddedToken]) -> re.Pattern[str]:
-    texts = sorted({t.content for t in tokens if len(t.content) > 1}, key=len, reverse=True)
+def _any_of(tokens: list[AddedToken], spell: Callable[[str], str] = str) -> re.Pattern[str]:
+    texts = sorted({spell(t.content) for t in tokens if len(t.content) > 1}, key=len, reverse=True)
     # Grouped by their first two characters, thousands of reserved tokens stay quick to rule out.
     tails: dict[str, list[str]] = {}
     for text in texts:

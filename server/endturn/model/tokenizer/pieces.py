@@ -7,7 +7,6 @@ that is cut just before such a token has the same ids as the whole, and its piec
 import re
 import string
 import sys
-from array import array
 from collections.abc import Iterable
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -40,7 +39,9 @@ class PieceEncoder:
         }
         self.can_cut = bool(cuts)
         self._cuts = re.compile("|".join(sorted(cuts)) or "(?!)")
-        self._cache: Cache[array[int]] = Cache("tokens", max_bytes)
+        self._cache: Cache[list[int]] = Cache("tokens", max_bytes)
+        # With one object for each id, neither keeping pieces nor joining them makes integers.
+        self._ids = list(range(max(tokenizer.get_vocab().values()) + 1))
 
     def encode(self, tokenizer: Tokenizer, text: str, salt: str | None) -> list[int]:
         pieces = self._cut(text)
@@ -50,12 +51,14 @@ class PieceEncoder:
         hits = sum(len(found.get(piece, ())) for piece in pieces)
         encodings = tokenizer.encode_batch_fast(new, add_special_tokens=False)
         for piece, encoding in zip(new, encodings, strict=True):
-            ids = found[piece] = array("I", encoding.ids)
+            ids = found[piece] = [self._ids[i] for i in encoding.ids]
             size = sys.getsizeof(piece) + sys.getsizeof(ids)
             self._cache.put(salt, (tokenizer, piece), ids, size)
-        whole = array("I", b"".join(found[piece] for piece in pieces))
+        whole: list[int] = []
+        for piece in pieces:
+            whole += found[piece]
         self._cache.count(len(whole), hits)
-        return whole.tolist()
+        return whole
 
     def _cut(self, text: str) -> list[str]:
         pieces, start = [], 0

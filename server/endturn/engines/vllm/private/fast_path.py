@@ -33,7 +33,7 @@ def check() -> None:
     expect_attributes(RequestState, "stream_interval", "stats", "lora_name")
     expect_attributes(RequestOutputCollector, "request_id", "output", "put")
     expect_attributes(EngineCoreOutput, "request_id", "new_token_ids", "finish_reason")
-    expect_attributes(BaseRenderer, "get_eos_token_id")
+    expect_attributes(BaseRenderer, "get_eos_token_id", "validate_token_ids")
 
 
 class FastPath:
@@ -42,7 +42,8 @@ class FastPath:
     Between a request's first output and its last, this keeps vLLM's statistics and skips the rest.
     """
 
-    def __init__(self, llm: AsyncLLM) -> None:
+    def __init__(self, llm: AsyncLLM, vocab_size: int) -> None:
+        """Callers' token ids have been found to be below `vocab_size`."""
         self._llm = llm
         self._processor = llm.output_processor
         self._streams: dict[str, tuple[RequestState, Stream]] = {}
@@ -51,6 +52,9 @@ class FastPath:
         # Or vLLM reads the environment anew at every step, and its tokenizer for every request.
         enable_envs_cache()
         llm.renderer.get_eos_token_id = functools.cache(llm.renderer.get_eos_token_id)
+        highest = max(vocab_size - 1, llm.tokenizer.max_token_id)
+        if highest < llm.model_config.get_vocab_size():  # No id can fail, so spare two passes.
+            llm.renderer.validate_token_ids = lambda *_, **__: None
 
     async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         arguments["params"] = arguments.pop("sampling_params")
