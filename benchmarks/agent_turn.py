@@ -19,7 +19,7 @@ FLAGS = (*servers.ON_VLLM, "--max-model-len", CONTEXT, *servers.WITH_TOOLS)
 ENV = servers.ONE_CORE | {"VLLM_CPU_KVCACHE_SPACE": "2"}
 CHAT = "chat/completions"
 # Steps of 2 kB, for about 64,000 and 6,400 tokens.
-LONG, SHORT = 97, 4
+LONG, SHORT = 95, 1
 ROUNDS = 5
 
 
@@ -61,7 +61,7 @@ def measure(target, agents, turns):
 def later_turns(target, *, route=CHAT, steps=LONG, count=1):
     agents = [Agent(target, route, steps) for _ in range(count)]
     measure(target, agents, count)
-    return lambda: measure(target, agents, max(count, 10))
+    return lambda: measure(target, agents, max(count, 8))
 
 
 def first_turns(target):

@@ -82,11 +82,12 @@ def _usable_names(kind: type[RequestModel]) -> dict[str, str]:
 def _extras(shape: RequestModel, prefix: str) -> Iterator[tuple[str, RequestModel, str, Any]]:
     if isinstance(shape, DialectModel) and shape.allows_unknown_keys:
         return
-    for name, value in (shape.model_extra or {}).items():
+    for name, value in (shape.__pydantic_extra__ or {}).items():
         yield prefix, shape, name, value
     fields = shape.__dict__
-    for name in shape.model_fields_set & fields.keys():
-        value = fields[name]
+    for name in shape.__pydantic_fields_set__:
+        if type(value := fields.get(name)) is str:  # Most are, and asking pydantic's class is slow.
+            continue
         if isinstance(value, RequestModel):
             yield from _extras(value, f"{prefix}{name}.")
         elif isinstance(value, list) and value and isinstance(value[0], RequestModel):

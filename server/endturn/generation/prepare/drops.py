@@ -34,6 +34,8 @@ _CACHED_SHAPES = 512
 _LARGEST_CACHED = 512
 """In messages and calls. It also bounds what one request can spend on the fallbacks."""
 
+# The characters that a template puts between two texts, a call included.
+_USUAL_MARKUP = 1024
 # Escaping and trimming leave these alone.
 _WORDS = re.compile(r"[^\W_]+(?: [^\W_]+)*")
 _MARKUP = re.compile(r"[<\[][/|]?[\w:]+\|?[>\]]")
@@ -117,9 +119,11 @@ def find_lost_text(
     texts = list(_texts(messages))
     at = 0
     for i, text in texts:
-        words = max(_WORDS.findall(text[-48:]), key=len, default="")
-        if (found := prompt.find(words, at)) < 0:
-            break
+        words, end = text[-48:], at + len(text)
+        if (found := prompt.find(words, end - len(words), end + _USUAL_MARKUP)) < 0:
+            words = max(_WORDS.findall(words), key=len, default="")
+            if (found := prompt.find(words, at)) < 0:
+                break
         if i or messages[i]["role"] != "system":  # Some templates put that one last.
             at = found + len(words)
     else:

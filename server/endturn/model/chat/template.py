@@ -128,9 +128,7 @@ class ChatTemplate:
         }
         if self._apply:
             return self._apply(list(messages), tokenize=False, **arguments)
-        if (
-            not continue_final_message
-        ):  # Otherwise transformers would only copy all that it is given.
+        if not continue_final_message:  # transformers would only copy the messages first.
             compiled = compile_template(arguments.pop("chat_template"))
             del arguments["continue_final_message"]
             context = {"documents": None, **self._special_tokens, **arguments}

@@ -1,10 +1,12 @@
 """vLLM's arguments, turned into the engine configuration that endturn needs."""
 
 import copy
+import os
 from pathlib import Path
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from endturn.engines.vllm import private
@@ -14,6 +16,10 @@ from endturn.model.weights import check_weight_files
 
 # Any other context gets batches a fraction of the size that `vllm serve` runs.
 USAGE = UsageContext.OPENAI_API_SERVER
+
+# Left alone, glibc sets these from what a process happened to free at start-up. A CPU worker may
+# then give its activations back after each layer, and fault them in again.
+_KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25}
 
 V1_PROCESSORS = [
     "endturn.engines.vllm.processor_v1:BansProcessor",
@@ -34,6 +40,9 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
         raise SetupError(f"vLLM refused its settings: {_cause(error)}") from None
     if config.load_config.load_format in ("auto", "safetensors"):
         refuse_missing_tensors(config.model_config, check_weight_files(Path(args.model)))
+    if current_platform.is_cpu():
+        for name, size in _KEEP_HEAP.items():
+            os.environ.setdefault(name, str(size))
     if ours := our_processors(config):
         config.model_config.logits_processors = [*(args.logits_processors or ()), *ours]
     if meter := private.load("grammar_meter", "a grammar that turns slow is not ended"):

@@ -44,6 +44,8 @@ class Rule(Enum):
     def label(self) -> str:
         return self.name.lower()
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and each message asks for several.
+
 
 @dataclass(frozen=True, slots=True)
 class Needs:
