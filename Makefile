@@ -51,7 +51,7 @@ test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done $(AGENTS
 	scripts/install_tools.sh nginx prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
 
-bench: $(FAST_VLLM) $(BIN)/uv
+bench: $(FAST_VLLM) .venv/.test
 	$(INSTALL) $(<D) -e '.[dev,bench]'
 	scripts/install_tools.sh 'llama.cpp=*=cpu*'
 	$(<D)/bin/python -m benchmarks $(ONLY)

@@ -13,7 +13,10 @@ NAMES = (
     "large_requests",
     "soak",
 )
+# These generate few tokens, so its speed without a GPU does not matter.
+ON_THE_OFFICIAL_WHEEL = ("agent_turn",)
 
 for name in sys.argv[1:] or NAMES:
     print(f"# {name}", flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    python = ".venv/bin/python" if name in ON_THE_OFFICIAL_WHEEL else sys.executable
+    subprocess.run([python, "-m", f"benchmarks.{name}"], check=True)

@@ -87,7 +87,7 @@ def main():
         ours, stock = servers.endturn(*on_vllm, **ENV), servers.stock_vllm(model, *FLAGS, **ENV)
         uncached = servers.endturn(*on_vllm, "--token-cache-bytes", 0, **ENV)
         python = {"endturn": ours, "vLLM": stock}
-        everyone = python | servers.rust_if_given(model, *FLAGS, **ENV)
+        everyone = python | servers.rust_if_any(model, *FLAGS, **ENV)
         with servers.side_by_side(everyone | {"no cache": uncached}):
             for route in conversation.BODIES:
                 targets = everyone if route == CHAT else python

@@ -16,8 +16,8 @@ ENV = servers.ONE_CORE
 STREAMS = {"requests": 128, "clients": 64, "tokens": 256, "ignore_eos": True}
 SHORT = {"requests": 1000, "clients": 64, "tokens": 1, "stream": False}
 OPEN_STREAMS = 1000
-# The defaults share each write between two tokens here. Compare `writes_per_token`.
-MATCHING_INTERVAL = os.environ.get("STREAM_INTERVAL", "2")
+# The defaults share each write between about three tokens here. Compare `writes_per_token`.
+MATCHING_INTERVAL = os.environ.get("STREAM_INTERVAL", "3")
 PLOT = Path("bench-reports/frontend.svg")
 
 
@@ -27,7 +27,7 @@ def contenders(model):
     defaults = {
         "endturn": servers.endturn(*ours, **ENV),
         "vLLM": servers.stock_vllm(model, *FLAGS, **ENV),
-        **servers.rust_if_given(model, *FLAGS, **ENV),
+        **servers.rust_if_any(model, *FLAGS, **ENV),
     }
     interval = ("--stream-interval", MATCHING_INTERVAL)
     return defaults, {

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -110,9 +111,13 @@ def stock_vllm(model, *flags, **env):
     return Target([*command, *flags], model, env)
 
 
-def rust_if_given(model, *flags, **env):
-    """vLLM's Rust front end, if VLLM_RS is the path of the official wheel's vllm/vllm-rs."""
-    if not (program := os.environ.get("VLLM_RS")):
+def rust_if_any(model, *flags, **env):
+    """vLLM's Rust front end, which must be of the engine's release.
+
+    The official wheel has it. For another build, set VLLM_RS to that wheel's vllm/vllm-rs.
+    """
+    own = Path(find_spec("vllm").origin).with_name("vllm-rs")
+    if not (program := str(own) if own.exists() else os.environ.get("VLLM_RS")):
         return {}
     env |= {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": program}
     command = [sys.executable, "-c", _VLLM_COMMAND, "serve", model, *flags]

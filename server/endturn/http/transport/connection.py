@@ -39,11 +39,9 @@ class Connection(HttpToolsProtocol):
 
     def write(self, data: bytes) -> None:
         """For a stream, which writes on while the transport is full. uvicorn waits instead."""
-        self._streamed += len(data)
-        self.transport.write(data)
-
-    def is_closing(self) -> bool:
-        return self.transport.is_closing()
+        if not self.transport.is_closing():
+            self._streamed += len(data)
+            self.transport.write(data)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

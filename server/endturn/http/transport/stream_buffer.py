@@ -68,5 +68,5 @@ class StreamBuffer:
     def flush(self) -> None:
         events, self._gathered = self._gathered, b""
         # uvicorn has announced chunked encoding. Its own send is a coroutine, and so needs a task.
-        if events and not self._transport.is_closing():
+        if events:
             self._transport.write(b"%x\r\n%b\r\n" % (len(events), events))
