@@ -10,7 +10,7 @@ from endturn.http.transport.stream_buffer import FlushTimer, StreamBuffer
 def test_gathered_events_leave_when_the_delay_is_up():
     async def main():
         flush_timer, writes = FlushTimer(max_delay_ms=500), asyncio.Queue()
-        transport = SimpleNamespace(is_closing=lambda: False, write=writes.put_nowait)
+        transport = SimpleNamespace(write=writes.put_nowait)
         with ExitStack() as stack:
             buffer, *_ = [
                 stack.enter_context(StreamBuffer(flush_timer, transport)) for _ in range(16)

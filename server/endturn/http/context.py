@@ -64,6 +64,8 @@ class RequestContext:
 
     @property
     def ignored(self) -> list[str]:
+        if not self.objections.ignored:
+            return []
         names = list(dict.fromkeys(self.objections.ignored))
         return [shorten(name) for name in names[:_MAX_IGNORED_NAMES]]
 

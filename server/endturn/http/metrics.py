@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from prometheus_client import (
@@ -84,8 +84,10 @@ class Metrics(Collector):
             up = gauge("model_up", "1 while the model's engine works.")
             for each in models:
                 up.labels(each.name).set_function(partial(_is_up, each))
-        self._requests = counter("requests", "Requests, by route and status.", "route", "status")
-        self._finishes = counter("finish_reasons", "Finished choices.", "reason")
+        requests = counter("requests", "Requests, by route and status.", "route", "status")
+        # Every request needs these two, and the library checks the labels at each lookup.
+        self._requests = cache(requests.labels)
+        self._finishes = cache(counter("finish_reasons", "Finished choices.", "reason").labels)
         self._refused = counter("requests_refused", "Requests refused with a 4xx.", "code")
         self._failed = counter("requests_failed", "Requests that the server failed.", "code")
         self._refused_params = counter("parameters_refused", "Parameters refused.", "parameter")
@@ -99,7 +101,7 @@ class Metrics(Collector):
 
     def record(self, context: RequestContext, route: str, duration: float) -> None:
         series, model = self._series[context.model], self._model_label(context.model)
-        self._requests.labels(route, context.status, *model).inc()
+        self._requests(route, context.status, *model).inc()
         if context.key_name:
             self._key_requests.labels(context.key_name, context.status, *model).inc()
         if context.usage:
@@ -108,7 +110,7 @@ class Metrics(Collector):
         if context.first_token_after is not None:
             series.first_token.observe(context.first_token_after)
         for reason in context.finish_reasons:
-            self._finishes.labels(reason, *model).inc()
+            self._finishes(reason, *model).inc()
         for name in context.ignored:
             learns = context.objections.policy == "auto"
             self._ignored_params.labels(self._label(name, learns=learns), *model).inc()

@@ -47,6 +47,8 @@ class ChatRenderer:
 
     def settle_tools(self, chat: Chat, objections: Objections) -> Chat:
         """The chat with just the tools that the model is to be shown."""
+        if not chat.tools and chat.tool_choice == "auto":
+            return chat
         chat = check_tool_choice(chat, objections)
         if chat.tool_choice == "none":  # A model that sees no tools calls none.
             return replace(chat, tools=())

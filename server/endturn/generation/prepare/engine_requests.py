@@ -37,7 +37,7 @@ class EngineRequestBuilder:
             if ids := getattr(params, name):
                 check_token_ids(name, [ids] if isinstance(ids, int) else ids, self.vocab_size)
 
-        runs = self._bad_runs(params.bad)
+        runs = self._bad_runs(params.bad) if params.bad else []
         banned = {*params.bad_token_ids, *(run[0] for run in runs if len(run) == 1)}
         stop_ids = self.end_ids_for(params).union(params.stop_token_ids)
         if len(stop_ids) > _MAX_STOP_IDS:

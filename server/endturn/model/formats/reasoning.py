@@ -39,7 +39,8 @@ class Framing:
         return _distinct(self.answer_close, self.turn_close, *self.other_closes)
 
     def __bool__(self) -> bool:
-        return bool(self.opens or self.closes)
+        markers = self.answer_open, self.answer_close, self.turn_close
+        return any((*markers, *self.other_opens, *self.other_closes))
 
 
 def _distinct(*markers: str) -> tuple[str, ...]:
