@@ -86,6 +86,12 @@ def test_documents_may_be_objects_and_come_back_unless_declined(reranker):
     assert bare["results"][0].keys() == {"index", "relevance_score"}
 
 
+def test_strings_and_objects_mix_and_other_keys_are_named(reranker):
+    documents = ["a", {"text": "b", "title": "c"}, "d"]
+    reply = reranker.http.post("/v1/rerank", json={"query": QUERY, "documents": documents})
+    assert (reply.status_code, reply.headers["x-endturn-ignored"]) == (200, "documents[1].title")
+
+
 def test_long_pair_is_cut_only_on_request(reranker, expected):
     body = {"text_1": QUERY, "text_2": LONG}
     reply = reranker.http.post("/score", json=body)

@@ -32,7 +32,7 @@ def test_every_dashboard_query_returns_data(engine, tiny_checkpoint, tmp_path):
         results = reply.raise_for_status().json()["data"]["result"]
         return [value for result in results if not math.isnan(value := float(result["value"][1]))]
 
-    patience = ["--shutdown-timeout", 300, "--body-timeout", 300]
+    patience = ["--shutdown-timeout", 300, "--header-timeout", 300, "--body-timeout", 300]
     with Server(tiny_checkpoint, *patience, engine=engine, key=KEY) as server:
         assert httpx.get(f"{server.url}/metrics").status_code == 401
         target = {"endturn:8000": server.url.removeprefix("http://")}

@@ -82,15 +82,16 @@ def test_broken_engine_fails_every_request_and_the_process(start, how, tmp_path)
         assert none_left(processes)
 
 
-def test_sigterm_lets_open_requests_finish_within_the_grace_period(start):
-    requests = completion(150), completion(8000, n=8)
+def test_sigterm_lets_open_requests_finish_within_the_grace_period(start, engine):
+    length = 20 if engine == "vllm" else 150  # Without a GPU, its sampler is interpreted.
+    requests = completion(length), completion(8000, n=8)
     with start("--shutdown-timeout", 12) as server, running(server, *requests) as (short, endless):
         processes = server.descendants()
         server.process.terminate()
         wait_until(lambda: server.http.get("/ready").status_code == 503, "it is not ready")
         assert server.http.get("/health").status_code == 200
         assert refusal(server.post_chat()) == (503, "shutting_down", None)
-        assert outcome_of(short.result().text) == (" cat" * 150, "length")
+        assert outcome_of(short.result().text) == (" cat" * length, "length")
         assert outcome_of(endless.result().text)[1] == "shutting_down"
         assert server.process.wait(timeout=45) == 0
         assert none_left(processes)

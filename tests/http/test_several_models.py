@@ -201,7 +201,7 @@ def test_two_vllm_engines_share_memory_keep_their_series_and_fail_apart(folders)
     flags = ["--served-model-name", "first", "--max-model-len", 256, "--also"]
     flags += [json.dumps(entry | {"kv-cache-memory-bytes": "64M"})]
     flags += ["--kv-cache-memory-bytes", "64M"]
-    env = {"VLLM_CPU_KVCACHE_SPACE": ""}
+    env = {"VLLM_CPU_KVCACHE_SPACE": None}
     with Server(folders["first"], *flags, engine="vllm", env=env) as server:
         for name in ("first", "second"):
             assert f"'{folders[name]}' gets --gpu-memory-utilization 0." in server.log

@@ -51,7 +51,8 @@ def require_vllm():
 
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if "ENDTURN_" not in name}
-    return {**VLLM_ON_CPU, **inherited, **QUIET, **extra}
+    merged = {**VLLM_ON_CPU, **inherited, **QUIET, **extra}
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 def endturn(*arguments, env=None, timeout=120):
@@ -99,7 +100,8 @@ class Server:
         )
         try:
             self.url = wait_until(self._announced_url, "the server is up", timeout=600)
-        except BaseException:
+        except BaseException as error:
+            error.add_note(self.log[-6000:])
             self.process.kill()
             raise
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -107,7 +109,7 @@ class Server:
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
 
     def _announced_url(self):
-        assert self.process.poll() is None, f"the server exited:\n{self.log[-6000:]}"
+        assert self.process.poll() is None, "the server exited"
         found = re.search(r"Listening on +(\S+)\n", self.log)
         return found and found[1]
 

@@ -1,12 +1,13 @@
 """A damaged checkpoint stops the start with one line that names the damage."""
 
+import json
 import os
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from endturn.engines.transformers.loading import load_encoder, load_generator
+from endturn.engines.transformers.loading import Settings, load_for_task, load_generator
 from endturn.errors import SetupError
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
@@ -60,6 +61,12 @@ def test_missing_expert_is_found(tmp_path, part):
 
 def test_encoder_needs_every_tensor_but_its_pooler(tmp_path):
     write_text_model(tmp_path, "bert", num_hidden_layers=1)  # Its head needs no pooler.
+    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "pooling"}]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+
+    def load_encoder(checkpoint, dtype):
+        return load_for_task(checkpoint, Settings(dtype))
+
     assert load_encoder(load_checkpoint(Source(str(tmp_path))), "auto").pooler is not None
     remove(tmp_path, "query.weight")
     assert "query.weight is missing" in complaint(tmp_path, load_encoder)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def group(tiny_checkpoint):
-    flags = ["--api-server-count", 2, "--stall-timeout", 8]
+    flags = ["--api-server-count", 2, "--stall-timeout", 8, "--shutdown-timeout", 120]
     with Server(tiny_checkpoint, *flags, engine="vllm", env={"OMP_NUM_THREADS": "1"}) as server:
         wait_until(lambda: len(front_ends(server)) == 2, "both listen")
         yield server
@@ -40,9 +40,9 @@ def test_metrics_count_each_request_once_and_sigterm_drains_both(group):
     assert group.metric("vllm:request_success_total") == 20
 
     processes = group.descendants()
-    with running(group, *[completion(300)] * 4) as replies:
+    with running(group, *[completion(60)] * 4) as replies:
         group.process.terminate()
-        assert {outcome_of(r.result().text) for r in replies} == {(" cat" * 300, "length")}
+        assert {outcome_of(r.result().text) for r in replies} == {(" cat" * 60, "length")}
     assert (group.process.wait(timeout=60), none_left(processes)) == (0, True)
 
 

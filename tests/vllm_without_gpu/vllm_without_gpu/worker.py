@@ -38,6 +38,13 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         )[0].transpose(0, 1)
 
 
+def map_slots(query_start_loc, positions, block_table, slots, block_size):
+    """Only encoders use it. Other models' slots come from a Triton kernel."""
+    rows = torch.repeat_interleave(query_start_loc.diff().long())
+    places = positions[: len(rows)]
+    slots[: len(rows)] = block_table[rows, places // block_size] * block_size + places % block_size
+
+
 def nothing(*_, **__):
     pass
 
@@ -48,4 +55,5 @@ class Worker(CPUWorker):
         _cpu_ops.cpu_attention_with_kv_cache = attend
         _cpu_ops.cpu_attn_get_scheduler_metadata = nothing  # It shares out work among threads.
         torch.ops._C.init_cpu_memory_env = nothing  # It binds memory to a NUMA node.
+        torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
         super().__init__(*args, **kwargs)

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from endturn.dialects.fields.lacking import Lacking, harmless
 from endturn.dialects.fields.model import DialectModel
@@ -21,7 +21,12 @@ class Document(DialectModel):
     text: str
 
 
-Texts = str | Annotated[Items[str | Document], Field(min_length=1)]
+def _as_document(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value
+
+
+_Text = Annotated[Document, BeforeValidator(_as_document, json_schema_input_type=str | Document)]
+Texts = str | Annotated[Items[_Text], Field(min_length=1)]
 
 
 class ScoringBody(PoolingBody):
@@ -130,5 +135,4 @@ class ScoreBody(ScoringBody):
 
 
 def _as_list(texts: Texts) -> list[str]:
-    listed = [texts] if isinstance(texts, str) else texts
-    return [each if isinstance(each, str) else each.text for each in listed]
+    return [texts] if isinstance(texts, str) else [each.text for each in texts]
