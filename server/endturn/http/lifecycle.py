@@ -105,6 +105,7 @@ async def serve(
     server.should_exit = True
     await serving
     await cancel_all(chores)
+    gc.unfreeze()  # Or some extension modules report leaks at exit.
     if state.responses:
         state.responses.database.close()
     return 1 if state.failure else 0
