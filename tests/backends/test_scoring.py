@@ -127,6 +127,7 @@ def test_any_pair_is_cut_as_its_tokenizer_would(marco_tokenizer, first, second, 
     assert ours == (theirs.input_ids, theirs.token_type_ids)
 
 
+@pytest.mark.slow
 def test_chat_model_that_reranks_is_given_its_template_and_a_sigmoid(tmp_path):
     torch.manual_seed(0)
     shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}

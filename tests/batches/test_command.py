@@ -41,6 +41,7 @@ def test_killed_run_goes_on_and_ends_with_every_line_once_in_order(
     assert parsed(output.read_text()) == results
 
 
+@pytest.mark.slow
 def test_files_may_be_urls(tiny_checkpoint):
     received = []
 

@@ -130,6 +130,7 @@ def test_replies_fit_openais_schema(batcher):
     assert violations("ListFilesResponse", batcher.http.get("/v1/files").json()) == []
 
 
+@pytest.mark.slow
 def test_batch_survives_a_kill(tiny_checkpoint, tmp_path):
     flags = "--state-dir", tmp_path, "--max-num-seqs"
     lines = [line(f"{i}", max_tokens=20) for i in range(200)]

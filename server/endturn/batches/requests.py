@@ -12,6 +12,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from endturn.errors import RequestError, did_you_mean, shorten
+from endturn.objections import indispensable
 from endturn.tasks import stop_if_abandoned
 
 _KEYS = ("custom_id", "method", "url", "body")
@@ -112,6 +113,5 @@ class Requests:
         if (url := "/" + fields["url"].strip("/ ")) not in self._urls:
             raise RequestError("url", f"must be {' or '.join(self._urls)}.", code="invalid_url")
         if fields["body"].get("stream") not in (None, False):
-            reason = "a batch's results come whole. Remove it."
-            raise RequestError("stream", reason, code="unsupported_parameter")
+            raise indispensable("stream", "a batch's results come whole. Remove it.")
         return Line(number, fields["custom_id"], url, fields["body"], others)

@@ -119,7 +119,7 @@ def test_store_keeps_keys_apart_holds_its_bounds_and_goes_with_the_server(start,
         assert folder.stat().st_mode & 0o077 == 0
         first = post(server, input=say("Hi") + "KEPT").json()
         post(server, input=say("Hi") + "PRIVATE", store=False)
-        on_disk = b"".join(path.read_bytes() for path in folder.iterdir())
+        on_disk = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
         assert (b"KEPT" in on_disk, b"PRIVATE" in on_disk) == (True, False)
 
         other, path = {"Authorization": "Bearer other"}, f"/v1/responses/{first['id']}"
