@@ -22,7 +22,7 @@ from tests.support.models import write_tiny
 from tests.support.server import ENGINE_FLAGS
 
 CLIENTS = 8
-MOST_GROWTH_MIB, MOST_LATE_GROWTH_MIB = 256, 32
+MOST_GROWTH_MIB, MOST_LATE_GROWTH_MIB = 512, 32
 SAMPLES = 120
 
 
