@@ -77,6 +77,12 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
 
 
+def missing(param: str | None, name: str, present: Iterable[str]) -> RequestError:
+    """The field `name` is required, and may be misspelt as one of those that are `present`."""
+    hint = did_you_mean(name, present).replace("Did you mean", "Is it misspelt as")
+    return RequestError(param, f"is required.{hint}", code="missing_parameter")
+
+
 def misspelt(name: str, known: Iterable[str]) -> str | None:
     """The known name that this one is a slip of the fingers from, or differs from only in style."""
     from rapidfuzz.distance import OSA

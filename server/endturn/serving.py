@@ -45,7 +45,6 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     """Raises every refusal now, before the first byte of an answer."""
     served = models.resolve(body.model, body.TASK)
     caller.bind(served)
-    served.model.check_health()
     request, edited = await _admit(served, body, caller)
     await take_turns()
     reply = await served.backend.start(request, caller.objections, heavy=caller.heavy)

@@ -4,14 +4,13 @@ import codecs
 import hashlib
 from array import array
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from pydantic_core import from_json
 
-from endturn.errors import RequestError, did_you_mean, shorten
+from endturn.errors import RequestError, missing, shorten
 from endturn.objections import indispensable
 from endturn.tasks import stop_if_abandoned
 
@@ -87,14 +86,13 @@ class Requests:
         if len(raw) > self._limit or sum(map(raw.count, (b",", b"[", b"{"))) > _MOST_VALUES:
             reason = f"The line is too large; the limit is {self._limit} bytes (--max-body-bytes)."
             raise RequestError(None, reason, code="limit_exceeded")
-        why = "it is another kind of value"
-        with suppress(TypeError):
-            try:
-                return {**from_json(raw.strip(), allow_inf_nan=False)}
-            except ValueError as error:
-                why = str(error).replace("line 1 ", "")
-        reason = f"Each line must be one JSON object in UTF-8, and this is not: {why}."
-        raise RequestError(None, reason, code="invalid_json")
+        try:
+            value = from_json(raw.strip(), allow_inf_nan=False)
+        except ValueError as error:
+            raise _not_an_object(str(error).replace("line 1 ", "")) from None
+        if not isinstance(value, dict):
+            raise _not_an_object("it is another kind of value")
+        return value
 
     def _line(self, number: int, fields: dict[str, Any]) -> Line:
         others = tuple(shorten(key) for key in fields if key not in _KEYS)[:32]
@@ -104,8 +102,7 @@ class Requests:
             ("body", dict, "an object"),
         ):
             if key not in fields:
-                hint = did_you_mean(key, others).replace("Did you mean", "Is it misspelt as")
-                raise RequestError(key, f"is required.{hint}", code="missing_parameter")
+                raise missing(key, key, others)
             if not isinstance(fields[key], kind):
                 raise RequestError(key, f"must be {what}.")
         if str(fields.get("method", "POST")).upper() != "POST":
@@ -115,3 +112,8 @@ class Requests:
         if fields["body"].get("stream") not in (None, False):
             raise indispensable("stream", "a batch's results come whole. Remove it.")
         return Line(number, fields["custom_id"], url, fields["body"], others)
+
+
+def _not_an_object(why: str) -> RequestError:
+    reason = f"Each line must be one JSON object in UTF-8, and this is not: {why}."
+    return RequestError(None, reason, code="invalid_json")

@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from endturn.dialects.fields.extras import object_to_extras
 from endturn.dialects.fields.model import DialectModel
-from endturn.errors import RequestError, did_you_mean
+from endturn.errors import RequestError, missing
 from endturn.objections import Objections
 from endturn.problems import path_of, rule_of
 
@@ -62,7 +62,5 @@ def _refusal(path: list[str | int], detail: ErrorDetails) -> RequestError:
     param = path_of(path) or None
     kind, value = detail["type"], detail["input"]
     if kind == "missing":
-        similar = did_you_mean(str(path[-1]), [k for k in list(value)[:64] if k != path[-1]])
-        found = similar.replace("Did you mean", "Is it misspelt as")
-        return RequestError(param, f"is required.{found}", code="missing_parameter")
+        return missing(param, str(path[-1]), [k for k in list(value)[:64] if k != path[-1]])
     return RequestError(param, rule_of(detail))

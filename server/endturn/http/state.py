@@ -70,6 +70,7 @@ class ServerState:
     def bind(self, context: RequestContext, served: Served) -> None:
         """From now on the request is counted under this model, and ends if the model fails."""
         context.model = served.model
+        served.model.check_health()
 
     def check_health(self) -> None:
         if self.failure:

@@ -78,7 +78,11 @@ class ModelOptions:
         for name in sorted(names):
             value, default = getattr(self, name), getattr(unset, name)
             if value != default and (value or default):  # An empty list is as unset as ().
-                raise SetupError(f"--{name.replace('_', '-')} {reason}")
+                raise SetupError(f"{flag_of(name)} {reason}")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @contextmanager

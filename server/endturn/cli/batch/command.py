@@ -7,9 +7,10 @@ from dataclasses import fields
 
 from endturn.cli.logs import LogSettings, set_up_logging
 from endturn.cli.settings import values
-from endturn.cli.settings.flags import Switch, add_serve_flags
-from endturn.errors import SetupError, UnknownFlagError
+from endturn.cli.settings.flags import Switch, add_serve_flags, pick, suggesting_flags_of
+from endturn.errors import SetupError
 from endturn.http.settings import Limits, Settings
+from endturn.launch.options import flag_of
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
     parser = parser_class(prog="endturn batch", description=__doc__, allow_abbrev=False)
     add_arguments(parser)
-    try:
+    with suggesting_flags_of(parser):
         return _run(parser, argv)
-    except UnknownFlagError as error:
-        error.known += parser._option_string_actions
-        raise
 
 
 def _run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -61,14 +59,12 @@ def _run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         log.warning("%s", warning)
     unused = {*_OF_THE_SERVER, *(field.name for field in fields(Settings))} - {*_SETTINGS}
     for name in sorted(unused & given.keys()):
-        log.warning("--%s has no effect: a batch serves no API.", name.replace("_", "-"))
-    limits = Limits(**{f.name: given[f.name] for f in fields(Limits) if f.name in given})
+        log.warning("%s has no effect: a batch serves no API.", flag_of(name))
+    limits = Limits(**pick(given, Limits))
     settings = Settings(limits=limits, **{k: given[k] for k in _SETTINGS if k in given})
 
     from endturn.cli.batch.runner import BatchRunner
 
-    return BatchRunner(
-        model_options(given),
-        settings,
-        **{f.name: given[f.name] for f in fields(BatchRunner)[2:] if f.name in given},
-    ).run()
+    own = pick(given, BatchRunner)
+    own.update(models=model_options(given), settings=settings)
+    return BatchRunner(**own).run()

@@ -5,12 +5,11 @@ import logging
 import os
 import socket
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from endturn.cli.logs import LogSettings, set_up_logging
-from endturn.cli.settings.flags import add_serve_flags
-from endturn.errors import SetupError, UnknownFlagError
+from endturn.cli.settings.flags import add_serve_flags, pick, suggesting_flags_of
+from endturn.errors import SetupError
 from endturn.http.settings import Limits, Settings
 
 if TYPE_CHECKING:
@@ -31,11 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
     parser = parser_class(prog="endturn serve", description=__doc__, allow_abbrev=False)
     add_arguments(parser)
-    try:
+    with suggesting_flags_of(parser):
         return _serve(parser, argv)
-    except UnknownFlagError as error:
-        error.known += parser._option_string_actions
-        raise
 
 
 def _serve(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -79,7 +75,7 @@ def _is_headless(given: Mapping[str, Any]) -> bool:
 
 
 def _settings(given: Mapping[str, Any]) -> Settings:
-    chosen = _pick(given, Settings)
+    chosen = pick(given, Settings)
     if "default_host" in given:
         chosen.setdefault("host", given["default_host"])
     for name in chosen.keys() & {"allowed_origins", "allowed_methods", "allowed_headers"}:
@@ -93,7 +89,7 @@ def _settings(given: Mapping[str, Any]) -> Settings:
         "api_keys": (*given.get("api_key", ()), *(key for _, key in named)),
         "named_api_keys": named,
         "root_path": f"/{given.get('root_path', '').strip('/')}".rstrip("/"),
-        "limits": Limits(**_pick(given, Limits)),
+        "limits": Limits(**pick(given, Limits)),
     }
     return Settings(**chosen)
 
@@ -106,10 +102,6 @@ def _log_settings(given: Mapping[str, Any]) -> LogSettings:
         "WARNING" if given.get("disable_uvicorn_access_log") else "NOTSET",
         tuple(filter(None, map(str.strip, paths))),
     )
-
-
-def _pick(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
 
 def _reserve(settings: Settings) -> socket.socket:

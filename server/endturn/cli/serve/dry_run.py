@@ -23,7 +23,7 @@ from endturn.http.transport.listening import check_tls_flags, tls_context
 from endturn.launch.checkpoint import operator_defaults
 from endturn.launch.engines import engine_without_probing, refuse_vllm_options
 from endturn.launch.memory import check_given_shares
-from endturn.launch.options import ModelOptions, about_model
+from endturn.launch.options import ModelOptions, about_model, flag_of
 from endturn.launch.parsers import check_parser_names
 from endturn.launch.upstreams import REMOTE_ENGINES, check_remote_options, refuse_upstream_options
 from endturn.launch.vllm import check_vllm_flags
@@ -133,7 +133,7 @@ def _check_template(argument: str | None) -> Iterator[str]:
 
 def _check_tls(settings: Settings) -> list[str]:
     check_tls_flags(settings)
-    paths = {_flag(name): getattr(settings, name) for name in _TLS_FILES}
+    paths = {flag_of(name): getattr(settings, name) for name in _TLS_FILES}
     notes = [_missing(flag, path) for flag, path in paths.items() if path and not _exists(path)]
     if not notes:
         tls_context(settings)
@@ -181,7 +181,7 @@ def _values(group: Any) -> dict[str, Any]:
 
 def _lines(rows: Mapping[str, Any]) -> list[str]:
     return [
-        f"{_flag(name):<32}{redact(name, value if isinstance(value, str) else json.dumps(value))}"
+        f"{flag_of(name):<32}{redact(name, value if isinstance(value, str) else json.dumps(value))}"
         for name, value in sorted(rows.items())
         if value or type(value) in (int, float)
     ]
@@ -191,7 +191,3 @@ def _engine_flags(words: Sequence[str]) -> Iterator[str]:
     for option in split_options(words)[1]:
         given = option.words if option.attached is None else [option.attached, *option.words]
         yield " ".join((option.flag, *(redact(option.flag, word) for word in given)))
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

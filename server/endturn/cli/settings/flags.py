@@ -1,13 +1,15 @@
 """The flags of `serve`. None has a default here, so that other sources can fill the gaps."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
 from endturn.cli.settings import values, vllm_flags
+from endturn.errors import UnknownFlagError
 from endturn.http.settings import KEEP_ALIVE_SECONDS, Limits, Settings
-from endturn.launch.options import ENGINES, ModelOptions
+from endturn.launch.options import ENGINES, ModelOptions, flag_of
 
 _LIMITS = {
     "max_concurrent_requests": "sequences admitted at once; the excess gets a 429",
@@ -55,6 +57,21 @@ class Devices(argparse._AppendAction):
     def __call__(self, _: Any, namespace: Any, groups: Any, __: str | None = None) -> None:
         numbers = [*getattr(namespace, self.dest, ()), *(n for group in groups for n in group)]
         setattr(namespace, self.dest, list(dict.fromkeys(numbers)))
+
+
+def pick(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """The settings that are fields of this dataclass."""
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+
+@contextmanager
+def suggesting_flags_of(parser: argparse.ArgumentParser) -> Iterator[None]:
+    """An engine that refuses a flag knows only its own."""
+    try:
+        yield
+    except UnknownFlagError as error:
+        error.known += parser._option_string_actions
+        raise
 
 
 def vllm_spellings(parser: argparse.ArgumentParser) -> set[str]:
@@ -112,7 +129,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     for name, meaning in _LIMITS.items():
         is_time = name.endswith("_timeout")
         add(
-            f"--{name.replace('_', '-')}",
+            flag_of(name),
             type=values.positive_seconds if is_time else values.size,
             metavar="SECONDS" if is_time else "N",
             help=f"{meaning} {_default(name)}",

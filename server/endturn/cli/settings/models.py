@@ -6,7 +6,7 @@ from typing import Any
 
 from endturn.backends.models import is_pattern, served_names
 from endturn.errors import SetupError
-from endturn.launch.options import ModelOptions, about_model
+from endturn.launch.options import ModelOptions, about_model, flag_of
 from endturn.launch.upstreams import REMOTE_ENGINES
 from endturn.model.files import Source
 
@@ -41,7 +41,7 @@ def model_options(given: Mapping[str, Any]) -> tuple[ModelOptions, ...]:
 def _check_entry(entry: Mapping[str, Any]) -> None:
     with about_model(entry["model"]):
         for name in entry.keys() - _OF_A_MODEL | entry.keys() & _LIMITS:
-            raise SetupError(f"{_flag(name)} is the server's, so it cannot be set for one model.")
+            raise SetupError(f"{flag_of(name)} is the server's, so it cannot be set for one model.")
 
 
 def _with_shared(entry: Mapping[str, Any], outer: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _refuse_unshared(outer: Mapping[str, Any]) -> None:
     if outer.get("engine", "auto") not in ("auto", "vllm", "transformers"):
         unshared.add("engine")
     passed_on = [word.partition("=")[0] for word in outer.get("engine_flags", ())]
-    for flag in (*map(_flag, sorted(unshared)), *(w for w in passed_on if w not in _FOR_VLLM)):
+    for flag in (*map(flag_of, sorted(unshared)), *(w for w in passed_on if w not in _FOR_VLLM)):
         raise SetupError(f"{flag} is no flag of the server's. Put it in its entry of 'models'.")
 
 
@@ -79,7 +79,3 @@ def _check_names(models: tuple[ModelOptions, ...]) -> None:
         for name in plain & taken:
             raise SetupError(f"Two models are named '{name}'. Give one a --served-model-name.")
         taken |= plain
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -29,7 +29,6 @@ class AudioRoute(Response):
             context.adopt_id(body.request_id)
             served = state.models.resolve(body.model, body.TASK)
             state.bind(context, served)
-            served.model.check_health()
             speech = body.to_speech(context.objections)
             stream = _TextStream(context, is_on=body.stream and not speech.is_timed)
             context.end_if_client_leaves()

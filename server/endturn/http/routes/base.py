@@ -30,7 +30,6 @@ class JsonRoute(Response, Generic[BodyT]):
         async with receive_body(self._shape, state, context, receive) as received:
             served = state.models.resolve(received.body.model, received.body.TASK)
             state.bind(context, served)
-            served.model.check_health()
             context.end_if_client_leaves()
             with state.sequences.borrow(1):
                 answer = await self._handler(received.body, served, state, context)
