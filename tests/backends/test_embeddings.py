@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from tests.support.models import edit_json
 from tests.support.openapi import violations
-from tests.support.server import Server, endturn, refusal
+from tests.support.server import BOTH_ENGINES, Server, endturn, refusal
 from tests.support.shared import needs_shared
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -19,9 +19,7 @@ TEXTS = ["A cat.", "The weather in Paris is mild in spring, and the owl 🦉 lik
 LONG = "one two three " * 200
 
 
-@pytest.fixture(
-    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=BOTH_ENGINES)
 def embedder(request):
     with Server(MINILM, engine=request.param) as server:
         yield server
@@ -99,7 +97,7 @@ def test_embedder_scores_by_the_cosine(embedder, expected):
     assert [item["score"] for item in reply["data"]] == pytest.approx(cosines, abs=1e-4)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", BOTH_ENGINES)
 def test_dense_layer_shorter_vectors_and_the_operators_truncation(tmp_path, expected, engine):
     patterns = ["*.json", "model.safetensors"]
     folder = shutil.copytree(snapshot_download(MINILM, allow_patterns=patterns), tmp_path / "m")

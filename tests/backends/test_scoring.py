@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from endturn.backends.tasks.scoring import _cut
 from endturn.model.tokenizer.frame import Frame
 from tests.support.models import SMOL, VOCAB_SIZE
-from tests.support.server import Server, refusal
+from tests.support.server import BOTH_ENGINES, Server, refusal
 
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How many people live in Berlin?"
@@ -18,9 +18,7 @@ DOCUMENTS = ["Owls hunt at night 🦉.", "Berlin has 3.7 million inhabitants.", 
 LONG = "Berlin is a large city. " * 200
 
 
-@pytest.fixture(
-    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=BOTH_ENGINES)
 def reranker(request):
     with Server(MARCO, engine=request.param) as server:
         yield server

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.openapi import violations
-from tests.support.server import Server, refusal
+from tests.support.server import BOTH_ENGINES, Server, refusal
 from tests.support.shared import needs_shared
 
 WHISPER = "openai/whisper-tiny"
@@ -19,9 +19,7 @@ ENGLISH, GERMAN = ((Path(__file__).parent / f"speech/{n}.ogg").read_bytes() for 
 SAID = "to meet our friends"
 
 
-@pytest.fixture(
-    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=BOTH_ENGINES)
 def whisper(request):
     with Server(WHISPER, "--max-audio-seconds", "2m", engine=request.param) as server:
         yield server

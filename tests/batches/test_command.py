@@ -7,10 +7,17 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.batches.lines import answer, as_file, line, parsed
-from tests.support.server import ENDTURN, ENGINE_FLAGS, endturn, environment, wait_until
+from tests.support.server import (
+    BOTH_ENGINES,
+    ENDTURN,
+    ENGINE_FLAGS,
+    endturn,
+    environment,
+    wait_until,
+)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", BOTH_ENGINES)
 def test_killed_run_goes_on_and_ends_with_every_line_once_in_order(
     tiny_checkpoint, tmp_path, engine
 ):

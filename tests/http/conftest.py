@@ -1,15 +1,13 @@
 import pytest
 
-from tests.support.server import Server
+from tests.support.server import BOTH_ENGINES, Server
 
 KEY = "sk-first-key"
 ADMITTED = 16
 TIMEOUT = 2
 
 
-@pytest.fixture(
-    scope="session", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="session", params=BOTH_ENGINES)
 def engine(request):
     return request.param
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.server import BOTH_ENGINES
 from tests.support.shared import SHARED, needs_shared
 
 
@@ -16,9 +17,7 @@ def run_field_cases(server, *names):
 
 
 @needs_shared
-@pytest.mark.parametrize(
-    "local_engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("local_engine", BOTH_ENGINES)
 @pytest.mark.parametrize("name", ["stopping", "requests", "sampling"])
 def test_field_cases_hold(server, name):
     result = run_field_cases(server, name)

@@ -42,6 +42,8 @@ ENGINE_FLAGS = {
     "transformers": ["--engine", "transformers", "--dtype", "float32"],
     "vllm": ["--engine", "vllm", "--dtype", "float32", "--enforce-eager"],
 }
+# For a test that starts a server of its own, which on vLLM takes too long for `make test`.
+BOTH_ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
 
 
 def require_vllm():

@@ -122,14 +122,19 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
+async def slow_build_under_way(builder, worker):
+    await until(lambda: not worker.children())
+    task = asyncio.create_task(builder.build(Constraint("json", SLOW, "slow")))
+    await until(lambda: any(child.cpu_times().user > 0.1 for child in worker.children()))
+    return task
+
+
 def test_work_ends_when_its_last_caller_leaves(served):
     run, builder = served
     worker = worker_of(builder)
 
     async def leave():
-        await until(lambda: not worker.children())
-        task = asyncio.create_task(builder.build(Constraint("json", SLOW, "slow")))
-        await until(lambda: any(child.cpu_times().user > 0.1 for child in worker.children()))
+        task = await slow_build_under_way(builder, worker)
         task.cancel()
         await until(lambda: not worker.children())
 
@@ -141,9 +146,7 @@ def test_a_crash_fails_only_its_own_request(served):
     worker = worker_of(builder)
 
     async def crash():
-        await until(lambda: not worker.children())
-        task = asyncio.create_task(builder.build(Constraint("json", SLOW, "slow")))
-        await until(lambda: any(child.cpu_times().user > 0.1 for child in worker.children()))
+        task = await slow_build_under_way(builder, worker)
         worker.children()[0].kill()
         await task
 

@@ -20,7 +20,7 @@ from endturn.conversation import ImagePart
 from endturn.errors import RequestError
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from tests.support.models import edit_json
-from tests.support.server import Server, refusal
+from tests.support.server import BOTH_ENGINES, Server, refusal
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LIMITS = ("--max-images", 2, "--max-image-bytes", 50_000, "--max-image-pixels", 1_000_000)
@@ -52,9 +52,7 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(
-    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=BOTH_ENGINES)
 def seeing(request, checkpoint):
     flags = ["--max-model-len", 1024, "--allowed-media-domains", "127.0.0.1", *LIMITS]
     if request.param == "vllm":

@@ -5,7 +5,7 @@ import pytest
 from endturn.params import ABOUT, ALIASES
 from tests.support import models
 from tests.support.effects import EFFECTS
-from tests.support.server import Server, refusal
+from tests.support.server import BOTH_ENGINES, Server, refusal
 
 ERROR = {"X-Endturn-On-Unsupported": "error"}
 TENSORRT_FIELDS = """
@@ -50,7 +50,7 @@ def test_parameter_takes_effect_or_is_refused(server, name):
     check_effect(server, name)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", BOTH_ENGINES)
 def test_add_special_tokens_takes_effect_and_chat_has_one_bos(tmp_path, engine):
     with Server(models.add_bos(models.write_tiny(tmp_path)), engine=engine) as server:
         check_effect(server, "add_special_tokens")
