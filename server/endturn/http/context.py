@@ -29,6 +29,8 @@ class RequestContext:
         self.objections = Objections(policy)
         self.owner = b""
         """Stands for the caller's API key."""
+        self.cache_scope = ""
+        """Requests share cached work only within one scope. It is empty where all may share."""
         self.is_batched = "endturn.owner" in scope
         self.key_name: str | None = None
         self.connection: Connection = scope["endturn.connection"]

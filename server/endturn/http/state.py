@@ -28,21 +28,21 @@ class Quota:
         self._size = size
         self._what = what
 
-    def take(self, amount: int) -> None:
+    def take(self, context: RequestContext, amount: int) -> None:
         if self.used + amount > self._size:
             raise overloaded(f"{self._size} {self._what}")
         self.used += amount
 
-    def give_back(self, amount: int) -> None:
+    def give_back(self, context: RequestContext, amount: int) -> None:
         self.used -= amount
 
     @contextmanager
-    def borrow(self, amount: int) -> Iterator[None]:
-        self.take(amount)
+    def borrow(self, context: RequestContext, amount: int) -> Iterator[None]:
+        self.take(context, amount)
         try:
             yield
         finally:
-            self.give_back(amount)
+            self.give_back(context, amount)
 
 
 class ServerState:

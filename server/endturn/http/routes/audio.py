@@ -33,7 +33,7 @@ class AudioRoute(Response):
             stream = _TextStream(context, is_on=body.stream and not speech.is_timed)
             context.end_if_client_leaves()
             running = state.metrics.of(served.model).running
-            with state.sequences.borrow(1), running.track_inprogress():
+            with state.sequences.borrow(context, 1), running.track_inprogress():
                 transcript = await served.backend.transcribe(speech, stream.add)
         served.model.is_warm |= bool(transcript.segments)
         if stream.is_on:

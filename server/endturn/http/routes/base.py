@@ -31,7 +31,7 @@ class JsonRoute(Response, Generic[BodyT]):
             served = state.models.resolve(received.body.model, received.body.TASK)
             state.bind(context, served)
             context.end_if_client_leaves()
-            with state.sequences.borrow(1):
+            with state.sequences.borrow(context, 1):
                 answer = await self._handler(received.body, served, state, context)
         served.model.is_warm |= context.usage is not None
         content = await asyncio.to_thread(to_json, answer)

@@ -62,7 +62,7 @@ class GenerationRoute(Response):
         writer = body.writer(model, reply, request.routing.request_id)
         if saver := saver_for(body, writer, state, context):
             # There is room: it was given back a moment ago, and no other task has run since.
-            held.enter_context(state.body_bytes.borrow(received.size))
+            held.enter_context(state.body_bytes.borrow(context, received.size))
         return reply, writer, saver, request.stream
 
     async def _stream(
@@ -132,7 +132,7 @@ class _HttpCaller(Caller):
         return routed(request, body, self._context, backend)
 
     def admit(self, request: Request) -> None:
-        self._held.enter_context(self._state.sequences.borrow(request.sequences))
+        self._held.enter_context(self._state.sequences.borrow(self._context, request.sequences))
         self._held.enter_context(
             self._state.metrics.of(self._context.model).running.track_inprogress()
         )

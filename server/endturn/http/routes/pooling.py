@@ -21,7 +21,7 @@ async def embed(
 ) -> dict[str, Any]:
     body.object_to_rest(context.objections)
     inputs = as_batch(body.input)
-    with _running("input", len(inputs), served, state):
+    with _running("input", len(inputs), served, state, context):
         vectors, tokens = await served.backend.embed(
             inputs, body.truncate_prompt_tokens, body.dimensions, context.objections
         )
@@ -42,18 +42,20 @@ async def score(
     body: ScoringBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     pairs = body.to_pairs(context.objections)
-    with _running("documents", len(pairs.documents), served, state):
+    with _running("documents", len(pairs.documents), served, state, context):
         scores, tokens = await served.backend.score(pairs, context.objections)
     context.usage = Usage(prompt_tokens=tokens)
     return body.reply(served.name, scores, tokens)
 
 
 @contextmanager
-def _running(param: str, count: int, served: Served, state: ServerState) -> Iterator[None]:
+def _running(
+    param: str, count: int, served: Served, state: ServerState, context: RequestContext
+) -> Iterator[None]:
     check_sequences(param, count, state.settings.limits)
     # The request holds one place already.
     with (
-        state.sequences.borrow(count - 1),
+        state.sequences.borrow(context, count - 1),
         state.metrics.of(served.model).running.track_inprogress(),
     ):
         yield

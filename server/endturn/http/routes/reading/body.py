@@ -65,23 +65,23 @@ async def receive_body(
                 raise ClientGoneError
             piece, more = message["body"], message["more_body"]
             _check_size(size + len(piece), limits)
-            state.body_bytes.take(len(piece))
+            state.body_bytes.take(context, len(piece))
             size += len(piece)
             pieces.append(piece)
         if is_gzip:
             pieces[:] = [await asyncio.to_thread(_inflate, b"".join(pieces), limits)]
-            state.body_bytes.take(len(pieces[0]))
+            state.body_bytes.take(context, len(pieces[0]))
             size += len(pieces[0])
         body = await asyncio.to_thread(parse) if size > _HEAVY_BYTES else parse()
         context.adopt_id(body.request_id)
         if isinstance(body, ResponsesBody):
             completed, fetched = await with_stored_items(body, size, state, context)
-            state.body_bytes.take(fetched)
+            state.body_bytes.take(context, fetched)
             body, size = cast(ShapeT, completed), size + fetched
         yield Received(body, size)
     finally:
         pieces.clear()  # An error's traceback would keep them alive.
-        state.body_bytes.give_back(size)
+        state.body_bytes.give_back(context, size)
 
 
 def _is_gzip(header: bytes) -> bool:

@@ -10,6 +10,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from endturn.errors import RequestError, first_line
+from endturn.http.context import context_of
 from endturn.http.errors import ClientGoneError, over_limit
 from endturn.http.state import ServerState
 
@@ -22,7 +23,7 @@ async def receive_form(
     request: Request, state: ServerState, flag: str, limit: int
 ) -> AsyncIterator[tuple[UploadFile, dict[str, Any]]]:
     """The part named `file`, and the others. They count as in flight until the block ends."""
-    size = 0
+    context, size = context_of(request.scope), 0
 
     def check(total: int) -> None:
         if total > limit:
@@ -32,7 +33,7 @@ async def receive_form(
         nonlocal size
         async for piece in request.stream():
             check(size + len(piece))
-            state.body_bytes.take(len(piece))
+            state.body_bytes.take(context, len(piece))
             size += len(piece)
             yield piece
 
@@ -57,7 +58,7 @@ async def receive_form(
             raise _no_file()
         yield file, _fields(form)
     finally:
-        state.body_bytes.give_back(size)
+        state.body_bytes.give_back(context, size)
         await form.close()
 
 
