@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 from collections.abc import Mapping
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from endturn.errors import shorten
@@ -13,25 +14,48 @@ from endturn.http.settings import Settings
 Headers = Mapping[bytes, bytes]
 
 
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """Whoever a key stands for. One name may have several secrets, and is still one owner."""
+
+    id: bytes
+    """What the store files data under: a key's name, a plain key's digest, or nothing."""
+    name: str | None
+    """A named key is a tenant. A plain key has no name, and is the operator's."""
+    cache_scope: str
+
+
 class Access:
+    """Finds the owner of a request's key, and checks the page that the request came from."""
+
     def __init__(self, settings: Settings) -> None:
+        digests = [_digest(key.encode()) for key in settings.api_keys]
+        names = {_digest(key.encode()): name for name, key in settings.named_api_keys}
+        self.named_digests = {digest: b"name:" + name.encode() for digest, name in names.items()}
+        """The owner's id for the digest of each named key."""
+        ids = {digest: self.named_digests.get(digest, digest) for digest in digests}
+        is_shared = settings.share_caches or len(set(ids.values())) < 2
         # Digests have one length, so comparing them reveals nothing of a key, not even that.
-        self._digests = [_digest(key.encode()) for key in settings.api_keys]
-        self._names = {_digest(key.encode()): name for name, key in settings.named_api_keys}
+        self._keys = [
+            (digest, Owner(id_, names.get(digest), "" if is_shared else _cache_scope(id_)))
+            for digest, id_ in ids.items()
+        ]
+        self.owners = {owner.id: owner for _, owner in self._keys} or {b"": Owner(b"", None, "")}
+        """Everyone who may call, by id."""
         self._origins = settings.allowed_origins
         self._trusts_locality = is_loopback(settings.host) and not settings.api_keys
 
-    def check_key(self, headers: Headers) -> bytes:
-        """The digest of the caller's key, which owns what the caller stores."""
-        if not self._digests:
-            return b""
+    def check_key(self, headers: Headers) -> Owner:
+        """Return the owner of the caller's key, or refuse the request."""
+        if not self._keys:
+            return self.owners[b""]
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         offered = (
             bearer.strip() if scheme.lower() == b"bearer" else b"",
             headers.get(b"x-api-key"),
         )
         digests = [_digest(key) for key in offered if key]
-        valid = [a for a in digests for b in self._digests if hmac.compare_digest(a, b)]
+        valid = [owner for a in digests for b, owner in self._keys if hmac.compare_digest(a, b)]
         if not valid:
             raise HttpError(
                 401,
@@ -41,8 +65,9 @@ class Access:
             )
         return valid[0]
 
-    def name_of(self, owner: bytes) -> str | None:
-        return self._names.get(owner)
+    def owner_of(self, owner_id: bytes) -> Owner:
+        """Return the owner of a stored batch, whose key may have been removed since."""
+        return self.owners.get(owner_id) or Owner(owner_id, None, _cache_scope(owner_id))
 
     def check_origin(self, headers: Headers) -> None:
         """We take bodies of any content type, which a foreign page can post without a preflight."""
@@ -72,6 +97,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _cache_scope(owner_id: bytes) -> str:
+    """The scope reaches engines and upstreams, so it shows neither a name nor the store's id."""
+    return hashlib.sha256(b"cache scope:" + owner_id).hexdigest()[:32]
 
 
 def _digest(key: bytes) -> bytes:

@@ -28,7 +28,7 @@ class RequestContext:
         self.id = given_id.decode() if _USABLE_ID.fullmatch(given_id) else secrets.token_hex(16)
         self.objections = Objections(policy)
         self.owner = b""
-        """Stands for the caller's API key."""
+        """The id of the key's owner, to whom everything that the request stores belongs."""
         self.cache_scope = ""
         """Requests share cached work only within one scope. It is empty where all may share."""
         self.is_batched = "endturn.owner" in scope

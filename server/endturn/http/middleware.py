@@ -11,7 +11,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from endturn.dialects.errors import anthropic_error, openai_error
 from endturn.errors import RequestError, shorten
-from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError
 from endturn.http.pages import is_public
@@ -35,7 +34,7 @@ class RequestMiddleware:
         self._posts = posts
         self._app = app
         self._state = state
-        self._access = Access(state.settings)
+        self._access = state.access
         self._logged: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,11 +66,12 @@ class RequestMiddleware:
         if path in PROBES or (scope["method"] == "GET" and is_public(path, context.headers)):
             return
         self._access.check_origin(context.headers)
-        is_ours = context.is_batched  # Its key was checked when the batch was made.
-        context.owner = (
-            scope["endturn.owner"] if is_ours else self._access.check_key(context.headers)
-        )
-        context.key_name = self._access.name_of(context.owner)
+        if context.is_batched:  # Its key was checked when the batch was made.
+            owner = self._access.owner_of(scope["endturn.owner"])
+        else:
+            owner = self._access.check_key(context.headers)
+        context.owner, context.key_name = owner.id, owner.name
+        context.cache_scope = owner.cache_scope
         if path not in _MONITORING:
             self._state.check_ready()
         if policy := context.headers.get(_ON_UNSUPPORTED, b"").decode("latin-1").lower():

@@ -34,6 +34,8 @@ class Settings:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     named_api_keys: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """The name and the key, of those in `api_keys` that have a name."""
+    share_caches: bool = False
+    """Whether one key's prompt may be served from the cached work of another's."""
     allowed_origins: tuple[str, ...] = ()
     allowed_methods: tuple[str, ...] = ("GET", "POST", "DELETE")
     allowed_headers: tuple[str, ...] = ("*",)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from endturn.backends.models import Models, Served, ServedModel
 from endturn.errors import RequestError, UnavailableError
+from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.errors import overloaded, shutting_down
 from endturn.http.metrics import Metrics
@@ -49,6 +50,7 @@ class ServerState:
     def __init__(self, models: Models, settings: Settings) -> None:
         self.models = models
         self.settings = settings
+        self.access = Access(settings)
         self.created = int(time.time())
         self.metrics = Metrics(models)
         self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")

@@ -303,7 +303,12 @@ def _add_access_flags(parser: argparse.ArgumentParser) -> None:
         **listed,
         type=values.named_secret,
         metavar="NAME=KEY",
-        help="a key whose usage is logged and counted under its name",
+        help="a tenant's key: its data, caches and usage are kept under its name",
+    )
+    add(
+        "--share-caches",
+        action=Switch,
+        help="let keys reuse each other's cached prompts, and so confirm a guess at them",
     )
     add("--allowed-origins", **listed, type=values.origins, metavar="ORIGIN", help="for CORS")
     add("--allowed-methods", **listed, type=values.names, metavar="METHOD", help="for CORS")
