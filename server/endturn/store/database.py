@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from endturn.errors import RequestError, SetupError
-from endturn.store.schema import migrate
+from endturn.store.schema import change_owners, migrate
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +33,19 @@ class StoreError(RequestError):
 
 
 class Database:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, owner_count: int = 1) -> None:
         self.folder = Path(folder).expanduser()
-        path = self.folder / FILE_NAME
-        try:
-            self._connection = _connect(path)
+        self.owner_count = max(owner_count, 1)
+        """How many owners the server's keys stand for. Each is entitled to an equal share."""
+        with self._opening():
+            self._connection = _connect(self.folder / FILE_NAME)
             self._transact("BEGIN IMMEDIATE", migrate)
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(
-                f"The store {path} cannot be opened: {error}. "
-                "Give another folder as --state-dir, or use --no-store."
-            ) from None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="endturn-store")
+
+    def adopt(self, owners: Mapping[bytes, bytes]) -> None:
+        """Gives all that each old owner stored to its new owner. It blocks, so call it at start."""
+        with self._opening():
+            self._transact("BEGIN IMMEDIATE", lambda db: change_owners(db, owners))
 
     async def read(self, job: Job[T]) -> T:
         """The job sees one state of the file throughout."""
@@ -56,6 +58,16 @@ class Database:
     def close(self) -> None:
         self._thread.shutdown()
         self._connection.close()
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(
+                f"The store {self.folder / FILE_NAME} cannot be opened: {error}. "
+                "Give another folder as --state-dir, or use --no-store."
+            ) from None
 
     async def _run(self, begin: str, job: Job[T]) -> T:
         try:

@@ -1,6 +1,9 @@
 """The file's format. Its version is the number of migrations that it has had."""
 
+import hashlib
+import secrets
 import sqlite3
+from collections.abc import Mapping
 
 # A released step never changes. A new format is one more step at the end.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -60,3 +63,31 @@ def migrate(connection: sqlite3.Connection) -> None:
         for statement in step:
             connection.execute(statement)
     connection.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def item_digest(before: bytes, json: bytes) -> bytes:
+    """Gives an item's digest from its parent's, or from its owner if it has no parent."""
+    return hashlib.sha256(before + json).digest()
+
+
+def change_owners(db: sqlite3.Connection, owners: Mapping[bytes, bytes]) -> None:
+    """Gives all that each old owner has to its new owner."""
+    for old, new in owners.items():
+        # An item's number is higher than its parent's, so parents come first.
+        query = "SELECT number FROM items WHERE owner = ? ORDER BY number"
+        for [number] in db.execute(query, (old,)).fetchall():
+            _move_item(db, number, new)
+        for table in ("responses", "files", "batches"):
+            db.execute(f"UPDATE {table} SET owner = ? WHERE owner = ?", (new, old))
+
+
+def _move_item(db: sqlite3.Connection, number: int, owner: bytes) -> None:
+    query = """
+        SELECT coalesce((SELECT digest FROM items WHERE number = item.parent), ?), json
+        FROM items AS item WHERE number = ?
+    """
+    digest = item_digest(*db.execute(query, (owner, number)).fetchone())
+    if db.execute("SELECT 1 FROM items WHERE digest = ?", (digest,)).fetchone():
+        # The new owner has the same item already. This copy stays, but nothing new will share it.
+        digest = secrets.token_bytes(len(digest))
+    db.execute("UPDATE items SET owner = ?, digest = ? WHERE number = ?", (owner, digest, number))
