@@ -67,7 +67,11 @@ class Backend:
         raise NotImplementedError
 
     async def tokenize(
-        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
+        self,
+        source: Chat | str,
+        add_special_tokens: bool | None,
+        objections: Objections,
+        salt: str = "",
     ) -> list[int]:
         raise self._no_tokenizer()
 

@@ -28,7 +28,11 @@ class PoolingBackend(Backend):
         self._codec = Codec(checkpoint)
 
     async def tokenize(
-        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
+        self,
+        source: Chat | str,
+        add_special_tokens: bool | None,
+        objections: Objections,
+        salt: str = "",
     ) -> list[int]:
         if isinstance(source, Chat):
             raise RequestError("messages", "this model takes a prompt, not a chat.")

@@ -10,7 +10,6 @@ from PIL.Image import Image
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMClientError
-from vllm.inputs import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -20,6 +19,7 @@ from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.capabilities import capabilities_of
 from endturn.engines.vllm.grammar import blanks_special_tokens
 from endturn.engines.vllm.heartbeat import Heartbeat
+from endturn.engines.vllm.prompts import to_prompt
 from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
 from endturn.engines.vllm.startup.group import Member
@@ -88,11 +88,7 @@ class VllmEngine:
         budget = native_budget(sequence, self._llm.vllm_config.reasoning_config)
         params = to_sampling_params(sequence, blanks=self._blanks, budget=budget)
         routing = sequence.routing
-        prompt = dict(sequence.media or tokens_input(sequence.prompt_ids))
-        # They may go on from the ids that the images were attached to.
-        prompt["prompt_token_ids"] = sequence.prompt_ids
-        if sequence.params.cache_salt:
-            prompt["cache_salt"] = sequence.params.cache_salt
+        prompt = to_prompt(sequence)
         request_id = self._unused_id(routing)
         adapter = self._adapters.hold(sequence.adapter) if sequence.adapter else None
         arguments = {
