@@ -41,9 +41,11 @@ def served_names(given: Sequence[str], model: str) -> tuple[str, ...]:
 class ServedModel:
     """A backend under its names."""
 
-    def __init__(self, backend: Backend, names: Sequence[str]) -> None:
+    def __init__(self, backend: Backend, names: Sequence[str], fingerprint: str = "") -> None:
         """`names` are as `served_names` gives them."""
         self.backend = backend
+        self.fingerprint = fingerprint
+        """A digest of the model and of the settings that change its answers, without its names."""
         self.name = names[0]
         self.names = [self.name, *(name for name in names[1:] if not is_pattern(name))]
         self.patterns = {

@@ -2,8 +2,10 @@
 
 import codecs
 import hashlib
+import itertools
+import zlib
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -17,6 +19,13 @@ from endturn.tasks import stop_if_abandoned
 _KEYS = ("custom_id", "method", "url", "body")
 # Parsing takes memory by the value, and 32 MiB of empty lists would take a gigabyte.
 _MOST_VALUES = 2**22
+# A file is refused whole once its lines that are not requests outnumber the others by this many.
+_MOST_JUNK = 100
+_JUNK_CODES = ("invalid_json", "missing_parameter")
+
+
+class InputError(RequestError):
+    """The input file as a whole cannot be run."""
 
 
 class Line(NamedTuple):
@@ -38,6 +47,8 @@ class Survey:
     last_number: int
     repeats: set[int]
     """The lines whose `custom_id` an earlier one has."""
+    checksums: Sequence[int]
+    """One for each line that is not blank."""
 
 
 class Requests:
@@ -48,33 +59,65 @@ class Requests:
         self._limit = max_line_bytes
 
     def survey(self) -> Survey:
+        """Raises `InputError`, with one cause, if this is not a file of requests."""
         self._file.seek(0)
         digest = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
-        numbers, hashes, total, last = array("q"), array("q"), 0, 0
-        for line in self.lines(bytearray(), set()):
-            stop_if_abandoned()
-            total, last = total + 1, line.number
+        numbers, hashes, checksums = array("q"), array("q"), array("I")
+        first_bad: tuple[Line, bytes] | None = None
+        good = junk = number = 0
+        for number, raw in self._raw_lines():
+            line = self._read(number, raw, is_repeat=False)
+            checksums.append(zlib.crc32(raw, number))
             if line.custom_id is not None:
-                numbers.append(line.number)
+                numbers.append(number)
                 hashes.append(hash(repr(line.custom_id)))
+            if not line.error:
+                good += 1
+                continue
+            first_bad = first_bad or (line, raw)
+            junk += line.error.code in _JUNK_CODES
+            # The last item of an array may pass for a line, since no comma follows it.
+            if junk > len(checksums) - junk + _MOST_JUNK or (not good and raw.strip() == b"["):
+                raise _not_requests(*first_bad)
+        if not first_bad and not good:
+            raise InputError(None, "The input file has no requests.", code="empty_file")
+        if first_bad and not good:
+            raise _not_requests(*first_bad)
         _, firsts = np.unique(hashes, return_index=True)
-        return Survey(digest, total, last, set(np.delete(numbers, firsts).tolist()))
+        repeats = set(np.delete(numbers, firsts).tolist())
+        return Survey(digest, len(checksums), number, repeats, checksums)
 
-    def lines(self, done: bytearray, repeats: set[int]) -> Iterator[Line]:
-        """Those that are not `done`, which has a flag for each number."""
+    def lines(self, survey: Survey, is_wanted: Callable[[int], bool]) -> Iterator[Line]:
+        """The lines whose numbers are wanted. Raises at the first that is not as it was."""
+        for found, checksum in itertools.zip_longest(self._raw_lines(), survey.checksums):
+            if not found or zlib.crc32(found[1], found[0]) != checksum:
+                reason = "The input file was cut short or changed during the run."
+                raise InputError(None, reason, code="input_changed")
+            number, raw = found
+            if is_wanted(number):
+                yield self._read(number, raw, is_repeat=number in survey.repeats)
+
+    def check(self, survey: Survey) -> None:
+        """Raises if the file is not as it was."""
+        next(self.lines(survey, lambda _: False), None)
+
+    def _raw_lines(self) -> Iterator[tuple[int, bytes]]:
         self._file.seek(0)
         for number, raw in enumerate(iter(self._read_line, b""), start=1):
-            if (number < len(done) and done[number]) or not raw.strip():
-                continue
-            fields: dict[str, Any] = {}
-            try:
-                fields = self._parse(raw)
-                if number in repeats:
-                    reason = "an earlier line has it too."
-                    raise RequestError("custom_id", reason, code="duplicate_custom_id")
-                yield self._line(number, fields)
-            except RequestError as error:
-                yield Line(number, fields.get("custom_id"), error=error.with_traceback(None))
+            stop_if_abandoned()
+            if raw.strip():
+                yield number, raw
+
+    def _read(self, number: int, raw: bytes, *, is_repeat: bool) -> Line:
+        fields: dict[str, Any] = {}
+        try:
+            fields = self._parse(raw)
+            if is_repeat:
+                reason = "an earlier line has it too."
+                raise RequestError("custom_id", reason, code="duplicate_custom_id")
+            return self._line(number, fields)
+        except RequestError as error:
+            return Line(number, fields.get("custom_id"), error=error.with_traceback(None))
 
     def _read_line(self) -> bytes:
         raw = rest = self._file.readline(self._limit + 1)
@@ -112,6 +155,26 @@ class Requests:
         if fields["body"].get("stream") not in (None, False):
             raise indispensable("stream", "a batch's results come whole. Remove it.")
         return Line(number, fields["custom_id"], url, fields["body"], others)
+
+
+def _not_requests(line: Line, raw: bytes) -> InputError:
+    """Name the file's format, from the first of its lines that is not a request."""
+    assert line.error
+    start = raw.strip()[:200]
+    if start.startswith(b"\x1f\x8b"):
+        cause = "It is compressed with gzip. Unpack it."
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start:
+        cause = "It is in UTF-16, UTF-32 or a binary format. Save it as text in UTF-8."
+    elif start.startswith(b"["):
+        cause = "It is a JSON array. Put each item on a line of its own, as jq -c '.[]' does."
+    elif start == b"{":
+        cause = "Its objects span several lines. Put each on one line, as jq -c . does."
+    elif not start.startswith(b"{") and (b"," in start or b"\t" in start):
+        cause = "It looks like CSV. Write each row as a JSON object with custom_id, url and body."
+    else:
+        cause = f"Line {line.number}: {line.error}"
+    reason = f"The input file must have one request on each line (JSONL). {cause}"
+    return InputError(None, reason, code=line.error.code)
 
 
 def _not_an_object(why: str) -> RequestError:

@@ -8,6 +8,7 @@ from endturn.backends.base import Backend
 from endturn.backends.models import Models, ServedModel, served_names
 from endturn.errors import SetupError
 from endturn.launch.backend import open_backend
+from endturn.launch.fingerprint import fingerprint
 from endturn.launch.memory import share_memory
 from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.vllm import load_parser_plugin
@@ -29,7 +30,8 @@ async def open_models(wanted: Sequence[ModelOptions]) -> Models:
 
 
 def _served(backend: Backend, options: ModelOptions) -> ServedModel:
-    model = ServedModel(backend, served_names(options.served_model_name, options.model))
+    names = served_names(options.served_model_name, options.model)
+    model = ServedModel(backend, names, fingerprint(options))
     if options.runtime_lora_dir:
         folder = Path(options.runtime_lora_dir).expanduser()
         model.adapter_folder = AdapterFolder(backend, folder, options.max_runtime_loras)

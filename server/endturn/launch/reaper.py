@@ -1,50 +1,65 @@
-"""A small process that kills the server's descendants once the server is gone.
+"""A small process that kills the processes that the server started, once the server is gone.
 
 A server that is killed cannot clean up, and vLLM's processes would keep the GPU. The reaper
 notices by the end of a pipe that only the server holds.
 """
 
+import json
 import os
 import select
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
 _POLL_SECONDS = 1
-# They first free the others' shared memory, and pass on their last words.
-_END_BY_THEMSELVES = ("multiprocessing.resource_tracker", "log_relay.py")
+# It first frees the others' shared memory.
+_ENDS_BY_ITSELF = "multiprocessing.resource_tracker"
 
 
 @contextmanager
 def reaping(*folders: str) -> Iterator[None]:
-    """No descendant of this process outlives the block, however it ends. Nor do these folders."""
-    command = [sys.executable, "-P", __file__, str(os.getpid()), *folders]
+    """No process that is started in the block outlives it, however it ends.
+
+    Nor do the `folders`, except one that has a file named `keep`.
+    """
+    # A shell's `>(gzip)` is our child too, and so is whatever a script began before its `exec`.
+    inherited = [process.pid for process in psutil.Process().children(recursive=True)]
+    command = [sys.executable, "-P", __file__, str(os.getpid()), json.dumps(inherited), *folders]
     # In a session of its own, it survives a signal to the server's process group.
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
 
 
-def _reap_after(server: psutil.Process) -> None:
+def _reap_after(server: psutil.Process, inherited: Collection[int]) -> None:
     # Orphans are re-parented, so they must be known beforehand. psutil guards against reused ids.
-    descendants: set[psutil.Process] = set()
+    started: set[psutil.Process] = set()
     ended = False
     while not ended:
         ended = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
+        for child in _children(server):
+            if child.pid not in inherited and child.pid != os.getpid():
+                started.update([child, *_children(child, recursive=True)])
+        started = {process for process in started if process.is_running()}
+    for process in started:
         with suppress(psutil.Error):
-            descendants.update(server.children(recursive=True))
-        descendants = {process for process in descendants if process.is_running()}
-    for process in descendants - {psutil.Process()}:
-        with suppress(psutil.Error):
-            if not any(name in " ".join(process.cmdline()) for name in _END_BY_THEMSELVES):
+            if _ENDS_BY_ITSELF not in " ".join(process.cmdline()):
                 process.kill()
+
+
+def _children(process: psutil.Process, *, recursive: bool = False) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return process.children(recursive)
+    return []
 
 
 if __name__ == "__main__":
     with suppress(psutil.NoSuchProcess):
-        _reap_after(psutil.Process(int(sys.argv[1])))
-    for folder in sys.argv[2:]:
-        shutil.rmtree(folder, ignore_errors=True)
+        _reap_after(psutil.Process(int(sys.argv[1])), json.loads(sys.argv[2]))
+    for folder in sys.argv[3:]:
+        if not Path(folder, "keep").exists():
+            shutil.rmtree(folder, ignore_errors=True)
