@@ -1,5 +1,6 @@
 """What a conversation brings again at every turn, kept so that it is worked out only once."""
 
+import hashlib
 import threading
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -13,6 +14,14 @@ _QUERIES = Counter("endturn_cache_queries", "Tokens or images looked up.", ["cac
 _HITS = Counter("endturn_cache_hits", "Tokens or images that were found.", ["cache"])
 # A key, and its places in the cache's tables.
 _ENTRY_BYTES = 512
+
+
+def scoped_salt(scope: str, salt: str = "") -> str:
+    """Combine an owner's cache scope with the caller's own salt. With no scope, that is unchanged.
+
+    No two pairs give the same result, so no choice of salt reaches another scope's entries.
+    """
+    return hashlib.sha256(f"{len(scope)}:{scope}{salt}".encode()).hexdigest() if scope else salt
 
 
 class Cache(Generic[ValueT]):

@@ -20,16 +20,18 @@ class Closable(Protocol):
 class Reply:
     """Chunks are pushed to a sink. Pulling them would wake a task for each token."""
 
-    def __init__(self, choices: int, params: GenerationParams) -> None:
+    def __init__(
+        self, choices: int, params: GenerationParams, *, hides_reasoning: bool = False
+    ) -> None:
         self.choices = choices
         self.params = params
         """As they apply, with the defaults filled in."""
         self.usage = Usage()
-        self.hides_reasoning = False
         self.applied_edits: Sequence[Mapping[str, Any]] | None = None
         """What was cleared from the conversation, if the request asked for edits."""
         self.opening: asyncio.Task[Any] | None = None
         """An upstream that has yet to take or refuse the request."""
+        self._hides_reasoning = hides_reasoning
         self._sources: list[Source] = []
         self._owned: list[Closable] = []
 
@@ -51,7 +53,7 @@ class Reply:
 
     async def run(self, sink: Sink) -> None:
         """Return once every choice has finished."""
-        if self.hides_reasoning:
+        if self._hides_reasoning:
             sink = _without_reasoning(sink)
         sources, self._sources = self._sources, []
         if len(sources) == 1:
@@ -77,4 +79,7 @@ class Reply:
 
 
 def _without_reasoning(sink: Sink) -> Sink:
-    return lambda chunk: sink(replace(chunk, reasoning="", signed_thoughts=None))
+    """Leave out the reasoning, and the tokens from which it could be read."""
+    return lambda chunk: sink(
+        replace(chunk, reasoning="", signed_thoughts=None, token_ids=[], logprobs=None)
+    )

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from endturn.cache import scoped_salt
 from endturn.conversation import Chat
 from endturn.params import GenerationParams
 
@@ -20,12 +21,14 @@ class JsonFormat:
 
 
 class Routing(NamedTuple):
-    """What proxies and tracers say of a request. None of it changes the answer."""
+    """What keys, proxies and tracers say of a request. None of it changes the answer."""
 
     request_id: str = ""
     session_id: str | None = None
     data_parallel_rank: int | None = None
     trace_headers: Mapping[str, str] | None = None
+    cache_scope: str = ""
+    """Requests share cached work only within one scope. It is empty where all may share."""
 
 
 NO_ROUTING = Routing()
@@ -53,6 +56,12 @@ class Request:
     running_usage: bool = False
     """The caller wants usage in every chunk."""
     routing: Routing = NO_ROUTING
+    hides_reasoning: bool = False
+
+    @property
+    def cache_salt(self) -> str:
+        """The salt under which its work is cached: the caller's own, within its scope."""
+        return scoped_salt(self.routing.cache_scope, self.params.cache_salt)
 
     @property
     def has_schemas(self) -> bool:

@@ -11,7 +11,7 @@ from endturn.conversation import Chat
 from endturn.dialects.base import GenerationBody
 from endturn.objections import Objections
 from endturn.reply import Reply
-from endturn.request import Edited, Request, Routing
+from endturn.request import Edited, Request, Routing, TokenCounter
 from endturn.tasks import take_turns
 
 
@@ -48,7 +48,6 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     request, edited = await _admit(served, body, caller)
     await take_turns()
     reply = await served.backend.start(request, caller.objections, heavy=caller.heavy)
-    reply.hides_reasoning = not body.include_reasoning
     reply.applied_edits = edited.reports if edited else None
     return Started(served.name, request, reply)
 
@@ -57,6 +56,15 @@ async def explain_request(served: Served, body: GenerationBody, caller: Caller) 
     """What `start_reply` would do."""
     request, _ = await _admit(served, body, caller)
     return await served.backend.explain(request, caller.objections)
+
+
+def token_counter(backend: Backend, salt: str) -> TokenCounter | None:
+    """Return what measures a chat's prompt, or None where only an upstream renders it."""
+
+    async def count(chat: Chat) -> int:  # The request itself will raise any objections.
+        return len(await backend.tokenize(chat, None, Objections("warn"), salt))
+
+    return count if backend.context_length else None
 
 
 async def _admit(
@@ -72,9 +80,15 @@ async def _admit(
         request = replace(request, adapter=served.adapter)
     if body.session_id and backend.engine.name != "vllm":  # Only its scheduler knows sessions.
         caller.objections.ignore("session_id")
+    if not body.include_reasoning and isinstance(request.prompts[0], Chat):
+        request = replace(request, hides_reasoning=True)
+    elif not body.include_reasoning:
+        reason = "a completion's text is not split into reasoning and an answer."
+        caller.objections.dispensable("include_reasoning", reason)
     caller.admit(request)
     edited = None
     if (edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat):
-        edited = await edits.apply(chat, backend.token_counter, caller.objections)
+        count = token_counter(backend, request.cache_salt)
+        edited = await edits.apply(chat, count, caller.objections)
         request = replace(request, prompts=[edited.chat])
     return request, edited

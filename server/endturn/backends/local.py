@@ -26,6 +26,7 @@ from endturn.generation.prepare.constraints import (
     drop_conflicting_params,
 )
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
+from endturn.generation.prepare.hidden_reasoning import withhold_tokens
 from endturn.generation.prepare.image_cost import ImageCost
 from endturn.generation.prepare.images import ImagePolicy, leave_out_images, load_images
 from endturn.generation.prepare.logprob_limit import check_logprobs
@@ -45,7 +46,7 @@ from endturn.model.tokenizer.codec import Codec
 from endturn.objections import Objections
 from endturn.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.reply import Reply
-from endturn.request import Request, TokenCounter
+from endturn.request import Request
 from endturn.tasks import in_thread
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ class _Prepared:
     prompts: list[Prompt]
     constraint: Constraint | None
     after_thought: Constraint | None
+    hides_reasoning: bool
 
 
 class LocalBackend(Backend):
@@ -119,7 +121,8 @@ class LocalBackend(Backend):
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
         self._image_cost = ImageCost(
-            engine, lambda chat: self._prompts.build(chat, self.defaults, Objections("warn")).ids
+            engine,
+            lambda chat: self._prompts.build(chat, self.defaults, Objections("warn"), "").ids,
         )
         self._labels = TokenLabels(checkpoint)
         self._grammars = GrammarBuilder(
@@ -151,7 +154,7 @@ class LocalBackend(Backend):
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
         if chat and chat.images:
-            prompts = [await self._with_images(prompts[0], chat, params)]
+            prompts = [await self._with_images(prompts[0], chat, params, request.cache_salt)]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
             prepared = replace(prepared, prompts=prompts)
@@ -163,7 +166,7 @@ class LocalBackend(Backend):
         started = time.perf_counter()
         prepared, grammar = await self._make_ready(request, objections, heavy)
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
-        reply = Reply(choices=len(prompts) * params.n, params=params)
+        reply = Reply(len(prompts) * params.n, params, hides_reasoning=prepared.hides_reasoning)
         end_ids = self._planner.end_ids_for(params)
         try:
             for i, prompt in enumerate(prompts):
@@ -219,26 +222,23 @@ class LocalBackend(Backend):
         )
 
     async def tokenize(
-        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections
+        self,
+        source: Chat | str,
+        add_special_tokens: bool | None,
+        objections: Objections,
+        salt: str = "",
     ) -> list[int]:
         chat = self._settle(source, objections) if isinstance(source, Chat) else None
 
         def encode() -> list[int]:
             text = self._chats.render(chat, objections) if chat else str(source)
             special = adds_special_tokens(source, add_special_tokens)
-            return self._codec.encode_all(text, add_special_tokens=special)
+            return self._codec.encode_all(text, add_special_tokens=special, salt=salt)
 
         prompt = Prompt(await asyncio.to_thread(encode))
         if chat and chat.images:
-            prompt = await self._with_images(prompt, chat, self.defaults)
+            prompt = await self._with_images(prompt, chat, self.defaults, salt)
         return prompt.ids
-
-    @property
-    def token_counter(self) -> TokenCounter:
-        async def count(chat: Chat) -> int:  # The request itself will raise any objections.
-            return len(await self.tokenize(chat, None, Objections("warn")))
-
-        return count
 
     async def detokenize(self, ids: list[int]) -> str:
         check_token_ids("tokens", ids, self._prompts.vocab_size)
@@ -254,7 +254,8 @@ class LocalBackend(Backend):
         if chat and chat is not first:
             request = replace(request, prompts=[chat])
         params = self._support.resolve(request, objections)
-        prompts = [self._prompts.build(source, params, objections) for source in request.prompts]
+        salt = request.cache_salt
+        prompts = [self._prompts.build(each, params, objections, salt) for each in request.prompts]
         obstacle = "beam search cannot apply it." if params.searches_beams else None
         if "structured_outputs" not in self.supported:
             obstacle = f"the {self.engine.name} engine cannot enforce it."
@@ -270,22 +271,26 @@ class LocalBackend(Backend):
             params, after = constrain_after_thought(
                 request, params, self._format, objections, self._tool_limits
             )
+        if hides_reasoning := request.hides_reasoning and self._format.may_think_after(tail):
+            params = withhold_tokens(request, params, objections)
         planned = self._planner.plan(params)
         lengths = [len(prompt.ids) for prompt in prompts]
         longest = check_logprobs(params, lengths, self.context_length, self._max_logprobs)
         if longest < planned.max_tokens:
             planned = replace(planned, max_tokens=longest)
-        return _Prepared(planned, chat, prompts, constraint, after)
+        return _Prepared(planned, chat, prompts, constraint, after, hides_reasoning)
 
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if self._why_no_images and chat.images:
             chat = leave_out_images(chat, self._why_no_images, objections)
         return self._chats.settle_tools(chat, objections)
 
-    async def _with_images(self, prompt: Prompt, chat: Chat, params: GenerationParams) -> Prompt:
-        images = await load_images(chat.images, self._image_policy, params.cache_salt)
+    async def _with_images(
+        self, prompt: Prompt, chat: Chat, params: GenerationParams, salt: str
+    ) -> Prompt:
+        images = await load_images(chat.images, self._image_policy, salt)
         settings = params.mm_processor_kwargs
-        await self._image_cost.check(len(prompt.ids), images, settings)
+        await self._image_cost.check(len(prompt.ids), images, settings, salt)
         ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)
 

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,11 @@ from pydantic_core import from_json, to_json
 
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation, sourced
+from endturn.chunk import Chunk, Usage
 from endturn.conversation import Chat, Tool
 from endturn.errors import RequestError, shorten
 from endturn.generation.prepare.chats import check_tool_choice
+from endturn.generation.prepare.hidden_reasoning import withhold_tokens
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.parameters import Support
@@ -21,9 +23,9 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.objections import Objections
 from endturn.params import GenerationParams, is_empty
 from endturn.reply import Reply, Sink
-from endturn.request import Request
+from endturn.request import NO_ROUTING, Request
 from endturn.upstreams.base import EventReader, RemoteEngine
-from endturn.upstreams.transport import Events, cut_short, malformed
+from endturn.upstreams.transport import Events, Json, cut_short, malformed
 
 _SENT_UNASKED = ("reasoning_effort", "enable_thinking", "chat_template_kwargs")
 _BUDGET = "thinking_token_budget"
@@ -67,15 +69,19 @@ class RemoteBackend(Backend):
         return await self._start(replace(request, params=params), objections, heavy)
 
     async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
+        salt = request.cache_salt
         if heavy:
             request, route, body = await asyncio.to_thread(self._prepare, request, objections)
         else:
             request, route, body = self._prepare(request, objections)
         if isinstance(chat := request.prompts[0], Chat):
             # Unchecked, a caller could have the upstream fetch from any host that it can reach.
-            await load_images(chat.images, self._image_policy, request.params.cache_salt)
-        reply = Reply(choices=len(request.prompts) * request.params.n, params=request.params)
+            await load_images(chat.images, self._image_policy, salt)
+        choices = len(request.prompts) * request.params.n
+        reply = Reply(choices, request.params, hides_reasoning=request.hides_reasoning)
         reader = self.engine.reader(request, reply.usage)
+        if request.routing.cache_scope and "cache_salt" not in self.supported:
+            reader = _WithoutCacheCounts(reader, reply.usage)
         reply.own(events := self.engine.upstream.open(route, body))
         reply.opening = events.opening
         reply.add(partial(_forward, events, reader, reply.choices))
@@ -88,9 +94,11 @@ class RemoteBackend(Backend):
         return reply
 
     async def explain(self, request: Request, objections: Objections) -> Explanation:
-        sent, route, body = await asyncio.to_thread(self._prepare, request, objections)
+        # An explanation shows the caller's own salt, and not the one that its scope makes of it.
+        unscoped = replace(request, routing=NO_ROUTING)
+        sent, route, body = await asyncio.to_thread(self._prepare, unscoped, objections)
         if isinstance(chat := sent.prompts[0], Chat):
-            await load_images(chat.images, self._image_policy, sent.params.cache_salt)
+            await load_images(chat.images, self._image_policy, request.cache_salt)
         return Explanation(
             upstream_request={"route": route, "body": await asyncio.to_thread(from_json, body)},
             parameters=sourced(sent.params, request.params, self.defaults, self._default_sources),
@@ -113,6 +121,10 @@ class RemoteBackend(Backend):
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
         engine, format = self.engine, request.response_format
         params = self._bounded(request, self._support.resolve(request, objections), objections)
+        if request.routing.cache_scope and "cache_salt" in self.supported:
+            params = params.model_copy(update={"cache_salt": request.cache_salt})
+        if request.hides_reasoning:
+            params = withhold_tokens(request, params, objections)
         if request.running_usage:
             # An upstream's usage is known only at the end. Load testers send this unasked.
             objections.ignore("stream_options.continuous_usage_stats")
@@ -124,6 +136,20 @@ class RemoteBackend(Backend):
         request = replace(request, prompts=prompts, params=params, response_format=format)
         route, body = engine.write(request, objections)
         return request, route, to_json(body)
+
+
+@dataclass(frozen=True, slots=True)
+class _WithoutCacheCounts:
+    """Reads an upstream that has one cache for all our keys, and reports none of its hits."""
+
+    reader: EventReader
+    usage: Usage
+
+    def feed(self, event: Json) -> list[Chunk]:
+        chunks = self.reader.feed(event)
+        # What was written to the cache is what was not found in it, so that count goes too.
+        self.usage.cached_tokens = self.usage.cache_write_tokens = 0
+        return chunks
 
 
 class _Screen:

@@ -161,6 +161,14 @@ def test_a_repeated_constraint_is_not_compiled_again(served):
     assert first.guarded is second.guarded
 
 
+def test_each_scope_has_a_text_of_its_own_for_one_grammar(served):
+    """Engines keep what they have compiled, and what it has cost, under that text."""
+    run, builder = served
+    built = [run(builder.build(Constraint("regex", "ours", "field", s))) for s in ("", "a", "b")]
+    assert len({each.guarded for each in built}) == len({each.plain for each in built}) == 3
+    assert all(accepts(xgrammar.Grammar.from_ebnf(each.plain), "ours") for each in built)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("harm", [psutil.Process.suspend, psutil.Process.kill])
 def test_a_frozen_or_dead_worker_is_replaced_and_no_request_fails(served, harm, monkeypatch):

@@ -53,7 +53,7 @@ def test_seed_is_no_seed(transformers_server):
 def test_truncation_leaves_room_for_prompt_and_answer(length, fields, kept, side):
     params = GenerationParams(truncate_prompt_tokens=-1, truncation_side=side, **fields)
     ids = list(range(length))
-    built = PromptBuilder(None, None, 100, 64).build(ids, params, Objections("error"))
+    built = PromptBuilder(None, None, 100, 64).build(ids, params, Objections("error"), "")
     assert built.ids == (ids[-kept:] if side == "left" else ids[:kept])
 
 

@@ -39,6 +39,8 @@ class Settings:
     context_length: int
     slots: int
     flags: Sequence[str] = ()
+    separates_caches: bool = False
+    """A sequence may reuse only what its own cache scope has left in a slot."""
 
 
 def find_program(named: str | None) -> str:
@@ -90,6 +92,8 @@ def command_line(model: Gguf, settings: Settings, port: int) -> list[str]:
         *(str(word) for pair in values.items() for word in pair),
         *("--no-jinja", "--no-context-shift", "--no-webui", "--no-slots", "--offline"),
         *settings.flags,
+        # That cache restores a prompt for whoever sends its start. The last such flag counts.
+        *(("--cache-ram", "0") if settings.separates_caches else ()),
     ]
 
 

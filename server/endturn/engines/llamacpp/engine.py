@@ -13,6 +13,7 @@ from endturn.engines.llamacpp.command import Settings
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.run import Run
 from endturn.engines.llamacpp.sampling import conflict_in
+from endturn.engines.llamacpp.slots import Slots
 from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.engines.mailbox import Mailbox
 from endturn.errors import RequestError
@@ -36,16 +37,15 @@ class LlamaCppEngine:
     name = "llamacpp"
 
     def __init__(
-        self, server: LlamaServer, checkpoint: Checkpoint, slots: int, context_length: int
+        self, server: LlamaServer, checkpoint: Checkpoint, settings: Settings, context_length: int
     ) -> None:
         self.capabilities = Capabilities(
-            PARAMS, context_length, conflict_in=conflict_in, max_sequences=slots
+            PARAMS, context_length, conflict_in=conflict_in, max_sequences=settings.slots
         )
         self._server = server
         self._checkpoint = checkpoint
         self._grammars = GrammarCompiler(checkpoint)
-        # Sequences queue here, so that none loses its slot between two of its requests.
-        self._slots = asyncio.Semaphore(slots)
+        self._slots = Slots(settings.slots, separates_caches=settings.separates_caches)
         self._running = 0
 
     @classmethod
@@ -53,7 +53,7 @@ class LlamaCppEngine:
         server = await LlamaServer.launch(model, settings)
         # It rounds a slot's length up, and caps it at what the model was trained for.
         length = min(settings.context_length, await server.slot_length())
-        return cls(server, checkpoint, settings.slots, length)
+        return cls(server, checkpoint, settings, length)
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
         matcher = await self._grammars.matcher(sequence)
@@ -78,11 +78,11 @@ class LlamaCppEngine:
     async def _generate(
         self, sequence: EngineRequest, token_filter: TokenFilter, deliver: _Deliver
     ) -> None:
-        async with self._slots:
+        async with self._slots.hold(sequence) as slot:
             self.check_health()
             self._running += 1
             try:
-                await Run(self._server, sequence, token_filter, deliver).to_the_end()
+                await Run(self._server, slot, sequence, token_filter, deliver).to_the_end()
             finally:
                 self._running -= 1
 

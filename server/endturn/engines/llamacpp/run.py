@@ -17,6 +17,7 @@ from pydantic_core import to_json
 from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.sampling import steady_for, to_request
+from endturn.engines.llamacpp.slots import Slot
 from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.engines.loops import LoopDetector
 from endturn.errors import EngineError
@@ -30,11 +31,13 @@ class Run:
     def __init__(
         self,
         server: LlamaServer,
+        slot: Slot | None,
         sequence: EngineRequest,
         token_filter: TokenFilter,
         deliver: Callable[[Delta], None],
     ) -> None:
         self._server = server
+        self._slot = slot
         self._sequence = sequence
         self._filter = token_filter
         self._deliver = deliver
@@ -69,6 +72,8 @@ class Run:
                         self._cached_tokens = progress["cache"]
                     continue
                 received += 1
+                if self._slot:  # It has read our prompt, so nothing of another scope's is left.
+                    self._slot.scope = self._sequence.routing.cache_scope
                 if event["tokens_predicted"] != received:
                     raise EngineError("llama-server left a token out of its answer.")
                 # After an illegal token we read on, so that this slot is free for the next request.
@@ -86,6 +91,9 @@ class Run:
         bans = self._filter.full_mask if masked else self._filter.fixed_bans
         seed, banned = self._seeds.randrange(_SEEDS), bans(len(self._answer))
         request = to_request(self._sequence, self._answer, count=count, seed=seed, banned=banned)
+        if slot := self._slot:
+            is_ours = slot.scope == self._sequence.routing.cache_scope
+            request |= {"id_slot": slot.number, "cache_prompt": is_ours}
         return to_json(request)
 
     def _take(self, event: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from collections import deque
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from endturn.cache import scoped_salt
 from endturn.engines.base import Delta
 from endturn.engines.transformers.paths.batch import Batch, Solo
 from endturn.engines.transformers.paths.choice import Path
@@ -133,8 +134,7 @@ class Scheduler:
         # A cached prefix has no logits to score with, and ids do not tell two images apart.
         if row.prompt_scores is not None or row.sequence.media:
             return Solo(self.model, [])
-        salt = row.sequence.params.cache_salt
-        solo = Solo(self.model, self._prefixes.longest_prefix(row.tokens, salt))
+        solo = Solo(self.model, self._prefixes.longest_prefix(row.tokens, _salt_of(row)))
         if len(row.tokens) == len(row.sequence.prompt_ids):
             row.cached_tokens = solo.length
         return solo
@@ -147,7 +147,7 @@ class Scheduler:
         logits = solo.feed(ids, all_logits=row.prompt_scores is not None, media=media)
         row.score_prompt(logits, start)
         if isinstance(solo, Solo) and divisible and solo.length == len(row.tokens):
-            self._prefixes.add(row.tokens[:], row.sequence.params.cache_salt, solo.key_values())
+            self._prefixes.add(row.tokens[:], _salt_of(row), solo.key_values())
         return logits[-1]
 
     def _join(self, rows: list[Row]) -> None:
@@ -200,3 +200,7 @@ class Scheduler:
             return sum(keys.nbytes + values.nbytes for keys, values in solo.key_values())
         config = self.model.config.get_text_config()
         return int(2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize)
+
+
+def _salt_of(row: Row) -> str:
+    return scoped_salt(row.sequence.routing.cache_scope, row.sequence.params.cache_salt)

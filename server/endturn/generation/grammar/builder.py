@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
+from endturn.cache import scoped_salt
 from endturn.engines.grammar import Grammar
 from endturn.engines.grammar_cost import default_ms_per_token
 from endturn.errors import RequestError
@@ -62,7 +63,8 @@ class GrammarBuilder:
 
     async def build(self, constraint: Constraint) -> Grammar:
         text = json.dumps([constraint.kind, constraint.value]).encode()
-        key = hashlib.sha256(text).digest()
+        salt = scoped_salt(constraint.cache_scope)
+        key = hashlib.sha256(salt.encode() + text).digest()
         outcome = self._cache.get(key) or await self._compile_once(key, text)
         if outcome.error:
             raise RequestError(
@@ -70,7 +72,11 @@ class GrammarBuilder:
                 f"cannot be enforced: {outcome.error.rstrip('.')}.",
                 code="invalid_schema" if constraint.kind == "json" else None,
             )
-        return Grammar(outcome.guarded, outcome.plain, self._ms_per_token)
+        # Engines find a compiled grammar, and its account of cost, by its text. So a comment is
+        # enough to keep one scope's apart from another's.
+        comment = salt and f"# {salt}\n"
+        plain = outcome.plain and comment + outcome.plain
+        return Grammar(comment + outcome.guarded, plain, self._ms_per_token)
 
     async def aclose(self) -> None:
         await cancel_all([job.task for job in self._jobs.values()])

@@ -11,6 +11,8 @@ class Constraint:
     """By kind: a schema from `enforceable`, a pattern, strings, EBNF or Lark text, or a tag."""
     param: str
     """The request field to name in a refusal."""
+    cache_scope: str = ""
+    """What is compiled for it is reused only within this scope."""
 
 
 class UnenforceableError(Exception):

@@ -41,7 +41,8 @@ def constrain(
 
     `obstacle` is the reason why no constraint can be applied to this request, if there is one.
     """
-    answer = _answer_constraint(request.response_format, params, objections)
+    scope = request.routing.cache_scope
+    answer = _answer_constraint(request.response_format, params, scope, objections)
     chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
     offered = chat.tools if chat else ()
     demands = [*([answer.param] if answer else ()), *(_demands(chat) if chat else ())]
@@ -50,7 +51,7 @@ def constrain(
     try:
         constraint, tools = answer, offered
         if chat:
-            tools = list(_checked_tools(chat, objections, limits))
+            tools = list(_checked_tools(chat, scope, objections, limits))
             constraint = _of_reply(
                 replace(chat, tools=tools), answer, format, prompt_tail, objections
             )
@@ -59,7 +60,7 @@ def constrain(
     except UnenforceableError as error:
         objections.unsupported(error.param, error.reason, lost=demands)
         return None, offered
-    return constraint, tools
+    return constraint and replace(constraint, cache_scope=scope), tools
 
 
 def constrain_after_thought(
@@ -97,12 +98,14 @@ def _demands(chat: Chat) -> Iterator[str]:
     yield from (f"{tool.path}.strict" for tool in chat.tools if tool.strict)
 
 
-def _checked_tools(chat: Chat, objections: Objections, limits: ToolLimits) -> Iterator[Tool]:
+def _checked_tools(
+    chat: Chat, scope: str, objections: Objections, limits: ToolLimits
+) -> Iterator[Tool]:
     deadline, room = time.monotonic() + limits.seconds, limits.size
     for tool in chat.tools:
         stop_if_abandoned()
         if chat.named_tool in (None, tool.name):
-            schema, size = _checked_schema(tool.schema, tool.path, tool.strict, objections)
+            schema, size = _checked_schema(tool.schema, tool.path, tool.strict, scope, objections)
             room -= size
             yield tool._replace(parameters=schema)
         if time.monotonic() > deadline:
@@ -131,24 +134,24 @@ def _of_reply(
 
 
 def _answer_constraint(
-    response_format: JsonFormat | None, params: GenerationParams, objections: Objections
+    response_format: JsonFormat | None, params: GenerationParams, scope: str, objections: Objections
 ) -> Constraint | None:
     if response_format:
         param = "response_format"
         schema, _ = _checked_schema(
-            response_format.schema, param, response_format.strict, objections
+            response_format.schema, param, response_format.strict, scope, objections
         )
         return Constraint("json", schema, param)
     if params.structured_outputs:
-        return _from_structured_outputs(params.structured_outputs, objections)
+        return _from_structured_outputs(params.structured_outputs, scope, objections)
     return None
 
 
 def _checked_schema(
-    schema: Any, param: str, strict: bool, objections: Objections
+    schema: Any, param: str, strict: bool, scope: str, objections: Objections
 ) -> tuple[dict[str, Any], int]:
     """The part of a schema that a grammar can enforce, and its size. The rest is objected to."""
-    usable, unenforced, size = read_schema(schema, param)
+    usable, unenforced, size = read_schema(schema, param, scope)
     paths = [f"{param}.{path}" for path in unenforced]
     if paths and strict:
         reason = f"the schema's '{unenforced[0]}' cannot be enforced, and strict is true."
@@ -159,7 +162,9 @@ def _checked_schema(
     return usable, size
 
 
-def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -> Constraint | None:
+def _from_structured_outputs(
+    given: StructuredOutputs, scope: str, objections: Objections
+) -> Constraint | None:
     options: dict[Any, Any] = {
         "json": given.json_schema,
         "json_object": given.json_object or None,
@@ -179,7 +184,7 @@ def _from_structured_outputs(given: StructuredOutputs, objections: Objections) -
     if kind in ("json", "structural_tag") and isinstance(value, str):
         value = _parse_object(value, f"{_FIELD}.{kind}")
     if kind == "json":
-        value, _ = _checked_schema(value, _FIELD, False, objections)
+        value, _ = _checked_schema(value, _FIELD, False, scope, objections)
     return Constraint(kind, value, _FIELD)
 
 

@@ -22,13 +22,15 @@ class ImageCost:
         self._encode = encode
         self._tokens: LRUCache[tuple[object, ...], int] = LRUCache(1024)
 
-    async def check(self, length: int, images: list[Image], settings: Mapping[str, Any]) -> None:
+    async def check(
+        self, length: int, images: list[Image], settings: Mapping[str, Any], salt: str
+    ) -> None:
         """`length` is that of the prompt with a placeholder for each image."""
         if len(images) <= len(_PAIR.images):
             return
         context_length = self._engine.capabilities.context_length
         for image in images:
-            key = (image.size, repr(settings))
+            key = (salt, image.size, repr(settings))
             if (tokens := self._tokens.get(key)) is None:
                 ids = self._encode(_PAIR)
                 expanded, _ = await self._engine.attach_images(ids, [image] * 2, settings)

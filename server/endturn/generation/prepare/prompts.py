@@ -32,7 +32,11 @@ class PromptBuilder:
     context_length: int
 
     def build(
-        self, source: Chat | str | list[int], params: GenerationParams, objections: Objections
+        self,
+        source: Chat | str | list[int],
+        params: GenerationParams,
+        objections: Objections,
+        salt: str,
     ) -> Prompt:
         field = "messages" if isinstance(source, Chat) else "prompt"
         text, tail = None, ""
@@ -43,12 +47,10 @@ class PromptBuilder:
             tail = text[-_TAIL_CHARACTERS:]
             special = adds_special_tokens(source, params.add_special_tokens)
             if params.truncation_side == "right":
-                ids = self.codec.encode_all(
-                    text, add_special_tokens=special, salt=params.cache_salt
-                )
+                ids = self.codec.encode_all(text, add_special_tokens=special, salt=salt)
             else:
                 ids = self.codec.encode_tail(
-                    text, self.context_length, add_special_tokens=special, salt=params.cache_salt
+                    text, self.context_length, add_special_tokens=special, salt=salt
                 )
         keep = params.truncate_prompt_tokens
         if keep == -1:

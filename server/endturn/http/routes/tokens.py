@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from endturn.backends.models import Served
+from endturn.cache import scoped_salt
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.responses.body import ResponsesBody
@@ -11,22 +12,24 @@ from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
 from endturn.errors import RequestError
 from endturn.http.context import RequestContext
 from endturn.http.state import ServerState
+from endturn.serving import token_counter
 
 
 async def tokenize(
     body: TokenizeBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     backend, objections = served.backend, context.objections
+    salt = scoped_salt(context.cache_scope)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("prompt", "send either a prompt or messages.")
     if body.prompt is None:
         chat = await asyncio.to_thread(body.to_chat, objections)
-        ids = await backend.tokenize(chat, body.add_special_tokens, objections)
+        ids = await backend.tokenize(chat, body.add_special_tokens, objections, salt)
     else:
         for name in sorted(body.model_fields_set & Conversation.model_fields.keys()):
             if getattr(body, name):
                 objections.unsupported(name, "it applies to messages, not to a prompt.")
-        ids = await backend.tokenize(body.prompt, body.add_special_tokens, objections)
+        ids = await backend.tokenize(body.prompt, body.add_special_tokens, objections, salt)
     names = None
     if body.return_token_strs and backend.checkpoint:
         names = await asyncio.to_thread(backend.checkpoint.tokenizer.convert_ids_to_tokens, ids)
@@ -44,14 +47,15 @@ async def count_tokens(
     body: MessagesBody | ResponsesBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     backend, objections = served.backend, context.objections
+    salt = scoped_salt(context.cache_scope, body.cache_salt)
     chat, about_edits = await asyncio.to_thread(body.to_chat, objections), {}
     if edits := body.context_edits:
-        original = await backend.tokenize(chat, body.add_special_tokens, objections)
+        original = await backend.tokenize(chat, body.add_special_tokens, objections, salt)
         about_edits = {"context_management": {"original_input_tokens": len(original)}}
-        chat, reports = await edits.apply(chat, backend.token_counter, objections)
+        chat, reports = await edits.apply(chat, token_counter(backend, salt), objections)
         if not reports:
             return {"input_tokens": len(original), **about_edits}
-    ids = await backend.tokenize(chat, body.add_special_tokens, objections)
+    ids = await backend.tokenize(chat, body.add_special_tokens, objections, salt)
     return {"input_tokens": len(ids), **about_edits}
 
 

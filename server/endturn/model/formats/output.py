@@ -53,6 +53,11 @@ class OutputFormat:
             after_result=up_to_thought(self.after_result, reasoning),
         )
 
+    def may_think_after(self, prompt: str) -> bool:
+        """Whether any of the reply to this prompt could be read as reasoning."""
+        reopens = self.reasoning and self.reasoning.reopen
+        return bool(self.delegate or reopens) or self.thought_after(prompt) != "over"
+
     def thought_after(self, prompt: str) -> Literal["open", "possible", "over"]:
         """How a prompt leaves the thought. Only the text of the reply's own turn counts."""
         if self.reasoning is None or self.delegates_reasoning:

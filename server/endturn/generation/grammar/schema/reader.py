@@ -14,17 +14,19 @@ _CACHE_BYTES = 8 << 20
 _ENTRY_BYTES = 512
 
 
-def read_schema(schema: Mapping[str, Any], param: str) -> tuple[dict[str, Any], list[str], int]:
+def read_schema(
+    schema: Mapping[str, Any], param: str, cache_scope: str = ""
+) -> tuple[dict[str, Any], list[str], int]:
     """What `enforceable` gives, and its size, which may be far above the schema's own."""
-    usable, left_out = json.loads(text := _as_text(schema, param))
+    usable, left_out = json.loads(text := _as_text(schema, param, cache_scope))
     return usable, left_out, len(text)
 
 
 # Text has a known size, and no request can change it for the next.
 @cached(
     LRUCache(_CACHE_BYTES, lambda text: len(text) + _ENTRY_BYTES),
-    key=lambda schema, _: hashlib.sha256(json.dumps(schema).encode()).digest(),
+    key=lambda schema, _, scope: (scope, hashlib.sha256(json.dumps(schema).encode()).digest()),
     lock=threading.Lock(),
 )
-def _as_text(schema: Mapping[str, Any], param: str) -> str:
+def _as_text(schema: Mapping[str, Any], param: str, cache_scope: str) -> str:
     return json.dumps(enforceable(schema, param))

@@ -34,6 +34,7 @@ def routed(
         body.session_id or text(b"x-session-id") or None,
         _number(_RANK, rank) if rank else None,
         {name: value for name in ("traceparent", "tracestate") if (value := text(name.encode()))},
+        context.cache_scope,
     )
     return replace(request, routing=routing)
 

@@ -1,0 +1,58 @@
+"""Choose the llama-server slot for a sequence, so that none reuses another scope's tokens.
+
+llama-server has no cache salt. Left to choose, it gives a prompt the slot that holds the longest
+start of it, whoever sent that.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from endturn.engines.base import EngineRequest
+
+# As in llama-server, a slot is preferred once it holds this share of the prompt.
+_USEFUL_SHARE = 0.1
+
+
+@dataclass(slots=True)
+class Slot:
+    number: int
+    scope: str | None = None
+    """Whose tokens it holds, or None if that is not certain."""
+    prompt_ids: list[int] = field(default_factory=list)
+
+
+class Slots:
+    """Sequences queue here, so that none loses its slot between two of its requests."""
+
+    def __init__(self, count: int, *, separates_caches: bool) -> None:
+        self._places = asyncio.Semaphore(count)
+        self._separates_caches = separates_caches
+        self._free = [Slot(number) for number in range(count)]  # The longest unused comes first.
+
+    @asynccontextmanager
+    async def hold(self, sequence: EngineRequest) -> AsyncIterator[Slot | None]:
+        """Wait for a free slot. With None, llama-server may choose it."""
+        async with self._places:
+            if not self._separates_caches:
+                yield None
+                return
+            slot = self._choose(sequence.routing.cache_scope, sequence.prompt_ids)
+            self._free.remove(slot)
+            if slot.scope != sequence.routing.cache_scope:
+                slot.scope = None  # The sequence may be abandoned before it has replaced them.
+            slot.prompt_ids = sequence.prompt_ids
+            try:
+                yield slot
+            finally:
+                self._free.append(slot)
+
+    def _choose(self, scope: str, ids: list[int]) -> Slot:
+        def shared_length(slot: Slot) -> int:
+            pairs = zip(slot.prompt_ids if slot.scope == scope else (), ids, strict=False)
+            return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+        best = max(self._free, key=shared_length)
+        return best if shared_length(best) > _USEFUL_SHARE * len(ids) else self._free[0]

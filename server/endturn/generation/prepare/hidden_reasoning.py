@@ -1,0 +1,27 @@
+"""Withhold the fields that would spell out reasoning which the caller has asked to leave out."""
+
+from endturn.objections import Objections
+from endturn.params import GenerationParams
+from endturn.request import Request
+
+
+def withhold_tokens(
+    request: Request, params: GenerationParams, objections: Objections
+) -> GenerationParams:
+    """Name the parameters that ask for the reply's tokens, and return `params` without scores.
+
+    As in vLLM, the answer's tokens are withheld too. One token can hold the end of the reasoning
+    and the start of the answer, and an upstream does not say which tokens are which.
+    """
+    if not params.detokenize:
+        reason = (
+            "with include_reasoning false the token ids are withheld, so nothing would be left."
+        )
+        objections.unsupported("detokenize", reason)
+        params = params.model_copy(update={"detokenize": True})
+    for name in ("logprobs", "top_logprobs", "return_token_ids"):
+        if request.params.asks_for(name):
+            objections.dispensable(name, "it would reveal what include_reasoning false leaves out.")
+    if params.logprobs:
+        params = params.model_copy(update={"logprobs": False, "top_logprobs": 0})
+    return params
