@@ -115,10 +115,15 @@ class Results:
             result["error"] = {"code": code, "message": message, "line": line.number}
         # ASCII only, since some readers also break lines at U+2028 and U+0085.
         raw = to_json(result, ensure_ascii=True) + b"\n"
-        if self._file.seek(0, os.SEEK_END) != self._size:  # A failed write left a part behind.
-            self._file.seek(self._file.truncate(self._size))
-        self._file.write(raw)
-        self._file.flush()
+        try:
+            if self._file.seek(0, os.SEEK_END) != self._size:  # A failed write left a part behind.
+                self._file.seek(self._file.truncate(self._size))
+            self._file.write(raw)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(
+                error.errno, f"A result could not be written: {error.strerror}."
+            ) from None
         self._count(line.number, outcome.status, len(raw))
 
     def in_order(self) -> Iterator[bytes]:

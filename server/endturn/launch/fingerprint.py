@@ -20,7 +20,7 @@ _NEUTRAL_OPTIONS = {
     *("max_logprobs_per_request", "max_audio_seconds", "allowed_media_domains"),
     *("max_images", "max_image_bytes", "max_image_pixels", "runtime_lora_dir", "max_runtime_loras"),
     *("token_cache_bytes", "image_cache_bytes", "max_num_seqs", "kv_cache_memory_bytes"),
-    *("upstream_key_env", "upstream_timeout", "upstream_retries"),
+    *("upstream_key_env", "upstream_timeout", "upstream_retries", "separates_caches"),
 }
 # An engine's own flag is neutral if its name has one of these parts, or is one of the short ones.
 _NEUTRAL_FLAG_PARTS = (

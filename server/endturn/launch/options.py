@@ -1,10 +1,12 @@
 """Which model to run, and how. The names are those of the command's flags."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from endturn.credentials import read_secret
 from endturn.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,6 +73,13 @@ class ModelOptions:
     """vLLM's own flags, as typed."""
     group_member: Any = None
     """Set by the server, in a front-end process that shares its engine with others."""
+    separates_caches: bool = False
+    """Set by a server whose keys must not share cached work."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.hf_token, str):  # A blank token is none, as the Hub takes it.
+            token = self.hf_token.strip() and read_secret(self.hf_token, os.environ, "--hf-token")
+            object.__setattr__(self, "hf_token", token or None)
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """Stop the start if any of these options is set."""

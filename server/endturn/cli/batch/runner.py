@@ -1,22 +1,23 @@
-"""Load the models, run the lines that have no result yet, and show how far that is."""
+"""Load the models, run the lines that are not done yet, and show how far that is."""
 
 import asyncio
+import hashlib
 import os
 import signal
 import sys
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import uvloop
 from prometheus_client import start_http_server
 from tqdm import tqdm
 
-from endturn.batches.job import Job
-from endturn.batches.requests import Line, Requests
-from endturn.batches.results import ForeignResultsError, Outcome
+from endturn.batches.job import Job, UnfinishedError
+from endturn.batches.requests import InputError, Line, Requests, Survey
+from endturn.batches.results import ForeignResultsError, OtherSettingsError, Outcome
 from endturn.cli.batch import files
+from endturn.cli.batch.output import Output
 from endturn.errors import RequestError, SetupError
 from endturn.http.app import create_app
 from endturn.http.batch_client import BatchClient
@@ -24,6 +25,7 @@ from endturn.http.routes.table import IN_BATCHES
 from endturn.http.settings import Settings
 from endturn.http.state import ServerState
 from endturn.http.watchdog import watch
+from endturn.launch.fingerprint import joint_fingerprint
 from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
@@ -45,48 +47,92 @@ class BatchRunner:
 
     def run(self) -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with (
-            files.open_input(self.input_file, self.output_tmp_dir) as source,
-            files.open_output(self.output_file, source, self.output_tmp_dir) as output,
-            os.fdopen(os.dup(1), "wb") as stdout,
-            reaping(),
-        ):
-            os.dup2(2, 1)  # vLLM logs to stdout, where the results may go.
-            if self.overwrite:
-                output.truncate(0)
+        with files.open_input(self.input_file, self.output_tmp_dir) as source:
+            requests = Requests(source, IN_BATCHES, self.settings.limits.max_body_bytes)
             try:
-                uvloop.new_event_loop().run_until_complete(self._run(source, output, stdout))
+                survey = requests.survey()
+            except InputError as error:
+                raise SetupError(f"-i: {error}") from None
+            fingerprint = joint_fingerprint(self.models)
+            job_id = hashlib.sha256(f"{survey.digest} {fingerprint}".encode()).hexdigest()[:16]
+            with Output(
+                self.output_file, source, self.output_tmp_dir, job_id, overwrite=self.overwrite
+            ) as output:
+                code = self._run_job(self._open_job(requests, survey, output, fingerprint), output)
+        if code:
+            os._exit(code)  # Exit handlers would wait for a busy engine's threads.
+        return 0
+
+    def _open_job(
+        self, requests: Requests, survey: Survey, output: Output, fingerprint: str
+    ) -> Job:
+        name = " ".join(each.model for each in self.models)
+        try:
+            with files.explained("-o"):
+                return Job(requests, survey, output.file, name, fingerprint)
+        except OtherSettingsError:
+            what = (
+                "results that were made with other settings, or with another version of the model. "
+                "Go back to those to resume it, name"
+            )
+        except ForeignResultsError:
+            what = "something other than this model's results for these requests. Name"
+        raise SetupError(f"-o: '{output.path}' holds {what} another file, or add --overwrite.")
+
+    def _run_job(self, job: Job, output: Output) -> int:
+        stdout = os.dup(1)
+        os.dup2(2, 1)  # vLLM logs to stdout, where the results may go.
+        with reaping():
+            try:
+                uvloop.new_event_loop().run_until_complete(self._run(job, output, stdout))
+                output.remove_temporary()
                 return 0
             except KeyboardInterrupt:
                 reason, code = "Stopped.", 130
+            except InputError as error:
+                reason, code = f"{error} Restore it first.", 1
             except (RequestError, OSError) as error:
                 reason, code = str(error), 1
-            resumes = files.is_plain(self.output_file)
-            _say(f"endturn: {reason}" + " Run the same command to go on." * resumes)
-        os._exit(code)  # Exit handlers would wait for a busy engine's threads.
+            _say(f"endturn: {reason.rstrip('.')}. {self._advice(output)}")
+            return code
 
-    async def _run(self, source: BinaryIO, output: BinaryIO, stdout: BinaryIO) -> None:
-        requests = Requests(source, IN_BATCHES, self.settings.limits.max_body_bytes)
-        try:
-            job = await Job.open(requests, output, " ".join(each.model for each in self.models))
-        except ForeignResultsError:
-            raise SetupError(
-                f"-o: '{self.output_file}' holds something other than this model's results for "
-                "these requests. Name another file, or add --overwrite."
-            ) from None
+    def _advice(self, output: Output) -> str:
+        """Say where the results are, and how to go on without repeating a finished line."""
+        is_empty = not os.fstat(output.file.fileno()).st_size
+        if output.spares_earlier:
+            errors = "" if is_empty else f" The errors are in '{output.path}'."
+            return f"No line succeeded, so the earlier results were not overwritten.{errors}"
+        kept = "" if is_empty else f"The results so far are in '{output.path}'. "
+        if self.overwrite:
+            return f"{kept}To go on, run the command again without --overwrite."
+        return f"{kept}Run the same command to go on."
+
+    async def _run(self, job: Job, output: Output, stdout: int) -> None:
+        results, ignored, unfinished = job.results, Counter[str](), None
         async with aclosing(job):
-            results, ignored = job.results, Counter[str]()
-            if before := results.completed + results.failed:
+            if before := job.total - job.remaining:
                 _say(f"{before} of {job.total} lines have a result already.")
-            if before < job.total:
-                await self._run_lines(job, ignored)
-            size = output.seek(0, os.SEEK_END)
-            await job.on_disk(files.deliver, self.output_file, results.in_order(), size, stdout)
+            if job.remaining:
+                unfinished = await self._run_lines(job, output, ignored)
         _say(f"{results.completed} lines succeeded and {results.failed} failed.")
         for name, count in ignored.most_common():
             _say(f"{name!r} did not take effect in {count}.")
+        if output.spares_earlier:
+            raise unfinished or RequestError(None, "Every line was refused.")
+        if unfinished and not results.completed and not files.is_plain(self.output_file):
+            raise unfinished  # Nothing but errors must not replace what a URL holds.
+        # What there is goes out even if lines are missing, since this disk may not last.
+        try:
+            with files.explained("-o"):
+                output.deliver(results.in_order, stdout)
+        except SetupError as error:
+            raise RequestError(None, f"{error} {unfinished or ''}".strip()) from None
+        if unfinished:
+            raise unfinished
 
-    async def _run_lines(self, job: Job, ignored: Counter[str]) -> None:
+    async def _run_lines(
+        self, job: Job, output: Output, ignored: Counter[str]
+    ) -> UnfinishedError | None:
         state = ServerState(await open_models(self.models), self.settings)
         client = BatchClient(create_app(state), state)
         if self.enable_metrics:
@@ -94,6 +140,8 @@ class BatchRunner:
 
         async def send(line: Line) -> Outcome:
             outcome = await client.send(b"", line)
+            if outcome.status == 200:
+                output.replace_earlier()
             ignored.update(n for n in outcome.ignored if n in ignored or len(ignored) < _MOST_NAMES)
             return outcome
 
@@ -102,25 +150,29 @@ class BatchRunner:
         concurrency = min(self.max_inflight or enough, self.settings.limits.max_concurrent_requests)
         running = asyncio.create_task(job.run(send, concurrency))
         showing = asyncio.create_task(_show_progress(job))
+        unfinished = None
         try:
             await watch(state, running)
             running.result()
+        except UnfinishedError as error:
+            unfinished = error
         finally:
             await cancel_all([running, showing])
         await state.models.aclose()
+        return unfinished
 
 
 async def _show_progress(job: Job) -> None:
     results = job.results
     interval = 0.2 if sys.stderr.isatty() else 10  # In a log, every update stays.
-    with tqdm(total=job.total, initial=results.completed + results.failed, unit=" lines") as bar:
+    with tqdm(total=job.total, initial=job.total - job.remaining, unit=" lines") as bar:
         try:
             while True:
                 await asyncio.sleep(interval)
                 bar.set_postfix(failed=results.failed, refresh=False)
-                bar.update(results.completed + results.failed - bar.n)
+                bar.update(job.total - job.remaining - bar.n)
         finally:
-            bar.update(results.completed + results.failed - bar.n)
+            bar.update(job.total - job.remaining - bar.n)
 
 
 def _say(text: str) -> None:
