@@ -133,12 +133,12 @@ class Metrics(Collector):
             self._key_prompt.labels(*labels).inc(usage.prompt_tokens)
             self._key_generated.labels(*labels).inc(usage.completion_tokens)
 
-    def render(self) -> bytes:
+    def render(self, key_name: str | None = None) -> bytes:
+        """Write out every series, or only those of one named key."""
+        source: Collector = self
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # Every process of a group writes there.
-            merged = CollectorRegistry()
-            MultiProcessCollector(merged)  # type: ignore[no-untyped-call]
-            return generate_latest(merged)
-        return generate_latest(self)
+            source = MultiProcessCollector(None)  # type: ignore[no-untyped-call]
+        return generate_latest(_KeySeries(source, key_name) if key_name else source)
 
     def collect(self) -> Iterable[Metric]:
         """Each vLLM engine brings the same families, and the format allows each only once."""
@@ -162,6 +162,20 @@ class Metrics(Collector):
         if learns and len(unknown) < _MAX_UNKNOWN_FIELDS and _PLAIN_NAME.fullmatch(name):
             unknown.add(name)
         return name if name in unknown else "other"
+
+
+class _KeySeries(Collector):
+    """One named key's own series. From any total, it could work out what the other keys use."""
+
+    def __init__(self, source: Collector, key_name: str) -> None:
+        self._source = source
+        self._key_name = key_name
+
+    def collect(self) -> Iterable[Metric]:
+        for family in self._source.collect():
+            if family.name.startswith("endturn_key_"):
+                family.samples = [s for s in family.samples if s.labels["key"] == self._key_name]
+                yield family
 
 
 def _is_up(model: ServedModel) -> float:

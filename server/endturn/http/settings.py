@@ -16,6 +16,7 @@ class Limits:
     max_json_values: int = 1_000_000
     max_messages: int = 10_000
     max_sequences_per_request: int = 1024
+    max_inputs_per_request: int = 2048
     max_stop_strings: int = 64
     max_schema_bytes: int = MIB // 4
     max_concurrent_requests: int = 2048

@@ -2,15 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from endturn.backends.models import Models, Served, ServedModel
 from endturn.errors import RequestError, UnavailableError
 from endturn.http.auth import Access
 from endturn.http.context import RequestContext
-from endturn.http.errors import overloaded, shutting_down
+from endturn.http.errors import shutting_down
 from endturn.http.metrics import Metrics
+from endturn.http.quota import Quota
 from endturn.http.settings import KEEP_ALIVE_SECONDS, Settings
 from endturn.http.transport.keep_alive import KeepAliveTimer
 from endturn.http.transport.stream_buffer import FlushTimer
@@ -19,31 +18,6 @@ from endturn.store.database import Database
 from endturn.store.responses import ResponseStore
 
 log = logging.getLogger(__name__)
-
-
-class Quota:
-    """An amount that requests borrow from. When it runs out they are refused, never queued."""
-
-    def __init__(self, size: int, what: str) -> None:
-        self.used = 0
-        self._size = size
-        self._what = what
-
-    def take(self, context: RequestContext, amount: int) -> None:
-        if self.used + amount > self._size:
-            raise overloaded(f"{self._size} {self._what}")
-        self.used += amount
-
-    def give_back(self, context: RequestContext, amount: int) -> None:
-        self.used -= amount
-
-    @contextmanager
-    def borrow(self, context: RequestContext, amount: int) -> Iterator[None]:
-        self.take(context, amount)
-        try:
-            yield
-        finally:
-            self.give_back(context, amount)
 
 
 class ServerState:
@@ -63,7 +37,8 @@ class ServerState:
         self.batches: BatchStore | None = None
         if settings.store and settings.state_dir:
             bounds = settings.max_store_bytes, settings.max_store_age
-            database = Database(settings.state_dir)
+            database = Database(settings.state_dir, owner_count=len(self.access.owners))
+            database.adopt(self.access.named_digests)
             self.responses = ResponseStore(database, *bounds)
             self.batches = BatchStore(database, *bounds)
         self.draining = False

@@ -23,6 +23,8 @@ def _of_the_api(
         yield "Only this machine can connect. vLLM listens on every interface: --host 0.0.0.0."
     if settings.api_keys:
         yield "The key also guards /metrics, /tokenize and /docs, so Prometheus needs it."
+    if settings.named_api_keys:
+        yield "A named key sees only its own usage in /metrics. Give Prometheus an --api-key."
     if settings.on_unsupported != "warn":
         which = "cannot take effect" if settings.on_unsupported == "error" else "is misspelt"
         yield f"A request field that {which} gets a 400. --on-unsupported warn serves it."

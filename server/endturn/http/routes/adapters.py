@@ -10,7 +10,8 @@ from endturn.backends.adapters import AdapterFolder
 from endturn.backends.models import Models, ServedModel
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
 from endturn.errors import NotFoundError, RequestError
-from endturn.http.context import context_of
+from endturn.http.context import RequestContext, context_of
+from endturn.http.errors import HttpError
 from endturn.http.routes.reading.body import receive_body
 from endturn.http.state import ServerState
 from endturn.objections import indispensable
@@ -30,7 +31,8 @@ def adapter_routes(state: ServerState) -> APIRouter:
     @router.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> str:
         """Needs --runtime-lora-dir."""
-        folders, context = _folders(state.models), context_of(request.scope)
+        context = _operator_context(request)
+        folders = _folders(state.models)
         async with receive_body(LoadAdapterBody, state, context, request.receive) as got, changing:
             body, name = got.body, got.body.lora_name
             if body.is_3d_lora_weight:
@@ -47,7 +49,8 @@ def adapter_routes(state: ServerState) -> APIRouter:
     @router.post("/v1/unload_lora_adapter")
     async def unload_lora_adapter(request: Request) -> str:
         """Needs --runtime-lora-dir. Requests that have begun on the adapter run to their end."""
-        folders, context = _folders(state.models), context_of(request.scope)
+        context = _operator_context(request)
+        folders = _folders(state.models)
         shape = UnloadAdapterBody
         async with receive_body(shape, state, context, request.receive) as got, changing:
             body, name = got.body, got.body.lora_name
@@ -63,6 +66,18 @@ def adapter_routes(state: ServerState) -> APIRouter:
         return f"Success: LoRA adapter '{name}' removed successfully."
 
     return router
+
+
+def _operator_context(request: Request) -> RequestContext:
+    """Return the request's context, or refuse a tenant, since an adapter answers every caller."""
+    context = context_of(request.scope)
+    if context.key_name:
+        reason = (
+            f"The named key '{context.key_name}' may not load or unload adapters. "
+            "Use one of the server's plain keys (--api-key)."
+        )
+        raise HttpError(403, "permission_denied", reason)
+    return context
 
 
 def _folders(models: Models) -> dict[ServedModel, AdapterFolder]:

@@ -9,6 +9,7 @@ from endturn import __version__
 from endturn.backends.examples import example_for
 from endturn.backends.models import Served
 from endturn.errors import UnavailableError
+from endturn.http.context import context_of
 from endturn.http.state import ServerState
 from endturn.params.catalog import describe_parameters
 
@@ -78,7 +79,9 @@ def info_routes(state: ServerState) -> APIRouter:
         return {"version": __version__, "engine": first.backend.engine.name}
 
     @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def metrics(request: Request) -> Response:
+        """A named key sees only its own usage."""
+        text = state.metrics.render(context_of(request.scope).key_name)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
