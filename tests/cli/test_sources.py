@@ -127,7 +127,7 @@ def test_key_that_is_given_but_empty_stops_the_start(settings, name, value):
         settings(f"{name}: {value}", EMPTY="")
 
 
-@pytest.mark.parametrize("key", ["no", "True", "0123", "1e3", "2026-01-01"])
+@pytest.mark.parametrize("key", ["0123", "1e3", "1_0", "1:30", "2026-01-01"])
 def test_key_is_what_was_typed(settings, key):
     assert settings(f"api-key: {key}") == {"api_key": [key]}
 

@@ -1,7 +1,6 @@
 """A backend on another server, from the options that can apply to one."""
 
 import logging
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -14,6 +13,7 @@ from endturn.generation.prepare.images import ImagePolicy
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.engines import refuse_vllm_options
 from endturn.launch.options import DEFAULT_MODEL, ModelOptions
+from endturn.launch.upstream_key import upstream_key, warn_of_withheld_key
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
 from endturn.upstreams.anthropic.engine import ANTHROPIC_URL, AnthropicEngine, anthropic_headers
@@ -31,6 +31,7 @@ _OF_ANY_UPSTREAM = {
     *("model", "engine", "sampling_defaults", "base_url", "upstream_timeout", "upstream_retries"),
     *("allowed_media_domains", "max_images", "max_image_bytes", "max_image_pixels"),
     *("served_model_name", "image_cache_bytes", "upstream_key_env", "max_logprobs_per_request"),
+    "separates_caches",
 }
 # Of a checkpoint, only its end tokens are used.
 _OF_CHECKPOINTS = {
@@ -63,14 +64,15 @@ def check_remote_options(options: ModelOptions) -> None:
     refuse_vllm_options(options.engine, options)
     if options.base_url:
         _url(options.base_url)
+        warn_of_withheld_key(options)
     if options.engine == "anthropic":
         _allow_only(options, _OF_ANY_UPSTREAM)
-        if not _key(options) and not options.base_url:
+        if not upstream_key(options) and not options.base_url:
             raise SetupError("--engine anthropic needs a key in ANTHROPIC_API_KEY.")
         return
     if not options.base_url:
         raise SetupError("--engine remote needs --base-url, such as http://localhost:8001/v1.")
-    _key(options)
+    upstream_key(options)
     profile = load_profile(options.upstream)
     _allow_only(
         options, {*_OF_ANY_UPSTREAM, *_OF_CHECKPOINTS, "upstream", "default_chat_template_kwargs"}
@@ -87,7 +89,7 @@ def refuse_upstream_options(options: ModelOptions) -> None:
 
 
 def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
-    key = _key(options)
+    key = upstream_key(options)
     url = _url(options.base_url or ANTHROPIC_URL)
     # Anthropic's SDKs take the URL without /v1, and OpenAI's with it.
     url = url.copy_with(path=f"{url.path.rstrip('/').removesuffix('/v1')}/v1")
@@ -96,7 +98,7 @@ def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
 
 
 def _remote(options: ModelOptions) -> tuple[RemoteEngine, Checkpoint | None]:
-    url, key = _url(options.base_url or ""), _key(options)
+    url, key = _url(options.base_url or ""), upstream_key(options)
     if url.path == "/":
         url = url.copy_with(path="/v1")
     profile = load_profile(options.upstream)
@@ -148,19 +150,6 @@ def _url(text: str) -> httpx.URL:
         # It is not quoted, since it may hold a password.
         raise SetupError("--base-url must be a URL such as http://localhost:8001/v1.")
     return url
-
-
-def _key(options: ModelOptions) -> str:
-    usual = "ANTHROPIC_API_KEY" if options.engine == "anthropic" else "OPENAI_API_KEY"
-    variable = options.upstream_key_env or usual
-    if variable == "none":
-        return ""
-    key = os.environ.get(variable, "").strip()
-    if options.upstream_key_env and not key:  # It is not quoted, since it may be the key itself.
-        raise SetupError("--upstream-key-env must name a variable that is set, or be 'none'.")
-    if not (key.isascii() and key.isprintable()):  # httpx would quote it in its complaint.
-        raise SetupError(f"{variable} has characters that cannot go in a header.")
-    return key
 
 
 def _allow_only(options: ModelOptions, names: Collection[str]) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from endturn.cli.logs import LogSettings, set_up_logging
@@ -59,10 +60,13 @@ def _serve(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 def _runner(given: Mapping[str, Any]) -> "ServerRunner":
     from endturn.cli.serve.runner import ServerRunner
     from endturn.cli.settings.models import model_options
+    from endturn.http.auth import Access
 
+    settings = _settings(given)
+    has_scopes = any(owner.cache_scope for owner in Access(settings).owners.values())
     return ServerRunner(
-        model_options(given),
-        _settings(given),
+        tuple(replace(options, separates_caches=has_scopes) for options in model_options(given)),
+        settings,
         0 if _is_headless(given) else given.get("api_server_count"),
         _log_settings(given),
     )
@@ -81,8 +85,6 @@ def _settings(given: Mapping[str, Any]) -> Settings:
     for name in chosen.keys() & {"allowed_origins", "allowed_methods", "allowed_headers"}:
         chosen[name] = tuple(item for group in chosen[name] for item in group)
     named = tuple(dict.fromkeys(given.get("named_api_key", ())))
-    if len({key for _, key in named}) < len(named):
-        raise SetupError("--named-api-key: one key has two names.")
     if chosen.get("state_dir") and chosen.get("store") is False:
         raise SetupError("--no-store keeps nothing, so --state-dir does not apply.")
     chosen |= {

@@ -174,7 +174,7 @@ def _values(group: Any) -> dict[str, Any]:
             value = [f"{name}={HIDDEN}" for name, _ in value]
         elif value and not field.repr and field.name != "base_url":
             value = HIDDEN
-        if field.name not in ("limits", "engine_flags"):
+        if field.name not in ("limits", "engine_flags", "separates_caches"):
             rows[_FLAG_OF_FIELD.get(field.name, field.name)] = value
     return rows
 

@@ -14,6 +14,7 @@ from endturn.launch.options import ENGINES, ModelOptions, flag_of
 _LIMITS = {
     "max_concurrent_requests": "sequences admitted at once; the excess gets a 429",
     "max_sequences_per_request": "prompts times choices in one request",
+    "max_inputs_per_request": "texts to embed or documents to score in one request",
     "max_logprobs_per_request": "choices times tokens times logprobs a token, in one request",
     "max_body_bytes": "size of one request body",
     "max_body_bytes_in_flight": "size of all the bodies being read and prepared",
@@ -297,11 +298,10 @@ def _add_store_flags(parser: argparse.ArgumentParser) -> None:
 def _add_access_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("access").add_argument
     listed: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add("--api-key", **listed, type=values.secret, metavar="KEY", help="(default: VLLM_API_KEY)")
+    add("--api-key", **listed, metavar="KEY", help="(default: VLLM_API_KEY)")
     add(
         "--named-api-key",
         **listed,
-        type=values.named_secret,
         metavar="NAME=KEY",
         help="a tenant's key: its data, caches and usage are kept under its name",
     )

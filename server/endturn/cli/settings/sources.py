@@ -6,6 +6,7 @@ variables fill what is left.
 
 import argparse
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from endturn.cli.settings.keys import KEY_FLAGS, check_distinct, keys_as_words, read_keys
 from endturn.cli.settings.spelling import full_name, sort_words, with_dashes
 from endturn.cli.settings.vllm_flags import RULES
 from endturn.cli.settings.vllm_variables import from_vllm_variables
@@ -21,6 +23,15 @@ from endturn.variables import expanded
 
 _PREFIX = "ENDTURN_"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Reads every scalar as the text that was typed. Unlike BaseLoader, it follows merges (<<)."""
+
+    yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+        f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_scalar
+        for kind in ("null", "bool", "int", "float", "timestamp")
+    }
 
 
 def gather_settings(
@@ -33,7 +44,7 @@ def gather_settings(
     """
     command = sort_words(parser, argv)
     given, passed_on = vars(parser.parse_args(command.ours)), command.engine
-    settings = _from_environment(parser, environ) | given
+    settings = _from_environment(parser, environ) | given | read_keys(given, environ)
     if "config" in settings:
         from_file = _from_file(parser, Path(settings["config"]).expanduser(), environ)
         # vLLM's parser also lets the last of two equal flags win.
@@ -54,6 +65,7 @@ def gather_settings(
             "Put MODEL right after 'serve'."
         )
     settings |= from_vllm_variables(environ, settings)
+    check_distinct(settings)
     for flag, rule in RULES.items():
         if (name := parser._option_string_actions[flag].dest) in settings:
             value = settings.pop(name)
@@ -92,7 +104,8 @@ def _from_environment(
             is_list |= name == "ENDTURN_ALSO" and not text.startswith("{")
             value = text.split(",") if is_list and not text.startswith("[") else text
             argv = _as_words(parser, names[name], value, where=name)
-            settings |= _parse(parser, argv, where=name)
+            parsed = _parse(parser, argv, where=name)
+            settings |= parsed | read_keys(parsed, environ, name)
     return settings
 
 
@@ -104,13 +117,18 @@ def _from_file(
         root, entries = yaml.compose(content), yaml.safe_load(content) or {}
     except yaml.MarkedYAMLError as error:  # Its full text quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"--config {path}: line {line} is not YAML: {error.problem}.") from None
+        # A key that begins with * or ! is quoted in the problem too, as an alias or a tag.
+        problem = re.sub(r""" (['"])(?!<).{2,}\1""", "", str(error.problem))
+        raise SetupError(f"--config {path}: line {line} is not YAML: {problem}.") from None
     except (OSError, yaml.YAMLError) as error:
         raise SetupError(f"--config {path}: {' '.join(str(error).split())}") from None
+    except ValueError:
+        reason = "a value looks like a date or a number, and is not one. Put it in quotes."
+        raise SetupError(f"--config {path}: {reason}") from None
     if not isinstance(entries, dict):
         raise SetupError(f"{path} must hold lines of the form 'flag-name: value'.")
     _refuse_repeats(root, path)
-    as_typed = yaml.load(content, yaml.BaseLoader) or {}
+    as_typed = yaml.load(content, _TextLoader) or {}
     settings = _from_mapping(parser, entries, as_typed, str(path), environ)
     if "config" in settings:
         raise SetupError(f"{path}: a config file cannot name another.")
@@ -126,6 +144,11 @@ def _refuse_repeats(mapping: yaml.Node | None, path: Path) -> None:
         if _flag(key.value) == "--models" and isinstance(value, yaml.SequenceNode):
             for entry in value.value:
                 _refuse_repeats(entry, path)
+        if _flag(key.value) == "--named-api-key" and isinstance(value, yaml.MappingNode):
+            for name, count in Counter(name.value for name, _ in value.value).items():
+                if count > 1:
+                    way_out = "To give it several keys, write a list."
+                    raise SetupError(f"{path}: {key.value}: '{name}' is set twice. {way_out}")
 
 
 def _from_entry(
@@ -154,7 +177,7 @@ def _from_mapping(
     passed_on: list[str] = []
     dotted: list[str] = []
     for key, value in entries.items():
-        typed = as_typed.get(str(key), value)  # A key that a merge (<<) brought is not in it.
+        typed = as_typed.get(str(key), value)
         if _flag(key) == "--models":
             if not value or not isinstance(value, list):
                 raise SetupError(f"{path}: models: takes a list of models.")
@@ -167,15 +190,14 @@ def _from_mapping(
         value = typed if _is_numeric(value) else value
         name, dot, keys = _flag(key).partition(".")
         name, where = full_name(parser, name), f"{path}: {key}"
-        if name == "--api-key":
-            value = _keys(entries[key], typed, where)
-        elif name == "--named-api-key":
-            pairs = [f"{k}={v}" for k, v in typed.items()] if isinstance(typed, dict) else typed
-            value = _keys(pairs or None, pairs, where)
-        elif value is None or value == []:
+        if name in KEY_FLAGS and not dot:
+            words = [f"{name}={text}" for text in keys_as_words(name, typed, where)]
+            settings |= read_keys(_parse(parser, words, where=where), environ, where)
+            continue
+        if value is None or value == []:
             continue
         written, value = value, expanded(value, environ, f" {where}")
-        if value != written and value in ("true", "false") and name != "--api-key":
+        if value != written and value in ("true", "false"):
             value = value == "true"
         is_ours = name in parser._option_string_actions
         if dot:
@@ -187,16 +209,6 @@ def _from_mapping(
             passed_on += _as_words(parser, name, value, where=where)
     settings |= _parse(parser, dotted, where=path)
     return settings | {"engine_flags": passed_on}
-
-
-def _keys(parsed: Any, typed: Any, where: str) -> list[str]:
-    """As they were typed, since YAML reads `no` as false. A blank must not pass for no key."""
-    keys = parsed if isinstance(parsed, list) else [parsed]
-    if not keys or any(key is None for key in keys):
-        raise SetupError(f"{where}: the key is empty. To serve without one, remove the line.")
-    if any(isinstance(key, dict | list) for key in keys):
-        raise SetupError(f"{where}: takes a key or a list of keys. Quote one that has brackets.")
-    return typed if isinstance(typed, list) else [typed]
 
 
 def _is_numeric(value: Any) -> bool:

@@ -131,23 +131,9 @@ def devices(text: str) -> list[int]:
 
 def model_entry(text: str) -> dict[str, Any]:
     """A model's name, or a JSON object of its flags."""
-    return json_object(text) if text.lstrip().startswith("{") else {"model": text}
-
-
-def named_secret(text: str) -> tuple[str, str]:
-    name, _, key = text.strip().partition("=")
-    # Nothing is quoted, and a bare key that ends in base64's padding must not pass for a name.
-    if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII) or not key.strip("= "):
+    try:
+        return json_object(text) if text.lstrip().startswith("{") else {"model": text}
+    except argparse.ArgumentTypeError:  # The text is not quoted, since it may hold a token.
         raise argparse.ArgumentTypeError(
-            "takes NAME=KEY, where a name has up to 64 letters, digits and _.@-"
-        )
-    return name, secret(key)
-
-
-def secret(text: str) -> str:
-    # An unset variable in a start script must not leave the server open.
-    if not text.strip():
-        raise argparse.ArgumentTypeError("the key is empty")
-    if re.fullmatch(r"\$\{\w+\}|\$\(\w+\)", text.strip()):
-        raise argparse.ArgumentTypeError("the key is the name of a variable that nothing filled in")
-    return text.strip()
+            'the value is not a JSON object such as {"model": "org/name"}'
+        ) from None

@@ -1,14 +1,13 @@
 """The variables that vLLM's front end reads. Those of its engine reach the engine by themselves."""
 
-import argparse
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from endturn.cli.settings import values
 from endturn.cli.settings.flags import DEFAULTS
 from endturn.cli.settings.rules import stop, stop_below, stop_unless_loosened, warn
 from endturn.cli.settings.vllm_flags import FIXED_TOKENIZE_LIMIT
+from endturn.credentials import read_access_key
 from endturn.errors import SetupError
 
 _OFF = ("0", "false")
@@ -57,11 +56,8 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
     settings: dict[str, Any] = {}
     warnings = [w for name in RULES if name in given for w in RULES[name].apply(name, given[name])]
     if "VLLM_API_KEY" in environ and ours.keys().isdisjoint({"api_key", "named_api_key"}):
-        try:
-            # One key, as in vLLM. Split at a comma, each half would open the server.
-            settings["api_key"] = [values.secret(environ["VLLM_API_KEY"])]
-        except argparse.ArgumentTypeError as error:
-            raise SetupError(f"VLLM_API_KEY: {error}") from None
+        # One key, as in vLLM. Split at a comma, each half would open the server.
+        settings["api_key"] = [read_access_key(environ["VLLM_API_KEY"], environ, "VLLM_API_KEY")]
     if "VLLM_ENABLE_RESPONSES_API_STORE" in given and "store" not in ours:
         settings["store"] = given["VLLM_ENABLE_RESPONSES_API_STORE"].strip().lower() not in _OFF
     for name, (limit, scale) in LIMITS.items():
