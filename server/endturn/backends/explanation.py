@@ -33,6 +33,7 @@ class Explanation:
     parameters: Mapping[str, Sourced]
     template_variables: Mapping[str, Sourced] = field(default_factory=dict)
     stop_tokens: Sequence[EndToken] = ()
+    stop_strings: Sequence[str] = ()
     has_grammar: bool | None = None
     adaptations: Sequence[Adaptation] = ()
 

@@ -17,6 +17,7 @@ from endturn.generation.decode.choice import ChoiceContext
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.logprobs import TokenLabels
 from endturn.generation.decode.parsing import needs_parser
+from endturn.generation.decode.stop_strings import end_strings_for
 from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.constraints import (
@@ -113,6 +114,7 @@ class LocalBackend(Backend):
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
         self._format = checkpoint.format
+        self._end_strings = checkpoint.end_strings
         self._image_policy = policy.images
         self._why_no_images = _why_no_images(checkpoint, engine)
         self._default_sources = policy.default_sources
@@ -188,6 +190,7 @@ class LocalBackend(Backend):
                     reply.usage,
                     started,
                     parsers,
+                    end_strings_for(request, params, self._end_strings),
                 )
                 limit = self._thoughts.limit_for(sequence, prompt, chat, prepared.after_thought)
                 await fan_out(self.engine, sequence, context, reply, i * params.n, limit)
@@ -217,6 +220,7 @@ class LocalBackend(Backend):
                 for name, value, is_asked in self._chats.traced_variables(chat)
             },
             stop_tokens=stop_tokens(sequence.stop_ids, self.checkpoint, parameters),
+            stop_strings=end_strings_for(request, params, self._end_strings),
             has_grammar=grammar is not None,
             adaptations=grouped(await asyncio.to_thread(self._chats.adaptations, chat)),
         )

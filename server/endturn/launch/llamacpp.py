@@ -1,10 +1,14 @@
 """Our options as llama.cpp's."""
 
+import logging
+
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import Settings, checked_flags, find_program
 from endturn.errors import SetupError
 from endturn.launch.options import LORA_OPTIONS, ModelOptions
 from endturn.model.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 _NOT_APPLICABLE = {
     "dtype": "a GGUF file's precision is fixed",
@@ -28,6 +32,7 @@ def check_llamacpp_options(options: ModelOptions, is_gguf: bool) -> None:
 
 async def start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engine:
     from endturn.engines.llamacpp.engine import LlamaCppEngine
+    from endturn.engines.llamacpp.splitting import settle_splitting
 
     assert checkpoint.gguf is not None
     settings = Settings(
@@ -35,7 +40,12 @@ async def start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engin
         context_length=_context_length(options.max_model_len, checkpoint),
         slots=options.max_num_seqs or _SLOTS,
         flags=checked_flags(options.engine_flags),
+        separates_caches=options.separates_caches,
     )
+    if options.separates_caches and {"--cache-ram", "-cram"}.intersection(settings.flags):
+        log.warning("--cache-ram is unused, since all keys would share it. See --share-caches.")
+    if not (options.tokenizer or options.tokenizer_revision):
+        await settle_splitting(checkpoint, settings.program)
     return await LlamaCppEngine.launch(checkpoint, checkpoint.gguf, settings)
 
 

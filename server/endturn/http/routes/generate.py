@@ -61,8 +61,7 @@ class GenerationRoute(Response):
             model, request, reply = await start_reply(state.models, body, caller)
         writer = body.writer(model, reply, request.routing.request_id)
         if saver := saver_for(body, writer, state, context):
-            # There is room: it was given back a moment ago, and no other task has run since.
-            held.enter_context(state.body_bytes.borrow(context, received.size))
+            held.enter_context(state.body_bytes.keep(context, received.size))
         return reply, writer, saver, request.stream
 
     async def _stream(
