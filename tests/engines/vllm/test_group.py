@@ -1,5 +1,7 @@
 """Two front-end processes on one port and one engine."""
 
+from pathlib import Path
+
 import httpx
 import pytest
 
@@ -44,6 +46,15 @@ def test_metrics_count_each_request_once_and_sigterm_drains_both(group):
         group.process.terminate()
         assert {outcome_of(r.result().text) for r in replies} == {(" cat" * 60, "length")}
     assert (group.process.wait(timeout=60), none_left(processes)) == (0, True)
+
+
+def test_socket_files_last_for_a_front_end_that_starts_late_and_go_at_the_end(group):
+    sockets = [each for process in front_ends(group) for each in process.net_connections("unix")]
+    paths = {Path(each.laddr) for each in sockets if each.laddr.startswith("/")}
+    assert len([path for path in paths if path.exists()]) == 4
+    group.process.terminate()
+    assert group.process.wait(timeout=60) == 0
+    assert not any(path.exists() for path in paths)
 
 
 def test_response_stored_by_one_front_end_is_continued_by_the_other(group):

@@ -13,6 +13,7 @@ from vllm.v1.engine.coordinator import DPCoordinator
 from vllm.v1.engine.utils import (
     CoreEngineLaunch,
     CoreEngineProcManager,
+    EngineZmqListeners,
     bind_engine_zmq_listeners,
     launch_core_engines,
 )
@@ -40,6 +41,7 @@ def check() -> None:
     expect_attributes(APIServerProcessManager, "processes")
     expect_attributes(CoreEngineLaunch, "engine_manager", "coordinator", "tensor_queue")
     expect_attributes(CoreEngineProcManager, "monitor_engine_liveness", "shutdown")
+    expect_attributes(EngineZmqListeners, "addresses", "inputs", "outputs", "cleanup")
     expect_attributes(DPCoordinator, "proc", "get_stats_publish_address", "shutdown")
 
 
@@ -49,7 +51,9 @@ class SharedEngine:
     ) -> None:
         args._api_process_count, args._api_process_rank = size, -1
         config = create_config(args)
-        sockets = bind_engine_zmq_listeners(config, size)
+        # vLLM unlinks the socket files when this object is collected. The engine needs them for
+        # as long as it runs, since it connects anew to a front end that was slow to start.
+        self._sockets = sockets = bind_engine_zmq_listeners(config, size)
         shared = Namespace(
             front_end=front_end,
             beats=multiprocessing.get_context("spawn").RawArray("q", size),
@@ -83,6 +87,7 @@ class SharedEngine:
     def shutdown(self) -> None:
         for part in self._parts:
             part.shutdown(timeout=0)
+        self._sockets.cleanup()
 
 
 def _run_member(_: str, listener: socket.socket, shared: Namespace, link: dict[str, Any]) -> None:
