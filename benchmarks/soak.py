@@ -18,22 +18,37 @@ import psutil
 
 from benchmarks import servers
 from benchmarks.soak_requests import KINDS
+from endturn.engines.grammar import COMPILED_CACHE_MIB
 from tests.support.models import write_tiny
 from tests.support.server import ENGINE_FLAGS
 
 CLIENTS = 8
-MOST_GROWTH_MIB, MOST_LATE_GROWTH_MIB = 512, 32
 SAMPLES = 120
+# These two caches are made small, so that they are full early and a leak cannot hide behind them.
+# On a CPU, oneDNN keeps a kernel of 0.28 MiB for each shape of multiply, and by default 1,024.
+SMALL_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
+SMALL_TOKEN_CACHE = ("--token-cache-bytes", "4M")
+# All that may grow. vLLM holds 32 kernels for each of the four linear layers, beside oneDNN's.
+ALLOWED_MIB = {
+    "kernels": 36,
+    "compiled grammars": 2 * COMPILED_CACHE_MIB,
+    "tokens, schemas and grammars as text": 4 + 8 + 16,
+    "holes in the heaps": 64,
+}
+MOST_GROWTH_MIB, MOST_LATE_GROWTH_MIB = sum(ALLOWED_MIB.values()), 32
 
 
 def memory_mib(target):
-    """Without the grammar worker's children, which live for one job and share its pages."""
-    total = 0
+    """Each process's resident memory.
+
+    The grammar worker's children are left out, since they live for one job and share its pages.
+    """
+    sizes = {}
     for process in (target.process, *target.process.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             if "endturn.generation.grammar.worker" not in (process.parent() or process).cmdline():
-                total += process.memory_info().rss
-    return total / 2**20
+                sizes[f"{process.name()} {process.pid}"] = process.memory_info().rss / 2**20
+    return sizes
 
 
 def send(target, seed, is_over):
@@ -59,17 +74,17 @@ def soak(target, seconds):
 
         # Each kind once from each client, so that all that loads at first use has loaded.
         results = [each.result() for each in clients(0, lambda sent: len(sent) == len(KINDS))]
-        memory = [memory_mib(target)]
+        samples = [memory_mib(target)]
         running = clients(CLIENTS, lambda _: over.is_set())
         try:
             for _ in range(SAMPLES):
                 time.sleep(seconds / SAMPLES)
-                memory.append(memory_mib(target))
+                samples.append(memory_mib(target))
         finally:
             over.set()
         results += [each.result() for each in running]
     wrong = [failure for _, failures in results for failure in failures]
-    size = SAMPLES // 4
+    memory, size = [sum(sample.values()) for sample in samples], SAMPLES // 4
     quarters = [statistics.median(memory[at : at + size]) for at in range(1, SAMPLES, size)]
     growth, late_growth = max(memory) - memory[0], quarters[3] - quarters[2]
     return {
@@ -80,6 +95,9 @@ def soak(target, seconds):
         "warm_mib": round(memory[0]),
         "growth_by_quarter_mib": [round(quarter - memory[0]) for quarter in quarters],
         "peak_growth_mib": round(growth),
+        "growth_by_process_mib": {
+            name: round(last - samples[0].get(name, 0)) for name, last in samples[-1].items()
+        },
     }
 
 
@@ -91,11 +109,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny(Path(folder))
         for engine in arguments.engine or ENGINE_FLAGS:
-            flags = [*ENGINE_FLAGS[engine], "--chat-template", "chatml-tools"]
-            flags += ["--token-cache-bytes", "4M"]  # So that it is full early in the run.
+            flags = [*ENGINE_FLAGS[engine], "--chat-template", "chatml-tools", *SMALL_TOKEN_CACHE]
             # The soak is about memory and answers, which a busy machine does not change.
             flags += ["--grammar-timeout", "120", "--stall-timeout", "400"]
-            with servers.endturn(model, *flags, **servers.ONE_CORE) as target:
+            with servers.endturn(model, *flags, **servers.ONE_CORE, **SMALL_KERNEL_CACHE) as target:
                 target.wait_until_up()
                 results[engine] = soak(target, arguments.minutes * 60)
     print(json.dumps(results, indent=2))
