@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import sqlite3
 import ssl
 import sys
 from collections.abc import Callable, Generator
@@ -12,13 +13,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import uvicorn
-from starlette.types import ASGIApp
 
-from endturn.batches.worker import Worker
 from endturn.engines.base import FAIL_SIGNAL
 from endturn.errors import UnavailableError
 from endturn.http.app import create_app
-from endturn.http.batch_client import BatchClient
+from endturn.http.batch_client import run_batches
 from endturn.http.errors import shutting_down
 from endturn.http.state import ServerState
 from endturn.http.transport.connection import Connection
@@ -34,7 +33,9 @@ _TICK = 0.05
 _KEEP_ALIVE = 75
 # For the last errors to reach clients.
 _FAREWELL = 2
-_TRIM_SECONDS = 60
+# Together these keep the promise that what has expired or was deleted is gone within a minute.
+_TRIM_SECONDS = 30
+_CHECKPOINT_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
@@ -88,7 +89,8 @@ async def serve(
 
     open_port(listener)
     serving = asyncio.create_task(server.serve([listener]))
-    chores = [asyncio.create_task(job) for job in (_trim_store(state), _run_batches(app, state))]
+    jobs = _trim_store(state), _checkpoint_store(state), run_batches(app, state)
+    chores = [asyncio.create_task(job) for job in jobs]
     on_ready()
     try:
         await watch(state, serving)
@@ -112,7 +114,7 @@ async def serve(
 
 
 async def _trim_store(state: ServerState) -> None:
-    """Or an idle server would keep what has expired on its disk."""
+    """Removes what has expired, which an idle server would otherwise keep on its disk."""
     while state.responses and state.batches:
         with suppress(StoreError):  # It has been logged.
             await state.responses.trim()
@@ -120,8 +122,16 @@ async def _trim_store(state: ServerState) -> None:
         await asyncio.sleep(_TRIM_SECONDS)
 
 
-async def _run_batches(app: ASGIApp, state: ServerState) -> None:
-    if state.batches:
-        send = BatchClient(app, state).send_behind_others
-        places = max(model.backend.max_sequences for model in state.models)
-        await Worker(state.batches, send, places, state.settings.limits.max_body_bytes).run()
+async def _checkpoint_store(state: ServerState) -> None:
+    """Keeps emptying the store's log, and warns once if that has failed for a minute."""
+    failures = 0
+    while state.responses:
+        await asyncio.sleep(_CHECKPOINT_SECONDS)
+        try:
+            emptied = await state.responses.database.checkpoint()
+            reason = "another connection keeps a transaction open"
+        except sqlite3.Error as error:
+            emptied, reason = False, str(error)
+        failures = 0 if emptied else failures + 1
+        if failures == 60 // _CHECKPOINT_SECONDS:
+            log.warning("Deleted data cannot be cleared from the store's log yet: %s.", reason)

@@ -19,17 +19,28 @@ Job = Callable[[sqlite3.Connection], T]
 
 FILE_NAME = "endturn.sqlite3"
 _LOCK_SECONDS = 10
+# Writers wait while the log is emptied, so that gives up soon and is tried again later.
+_CHECKPOINT_SECONDS = 0.25
 _PRAGMAS = (
     "journal_mode = WAL",  # Readers in other processes do not wait for a writer.
     "synchronous = NORMAL",  # A power cut may lose the last writes, but not harm the file.
     "journal_size_limit = 4194304",
     "secure_delete = ON",
+    "temp_store = MEMORY",  # Or what a statement deletes can pass through a temporary file.
 )
 
 
 class StoreError(RequestError):
     status = 500
     code = "store_error"
+
+
+def store_failed(error: OSError | sqlite3.Error) -> StoreError:
+    """Logs the failure in one line, and gives the error for the caller."""
+    log.error("The store failed: %s.", error)
+    # An OSError's whole text has the server's paths.
+    reason = getattr(error, "strerror", None) or error
+    return StoreError(None, f"The server's store failed: {reason}.")
 
 
 class Database:
@@ -55,6 +66,13 @@ class Database:
         """Every process can read the changes once this returns."""
         return await self._run("BEGIN IMMEDIATE", job)
 
+    async def checkpoint(self) -> bool:
+        """Empties the write-ahead log, which still has what was deleted.
+
+        Gives False if another connection was in the way. A failure raises `sqlite3.Error`.
+        """
+        return await asyncio.wrap_future(self._thread.submit(_checkpoint, self._connection))
+
     def close(self) -> None:
         self._thread.shutdown()
         self._connection.close()
@@ -72,14 +90,24 @@ class Database:
     async def _run(self, begin: str, job: Job[T]) -> T:
         try:
             return await asyncio.wrap_future(self._thread.submit(self._transact, begin, job))
-        except sqlite3.Error as error:
-            log.error("The store failed: %s.", error)
-            raise StoreError(None, f"The server's store failed: {error}.") from None
+        except (OSError, sqlite3.Error) as error:
+            raise store_failed(error) from None
 
     def _transact(self, begin: str, job: Job[T]) -> T:
         with self._connection as connection:
             connection.execute(begin)
             return job(connection)
+
+
+def _checkpoint(connection: sqlite3.Connection) -> bool:
+    connection.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_SECONDS * 1000:.0f}")
+    try:
+        # The first does most of the copying, and does not hold up other processes' writes.
+        connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return not busy
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -1,4 +1,8 @@
-"""Stored files: the requests of batches, and their results."""
+"""Stored files: the requests of batches, and their results.
+
+Files and batches share one bound. Below it, any owner can add more. Past it, only an owner that is
+within its equal share can, because nothing here is deleted to make room.
+"""
 
 import asyncio
 import os
@@ -12,11 +16,17 @@ from sqlite3 import Connection
 from typing import BinaryIO
 
 from endturn.errors import RequestError
-from endturn.store.database import Database, StoreError
+from endturn.store.database import Database, store_failed
 from endturn.store.objects import Object, ObjectTable
 
 # Content is written before its row. Without one for this long, its writer has been killed.
 _ORPHAN_SECONDS = 3600
+_USAGE = "SELECT total(bytes), total(bytes * (owner = ?)) FROM usage WHERE kind = 'files'"
+_EXPIRED = """
+    SELECT id FROM files WHERE expires_at <= ? AND id NOT IN (
+        SELECT json_extract(json, '$.input_file_id') FROM batches WHERE expires_at IS NULL
+    )
+"""
 
 
 class FileStore:
@@ -37,17 +47,31 @@ class FileStore:
                 shutil.copyfileobj(source, content)
 
         def job(db: Connection) -> None:
-            self._expire(db)
-            query = "SELECT total(json_extract(json, '$.bytes')) FROM files"
-            if db.execute(query).fetchone()[0] + file["bytes"] > self._max_bytes:
-                self.path(file).unlink()
-                reason = f"the stored files would pass {self._max_bytes} bytes (--max-store-bytes)."
-                raise RequestError("file", f"{reason} Delete some.", code="limit_exceeded")
+            self.check_room(db, owner, "file", file["bytes"])
             self.put(db, owner, file)
 
         await asyncio.to_thread(copy)
-        await self.table.database.write(job)
+        try:
+            await self.table.database.write(job)
+        except RequestError:
+            self._discard(file)
+            raise
         return file
+
+    async def has_room(self, owner: bytes) -> bool:
+        """Tells whether the owner may begin work whose results will be stored."""
+        return await self.table.database.read(lambda db: self._fits(db, owner, 0))
+
+    def check_room(self, db: Connection, owner: bytes, param: str, size: int = 0) -> None:
+        """Refuses the request, in the name of `param`, unless the owner may add `size` bytes."""
+        self._expire(db)
+        if not self._fits(db, owner, size):
+            reason = (
+                f"the stored files and batches would pass {self._max_bytes} bytes "
+                f"(--max-store-bytes), and this API key's would pass its share of {self._share}. "
+                "Delete some files."
+            )
+            raise RequestError(param, reason, code="limit_exceeded")
 
     def describe(self, name: str, purpose: str, lifetime: int | None) -> Object:
         now = int(time.time())
@@ -72,38 +96,53 @@ class FileStore:
                 file["bytes"] = content.tell()
                 content.flush()
                 os.fsync(content)
-        except OSError as error:
-            self.path(file).unlink(missing_ok=True)
-            raise StoreError(None, f"The server's store failed: {error.strerror}.") from None
+        except BaseException as error:
+            self._discard(file)
+            if isinstance(error, OSError):
+                raise store_failed(error) from None
+            raise
 
     def put(self, db: Connection, owner: bytes, file: Object) -> None:
         self.table.put(db, owner, file, file["expires_at"])
 
     async def delete(self, owner: bytes, file_id: str) -> bool:
+        """Hides the file at once. Its content stays while an unfinished batch reads it."""
+
         def job(db: Connection) -> bool:
             if file := self.table.find(db, owner, file_id):
-                self._remove(db, file_id)
+                db.execute("UPDATE files SET expires_at = 0 WHERE id = ?", (file_id,))
+                self._expire(db)
             return bool(file)
 
         return await self.table.database.write(job)
 
     async def trim(self) -> None:
-        def job(db: Connection) -> None:
-            self._expire(db)
-            known = {file_id for [file_id] in db.execute("SELECT id FROM files")}
-            for path in self._folder.glob("file-*"):
-                with suppress(OSError):
-                    if path.name not in known and path.stat().st_mtime < orphaned_before:
-                        path.unlink()
+        """Removes the files that have expired, and content that has no row."""
+        database = self.table.database
+        await database.write(self._expire)
+        rows = await database.read(lambda db: db.execute("SELECT id FROM files").fetchall())
+        await asyncio.to_thread(self._remove_orphans, rows)
 
-        orphaned_before = time.time() - _ORPHAN_SECONDS
-        await self.table.database.write(job)
+    @property
+    def _share(self) -> int:
+        return self._max_bytes // self.table.database.owner_count
+
+    def _fits(self, db: Connection, owner: bytes, size: int) -> bool:
+        total, own = db.execute(_USAGE, (owner,)).fetchone()
+        return bool(total + size <= self._max_bytes or own + size <= self._share)
 
     def _expire(self, db: Connection) -> None:
-        query = "SELECT id FROM files WHERE expires_at <= ?"
-        for [file_id] in db.execute(query, (time.time(),)).fetchall():
-            self._remove(db, file_id)
+        for [file_id] in db.execute(_EXPIRED, (time.time(),)).fetchall():
+            db.execute("DELETE FROM files WHERE id = ?", (file_id,))
+            (self._folder / file_id).unlink(missing_ok=True)
 
-    def _remove(self, db: Connection, file_id: str) -> None:
-        db.execute("DELETE FROM files WHERE id = ?", (file_id,))
-        (self._folder / file_id).unlink(missing_ok=True)
+    def _remove_orphans(self, rows: list[tuple[str]]) -> None:
+        known = {file_id for [file_id] in rows}
+        for path in self._folder.glob("file-*"):
+            with suppress(OSError):
+                if path.name not in known and path.stat().st_mtime < time.time() - _ORPHAN_SECONDS:
+                    path.unlink()
+
+    def _discard(self, file: Object) -> None:
+        with suppress(OSError):  # What stays is removed later, as an orphan.
+            self.path(file).unlink()

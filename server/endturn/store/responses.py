@@ -3,16 +3,20 @@
 A conversation costs only its new items, whether the caller names an earlier response or sends
 everything again. An item stays while any response has it, so a conversation outlives its first
 responses.
+
+When the store is full, the owner that has the most loses its oldest response. So one that is alone
+can use it all, and none loses anything to an owner that has more.
 """
 
-import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
+from endturn.store.chunks import read_chunks, write_chunks
 from endturn.store.database import Database
+from endturn.store.schema import item_digest
 
 _CONVERSATION = """
     WITH RECURSIVE path(number, parent, depth) AS (
@@ -21,7 +25,7 @@ _CONVERSATION = """
         SELECT items.number, items.parent, depth + 1 FROM items, path
         WHERE items.number = path.parent
     )
-    SELECT id, json FROM path JOIN items USING (number) ORDER BY depth DESC
+    SELECT id, json, chunks FROM path JOIN items USING (number) ORDER BY depth DESC
 """
 _DROP_UNUSED_ITEM = """
     DELETE FROM items WHERE number = ?1
@@ -30,8 +34,21 @@ _DROP_UNUSED_ITEM = """
 """
 _BYTES_IN_USE = """
     SELECT (page_count - freelist_count) * page_size
+        - (SELECT total(bytes) FROM usage WHERE kind = 'rows')
+        -- A free chunk takes an eighth of a page, and its entry in the list about 12 bytes.
+        - (SELECT coalesce(max(position), 0) * (512 + 12) FROM free_chunks)
     FROM pragma_page_count, pragma_freelist_count, pragma_page_size
 """
+_LARGEST_OWNERS = """
+    SELECT owner FROM usage WHERE kind = 'responses' AND bytes > 0 ORDER BY bytes DESC LIMIT 2
+"""
+_OLDEST = """
+    SELECT id, last_item FROM responses WHERE owner = ? AND id != ? ORDER BY stored_at LIMIT 1
+"""
+
+
+class NoRoomError(Exception):
+    """A response would fit only at the cost of owners that have less than its own."""
 
 
 class StoredItem(NamedTuple):
@@ -56,25 +73,34 @@ class ResponseStore:
     max_age: float
 
     async def add(self, owner: bytes, record: Record) -> None:
+        """Stores the response, or raises `NoRoomError` and changes nothing."""
+
         def job(db: Connection) -> None:
             last_input, digest = _extend(db, owner, None, owner, record.input)
             last_item, _ = _extend(db, owner, last_input, digest, record.output)
-            row = (record.id, owner, time.time(), last_input, last_item, record.json)
-            db.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?)", row)
+            row = record.id, owner, time.time(), last_input, last_item
+            query = "INSERT INTO responses VALUES (?, ?, ?, ?, ?, x'', ?)"
+            db.execute(query, (*row, write_chunks(db, record.json)))
             self._trim(db, sparing=record.id)
 
         await self.database.write(job)
 
     async def response(self, owner: bytes, response_id: str) -> bytes | None:
-        row = await self.database.read(lambda db: self._find(db, "json", owner, response_id))
-        return row[0] if row else None
+        def job(db: Connection) -> bytes | None:
+            row = self._find(db, "json, chunks", owner, response_id)
+            return read_chunks(db, *row) if row else None
+
+        return await self.database.read(job)
 
     async def conversation(
         self, owner: bytes, response_id: str, *, with_output: bool
     ) -> list[StoredItem] | None:
         def job(db: Connection) -> list[StoredItem] | None:
             last = self._find(db, "last_item" if with_output else "last_input", owner, response_id)
-            return [StoredItem(*row) for row in db.execute(_CONVERSATION, last)] if last else None
+            if not last:
+                return None
+            rows = db.execute(_CONVERSATION, last)
+            return [StoredItem(item_id, read_chunks(db, *text)) for item_id, *text in rows]
 
         return await self.database.read(job)
 
@@ -86,8 +112,9 @@ class ResponseStore:
             found: list[bytes | None] = []
             size = 0
             for item_id in ids:
-                query = "SELECT json FROM items WHERE id = ? AND owner = ?"
-                [json] = db.execute(query, (item_id, owner)).fetchone() or [None]
+                query = "SELECT json, chunks FROM items WHERE id = ? AND owner = ?"
+                row = db.execute(query, (item_id, owner)).fetchone()
+                json = read_chunks(db, *row) if row else None
                 found.append(json)
                 if (size := size + len(json or b"")) > max_bytes:
                     break
@@ -118,11 +145,14 @@ class ResponseStore:
 
     def _trim(self, db: Connection, sparing: str = "") -> None:
         self._expire(db)
-        query = "SELECT id, last_item FROM responses WHERE id != ? ORDER BY stored_at LIMIT 1"
         while db.execute(_BYTES_IN_USE).fetchone()[0] > self.max_bytes:
-            if not (oldest := db.execute(query, (sparing,)).fetchone()):
+            owners = [owner for [owner] in db.execute(_LARGEST_OWNERS)]
+            if owners and (oldest := db.execute(_OLDEST, (owners[0], sparing)).fetchone()):
+                _remove(db, *oldest)
+            elif len(owners) > 1:
+                raise NoRoomError
+            else:
                 return
-            _remove(db, *oldest)
 
 
 def _extend(
@@ -131,7 +161,7 @@ def _extend(
     """Put these after the item `last`, which has this digest. The same two, for the new end."""
     digests = []
     for item in items:
-        digests.append(digest := hashlib.sha256(digest + item.json).digest())
+        digests.append(digest := item_digest(digest, item.json))
     known = len(items)
     while known:
         query = "SELECT number FROM items WHERE digest = ?"
@@ -140,8 +170,8 @@ def _extend(
             break
         known -= 1
     for item, own in zip(items[known:], digests[known:], strict=True):
-        query = "INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?)"
-        last = db.execute(query, (last, own, owner, *item)).lastrowid
+        query = "INSERT INTO items VALUES (NULL, ?, ?, ?, ?, x'', ?)"
+        last = db.execute(query, (last, own, owner, item.id, write_chunks(db, item.json))).lastrowid
     return last, digest
 
 

@@ -5,6 +5,45 @@ import secrets
 import sqlite3
 from collections.abc import Mapping
 
+from endturn.store.chunks import CHUNK_BYTES, read_chunks
+
+# A row's other columns and its index entries take about 200 bytes.
+_TEXT_ROW_BYTES = "length({row}.json) + 512 * json_array_length({row}.chunks) + 200"
+
+
+def _keep_in_chunks(table: str) -> tuple[str, ...]:
+    """Gives the statements that let a table keep its text in chunks. They are part of format 3."""
+    return (
+        f"ALTER TABLE {table} ADD COLUMN chunks TEXT NOT NULL DEFAULT '[]'",
+        f"""CREATE TRIGGER free_chunks_of_{table} AFTER DELETE ON {table} BEGIN
+            UPDATE chunks SET data = zeroblob({CHUNK_BYTES})
+            WHERE number IN (SELECT value FROM json_each(old.chunks));
+            INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
+        END""",
+    )
+
+
+def _count_usage(kind: str, table: str, size: str) -> tuple[str, ...]:
+    """Gives the statements that keep a table's rows counted in `usage`. They are part of format 3.
+
+    `size` is the SQL for a row's bytes, with `{row}` for the row.
+    """
+
+    def add(row: str, sign: str = "+", source: str = "") -> str:
+        return f"""
+            INSERT INTO usage SELECT '{kind}', {row}.owner, {sign}({size.format(row=row)}) {source}
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        """
+
+    changes = {"INSERT": add("new"), "DELETE": add("old", "-")}
+    changes["UPDATE"] = changes["DELETE"] + changes["INSERT"]
+    triggers = (
+        f"CREATE TRIGGER {kind}_on_{event}_{table} AFTER {event} ON {table} BEGIN {change} END"
+        for event, change in changes.items()
+    )
+    return add(table, source=f"FROM {table}"), *triggers
+
+
 # A released step never changes. A new format is one more step at the end.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -48,6 +87,31 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE INDEX batches_by_expiry ON batches (expires_at)",
     ),
+    (
+        "CREATE TABLE chunks (number INTEGER PRIMARY KEY, data BLOB NOT NULL)",
+        # This is a stack, so its highest position is also its size.
+        "CREATE TABLE free_chunks (position INTEGER PRIMARY KEY, number INTEGER NOT NULL)",
+        *_keep_in_chunks("responses"),
+        *_keep_in_chunks("items"),
+        # Triggers keep each owner's totals, so that no write has to add up the rows.
+        """CREATE TABLE usage (
+            kind TEXT NOT NULL,
+            owner BLOB NOT NULL,
+            bytes INTEGER NOT NULL,
+            PRIMARY KEY (kind, owner)
+        ) WITHOUT ROWID""",
+        *_count_usage("responses", "responses", _TEXT_ROW_BYTES),
+        *_count_usage("responses", "items", _TEXT_ROW_BYTES),
+        # Even an empty file takes about a block of the disk. A row takes up to twice its length,
+        # because pages are seldom full.
+        *_count_usage("files", "files", "max(json_extract({row}.json, '$.bytes'), 4096)"),
+        *_count_usage("files", "batches", "2 * length({row}.json)"),
+        # This is the part of the SQLite file that does not count towards the bound on responses.
+        *_count_usage("rows", "files", "2 * length({row}.json)"),
+        *_count_usage("rows", "batches", "2 * length({row}.json)"),
+        "CREATE INDEX responses_by_owner ON responses (owner, stored_at)",
+        "CREATE INDEX files_by_expiry ON files (expires_at)",
+    ),
 )
 VERSION = len(MIGRATIONS)
 
@@ -83,10 +147,11 @@ def change_owners(db: sqlite3.Connection, owners: Mapping[bytes, bytes]) -> None
 
 def _move_item(db: sqlite3.Connection, number: int, owner: bytes) -> None:
     query = """
-        SELECT coalesce((SELECT digest FROM items WHERE number = item.parent), ?), json
+        SELECT coalesce((SELECT digest FROM items WHERE number = item.parent), ?), json, chunks
         FROM items AS item WHERE number = ?
     """
-    digest = item_digest(*db.execute(query, (owner, number)).fetchone())
+    before, *text = db.execute(query, (owner, number)).fetchone()
+    digest = item_digest(before, read_chunks(db, *text))
     if db.execute("SELECT 1 FROM items WHERE digest = ?", (digest,)).fetchone():
         # The new owner has the same item already. This copy stays, but nothing new will share it.
         digest = secrets.token_bytes(len(digest))

@@ -15,6 +15,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from endturn.http.settings import Limits
 
 _MAX_HEADER_BYTES = 2**16
+# A body that comes more slowly than this, over a whole timeout, is only holding a connection.
+_MIN_BODY_BYTES_PER_SECOND = 256
 _OFFER_UPGRADE = (b"connection", b"proxy-connection")
 
 
@@ -25,6 +27,7 @@ class Connection(HttpToolsProtocol):
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._header_bytes: int | None = None
+        self._body_bytes_due = 0.0
         self._on_lost: Callable[[], None] | None = None
         self._upgrade_head: bytes | None = None
         self._streamed = 0
@@ -81,8 +84,15 @@ class Connection(HttpToolsProtocol):
             self._upgrade_head = self._head_without_upgrade()
             return
         self._header_bytes = None
-        self._expect_within(self._limits.body_timeout)
+        self._expect_more_body()
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._body_bytes_due -= len(body)
+        # Once a request has been refused, the rest of its body earns it no more time.
+        if self._body_bytes_due <= 0 and not self.cycle.response_complete:
+            self._expect_more_body()
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if self._upgrade_head is None:
@@ -122,6 +132,10 @@ class Connection(HttpToolsProtocol):
         if not self.parser.should_keep_alive():
             lines.append(b"connection: close")
         return b"\r\n".join((*lines, b"", b""))
+
+    def _expect_more_body(self) -> None:
+        self._body_bytes_due = self._limits.body_timeout * _MIN_BODY_BYTES_PER_SECOND
+        self._expect_within(self._limits.body_timeout)
 
     def _expect_within(self, seconds: float | None) -> None:
         if self._read_timer:

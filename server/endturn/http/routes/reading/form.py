@@ -1,5 +1,6 @@
 """Read a multipart form within the server's limits."""
 
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -11,8 +12,10 @@ from starlette.requests import ClientDisconnect, Request
 
 from endturn.errors import RequestError, first_line
 from endturn.http.context import context_of
-from endturn.http.errors import ClientGoneError, over_limit
+from endturn.http.errors import ClientGoneError, HttpError, over_limit
 from endturn.http.state import ServerState
+
+log = logging.getLogger(__name__)
 
 _MOST_FIELDS = 64
 _FIELD_BYTES = 2**16
@@ -54,6 +57,10 @@ async def receive_form(
             raise RequestError(None, f"The form cannot be read: {first_line(error)}") from None
         except ClientDisconnect:
             raise ClientGoneError from None
+        except OSError as error:
+            log.error("An upload could not be written to the temporary folder (TMPDIR): %s.", error)
+            reason = f"the server could not write it to a temporary file: {error.strerror}."
+            raise HttpError(500, "store_error", reason, "file") from None
         if not isinstance(file := form.get("file"), UploadFile):
             raise _no_file()
         yield file, _fields(form)

@@ -16,7 +16,7 @@ from endturn.http.errors import over_limit
 from endturn.http.state import ServerState
 from endturn.objections import indispensable
 from endturn.store.database import StoreError
-from endturn.store.responses import Record, ResponseStore
+from endturn.store.responses import NoRoomError, Record, ResponseStore
 
 NO_STORE = "this server stores nothing (--no-store)."
 _RESEND = "Send the whole conversation as input."
@@ -66,7 +66,7 @@ class Saver:
         record = await asyncio.to_thread(pack) if len(self.items) > _MANY_ITEMS else pack()
         try:
             await self.store.add(self.context.owner, record)
-        except StoreError:  # A full disk should not cost the caller the answer too.
+        except (StoreError, NoRoomError):  # That should not cost the caller the answer too.
             response["store"] = False
             self.context.objections.ignore("store")
 
