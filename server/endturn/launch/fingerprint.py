@@ -50,6 +50,8 @@ def fingerprint(options: ModelOptions) -> str:
         if field.name not in _NEUTRAL_OPTIONS
         and (value := getattr(options, field.name)) not in (getattr(unset, field.name), [])
     }
+    if options.engine not in REMOTE_ENGINES:  # Every local engine runs the same model.
+        given.pop("engine", None)
     given["model"] = _checkpoint(options.model, options.revision, options)
     given["engine_flags"] = _flags_that_count(options.engine_flags)
     given["lora_modules"] = {n: _checkpoint(at, None, options) for n, at in options.lora_modules}
