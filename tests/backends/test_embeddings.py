@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -61,6 +62,34 @@ def test_vectors_match_sentence_transformers(embedder):
 def test_token_ids_give_the_same_vector(embedder, expected):
     ids = embedder.http.post("/tokenize", json={"prompt": TEXTS[0]}).json()["tokens"]
     assert vectors(embedder, ids) == [pytest.approx(expected[0], abs=1e-4)]
+
+
+def test_special_tokens_can_be_left_out(embedder):
+    body = {"prompt": TEXTS[0], "add_special_tokens": False}
+    ids = embedder.http.post("/tokenize", json=body).json()["tokens"]
+    [bare] = vectors(embedder, TEXTS[0], extra_body={"add_special_tokens": False})
+    assert vectors(embedder, ids) == [pytest.approx(bare, abs=1e-4)]
+    assert vectors(embedder, TEXTS[0]) != [pytest.approx(bare, abs=1e-4)]
+
+
+def test_normalisation_can_be_left_out(embedder, expected):
+    [raw] = vectors(embedder, TEXTS[0], extra_body={"use_activation": False, "cache_salt": "a"})
+    assert np.linalg.norm(raw) > 2
+    assert raw / np.linalg.norm(raw) == pytest.approx(expected[0], abs=1e-4)
+
+
+def test_input_type_is_named_where_the_model_has_no_prompt_for_it(embedder):
+    reply = embedder.http.post("/v1/embeddings", json={"input": "Hi", "input_type": "query"})
+    assert (reply.status_code, reply.headers["x-endturn-ignored"]) == (200, "input_type")
+
+
+def test_two_requests_at_once_may_each_have_as_many_inputs_as_openai_takes(embedder, expected):
+    with ThreadPoolExecutor() as threads:
+        replies = list(threads.map(vectors, [embedder] * 2, [[TEXTS[2]] * 2047 + TEXTS[:1]] * 2))
+    for reply in replies:
+        np.testing.assert_allclose(reply, [expected[2]] * 2047 + expected[:1], atol=1e-4)
+    reply = embedder.http.post("/v1/embeddings", json={"input": ["a"] * 2049})
+    assert "--max-inputs-per-request" in reply.text
 
 
 def test_long_input_is_cut_only_on_request(embedder, expected):

@@ -67,6 +67,13 @@ def test_scores_match_sentence_transformers(reranker):
     assert ours == pytest.approx(theirs.tolist(), abs=1e-3)
 
 
+def test_special_tokens_can_be_left_out(reranker, marco_tokenizer):
+    pair = marco_tokenizer(QUERY, DOCUMENTS[1], add_special_tokens=False, return_tensors="pt")
+    logit = AutoModelForSequenceClassification.from_pretrained(MARCO)(**pair).logits.item()
+    ours = scores(reranker, queries=QUERY, items=DOCUMENTS[1], add_special_tokens=False)
+    assert ours == [pytest.approx(logit, abs=1e-3)]
+
+
 @pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])
 def test_coheres_clients_rerank(reranker, expected, kind):
     client = kind(api_key="none", base_url=reranker.url)
@@ -105,7 +112,7 @@ def test_long_pair_is_cut_only_on_request(reranker, expected):
         ("/v2/rerank", {"query": "a", "documents": [{"image": "b"}]}, "documents[0].text"),
         ("/v2/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
         ("/v2/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "instruction"),
-        ("/v2/rerank", {"query": "a", "documents": ["b"] * 1025}, "documents"),
+        ("/v2/rerank", {"query": "a", "documents": ["b"] * 2049}, "documents"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "text_2"),
         ("/score", {"text_1": "a"}, "documents"),
         ("/score", {"text_1": "a", "queries": "b", "text_2": "c"}, "text_1"),

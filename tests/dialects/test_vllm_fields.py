@@ -1,6 +1,7 @@
 """The fields of vLLM's own request classes."""
 
 import importlib
+from typing import get_args
 
 import pytest
 
@@ -9,31 +10,79 @@ from endturn.dialects.completions import CompletionBody
 from endturn.dialects.fields.vllm import LACKING
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.responses.body import ResponsesBody
+from endturn.dialects.tasks.audio import TranscriptionBody
 from endturn.dialects.tasks.embeddings import EmbeddingBody
 from endturn.dialects.tasks.scoring import RerankBody, ScoreBody
+from endturn.dialects.validation import validate
+from endturn.errors import RequestError
 from endturn.http.routes.tokens import TokenizeBody
+from endturn.objections import Objections
 from endturn.params import ALIASES
 from tests.support.server import refusal, require_vllm
 
 STRICT = {"X-Endturn-On-Unsupported": "error"}
 
 
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+# vLLM's class, ours, and the least that a request must have.
+REQUESTS = [
+    ("openai.chat_completion", "ChatCompletionRequest", ChatBody, CHAT),
+    ("openai.completion", "CompletionRequest", CompletionBody, {"prompt": "Hi"}),
+    ("openai.responses", "ResponsesRequest", ResponsesBody, {"input": "Hi"}),
+    ("anthropic", "AnthropicMessagesRequest", MessagesBody, CHAT),
+    ("pooling.embed", "EmbeddingCompletionRequest", EmbeddingBody, {"input": "Hi"}),
+    ("pooling.scoring", "RerankRequest", RerankBody, {"query": "a", "documents": ["b"]}),
+    ("pooling.scoring", "ScoreTextRequest", ScoreBody, {"text_1": "a", "text_2": "b"}),
+    ("serve.tokenize", "TokenizeChatRequest", TokenizeBody, CHAT),
+]
+SPEECH = ("speech_to_text.transcription", "TranscriptionRequest", TranscriptionBody, {"file": b"a"})
+
+
+def vllm_class(module, name):
+    require_vllm()
+    return getattr(importlib.import_module(f"vllm.entrypoints.{module}.protocol"), name)
+
+
+@pytest.mark.parametrize(("module", "name", "ours", "least"), [*REQUESTS, SPEECH])
+def test_false_or_zero_is_applied_or_refused_unless_it_is_vllms_default(module, name, ours, least):
+    """A default of None leaves the choice to the model or the server, so it may be on."""
+    dropped = []
+    for field, info in vllm_class(module, name).model_fields.items():
+        kinds = {info.annotation, *get_args(info.annotation)}
+        if not kinds & {bool, int, float} or info.default == 0:
+            continue
+        value, objections = False if bool in kinds else 0, Objections("error")
+        try:
+            body = validate(ours, least | {field: value}, objections)
+        except RequestError:
+            continue
+        is_the_same_as_unset = field in ("top_k", "min_p", "return_prompt_text")
+        if field in body.model_extra and not is_the_same_as_unset:
+            dropped.append(field)
+    assert dropped == []
+
+
 @pytest.mark.parametrize(
-    ("module", "name", "ours"),
+    ("path", "field"),
     [
-        ("openai.chat_completion", "ChatCompletionRequest", ChatBody),
-        ("openai.completion", "CompletionRequest", CompletionBody),
-        ("openai.responses", "ResponsesRequest", ResponsesBody),
-        ("anthropic", "AnthropicMessagesRequest", MessagesBody),
-        ("pooling.embed", "EmbeddingCompletionRequest", EmbeddingBody),
-        ("pooling.scoring", "RerankRequest", RerankBody),
-        ("pooling.scoring", "ScoreTextRequest", ScoreBody),
-        ("serve.tokenize", "TokenizeChatRequest", TokenizeBody),
+        ("/v1/chat/completions", "watermarking"),
+        ("/v1/chat/completions", "separate_reasoning"),
+        ("/v1/chat/completions", "skip_special_token"),
+        ("/v1/messages", "add_generation_prompt"),
+        ("/v1/messages", "parallel_tool_calls"),
     ],
 )
+def test_switch_that_is_on_by_default_cannot_be_turned_off_in_vain(
+    transformers_server, path, field
+):
+    reply = transformers_server.http.post(path, json={**CHAT, "max_tokens": 1, field: False})
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].startswith(field)
+
+
+@pytest.mark.parametrize(("module", "name", "ours"), [row[:3] for row in REQUESTS])
 def test_each_field_works_or_has_a_reason(module, name, ours):
-    require_vllm()
-    theirs = getattr(importlib.import_module(f"vllm.entrypoints.{module}.protocol"), name)
+    theirs = vllm_class(module, name)
     known = {*ours.model_fields, *ours.HINTS, *ours.UNSUPPORTED, *ALIASES, *LACKING}
     assert theirs.model_fields.keys() - known - getattr(ours, "RENAMED", {}).keys() == set()
 

@@ -1,6 +1,7 @@
 """What the API and the Python interface run on. Each kind serves one task."""
 
 from collections.abc import Awaitable, Callable, Sequence, Set
+from dataclasses import dataclass
 from typing import Any
 
 from endturn.backends.explanation import Explanation
@@ -11,8 +12,23 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.objections import Objections
 from endturn.params import GenerationParams
 from endturn.reply import Reply
-from endturn.request import Pairs, Request, Task, TokenCounter
+from endturn.request import Pairs, Request, Task
 from endturn.speech import Speech, Transcript
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingOptions:
+    """The settings that requests for embeddings and for scores share."""
+
+    prompt_name: str | None = None
+    """With None the checkpoint's default prompt applies, and with "" no prompt does."""
+    input_type: str | None = None
+    add_special_tokens: bool = True
+    use_activation: bool | None = None
+    cache_salt: str = ""
+
+
+DEFAULT_POOLING = PoolingOptions()
 
 
 class Backend:
@@ -28,11 +44,6 @@ class Backend:
     """The parameters that take effect."""
     defaults = GenerationParams()
     adapters: tuple[str, ...] = ()
-
-    @property
-    def token_counter(self) -> TokenCounter | None:
-        """The length of a chat's prompt, where that can be known before it is sent."""
-        return None
 
     def default_of(self, name: str) -> Any:
         """What applies when a request leaves the parameter unset, or None if that is unknown."""
@@ -52,11 +63,14 @@ class Backend:
         truncate_to: int | None,
         dimensions: int | None,
         objections: Objections,
+        options: PoolingOptions = DEFAULT_POOLING,
     ) -> tuple[list[list[float]], int]:
         """A vector for each input, and the number of tokens read."""
         raise NotImplementedError
 
-    async def score(self, pairs: Pairs, objections: Objections) -> tuple[list[float], int]:
+    async def score(
+        self, pairs: Pairs, objections: Objections, options: PoolingOptions = DEFAULT_POOLING
+    ) -> tuple[list[float], int]:
         """A score for each document, and the number of tokens read."""
         raise NotImplementedError
 

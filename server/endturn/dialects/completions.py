@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, cast
 from pydantic import Field, model_validator
 
 from endturn.chunk import Chunk, ScoredToken
+from endturn.dialects.fields.foreign import WITHOUT_A_CHAT
 from endturn.dialects.fields.lacking import Lacking
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt
 from endturn.objections import Objections
@@ -30,6 +31,7 @@ class CompletionBody(OpenAIBody):
     ID_PREFIX = "cmpl-"
     UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
         **OpenAIBody.UNSUPPORTED,
+        **WITHOUT_A_CHAT,
         "suffix": Lacking(
             "write the model's own fill-in-the-middle tokens into the prompt instead."
         ),

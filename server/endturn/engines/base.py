@@ -170,6 +170,11 @@ class Encoded(NamedTuple):
     ids: list[int]
     types: list[int] | None = None
     """For a model that is told which of two texts each token is from."""
+    unpooled: int = 0
+    """The number of tokens at the start that the model reads and the pooling leaves out."""
+    normalize: bool | None = None
+    """Whether an embedder's vector is normalised. With None, the checkpoint decides."""
+    cache_salt: str = ""
 
 
 class PoolingEngine(Supervised, Protocol):

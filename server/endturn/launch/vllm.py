@@ -11,6 +11,7 @@ from endturn.errors import SetupError
 from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.tasks.embedding import Embedder
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.engine import VllmEngine
@@ -54,6 +55,7 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from endturn.engines.vllm.startup.flags import parse_flags
+    from endturn.engines.vllm.startup.pooling import set_pooling
     from endturn.engines.vllm.thoughts import add_thought_markers
 
     if options.devices and any(flag.startswith("--device-ids") for flag in options.engine_flags):
@@ -76,6 +78,8 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     given = {name: value for name, value in settings.items() if value is not None}
     args = parse_flags(options.engine_flags, given)
     add_thought_markers(args, checkpoint)
+    if isinstance(checkpoint.head, Embedder):
+        set_pooling(args, checkpoint.head)
     return args
 
 

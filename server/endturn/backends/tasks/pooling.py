@@ -2,13 +2,18 @@
 
 import asyncio
 
+from tokenizers import normalizers
+
 from endturn.backends.base import Backend
 from endturn.conversation import Chat
 from endturn.engines.base import PoolingEngine
 from endturn.errors import RequestError
 from endturn.generation.prepare.prompts import check_token_ids, too_long
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.tasks.embedding import Embedder
+from endturn.model.tasks.scoring import Scorer
 from endturn.model.tokenizer.codec import Codec
+from endturn.model.tokenizer.frame import Frame
 from endturn.objections import Objections
 
 
@@ -25,7 +30,15 @@ class PoolingBackend(Backend):
         self.max_sequences = engine.capabilities.max_sequences
         self._truncate = truncate
         self._vocab_size = checkpoint.vocab_size
+        assert isinstance(checkpoint.head, Embedder | Scorer)
+        self._text = checkpoint.head.text
+        tokenizer = checkpoint.tokenizer.backend_tokenizer
+        if self._text.do_lower_case:
+            steps = [normalizers.Lowercase(), tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         self._codec = Codec(checkpoint)
+        texts = 1 if self.task == "embed" else 2
+        self._frames = {special: Frame(tokenizer, texts, special) for special in (True, False)}
 
     async def tokenize(
         self,
@@ -49,6 +62,14 @@ class PoolingBackend(Backend):
         if wanted is None:
             return self.context_length + 1
         return self.context_length if wanted == -1 else min(wanted, self.context_length)
+
+    def _head(self, prompt: str, text: str, keep: int, most: int | None) -> list[int]:
+        """Encode the prompt and the start of the text. The prompt does not count toward `most`."""
+        ids = self._codec.encode_head(prompt + text, keep)
+        if most and prompt:
+            # A space at the prompt's end usually joins the text's first token.
+            most += len(self._codec.encode(prompt.rstrip(" ")))
+        return ids[:most]
 
     def _check(self, param: str, ids: list[int]) -> None:
         if not ids:

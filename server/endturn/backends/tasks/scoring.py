@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from endturn.backends.base import DEFAULT_POOLING, PoolingOptions
 from endturn.backends.tasks.pooling import PoolingBackend
+from endturn.backends.tasks.prompt_choice import choose_prompt
 from endturn.engines.base import Encoded, PoolingEngine
 from endturn.errors import RequestError, first_line
+from endturn.generation.run.pacing import pool_paced
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tasks.scoring import Scorer
-from endturn.model.tokenizer.frame import Frame
 from endturn.objections import Objections
 from endturn.request import Pairs
 from endturn.tasks import in_thread, stop_if_abandoned
@@ -20,50 +22,63 @@ class ScoringBackend(PoolingBackend):
         super().__init__(checkpoint, engine, truncate)
         assert isinstance(checkpoint.head, Scorer)
         self._activation = checkpoint.head.activation
-        self._frame = Frame(self._codec.tokenizer, texts=2)
         self._has_types = "token_type_ids" in checkpoint.tokenizer.model_input_names
         template = checkpoint.template
         # A reranker made of a chat model has one with this role, or merely keeps its parent's.
         self._template = template if template and template.names_role("query") else None
 
-    async def score(self, pairs: Pairs, objections: Objections) -> tuple[list[float], int]:
+    async def score(
+        self, pairs: Pairs, objections: Objections, options: PoolingOptions = DEFAULT_POOLING
+    ) -> tuple[list[float], int]:
         known = self._template.variables if self._template else set()
         for name in pairs.variables.keys() - known:
             objections.unsupported(name, "this model has no template that takes it.")
         variables = {name: pairs.variables[name] for name in pairs.variables.keys() & known}
-        batch = await in_thread(self._encode, pairs, variables)
-        scores = [self._activation(logit) for [logit] in await self.engine.pool(batch)]
+        prompt = choose_prompt(self._text, options, objections)
+        batch = await in_thread(self._encode, pairs, prompt, variables, options)
+        activation = float if options.use_activation is False else self._activation
+        scores = [activation(logit) for [logit] in await pool_paced(self.engine, batch)]
         return scores, sum(len(each.ids) for each in batch)
 
-    def _encode(self, pairs: Pairs, variables: Mapping[str, Any]) -> list[Encoded]:
-        keep, codec = self._kept_length(pairs.truncate_to), self._codec
+    def _encode(
+        self, pairs: Pairs, prompt: str, variables: Mapping[str, Any], options: PoolingOptions
+    ) -> list[Encoded]:
+        """The prompt goes before the query, or to a template as its system message."""
+        keep, frame = self._kept_length(pairs.truncate_to), self._frames[options.add_special_tokens]
 
-        def head(text: str, most: int | None) -> list[int]:
+        def head(prefix: str, text: str, most: int | None) -> list[int]:
             stop_if_abandoned()
-            text = codec.escape_control_tokens(text) if self._template else text
-            return codec.encode_head(text, keep)[:most]
+            if self._template:
+                return self._head("", self._codec.escape_control_tokens(text), keep, most)
+            return self._head(prefix, text, keep, most)
 
-        queries = [head(query, pairs.query_tokens) for query in pairs.queries]
+        queries = [head(prompt, query, pairs.query_tokens) for query in pairs.queries]
         batch = []
         for query, text in zip(itertools.cycle(queries), pairs.documents):
-            document = head(text, pairs.document_tokens)
+            document = head("", text, pairs.document_tokens)
             if self._template:
-                encoded = Encoded(self._rendered(query, document, keep, variables))
+                ids, types = self._rendered(prompt, query, document, keep, variables), None
             else:
-                ids, types = self._frame.around(*_cut(query, document, keep - self._frame.size))
-                encoded = Encoded(ids, types if self._has_types else None)
-            self._check("documents", encoded.ids)
-            batch.append(encoded)
+                ids, types = frame.around(*_cut(query, document, keep - frame.size))
+            self._check("documents", ids)
+            types = types if self._has_types else None
+            batch.append(Encoded(ids, types, cache_salt=options.cache_salt))
         return batch
 
     def _rendered(
-        self, query: list[int], document: list[int], keep: int, variables: Mapping[str, Any]
+        self,
+        prompt: str,
+        query: list[int],
+        document: list[int],
+        keep: int,
+        variables: Mapping[str, Any],
     ) -> list[int]:
         """The texts are cut, never the template's ending, at which the model gives its score."""
         assert self._template
         codec = self._codec
+        system = [{"role": "system", "content": prompt}] if prompt else []
         while True:
-            messages = [
+            messages = system + [
                 {"role": role, "content": codec.decode(ids)}
                 for role, ids in (("query", query), ("document", document))
             ]

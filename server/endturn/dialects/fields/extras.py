@@ -26,17 +26,23 @@ def object_to_extras(body: RequestModel, objections: Objections) -> None:
             continue
         own = owner.UNSUPPORTED.get(name) if isinstance(owner, DialectModel) else None
         lacking = own or (None if prefix else LACKING.get(name))
-        if (own and value is False and own.neutral is None) or (
-            lacking and value == lacking.neutral
-        ):
+        foreign = None if prefix else FOREIGN.get(name)
+        known = lacking or foreign
+        # UIs send their switches unasked, and turning off what is off already changes nothing.
+        is_off = value is False and not (
+            known.false_asks_for_something
+            if known
+            else count < _MOST_COMPARED and _misspells_a_switch_that_is_on(type(owner), name)
+        )
+        if (own and is_off and own.neutral is None) or (lacking and value == lacking.neutral):
             continue
-        if value is False or objections.policy == "warn":  # UIs send their switches unasked.
+        if is_off or objections.policy == "warn":
             objections.ignore(param)
         elif lacking and lacking.matters:
             objections.unsupported(param, lacking.reason)
         elif lacking:
             objections.dispensable(param, lacking.reason)
-        elif not prefix and (foreign := FOREIGN.get(name)):
+        elif foreign:
             reason = f"unknown parameter. {foreign.reason}"
             objections.unknown(param, reason, matters=value != foreign.neutral)
         elif count < _MOST_COMPARED:
@@ -57,6 +63,22 @@ def _object_to_unknown(
         usable[meant] not in given or _disagrees(name, value, getattr(owner, usable[meant], None))
     )
     objections.unknown(param, f"unknown parameter.{hint}", matters=is_typo)
+
+
+def _misspells_a_switch_that_is_on(kind: type[RequestModel], name: str) -> bool:
+    return misspelt(name, _switches_not_off(kind)) is not None
+
+
+@cache
+def _switches_not_off(kind: type[RequestModel]) -> list[str]:
+    """The names of the switches that are on by default, or whose default the model decides."""
+    fields = kind.model_fields
+    switches = {key for key, field in fields.items() if field.annotation in (bool, bool | None)}
+    return [
+        name
+        for name, key in _usable_names(kind).items()
+        if key in switches and fields[key].default is not False
+    ]
 
 
 def _disagrees(name: str, value: Any, other: Any) -> bool:

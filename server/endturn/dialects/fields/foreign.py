@@ -29,8 +29,11 @@ _LLAMA_CPP = _of(
         **dict.fromkeys(("samplers", "grammar_triggers", "post_sampling_probs", "response_fields")),
         **dict.fromkeys(("input_prefix", "input_suffix", "input_extra", "image_data")),
         "reasoning_format": "auto",
+        "parse_special": True,
+        "embd_normalize": 2,
     },
     {
+        "embd_normalize": "use_activation",
         "grammar": "structured_outputs.grammar",
         "json_schema": "response_format",
         "lora": "the adapter's name as model",
@@ -48,6 +51,7 @@ _SGLANG = _of(
         **dict.fromkeys(("stop_regex", "return_hidden_states", "return_routed_experts")),
         **dict.fromkeys(("sampling_params", "input_embeds")),
         "min_new_tokens": 0,
+        "separate_reasoning": True,
     },
     {
         "ebnf": "structured_outputs.grammar",
@@ -68,11 +72,25 @@ _TENSORRT_LLM = _of(
     {**dict.fromkeys(("disaggregated_params", "prompt_token_ids")), "prompt_ignore_length": 0},
     {"lora_request": "the adapter's name as model"},
 )
+_ACTIVATIONS = ("normalize", "activation", "softmax")
 _EARLIER_VLLM = _of(
     "from an earlier vLLM",
-    dict.fromkeys(("logits_processors", "guided_whitespace_pattern")),
-    {f"guided_{k}": f"structured_outputs.{k}" for k in ("json", "regex", "choice", "grammar")},
+    {
+        **dict.fromkeys(("logits_processors", "guided_whitespace_pattern")),
+        **dict.fromkeys(_ACTIVATIONS, True),
+    },
+    {
+        **{
+            f"guided_{k}": f"structured_outputs.{k}" for k in ("json", "regex", "choice", "grammar")
+        },
+        **dict.fromkeys(_ACTIVATIONS, "use_activation"),
+    },
 )
+_CHAT_SWITCHES = ("add_generation_prompt", "enable_thinking", "parallel_tool_calls")
+WITHOUT_A_CHAT: Mapping[str, Lacking] = dict.fromkeys(
+    _CHAT_SWITCHES, Lacking("it applies to a chat.", matters=False, on_by_default=True)
+)
+"""For a route that takes plain text, whose answer these switches could not change."""
 # Each is looked up only on a route that lacks it.
 _OTHER_ROUTES = {
     **_of(
@@ -80,7 +98,7 @@ _OTHER_ROUTES = {
         {
             **dict.fromkeys(("messages", "tools", "functions", "function_call", "audio")),
             **dict.fromkeys(("continue_final_message", "documents", "chat_template_kwargs")),
-            "add_generation_prompt": True,
+            **dict.fromkeys(_CHAT_SWITCHES, True),
             "modalities": ["text"],
             "response_format": {"type": "text"},
             "tool_choice": "auto",

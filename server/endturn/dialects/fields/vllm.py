@@ -25,6 +25,7 @@ LACKING: Mapping[str, Lacking] = {
     "return_weight_versions": Lacking("the weights never change while endturn runs."),
     "routed_experts_prompt_start": Lacking("the experts' routing is not returned.", 0),
     "stream_interval": harmless("it is set for a whole server, with --stream-interval.", 1),
-    "use_activation": Lacking("the checkpoint decides whether vectors are normalised."),
-    "watermarking": Lacking("it is set for a whole server, with --watermark-config."),
+    "watermarking": Lacking(
+        "it is set for a whole server, with --watermark-config.", on_by_default=True
+    ),
 }

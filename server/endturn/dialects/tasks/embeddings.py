@@ -7,14 +7,17 @@ from pydantic import Field
 
 from endturn.dialects.base import Body
 from endturn.dialects.completions import Prompts
+from endturn.dialects.fields.foreign import WITHOUT_A_CHAT
 from endturn.dialects.fields.lacking import Lacking
+from endturn.errors import RequestError
 from endturn.objections import Objections
+from endturn.params import Text
 
 
 class PoolingBody(Body):
     HINTS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "cache_salt": Lacking("it applies to generation only."),
+        **WITHOUT_A_CHAT,
         "messages": Lacking("the input is text."),
         "mm_processor_kwargs": Lacking("the input is text."),
     }
@@ -22,6 +25,9 @@ class PoolingBody(Body):
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
+    use_activation: bool | None = None
+    prompt_name: Text | None = None
+    cache_salt: Text = ""
     priority: int = 0
 
     def object_to_rest(self, objections: Objections) -> None:
@@ -30,8 +36,6 @@ class PoolingBody(Body):
             objections.unsupported("truncation_side", "an input keeps its start.")
         if self.priority:
             objections.dispensable("priority", "it applies to generation only.")
-        if not self.add_special_tokens:  # Some clients send it unasked.
-            objections.ignore("add_special_tokens")
 
 
 class EmbeddingBody(PoolingBody):
@@ -40,3 +44,9 @@ class EmbeddingBody(PoolingBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
+    input_type: Text | None = None
+
+    def object_to_rest(self, objections: Objections) -> None:
+        super().object_to_rest(objections)
+        if self.input_type and self.prompt_name not in (None, self.input_type):
+            raise RequestError("input_type", "disagrees with 'prompt_name'. Send one of them.")

@@ -31,10 +31,6 @@ Texts = str | Annotated[Items[_Text], Field(min_length=1)]
 
 class ScoringBody(PoolingBody):
     TASK = "score"
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        **PoolingBody.UNSUPPORTED,
-        "use_activation": Lacking("the checkpoint decides how a logit becomes a score.", True),
-    }
 
     max_tokens_per_query: int = Field(0, ge=0)
     max_tokens_per_doc: int = Field(0, ge=0)

@@ -14,17 +14,25 @@ from endturn.engines.base import Clip, Encoded, Score
 from endturn.engines.vllm import private
 from endturn.engines.vllm.stream import scores_of, translate
 from endturn.errors import EngineError
+from endturn.objections import indispensable
 
 
 async def pool(llm: AsyncLLM, source: Encoded, request_id: str) -> list[float]:
-    params = PoolingParams(task="embed")
+    if source.unpooled:
+        reason = (
+            "This model leaves its prompt out of the pooling (include_prompt), which vLLM cannot "
+            "do. Start the server with --engine transformers."
+        )
+        raise indispensable(None, reason)
+    params = PoolingParams(task="embed", use_activation=source.normalize)
     if "embed" not in await llm.get_supported_tasks():
         params = PoolingParams(task="classify", use_activation=False)
     if source.types and any(source.types):
         if not (types := private.load("token_types", "this cross-encoder cannot be run")):
             raise EngineError("This vLLM cannot be given token types. Use --engine transformers.")
         params.extra_kwargs = types.as_arguments(source.types)
-    output = await _last(llm.encode(tokens_input(source.ids), params, request_id))
+    prompt = tokens_input(source.ids, cache_salt=source.cache_salt or None)
+    output = await _last(llm.encode(prompt, params, request_id))
     vector: list[float] = output.outputs.data.flatten().tolist()
     return vector
 

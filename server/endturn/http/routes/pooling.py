@@ -3,17 +3,23 @@
 import base64
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from endturn.backends.base import PoolingOptions
 from endturn.backends.models import Served
+from endturn.cache import scoped_salt
 from endturn.chunk import Usage
 from endturn.dialects.completions import as_batch
-from endturn.dialects.tasks.embeddings import EmbeddingBody
+from endturn.dialects.tasks.embeddings import EmbeddingBody, PoolingBody
 from endturn.dialects.tasks.scoring import ScoringBody
+from endturn.generation.run.pacing import at_most
 from endturn.http.context import RequestContext
-from endturn.http.routes.reading.body import check_sequences
+from endturn.http.errors import over_limit
 from endturn.http.state import ServerState
+
+# One request takes at most this fraction of the free places, so that others still find some.
+_SHARE_OF_FREE_PLACES = 1 / 8
 
 
 async def embed(
@@ -21,9 +27,10 @@ async def embed(
 ) -> dict[str, Any]:
     body.object_to_rest(context.objections)
     inputs = as_batch(body.input)
+    options = _options(body, context, body.input_type)
     with _running("input", len(inputs), served, state, context):
         vectors, tokens = await served.backend.embed(
-            inputs, body.truncate_prompt_tokens, body.dimensions, context.objections
+            inputs, body.truncate_prompt_tokens, body.dimensions, context.objections, options
         )
     context.usage = Usage(prompt_tokens=tokens)
     write = _to_base64 if body.encoding_format == "base64" else list
@@ -42,20 +49,38 @@ async def score(
     body: ScoringBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     pairs = body.to_pairs(context.objections)
+    options = _options(body, context)
     with _running("documents", len(pairs.documents), served, state, context):
-        scores, tokens = await served.backend.score(pairs, context.objections)
+        scores, tokens = await served.backend.score(pairs, context.objections, options)
     context.usage = Usage(prompt_tokens=tokens)
     return body.reply(served.name, scores, tokens)
+
+
+def _options(
+    body: PoolingBody, context: RequestContext, input_type: str | None = None
+) -> PoolingOptions:
+    return PoolingOptions(
+        prompt_name=body.prompt_name,
+        input_type=input_type,
+        add_special_tokens=body.add_special_tokens,
+        use_activation=body.use_activation,
+        cache_salt=scoped_salt(context.cache_scope, body.cache_salt),
+    )
 
 
 @contextmanager
 def _running(
     param: str, count: int, served: Served, state: ServerState, context: RequestContext
 ) -> Iterator[None]:
-    check_sequences(param, count, state.settings.limits)
+    """Hold some places, and give the engine that many inputs at a time."""
+    if count > (limit := state.settings.limits.max_inputs_per_request):
+        raise over_limit(param, f"there are {count}", "--max-inputs-per-request", limit)
     # The request holds one place already.
+    extra = min(count - 1, int(state.sequences.spare(context) * _SHARE_OF_FREE_PLACES))
     with (
-        state.sequences.borrow(context, count - 1),
+        state.sequences.borrow(context, extra),
+        # A batch sets the pace of its own lines.
+        nullcontext() if context.is_batched else at_most(1 + extra),
         state.metrics.of(served.model).running.track_inprogress(),
     ):
         yield

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from endturn.errors import SetupError
 from endturn.model.files import read_json
+from endturn.model.tasks.text import TextSettings, read_text_settings
 from endturn.request import Task
 
 _ACTIVATIONS: dict[str, Callable[[float], float]] = {
@@ -21,6 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[float], float]] = {
 class Scorer:
     task: ClassVar[Task] = "score"
 
+    text: TextSettings
     activation: Callable[[float], float]
     max_tokens: int | None
 
@@ -37,7 +39,9 @@ def read_scorer(folder: Path, architecture: str, config: Mapping[str, Any]) -> S
     )
     if not (activation := _ACTIVATIONS.get(name.rpartition(".")[2])):
         raise SetupError(f"Its activation, {name}, is none of {', '.join(_ACTIVATIONS)}.")
+    text = read_text_settings(folder, config)
     # Some architectures have more positions than tokens, so the tokenizer's word counts too.
-    tokens = read_json(folder / "tokenizer_config.json").get("model_max_length") or math.inf
+    stated = read_json(folder / "tokenizer_config.json").get("model_max_length")
+    tokens = text.max_seq_length or stated or math.inf
     positions = config.get("max_position_embeddings")
-    return Scorer(activation, positions and int(min(tokens, positions)))
+    return Scorer(text, activation, positions and int(min(tokens, positions)))

@@ -8,8 +8,8 @@ class Frame:
     piece that it cuts off, and pairs every piece of one text with every piece of the other.
     """
 
-    def __init__(self, tokenizer: Tokenizer, texts: int) -> None:
-        sample = tokenizer.encode(*["a"] * texts)
+    def __init__(self, tokenizer: Tokenizer, texts: int, add_special_tokens: bool = True) -> None:
+        sample = tokenizer.encode(*["a"] * texts, add_special_tokens=add_special_tokens)
         places = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
         self._places: list[tuple[int | None, int, int]] = []
         for text, token_id, token_type in places:

@@ -1,5 +1,6 @@
 """Embeddings and scores from a transformers encoder."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,11 +16,20 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import read_json
 from endturn.model.tasks.embedding import Embedder
 
-_POOLERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda states: states.mean(dim=0),
-    "max": lambda states: states.amax(dim=0),
-    "cls": lambda states: states[0],
-    "lasttoken": lambda states: states[-1],
+
+def _weighted_mean(states: Tensor, first: int) -> Tensor:
+    weights = torch.arange(first + 1, first + 1 + len(states), device=states.device)
+    return (states * weights[:, None]).sum(dim=0) / weights.sum()
+
+
+# Each takes the states to pool, and the position of the first of them in the input.
+_POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "mean": lambda states, _: states.mean(dim=0),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(dim=0) / math.sqrt(len(states)),
+    "weightedmean": _weighted_mean,
+    "max": lambda states, _: states.amax(dim=0),
+    "cls": lambda states, _: states[0],
+    "lasttoken": lambda states, _: states[-1],
 }
 # Requests take turns by the batch, so this bounds how long a small one waits for a large one.
 _BATCH_TOKENS = 4096
@@ -28,8 +38,6 @@ _BATCH_TOKENS = 4096
 class TransformersPooling(ThreadedModel):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         embedder = checkpoint.head if isinstance(checkpoint.head, Embedder) else None
-        if embedder and embedder.mode not in _POOLERS:
-            raise SetupError(f"The transformers engine cannot run {embedder.mode} pooling.")
         super().__init__(checkpoint, settings)
         self._embedder = embedder
         layers = [_dense(checkpoint.folder / path) for path in embedder.dense] if embedder else []
@@ -61,10 +69,17 @@ class TransformersPooling(ThreadedModel):
         if not self._embedder:
             logits: list[list[float]] = output.logits.float().tolist()
             return logits
-        pool, states = _POOLERS[self._embedder.mode], output.last_hidden_state.float()
-        pooled = [pool(row[: len(each.ids)]) for row, each in zip(states, batch, strict=True)]
+        states, modes = output.last_hidden_state.float(), self._embedder.modes
+        pooled = [_pool(row, each, modes) for row, each in zip(states, batch, strict=True)]
         vectors: Tensor = self._dense(torch.stack(pooled))
-        return (nn.functional.normalize(vectors) if self._embedder.normalize else vectors).tolist()
+        asked = batch[0].normalize  # A batch comes from one request.
+        normalize = self._embedder.normalize if asked is None else asked
+        return (nn.functional.normalize(vectors) if normalize else vectors).tolist()
+
+
+def _pool(states: Tensor, source: Encoded, modes: tuple[str, ...]) -> Tensor:
+    kept = states[source.unpooled : len(source.ids)]
+    return torch.cat([_POOLERS[mode](kept, source.unpooled) for mode in modes])
 
 
 def _dense(folder: Path) -> nn.Module:
