@@ -6,7 +6,8 @@ from contextlib import closing
 import openai
 import pytest
 
-from tests.batches.lines import CHAT, answer, as_file, line, parsed
+from tests.batches.calls import reach, results, submit
+from tests.batches.lines import CHAT, answer, line
 from tests.support.openapi import violations
 from tests.support.server import Server, refusal, wait_until
 from tests.support.shared import needs_shared
@@ -27,35 +28,28 @@ def batcher(tiny_checkpoint, state_dir):
         yield server
 
 
-def submit(server, lines, **fields):
-    file = server.client.files.create(file=("in.jsonl", as_file(lines)), purpose="batch")
-    return server.client.batches.create(
-        input_file_id=file.id, endpoint=CHAT, completion_window="24h", **fields
+def test_batch_runs_and_its_files_hold_the_results(batcher):
+    lines = [line("a"), line("bad", top_p=7), "}", line("far", url="/v1/completions"), line("b")]
+    batch = reach(batcher.client, submit(batcher.client, lines, metadata={"job": "7"}), "completed")
+    assert batch.request_counts.to_dict() == {"total": 5, "completed": 2, "failed": 3}
+    assert (batch.metadata, batch.usage.output_tokens) == ({"job": "7"}, 4)
+    answers = [(r["custom_id"], answer(r)) for r in results(batcher.client, batch.output_file_id)]
+    assert answers == [("a", " cat cat"), ("b", " cat cat")]
+    errors = [
+        (r["custom_id"], r["error"]["code"]) for r in results(batcher.client, batch.error_file_id)
+    ]
+    assert errors == [("bad", "invalid_value"), (None, "invalid_json"), ("far", "invalid_url")]
+    assert (
+        reach(batcher.client, submit(batcher.client, [""]), "failed").errors.data[0].code
+        == "empty_file"
     )
 
 
-def reach(server, batch, status):
-    def reached():
-        found = server.client.batches.retrieve(batch.id)
-        return found.status == status and found
-
-    return wait_until(reached, f"the batch is {status}", 120)
-
-
-def results(server, file_id):
-    return parsed(server.client.files.content(file_id).text)
-
-
-def test_batch_runs_and_its_files_hold_the_results(batcher):
-    lines = [line("a"), line("bad", top_p=7), "}", line("far", url="/v1/completions"), line("b")]
-    batch = reach(batcher, submit(batcher, lines, metadata={"job": "7"}), "completed")
-    assert batch.request_counts.to_dict() == {"total": 5, "completed": 2, "failed": 3}
-    assert (batch.metadata, batch.usage.output_tokens) == ({"job": "7"}, 4)
-    answers = [(r["custom_id"], answer(r)) for r in results(batcher, batch.output_file_id)]
-    assert answers == [("a", " cat cat"), ("b", " cat cat")]
-    errors = [(r["custom_id"], r["error"]["code"]) for r in results(batcher, batch.error_file_id)]
-    assert errors == [("bad", "invalid_value"), (None, "invalid_json"), ("far", "invalid_url")]
-    assert reach(batcher, submit(batcher, [""]), "failed").errors.data[0].code == "empty_file"
+def test_file_that_holds_no_requests_fails_with_one_cause(batcher):
+    batch = reach(batcher.client, submit(batcher.client, ["id,text", *["1,Hi"] * 500]), "failed")
+    [cause] = batch.errors.data
+    assert "CSV" in cause.message
+    assert (batch.output_file_id, batch.error_file_id) == (None, None)
 
 
 def test_files_are_listed_in_pages_and_deleted(batcher, state_dir):
@@ -70,7 +64,7 @@ def test_files_are_listed_in_pages_and_deleted(batcher, state_dir):
 
 
 def test_another_key_reaches_nothing(batcher):
-    batch, other = submit(batcher, [line("a")]), {"Authorization": "Bearer k2"}
+    batch, other = submit(batcher.client, [line("a")]), {"Authorization": "Bearer k2"}
     file = f"/v1/files/{batch.input_file_id}"
     for method, path in [
         *(("GET", path) for path in (file, f"{file}/content", f"/v1/batches/{batch.id}")),
@@ -80,31 +74,68 @@ def test_another_key_reaches_nothing(batcher):
     body = {"input_file_id": batch.input_file_id, "endpoint": CHAT}
     assert batcher.http.post("/v1/batches", json=body, headers=other).status_code == 404
     for path in "/v1/files", "/v1/batches":
-        assert batcher.http.get(path, headers=other).json()["data"] == []
-    reach(batcher, batch, "completed")
+        listed = {each["id"] for each in batcher.http.get(path, headers=other).json()["data"]}
+        assert not listed & {batch.id, batch.input_file_id}
+    reach(batcher.client, batch, "completed")
 
 
 def test_caller_never_queues_behind_a_batch_which_can_be_cancelled(batcher):
-    batch = submit(batcher, [line("quick"), *(line(f"{i}", **ENDLESS) for i in range(20))])
+    batch = submit(batcher.client, [line("quick"), *(line(f"{i}", **ENDLESS) for i in range(20))])
     wait_until(lambda: batcher.metric("endturn_requests_running") == 6, "it has its share")
     wait_until(lambda: batcher.client.batches.retrieve(batch.id).request_counts.completed, "one")
     assert batcher.post_chat().status_code == 200
     assert batcher.client.batches.cancel(batch.id).status == "cancelling"
-    batch = reach(batcher, batch, "cancelled")
-    assert [r["custom_id"] for r in results(batcher, batch.output_file_id)] == ["quick"]
+    batch = reach(batcher.client, batch, "cancelled")
+    assert [r["custom_id"] for r in results(batcher.client, batch.output_file_id)] == ["quick"]
     assert batcher.metric("endturn_requests_running") == 0
+
+
+@pytest.mark.parametrize("width", [{"n": 3}, {"n": 64}, {"best_of": 64}], ids=str)
+def test_caller_never_queues_behind_lines_of_many_sequences(batcher, width):
+    batch = submit(batcher.client, [line(f"{i}", **ENDLESS | width) for i in range(20)])
+    lines_that_fit = max(6 // max(width.values()), 1)
+    wait_until(lambda: batcher.metric("endturn_requests_running") >= lines_that_fit, "it runs")
+    assert batcher.post_chat().status_code == 200
+    assert batcher.metric("endturn_requests_running") == lines_that_fit
+    assert batcher.client.batches.cancel(batch.id).request_counts.completed == 0
+    reach(batcher.client, batch, "cancelled")
+
+
+def test_line_that_is_wider_than_the_engine_gets_a_callers_answer(batcher):
+    prompts = [f"Number {i}" for i in range(20)]
+    common = {"max_tokens": 3, "temperature": 0}
+    bodies = [{"prompt": prompts}, {"prompt": prompts[:3], "use_beam_search": True, "n": 4}]
+    url = "/v1/completions"
+    lines = [{"custom_id": i, "url": url, "body": common | body} for i, body in enumerate(bodies)]
+    batch = reach(batcher.client, submit(batcher.client, lines, url), "completed")
+    for each, result in zip(lines, results(batcher.client, batch.output_file_id), strict=True):
+        live = batcher.http.post(url, json=each["body"]).json()
+        assert result["response"]["body"]["choices"] == live["choices"]
+
+
+def test_one_keys_batches_do_not_hold_back_anothers(batcher):
+    client, other = batcher.client, batcher.client.with_options(api_key="k2")
+    many = [submit(client, [line("long", **ENDLESS)]) for _ in range(5)]
+    wait_until(lambda: batcher.metric("endturn_requests_running") == 4, "it has every worker")
+    reach(other, submit(other, [line("a")]), "completed")
+    statuses = [client.batches.retrieve(batch.id).status for batch in many]
+    assert statuses == [*["in_progress"] * 4, "validating"]
+    for batch in reversed(many):
+        client.batches.cancel(batch.id)
+    for batch in many:
+        reach(client, batch, "cancelled")
 
 
 def test_batch_slows_to_one_line_while_a_caller_is_served_and_expires(batcher, state_dir):
     with batcher.open_post(CHAT, line("", **ENDLESS, stream=True)["body"]) as caller:
         caller.recv(1)
-        batch = submit(batcher, [line(f"{i}", **ENDLESS) for i in range(9)])
-        reach(batcher, batch, "in_progress")
+        batch = submit(batcher.client, [line(f"{i}", **ENDLESS) for i in range(9)])
+        reach(batcher.client, batch, "in_progress")
         wait_until(lambda: batcher.metric("endturn_requests_running") > 1, "a line runs")
         assert batcher.metric("endturn_requests_running") == 2
     with closing(sqlite3.connect(state_dir / "endturn.sqlite3")) as db, db:
         db.execute("UPDATE batches SET json = json_set(json, '$.expires_at', 0)")
-    errors = results(batcher, reach(batcher, batch, "expired").error_file_id)
+    errors = results(batcher.client, reach(batcher.client, batch, "expired").error_file_id)
     assert [r["error"]["code"] for r in errors] == ["batch_expired"] * 9
 
 
@@ -125,7 +156,7 @@ def test_bad_request_is_refused_by_name(batcher):
 
 @needs_shared
 def test_replies_fit_openais_schema(batcher):
-    reach(batcher, submit(batcher, [line("a")]), "completed")
+    reach(batcher.client, submit(batcher.client, [line("a")]), "completed")
     assert violations("ListBatchesResponse", batcher.http.get("/v1/batches").json()) == []
     assert violations("ListFilesResponse", batcher.http.get("/v1/files").json()) == []
 
@@ -135,12 +166,12 @@ def test_batch_survives_a_kill(tiny_checkpoint, tmp_path):
     flags = "--state-dir", tmp_path, "--max-num-seqs"
     lines = [line(f"{i}", max_tokens=20) for i in range(200)]
     with Server(tiny_checkpoint, *flags, 1) as first:
-        batch = submit(first, lines)
+        batch = submit(first.client, lines)
         wait_until(lambda: first.client.batches.retrieve(batch.id).request_counts.completed, "one")
         first.process.kill()
     done = (tmp_path / "batches" / batch.id).read_text().count("\n")
     assert 0 < done < len(lines)
     with Server(tiny_checkpoint, *flags, 64) as second:
-        output = results(second, reach(second, batch, "completed").output_file_id)
+        output = results(second.client, reach(second.client, batch, "completed").output_file_id)
         assert second.metric("endturn_requests_total", route=CHAT) == len(lines) - done
     assert [r["custom_id"] for r in output] == [each["custom_id"] for each in lines]

@@ -1,29 +1,49 @@
-"""Run the stored batches. Of a server's processes, the one that holds a lock does it."""
+"""Run the stored batches that are this server's to answer.
+
+Several servers may share a store. Of the processes that have the same models and keys, the one
+that holds a lock runs the batches, and it also locks each batch while it runs it.
+"""
 
 import asyncio
-import fcntl
+import hashlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, aclosing, suppress
-from functools import partial
-from typing import BinaryIO
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import aclosing, suppress
+from typing import BinaryIO, NamedTuple
 
-from endturn.batches.job import Job
-from endturn.batches.requests import Line, Requests
-from endturn.batches.results import ForeignResultsError, Outcome, body_of, is_success
+from endturn.batches.job import Job, UnfinishedError
+from endturn.batches.outputs import readable_results, write_outputs
+from endturn.batches.requests import InputError, Line, Requests
+from endturn.batches.results import ForeignResultsError, Outcome
 from endturn.errors import RequestError
-from endturn.store.batches import BatchStore
+from endturn.store.batches import MODELS, BatchStore, errors_of
 from endturn.store.database import StoreError
 from endturn.store.objects import Object
-from endturn.tasks import cancel_all
+from endturn.tasks import cancel_all, in_thread
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
-_RETRY_SECONDS = 10
 _BATCHES_AT_ONCE = 4
+# A paused batch waits twice as long each time, within these bounds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 120
+# A line that the server itself fails in this many rounds, while others succeed, is at fault.
+_MOST_ROUNDS = 3
+_NO_ROOM = "The store is full (--max-store-bytes). The batch begins once you delete some files."
+
+
+class _Running(NamedTuple):
+    owner: bytes
+    task: asyncio.Task[None]
+
+
+class _Pause(NamedTuple):
+    rounds: int = 0
+    until: float = 0
+    ending: str | None = None
+    """The status that the batch was to end in. A new reason to end cuts the pause short."""
 
 
 class Worker:
@@ -31,110 +51,180 @@ class Worker:
         self,
         store: BatchStore,
         send: Callable[[bytes, Line], Awaitable[Outcome]],
+        models: Mapping[str, Object],
+        owners: Collection[bytes],
         concurrency: int,
         max_line_bytes: int,
     ) -> None:
-        """`send` is given the batch's owner too."""
+        """`send` is given the batch's owner too. `models` says what answers each endpoint."""
         self._store = store
         self._send = send
+        self._models = models
+        self._owners = owners
         self._concurrency = concurrency
         self._max_line_bytes = max_line_bytes
+        self._running: dict[str, _Running] = {}
+        self._pauses: dict[str, _Pause] = {}
 
     async def run(self) -> None:
-        """Until it is cancelled."""
-        self._store.folder.mkdir(mode=0o700, exist_ok=True)
-        running: dict[str, asyncio.Task[None]] = {}
-        with (self._store.folder / "lock").open("wb") as lock:
+        """Run batches until this task is cancelled."""
+        kind = hashlib.sha256(repr((self._models, sorted(self._owners))).encode()).hexdigest()
+        with await self._lock(f"lock-{kind[:16]}"):
             try:
                 while True:
-                    running = {key: task for key, task in running.items() if not task.done()}
-                    with suppress(BlockingIOError, StoreError):
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        for owner, batch in await self._store.unfinished():
-                            has_room = len(running) < _BATCHES_AT_ONCE or _must_end(batch)
-                            if has_room and batch["id"] not in running:
-                                running[batch["id"]] = asyncio.create_task(self._try(owner, batch))
+                    with suppress(StoreError):  # It has been logged.
+                        await self._start_batches()
                     await asyncio.sleep(_TICK)
             finally:
-                await cancel_all(list(running.values()))
+                await cancel_all([each.task for each in self._running.values()])
+
+    async def _lock(self, name: str) -> BinaryIO:
+        while True:
+            try:
+                return self._store.open_locked(name)
+            except BlockingIOError:
+                await asyncio.sleep(_TICK)
+            except OSError as error:
+                log.error("Batches cannot run: %s.", error)
+                await asyncio.sleep(_LONGEST_PAUSE)
+
+    async def _start_batches(self) -> None:
+        """Fill the free workers. A key may also always have its share, whoever came first."""
+        self._running = {key: each for key, each in self._running.items() if not each.task.done()}
+        waiting: dict[bytes, list[Object]] = {}
+        unfinished = await self._store.unfinished()
+        self._pauses = {b["id"]: p for _, b in unfinished if (p := self._pauses.get(b["id"]))}
+        for owner, batch in unfinished:
+            pause, ending = self._pauses.get(batch["id"], _Pause()), _must_end(batch)
+            is_paused = time.monotonic() < pause.until and ending == pause.ending
+            if batch["id"] in self._running or is_paused:
+                continue
+            if ending:  # That takes no model and no key, so any server may do it.
+                self._start(owner, batch)
+            elif owner in self._owners and self._can_answer(batch):
+                waiting.setdefault(owner, []).append(batch)
+        held = Counter(each.owner for each in self._running.values())
+        share = max(_BATCHES_AT_ONCE // max(len(held.keys() | waiting.keys()), 1), 1)
+        while waiting := {owner: batches for owner, batches in waiting.items() if batches}:
+            owner = min(waiting, key=held.__getitem__)
+            if held.total() >= _BATCHES_AT_ONCE and held[owner] >= share:
+                return
+            batch = waiting[owner].pop(0)
+            # Results are never refused, so a queue of batches could otherwise fill the disk.
+            if batch["status"] != "validating" or await self._store.files.has_room(owner):
+                self._start(owner, batch)
+                held[owner] += 1
+            elif batch.get("errors") != errors_of("limit_exceeded", _NO_ROOM):
+                await self._store.explain_wait(owner, batch["id"], "limit_exceeded", _NO_ROOM)
+
+    def _can_answer(self, batch: Object) -> bool:
+        """A batch from a store of format 2 names no models, and goes to whoever takes it up."""
+        own = self._models[batch["endpoint"]]
+        return bool(batch.get(MODELS, own) == own)
+
+    def _start(self, owner: bytes, batch: Object) -> None:
+        self._running[batch["id"]] = _Running(owner, asyncio.create_task(self._try(owner, batch)))
 
     async def _try(self, owner: bytes, batch: Object) -> None:
+        """Run the batch, or pause it. A paused batch leaves its worker to another."""
+        batch_id, rounds = batch["id"], self._pauses.get(batch["id"], _Pause()).rounds
         try:
-            await self._run(owner, batch)
-        except (RequestError, OSError) as error:  # The server is stopping, or its disk is full.
-            log.warning("Batch %s is paused: %s", batch["id"], error)
-            await asyncio.sleep(_RETRY_SECONDS)
-        except ForeignResultsError:
-            await self._fail(owner, batch, "store_error", "Its results so far have been damaged.")
-        except Exception:
-            log.exception("Batch %s hit a bug.", batch["id"])
-            await self._fail(owner, batch, "internal_error", "The server failed. See its log.")
-
-    async def _run(self, owner: bytes, batch: Object) -> None:
-        files, path = self._store.files, self._store.folder / batch["id"]
-        if not (file := await files.table.get(owner, batch["input_file_id"])):
-            await self._fail(owner, batch, "file_not_found", "Its input file is no longer stored.")
+            with self._store.open_locked(batch_id) as output:
+                await self._run_or_fail(owner, batch_id, output)
             return
-        path.touch()
-        with files.path(file).open("rb") as source, path.open("r+b") as output:
+        except BlockingIOError:  # Another server has it.
+            pass
+        except (RequestError, OSError) as error:  # An outage, a stopping server or a full disk.
+            if isinstance(error, OSError):
+                error = StoreError(None, f"The server's store failed: {error.strerror}.")
+            # An upstream's message may quote a prompt, so it stays out of the log.
+            cause = "some lines are not done." if isinstance(error, UnfinishedError) else error
+            log.warning("Batch %s is paused: %s", batch_id, cause)
+            rounds += 1
+            with suppress(StoreError):
+                reason = f"{error} The batch is paused, and will be tried again."
+                await self._store.explain_wait(owner, batch_id, error.code, reason)
+        except Exception:
+            log.exception("Batch %s could not be ended, and is paused.", batch_id)
+            rounds += 1
+        seconds = min(_SHORTEST_PAUSE * 2 ** max(rounds - 1, 0), _LONGEST_PAUSE)
+        self._pauses[batch_id] = _Pause(rounds, time.monotonic() + seconds, _must_end(batch))
+
+    async def _run_or_fail(self, owner: bytes, batch_id: str, output: BinaryIO) -> None:
+        # Another server may have ended it or taken it up before we had its lock.
+        batch = await self._store.reopen(owner, batch_id)
+        if not batch or not (_must_end(batch) or self._can_answer(batch)):
+            return
+        try:
+            await self._run(owner, batch, output)
+            return
+        except InputError as error:
+            errors = errors_of(error.code, str(error))
+        except ForeignResultsError:
+            errors = errors_of("store_error", "Some of its results so far have been damaged.")
+        except (RequestError, OSError):
+            raise
+        except Exception:
+            log.exception("Batch %s hit a bug.", batch_id)
+            errors = errors_of("internal_error", "The server failed. See its log.")
+        batch = await self._store.table.get(owner, batch_id) or batch  # For its latest counts.
+        results = readable_results(output)
+        fields, outputs = await in_thread(write_outputs, self._store.files, batch, results)
+        await self._store.end(owner, batch_id, "failed", fields | {"errors": errors}, outputs)
+
+    async def _run(self, owner: bytes, batch: Object, output: BinaryIO) -> None:
+        files = self._store.files
+        try:  # The content of a deleted or expired file stays until its batches have ended.
+            source = files.path({"id": batch["input_file_id"]}).open("rb")
+        except FileNotFoundError:
+            reason = "Its input file is no longer stored."
+            raise InputError(None, reason, code="file_not_found") from None
+        with source:
             requests = Requests(source, [batch["endpoint"]], self._max_line_bytes)
             async with aclosing(await Job.open(requests, output, batch["id"])) as job:
-                if not job.total:
-                    await self._fail(owner, batch, "empty_file", "Its input file has no requests.")
-                    return
                 status = await self._follow(owner, batch, job)
                 if status == "expired":
                     reason = "The batch's 24 hours passed before this line's turn."
                     await job.refuse_remaining(RequestError(None, reason, code="batch_expired"))
-                usage, outputs = await job.on_disk(self._split, batch, job)
-        fields = {"request_counts": _counts(job), "usage": usage}
+                batch = batch | {"request_counts": _counts(job)}
+                results = job.results.in_order()
+                fields, outputs = await job.on_disk(write_outputs, files, batch, results)
         await self._store.end(owner, batch["id"], status, fields, outputs)
-        path.unlink()
 
     async def _follow(self, owner: bytes, batch: Object, job: Job) -> str:
-        """Run it and keep its counts current. Gives the status that it ends in."""
+        """Run the job and keep the batch's counts current. Returns the status that it ends in."""
         running: list[asyncio.Task[None]] = []
+        models = self._models[batch["endpoint"]]
         try:
             while not (status := _must_end(batch)):
-                running = running or [
-                    asyncio.create_task(job.run(partial(self._send, owner), self._concurrency))
-                ]
-                batch = await self._store.advance(owner, batch["id"], _counts(job)) or batch
+                batch = await self._store.advance(owner, batch["id"], _counts(job), models) or batch
+                running = running or [asyncio.create_task(self._run_lines(owner, batch, job))]
                 if (await asyncio.wait(running, timeout=_TICK))[0]:
+                    await self._store.advance(owner, batch["id"], _counts(job), models)
                     running[0].result()
                     return "completed"
             return status
         finally:
             await cancel_all(running)
 
-    def _split(self, batch: Object, job: Job) -> tuple[Object, dict[str, Object]]:
-        """The usage, and a file each for the successes and the failures, if there are any."""
-        files, tokens = self._store.files, Counter[str]()
-        lifetime = batch.get("output_expires_after", {}).get("seconds")
-        outputs: dict[str, Object] = {}
-        opened: dict[str, BinaryIO] = {}
-        with ExitStack() as stack:
-            for raw in job.results.in_order():
-                kind = "output" if is_success(raw) else "error"
-                if kind not in opened:
-                    file = files.describe(f"{batch['id']}_{kind}.jsonl", "batch_output", lifetime)
-                    outputs[f"{kind}_file_id"] = file
-                    opened[kind] = stack.enter_context(files.writing(file))
-                opened[kind].write(raw)
-                tokens.update(_tokens(body_of(raw).get("usage") or {}))
-        usage = {
-            "input_tokens": tokens["input"],
-            "input_tokens_details": {"cached_tokens": tokens["cached"]},
-            "output_tokens": tokens["output"],
-            "output_tokens_details": {"reasoning_tokens": tokens["reasoning"]},
-            "total_tokens": tokens["input"] + tokens["output"],
-        }
-        return usage, outputs
+    async def _run_lines(self, owner: bytes, batch: Object, job: Job) -> None:
+        """Raises `UnfinishedError` if lines are left that a later round may finish."""
+        met_outage = False
 
-    async def _fail(self, owner: bytes, batch: Object, code: str, message: str) -> None:
-        errors = {"object": "list", "data": [{"code": code, "message": message}]}
-        await self._store.end(owner, batch["id"], "failed", {"errors": errors}, {})
-        (self._store.folder / batch["id"]).unlink(missing_ok=True)
+        async def send(line: Line) -> Outcome:
+            nonlocal met_outage
+            outcome = await self._send(owner, line)
+            met_outage |= not outcome.is_final and outcome.status != 500
+            return outcome
+
+        try:
+            await job.run(send, self._concurrency)
+        except UnfinishedError:
+            # One line that always breaks must not withhold the others' results for a day.
+            is_last = self._pauses.get(batch["id"], _Pause()).rounds + 1 >= _MOST_ROUNDS
+            has_tried_all = job.remaining == job.results.unfinished
+            if met_outage or not (is_last and has_tried_all and job.results.completed):
+                raise
 
 
 def _must_end(batch: Object) -> str | None:
@@ -145,16 +235,3 @@ def _must_end(batch: Object) -> str | None:
 
 def _counts(job: Job) -> Object:
     return {"total": job.total, "completed": job.results.completed, "failed": job.results.failed}
-
-
-def _tokens(usage: Object) -> dict[str, int]:
-    """From the usage of any dialect."""
-    read = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
-    written = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
-    apart = usage.get("cache_read_input_tokens") or 0
-    return {
-        "input": apart + (usage.get("prompt_tokens") or usage.get("input_tokens") or 0),
-        "cached": apart + (read.get("cached_tokens") or 0),
-        "output": usage.get("completion_tokens") or usage.get("output_tokens") or 0,
-        "reasoning": written.get("reasoning_tokens") or 0,
-    }

@@ -1,20 +1,29 @@
 """Send a batch's lines through the server's own routes, without a socket."""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json, to_json
 from starlette.types import ASGIApp, Message
 
-from endturn.backends.models import ServedModel
+from endturn.backends.models import Models, ServedModel
+from endturn.batches.places import Places
 from endturn.batches.requests import Line
 from endturn.batches.results import Outcome
+from endturn.batches.worker import Worker
+from endturn.dialects.base import GenerationBody
+from endturn.dialects.completions import as_batch
+from endturn.dialects.tasks.embeddings import EmbeddingBody
+from endturn.dialects.tasks.scoring import ScoringBody
+from endturn.dialects.validation import validate
 from endturn.errors import RequestError
+from endturn.generation.run.pacing import at_most
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.state import ServerState
+from endturn.objections import Objections
 
 
 class _NoConnection:
@@ -23,14 +32,12 @@ class _NoConnection:
 
 
 class BatchClient:
-    """So a line has a request's limits, refusals, metrics and log."""
+    """Sends lines as requests, so that they have the same limits, refusals, metrics and log."""
 
     def __init__(self, app: ASGIApp, state: ServerState) -> None:
         self._app = app
         self._state = state
-        self._running = Counter[ServedModel]()
-        self._line_ended = asyncio.Event()
-        self._turns = {model: asyncio.Lock() for model in state.models}
+        self._places = {model: Places(partial(self._share, model)) for model in state.models}
 
     async def send(self, owner: bytes, line: Line) -> Outcome:
         """Raises if the server is stopping, since the line is not to blame for that."""
@@ -43,25 +50,15 @@ class BatchClient:
             await asyncio.sleep(1)
 
     async def send_behind_others(self, owner: bytes, line: Line) -> Outcome:
+        """Send the line once the engine has places for it that no caller needs."""
         name, task = str(line.body.get("model") or ""), IN_BATCHES[line.url].TASK
         model = next(iter(self._state.models))
         with suppress(RequestError):  # The route will say what is wrong.
             model = self._state.models.resolve(name, task).model
-        async with self._place(model):
-            return await self.send(owner, line)
-
-    @asynccontextmanager
-    async def _place(self, model: ServedModel) -> AsyncIterator[None]:
-        async with self._turns[model]:
-            while self._running[model] >= self._share(model):
-                self._line_ended.clear()
-                await self._line_ended.wait()
-        self._running[model] += 1
-        try:
-            yield
-        finally:
-            self._running[model] -= 1
-            self._line_ended.set()
+        sequences = await asyncio.to_thread(_count_sequences, line)
+        async with self._places[model].take(owner, sequences) as places:
+            with at_most(places) if places < sequences else nullcontext():
+                return await self.send(owner, line)
 
     def _share(self, model: ServedModel) -> int:
         """Some of the engine's places stay free, so that a caller never queues behind a batch."""
@@ -91,4 +88,39 @@ class BatchClient:
         await self._app(scope, receive, send)
         headers = {name: value.decode() for name, value in reply["headers"]}
         ignored = [*line.ignored, *filter(None, headers.get(b"x-endturn-ignored", "").split(", "))]
-        return Outcome(reply["status"], from_json(reply["body"]), headers[b"x-request-id"], ignored)
+        body, retry_after = from_json(reply["body"]), float(headers.get(b"retry-after", 0))
+        return Outcome(reply["status"], body, headers[b"x-request-id"], ignored, retry_after)
+
+
+async def run_batches(app: ASGIApp, state: ServerState) -> None:
+    """Run the stored batches until this task is cancelled."""
+    if state.batches:
+        await Worker(
+            state.batches,
+            BatchClient(app, state).send_behind_others,
+            {endpoint: models_behind(endpoint, state.models) for endpoint in IN_BATCHES},
+            state.access.owners,
+            max(model.backend.max_sequences for model in state.models),
+            state.settings.limits.max_body_bytes,
+        ).run()
+
+
+def models_behind(endpoint: str, models: Models) -> dict[str, str]:
+    """Return the fingerprint of each model that can answer the endpoint, by its name."""
+    task = IN_BATCHES[endpoint].TASK
+    return {model.name: model.fingerprint for model in models if model.can(task)}
+
+
+def _count_sequences(line: Line) -> int:
+    """Read the line as its route will, to learn how many of the engine's places it can fill."""
+    objections = Objections("warn")
+    # The route meets the same failure and reports it, so it is not this function's to raise.
+    with suppress(Exception):
+        match body := validate(IN_BATCHES[line.url], from_json(to_json(line.body)), objections):
+            case GenerationBody():
+                return body.to_request(objections).sequences or 1
+            case EmbeddingBody():
+                return len(as_batch(body.input))
+            case ScoringBody():
+                return len(body.to_pairs(objections).documents)
+    return 1

@@ -4,9 +4,9 @@ import logging
 import os
 import socket
 import sys
-import tempfile
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -15,9 +15,11 @@ from endturn.cli.garbage import collect_rarely
 from endturn.cli.logs import LogSettings, set_up_logging
 from endturn.cli.serve.log_relay import relaying_output
 from endturn.cli.serve.process import prepare_process
+from endturn.cli.serve.temporary_store import keeping_results, temporary_folder
 from endturn.cli.summary import describe_server
 from endturn.errors import SetupError
 from endturn.http import lifecycle
+from endturn.http.auth import Access
 from endturn.http.settings import Settings
 from endturn.http.state import ServerState
 from endturn.http.transport.listening import base_url, release_address, tls_context
@@ -52,9 +54,10 @@ class ServerRunner:
         prepare_process(self.settings.limits.max_concurrent_requests)
         runner, temporary = self, []
         if listener and self.settings.store and not self.settings.state_dir:
-            temporary.append(_temporary_folder())
+            temporary.append(temporary_folder())
             runner = replace(self, settings=replace(self.settings, state_dir=temporary[0]))
-        with relaying_output(), reaping(*temporary):
+        keeping = keeping_results(Path(temporary[0])) if temporary else nullcontext()
+        with relaying_output(), reaping(*temporary), keeping:
             code = runner._run_front_ends(listener) if listener else self._run_headless()
         return _exit_now(code) if code else 0
 
@@ -86,7 +89,9 @@ class ServerRunner:
     def _run_front_ends(self, listener: socket.socket) -> int:
         try:
             if self.settings.state_dir:  # A fault in it shows before the model loads.
-                Database(self.settings.state_dir).close()
+                with closing(Database(self.settings.state_dir)) as database:
+                    # In a large store, this takes longer than front ends wait for each other.
+                    database.adopt(Access(self.settings).named_digests)
             return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
         finally:
             release_address(self.settings)
@@ -132,14 +137,6 @@ class ServerRunner:
         if code == 0:  # A failed engine may never answer a polite request to close.
             await models.aclose()
         return code or int(any(model.failure for model in models))
-
-
-def _temporary_folder() -> str:
-    try:
-        return tempfile.mkdtemp(prefix="endturn-store-")
-    except OSError as error:
-        reason = f"Responses cannot be stored: {error}. Give --state-dir, or use --no-store."
-        raise SetupError(reason) from None
 
 
 def _exit_now(code: int) -> int:

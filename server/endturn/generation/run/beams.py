@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from endturn.engines.base import Delta, Engine, EngineRequest, Score
+from endturn.engines.base import Delta, EngineRequest, Score
 from endturn.generation.prepare.parameters import beam_width
+from endturn.generation.run.pacing import Starter
 from endturn.params import MAX_LOGPROBS, GenerationParams
 from endturn.tasks import gather
 
@@ -48,7 +49,7 @@ class _Bans:
 
 
 async def search(
-    engine: Engine, sequence: EngineRequest, has_stop_string: Callable[[list[int]], bool]
+    engine: Starter, sequence: EngineRequest, has_stop_string: Callable[[list[int]], bool]
 ) -> list[Delta]:
     """The best `n` beams, best first, each as the one delta of a finished sequence."""
     params = sequence.params
@@ -140,6 +141,6 @@ def _candidates(
     return [child for _, child in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
 
 
-async def _one_token(engine: Engine, sequence: EngineRequest) -> Delta:
+async def _one_token(engine: Starter, sequence: EngineRequest) -> Delta:
     async with aclosing(await engine.start(sequence)) as stream:
         return await stream.next()

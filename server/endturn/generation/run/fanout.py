@@ -7,6 +7,7 @@ from endturn.engines.base import DeltaStream, Engine, EngineRequest
 from endturn.generation.decode.choice import ChoiceContext, ChoiceDecoder
 from endturn.generation.prepare.engine_requests import for_choice
 from endturn.generation.run import beams
+from endturn.generation.run.pacing import Starter, paced
 from endturn.generation.run.thought_budget import ThoughtLimit
 from endturn.reply import Reply, Sink
 from endturn.tasks import gather, take_turns
@@ -23,12 +24,12 @@ async def fan_out(
     """Start the prompt's choices, which take the reply's indices from `first_index` on."""
     params = sequence.params
     if params.searches_beams:
-        reply.add(partial(_beam_search, engine, sequence, context, first_index))
+        reply.add(partial(_beam_search, paced(engine), sequence, context, first_index))
         return
     running = []
     for i in range(params.best_of or params.n):
         await take_turns()
-        stream = await (limit or engine).start(for_choice(sequence, i))
+        stream = await paced(limit or engine).start(for_choice(sequence, i))
         reply.own(stream)
         running.append((ChoiceDecoder(context, first_index + i, counts_prompt=i == 0), stream))
     if len(running) > params.n:
@@ -55,21 +56,21 @@ async def _best_of(
 
 
 async def _beam_search(
-    engine: Engine, sequence: EngineRequest, context: ChoiceContext, first_index: int, sink: Sink
+    engine: Starter, sequence: EngineRequest, context: ChoiceContext, first_index: int, sink: Sink
 ) -> None:
     params = sequence.params
     # No token is shorter than a byte, so this many cover any stop string that just completed.
-    reach = max((len(stop.encode()) for stop in params.stop), default=0) + 1
+    reach = max((len(stop.encode()) for stop in context.stop_strings), default=0) + 1
 
     def has_stop_string(ids: list[int]) -> bool:
-        if not params.stop:
+        if not context.stop_strings:
             return False
         skip = params.skip_special_tokens
         before, after = (
             context.codec.decode(tail, skip_special_tokens=skip)
             for tail in (ids[-reach:-1], ids[-reach:])
         )
-        return any(after.count(stop) > before.count(stop) for stop in params.stop)
+        return any(after.count(stop) > before.count(stop) for stop in context.stop_strings)
 
     for i, delta in enumerate(await beams.search(engine, sequence, has_stop_string)):
         sink(ChoiceDecoder(context, first_index + i, counts_prompt=i == 0).begin(delta))

@@ -1,21 +1,23 @@
 """`/v1/files` and `/v1/batches`."""
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse
 from pydantic import Field
+from starlette.background import BackgroundTask
 
 from endturn.dialects.batches import BatchBody, FileBody, Lifetime
 from endturn.dialects.validation import validate
 from endturn.errors import NotFoundError, RequestError, shorten
+from endturn.http.batch_client import models_behind
 from endturn.http.context import context_of
 from endturn.http.routes.reading.body import receive_body
 from endturn.http.routes.reading.form import receive_form
 from endturn.http.routes.stored.conversations import NO_STORE
+from endturn.http.routes.stored.download import download
 from endturn.http.routes.stored.lists import ListQuery, page_of, read_query
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.state import ServerState
 from endturn.objections import Objections
-from endturn.store.batches import BatchStore
+from endturn.store.batches import ENDED, MODELS, BatchStore, errors_of
 from endturn.store.objects import Object, ObjectTable
 
 _LONGEST_NAME = 255
@@ -50,10 +52,12 @@ def file_routes(state: ServerState) -> APIRouter:
 
     @router.get("/{file_id}/content")
     async def download_file(file_id: str, request: Request) -> Response:
-        files = _store(state).files
-        path = files.path(await _get(files.table, request, "file_id", file_id))
-        headers = {"x-content-type-options": "nosniff"}
-        return FileResponse(path, media_type="application/octet-stream", headers=headers)
+        store = _store(state)
+        file = await _get(store.files.table, request, "file_id", file_id)
+        response = await download(store.files, file)
+        if "range" not in request.headers:
+            response.background = BackgroundTask(store.mark_fetched, file)
+        return response
 
     @router.delete("/{file_id}")
     async def delete_file(file_id: str, request: Request) -> Object:
@@ -82,15 +86,17 @@ def batch_routes(state: ServerState) -> APIRouter:
             "output_expires_after", body.output_expires_after, state, objections
         ):
             fields["output_expires_after"] = {"anchor": "created_at", "seconds": seconds}
-        return await store.add(context.owner, fields | {"endpoint": endpoint})
+        fields |= {"endpoint": endpoint, MODELS: models_behind(endpoint, state.models)}
+        return _shown(await store.add(context.owner, fields), state)
 
     @router.get("")
     async def list_batches(request: Request) -> Object:
-        return await _list(_store(state).table, request, read_query(ListQuery, request))
+        page = await _list(_store(state).table, request, read_query(ListQuery, request))
+        return page | {"data": [_shown(batch, state) for batch in page["data"]]}
 
     @router.get("/{batch_id}")
     async def retrieve_batch(batch_id: str, request: Request) -> Object:
-        return await _get(_store(state).table, request, "batch_id", batch_id)
+        return _shown(await _get(_store(state).table, request, "batch_id", batch_id), state)
 
     @router.post("/{batch_id}/cancel")
     async def cancel_batch(batch_id: str, request: Request) -> Object:
@@ -99,9 +105,23 @@ def batch_routes(state: ServerState) -> APIRouter:
             raise _not_found("batch_id", batch_id)
         if batch["status"] not in ("cancelling", "cancelled"):
             raise RequestError("batch_id", f"the batch has ended: its status is {batch['status']}.")
-        return batch
+        return _shown(batch, state)
 
     return router
+
+
+def _shown(stored: Object, state: ServerState) -> Object:
+    """Return the batch as its caller sees it, with the reason if this server may not run it."""
+    batch, own = dict(stored), models_behind(stored["endpoint"], state.models)
+    models = batch.pop(MODELS, own)
+    if models != own and batch["status"] not in (*ENDED, "cancelling"):
+        names = ", ".join(f"'{name}'" for name in models) or "no model for its endpoint"
+        reason = (
+            f"The batch was made on a server with {names}, and this one has other models or "
+            "settings. It goes on only on a server like that. Cancel it to get its results so far."
+        )
+        batch["errors"] = errors_of("model_changed", reason)
+    return batch
 
 
 def _store(state: ServerState) -> BatchStore:

@@ -1,0 +1,71 @@
+"""The store of a server that has no `--state-dir`."""
+
+import logging
+import sqlite3
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from endturn.errors import SetupError
+from endturn.store.batches import has_unfetched_results
+from endturn.store.database import FILE_NAME
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+
+
+def temporary_folder() -> str:
+    try:
+        return tempfile.mkdtemp(prefix="endturn-store-")
+    except OSError as error:
+        reason = f"Responses cannot be stored: {error}. Give --state-dir, or use --no-store."
+        raise SetupError(reason) from None
+
+
+@contextmanager
+def keeping_results(folder: Path) -> Iterator[None]:
+    """Have the reaper leave the folder if it holds batch results that nobody has fetched.
+
+    The reaper looks for a file named `keep`. That is kept current while the server runs, because
+    a server that is killed has no chance to write it.
+    """
+    keep, has_ended = folder / "keep", threading.Event()
+
+    def update() -> None:
+        with suppress(OSError):  # A batch ended during the look, or the disk is full.
+            if has_unfetched_results(folder):
+                keep.touch()
+            else:
+                keep.unlink(missing_ok=True)
+
+    def follow() -> None:
+        while not has_ended.wait(_POLL_SECONDS):
+            update()
+
+    thread = threading.Thread(target=follow, name="endturn-keep", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+        update()
+        if keep.exists():
+            log.warning(
+                "Batch results that nobody has fetched are kept. To go on, start the same "
+                "command with --state-dir %s",
+                folder,
+            )
+            _drop_responses(folder)
+
+
+def _drop_responses(folder: Path) -> None:
+    """Delete the conversations, which were stored only for as long as the server ran."""
+    try:
+        with closing(sqlite3.connect(folder / FILE_NAME)) as db:
+            db.executescript("PRAGMA secure_delete = ON; DELETE FROM responses; DELETE FROM items")
+    except sqlite3.Error as error:
+        log.error("The stored responses in %s could not be deleted: %s.", folder, error)
