@@ -1,4 +1,5 @@
 import datetime
+import itertools
 import json
 import random
 import string
@@ -7,6 +8,7 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
+import xgrammar
 from jsonschema import Draft202012Validator
 from xgrammar.testing import _is_grammar_accept_string
 
@@ -62,6 +64,53 @@ def record(**properties):
 def test_shapes_that_xgrammar_mishandles_are_rewritten(schema, good, bad):
     assert accepts(schema, good)
     assert not accepts(schema, bad)
+
+
+def reader(schema):
+    """Tells whether the schema's grammar takes a text."""
+    ebnf = to_ebnf("json", enforceable(schema, "field")[0], WALKER.vocabulary)
+    compiled = xgrammar.GrammarCompiler(WALKER.vocabulary, max_threads=1).compile_grammar(ebnf)
+
+    def takes(text):
+        matcher = xgrammar.GrammarMatcher(compiled, terminate_without_stop_token=True)
+        return matcher.accept_string(text) and matcher.is_terminated()
+
+    return takes
+
+
+@pytest.mark.parametrize(("format", "rest"), [("date", ""), ("date-time", "T23:59:59.5+01:00")])
+def test_a_date_is_a_day_of_the_calendar(format, rest):
+    takes = reader({**TEXT, "format": format})
+    days = itertools.product((0, 1, 1900, 2000, 2020, 2023), range(14), range(33))
+    for year, month, day in [*days, *((year, 2, 29) for year in range(2500))]:
+        try:
+            is_real = bool(datetime.date(year, month, day))
+        except ValueError:
+            is_real = False
+        assert takes(f'"{year:04}-{month:02}-{day:02}{rest}"') == is_real, (year, month, day)
+
+
+def test_a_time_has_no_sixtieth_second():
+    takes = reader({**TEXT, "format": "time"})
+    assert [takes(f'"10:15:{second}Z"') for second in (59, 60)] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["ab", "a/b", "été", "名前", "\N{OWL}", 'a"b', "a\\b", "a\nb"])
+def test_no_spelling_of_another_key_repeats_a_named_one(name):
+    takes = reader({**record(**{name: INT}), "additionalProperties": TEXT})
+    plain = json.dumps(name, ensure_ascii=False)[1:-1]
+
+    def with_key(spelling):
+        return takes(f'{{"{plain}": 1, "{spelling}": "x"}}')
+
+    def escaped(character):
+        return f"\\u{ord(character):04x}" if character.isascii() else json.dumps(character)[1:-1]
+
+    spellings = [(json.dumps(c, ensure_ascii=False)[1:-1], escaped(c)) for c in name]
+    repeats = [*map("".join, itertools.product(*spellings)), plain.replace("/", "\\/")]
+    assert list(filter(with_key, repeats)) == []
+    others = ["a", "ac", "è", "名", "名字", "吊", "\N{FOX FACE}", "z\\n", f"z{plain}", ""]
+    assert [key for key in others if not with_key(key)] == []
 
 
 class Cat(pydantic.BaseModel):

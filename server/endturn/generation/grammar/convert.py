@@ -11,7 +11,11 @@ from endturn.generation.grammar import ebnf
 from endturn.generation.grammar.patterns import unsupported_feature
 from endturn.generation.grammar.rules import endless_rule
 from endturn.generation.grammar.schema import enforceable
-from endturn.generation.grammar.strings import fill_placeholders, with_placeholders
+from endturn.generation.grammar.strings import (
+    fill_placeholders,
+    keep_other_keys_apart,
+    with_placeholders,
+)
 
 # A line break and five levels of four-space indentation.
 _MAX_WHITESPACE = 21
@@ -43,7 +47,7 @@ def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
 
 def _with_our_rules(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
     rules = ebnf.parse(str(grammar))
-    changed = fill_placeholders(rules) | _budget_whitespace(rules)
+    changed = fill_placeholders(rules) | keep_other_keys_apart(rules) | _budget_whitespace(rules)
     return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if changed else grammar
 
 

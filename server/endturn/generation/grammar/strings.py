@@ -8,6 +8,7 @@ string, which spells out its keywords and which we find again among the rules.
 import json
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import xgrammar
@@ -64,6 +65,39 @@ def fill_placeholders(rules: dict[str, Rule]) -> bool:
     for name in keywords:
         del rules[name]
     return bool(keywords)
+
+
+def keep_other_keys_apart(rules: dict[str, Rule]) -> bool:
+    """Stop an object's other keys from repeating a named one. Says whether there were any.
+
+    xgrammar keeps them apart with a trie of the names, which an escape or a character of several
+    bytes gets past. So the trie is written again, by characters and without escapes.
+    """
+    bodies = {}
+    for name, rule in rules.items():
+        options = rule.body if "_addl_key" in name and not isinstance(rule.body, str) else []
+        if rest := next((o[2] for o in options if len(o) == 3 and o[0] == _BACKSLASH), None):
+            edges = dict(_edges(rules, name, b""))
+            others = ebnf.subtract(_ANY_CHARACTER, [*_NEVER_RAW, *((c, c) for c in edges)])
+            bodies[name] = [
+                *(option for option in options if option == [_QUOTE]),
+                [ebnf.class_of(others), rest],
+                *([ebnf.literal(chr(c)), node] for c, node in edges.items()),
+            ]
+    for name, body in bodies.items():
+        rules[name].body = body
+    return bool(bodies)
+
+
+def _edges(rules: dict[str, Rule], node: str, head: bytes) -> Iterator[tuple[int, str]]:
+    """Each code point that leads on from a node of a trie of bytes, and the node it leads to."""
+    for option in rules[node].body:
+        if len(option) == 2 and option[0].startswith('"'):
+            spelt = head + ebnf.text_of(option[0]).encode("latin-1")
+            if not (character := spelt.decode(errors="ignore")):
+                yield from _edges(rules, option[1], spelt)
+            elif ebnf.subtract([(ord(character), ord(character))], _NEVER_RAW):
+                yield ord(character), option[1]
 
 
 def _placeholder(keywords: dict[str, Any]) -> str:

@@ -27,6 +27,19 @@ _STANDARD_FORMATS = _ENFORCED_FORMATS | {
     "idn-email",
     "idn-hostname",
 }
+# xgrammar checks these formats by shape alone, which admits February 31 and a 60th second.
+_YEAR = r"(?:[1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_MULTIPLE_OF_FOUR = r"(?:0[48]|[2468][048]|[13579][26])"
+_LEAP_YEAR = rf"(?:\d\d{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)"
+_DAY = (
+    r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])"
+    r"|(?:0[13-9]|1[0-2])-(?:29|30)"
+    r"|(?:0[13578]|1[02])-31)"
+)
+_DATE = rf"(?:{_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d+)?(?:Z|[+-]{_CLOCK})"
+_PATTERN_OF_FORMAT = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
 _MAX_DIVISOR = 1024
 _MAX_DIVIDED_RANGE = 10_000
 _INT64 = 2**63 - 1
@@ -64,6 +77,8 @@ def narrow_string(parts: list[Part]) -> Narrowed:
             others = [path for *shape, path in shapes if shape != [keyword, value]]
             with_minimum = [part for part in parts if part.keywords.get("minLength")]
             lengths = [*paths(with_minimum, "minLength"), *paths(parts, "maxLength")]
+            if keyword == "format" and value in _PATTERN_OF_FORMAT:
+                return {"type": "string", "pattern": _PATTERN_OF_FORMAT[value]}, others + lengths
             return {"type": "string", keyword: value}, others + lengths
     length = size_range(parts, "minLength", "maxLength")
     return None if length is None else {"type": "string", **length}, [s[2] for s in shapes]
