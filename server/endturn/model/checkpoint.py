@@ -13,7 +13,12 @@ from endturn.errors import SetupError
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.defaults import sampling_defaults
-from endturn.model.end_tokens import EndToken, adjust_end_tokens, collect_end_tokens
+from endturn.model.end_tokens import (
+    EndToken,
+    adjust_end_tokens,
+    collect_end_strings,
+    collect_end_tokens,
+)
 from endturn.model.files import Source, fetch_gguf, fetch_small_files, read_json
 from endturn.model.formats import OutputFormat, detect_format
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
@@ -66,6 +71,8 @@ class Checkpoint:
     tokenizer_mode: str = "hf"
     is_partial: bool = False
     """The tokenizer knows only its added tokens: see `Overrides.allow_partial`."""
+    end_strings: tuple[str, ...] = ()
+    """The texts that end a chat's turn, where the template has no token for that."""
 
     @property
     def task(self) -> Task:
@@ -129,6 +136,7 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
         gguf=contents.gguf,
         tokenizer_mode=contents.tokenization.mode,
         is_partial=contents.tokenization.is_partial,
+        end_strings=collect_end_strings(template, end_tokens),
     )
 
 

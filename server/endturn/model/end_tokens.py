@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from endturn.errors import SetupError
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.chat.turn_ends import find_turn_ends
+from endturn.model.chat.turn_ends import find_end_strings, find_turn_ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,15 @@ def collect_end_tokens(
         )
         for token_id in sorted(ids)
     )
+
+
+def collect_end_strings(
+    template: ChatTemplate | None, tokens: tuple[EndToken, ...]
+) -> tuple[str, ...]:
+    """The texts that end a chat's turn. There are none if the template ends it with a token."""
+    if template is None or any("chat_template" in token.sources for token in tokens):
+        return ()
+    return find_end_strings(template)
 
 
 def adjust_end_tokens(

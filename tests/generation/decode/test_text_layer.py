@@ -96,7 +96,7 @@ def test_text_continues_the_prompts(sentencepiece, prompt, pieces):
 @settings(max_examples=400)
 @given(data=st.data(), text=TEXTS, stop=STOPS.filter(bool))
 def test_text_ends_before_the_first_stop_string_to_complete(data, text, stop):
-    stops, sent = StopStrings(tuple(stop), keep_match=False), ""
+    stops, sent = StopStrings(tuple(stop)), ""
     for piece in split(data, text):
         sent += "" if stops.match else stops.feed(piece)
     ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stop))]

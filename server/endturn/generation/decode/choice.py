@@ -30,6 +30,12 @@ class ChoiceContext:
     started: float
     new_parser: Callable[[], ChunkParser] | None
     """None where the reply can hold neither reasoning nor tool calls."""
+    end_strings: tuple[str, ...] = ()
+    """The template's own stop strings. They end the turn as an end token does."""
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (*self.params.stop, *self.end_strings)
 
 
 class ChoiceDecoder:
@@ -45,8 +51,8 @@ class ChoiceDecoder:
         self._detokenizer = Detokenizer(
             codec, context.prompt.ids, self._hidden, spaced=params.spaces_between_special_tokens
         )
-        keep_match = params.include_stop_str_in_output
-        self._stops = StopStrings(params.stop, keep_match=keep_match) if params.stop else None
+        stops, kept = context.stop_strings, params.stop if params.include_stop_str_in_output else ()
+        self._stops = StopStrings(stops, kept=kept) if stops else None
         self._is_plain = params.detokenize and not (self._stops or self._parser or params.logprobs)
         self._usage = context.usage
         self._produced = 0
@@ -157,7 +163,8 @@ class ChoiceDecoder:
         elif self._parser:
             self._parser.stop(chunk)
         if stops and stops.match:
-            chunk.finish_reason, chunk.stop_reason = "stop", stops.match
+            chunk.finish_reason = "stop"
+            chunk.stop_reason = stops.match if stops.match in self._params.stop else None
         elif stops:
             chunk.text += stops.flush()
         if self._params.return_perf_metrics:

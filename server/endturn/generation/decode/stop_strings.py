@@ -1,12 +1,17 @@
 """Cut a stream of text at a stop string, holding back only what could still become one."""
 
+from endturn.conversation import Chat
+from endturn.params import GenerationParams
+from endturn.request import Request
+
 
 class StopStrings:
-    __slots__ = ("_first_characters", "_held", "_keep_match", "_stops", "match")
+    __slots__ = ("_first_characters", "_held", "_kept", "_stops", "match")
 
-    def __init__(self, stops: tuple[str, ...], *, keep_match: bool) -> None:
+    def __init__(self, stops: tuple[str, ...], *, kept: tuple[str, ...] = ()) -> None:
+        """A match stays in the text if it is one of `kept`."""
         self._stops = stops
-        self._keep_match = keep_match
+        self._kept = kept
         self._first_characters = {stop[0] for stop in stops}
         self._held = ""
         self.match: str | None = None
@@ -19,7 +24,7 @@ class StopStrings:
         if armed and (found := self._first_match(text)):
             end, start = found
             self.match, self._held = text[start:end], ""
-            return text[: end if self._keep_match else start]
+            return text[: end if self.match in self._kept else start]
         safe = next((i for i in range(len(text)) if self._could_begin(text, i)), len(text))
         self._held = text[safe:]
         return text[:safe]
@@ -42,3 +47,17 @@ class StopStrings:
             return False
         rest = text[start:]
         return any(stop.startswith(rest) for stop in self._stops)
+
+
+def end_strings_for(
+    request: Request, params: GenerationParams, of_template: tuple[str, ...]
+) -> tuple[str, ...]:
+    """The template's stop strings, if they apply to this request.
+
+    They are switched off with the end tokens. A constrained answer ends where its grammar does,
+    and may have to quote them.
+    """
+    if not of_template or not isinstance(request.prompts[0], Chat):
+        return ()
+    is_constrained = request.response_format or params.structured_outputs
+    return () if is_constrained or params.ignore_eos or params.end_id is not None else of_template

@@ -4,6 +4,7 @@ Stopping early is as bad as running on: a token may close one message inside a t
 call of several. So each candidate is weighed by where else the template puts it.
 """
 
+import os
 import re
 from collections.abc import Collection
 
@@ -48,6 +49,30 @@ def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> lis
         closers += before_follow_up[:1]
     ends = _with_tool_call_ends(template, markers, closers, after_answer)
     return [token for token in dict.fromkeys(ends) if token not in inside_turn]
+
+
+def find_end_strings(template: ChatTemplate) -> tuple[str, ...]:
+    """Find the plain text that follows an answer, for a template that ends turns with no token.
+
+    It runs to the end of the first line that has a letter, such as "### Human:". Blank lines and
+    punctuation alone are common inside an answer, so they end nothing.
+    """
+    answers, questions = ("qzFirst", "qzSecond"), ("qzThen", "qzLast")
+    chat = [user(QUESTION)]
+    for answer, question in zip(answers, questions, strict=True):
+        chat += [assistant(answer), user(question)]
+    text = samples.render(template, chat, add_generation_prompt=True) or ""
+    gaps = [re.search(f"{a}(.*?){q}", text, re.S) for a, q in zip(answers, questions, strict=True)]
+    # Two turns are compared because a template may number them.
+    shared = os.path.commonprefix([gap[1] if gap else "" for gap in gaps])  # noqa: RUF071
+    if not (found := re.match(r"(\s*)([\W\d_]*[^\W\d_].*)", shared)):
+        return ()
+    space, marker = found[1], found[2].rstrip()
+    if "\n" not in space:
+        return (space + marker,)
+    # A model may leave out the template's blank lines, and its indentation too.
+    spaces = (space, space[space.rindex("\n") :], "\n")
+    return tuple(dict.fromkeys(each + marker for each in spaces))
 
 
 def _with_tool_call_ends(
