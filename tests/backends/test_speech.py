@@ -1,7 +1,9 @@
 """Transcriptions and translations. The two recordings were spoken by eSpeak NG."""
 
 import io
+import random
 import re
+import wave
 from pathlib import Path
 
 import av
@@ -9,6 +11,9 @@ import numpy as np
 import openai
 import pytest
 
+from endturn.backends.tasks.audio import read_windows
+from endturn.backends.tasks.noise import is_steady
+from endturn.errors import RequestError
 from tests.support.openapi import violations
 from tests.support.server import BOTH_ENGINES, Server, refusal
 from tests.support.shared import needs_shared
@@ -43,6 +48,37 @@ def encoded(sound, format="wav", codec="pcm_s16le", rate=RATE, layout="mono", **
         stream = container.add_stream(codec, rate=rate, layout=layout)
         container.mux(stream.encode(frame) + stream.encode(None))
     return file.getvalue()
+
+
+def noise(kind, seconds, decibels, seed=0):
+    time = np.arange(int(seconds * RATE)) / RATE
+    white = np.random.default_rng(seed).normal(size=len(time))
+    frequencies = np.fft.rfftfreq(len(time), 1 / RATE).clip(20)
+    sound = {
+        "white": white,
+        "pink": np.fft.irfft(np.fft.rfft(white) / frequencies**0.5, len(time)),
+        "hum": sum(np.sin(2 * np.pi * 50 * n * time) / n for n in (1, 3, 5)),
+        "tone": np.sin(2 * np.pi * 1000 * time),
+        "offset": np.ones(len(time)),
+        "beeps": np.sin(2 * np.pi * 425 * time) * (time % 1 < 0.5),
+    }[kind]
+    return at_level(sound, decibels)
+
+
+def at_level(sound, decibels):
+    scale = 2**15 * 10 ** (decibels / 20) / np.sqrt(np.mean(np.square(sound, dtype=float)))
+    return (sound * scale).round().clip(-32767, 32767).astype(np.int16)
+
+
+def wav(*channels, rate=RATE):
+    with wave.open(file := io.BytesIO(), "wb") as recording:
+        recording.setparams((len(channels), 2, rate, 0, "NONE", ""))
+        recording.writeframes(np.stack(channels, axis=1).tobytes())
+    return file.getvalue()
+
+
+def decoded(file, max_seconds=3600):
+    return np.concatenate(list(read_windows(file, RATE, 30, max_seconds)))
 
 
 def transcribe(server, file=ENGLISH, **fields):
@@ -121,6 +157,118 @@ def test_silence_has_no_words(whisper):
     assert transcribe(whisper, encoded(pause(3))).text == ""
 
 
+@pytest.mark.parametrize(
+    "sound",
+    [
+        noise("white", 5, -70),
+        noise("pink", 35, -20),
+        noise("hum", 0.5, -30),
+        noise("beeps", 1, -65),
+        np.concatenate([pause(4), noise("white", 3, -15), pause(1)]),
+    ],
+    ids=["quiet", "loud", "short", "beeps", "after silence"],
+)
+def test_noise_has_no_words(whisper, sound):
+    assert transcribe(whisper, wav(sound), language="en").text == ""
+
+
+@pytest.mark.parametrize("kind", ["pink", "beeps"])
+def test_noise_around_speech_adds_no_words_and_chooses_no_language(whisper, kind):
+    sound = np.concatenate([noise(kind, 35, -40), samples(GERMAN), noise("hum", 50, -40)])
+    reply = transcribe(whisper, wav(sound), response_format="verbose_json")
+    assert (reply.language, "Morgen" in reply.text) == ("german", True)
+    assert {25 <= segment.seek / 100 <= 30 for segment in reply.segments} == {True}
+
+
+def test_quiet_noisy_and_short_speech_is_still_heard(whisper):
+    spoken = samples(ENGLISH)
+    in_hiss = at_level(spoken, -30) + noise("white", 6, -35)[: len(spoken)]
+    for sound in (at_level(spoken, -65), in_hiss):
+        assert "the station" in transcribe(whisper, wav(sound)).text
+    assert "Morgen" in transcribe(whisper, wav(samples(GERMAN)[:RATE]), language="de").text
+
+
+@pytest.mark.parametrize("kind", ["white", "pink", "hum", "tone", "offset"])
+def test_steady_noise_is_told_from_speech_that_is_quieter_than_it(kind):
+    rng, spoken = random.Random(kind), samples(GERMAN)
+    for seed in range(8):
+        decibels = rng.uniform(-65, -20)
+        sound = noise(kind, rng.uniform(6, 30), decibels, seed)
+        assert is_steady(sound / 2**15, RATE)
+        start = rng.randrange(len(sound) - len(spoken))
+        sound[start : start + len(spoken)] += at_level(spoken, decibels - 5)
+        assert not is_steady(sound / 2**15, RATE)
+
+
+SPOKEN = samples(ENGLISH)
+KINDS = {
+    "mp3": (("mp3", "libmp3lame", 44100, "stereo"), ("mp3", "libmp3lame", 22050)),
+    "ogg": (("ogg", "libopus", 48000), ("ogg", "libopus", 24000, "stereo")),
+    "aac": (("adts", "aac", 44100, "stereo"), ("adts", "aac")),
+    "flac": (("flac", "flac"), ("flac", "flac", 8000, "stereo")),
+    "wav": (("wav", "pcm_u8"), ("wav", "pcm_f32le", 48000, "5.1")),
+    "webm": (("webm", "libopus", 48000), ("webm", "libopus", 48000, "stereo")),
+}
+MP3 = encoded(SPOKEN, *KINDS["mp3"][0])
+
+
+def test_joined_files_in_opposite_phase_are_heard_whole(whisper):
+    assert transcribe(whisper, wav(SPOKEN, -SPOKEN) * 2).text.count("going to") == 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_joined_cut_and_damaged_files_are_read(kind):
+    first, second = (encoded(SPOKEN, *each) for each in KINDS[kind])
+    assert len(decoded(first + second)) == pytest.approx(2 * len(SPOKEN), rel=0.03)
+    assert len(decoded(first[: len(first) * 4 // 5])) > 0.6 * len(SPOKEN)
+    middle = len(first) // 2
+    damaged = first[:middle] + random.Random(0).randbytes(100) + first[middle + 100 :]
+    assert len(decoded(damaged)) > 0.6 * len(SPOKEN)
+    with pytest.raises(RequestError, match="--max-audio-seconds"):
+        decoded(first + second, max_seconds=8)
+
+
+def test_rate_may_change_with_no_header_between():
+    bare = {"write_xing": "0", "id3v2_version": "0"}
+    file = b"".join(encoded(SPOKEN, *each, **bare) for each in KINDS["mp3"])
+    assert len(decoded(file)) == pytest.approx(2 * len(SPOKEN), rel=0.03)
+
+
+def test_tags_and_padding_are_no_sound():
+    cover = b"ID3\3\0\0\0\x10\0\0" + random.Random(0).randbytes(2**18)
+    file = MP3 + cover + MP3 + bytes(2**18) + cover
+    assert len(decoded(file)) == pytest.approx(2 * len(SPOKEN), rel=0.03)
+
+
+def test_tag_need_not_be_utf_8():
+    assert b"Lavf" in (file := encoded(SPOKEN, "webm", "libopus", 48000))
+    assert len(decoded(file.replace(b"Lavf", b"caf\xe9"))) == len(decoded(file))
+
+
+def test_wrong_duration_in_a_header_is_not_believed():
+    count = MP3.index(b"Info") + 8
+    file = MP3[:count] + (10**7).to_bytes(4, "big") + MP3[count + 4 :]
+    assert len(decoded(file, max_seconds=10)) == pytest.approx(len(SPOKEN), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "gains",
+    [(1, 1), (1, -1), (0, 1), (0, 0, 0, 1, 0, 0), (1, -1) * 4, (*[0] * 8, 1), (*[0] * 63, 1)],
+    ids=lambda gains: f"{len(gains)} channels",
+)
+def test_speech_keeps_its_level_in_any_channels(gains):
+    heard = decoded(wav(*(SPOKEN * gain for gain in gains)))
+    assert np.allclose(np.abs(heard), np.abs(SPOKEN / 2**15), atol=1e-4)
+
+
+def test_samples_that_are_no_numbers_are_silent():
+    file = encoded(SPOKEN, "wav", "pcm_f32le")
+    sound = (SPOKEN / 2**15).astype("<f4")
+    broken = sound.copy()
+    broken[::100], broken[1::100], sound[::100], sound[1::100] = np.nan, np.inf, 0, 0
+    assert np.allclose(decoded(file[: -sound.nbytes] + broken.tobytes()), sound)
+
+
 @pytest.mark.parametrize("options", [{}, {"live": "1"}], ids=["stated", "unstated"])
 def test_duration_is_limited(whisper, options):
     file = encoded(pause(125), "webm", "libopus", **options)
@@ -134,6 +282,8 @@ def test_duration_is_limited(whisper, options):
         ({"file": b""}, "file"),
         ({"file": b"not sound" * 99}, "file"),
         ({"file": encoded(pause(0.01))[:44]}, "file"),
+        ({"file": MP3[:9000] + random.Random(0).randbytes(90000)}, "file"),
+        ({"file": wav(pause(0.1), rate=1)}, "file"),
         ({"language": "klingon"}, "language"),
         ({"langauge": "en"}, "langauge"),
         ({"prompt": "cat " * 300}, "prompt"),

@@ -4,13 +4,16 @@ import asyncio
 import itertools
 import math
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from endturn.backends.base import Backend
 from endturn.backends.tasks.audio import Samples, read_windows
+from endturn.backends.tasks.noise import is_steady
 from endturn.engines.base import Clip, SpeechEngine
 from endturn.errors import RequestError, did_you_mean, shorten
 from endturn.model.checkpoint import Checkpoint
@@ -21,11 +24,31 @@ from endturn.tasks import gather
 
 _WINDOWS_AT_ONCE = 8
 _SECONDS_A_TIMESTAMP = 0.02
-_SILENCE = 1e-4
 # From Whisper's paper: text that compresses this well is a loop, and is decoded again, warmer.
 _LOOP_RATIO, _WARMER = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
 # From the same: text this unlikely is made up, if the model also doubts that anyone speaks.
 _UNLIKELY, _NO_SPEECH = -1, 0.6
+# For noise, Whisper also writes a few words that it finds likely. A stronger doubt drops those.
+_FEW_TOKENS, _SURELY_NO_SPEECH = 12, 0.8
+# A window whose language is this likely decides it. Noise and half a word stay well below.
+_SURE_LANGUAGE = 0.5
+
+
+class _Guess(NamedTuple):
+    """What the model's first token says about a window."""
+
+    language: str
+    language_prob: float
+    no_speech_prob: float
+
+
+@dataclass(slots=True)
+class _Window:
+    samples: Samples
+    start: float
+    seconds: float
+    is_steady: bool
+    guess: _Guess | None = None
 
 
 class SpeechBackend(Backend):
@@ -45,28 +68,31 @@ class SpeechBackend(Backend):
     async def transcribe(
         self, speech: Speech, on_text: Callable[[str], Awaitable[None]]
     ) -> Transcript:
-        model, transcript = self._model, Transcript([])
+        transcript = Transcript([])
         language = self._language(speech)
         earlier = await asyncio.to_thread(self._earlier_ids, speech.earlier_text)
-        windows = read_windows(
-            speech.file, model.sample_rate, model.window_seconds, self._max_seconds
-        )
+        windows = self._windows(speech.file)
         while some := await asyncio.to_thread(list, itertools.islice(windows, _WINDOWS_AT_ONCE)):
-            heard = []
-            for window in some:
-                if abs(window).max() > _SILENCE:  # The model would make up words for it.
-                    heard.append((window, transcript.duration))
-                transcript.duration += len(window) / model.sample_rate
-            if not heard:
+            transcript.duration = some[-1].start + some[-1].seconds
+            # The model would make up words for steady sound, so it never hears any.
+            if not (heard := [window for window in some if not window.is_steady]):
                 continue
-            language = language or (await self._listen(heard[0][0]))[0]
-            prompt = [*earlier, *self._opening(speech, language)]
-            for segments in await gather(self._hear(*each, prompt, speech) for each in heard):
+            likeliest = language or await self._detect_language(heard)
+            prompt = [*earlier, *self._opening(speech, likeliest)]
+            for segments in await gather(self._hear(each, prompt, speech) for each in heard):
                 transcript.segments += segments
                 await on_text("".join(segment.text for segment in segments))
+            if transcript.segments:  # Until then, the language was a guess about noise.
+                language = likeliest
         spoken = "en" if speech.task == "translate" else language or "en"
         transcript.language = LANGUAGES.get(spoken, spoken)
         return transcript
+
+    def _windows(self, file: bytes) -> Iterator[_Window]:
+        rate, start = self._model.sample_rate, 0
+        for samples in read_windows(file, rate, self._model.window_seconds, self._max_seconds):
+            yield _Window(samples, start / rate, len(samples) / rate, is_steady(samples, rate))
+            start += len(samples)
 
     def _language(self, speech: Speech) -> str | None:
         known = self._model.languages or ["en"]
@@ -98,32 +124,50 @@ class SpeechBackend(Backend):
         choices = [model.languages[language], model.tasks[speech.task]] if model.languages else []
         return [model.start_id, *choices, model.no_timestamps_id + speech.is_timed]
 
-    async def _listen(self, window: Samples) -> tuple[str, float]:
-        """The language, and the chance that nobody speaks. The first token tells both."""
-        model = self._model
-        clip = Clip(window, [model.start_id], 1, model.end_id, alternatives=20)
-        [(_, score)] = await self.engine.transcribe(clip)
-        codes = {token_id: code for code, token_id in model.languages.items()}
-        language = next((codes[token_id] for token_id, _ in score.top if token_id in codes), "en")
-        return language, math.exp(dict(score.top).get(model.no_timestamps_id - 1, -math.inf))
+    async def _detect_language(self, windows: list[_Window]) -> str:
+        """Return the language of the first window that leaves little doubt, or the likeliest."""
+        guesses = []
+        for window in windows:
+            guesses.append(await self._guess(window))
+            if guesses[-1].language_prob > _SURE_LANGUAGE:
+                break
+        return max(guesses, key=lambda guess: guess.language_prob).language
 
-    async def _hear(
-        self, window: Samples, start: float, prompt: list[int], speech: Speech
-    ) -> list[Segment]:
+    async def _guess(self, window: _Window) -> _Guess:
+        if window.guess is None:
+            model = self._model
+            clip = Clip(window.samples, [model.start_id], 1, model.end_id, alternatives=20)
+            [(_, score)] = await self.engine.transcribe(clip)
+            probs = {token_id: math.exp(logprob) for token_id, logprob in score.top}
+            languages = {code: probs[i] for code, i in model.languages.items() if i in probs}
+            language = max(languages, key=languages.__getitem__, default="en")
+            no_speech = probs.get(model.no_timestamps_id - 1, 0)
+            window.guess = _Guess(language, languages.get(language, 0), no_speech)
+        return window.guess
+
+    async def _hear(self, window: _Window, prompt: list[int], speech: Speech) -> list[Segment]:
         model, room = self._model, self.context_length - len(prompt)
         banned = model.suppressed | {model.no_timestamps_id}
         for temperature in [speech.temperature] if speech.temperature else (0, *_WARMER):
             # A retry is seeded, so that temperature 0 gives one answer.
             seed = speech.seed if speech.temperature else speech.seed or 0
-            clip = Clip(window, prompt, room, model.end_id, banned, temperature, seed)
+            clip = Clip(window.samples, prompt, room, model.end_id, banned, temperature, seed)
             ids, scores = zip(*await self.engine.transcribe(clip), strict=True)
             text = self._text(list(ids)).encode()
             if (ratio := len(text) / len(zlib.compress(text))) <= _LOOP_RATIO:
                 break
+            if (await self._guess(window)).no_speech_prob > _NO_SPEECH:
+                return []  # It loops on noise, which a retry would turn into other words.
+        if not any(character.isalnum() for character in text.decode()):
+            return []  # Punctuation alone is what the model writes for a buzz.
         logprob = fmean(score.logprob for score in scores)
-        no_speech = (await self._listen(window))[1] if speech.is_timed or logprob < _UNLIKELY else 0
-        if logprob < _UNLIKELY and no_speech > _NO_SPEECH:
+        is_unlikely, is_short = logprob < _UNLIKELY, len(ids) <= _FEW_TOKENS
+        no_speech = 0.0
+        if is_unlikely or is_short or speech.is_timed:  # Asking costs a pass of the encoder.
+            no_speech = (await self._guess(window)).no_speech_prob
+        if (is_unlikely and no_speech > _NO_SPEECH) or (is_short and no_speech > _SURELY_NO_SPEECH):
             return []
+        start = window.start
         return [
             Segment(
                 round(start * 100),
@@ -133,7 +177,7 @@ class SpeechBackend(Backend):
                 phrase,
                 *(temperature, logprob, ratio, no_speech),
             )
-            for begins, ends, phrase in self._phrases(list(ids), len(window) / model.sample_rate)
+            for begins, ends, phrase in self._phrases(list(ids), window.seconds)
         ]
 
     def _phrases(self, ids: list[int], length: float) -> list[tuple[float, float, list[int]]]:
