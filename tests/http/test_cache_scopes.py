@@ -5,6 +5,7 @@ import json
 import pytest
 
 from endturn.cache import scoped_salt
+from tests.generation.prepare import test_images
 from tests.generation.run.test_thought_budget import write_thinker
 from tests.support.gguf import convert, serve_gguf
 from tests.support.models import CAT, force
@@ -13,6 +14,8 @@ from tests.support.server import Server
 KEYS = ("--named-api-key", "alice=alice-secret", "--named-api-key", "bob=bob-secret")
 ALICE, BOB = ({"Authorization": f"Bearer {name}-secret"} for name in ("alice", "bob"))
 CHAT = "/v1/chat/completions"
+
+vision_checkpoint = test_images.checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +144,14 @@ def test_each_keys_grammar_is_enforced(tenants):
 def test_operator_may_share_the_caches(serve):
     with serve("transformers", "--share-caches") as server:
         assert [is_hit(cached(server, key, "Shared")) for key in (ALICE, BOB)] == [False, True]
+
+
+@pytest.mark.slow
+def test_image_is_cached_for_its_own_key_only_on_vllm(vision_checkpoint):
+    messages = test_images.about(test_images.data_url(test_images.png("red")))
+    flags = (*KEYS, "--max-model-len", 1024, "--skip-mm-profiling")
+    with Server(vision_checkpoint, *flags, engine="vllm", key="operator") as server:
+        for key, hits in (ALICE, 0), (BOB, 0), (BOB, 1):
+            reply = ask(server, key, messages, max_tokens=2, temperature=0)
+            assert "red" in reply["choices"][0]["message"]["content"].lower()
+            assert server.metric("endturn_cache_hits_total", cache="images") == hits
