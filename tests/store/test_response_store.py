@@ -1,19 +1,23 @@
 """The store, against a plain dictionary, and its format against a file's first version."""
 
 import asyncio
+import io
+import re
 import sqlite3
 import tempfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endturn.dialects.responses.stored import unpack
-from endturn.errors import SetupError
+from endturn.errors import RequestError, SetupError
 from endturn.store.database import FILE_NAME, Database
+from endturn.store.files import FileStore
 from endturn.store.responses import Record, ResponseStore, StoredItem
 
 ADDITIONS = st.tuples(st.sampled_from([b"a", b"b"]), st.lists(st.sampled_from([b"x", b"y"])))
@@ -46,6 +50,8 @@ def test_deleting_a_response_harms_no_other_and_leaves_nothing(additions, random
             assert not await store.delete(b"stranger", deleted)
             assert await store.delete(left.pop(deleted)[0], deleted)
         assert await one(store, "SELECT count(*) FROM items") == 0
+        assert await one(store, "SELECT total(abs(bytes)) FROM usage") == 0
+        assert await one(store, "SELECT count(*) FROM chunks WHERE data != zeroblob(496)") == 0
 
     with tempfile.TemporaryDirectory() as folder, closing((store := opened(folder)).database):
         asyncio.run(run(store))
@@ -74,6 +80,93 @@ def test_two_writers_share_one_bound(tmp_path):
     with closing(stores[0].database), closing(stores[1].database):
         asyncio.run(run(stores))
     assert (tmp_path / FILE_NAME).stat().st_size < 250_000
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.sampled_from([b"a", b"b"]), st.integers(1, 90_000)), min_size=15))
+def test_owner_within_its_share_loses_nothing_and_the_bound_holds(additions):
+    async def run(store):
+        await store.add(b"quiet", record("kept", [b"q" * 50_000]))
+        for i, (owner, size) in enumerate(additions):
+            await store.add(owner, record(str(i), [b"%d" % i + b"x" * size]))
+            assert await one(store, "SELECT total(bytes) FROM usage") <= store.max_bytes
+        assert await store.response(b"quiet", "kept")
+
+    with tempfile.TemporaryDirectory() as folder:
+        store = opened(folder, 400_000)
+        with closing(store.database):
+            asyncio.run(run(store))
+
+
+def test_empty_files_are_bounded_and_evict_no_response(tmp_path):
+    async def run(store):
+        await store.add(b"quiet", record("kept", [b"q" * 90_000]))
+        files = FileStore(store.database, store.max_bytes, 3600)
+        with pytest.raises(RequestError, match="--max-store-bytes"):
+            for _ in range(60):
+                await files.add(b"busy", io.BytesIO(), "\N{SNOWMAN}" * 255, None)
+        await store.trim()
+        assert await store.response(b"quiet", "kept")
+
+    with closing((store := opened(tmp_path, 200_000)).database):
+        asyncio.run(run(store))
+
+
+def on_disk(folder):
+    return b"".join(path.read_bytes() for path in folder.iterdir())
+
+
+@pytest.mark.slow
+def test_no_copy_of_a_deleted_text_stays_in_the_files_pages(tmp_path):
+    """With the text in ordinary rows, SQLite leaves three of these behind."""
+
+    async def run(store):
+        def text():
+            return b"<%06d>" % number * random.randint(2, 250)
+
+        for number in range(3000):
+            json, items = text(), [[StoredItem(None, text())], [StoredItem(f"m{number}", text())]]
+            await store.add(b"a", Record(str(number), json, *items))
+            kept.append(number)
+            if random.random() < 0.6:
+                await store.delete(b"a", str(kept.pop(random.randrange(len(kept)))))
+        assert await store.database.checkpoint()
+
+    random, kept = Random(1), []
+    with closing((store := opened(tmp_path)).database):
+        asyncio.run(run(store))
+        assert set(map(int, re.findall(rb"<(\d{6})>", on_disk(tmp_path)))) == set(kept)
+
+
+def test_log_is_emptied_once_another_connections_read_has_ended(tmp_path):
+    async def run(store, reader):
+        await store.add(b"", record("a", [b"PIN 4821"]))
+        reader.execute("BEGIN").execute("SELECT * FROM items").fetchall()
+        await store.delete(b"", "a")
+        assert not await store.database.checkpoint()
+        assert b"PIN 4821" in on_disk(tmp_path)
+        reader.commit()
+        assert await store.database.checkpoint()
+        assert b"PIN 4821" not in on_disk(tmp_path)
+
+    store = opened(tmp_path)
+    with closing(store.database), closing(sqlite3.connect(tmp_path / FILE_NAME)) as reader:
+        asyncio.run(run(store, reader))
+
+
+def test_owners_with_the_same_conversation_can_be_merged(tmp_path):
+    async def run(store):
+        for owner in "abc":
+            await store.add(owner.encode(), record(owner, [b"x", b"y"]))
+        store.database.adopt({b"a": b"c", b"b": b"c"})
+        for name in "abc":
+            items = await store.conversation(b"c", name, with_output=True)
+            assert [item.json for item in items] == [b"x", b"y", name.encode()]
+            assert await store.delete(b"c", name)
+        assert await one(store, "SELECT total(abs(bytes)) FROM usage") == 0
+
+    with closing((store := opened(tmp_path)).database):
+        asyncio.run(run(store))
 
 
 def test_expired_response_and_its_items_are_gone(tmp_path):

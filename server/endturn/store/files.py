@@ -47,7 +47,8 @@ class FileStore:
                 shutil.copyfileobj(source, content)
 
         def job(db: Connection) -> None:
-            self.check_room(db, owner, "file", file["bytes"])
+            # An empty file needs room too.
+            self.check_room(db, owner, "file", max(file["bytes"], 1))
             self.put(db, owner, file)
 
         await asyncio.to_thread(copy)
