@@ -16,7 +16,7 @@ from tests.support.server import Server
 from tests.support.tools import find_tool
 
 
-def convert(folder, out, *, vocabulary=None, metadata=()):
+def convert(folder, out, *, vocabulary=None, splitting="smollm", metadata=()):
     """A Llama checkpoint in float32. `vocabulary` writes one in place of the checkpoint's."""
     from safetensors.torch import load_file
 
@@ -26,7 +26,7 @@ def convert(folder, out, *, vocabulary=None, metadata=()):
     if vocabulary:
         vocabulary(writer)
     else:
-        _add_vocabulary(writer, folder, config)
+        _add_vocabulary(writer, folder, config, splitting)
     for key, value in dict(metadata).items():
         (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(key, value)
 
@@ -55,14 +55,14 @@ def _add_shape(writer, config):
     writer.add_rope_freq_base(float(config.get("rope_parameters", config)["rope_theta"]))
 
 
-def _add_vocabulary(writer, folder, config):
+def _add_vocabulary(writer, folder, config, splitting):
     from transformers import AutoTokenizer
 
     spec = json.loads((folder / "tokenizer.json").read_bytes())
     vocab, added = spec["model"]["vocab"], {token["id"] for token in spec["added_tokens"]}
     kinds = [gguf.TokenType.NORMAL, gguf.TokenType.CONTROL]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(splitting)
     writer.add_token_list(sorted(vocab, key=vocab.get))
     writer.add_token_types([kinds[i in added] for i in range(len(vocab))])
     writer.add_token_merges(

@@ -1,6 +1,5 @@
 """What a GGUF file's metadata says, in the terms of a Hugging Face checkpoint's small files."""
 
-import logging
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +10,6 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from endturn.errors import SetupError, first_line
-
-log = logging.getLogger(__name__)
 
 _VOCABULARY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
@@ -30,6 +27,20 @@ _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 # patterns for most names, and these are what it leaves out.
 _PLAIN_SPLIT = ("gpt-2", "phi-2", "mpt", "olmo", "jais")
 _DIGITS_APART = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+_SPLITS = {
+    "default": (
+        r"[\p{P}\$\+<=>\^~\|]+",
+        r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)",
+        r"\p{N}+",
+        r"[0-9][0-9][0-9]",
+    ),
+    "deepseek-v3": (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+}
 _WORDS_BEFORE_MERGES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2", "tekken")
 
 
@@ -47,6 +58,11 @@ class Gguf:
     @property
     def is_byte_level(self) -> bool:
         return bool(self.of_vocabulary("model") == "gpt2")
+
+    @property
+    def splitting(self) -> str:
+        """llama.cpp's name for the rule that splits text before its bytes are merged."""
+        return str(self.of_vocabulary("pre") or "default")
 
     @property
     def config(self) -> dict[str, Any]:
@@ -109,37 +125,44 @@ def build_tokenizer(model: Gguf) -> transformers.PreTrainedTokenizerBase:
     ids = {role: model.of_vocabulary(f"{key}_token_id") for role, key in _ROLES.items()}
     roles = {role: tokens[i] for role, i in ids.items() if i is not None and i < len(tokens)}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
-    tokenizer.backend_tokenizer.post_processor = _framing(model)
+    # Where the file is silent, llama.cpp gives BOS to SentencePiece and to one family of BPE.
+    usual = not model.is_byte_level or model.splitting in _WORDS_BEFORE_MERGES
+    tokenizer.backend_tokenizer.post_processor = framing(model, bos_by_default=usual)
     return tokenizer
 
 
 def _byte_level(model: Gguf) -> Tokenizer:
     """transformers' own conversion loses the control tokens that are not spelt in ASCII."""
-    split = model.of_vocabulary("pre", "default")
     vocab = {text: i for i, text in enumerate(model.of_vocabulary("tokens"))}
     merges = [tuple(merge.split(" ")) for merge in model.of_vocabulary("merges")]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=split in _WORDS_BEFORE_MERGES))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(_splitting(split))
+    whole_words = model.splitting in _WORDS_BEFORE_MERGES
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=whole_words))
+    # For an unknown name this is a stand-in. The engine finds the rule before a prompt is encoded.
+    rules = splitting_rules()
+    tokenizer.pre_tokenizer = rules.get(model.splitting, rules["gpt-2"])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _splitting(name: str) -> list[pre_tokenizers.PreTokenizer]:
+def splitting_rules() -> dict[str, pre_tokenizers.PreTokenizer]:
+    """The pre-tokenizers that endturn knows, by llama.cpp's names. Several names share each."""
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
-    pattern = GGUF_PRE_TOKENIZER_SPLITS.get(name)
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None)
-    if pattern:
-        return [pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes]
-    if name in _DIGITS_APART:
-        return [pre_tokenizers.Digits(individual_digits=True), to_bytes]
-    if name not in _PLAIN_SPLIT:
-        log.warning(
-            "The GGUF's pre-tokenizer %r is unknown, so prompts may not be split as in training. "
-            "Name the original checkpoint with --tokenizer.",
-            name,
-        )
-    return [to_bytes]
+    plain = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    digits = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), plain])
+    named = {name: (pattern,) for name, pattern in GGUF_PRE_TOKENIZER_SPLITS.items()} | _SPLITS
+    built = {patterns: _split_by(patterns) for patterns in set(named.values())}
+    return {
+        **dict.fromkeys(_PLAIN_SPLIT, plain),
+        **dict.fromkeys(_DIGITS_APART, digits),
+        **{name: built[patterns] for name, patterns in named.items()},
+    }
+
+
+def _split_by(patterns: tuple[str, ...]) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
 def _converted(model: Gguf) -> Tokenizer:
@@ -150,11 +173,11 @@ def _converted(model: Gguf) -> Tokenizer:
     return tokenizer
 
 
-def _framing(model: Gguf) -> processors.TemplateProcessing:
-    """Where the file is silent, llama.cpp gives BOS to SentencePiece and to one family of BPE."""
-    usual = not model.is_byte_level or model.of_vocabulary("pre") in _WORDS_BEFORE_MERGES
+def framing(model: Gguf, *, bos_by_default: bool) -> processors.TemplateProcessing:
+    """The tokens that go around a text."""
     bos, eos = (model.of_vocabulary(f"{role}_token_id") for role in ("bos", "eos"))
-    before = [bos] if bos is not None and model.of_vocabulary("add_bos_token", usual) else []
+    adds_bos = model.of_vocabulary("add_bos_token", bos_by_default)
+    before = [bos] if bos is not None and adds_bos else []
     after = [eos] if eos is not None and model.of_vocabulary("add_eos_token") else []
     return processors.TemplateProcessing(
         single=[*map(str, before), "$A", *map(str, after)],

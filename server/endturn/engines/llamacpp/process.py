@@ -7,7 +7,7 @@ import secrets
 import socket
 import subprocess
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -31,8 +31,13 @@ class LlamaServer:
 
     @classmethod
     async def launch(cls, model: Gguf, settings: Settings) -> Self:
+        return await cls.start(lambda port: command_line(model, settings, port))
+
+    @classmethod
+    async def start(cls, command_for: Callable[[int], list[str]]) -> Self:
+        """Run the command line that `command_for` gives for a free port."""
         port, key = _free_port(), secrets.token_hex()
-        process = _spawn(command_line(model, settings, port), key)
+        process = _spawn(command_for(port), key)
         http = aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
             headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
@@ -51,6 +56,11 @@ class LlamaServer:
     async def slot_length(self) -> int:
         async with self._http.get("/props", raise_for_status=True) as response:
             return int((await response.json())["default_generation_settings"]["n_ctx"])
+
+    async def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
+        body = {"content": text, "add_special": add_special}
+        async with self._http.post("/tokenize", json=body, raise_for_status=True) as response:
+            return list((await response.json())["tokens"])
 
     async def complete(self, body: bytes) -> AsyncGenerator[dict[str, Any]]:
         """A completion's events, short of the closing one. Closing this cancels the work."""
