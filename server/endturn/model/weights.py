@@ -1,6 +1,9 @@
 """What can be known of the weights before an engine loads them."""
 
 import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from endturn.errors import SetupError, first_line
 from endturn.model.files import Source, read_json
+
+_EXPERT_PART = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)")
+_NUMBER = re.compile(r"\.\d+\.")
 
 
 def check_weight_files(folder: Path) -> set[str]:
@@ -30,6 +36,48 @@ def check_weight_files(folder: Path) -> set[str]:
                 "Copy or download the file again."
             ) from None
     return names
+
+
+def find_gaps(folder: Path, stored: Set[str]) -> set[str]:
+    """Name what the checkpoint's own tensors and index show to be missing, in any architecture.
+
+    A gap between layers proves nothing, since a pruned model may have layers without weights.
+    """
+    return _dropped_from_index(folder, stored) or _gaps_among_experts(stored)
+
+
+def _dropped_from_index(folder: Path, stored: Set[str]) -> set[str]:
+    """The tensors that the index lists, and that their own layer lacks while another has them.
+
+    The index of a sound checkpoint may still list what was taken out on purpose, such as a tied
+    head, one buffer of every layer, or a whole layer for speculative decoding.
+    """
+
+    def layer(name: str) -> str | None:
+        return name[: found.end()] if (found := _NUMBER.search(name)) else None
+
+    listed = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    layers, kinds = set(map(layer, stored)), {_NUMBER.sub("..", name) for name in stored}
+    absent = listed.keys() - stored
+    return {name for name in absent if layer(name) in layers and _NUMBER.sub("..", name) in kinds}
+
+
+def _gaps_among_experts(stored: Set[str]) -> set[str]:
+    """The experts of one layer are numbered from 0, and all have the same projections.
+
+    The tensors inside a projection are not compared, since each may be quantised in its own way.
+    """
+    layers: defaultdict[str, set[tuple[int, str]]] = defaultdict(set)
+    for found in filter(None, map(_EXPERT_PART.match, stored)):
+        if found.end() < len(found.string):
+            layers[found[1]].add((int(found[2]), found[3]))
+    return {
+        f"{layer}.{number}.{part}"
+        for layer, present in layers.items()
+        for part in {part for _, part in present}
+        for number in range(min(max(present)[0] + 1, len(stored)))
+        if (number, part) not in present
+    }
 
 
 def weight_bytes(source: Source, folder: Path) -> int:
