@@ -217,6 +217,32 @@ def test_message_that_would_still_be_lost_is_named(condition, path):
     assert set(chatter.ignored) == {path}
 
 
+@pytest.mark.parametrize("length", [2010, 2100, 9000])
+@pytest.mark.parametrize("head", [100, 1000, 1900])
+def test_text_whose_middle_the_template_cuts_out_is_named(length, head):
+    cut = f"m.content[:{head}] + m.content[{head - 2000}:]"
+    chatter = template(content="{{ " + cut + " if m.content | length > 2000 else m.content }}")
+    text = " ".join(map(str, range(length)))[:length]
+    chat = says("system", "Be brief. " * 30), says("user", text), ANSWER, AGAIN
+    assert refused(chatter, *chat) == ("unsupported_parameter", "messages[1]")
+    assert text[:2000] in chatter.prompt(chat[0], says("user", text[:2000]), policy="error")
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "renderings"), [("trim", 1), ("tojson", 1), ("replace('  ', ' ')", 2)]
+)
+def test_text_that_the_template_only_rewrites_is_served(rewrite, renderings, monkeypatch):
+    chatter, rendered = template(content="{{ m.content | " + rewrite + " }}"), []
+    chat = says("user", '\n say "one"  and two\n' * 40), ANSWER, AGAIN
+    chatter.prompt(*chat)
+    render = chatter.template.render
+    monkeypatch.setattr(
+        chatter.template, "render", lambda m, **k: rendered.append(m) or render(m, **k)
+    )
+    assert chatter.prompt(*chat, policy="error").count("two") == 40
+    assert len(rendered) == renderings
+
+
 def test_what_the_template_raises_on_is_named():
     chatter = refusing(
         "m.content == 'U2' or (tools or []) | selectattr('function.name', 'eq', 'g') | list"

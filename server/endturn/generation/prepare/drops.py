@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,8 @@ _LARGEST_CACHED = 512
 
 # The characters that a template puts between two texts, a call included.
 _USUAL_MARKUP = 1024
+# How many characters at each end of a text are looked for in the prompt.
+_EDGE = 48
 # Escaping and trimming leave these alone.
 _WORDS = re.compile(r"[^\W_]+(?: [^\W_]+)*")
 _MARKUP = re.compile(r"[<\[][/|]?[\w:]+\|?[>\]]")
@@ -111,30 +114,40 @@ def find_lost_text(
     messages: Sequence[dict[str, Any]],
     render_again: Callable[[list[dict[str, Any]]], str | None],
 ) -> int | None:
-    """The first message that was lost for what it says or where it stands, whatever its shape.
+    """The first message that was lost or cut for what it says or where it stands.
 
-    Looking for each one's last words is one pass over the prompt. A template may also have
-    rewritten those, so a miss is settled by rendering again with a mark after each text.
+    Looking for the texts is one pass over the prompt. A template may also have rewritten one, so a
+    miss is settled by rendering again, with a mark after each text and all through a changed one.
     """
     texts = list(_texts(messages))
-    at = 0
+    at, changed = 0, set()
     for i, text in texts:
-        words, end = text[-48:], at + len(text)
-        if (found := prompt.find(words, end - len(words), end + _USUAL_MARKUP)) < 0:
-            words = max(_WORDS.findall(words), key=len, default="")
-            if (found := prompt.find(words, at)) < 0:
+        words, end = text[-_EDGE:], at + len(text)
+        found = prompt.find(words, end - len(words), end + _USUAL_MARKUP)
+        if found < 0 or not prompt.endswith(text, 0, found + len(words)):
+            changed.add(i)
+            # Trimming and escaping never shorten the stretch from the first words to the last.
+            first, words = _longest_words(text[:_EDGE]), _longest_words(words)
+            start, stretch = prompt.find(first, at), text.rfind(words) - text.find(first)
+            if start < 0 or (found := prompt.find(words, start + stretch)) < 0:
                 break
         if i or messages[i]["role"] != "system":  # Some templates put that one last.
             at = found + len(words)
     else:
         return None
-    marked = list(messages)
+    marked, counts = list(messages), {}
     for i, text in texts:
-        marked[i] = messages[i] | {"content": f"{text} qz{i}markz"}
+        step = _EDGE if i in changed else len(text)
+        pieces = [f"{text[start : start + step]} qz{i}markz" for start in range(0, len(text), step)]
+        marked[i], counts[i] = messages[i] | {"content": "".join(pieces)}, len(pieces)
     if (again := render_again(marked)) is None:
         return None
-    shown = set(re.findall(r"qz(\d+)markz", again.lower()))
-    return next((i for i, _ in texts if str(i) not in shown), None)
+    shown = Counter(re.findall(r"qz(\d+)markz", again.lower()))
+    return next((i for i, count in counts.items() if shown[str(i)] < count), None)
+
+
+def _longest_words(text: str) -> str:
+    return max(_WORDS.findall(text), key=len, default="")
 
 
 def _texts(messages: Sequence[dict[str, Any]]) -> Iterator[tuple[int, str]]:
