@@ -62,7 +62,7 @@ def test_mistake_is_named(upstream, options, message):
 
 def test_key_that_cannot_be_sent_is_not_quoted(upstream, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-one\nsk-two")
-    with pytest.raises(SetupError, match=r"^OPENAI_API_KEY has characters that cannot go in a"):
+    with pytest.raises(SetupError, match=r"^OPENAI_API_KEY: the key has characters that cannot"):
         ask_once(upstream)
 
 
