@@ -66,6 +66,7 @@ def test_plain_text_that_ends_a_turn_is_found(turn, expected):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_only_a_real_template_with_no_end_token_gets_a_stop_string():
     found = {}
     for case in SHARED_TEMPLATES:
