@@ -187,6 +187,7 @@ def test_failed_write_pauses_the_batch_with_one_clear_line(serve, upstream):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_temporary_store_is_kept_only_for_results_that_nobody_has_fetched(upstream, tmp_path):
     def start(*flags):
         remote = "--engine", "remote", "--base-url", upstream.url, "--upstream-key-env", "none"

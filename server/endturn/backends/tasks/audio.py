@@ -154,7 +154,7 @@ def _seconds(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
     waiting = 0
     for frame in frames:
         for each in to_float.resample(frame):
-            pending.append(each.to_ndarray().reshape(each.samples, -1))
+            pending.append(np.asarray(each.to_ndarray(), np.float32).reshape(each.samples, -1))
             waiting += each.samples
         if waiting >= min(frame.sample_rate, 48_000):  # A header may claim any rate.
             yield np.concatenate(pending)

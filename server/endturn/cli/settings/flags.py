@@ -29,7 +29,7 @@ _LIMITS = {
     "max_image_bytes": "size of one image file",
     "max_image_pixels": "pixels in all of a request's images",
     "header_timeout": "to send a request's headers",
-    "body_timeout": "to send a request's body",
+    "body_timeout": "after which a body that stalls or trickles is dropped",
     "write_timeout": "after which a client that reads nothing is dropped",
 }
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
