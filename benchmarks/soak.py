@@ -39,15 +39,18 @@ MOST_GROWTH_MIB, MOST_LATE_GROWTH_MIB = sum(ALLOWED_MIB.values()), 32
 
 
 def memory_mib(target):
-    """Each process's resident memory.
+    """Each process's anonymous memory.
 
-    The grammar worker's children are left out, since they live for one job and share its pages.
+    Pages of files are left out, since the kernel may drop them and so hide a leak. So are the
+    grammar worker's children, which live for one job and share its pages.
     """
     sizes = {}
     for process in (target.process, *target.process.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             if "endturn.generation.grammar.worker" not in (process.parent() or process).cmdline():
-                sizes[f"{process.name()} {process.pid}"] = process.memory_info().rss / 2**20
+                memory = process.memory_info()
+                of_files = getattr(memory, "shared", 0)  # Only Linux tells.
+                sizes[f"{process.name()} {process.pid}"] = (memory.rss - of_files) / 2**20
     return sizes
 
 

@@ -55,6 +55,18 @@ def test_a_string_is_held_to_its_schema_and_no_more(keywords, good, bad):
     assert not accepts(grammar, bad)
 
 
+@pytest.mark.parametrize("keywords", [{"maxLength": 2}, {"maxLength": 50}, {"pattern": "^.$"}])
+def test_a_counted_string_takes_only_bytes_that_decode_as_they_were_counted(keywords):
+    single_bytes = xgrammar.TokenizerInfo([bytes([byte]) for byte in range(256)])
+    compiled = xgrammar.GrammarCompiler(single_bytes).compile_grammar(grammar_of(**keywords))
+
+    def takes(inside):
+        return all(map(xgrammar.GrammarMatcher(compiled).accept_token, b'"%s"' % inside))
+
+    assert takes("\ud7ff".encode()) and takes("\ue000".encode())
+    assert not takes("\ud800".encode(errors="surrogatepass"))
+
+
 @pytest.mark.parametrize("options", [{}, {"style": "json"}])
 def test_keys_and_a_tags_schemas_are_read_alike(options):
     schema = {"type": "object", "patternProperties": {"b": {"type": "string", "maxLength": 2}}}

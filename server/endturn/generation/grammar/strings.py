@@ -19,7 +19,8 @@ from endturn.generation.grammar.ebnf import Choices, Ranges, Rule
 _QUOTE, _BACKSLASH = r'"\""', r'"\\"'
 _PLACEHOLDER = re.compile(r'Regex\("endturn([0-9a-f]+)", json_string=true\)')
 _ANY_CHARACTER = [(0, sys.maxunicode)]
-_NEVER_RAW = [(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\"))]
+# xgrammar counts a surrogate's bytes as one character, but they decode to three of U+FFFD.
+_NEVER_RAW = [(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")), (0xD800, 0xDFFF)]
 # `\u` is left out, since two of those can be one character.
 _ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
 # An exact count takes a rule for each character, and a rule some 15 ms to compile.
