@@ -63,6 +63,8 @@ def test_encoder_needs_every_tensor_but_its_pooler(tmp_path):
     write_text_model(tmp_path, "bert", num_hidden_layers=1)  # Its head needs no pooler.
     modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "pooling"}]
     (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "pooling").mkdir()
+    (tmp_path / "pooling/config.json").write_text('{"pooling_mode": "mean"}')
 
     def load_encoder(checkpoint, dtype):
         return load_for_task(checkpoint, Settings(dtype))
