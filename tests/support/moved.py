@@ -1,8 +1,13 @@
-"""`endturn serve` on a vLLM whose internals have changed, as a later release's might."""
+"""`endturn serve` on a vLLM that has changed, as a later release might."""
 
 import sys
 
 COMMAND = (sys.executable, "-m", "tests.support.moved")
+# Here only the release's number differs, so every check of a name or a signature passes.
+UNTESTED = (
+    *(sys.executable, "-c"),
+    "import vllm; vllm.__version__ = '0.99.0'; from endturn.cli.main import main; exit(main())",
+)
 
 if __name__ == "__main__":
     from vllm.v1.engine import utils

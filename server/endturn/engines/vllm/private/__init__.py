@@ -7,12 +7,21 @@ import functools
 import importlib
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import ModuleType
+
+import vllm
 
 from endturn.errors import first_line
 
 log = logging.getLogger(__name__)
+
+TESTED = ("0.32.0", "0.35.0", "0.36.0")
+"""The releases of vLLM on which the tests have run."""
+
+
+class UntestedReleaseError(Exception):
+    """The installed vLLM is not among `TESTED`."""
 
 
 @functools.cache
@@ -21,22 +30,37 @@ def load(name: str, instead: str) -> ModuleType | None:
     try:
         module = importlib.import_module(f"{__name__}.{name}")
         module.check()
+    except UntestedReleaseError as error:
+        log.warning("%s, so %s.", error, instead)
+        return None
     except (ImportError, AttributeError, TypeError) as error:
         log.warning("This vLLM's internals have changed (%s), so %s.", first_line(error), instead)
         return None
     return module
 
 
-def expect_parameters(function: Callable[..., object], *leading: str | None, **named: None) -> None:
-    """Raise unless it can be called with these arguments by position, and these by name.
+def expect_tested_release() -> None:
+    """Raise on any other release or nightly, where the same names could mean something else."""
+    release = vllm.__version__.partition("+")[0]  # What follows names a build, such as cu129.
+    if release not in TESTED:
+        tested = ", ".join(TESTED)
+        raise UntestedReleaseError(f"endturn is tested on {tested} and not on vLLM {release}")
 
-    None stands for a parameter of any name.
+
+def expect_parameters(
+    function: Callable[..., object], *leading: str | None, also: Collection[str] = (), **named: None
+) -> None:
+    """Raise unless the function takes these arguments by position, these by name, and no others.
+
+    None stands for a parameter of any name. `also` has the optional parameters that are known to
+    do no harm, which a release may lack. An unknown one could change what the others mean.
     """
     signature = inspect.signature(function)
-    if any(
-        ours not in (None, its) for ours, its in zip(leading, signature.parameters, strict=False)
-    ):
+    names = list(signature.parameters)
+    if any(ours not in (None, its) for ours, its in zip(leading, names, strict=False)):
         raise TypeError(f"{function.__qualname__} takes other arguments")
+    if unknown := [name for name in names[len(leading) :] if name not in (*named, *also)]:
+        raise TypeError(f"{function.__qualname__} also takes {', '.join(unknown)}")
     try:
         signature.bind(*leading, **named)
     except TypeError as error:

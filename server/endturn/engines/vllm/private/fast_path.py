@@ -2,27 +2,40 @@
 
 import asyncio
 import functools
-from array import array
 from typing import Any
 
 from vllm.envs import enable_envs_cache
 from vllm.renderers import BaseRenderer
-from vllm.v1.engine import EngineCoreOutput, core_client
+from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 from vllm.v1.metrics.stats import IterationStats
 
 from endturn.engines.base import Delta, EngineRequest
-from endturn.engines.vllm.private import expect_attributes, expect_parameters
+from endturn.engines.vllm.private import expect_attributes, expect_parameters, expect_tested_release
 from endturn.engines.vllm.stream import Stream, translate
+
+# vLLM finds an output's logprobs by its position in the step's list, so this keeps the place of
+# each output that we take. No request has its id, so vLLM passes over it as it does an aborted one.
+_TAKEN = EngineCoreOutput(request_id="", new_token_ids=[])
 
 
 def check() -> None:
-    expect_parameters(AsyncLLM.add_request, "self", request_id=None, prompt=None, params=None)
+    expect_tested_release()  # A change of meaning here could give a caller another's output.
+    expect_parameters(
+        AsyncLLM.add_request,
+        *("self", "request_id", "prompt", "params"),
+        also=(
+            *("lora_request", "priority", "session_id", "data_parallel_rank", "trace_headers"),
+            *("arrival_time", "tokenization_kwargs", "prompt_text", "kv_hints"),
+            *("reasoning_ended", "reasoning_parser_kwargs"),
+        ),
+    )
     expect_parameters(AsyncLLM.abort, "self", "request_id", internal=None)
     expect_parameters(
         OutputProcessor.process_outputs,
         *("self", "engine_core_outputs", "engine_core_timestamp", "iteration_stats"),
+        also=("weight_version", "packed_logprobs", "first_output_idx"),
     )
     expect_parameters(
         IterationStats.update_from_output,
@@ -53,12 +66,10 @@ class FastPath:
         # Or vLLM reads the environment anew at every step, and its tokenizer for every request.
         enable_envs_cache()
         llm.renderer.get_eos_token_id = functools.cache(llm.renderer.get_eos_token_id)
+        # Where no id can be out of range, this spares vLLM two passes over every prompt.
         highest = max(vocab_size - 1, llm.tokenizer.max_token_id)
-        if highest < llm.model_config.get_vocab_size():  # No id can fail, so spare two passes.
+        if highest < llm.model_config.get_vocab_size():
             llm.renderer.validate_token_ids = lambda *_, **__: None
-        if getattr(core_client, "array", None) is array:
-            # Ids are never negative, and Python packs unsigned integers three times as fast.
-            core_client.array = lambda kind, ids: array("I" if kind == "i" else kind, ids)
 
     async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         arguments["params"] = arguments.pop("sampling_params")
@@ -100,6 +111,7 @@ class FastPath:
             if stats:  # The False says that the request is past its prefill.
                 stats.update_from_output(output, at, False, state.stats, loras, state.lora_name)
             stream.put(Delta(ids))
+            others.append(_TAKEN)
         return self._process_in_full(others, at, stats, *more, **named)
 
 
