@@ -134,9 +134,11 @@ def test_every_front_end_flag_is_classified(stock, ours):
 
 def test_every_prefix_that_vllm_takes_finds_the_same_flag(stock, ours):
     names = [flag for flag in stock._option_string_actions if flag.startswith("--")]
+    # On an older release, the flags of the newest one also decide which prefixes are unique.
+    rivals = {*names, *vllm_spellings(ours)}
     for flag in names:
         prefixes = (flag[:end] for end in range(3, len(flag) + 1))
-        unique = [p for p in prefixes if p == flag or sum(n.startswith(p) for n in names) == 1]
+        unique = [p for p in prefixes if p == flag or sum(n.startswith(p) for n in rivals) == 1]
         is_ours = flag in ours._option_string_actions
         assert full_name(ours, unique[0]) == (flag if is_ours else unique[0])
         assert ours._option_string_actions.keys().isdisjoint(unique[:-1])
@@ -173,6 +175,8 @@ def test_docs_name_every_flag_and_variable_that_is_not_honoured():
         ("--enforce-eager m -tp 2 n", "The model is given twice"),
         ("--ignore-patterns *.bin org/M", "--ignore-patterns may have taken it"),
         ("m --tool-call-parser hermez", "Did you mean 'hermes'?"),
+        ("m --skip-tokenizer-init", "--skip-tokenizer-init cannot be honoured"),
+        ("m --enable-prompt-token-ids", "Send ids to /v1/completions"),
         ("m -dpm", "endturn listens on one port"),
         ("m --structured-outputs-config.backend guidance", "only the xgrammar backend"),
     ],

@@ -80,7 +80,7 @@ def test_switch_that_is_on_by_default_cannot_be_turned_off_in_vain(
     assert reply.json()["error"]["message"].startswith(field)
 
 
-@pytest.mark.parametrize(("module", "name", "ours"), [row[:3] for row in REQUESTS])
+@pytest.mark.parametrize(("module", "name", "ours"), [row[:3] for row in (*REQUESTS, SPEECH)])
 def test_each_field_works_or_has_a_reason(module, name, ours):
     theirs = vllm_class(module, name)
     known = {*ours.model_fields, *ours.HINTS, *ours.UNSUPPORTED, *ALIASES, *LACKING}

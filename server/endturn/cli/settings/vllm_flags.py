@@ -48,6 +48,10 @@ SWITCHES = {
     "--log-error-stack": warn("the stack of a bug is always logged, and no other.", "false"),
     "--cohere-is-reasoning-model": warn(_NO_COHERE),
     "--enable-flash-late-interaction": warn("late-interaction models are not served."),
+    "--enable-prompt-token-ids": stop(
+        "a chat's prompt is always rendered from its messages. Send ids to /v1/completions.",
+        "false",
+    ),
     "--return-tokens-as-token-ids": stop(
         "each request decides, with return_tokens_as_token_ids.", "false"
     ),
@@ -66,6 +70,7 @@ VALUES = {
     "--dp-supervisor-probe-interval-s": warn(_NO_SUPERVISOR),
     "--dp-supervisor-probe-timeout-s": warn(_NO_SUPERVISOR),
     "--dp-supervisor-probe-failure-threshold": warn(_NO_SUPERVISOR),
+    "--endpoint-plugin-stop-timeout": warn("endpoint plugins are not loaded."),
     "--max-tokenize-tokens": FIXED_TOKENIZE_LIMIT,
     "--h11-max-incomplete-event-size": stop_below(2**16, "headers may take 65,536 bytes."),
     "--h11-max-header-count": stop_unless_loosened(256, "headers are limited by size alone."),

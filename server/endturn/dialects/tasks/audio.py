@@ -16,6 +16,7 @@ from endturn.speech import Speech, Transcript
 
 _SAMPLING = "speech is sampled by temperature and seed alone."
 _SPEAKERS = "speakers are not told apart."
+_USAGE = "only a reply that is not streamed has usage."
 _JSON, _TEXT = "application/json", "text/plain; charset=utf-8"
 
 
@@ -32,9 +33,16 @@ class TranscriptionBody(Body):
         **dict.fromkeys(("known_speaker_names", "known_speaker_references"), Lacking(_SPEAKERS)),
         "chunking_strategy": harmless("a recording is cut at its pauses.", "auto"),
         "hotwords": Lacking("put them in prompt."),
+        "ignore_eos": Lacking("a transcript ends where the model ends it.", 0),
         "include": Lacking("verbose_json has each segment's avg_logprob."),
+        "include_stop_str_in_output": harmless("a transcript has no stop strings.", 0),
+        "length_penalty": harmless("it acts only in a beam search.", 1),
         "max_completion_tokens": Lacking("the whole recording is written down."),
+        "stream_continuous_usage_stats": harmless(_USAGE, 0),
+        "stream_include_usage": harmless(_USAGE, 0),
         "to_language": Lacking("translations are into English.", "en"),
+        "transcript_mode": Lacking("Whisper has one style of transcript. Steer it with prompt."),
+        "vllm_xargs": harmless("the operator's logits processors get no arguments from speech."),
     }
 
     file: bytes

@@ -18,7 +18,7 @@ _ID_BYTES = array("i").itemsize
 
 def add_thought_markers(args: AsyncEngineArgs, checkpoint: Checkpoint) -> None:
     # Every rank samples, and another node's may have been started by vLLM's own command.
-    if args.reasoning_config or args.skip_tokenizer_init or args.nnodes > 1:
+    if args.reasoning_config or args.nnodes > 1:
         return
     reasoning, header = checkpoint.format.reasoning, checkpoint.format.after_question
     added = checkpoint.tokenizer.get_added_vocab()
