@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import find_program
 from endturn.errors import SetupError, UnknownFlagError
+from endturn.launch.gpu import has_gpu
 from endturn.launch.llamacpp import check_llamacpp_options, start_llamacpp
 from endturn.launch.options import LORA_OPTIONS, ModelOptions
 from endturn.launch.vllm import start_vllm
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_INSTALL_VLLM = "Install it with: pip install 'vllm>=0.32,<0.36'"
+_INSTALL_VLLM = "Install it with: pip install 'vllm>=0.32,<0.37'"
 
 
 def engine_without_probing(options: ModelOptions) -> str:
@@ -41,11 +42,12 @@ def choose_engine(options: ModelOptions) -> str:
     has_vllm = find_spec("vllm") is not None
     if name == "vllm" and not has_vllm:
         raise SetupError(f"--engine vllm needs the vllm extra. {_INSTALL_VLLM}")
+    if name not in ("auto", "vllm", "transformers"):
+        return name
+    is_on_gpu = has_gpu(for_vllm=has_vllm and name != "transformers")
     if name != "auto":
         return name
-    import torch
-
-    if not torch.cuda.is_available():
+    if not is_on_gpu:
         return "transformers"
     if not has_vllm:
         log.warning("vLLM would be faster on this GPU than transformers. %s", _INSTALL_VLLM)
