@@ -115,3 +115,18 @@ def test_images_default_host_yields_to_a_config_file(dry_run, tmp_path):
 def test_what_would_stop_the_start_stops_it(dry_run, argv, words):
     with pytest.raises(SetupError, match=re.escape(words)):
         dry_run(*argv.split(" "))
+
+
+@pytest.mark.parametrize(
+    ("flags", "step_timeout", "seconds"),
+    [
+        ("--engine vllm", "", 300),
+        ("--engine vllm", "1800", 1800),
+        ("--engine vllm", "30", 120),
+        ("--engine vllm --stall-timeout 45", "1800", 45),
+        ("--engine transformers", "1800", 120),
+    ],
+)
+def test_stall_timeout_leaves_vllm_its_time_to_compile(dry_run, flags, step_timeout, seconds):
+    output = dry_run("org/M", *flags.split(), VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS=step_timeout)
+    assert float(setting(output, "--stall-timeout")) == seconds

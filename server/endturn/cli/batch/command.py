@@ -47,6 +47,7 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
 def _run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from endturn.cli.settings.models import model_options
     from endturn.cli.settings.sources import gather_settings
+    from endturn.cli.settings.vllm_variables import default_stall_timeout
 
     given = gather_settings(parser, argv, os.environ)
     if not (given.get("input_file") and given.get("output_file")):
@@ -60,11 +61,13 @@ def _run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     unused = {*_OF_THE_SERVER, *(field.name for field in fields(Settings))} - {*_SETTINGS}
     for name in sorted(unused & given.keys()):
         log.warning("%s has no effect: a batch serves no API.", flag_of(name))
+    models = model_options(given)
+    given.setdefault("stall_timeout", default_stall_timeout(models, os.environ))
     limits = Limits(**pick(given, Limits))
     settings = Settings(limits=limits, **{k: given[k] for k in _SETTINGS if k in given})
 
     from endturn.cli.batch.runner import BatchRunner
 
     own = pick(given, BatchRunner)
-    own.update(models=model_options(given), settings=settings)
+    own.update(models=models, settings=settings)
     return BatchRunner(**own).run()

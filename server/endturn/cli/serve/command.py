@@ -60,12 +60,14 @@ def _serve(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 def _runner(given: Mapping[str, Any]) -> "ServerRunner":
     from endturn.cli.serve.runner import ServerRunner
     from endturn.cli.settings.models import model_options
+    from endturn.cli.settings.vllm_variables import default_stall_timeout
     from endturn.http.auth import Access
 
-    settings = _settings(given)
+    models = model_options(given)
+    settings = _settings({"stall_timeout": default_stall_timeout(models, os.environ), **given})
     has_scopes = any(owner.cache_scope for owner in Access(settings).owners.values())
     return ServerRunner(
-        tuple(replace(options, separates_caches=has_scopes) for options in model_options(given)),
+        tuple(replace(options, separates_caches=has_scopes) for options in models),
         settings,
         0 if _is_headless(given) else given.get("api_server_count"),
         _log_settings(given),

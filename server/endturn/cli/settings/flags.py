@@ -277,7 +277,8 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         "--stall-timeout",
         type=values.positive_seconds,
         metavar="SECONDS",
-        help=f"exit when a busy engine makes no progress for this long {_default('stall_timeout')}",
+        help=f"exit when a busy engine makes no progress for this long {_default('stall_timeout')}."
+        " On vLLM, the default is no less than VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, or 300",
     )
     add(
         "--shutdown-timeout",

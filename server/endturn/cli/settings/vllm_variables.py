@@ -1,7 +1,8 @@
 """The variables that vLLM's front end reads. Those of its engine reach the engine by themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any
 
 from endturn.cli.settings.flags import DEFAULTS
@@ -9,7 +10,11 @@ from endturn.cli.settings.rules import stop, stop_below, stop_unless_loosened, w
 from endturn.cli.settings.vllm_flags import FIXED_TOKENIZE_LIMIT
 from endturn.credentials import read_access_key
 from endturn.errors import SetupError
+from endturn.launch.options import ModelOptions
+from endturn.model.files import Source
 
+_STEP_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+_DEFAULT_STEP_SECONDS = "300"
 _OFF = ("0", "false")
 _HARMONY = "prompts come from the checkpoint's chat template."
 
@@ -63,10 +68,7 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
     for name, (limit, scale) in LIMITS.items():
         if name not in given or limit in ours:
             continue
-        try:
-            count = int(given[name])
-        except ValueError:
-            raise SetupError(f"{name}: '{given[name]}' is not a whole number.") from None
+        count = _whole_number(name, given[name])
         if count < 1 and limit.startswith(("max_body", "max_image")):  # To vLLM, that is no limit.
             flag = "--" + limit.replace("_", "-")
             warnings.append(f"{name} has no effect: there is always a limit. Raise {flag}.")
@@ -74,6 +76,28 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
             bound = max(int(count * scale), 0)
             settings[limit] = min(bound, settings.get(limit, bound))
     return settings | {"warnings": warnings}
+
+
+def default_stall_timeout(models: Sequence[ModelOptions], environ: Mapping[str, str]) -> float:
+    """Where vLLM may run, this is no less than it allows a step, in which kernels may compile."""
+    seconds: float = DEFAULTS["stall_timeout"]
+    if not any(map(_may_run_on_vllm, models)):
+        return seconds
+    step = _whole_number(_STEP_TIMEOUT, environ.get(_STEP_TIMEOUT) or _DEFAULT_STEP_SECONDS)
+    return max(seconds, step)
+
+
+def _may_run_on_vllm(options: ModelOptions) -> bool:
+    if options.engine == "auto":
+        return find_spec("vllm") is not None and not Source(options.model).is_gguf
+    return options.engine == "vllm"
+
+
+def _whole_number(name: str, text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise SetupError(f"{name}: '{text}' is not a whole number.") from None
 
 
 def _refuse_endpoint_plugins(allowed: list[str]) -> None:
