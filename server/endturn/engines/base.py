@@ -18,6 +18,10 @@ from endturn.request import NO_ROUTING, Routing
 Finish = Literal["stop", "length", "repetition"]
 FAIL_SIGNAL = signal.SIGUSR1
 """From an engine's supervisor, to a front end that cannot see the failure for itself."""
+HURRY_SIGNAL = signal.SIGUSR2
+"""From the same supervisor, to a front end that must stop waiting for its open requests."""
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+"""These make the server drain. They may reach all its processes, and the others must go on."""
 
 
 class Conflict(NamedTuple):

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 import sqlite3
 import ssl
@@ -14,7 +13,7 @@ from functools import partial
 
 import uvicorn
 
-from endturn.engines.base import FAIL_SIGNAL
+from endturn.engines.base import FAIL_SIGNAL, HURRY_SIGNAL, STOP_SIGNALS
 from endturn.errors import UnavailableError
 from endturn.http.app import create_app
 from endturn.http.batch_client import run_batches
@@ -49,8 +48,10 @@ async def serve(
     listener: socket.socket,
     tls: ssl.SSLContext | None,
     on_ready: Callable[[], None],
+    *,
+    is_supervised: bool = False,
 ) -> int:
-    """The process's exit code."""
+    """Serve, and return the exit code. One of several front ends `is_supervised`."""
     app = create_app(state)
     config = uvicorn.Config(
         app,
@@ -69,13 +70,20 @@ async def serve(
     config.ssl = tls
     server = _Server(config)
 
+    def hurry() -> None:
+        state.draining = True
+        state.interrupt_all(shutting_down())
+
     def on_signal() -> None:
-        if state.draining:  # A second signal means now.
-            state.interrupt_all(shutting_down())
+        # A second signal ends the wait. But a supervised front end gets a signal to the process
+        # group twice, since its supervisor passes it on, so there the supervisor counts them.
+        if state.draining and not is_supervised:
+            hurry()
         state.draining = True
 
-    for signum in (signal.SIGTERM, signal.SIGINT):
+    for signum in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(signum, on_signal)
+    asyncio.get_running_loop().add_signal_handler(HURRY_SIGNAL, hurry)
 
     def on_group_failure() -> None:
         state.failure = UnavailableError("Another of the server's processes has failed.")

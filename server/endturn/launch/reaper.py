@@ -8,6 +8,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Collection, Iterator
@@ -58,6 +59,8 @@ def _children(process: psutil.Process, *, recursive: bool = False) -> list[psuti
 
 
 if __name__ == "__main__":
+    for signum in (signal.SIGTERM, signal.SIGINT):  # systemd and Slurm signal every process.
+        signal.signal(signum, signal.SIG_IGN)
     with suppress(psutil.NoSuchProcess):
         _reap_after(psutil.Process(int(sys.argv[1])), json.loads(sys.argv[2]))
     for folder in sys.argv[3:]:

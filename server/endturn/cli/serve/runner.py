@@ -17,6 +17,7 @@ from endturn.cli.serve.log_relay import relaying_output
 from endturn.cli.serve.process import prepare_process
 from endturn.cli.serve.temporary_store import keeping_results, temporary_folder
 from endturn.cli.summary import describe_server
+from endturn.engines.vllm.signals import release_engines, shield_engines
 from endturn.errors import SetupError
 from endturn.http import lifecycle
 from endturn.http.auth import Access
@@ -57,7 +58,7 @@ class ServerRunner:
             temporary.append(temporary_folder())
             runner = replace(self, settings=replace(self.settings, state_dir=temporary[0]))
         keeping = keeping_results(Path(temporary[0])) if temporary else nullcontext()
-        with relaying_output(), reaping(*temporary), keeping:
+        with relaying_output(), reaping(*temporary, shield_engines()), keeping:
             code = runner._run_front_ends(listener) if listener else self._run_headless()
         return _exit_now(code) if code else 0
 
@@ -84,7 +85,7 @@ class ServerRunner:
         args = self._vllm_arguments()
         from endturn.engines.vllm.startup.headless import run_headless
 
-        return run_headless(args)
+        return run_headless(args, self.settings.shutdown_timeout)
 
     def _run_front_ends(self, listener: socket.socket) -> int:
         try:
@@ -133,8 +134,13 @@ class ServerRunner:
                 sys.stdout.flush()
 
         state = ServerState(models, settings)
-        code = await lifecycle.serve(state, listener, tls_context(settings), on_ready)
+        is_member = self.models[0].group_member is not None
+        code = await lifecycle.serve(
+            state, listener, tls_context(settings), on_ready, is_supervised=is_member
+        )
         if code == 0:  # A failed engine may never answer a polite request to close.
+            if not is_member:  # The other members may still be draining.
+                release_engines()
             await models.aclose()
         return code or int(any(model.failure for model in models))
 

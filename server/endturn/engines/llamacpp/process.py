@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import weakref
@@ -13,6 +14,7 @@ from typing import Any, Self
 
 import aiohttp
 
+from endturn.engines.base import STOP_SIGNALS
 from endturn.engines.llamacpp.command import Settings, command_line
 from endturn.errors import EngineError, SetupError, UnavailableError, first_line
 from endturn.model.gguf import Gguf
@@ -113,15 +115,20 @@ class LlamaServer:
 def _spawn(command: list[str], key: str) -> subprocess.Popen[bytes]:
     # These variables are flags by another name, and would get past the check on those.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
+    # systemd and Slurm signal every process, and this one must go on while requests drain. It sets
+    # its own handlers, but it keeps the mask that it inherits.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(
             command,
             env=inherited | {"LLAMA_API_KEY": key},  # Any user can read a command line.
             stdin=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C must not kill it while requests drain.
+            start_new_session=True,
         )
     except OSError as error:
         raise SetupError(f"llama-server did not start: {first_line(error)}") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _free_port() -> int:

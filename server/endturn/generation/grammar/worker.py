@@ -77,6 +77,9 @@ class _Trial:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
+    # systemd and Slurm signal every process, and requests that are draining may need this one.
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(signum, signal.SIG_IGN)
     settings = json.load(sys.stdin.buffer)
     tokenizer = Tokenizer.from_str(settings["tokenizer"])
     vocabulary = xgrammar.TokenizerInfo.from_huggingface(

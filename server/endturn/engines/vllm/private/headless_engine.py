@@ -3,6 +3,7 @@
 import copy
 import signal
 import sys
+import threading
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -12,7 +13,9 @@ from vllm.v1.engine.utils import CoreEngineProcManager
 from vllm.v1.executor import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
+from endturn.engines.base import STOP_SIGNALS
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
+from endturn.engines.vllm.signals import release_engines
 from endturn.engines.vllm.startup.config import create_config
 from endturn.errors import SetupError
 
@@ -24,10 +27,13 @@ def check() -> None:
         CoreEngineProcManager.__init__,
         *("self", "local_engine_count", "start_index", "local_start_index", "vllm_config"),
         *("local_client", "handshake_address", "executor_class", None),
+        client_handshake_address=None,
+        tensor_queue=None,
     )
     expect_attributes(CoreEngineProcManager, "monitor_engine_liveness", "shutdown")
     expect_parameters(MultiprocExecutor.__init__, "self", "vllm_config", "monitor_workers")
     expect_parameters(MultiprocExecutor.start_worker_monitor, "self", "inline")
+    expect_attributes(MultiprocExecutor, "register_failure_callback", "shutdown")
 
 
 class _HeadlessArgs(AsyncEngineArgs):  # type: ignore[misc]
@@ -37,18 +43,18 @@ class _HeadlessArgs(AsyncEngineArgs):  # type: ignore[misc]
 
 
 def run(args: AsyncEngineArgs) -> None:
-    """Returns only when the engine has failed."""
+    """Return if the engine fails. A signal makes it drain and exit, and a second one exit now."""
     args = copy.copy(args)
     args.__class__ = _HeadlessArgs
     config = create_config(args)
     parallel = config.parallel_config
     if parallel.data_parallel_size_local < 1:
         raise SetupError("--headless needs a --data-parallel-size-local of 1 or more.")
-    for signum in (signal.SIGTERM, signal.SIGINT):
+    for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: sys.exit(0))
 
     if parallel.node_rank_within_dp > 0:  # Only workers: their scheduler is on another node.
-        MultiprocExecutor(config, monitor_workers=False).start_worker_monitor(inline=True)
+        _run_workers(config)
         return
     engines = CoreEngineProcManager(
         parallel.data_parallel_size_local,
@@ -62,5 +68,20 @@ def run(args: AsyncEngineArgs) -> None:
     )
     try:
         engines.monitor_engine_liveness()
-    finally:
-        engines.shutdown(timeout=0)
+    except SystemExit:
+        release_engines()
+        engines.shutdown(timeout=config.shutdown_timeout)  # A core exits once it has no work.
+        raise
+
+
+def _run_workers(config: VllmConfig) -> None:
+    executor, ended = MultiprocExecutor(config, monitor_workers=False), threading.Event()
+    executor.register_failure_callback(ended.set)
+    executor.start_worker_monitor()
+    try:
+        ended.wait()
+    except SystemExit:
+        # Workers cannot tell whether requests are open, so they stay for as long as any may be.
+        ended.wait(config.shutdown_timeout)
+        executor.shutdown()
+        raise

@@ -4,7 +4,6 @@ import multiprocessing
 import socket
 import threading
 from argparse import Namespace
-from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -72,17 +71,19 @@ class SharedEngine:
             launch.watched_frontend_processes = self._manager.processes
         self.front_ends: list[BaseProcess] = self._manager.processes
         self._parts = [part for part in (launch.engine_manager, coordinator) if part]
-        self._liveness: list[Callable[[], bool]] = []
-        if coordinator:
-            self._liveness.append(coordinator.proc.is_alive)
+        self._coordinator = coordinator
+        self._monitor: threading.Thread | None = None
         if manager := launch.engine_manager:
-            monitor = threading.Thread(target=manager.monitor_engine_liveness, daemon=True)
-            monitor.start()
-            self._liveness.append(monitor.is_alive)
+            self._monitor = threading.Thread(target=manager.monitor_engine_liveness, daemon=True)
+            self._monitor.start()
 
     def is_alive(self) -> bool:
-        """Whether all of the engine's local processes are."""
-        return all(is_alive() for is_alive in self._liveness)
+        """Whether all of the engine's local cores are."""
+        return self._monitor is None or self._monitor.is_alive()
+
+    def is_coordinated(self) -> bool:
+        """Whether the coordinator of data-parallel ranks, if there is one, is alive."""
+        return self._coordinator is None or bool(self._coordinator.proc.is_alive())
 
     def shutdown(self) -> None:
         for part in self._parts:

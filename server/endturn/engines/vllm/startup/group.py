@@ -14,7 +14,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 
-from endturn.engines.base import FAIL_SIGNAL
+from endturn.engines.base import FAIL_SIGNAL, HURRY_SIGNAL, STOP_SIGNALS
 from endturn.engines.vllm import private
 from endturn.errors import SetupError, first_line
 
@@ -68,25 +68,40 @@ def run_group(
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         listener.close()  # Or clients would still connect after the front ends had gone.
-        if not _supervise(engine.front_ends, engine.is_alive):
+        if not _supervise(engine.front_ends, engine.is_alive, engine.is_coordinated):
             return 1
         engine.shutdown()
         return 0
 
 
-def _supervise(members: Sequence[BaseProcess], engine_is_alive: Callable[[], bool]) -> bool:
+def _supervise(
+    members: Sequence[BaseProcess],
+    engine_is_alive: Callable[[], bool],
+    is_coordinated: Callable[[], bool],
+) -> bool:
     """Whether the group ended well."""
-    draining = False
+    draining = signalled = False
 
-    def drain(*_: object) -> None:
+    def drain() -> None:
         nonlocal draining
         draining = True
         _signal_all(members, signal.SIGTERM)
 
-    for signum in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(signum, drain)
+    def on_signal(*_: object) -> None:
+        nonlocal signalled
+        if signalled:  # A second signal ends the wait.
+            _signal_all(members, HURRY_SIGNAL)
+        signalled = True
+        drain()
+
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, on_signal)
     while running := [member for member in members if member.is_alive()]:
         if any(member.exitcode for member in members) or not engine_is_alive():
+            break
+        # The coordinator loads no plugin, so a signal to the process group ends it. Sequences
+        # that are running do not need it.
+        if not is_coordinated() and not draining:
             break
         if len(running) < len(members) and not draining:  # One was told to stop, so all do.
             drain()

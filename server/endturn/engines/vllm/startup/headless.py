@@ -1,17 +1,21 @@
 """This machine's part of an engine whose API is served by another machine."""
 
+import math
+
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from endturn.engines.vllm import private
 from endturn.errors import SetupError
 
 
-def run_headless(args: AsyncEngineArgs) -> int:
+def run_headless(args: AsyncEngineArgs, shutdown_timeout: float) -> int:
     """Run until a signal, or until the engine fails. The exit code."""
     if args.data_parallel_hybrid_lb:
         raise SetupError("--data-parallel-hybrid-lb needs a front end, and --headless has none.")
     engine = private.load("headless_engine", "--headless cannot run")
     if engine is None:
         raise SetupError("On this node, run 'vllm serve --headless' as docs/scaling.md describes.")
+    # This node cannot see the head's requests, so it is the engine that drains.
+    args.shutdown_timeout = math.ceil(shutdown_timeout)
     engine.run(args)
     return 1

@@ -1,0 +1,59 @@
+"""Keep vLLM's processes running while the server drains.
+
+Ctrl-C, Slurm and systemd signal every process of a server at once. vLLM's workers then exit, and
+its core refuses the sequences that open requests have yet to start. So a vLLM plugin, `shield`,
+has them pass over these signals until the server has released them.
+"""
+
+import os
+import secrets
+import signal
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from endturn.engines.base import STOP_SIGNALS
+
+_PLUGIN = "endturn_signals"
+# This variable names a folder, which the server creates to release the engine's core.
+_RELEASE = "_ENDTURN_RELEASE"
+
+
+def shield_engines() -> str:
+    """Shield the engines that start from now on. The caller removes the returned path at exit."""
+    path = os.environ[_RELEASE] = f"{tempfile.gettempdir()}/endturn-stop-{secrets.token_hex(8)}"
+    if "VLLM_PLUGINS" in os.environ:  # vLLM then loads only the plugins that are listed.
+        os.environ["VLLM_PLUGINS"] += f",{_PLUGIN}"
+    return path
+
+
+def release_engines() -> None:
+    """Let SIGTERM stop an engine's core again, since that is how vLLM shuts it down."""
+    with suppress(OSError):  # A core that is not released is killed after a few seconds.
+        Path(os.environ[_RELEASE]).mkdir()
+
+
+def shield() -> None:
+    """vLLM calls this in each of its processes, once it has set its own signal handlers there."""
+    if not (release := os.environ.get(_RELEASE)):  # This engine is another program's.
+        return
+    for signum in STOP_SIGNALS:
+        handler = signal.getsignal(signum)
+        owner = getattr(handler, "__module__", None)
+        if callable(handler) and owner == "vllm.v1.engine.core":
+            signal.signal(signum, partial(_once_released, Path(release), handler))
+        elif owner == "vllm.v1.executor.multiproc_executor":
+            # A worker exits when its parent closes their pipe. SIG_IGN would be inherited by the
+            # programs that it runs.
+            signal.signal(signum, lambda *_: None)
+
+
+def _once_released(
+    release: Path, handler: Callable[..., Any], signum: int, frame: FrameType | None
+) -> None:
+    if release.exists():
+        handler(signum, frame)
