@@ -2,11 +2,12 @@
 
 import asyncio
 import functools
+from array import array
 from typing import Any
 
 from vllm.envs import enable_envs_cache
 from vllm.renderers import BaseRenderer
-from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine import EngineCoreOutput, core_client
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 from vllm.v1.metrics.stats import IterationStats
@@ -70,6 +71,9 @@ class FastPath:
         highest = max(vocab_size - 1, llm.tokenizer.max_token_id)
         if highest < llm.model_config.get_vocab_size():
             llm.renderer.validate_token_ids = lambda *_, **__: None
+        if getattr(core_client, "array", None) is array:
+            # Ids are never negative, and Python packs unsigned integers three times as fast.
+            core_client.array = lambda kind, ids: array("I" if kind == "i" else kind, ids)
 
     async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         arguments["params"] = arguments.pop("sampling_params")
