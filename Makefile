@@ -9,6 +9,10 @@ REFERENCES := .venv/references
 AGENTS := tests/dialects/agents
 PLUGIN := tests/vllm_without_gpu
 COMMA := ,
+# A plain install is tested on the oldest Python that we support, and on the newest that every
+# dependency has wheels for.
+PYTHONS := 3.11 3.14
+PLAIN := $(PYTHONS:%=.venv-%/.done)
 
 ifeq ($(HAS_GPU),yes)
 FOR_TESTS := -e '.[dev,vllm]'
@@ -26,12 +30,12 @@ export DO_NOT_TRACK := 1
 export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install lint llama-server test test-slow bench generated
+.PHONY: serve install lint llama-server test test-slow test-plain test-image test-gpu bench generated
 
 serve: .venv/.serve
 	$(BIN)/endturn serve $(MODEL) $(FLAGS)
 
-install: .venv/.test .venv-plain/.done
+install: .venv/.test $(PLAIN)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -50,6 +54,19 @@ test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done $(AGENTS
 	$(INSTALL) .venv -e '.[slow]'
 	scripts/install_tools.sh nginx prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
+
+# The whole suite with no vLLM, so its tests are skipped.
+test-plain: $(PLAIN) llama-server
+	set -e; for venv in $(PYTHONS:%=.venv-%); do \
+		$(INSTALL) $$venv -e '.[dev]'; \
+		OMP_NUM_THREADS=1 $$venv/bin/pytest -n 2 --dist loadgroup; \
+	done
+
+test-image: .venv/.test
+	$(BIN)/pytest -ra -m image tests/deploy
+
+test-gpu: .venv/.test
+	$(BIN)/python -m benchmarks.gpu $(FLAGS)
 
 bench: $(FAST_VLLM) .venv/.test
 	$(INSTALL) $(<D) -e '.[dev,bench]'
@@ -75,9 +92,9 @@ $(BIN)/uv:
 	touch $@
 
 # What `pip install .` gives today, with no vLLM to hold a dependency back.
-.venv-plain/.done: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-plain
-	$(INSTALL) .venv-plain --upgrade -e '.[audio]'
+$(PLAIN): .venv-%/.done: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python "$$(scripts/find_python.sh $*)" $(@D)
+	$(INSTALL) $(@D) --upgrade -e '.[audio]'
 	touch $@
 
 .venv-cpu/.done: pyproject.toml scripts/install_vllm_cpu.py

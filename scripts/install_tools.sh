@@ -1,5 +1,5 @@
 #!/bin/sh
-# Install the outside programs that tests use from conda-forge into .tools/.
+# Install the outside programs that tests use from conda-forge, into .tools/ or $TOOLS_PREFIX.
 set -eu
 
 if [ $# -eq 0 ]; then
@@ -7,7 +7,7 @@ if [ $# -eq 0 ]; then
     exit 2
 fi
 
-prefix=$(cd "$(dirname "$0")/.." && pwd)/.tools
+prefix=${TOOLS_PREFIX:-$(cd "$(dirname "$0")/.." && pwd)/.tools}
 # Asking the solver takes seconds even when there is nothing to do, so keep a list.
 installed=$prefix/installed.txt
 

@@ -27,8 +27,11 @@ def _endturn_in(environment):
     return (str(program),) if program.exists() else (ENDTURN,)
 
 
-# With the newest dependencies and no vLLM, as `pip install .` gives it.
-PLAIN = _endturn_in(".venv-plain")
+# What `pip install .` gives, with the newest dependencies and no vLLM, on each of these Pythons.
+PYTHONS = re.search(r"^PYTHONS := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
+PLAIN_INSTALLS = {python: _endturn_in(f".venv-{python}") for python in PYTHONS}
+# `make test-plain` runs the tests themselves in such an install, and its servers stay there.
+PLAIN = PLAIN_INSTALLS[PYTHONS[-1]] if find_spec("vllm") else (ENDTURN,)
 # On a third-party CPU build of vLLM, for loads that the official wheel is too slow for here.
 FAST_VLLM = _endturn_in(".venv-cpu")
 
