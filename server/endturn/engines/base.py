@@ -54,6 +54,10 @@ class Capabilities:
     """That it runs at once. More wait in its queue."""
     is_matryoshka: bool = False
     """By the operator's word to the engine, where the checkpoint does not say so."""
+    image_placeholder: Callable[[int], str] | None = None
+    """The text that stands for a prompt's nth image, from 1. Some models need none, and give ""."""
+    interleaves_images: bool = False
+    """The operator wants each placeholder left where its image was sent."""
 
 
 class Thought(NamedTuple):
