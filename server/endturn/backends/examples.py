@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 from endturn.backends.base import Backend
 from endturn.backends.models import TASKS
 
-_FIELDS: dict[str, dict[str, Any]] = {
+FIRST_FIELDS: dict[str, dict[str, Any]] = {
     "generate": {"messages": [{"role": "user", "content": "Hello!"}]},
     "embed": {"input": "Hello!"},
     "score": {"query": "Which one flies?", "documents": ["A trout.", "A swallow."]},
     "transcribe": {},
 }
+FIRST_PROMPT = {"prompt": "Once upon a time"}
 
 
 class Example(NamedTuple):
@@ -20,8 +21,14 @@ class Example(NamedTuple):
     """With one, the request is a form."""
 
 
+def takes_chats(backend: Backend) -> bool:
+    """Say whether a model that generates text can be sent messages."""
+    return not backend.checkpoint or bool(backend.checkpoint.template)
+
+
 def example_for(backend: Backend) -> Example:
-    task, checkpoint = backend.task, backend.checkpoint
-    if task == "generate" and checkpoint and not checkpoint.template:
-        return Example("/v1/completions", {"prompt": "Once upon a time"})
-    return Example(TASKS[task].route, _FIELDS[task], "speech.wav" if task == "transcribe" else None)
+    task = backend.task
+    if task == "generate" and not takes_chats(backend):
+        return Example("/v1/completions", FIRST_PROMPT)
+    file = "speech.wav" if task == "transcribe" else None
+    return Example(TASKS[task].route, FIRST_FIELDS[task], file)

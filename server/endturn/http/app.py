@@ -1,6 +1,7 @@
 """The route table."""
 
 import difflib
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -11,7 +12,7 @@ from endturn.dialects.forced_usage import with_forced_usage
 from endturn.errors import NotFoundError, shorten
 from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
-from endturn.http.openapi import document_bodies
+from endturn.http.openapi import Bodies, document_bodies, serve_document
 from endturn.http.pages import page_routes
 from endturn.http.routes.adapters import ADAPTER_BODIES, adapter_routes
 from endturn.http.routes.audio import AudioRoute
@@ -26,16 +27,14 @@ from endturn.http.state import ServerState
 
 def create_app(state: ServerState) -> FastAPI:
     settings = state.settings
+    has_pages = not settings.disable_fastapi_docs
     app = FastAPI(
         title="endturn",
         version=__version__,
         root_path=settings.root_path,
-        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
-        docs_url=None,
-        redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
+        openapi_url=None,
         redirect_slashes=False,
-        exception_handlers={404: _no_such_route, 405: _wrong_method},
+        exception_handlers={404: partial(_no_such_route, has_pages), 405: _wrong_method},
     )
     dialects = DIALECTS
     if settings.enable_force_include_usage:
@@ -49,10 +48,13 @@ def create_app(state: ServerState) -> FastAPI:
         _add_post(app, path, response)
     for routes in (info_routes, response_routes, file_routes, batch_routes, adapter_routes):
         app.include_router(routes(state))
-    if not settings.disable_fastapi_docs:
-        app.include_router(page_routes())
     bodies = {path: shape for path, (shape, _) in QUERIES.items()} | {"/v1/batches": BatchBody}
-    document_bodies(app, {**ADAPTER_BODIES, **DIALECTS, **bodies}, {**AUDIO, "/v1/files": FileBody})
+    json: Bodies = {**ADAPTER_BODIES, **DIALECTS, **bodies}
+    forms: Bodies = {**AUDIO, "/v1/files": FileBody}
+    document_bodies(app, json, forms)
+    if has_pages:
+        serve_document(app, state, {**json, **forms})
+        app.include_router(page_routes())
 
     app.add_middleware(RequestMiddleware, state=state, posts=posts)
     if settings.allowed_origins:
@@ -74,9 +76,9 @@ def _add_post(app: FastAPI, path: str, response: Response) -> None:
     app.add_api_route(path, endpoint, methods=["POST"], name=path.removeprefix("/v1")[1:])
 
 
-async def _no_such_route(request: Request, _: Exception) -> Response:
+async def _no_such_route(has_pages: bool, request: Request, _: Exception) -> Response:
     path = shorten(request.scope["path"])
-    routes = [*request.app.openapi()["paths"], *(["/docs"] if request.app.openapi_url else [])]
+    routes = [*request.app.openapi()["paths"], *(["/docs"] if has_pages else [])]
     [nearest] = difflib.get_close_matches(path, routes, n=1, cutoff=0)
     reason = f"There is no route {path}. Did you mean {nearest}?"
     raise NotFoundError(None, reason, code="route_not_found")

@@ -23,6 +23,8 @@ class RemoteEngine(ABC):
     features: frozenset[str]
     """What it carries besides sampling parameters, messages and tools, by the chat API's names."""
     defaults: Mapping[str, Any] = {}
+    takes_prompts = True
+    """Whether it continues a plain prompt, as well as a chat."""
 
     def __init__(self, upstream: Upstream, model: str) -> None:
         self.upstream = upstream

@@ -41,13 +41,20 @@ async def _asset(request: Request) -> Response:
 
 
 def _page(name: str, request: Request) -> Response:
-    text = (files(__name__) / name).read_text(encoding="utf-8")
-    [script] = re.findall(r"<script>(.*?)</script>", text, re.DOTALL)
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    # Only our own script runs, and nothing is fetched from anywhere else.
+    text = _read(name).replace("{unlock}", _read("unlock.html"))
+    hashes = " ".join(map(_hash_source, re.findall(r"<script>(.*?)</script>", text, re.DOTALL)))
+    # Only our own scripts run, and nothing is fetched from anywhere else.
     policy = (
-        f"default-src 'self'; script-src 'self' 'sha256-{digest}'; img-src 'self' data:; "
+        f"default-src 'self'; script-src 'self' {hashes}; img-src 'self' data:; "
         "style-src 'self' 'unsafe-inline'; frame-ancestors 'none'"
     )
     root = html.escape(request.scope["root_path"])
     return HTMLResponse(text.replace("{root}", root), headers={"content-security-policy": policy})
+
+
+def _read(name: str) -> str:
+    return (files(__name__) / name).read_text(encoding="utf-8")
+
+
+def _hash_source(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

@@ -30,7 +30,7 @@ def adapter_routes(state: ServerState) -> APIRouter:
 
     @router.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> str:
-        """Needs --runtime-lora-dir."""
+        """Needs --runtime-lora-dir. `lora_path` names an adapter's folder inside that one."""
         context = _operator_context(request)
         folders = _folders(state.models)
         async with receive_body(LoadAdapterBody, state, context, request.receive) as got, changing:

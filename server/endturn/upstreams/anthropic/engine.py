@@ -41,6 +41,7 @@ class AnthropicEngine(RemoteEngine):
         }
     )
     defaults: Mapping[str, Any] = _DEFAULTS
+    takes_prompts = False
 
     def write(self, request: Request, objections: Objections) -> tuple[str, Json]:
         chat = request.prompts[0]

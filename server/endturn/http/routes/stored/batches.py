@@ -33,6 +33,7 @@ def file_routes(state: ServerState) -> APIRouter:
 
     @router.post("")
     async def upload_file(request: Request) -> Object:
+        """Stores a batch's input: a file with one JSON request on each line."""
         files, context = _store(state).files, context_of(request.scope)
         limit = "--max-file-bytes", state.settings.limits.max_file_bytes
         async with receive_form(request, state, *limit) as (upload, fields):
@@ -73,6 +74,7 @@ def batch_routes(state: ServerState) -> APIRouter:
 
     @router.post("")
     async def create_batch(request: Request) -> Object:
+        """First upload the requests with `POST /v1/files`, and put its `id` in `input_file_id`."""
         store, context = _store(state), context_of(request.scope)
         async with receive_body(BatchBody, state, context, request.receive) as received:
             body, objections = received.body, context.objections
