@@ -159,8 +159,10 @@ def test_every_variable_of_the_front_end_is_classified():
 
 
 def test_docs_name_every_flag_and_variable_that_is_not_honoured():
+    from endturn.engines.vllm.startup.flags import REFUSED, UNUSABLE
+
     page = (Path(__file__).parents[2] / "docs/from-vllm.md").read_text()
-    names = [*vllm_flags.RULES, *vllm_variables.RULES, *vllm_variables.LIMITS]
+    names = [*vllm_flags.RULES, *vllm_variables.RULES, *vllm_variables.LIMITS, *REFUSED, *UNUSABLE]
     assert [name for name in names if f"`{name}`" not in page] == []
 
 
@@ -177,6 +179,11 @@ def test_docs_name_every_flag_and_variable_that_is_not_honoured():
         ("m --tool-call-parser hermez", "Did you mean 'hermes'?"),
         ("m --skip-tokenizer-init", "--skip-tokenizer-init cannot be honoured"),
         ("m --enable-prompt-token-ids", "Send ids to /v1/completions"),
+        ("m --kv-cache-dtype fp7", "--kv-cache-dtype"),
+        ("m --gpu-memory-utilization 1.5", "--gpu-memory-utilization"),
+        ("m --quantization awk", "--quantization: 'awk' is none of"),
+        ("m --default-mm-loras.image /a", "images would run without their adapter"),
+        ("s3://bucket/model", "cannot read a checkpoint from s3:// URLs"),
         ("m -dpm", "endturn listens on one port"),
         ("m --structured-outputs-config.backend guidance", "only the xgrammar backend"),
     ],
@@ -184,6 +191,10 @@ def test_docs_name_every_flag_and_variable_that_is_not_honoured():
 def test_mistake_is_named(dry_run, argv, words):
     with pytest.raises(SetupError, match=re.escape(words)):
         dry_run(*argv.split())
+
+
+def test_engine_flag_that_only_vllms_front_end_can_use_is_named(dry_run):
+    assert "--enable-sleep-mode reaches the engine, but" in dry_run("m", "--enable-sleep-mode")
 
 
 def test_reasoning_parser_plugin_makes_its_name_known(tmp_path):

@@ -1,13 +1,21 @@
 """How models divide a GPU's memory."""
 
+import json
+from dataclasses import replace
+
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from endturn.errors import SetupError
+from endturn.launch import memory
+from endturn.launch.checkpoint import open_checkpoint
+from endturn.launch.options import ModelOptions
 from endturn.launch.shares import GIB, Claim, divide
+from endturn.launch.vllm import vllm_arguments
 from endturn.model.files import Source
 from endturn.model.weights import weight_bytes
+from tests.support.models import copy_smol, edit_json
 
 SIZES = {0: 80 * GIB, 1: 80 * GIB, 2: 24 * GIB}
 CLAIMS = st.builds(
@@ -56,3 +64,84 @@ def test_weights_in_several_formats_count_once(tmp_path):
     index = '{"weight_map": {"x": "a.safetensors", "y": "a.safetensors", "z": "b.safetensors"}}'
     (tmp_path / "model.safetensors.index.json").write_text(index)
     assert weight_bytes(Source(str(tmp_path)), tmp_path) == 7
+
+
+QWEN = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+QWEN |= {"head_dim": 128, "hidden_size": 1024, "max_position_embeddings": 32768}
+TOKEN = 2 * 8 * 128 * 2  # A layer's keys and values for one token, in 16 bits.
+WINDOWED = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 512}
+MIXED = {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "sliding_window": 512}
+MIXED |= {"layer_types": ["full_attention"] * 4 + ["sliding_attention"] * 24}
+LATENT = {"architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2"}
+LATENT |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+RECURRENT = {"architectures": ["Lfm2ForCausalLM"], "model_type": "lfm2"}
+RECURRENT |= {"layer_types": ["full_attention", "conv", "conv", "conv"] * 7}
+BATCH = ["--max-num-batched-tokens=1024"]
+
+
+def shaped(folder, gib=1, embeds=False, **config):
+    """Make a checkpoint of which only the config and the size of the weights are real."""
+    copy_smol(folder, weights=False)
+    edit_json(folder / "config.json", **QWEN | config)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(int(gib * GIB))
+    if embeds:
+        kinds = [("", "Transformer"), ("1_Pooling", "Pooling")]
+        modules = [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds]
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / "1_Pooling").mkdir()
+        (folder / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    return ModelOptions(str(folder), "vllm")
+
+
+def cache_of(options):
+    from endturn.engines.vllm.startup.kv_cache import context_cache_bytes
+
+    return context_cache_bytes(vllm_arguments(open_checkpoint(options), options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "flags", "expected"),
+    [
+        ({}, [], 28 * TOKEN * 32768),
+        ({"embeds": True}, [], 28 * TOKEN * 32768),
+        ({}, ["--kv-cache-dtype=fp8"], 28 * TOKEN * 32768 // 2),
+        ({}, ["--tensor-parallel-size=2"], 28 * TOKEN * 32768 // 2),
+        ({}, ["--tensor-parallel-size=16"], 28 * TOKEN * 32768 // 8),
+        ({}, ["--pipeline-parallel-size=3"], 10 * TOKEN * 32768),
+        ({}, ['--hf-overrides={"max_position_embeddings": 65536}'], 28 * TOKEN * 65536),
+        (WINDOWED, BATCH, 28 * TOKEN * 2560),
+        (MIXED, BATCH, TOKEN * (4 * 32768 + 24 * 2560)),
+        (MIXED, [*BATCH, "--disable-hybrid-kv-cache-manager"], 28 * TOKEN * 32768),
+        (LATENT, ["--tensor-parallel-size=2"], 28 * 576 * 2 * 32768),
+        (RECURRENT, [], 7 * TOKEN * 32768),
+    ],
+)
+def test_cache_of_one_context_follows_the_architecture_and_flags(tmp_path, config, flags, expected):
+    assert cache_of(replace(shaped(tmp_path, **config), engine_flags=flags)) == expected
+
+
+@pytest.mark.slow
+def test_encoder_needs_no_cache():
+    assert cache_of(ModelOptions("sentence-transformers/all-MiniLM-L6-v2", "vllm")) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "factor"), [("auto", 1), ("float32", 2)])
+def test_share_holds_the_weights_and_one_context(tmp_path, monkeypatch, dtype, factor):
+    monkeypatch.setattr(memory, "_gpu_sizes", lambda: {0: 80 * GIB})
+    embedder = replace(shaped(tmp_path / "embed", 4, embeds=True), dtype=dtype)
+    planned = memory.share_memory([shaped(tmp_path / "chat", 15), embedder])
+    chat, embed = (float(options.engine_flags[-1].partition("=")[2]) * 80 for options in planned)
+    assert embed == pytest.approx(factor * (4.4 + 3.5) + 1.5, abs=0.08)
+    assert chat + embed == pytest.approx(0.92 * 80, abs=0.16)
+
+
+@pytest.mark.slow
+def test_contexts_that_cannot_fit_stop_the_start_and_a_shorter_one_fits(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_gpu_sizes", lambda: {0: 24 * GIB})
+    first, second = shaped(tmp_path / "a", 4), shaped(tmp_path / "b", max_position_embeddings=2**17)
+    with pytest.raises(SetupError, match=r"14\.0 of KV cache .* lower a --max-model-len"):
+        memory.share_memory([first, second])
+    assert len(memory.share_memory([first, replace(second, max_model_len=2**16)])) == 2

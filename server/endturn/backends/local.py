@@ -29,7 +29,12 @@ from endturn.generation.prepare.constraints import (
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
 from endturn.generation.prepare.hidden_reasoning import withhold_tokens
 from endturn.generation.prepare.image_cost import ImageCost
-from endturn.generation.prepare.images import ImagePolicy, leave_out_images, load_images
+from endturn.generation.prepare.images import (
+    ImagePolicy,
+    check_image_count,
+    leave_out_images,
+    load_images,
+)
 from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.parameters import Support, as_defaults
 from endturn.generation.prepare.prompts import (
@@ -119,7 +124,14 @@ class LocalBackend(Backend):
         self._why_no_images = _why_no_images(checkpoint, engine)
         self._default_sources = policy.default_sources
         self._max_logprobs = policy.max_logprobs
-        self._chats = ChatRenderer(codec, checkpoint.template, self._format, policy.template_kwargs)
+        self._chats = ChatRenderer(
+            codec,
+            checkpoint.template,
+            self._format,
+            policy.template_kwargs,
+            engine.capabilities.image_placeholder,
+            interleaves_images=engine.capabilities.interleaves_images,
+        )
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
         self._image_cost = ImageCost(
@@ -287,6 +299,8 @@ class LocalBackend(Backend):
     def _settle(self, chat: Chat, objections: Objections) -> Chat:
         if self._why_no_images and chat.images:
             chat = leave_out_images(chat, self._why_no_images, objections)
+        elif not self._why_no_images:  # Placing each image takes work, so they are counted first.
+            check_image_count(chat.images, self._image_policy)
         return self._chats.settle_tools(chat, objections)
 
     async def _with_images(

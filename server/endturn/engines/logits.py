@@ -1,7 +1,7 @@
-"""The sampling steps that vLLM lacks, as pure tensor functions that every local engine shares.
+"""The sampling steps that vLLM lacks: their settings, and what each does to one row of logits.
 
-Each works on one row of logits. They run inside vLLM's model step, so they never raise, keep no
-state that preemption could corrupt, and never make the host wait for a GPU.
+The transformers engine applies them as they are here. `vllm/logits_batch.py` applies the same
+rules to a whole batch.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,13 @@ from endturn.engines.base import EngineRequest
 from endturn.params import GenerationParams
 
 NEVER = float("-inf")
-# Below this, float32 logits that differ at all are already infinitely far apart.
-_GREEDY_TEMPERATURE = 1e-7
+# Checkpoints ask for greedy decoding with a temperature such as 1e-6. At this one, a logit that is
+# 0.0002 behind the best already has less than one chance in a hundred million.
+GREEDY_TEMPERATURE = 1e-5
 
 
 def is_greedy(params: GenerationParams) -> bool:
-    return params.temperature < _GREEDY_TEMPERATURE or params.top_p == 0 or params.top_k == 1
+    return params.temperature <= GREEDY_TEMPERATURE or params.top_p == 0 or params.top_k == 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +42,8 @@ class Bans:
             _count_completions(hits, history.unfold(0, self.ngram_size, 1), history)
         answer = history[prompt_length:]
         for length in {len(run) for run in self.runs if len(run) <= len(answer) + 1}:
-            runs = torch.tensor([run for run in self.runs if len(run) == length])
-            _count_completions(hits, _to_device_of(logits, runs), answer)
+            runs = answer.new_tensor([run for run in self.runs if len(run) == length])
+            _count_completions(hits, runs, answer)
         allowed = logits.masked_fill(hits > 0, NEVER)
         # A row with nothing left would be sampled from NaNs.
         return torch.where(allowed.max() > NEVER, allowed, logits)
@@ -91,8 +92,7 @@ class Narrowing:
         return _nucleus(logits, self.top_p) if self.top_p < 1 else logits
 
     def _decayed_top_p(self, answer: Tensor) -> Tensor:
-        resets = _to_device_of(answer, torch.tensor(self.reset_ids, dtype=answer.dtype))
-        is_reset = (answer[:, None] == resets).any(dim=1)
+        is_reset = (answer[:, None] == answer.new_tensor(self.reset_ids)).any(dim=1)
         steps_since_reset = (is_reset.flip(0).cumsum(0) == 0).sum()
         return (self.top_p * self.decay**steps_since_reset).clamp(min=self.floor)
 
@@ -106,7 +106,3 @@ def _nucleus(logits: Tensor, top_p: Tensor | float) -> Tensor:
     needed = ranked.cumsum(dim=0) - ranked < top_p
     cutoff = torch.where(needed, ranked, probs.max()).min()
     return logits.masked_fill(probs < cutoff, NEVER)
-
-
-def _to_device_of(other: Tensor, tensor: Tensor) -> Tensor:
-    return tensor.to(other.device, non_blocking=other.is_cuda)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from endturn.errors import SetupError, did_you_mean
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
-from endturn.launch.tokenizer_mode import open_tokenizer_mode
+from endturn.launch.tokenizer_mode import fallback_template, open_tokenizer_mode
 from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
@@ -40,6 +40,7 @@ def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Ch
         reasoning_parser=options.reasoning_parser,
         content_format=options.chat_template_content_format,
         open_mode=partial(open_tokenizer_mode, mode, options.engine, model, tokenizer or model),
+        fallback_template=partial(fallback_template, options.engine, tokenizer or model),
         allow_partial=allow_partial,
     )
     return with_named_parsers(load_checkpoint(model, overrides), options)
@@ -51,7 +52,7 @@ def adapter_folders(options: ModelOptions) -> dict[str, Path]:
         if name in folders:
             raise SetupError(f"--lora-modules: two adapters are named '{name}'.")
         source = Source(location, cache_dir=options.download_dir, token=options.hf_token)
-        folders[name] = fetch_small_files(source, also=["adapter_model.*"]).resolve()
+        folders[name] = fetch_small_files(source, ["adapter_model.*"], ["adapter_*"]).resolve()
         if not (folders[name] / "adapter_config.json").is_file():
             raise SetupError(f"--lora-modules: '{location}' has no adapter_config.json.")
     return folders

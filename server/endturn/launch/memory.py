@@ -16,7 +16,8 @@ from endturn.launch.engines import choose_engine
 from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.shares import GIB, Claim, check_sum, divide
 from endturn.launch.upstreams import REMOTE_ENGINES
-from endturn.launch.vllm import load_parser_plugin
+from endturn.launch.vllm import load_parser_plugin, vllm_arguments
+from endturn.model.checkpoint import Checkpoint
 from endturn.model.weights import weight_bytes
 
 log = logging.getLogger(__name__)
@@ -72,14 +73,31 @@ def _claim(options: ModelOptions, engine: str) -> Claim:
     claim = _placed(options, flags)
     if claim.share:
         return claim
-    checkpoint = open_checkpoint(options)
-    weights = weight_bytes(checkpoint.source, checkpoint.folder) / _pieces(flags)
-    cache = 0
-    if generates := checkpoint.task == "generate":
-        cache = options.kv_cache_memory_bytes or _default_cache(engine)
+    checkpoint = open_checkpoint(replace(options, engine=engine))
+    weights = _loaded_bytes(checkpoint, options.dtype) / _pieces(flags)
+    generates, context, cache = checkpoint.task == "generate", 0, options.kv_cache_memory_bytes or 0
+    if not cache:
+        context = _context_cache(checkpoint, options) if engine == "vllm" else 0
+        cache = max(context, _default_cache(engine) if generates else 0)
     need = int(weights * (1 + _OVERHEAD_PER_BYTE) + _OVERHEAD + cache)
     grows = generates and engine == "vllm" and not options.kv_cache_memory_bytes
-    return replace(claim, need=need, grows=grows)
+    return replace(claim, need=need, grows=grows, context_cache=context if cache == context else 0)
+
+
+def _loaded_bytes(checkpoint: Checkpoint, dtype: str) -> int:
+    """Weights that are stored in 16 bits take twice their files' size in float32."""
+    config = checkpoint.config
+    is_half = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
+    widens = dtype in ("float32", "float") and is_half and "quantization_config" not in config
+    return weight_bytes(checkpoint.source, checkpoint.folder) * (2 if widens else 1)
+
+
+def _context_cache(checkpoint: Checkpoint, options: ModelOptions) -> int:
+    """Any decoder has one on vLLM, even if it embeds or scores."""
+    args = vllm_arguments(checkpoint, options)  # It sets variables that vLLM reads on import.
+    from endturn.engines.vllm.startup.kv_cache import context_cache_bytes
+
+    return context_cache_bytes(args)
 
 
 def _default_cache(engine: str) -> int:

@@ -22,6 +22,8 @@ class Claim:
     """The operator's own figure, which is never changed."""
     grows: bool = False
     """It can put more memory to use, as KV cache."""
+    context_cache: int = 0
+    """The part of `need` that holds one whole context, and so shrinks with --max-model-len."""
 
 
 def divide(claims: Sequence[Claim], sizes: Mapping[int, int]) -> list[float]:
@@ -49,15 +51,19 @@ def check_sum(device: int, shares: Sequence[tuple[Claim, float]]) -> None:
     total = sum(share for _, share in shares)
     if len(shares) == 1 or total <= 1 + _ROUNDING:
         return
-    terms = " + ".join(
-        f"{share:g} for '{claim.name}' "
-        + ("(--gpu-memory-utilization)" if claim.share else f"(about {claim.need / GIB:.1f} GiB)")
-        for claim, share in shares
-    )
+    terms = " + ".join(f"{share:g} for '{claim.name}' ({_why(claim)})" for claim, share in shares)
+    shorten = "lower a --max-model-len, " if any(c.context_cache for c, _ in shares) else ""
     raise SetupError(
         f"The models on GPU {device} need {round(total, 6):g} of its memory: {terms}. "
-        "Move one with --devices, or give each a --gpu-memory-utilization that fits."
+        f"Move one with --devices, {shorten}or give each a --gpu-memory-utilization that fits."
     )
+
+
+def _why(claim: Claim) -> str:
+    if claim.share:
+        return "--gpu-memory-utilization"
+    cache = f", with {claim.context_cache / GIB:.1f} of KV cache for one whole context"
+    return f"about {claim.need / GIB:.1f} GiB{cache if claim.context_cache else ''}"
 
 
 def _round_up(share: float) -> float:

@@ -68,5 +68,5 @@ def _fetch_dense_layers(checkpoint: Checkpoint, embedder: Embedder) -> None:
     """vLLM would leave out a layer that has no weights, and give other vectors."""
     for layer in embedder.dense:
         paths = [f"{layer}/{name}" for name in _DENSE_WEIGHTS]
-        if not any((fetch_small_files(checkpoint.source, [p]) / p).is_file() for p in paths):
+        if not any((fetch_small_files(checkpoint.source, [p], [p]) / p).is_file() for p in paths):
             raise SetupError(f"{paths[0]} is missing. Copy or download the checkpoint again.")

@@ -1,4 +1,4 @@
-"""Decide whether a checkpoint needs one of vLLM's tokenizer modes, without importing vLLM."""
+"""Decide whether a checkpoint needs a tokenizer mode or template of vLLM's, before importing it."""
 
 import re
 from collections.abc import Mapping
@@ -43,6 +43,20 @@ def open_tokenizer_mode(
     from endturn.engines.vllm.text.renderers import open_mode
 
     return open_mode(mode, model, tokenizer)
+
+
+def fallback_template(engine: str, tokenizer: Source, config: Mapping[str, Any]) -> str | None:
+    """Read vLLM's template for this type of model. They suit only vLLM's image processors."""
+    vllm, model_type = find_spec("vllm"), config.get("model_type", "")
+    if engine not in ("auto", "vllm") or vllm is None or vllm.origin is None:
+        return None
+    # Importing vLLM takes many seconds, which a model that it does not list can be spared.
+    listed = Path(vllm.origin).parent.glob("transformers_utils/chat_templates/*.py")
+    if not any(f'"{model_type}"' in file.read_text(encoding="utf-8") for file in listed):
+        return None
+    from endturn.engines.vllm.text.templates import read_fallback
+
+    return read_fallback(model_type, tokenizer.name)
 
 
 def _has_template(folder: Path) -> bool:

@@ -11,6 +11,7 @@ from endturn.errors import SetupError
 from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.files import Source
 from endturn.model.tasks.embedding import Embedder
 
 if TYPE_CHECKING:
@@ -32,10 +33,11 @@ def vllm_flag_nargs() -> dict[str, int | str | None]:
     return flag_nargs()
 
 
-def check_vllm_flags(options: ModelOptions) -> None:
-    from endturn.engines.vllm.startup.flags import read_flags
+def check_vllm_flags(options: ModelOptions, *, is_headless: bool) -> list[str]:
+    """Make the checks of a start that need no checkpoint, and return the warnings."""
+    from endturn.engines.vllm.startup.flags import check_flags
 
-    read_flags(options.engine_flags)
+    return check_flags(options.engine_flags, _settings(options), is_headless=is_headless)
 
 
 def load_parser_plugin(options: ModelOptions) -> None:
@@ -56,31 +58,37 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from endturn.engines.vllm.startup.flags import parse_flags
     from endturn.engines.vllm.startup.pooling import set_pooling
+    from endturn.engines.vllm.startup.task import set_task
     from endturn.engines.vllm.thoughts import add_thought_markers
 
-    if options.devices and any(flag.startswith("--device-ids") for flag in options.engine_flags):
-        raise SetupError("--devices and --device-ids are the same setting. Give one.")
     if (folder := options.runtime_lora_dir) and not Path(folder).expanduser().is_dir():
         raise SetupError(f"--runtime-lora-dir: '{folder}' is not a folder.")
-    is_folder = checkpoint.source.is_folder
-    names = served_names(options.served_model_name, options.model)
-    settings = {name: getattr(options, name) for name in _FORWARDED}
-    settings |= {
-        "model": str(checkpoint.folder) if is_folder else options.model,
-        # This labels the metrics. Left unset, vLLM would show a folder as we spell it.
-        "served_model_name": list(names) if options.served_model_name or is_folder else None,
-        "enable_lora": True if options.lora_modules or options.runtime_lora_dir else None,
-        "device_ids": list(options.devices) or None,
-        "runner": "pooling" if checkpoint.task in ("embed", "score") else None,
-    }
+    settings = _settings(options)
     if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.
         settings["tokenizer_mode"] = checkpoint.tokenizer_mode
-    given = {name: value for name, value in settings.items() if value is not None}
-    args = parse_flags(options.engine_flags, given)
+    args = parse_flags(options.engine_flags, settings)
+    set_task(args, checkpoint.task)
     add_thought_markers(args, checkpoint)
     if isinstance(checkpoint.head, Embedder):
         set_pooling(args, checkpoint.head)
     return args
+
+
+def _settings(options: ModelOptions) -> dict[str, Any]:
+    """Those of our options that vLLM must see, by its names for them."""
+    if options.devices and any(flag.startswith("--device-ids") for flag in options.engine_flags):
+        raise SetupError("--devices and --device-ids are the same setting. Give one.")
+    is_folder = Source(options.model).is_folder
+    names = served_names(options.served_model_name, options.model)
+    settings = {name: getattr(options, name) for name in _FORWARDED}
+    settings |= {
+        "model": str(Path(options.model).expanduser()) if is_folder else options.model,
+        # This labels the metrics. Left unset, vLLM would show a folder as we spell it.
+        "served_model_name": list(names) if options.served_model_name or is_folder else None,
+        "enable_lora": True if options.lora_modules or options.runtime_lora_dir else None,
+        "device_ids": list(options.devices) or None,
+    }
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 async def start_vllm(checkpoint: Checkpoint, options: ModelOptions) -> "VllmEngine":

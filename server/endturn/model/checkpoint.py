@@ -19,7 +19,14 @@ from endturn.model.end_tokens import (
     collect_end_strings,
     collect_end_tokens,
 )
-from endturn.model.files import Source, fetch_gguf, fetch_small_files, read_json
+from endturn.model.files import (
+    MODEL_FILES,
+    TOKENIZER_FILES,
+    Source,
+    fetch_gguf,
+    fetch_small_files,
+    read_json,
+)
 from endturn.model.formats import OutputFormat, detect_format
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
 from endturn.model.tasks.detect import Head, read_head
@@ -49,6 +56,8 @@ class Overrides:
     content_format: str = "auto"
     open_mode: Callable[[Path, Mapping[str, Any]], Tokenization | None] | None = None
     """Given the tokenizer's folder and config.json, opens the tokenizer if vLLM has to."""
+    fallback_template: Callable[[Mapping[str, Any]], str | None] | None = None
+    """Given config.json, finds a chat template for a checkpoint that has none."""
     allow_partial: bool = False
     """Nothing will be encoded, so a tokenizer whose code may not run is no obstacle."""
 
@@ -104,6 +113,8 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
     config, generation_config = contents.config, contents.generation_config
     tokenizer, head = contents.tokenization.tokenizer, contents.head
     text_config = _text_config(config)
+    if overrides.fallback_template and not (tokenizer.chat_template or head or contents.gguf):
+        tokenizer.chat_template = overrides.fallback_template(config)
     template = _load_template(contents.tokenization, overrides)
     vocab_size = text_config.get("vocab_size") or len(tokenizer)
     stated_lengths = [head.max_tokens if head else None, *map(text_config.get, _CONTEXT_KEYS)]
@@ -141,16 +152,18 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
 
 
 def _read_folder(source: Source, overrides: Overrides) -> _Contents:
-    folder = fetch_small_files(source)
+    named = overrides.tokenizer
+    folder = fetch_small_files(source, needed=MODEL_FILES + (() if named else TOKENIZER_FILES))
     config = read_json(folder / "config.json")
     if not config and not (folder / "params.json").is_file():
         raise SetupError(
             f"'{source.name}' has no config.json, so it is not a model checkpoint. "
             "For a GGUF model, give the file or repo:quant."
         )
+    _refuse_draft_model(source, config)
     generation_config = read_json(folder / "generation_config.json")
     head = read_head(folder, config, generation_config)  # A model for images has no tokenizer.
-    files = fetch_small_files(overrides.tokenizer) if overrides.tokenizer else folder
+    files = fetch_small_files(named, needed=TOKENIZER_FILES) if named else folder
     if needs_own_code(files) and not source.trust_remote_code:
         tokenization = (
             load_added_tokens(files) if overrides.allow_partial else load_tokenizer(files, source)
@@ -163,10 +176,20 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
     return _Contents(folder, settings, generation_config, tokenization, head)
 
 
+def _refuse_draft_model(source: Source, config: Mapping[str, Any]) -> None:
+    """Stop at a speculators checkpoint. vLLM would run its verifier, whose files we did not read."""
+    if speculators := config.get("speculators_config"):
+        verifier = speculators.get("verifier", {}).get("name_or_path") or "its verifier"
+        raise SetupError(
+            f"'{source.name}' is a draft model for speculative decoding. Serve {verifier}, "
+            f"and add --speculative-config.model {source.name}."
+        )
+
+
 def _read_file(source: Source, overrides: Overrides) -> _Contents:
     gguf = read_gguf(fetch_gguf(source))
     if named := overrides.tokenizer:
-        tokenization = load_tokenizer(fetch_small_files(named), named)
+        tokenization = load_tokenizer(fetch_small_files(named, needed=TOKENIZER_FILES), named)
     else:
         tokenization = Tokenization(build_tokenizer(gguf))
     tokenizer = tokenization.tokenizer

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,16 @@ _SMALL_FILES = [
     *("*.json", "*.jinja", "merges.txt", "vocab.txt"),
     *("*.model", "tokenizer.model.v*", "*.tiktoken"),
 ]
+# Without one of these a checkpoint may still load, and would then answer differently.
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
+    "additional_chat_templates/*",
+)
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "modules.json", "[0-9]_*/config.json"),
+    *("sentence_*_config.json", "config_sentence_transformers.json"),
+)
+_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 _REPO_AND_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w-]+)")
 
 
@@ -42,9 +53,22 @@ class Source:
         return is_file or _REPO_AND_QUANT.fullmatch(self.name) is not None
 
 
-def fetch_small_files(source: Source, also: Sequence[str] = ()) -> Path:
-    """The folder that holds the configs, the tokenizer and the template."""
+def refuse_url(name: str) -> None:
+    """Stop at a checkpoint in a bucket, which vLLM could stream and endturn cannot read."""
+    if url := _URL.match(name):  # The rest of it may hold a secret.
+        raise SetupError(
+            f"endturn cannot read a checkpoint from {url[0]} URLs. Copy it to a folder or mount "
+            "its bucket, and give that folder. A model on the Hub goes by its name."
+        )
+
+
+def fetch_small_files(source: Source, also: Sequence[str] = (), needed: Sequence[str] = ()) -> Path:
+    """The folder that holds the configs, the tokenizer and the template.
+
+    With the Hub out of reach, the cache will do unless it lacks a `needed` file that the Hub has.
+    """
     name = source.name
+    refuse_url(name)
     folder = Path(name).expanduser()
     if source.is_folder:
         if source.revision:
@@ -52,11 +76,13 @@ def fetch_small_files(source: Source, also: Sequence[str] = ()) -> Path:
         return folder
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise SetupError(f"'{name}' is not a folder. Give a checkpoint folder or a Hub name.")
-    return _download(source, name, [*_SMALL_FILES, *also, *["*.py"] * source.trust_remote_code])
+    patterns = [*_SMALL_FILES, *also, *["*.py"] * source.trust_remote_code]
+    return _download(source, name, patterns, needed)
 
 
 def fetch_gguf(source: Source) -> Path:
     """The file, or the first part of a split one."""
+    refuse_url(source.name)
     if named := _REPO_AND_QUANT.fullmatch(source.name):
         return _download_gguf(source, *named.groups())
     path = Path(source.name).expanduser()
@@ -70,7 +96,7 @@ def fetch_gguf(source: Source) -> Path:
 def _download_gguf(source: Source, repo: str, quant: str) -> Path:
     any_case = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in quant)
     whole, split = f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"
-    folder = _download(source, repo, [whole, split])
+    folder = _download(source, repo, [whole, split], needed=[whole, split])
     found = [*folder.rglob(whole), *folder.rglob(split)]
     # An image projector is often published in the same precision as its model.
     if not (found := [path for path in found if "mmproj" not in path.name]):
@@ -79,18 +105,26 @@ def _download_gguf(source: Source, repo: str, quant: str) -> Path:
     return min(found, key=lambda path: (len(path.name), path.name))
 
 
-def _download(source: Source, name: str, patterns: list[str]) -> Path:
+def _download(source: Source, name: str, patterns: list[str], needed: Sequence[str]) -> Path:
+    snapshot = partial(
+        huggingface_hub.snapshot_download,
+        name,
+        revision=source.revision,
+        cache_dir=source.cache_dir,
+        token=source.token,
+        ignore_patterns=["onnx/*", "original/*", "*mmproj*"],
+    )
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name,
-                revision=source.revision,
-                cache_dir=source.cache_dir,
-                token=source.token,
-                allow_patterns=patterns,
-                ignore_patterns=["onnx/*", "original/*", "*mmproj*"],
-            )
-        )
+        try:
+            return Path(snapshot(allow_patterns=patterns))
+        except hub_errors.IncompleteSnapshotError:
+            return Path(snapshot(allow_patterns=list(needed), local_files_only=True))
+    except hub_errors.IncompleteSnapshotError as error:
+        missing = re.search(r"missing \((.*?)\)\. ", str(error))
+        raise SetupError(
+            f"The Hugging Face Hub is out of reach, and the cached '{name}' lacks "
+            f"{missing[1] if missing else 'files that it needs'}. Start once with a connection."
+        ) from None
     except hub_errors.GatedRepoError:
         raise SetupError(
             f"'{name}' is gated. Accept its terms at https://huggingface.co/{name}, "

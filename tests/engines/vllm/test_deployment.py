@@ -83,6 +83,36 @@ def test_speculation_leaves_biases_bans_and_min_p(deployed):
     assert greedy == by_default != hot
 
 
+def test_speculation_bans_words_of_any_length(deployed):
+    def text(*words):
+        biased = {"logit_bias": {CAT: 100, DOG: 60}, "max_tokens": 12}
+        return deployed.complete(**biased, bad_words=words).choices[0].text
+
+    assert text("cat") == " dog" * 12
+    # The repeats make the drafts run ahead, so the bans must read drafted tokens too.
+    assert text("cat cat cat") == " cat cat dog" * 4
+
+
+def test_bans_that_speculation_cannot_hold_are_refused_and_harm_nobody(deployed):
+    too_many = deployed.post_chat(bad_words=[f"cat {number}" for number in range(65)])
+    assert refusal(too_many) == (400, "invalid_value", "bad_words")
+    assert "130 spellings" in too_many.text
+    nothing_left = deployed.post_chat(bad_words=["cat cat"], allowed_token_ids=[CAT])
+    assert refusal(nothing_left) == (400, "invalid_value", "bad_words")
+    dead_end = deployed.post_chat(
+        bad_words=["77"], structured_outputs={"regex": "77"}, max_tokens=4
+    )
+    assert dead_end.json()["error"]["code"] == "no_legal_token"
+    assert deployed.complete(max_tokens=1, **force(CAT)).choices[0].text == " cat"
+
+
+def test_speculation_takes_a_checkpoints_tiny_temperature_as_greedy(deployed):
+    greedy, cold = (deployed.complete(max_tokens=3, temperature=t) for t in (0, 1e-6))
+    assert cold.choices[0].text == greedy.choices[0].text
+    reply = deployed.post_chat(temperature=0.001)
+    assert refusal(reply) == (400, "unsupported_parameter", "temperature")
+
+
 def test_what_speculation_cannot_apply_is_refused_or_logged(deployed):
     reply = deployed.post_chat(no_repeat_ngram_size=2)
     assert refusal(reply) == (400, "unsupported_parameter", "no_repeat_ngram_size")

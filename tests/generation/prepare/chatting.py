@@ -26,9 +26,10 @@ def _codec():
 
 
 class Chatter:
-    def __init__(self, source, tokens=None, format=None):
-        self.template = ChatTemplate(source, tokens or {})
-        self._renderer = ChatRenderer(_codec(), self.template, format or OutputFormat(), {})
+    def __init__(self, source, tokens=None, format=None, **images):
+        self.template = ChatTemplate(source, tokens or {}) if isinstance(source, str) else source
+        format = format or OutputFormat()
+        self._renderer = ChatRenderer(_codec(), self.template, format, {}, **images)
 
     def prompt(self, *messages, policy="auto", **fields):
         """Afterwards `ignored` and `rules` say what was named, and what was adapted."""

@@ -28,6 +28,7 @@ from endturn.launch.parsers import check_parser_names
 from endturn.launch.upstreams import REMOTE_ENGINES, check_remote_options, refuse_upstream_options
 from endturn.launch.vllm import check_vllm_flags
 from endturn.model.chat.template import ChatTemplate
+from endturn.model.files import refuse_url
 
 _FLAG_OF_FIELD = {"named_api_keys": "named_api_key", "api_keys": "api_key"}
 _TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
@@ -73,12 +74,15 @@ def _check_model(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
 
 def _check_engine(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
     operator_defaults(options)
+    refuse_url(options.tokenizer or "")
     if options.engine in REMOTE_ENGINES:
         runner.check_engine(options.engine)
         check_remote_options(options)
         yield "The upstream was not contacted."
         return
     refuse_upstream_options(options)
+    for name in (options.model, *(location for _, location in options.lora_modules)):
+        refuse_url(name)
     engine = engine_without_probing(options)
     if engine != "auto":
         runner.check_engine(engine)
@@ -105,8 +109,8 @@ def _check_vllm(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
             "vLLM is not installed here. The flags passed to the engine were NOT checked, nor were "
             "parser names, and a MODEL that follows such a flag is taken for its value."
         )
-    elif options.engine_flags:
-        check_vllm_flags(options)
+    elif options.engine_flags or options.engine == "vllm":
+        yield from check_vllm_flags(options, is_headless=runner.process_count == 0)
 
 
 def _check_parsers(options: ModelOptions) -> Iterator[str]:

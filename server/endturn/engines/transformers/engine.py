@@ -78,6 +78,7 @@ class TransformersEngine:
             vision.works,
             why_no_images=vision.problem,
             max_sequences=settings.max_num_seqs,
+            image_placeholder=vision.placeholder if vision.works else None,
         )
 
     async def start(self, sequence: EngineRequest) -> "_Stream":

@@ -47,6 +47,10 @@ class Vision:
     def works(self) -> bool:
         return self._processor is not None
 
+    def placeholder(self, number: int) -> str:
+        """The processor's image token stands for each image, whatever its number."""
+        return str(self._processor.image_token)
+
     def attach(self, ids: list[int], images: list[Image]) -> tuple[list[int], dict[str, Any]]:
         """The processor only takes text, which would turn a caller's words into control tokens.
 

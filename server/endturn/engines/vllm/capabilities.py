@@ -1,14 +1,19 @@
 """What a running vLLM engine can do, which depends on its release, its flags and its model."""
 
+from functools import partial
+from types import ModuleType
+
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from endturn.engines.base import Capabilities, Conflict, no_conflict
-from endturn.engines.logits import is_greedy
+from endturn.engines.logits import GREEDY_TEMPERATURE, is_greedy
 from endturn.engines.vllm import private
+from endturn.engines.vllm.images import image_placeholder
 from endturn.engines.vllm.sampling import LOWEST_TEMPERATURE
 from endturn.engines.vllm.startup.config import our_processors
-from endturn.engines.vllm.support import ALWAYS, NATIVE, OF_OUR_PROCESSOR
+from endturn.engines.vllm.support import ALWAYS, NATIVE, NOT_IN_DIFFUSION, OF_OUR_PROCESSOR
 from endturn.params import GenerationParams
 
 
@@ -27,6 +32,10 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     params = ALWAYS | _native(llm) | {name for name, is_on in switched_on.items() if is_on}
     if our_processors(config):
         params |= OF_OUR_PROCESSOR
+    elif not native_bans(config):
+        params -= {"bad"}
+    if model.is_diffusion:
+        params -= _not_in_diffusion(model)
     conflict_in = no_conflict if params >= OF_OUR_PROCESSOR else _too_cold
     return Capabilities(
         frozenset(params),
@@ -35,16 +44,35 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
         adapters,
         conflict_in,
         thought_ending=config.reasoning_config.reasoning_end_str if config.reasoning_config else "",
-        max_sequences=config.scheduler_config.max_num_seqs,
+        max_sequences=config.scheduler_config.max_num_seqs * _ranks(config.parallel_config),
         is_matryoshka=bool(model.is_matryoshka),
+        image_placeholder=partial(image_placeholder, model) if images else None,
+        interleaves_images=images and model.multimodal_config.interleave_mm_strings,
     )
+
+
+def native_bans(config: VllmConfig) -> ModuleType | None:
+    """Return the module that has vLLM ban words of several tokens, if our processor cannot."""
+    return None if our_processors(config) else private.load("bad_words", "bad_words is refused")
+
+
+def _ranks(parallel: ParallelConfig) -> int:
+    """Count the data-parallel ranks that this server feeds. Each runs `max_num_seqs` sequences."""
+    is_local = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
+    return int(parallel.data_parallel_size_local if is_local else parallel.data_parallel_size)
+
+
+def _not_in_diffusion(model: ModelConfig) -> set[str]:
+    # A checkpoint that has its own schedule of temperatures is sampled by that alone.
+    has_schedule = "t_max" in model.try_get_generation_config()
+    return NOT_IN_DIFFUSION | {"temperature"} if has_schedule else NOT_IN_DIFFUSION
 
 
 def _too_cold(params: GenerationParams) -> Conflict | None:
     """Without our processor, vLLM would raise the temperature in silence."""
     if params.temperature >= LOWEST_TEMPERATURE or is_greedy(params):
         return None
-    reason = f"on this server it must be 0, or at least {LOWEST_TEMPERATURE}."
+    reason = f"on this server it cannot be between {GREEDY_TEMPERATURE} and {LOWEST_TEMPERATURE}."
     return Conflict(("temperature",), reason, {"temperature": LOWEST_TEMPERATURE})
 
 

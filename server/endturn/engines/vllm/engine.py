@@ -16,7 +16,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from endturn.engines.base import Clip, Encoded, EngineRequest, Score
 from endturn.engines.vllm import private, tasks
 from endturn.engines.vllm.adapters import Adapters
-from endturn.engines.vllm.capabilities import capabilities_of
+from endturn.engines.vllm.capabilities import capabilities_of, native_bans
 from endturn.engines.vllm.grammar import blanks_special_tokens
 from endturn.engines.vllm.heartbeat import Heartbeat
 from endturn.engines.vllm.prompts import to_prompt
@@ -51,6 +51,7 @@ class VllmEngine:
         self._tasks = [] if args.disable_log_stats else [asyncio.create_task(_log_stats(llm))]
         fast = private.load("fast_path", "tokens take its public path, which costs more CPU")
         self._path: PublicPath = fast.FastPath(llm, vocab_size) if fast else PublicPath(llm)
+        self._native_bans = native_bans(llm.vllm_config)
         self.capabilities = capabilities_of(llm, adapters.names)
 
     @classmethod
@@ -87,6 +88,8 @@ class VllmEngine:
     async def start(self, sequence: EngineRequest) -> Stream:
         budget = native_budget(sequence, self._llm.vllm_config.reasoning_config)
         params = to_sampling_params(sequence, blanks=self._blanks, budget=budget)
+        if self._native_bans and sequence.banned_runs:
+            self._native_bans.hand_over(sequence, params)
         routing = sequence.routing
         prompt = to_prompt(sequence)
         request_id = self._unused_id(routing)

@@ -1,5 +1,6 @@
-"""Our sampling steps for vLLM's V2 model runner: every GPU, and all of 0.35."""
+"""Our sampling steps for vLLM's V2 model runner, which is the only one since 0.35."""
 
+import numpy as np
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
@@ -9,38 +10,48 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import (
     LogitsProcRequestState,
 )
 
-from endturn.engines.logits import Bans, Narrowing
-from endturn.engines.vllm.sampling import BANS_KEY, NARROWING_KEY
+from endturn.engines.vllm.logits_batch import Batch, BatchedBans, BatchedNarrowing
+from endturn.engines.vllm.sampling import bans_in, narrowing_in
 
 
 class Processor(LogitsProcessor):  # type: ignore[misc]
-    """Not loaded under speculative decoding, so each request has one row and an exact length."""
+    """Applies the bans and the narrowing that vLLM lacks.
+
+    It is not loaded under speculative decoding, so each request has one row and an exact length.
+    """
 
     def __init__(self, vllm_config: VllmConfig, req_states: LogitsProcRequestState) -> None:
         self._states = req_states
-        self._steps: dict[int, tuple[Bans | None, Narrowing | None]] = {}
+        self._bans = BatchedBans(req_states.max_num_reqs, req_states.device)
+        self._narrowing = BatchedNarrowing(req_states.max_num_reqs, req_states.device)
+        self._in_use = np.zeros(req_states.max_num_reqs, bool)
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
-        extra = sampling_params.extra_args or {}
-        bans = Bans(**extra[BANS_KEY]) if BANS_KEY in extra else None
-        narrowing = Narrowing(**extra[NARROWING_KEY]) if NARROWING_KEY in extra else None
-        # Slots are recycled, so the last occupant's steps must go either way.
-        self._steps.pop(req_idx, None)
-        if bans or narrowing:
-            self._steps[req_idx] = bans, narrowing
-        return req_idx in self._steps
+        bans, narrowing = bans_in(sampling_params), narrowing_in(sampling_params)
+        # Slots are recycled, so a request with neither must still clear the last occupant's.
+        self._bans.assign(req_idx, bans)
+        self._narrowing.assign(req_idx, narrowing)
+        self._in_use[req_idx] = in_use = bool(bans or narrowing)
+        return in_use
+
+    def apply_staged_writes(self) -> None:
+        self._bans.upload()
+        self._narrowing.upload()
 
     def apply(self, logits: Tensor, ctx: LogitsContext) -> Tensor:
-        if not self._steps:
+        if not self._in_use[ctx.idx_mapping_np].any():
             return logits
-        for row, slot in enumerate(ctx.idx_mapping_np.tolist()):
-            if slot not in self._steps:
-                continue
-            bans, narrowing = self._steps[slot]
-            history = self._states.all_token_ids.gpu[slot, : int(ctx.seq_lens_upper_bound_np[row])]
-            prompt_length = int(self._states.prompt_len.np[slot])
-            if bans:
-                logits[row] = bans.apply(logits[row], history, prompt_length)
-            if narrowing:
-                logits[row] = narrowing.apply(logits[row], history[prompt_length:])
+        states = self._states
+        batch = Batch(
+            token_ids=states.all_token_ids.gpu,
+            slots=ctx.idx_mapping,
+            lengths=ctx.pos + 1,
+            prompt_lengths=states.prompt_len.gpu[ctx.idx_mapping],
+            host_slots=ctx.idx_mapping_np,
+            # For a CUDA graph, vLLM pads this array beyond the batch.
+            host_lengths=ctx.seq_lens_upper_bound_np[: len(logits)],
+            host_prompt_lengths=states.prompt_len.np[ctx.idx_mapping_np],
+        )
+        self._bans.apply(logits, batch)
+        self._narrowing.apply(logits, batch)
         return logits

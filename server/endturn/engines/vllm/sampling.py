@@ -4,7 +4,7 @@ vLLM's core decodes these with strict types in a thread that dies silently on a 
 value here comes from validated parameters. Only `extra_args`, which has no types, holds JSON.
 """
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
@@ -36,9 +36,13 @@ def to_sampling_params(
     distribution: dict[str, float] = {}
     if is_greedy(params):
         distribution["temperature"] = 0.0
-    elif params.top_p_decay < 1 or params.temperature < LOWEST_TEMPERATURE:
-        # These steps depend on their order, so our processor takes over all four.
+    elif params.top_p_decay < 1:
+        # top_p comes last, so our processor also takes over the three steps before it.
         extra_args[NARROWING_KEY] = asdict(Narrowing.of(params))
+    elif params.temperature < LOWEST_TEMPERATURE:
+        # min_p goes with the temperature, since the V1 runner applies its own before our processor.
+        extra_args[NARROWING_KEY] = asdict(replace(Narrowing.of(params), top_k=0, top_p=1.0))
+        distribution = {"top_k": params.top_k, "top_p": params.top_p}
     else:
         distribution = {
             "temperature": params.temperature,
@@ -79,3 +83,13 @@ def to_sampling_params(
         output_kind=RequestOutputKind.DELTA,
         skip_clone=True,
     )
+
+
+def bans_in(params: SamplingParams) -> Bans | None:
+    settings = (params.extra_args or {}).get(BANS_KEY)
+    return Bans(**settings) if settings else None
+
+
+def narrowing_in(params: SamplingParams) -> Narrowing | None:
+    settings = (params.extra_args or {}).get(NARROWING_KEY)
+    return Narrowing(**settings) if settings else None

@@ -51,7 +51,7 @@ class Stream(Mailbox):
             # A failure arrives as an ordinary output, and must not pass for an answer.
             if sequence.grammar and completion.stop_reason == COST_KEY:
                 raise too_slow_error(sequence.grammar.ms_per_token)
-            if finish == "error" and sequence.grammar and sequence.bias:
+            if finish == "error" and sequence.grammar and (sequence.bias or sequence.banned_runs):
                 raise dead_end()
             if finish not in ("stop", "length", "repetition"):
                 raise EngineError(f"vLLM ended the request with the reason '{finish}'.")

@@ -6,6 +6,7 @@ _BIAS = {"logit_bias": {0: 1.0}}
 
 NATIVE: dict[str, dict[str, Any]] = {
     "allowed_token_ids": {"allowed_token_ids": [0]},
+    "bad": _BIAS,  # That is for words of one token.
     "bad_token_ids": _BIAS,
     "embedding_bias": _BIAS,
     "frequency_penalty": {"frequency_penalty": 1.0},
@@ -24,5 +25,11 @@ NATIVE: dict[str, dict[str, Any]] = {
 }
 """Each with a sample in vLLM's terms, by which a running engine is asked whether it applies it."""
 ALWAYS = {"cache_salt", "repetition_detection", "structured_outputs", "vllm_xargs"}
-OF_OUR_PROCESSOR = {"bad", "no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_ids"}
+OF_OUR_PROCESSOR = {"no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_ids"}
 GIVEN_FLAGS = {"ec_transfer_params", "kv_transfer_params", "mm_processor_kwargs", "priority"}
+NOT_IN_DIFFUSION = {
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("allowed_token_ids", "bad", "bad_token_ids", "embedding_bias", "logit_bias"),
+    *("min_p", "min_tokens", "seed", "structured_outputs"),
+}
+"""A diffusion model has a sampler of its own. vLLM drops the penalties, and refuses the rest."""

@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,8 @@ from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, adapt
 from endturn.model.chat.adapt.calls import CallWriter, as_json_lines
-from endturn.model.chat.adapt.probe import find_needs
+from endturn.model.chat.adapt.images import images_as_text
+from endturn.model.chat.adapt.probe import find_needs, shows_images
 from endturn.model.chat.adapt.rules import Rule
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 from endturn.model.chat.thinking import ThinkingControls
@@ -34,16 +36,26 @@ class ChatRenderer:
         template: ChatTemplate | None,
         format: OutputFormat,
         default_variables: Mapping[str, Any],
+        image_placeholder: Callable[[int], str] | None = None,
+        *,
+        interleaves_images: bool = False,
     ) -> None:
+        """The last two are the engine's, as its `Capabilities` describe them."""
         self.codec = codec
         self.template = template
         self.format = format
         self._defaults = default_variables
         self._write_calls = _call_writer(format)
+        self._image_placeholder = image_placeholder
+        self._interleaves_images = interleaves_images
         if template:
             needs = find_needs(template, default_variables)
             self._guard = ShapeGuard(template, needs, default_variables)
             self._controls = ThinkingControls(template, default_variables)
+            self._shows_images = {
+                has_tools: shows_images(template, needs, default_variables, has_tools=has_tools)
+                for has_tools in (False, True)
+            }
 
     def settle_tools(self, chat: Chat, objections: Objections) -> Chat:
         """The chat with just the tools that the model is to be shown."""
@@ -68,6 +80,11 @@ class ChatRenderer:
                 code="no_chat_template",
             )
         asked = self._asked(chat, objections)
+        # A mark stands in for the placeholders until the caller's text has been escaped.
+        placeholders, mark = self._placeholders(chat), ""
+        if placeholders:
+            mark = str(10**23 + secrets.randbelow(10**23)) if any(placeholders) else ""
+            chat = self._with_marks(chat, mark)
         adapted = self._adapt(chat, asked, objections)
         messages = self.codec.escape_messages(adapted.messages)
         tools = self.codec.escape_control_tokens(adapted.tools)
@@ -87,7 +104,11 @@ class ChatRenderer:
         lost = find_lost_text(prompt, messages, partial(template.probe, tools=tools, **options))
         if lost is not None:
             _object_to_drop(adapted.paths[lost], objections)
-        return prompt
+        if not mark:
+            return prompt
+        if len(texts := prompt.split(mark)) != len(placeholders) + 1:
+            raise RequestError("messages", "the chat template did not place every image once.")
+        return self.codec.join_around(texts, placeholders)
 
     def variables(self, chat: Chat) -> Mapping[str, Any]:
         """What `render` gave the template."""
@@ -101,7 +122,25 @@ class ChatRenderer:
     def adaptations(self, chat: Chat) -> list[tuple[Rule, str]]:
         """What `render` did to the chat, each with the path of a message."""
         unheard = Objections("warn")
-        return list(dict.fromkeys(self._adapt(chat, self._asked(chat, unheard), unheard).made))
+        made = []
+        if self._placeholders(chat):
+            paths = (m.path for m in chat.messages if not isinstance(m.content, str))
+            made = [(Rule.IMAGES_AS_TEXT, path) for path in paths]
+            chat = self._with_marks(chat, "image")
+        made += self._adapt(chat, self._asked(chat, unheard), unheard).made
+        return list(dict.fromkeys(made))
+
+    def _placeholders(self, chat: Chat) -> list[str]:
+        """The model's text for each image, or none at all if the template writes that itself."""
+        if self._image_placeholder is None or not (images := chat.images):
+            return []
+        if self._shows_images[bool(chat.tools) or any(m.tool_calls for m in chat.messages)]:
+            return []
+        return [self._image_placeholder(number) for number in range(1, len(images) + 1)]
+
+    def _with_marks(self, chat: Chat, mark: str) -> Chat:
+        messages = images_as_text(chat.messages, mark, in_place=self._interleaves_images)
+        return replace(chat, messages=messages)
 
     def _asked(self, chat: Chat, objections: Objections) -> dict[str, Any]:
         assert self.template

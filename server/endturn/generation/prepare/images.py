@@ -52,12 +52,16 @@ def leave_out_images(chat: Chat, reason: str, objections: Objections) -> Chat:
     return replace(chat, messages=[without(message) for message in chat.messages])
 
 
-async def load_images(
-    parts: Sequence[ImagePart], policy: ImagePolicy, salt: str | None
-) -> list[Image.Image]:
+def check_image_count(parts: Sequence[ImagePart], policy: ImagePolicy) -> None:
     if len(parts) > policy.max_images:
         reason = f"there are {len(parts)} images; the limit is {policy.max_images} (--max-images)."
         raise RequestError("messages", reason, code="limit_exceeded")
+
+
+async def load_images(
+    parts: Sequence[ImagePart], policy: ImagePolicy, salt: str | None
+) -> list[Image.Image]:
+    check_image_count(parts, policy)
     images = []
     pixels_left = policy.max_image_pixels
     for part in parts:

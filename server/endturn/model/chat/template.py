@@ -63,6 +63,10 @@ class ChatTemplate:
         used = _variables(source) | _variables(self.tool_source)
         self.variables = used - _RESERVED - set(special_tokens)
         self._apply = apply
+        # The two templates may read content in different forms, so each is probed for itself.
+        self._for_tools: ChatTemplate | None = None
+        if self.tool_source != source and content_format == "auto":
+            self._for_tools = ChatTemplate(self.tool_source, special_tokens, apply=apply)
         # Multimodal templates want content as a list of parts, and some tool templates loop over
         # `tools` unasked. Settle on the first combination that shows a question.
         # As in vLLM, a tool's result stays a string when the operator asks for parts.
@@ -117,6 +121,14 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt text. A template is a program, so this can raise anything."""
+        if self._for_tools and (tools or self._would_drop_calls(messages)):
+            return self._for_tools.render(
+                messages,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=variables,
+            )
         if roles := self.roles_with_parts:
             messages = [_with_parts(m) if m["role"] in roles else m for m in messages]
         arguments = {
@@ -137,6 +149,9 @@ class ChatTemplate:
             [messages], **self._special_tokens, **arguments
         )
         return str(rendered[0])
+
+    def _would_drop_calls(self, messages: Sequence[Message]) -> bool:
+        return "tool_calls" not in self.source and any("tool_calls" in m for m in messages)
 
     def probe(self, messages: Sequence[Message], **options: Any) -> str | None:
         """Render a sample, or give None where the template refuses that shape."""

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -142,6 +142,33 @@ class Codec:
             raise RequestError(None, reason, code="limit_exceeded")
         return ids
 
+    def join_around(self, texts: Sequence[str], placeholders: Sequence[str]) -> str:
+        """Join the texts with a placeholder between each two, for an engine to find by its ids.
+
+        A placeholder need not be a token. Then it could merge with its neighbours, and vLLM would
+        look for it by decoding the prompt and encoding it again, which turns a caller's words
+        into control tokens. A caller could also spell it. Such a prompt is encoded here, in parts.
+        """
+        pairs = list(itertools.zip_longest(texts, placeholders, fillvalue=""))
+        whole = "".join(text + placeholder for text, placeholder in pairs)
+        own = {placeholder: self.encode(placeholder) for placeholder in set(placeholders)}
+        spelt = [each for each in own if any(each in text for text in texts)]
+        if not spelt and all({ids[0], ids[-1]} <= self._added_ids for ids in own.values()):
+            return whole
+        ids: list[int] = []
+        for text, placeholder in pairs:
+            part = self.encode_all(text, add_special_tokens=False)
+            for each in spelt:
+                part = _replace(part, own[each], self._encode_otherwise(each))
+            ids += part + own.get(placeholder, [])
+        return EncodedText(whole, ids)
+
+    def _encode_otherwise(self, text: str) -> list[int]:
+        """Spell the text in ids other than the usual ones."""
+        usual = self.encode(text)
+        cuts = (self.encode(text[:i]) + self.encode(text[i:]) for i in range(1, len(text)))
+        return next((ids for ids in cuts if ids != usual), usual)
+
     def encode_head(self, text: str, limit: int) -> list[int]:
         """All ids of a text that fits `limit`; of a far longer one, just over `limit` first ids."""
         window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
@@ -154,6 +181,15 @@ class Codec:
     def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
+
+
+def _replace(ids: list[int], old: list[int], new: list[int]) -> list[int]:
+    replaced: list[int] = []
+    for token in ids:
+        replaced.append(token)
+        if token == old[-1] and replaced[-len(old) :] == old:
+            replaced[-len(old) :] = new
+    return replaced
 
 
 def _text_written_by_template(checkpoint: Checkpoint) -> str:

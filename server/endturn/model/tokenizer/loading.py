@@ -51,8 +51,7 @@ def load_tokenizer(folder: Path, source: Source) -> Tokenization:
         raise SetupError(
             f"The tokenizer of '{source.name}' did not load: {first_line(error)}"
         ) from None
-    if not tokenizer.chat_template:
-        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    tokenizer.chat_template = _with_processor_template(folder, tokenizer.chat_template)
     return as_fast(tokenizer)
 
 
@@ -81,9 +80,29 @@ def load_added_tokens(folder: Path) -> Tokenization:
     file = folder / "chat_template.jinja"
     template = file.read_text(encoding="utf-8") if file.is_file() else stated.get("chat_template")
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=template, **named
+        tokenizer_object=backend, chat_template=_with_processor_template(folder, template), **named
     )
     return Tokenization(tokenizer, is_partial=True)
+
+
+def _with_processor_template(folder: Path, own: Any) -> Any:
+    """Put the processor's template, which knows images, before the tokenizer's `own`.
+
+    The tokenizer's stays for chats with tools, as in vLLM, if it reads tools at all.
+    """
+    files = (folder / "processor_config.json", folder / "chat_template.json")
+    theirs = next(filter(None, (read_json(file).get("chat_template") for file in files)), None)
+    if not (own and theirs):
+        return own or theirs
+    # A text model that was cut from a vision model may have kept the file and no processor.
+    if not isinstance(theirs, str) or not any(folder.glob("*processor_config.json")):
+        return own
+    if isinstance(own, list):  # This is how tokenizer_config.json stores several.
+        own = {each["name"]: each["template"] for each in own}
+    for_tools = own if isinstance(own, str) else own.get("tool_use") or own.get("default", "")
+    if for_tools != theirs and "tools" in for_tools:
+        return {"default": theirs, "tool_use": for_tools}
+    return theirs
 
 
 def _has_own_class(folder: Path) -> bool:

@@ -10,8 +10,10 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from endturn.engines.vllm import private
+from endturn.engines.vllm.startup.flags import naming_refusals
+from endturn.engines.vllm.startup.task import refuse_unasked_pooling
 from endturn.engines.vllm.startup.weights import refuse_missing_tensors
-from endturn.errors import SetupError, first_line
+from endturn.errors import SetupError
 from endturn.model.weights import check_weight_files
 
 # Any other context gets batches a fraction of the size that `vllm serve` runs.
@@ -34,10 +36,11 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
     if args.structured_outputs_config.backend not in ("auto", "xgrammar"):
         raise SetupError("--structured-outputs-config: endturn supports only the xgrammar backend.")
     args.structured_outputs_config.backend = "xgrammar"
-    try:
+    # Our grammars cover the thought too. Given a reasoning parser, vLLM would wait for it to end.
+    args.structured_outputs_config.enable_in_reasoning = True
+    with naming_refusals(vars(args)):
         config = args.create_engine_config(USAGE)
-    except (ValueError, RuntimeError, OSError) as error:
-        raise SetupError(f"vLLM refused its settings: {_cause(error)}") from None
+    refuse_unasked_pooling(args, config)
     if config.load_config.load_format in ("auto", "safetensors"):
         refuse_missing_tensors(config.model_config, check_weight_files(Path(args.model)))
     if current_platform.is_cpu():
@@ -51,16 +54,15 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
 
 
 def our_processors(config: VllmConfig) -> list[str]:
-    """None under speculative decoding, where a request has several rows of logits."""
-    if config.speculative_config is not None or config.model_config.runner_type != "generate":
+    """Name the logits processors of ours that this engine can run.
+
+    Under speculative decoding a request has several rows of logits, and ours expect one. A
+    diffusion model has a sampler of its own, which runs none.
+    """
+    model = config.model_config
+    if config.speculative_config or model.is_diffusion or model.runner_type != "generate":
         return []
     if not getattr(config, "use_v2_model_runner", True):
         return V1_PROCESSORS
     instead = "the parameters that need endturn's logits processor are refused"
     return V2_PROCESSORS if private.load("sampler_state", instead) else []
-
-
-def _cause(error: Exception) -> str:
-    # vLLM's configs are pydantic classes, whose errors open with a line that names no cause.
-    details = getattr(error, "errors", None)
-    return first_line(ValueError(details()[0]["msg"]) if details else error)

@@ -1,15 +1,47 @@
 """vLLM's own command-line flags, read by vLLM's own parser."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from pydantic import ValidationError
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from endturn.errors import SetupError, UnknownFlagError
+from endturn.engines.vllm import private
+from endturn.errors import SetupError, UnknownFlagError, first_line
+
+log = logging.getLogger(__name__)
+
+# These flags of the engine rely on vLLM's own front end. Without it, they would change answers or
+# keep the server from giving any.
+REFUSED = {
+    "--default-mm-loras": "images would run without their adapter. Remove it, serve the adapter "
+    "with --lora-modules, and name it as the request's model.",
+    "--checkpoint-prepare-on-startup": "the engine would wait for /checkpoint/restore, which is "
+    "not served. Remove it.",
+    "--return-sampling-mask": "replies have no such mask, and vLLM allows no logits processor "
+    "beside it. Remove it.",
+    "--skip-tokenizer-init": "the engine needs the tokenizer for grammars and to end a sequence. "
+    "Remove it. A prompt can be token ids without it.",
+}
+# These only prepare the engine for a route or a request field that endturn lacks.
+UNUSABLE = {
+    "--enable-sleep-mode": "/sleep and /wake_up are not served.",
+    "--weight-transfer-config": "the routes that update weights are not served.",
+    "--profiler-config": "/start_profile and /stop_profile are not served.",
+    "--enable-elastic-ep": "/scale_elastic_ep is not served.",
+    "--enable-fault-tolerance": "the /v1/fault_tolerance routes are not served.",
+    "--io-processor-plugin": "/pooling is not served.",
+    "--enable-prompt-embeds": "a request cannot bring embeddings.",
+    "--enable-mm-embeds": "a request cannot bring embeddings.",
+    "--enable-trace-replay": "a request cannot bring tokens to replay.",
+    "--enable-return-routed-experts": "replies do not list experts.",
+}
 
 
 def flag_nargs() -> dict[str, int | str | None]:
@@ -21,7 +53,35 @@ def parse_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> AsyncEngin
     """`settings` are those that endturn has parsed."""
     # The constructor acts on its values, such as the model's name, so none may come later.
     values = read_flags(flags) | dict(settings)
-    return AsyncEngineArgs.from_cli_args(argparse.Namespace(**values))
+    for warning in _unusable(values):
+        log.warning("%s", warning)
+    with naming_refusals(values):
+        return AsyncEngineArgs.from_cli_args(argparse.Namespace(**values))
+
+
+def check_flags(
+    flags: Sequence[str], settings: Mapping[str, Any], *, is_headless: bool
+) -> list[str]:
+    """Make each of vLLM's checks that needs no model or GPU, and return the warnings."""
+    values = read_flags(flags) | dict(settings)
+    warnings = _unusable(values)
+    unchecked = "the checks that follow vLLM's parser were not run"
+    if checks := private.load("config_checks", unchecked):
+        with naming_refusals(values):
+            checks.run(values, is_headless=is_headless)
+        return warnings
+    return [*warnings, f"On this release of vLLM, {unchecked}."]
+
+
+@contextmanager
+def naming_refusals(names: Collection[str]) -> Iterator[None]:
+    """Turn vLLM's refusal of a setting into a `SetupError`. `names` are those of its arguments."""
+    try:
+        yield
+    except ValidationError as error:
+        raise SetupError(f"vLLM refused its settings: {_describe(error, names)}") from None
+    except (ValueError, RuntimeError, OSError, AssertionError) as error:
+        raise SetupError(f"vLLM refused its settings: {first_line(error)}") from None
 
 
 def read_flags(flags: Sequence[str]) -> dict[str, Any]:
@@ -45,6 +105,9 @@ def read_flags(flags: Sequence[str]) -> dict[str, Any]:
         if not flag.startswith("-"):
             raise SetupError(f"'{flag}' belongs to no flag, and the model is named.") from None
         raise UnknownFlagError(flag, " or of vLLM's engine", known) from None
+    for flag, reason in REFUSED.items():
+        if getattr(parsed, _name(flag), None):
+            raise SetupError(f"{flag} cannot be honoured: {reason}")
     if parsed.data_parallel_multi_port_external_lb:
         raise SetupError(
             "--data-parallel-multi-port-external-lb: endturn listens on one port. "
@@ -58,6 +121,36 @@ def read_flags(flags: Sequence[str]) -> dict[str, Any]:
 def import_reasoning_parser(path: str) -> None:
     """What --reasoning-parser-plugin does in vLLM's front end."""
     ReasoningParserManager.import_reasoning_parser(path)
+
+
+def _unusable(values: Mapping[str, Any]) -> list[str]:
+    default = _parser().get_default
+    return [
+        f"{flag} reaches the engine, but nothing can use it: {reason}"
+        for flag, reason in UNUSABLE.items()
+        if values.get(_name(flag)) not in (None, False, default(_name(flag)))
+    ]
+
+
+def _describe(error: ValidationError, names: Collection[str]) -> str:
+    """Word the first problem, led by its flag if the config's field has one."""
+    problem = error.errors()[0]
+    reason = first_line(ValueError(problem["msg"].removeprefix("Value error, ")))
+    if not problem["loc"]:
+        return reason
+    field = str(problem["loc"][0])
+    if type(problem["input"]) in (int, float):  # Text could be a secret.
+        reason += f" (got {problem['input']})"
+    if error.title == "SpeculativeConfig":  # Many of its keys are named like flags.
+        return f"--speculative-config.{field}: {reason}"
+    # A flag may add a word to its field's name, as --kv-cache-dtype does to cache_dtype.
+    found = [field] if field in names else [n for n in names if n.partition("_")[2] == field]
+    flags = " or ".join(f"--{name.replace('_', '-')}" for name in found)
+    return f"{flags or field}: {reason}"
+
+
+def _name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
 
 
 def _parser() -> Any:

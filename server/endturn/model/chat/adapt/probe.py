@@ -59,14 +59,26 @@ def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> Needs:
     return probe.needs
 
 
+def shows_images(
+    template: ChatTemplate, needs: Needs, variables: Mapping[str, Any], *, has_tools: bool
+) -> bool:
+    """Whether the template writes something for a user's image. One for tools may differ."""
+    probe = _Probe(template, variables, has_tools=has_tools)
+    probe.needs = needs
+    return _shows_image(probe, "user{}")
+
+
 class _Probe:
-    def __init__(self, template: ChatTemplate, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, template: ChatTemplate, variables: Mapping[str, Any], *, has_tools: bool = False
+    ) -> None:
         self.template = template
         self.needs = Needs()
         self._variables = variables
+        self._has_tools = has_tools
 
     def render(self, chat: str, needs: Needs | None = None, *, is_open: bool = True) -> str:
-        shape = Shape(_turns(chat), "call" in chat, is_open)
+        shape = Shape(_turns(chat), self._has_tools or "call" in chat, is_open)
         return render(self.template, needs or self.needs, shape, self._variables) or ""
 
     def keeps(self, chat: str, needs: Needs | None = None) -> bool:

@@ -33,6 +33,7 @@ class Rule(Enum):
     RESULTS_AS_USER = "a tool result becomes a user message"
     STRAY_RESULTS_AS_USER = "a tool result that does not follow its call becomes a user message"
     IMAGES_AFTER_RESULTS = "the images of tool results follow them in a user message"
+    IMAGES_AS_TEXT = "an image becomes the model's placeholder, in the message's text"
     FILL_SCHEMAS = "a tool's schema gets the usual keys that it lacks, empty"
     DEFAULTS_AS_TEXT = "in a tool's schema, the default of a choice goes as text"
     TYPES_AS_ANY_OF = "in a tool's schema, a list of types becomes anyOf"

@@ -1,0 +1,54 @@
+"""Keep vLLM's task the same as the checkpoint's, which decides the routes that endturn offers."""
+
+import copy
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from endturn.engines.vllm.startup.flags import naming_refusals
+from endturn.errors import SetupError
+from endturn.request import Task
+
+_CONVERT = {"embed": "embed", "score": "classify"}
+_SCORE_TYPE = {"embed": "bi-encoder", "score": "cross-encoder"}
+_WHAT_POOLS = (
+    "endturn takes the task from the checkpoint's files: an embedder has sentence-transformers' "
+    "modules.json, and a reranker is a sequence classifier with one label."
+)
+
+
+def set_task(args: AsyncEngineArgs, task: Task) -> None:
+    """Set the runner for the checkpoint's task, or stop at a flag that asks for another task."""
+    runner = "pooling" if task in _CONVERT else "generate"
+    if args.runner not in ("auto", runner):
+        raise _conflict(f"--runner {args.runner}", task)
+    if args.convert not in ("auto", "none", _CONVERT.get(task)):
+        raise _conflict(f"--convert {args.convert}", task)
+    if runner == "pooling":
+        args.runner = runner
+    overrides = args.hf_overrides if isinstance(args.hf_overrides, dict) else {}
+    if args.hf_config_path or "architectures" in overrides:
+        # Only vLLM knows which of its model classes the other architecture stands for.
+        with naming_refusals(vars(args)):
+            model = copy.deepcopy(args).create_model_config()
+        if model.runner_type != runner or (
+            runner == "pooling" and model.score_type != _SCORE_TYPE[task]
+        ):
+            raise _conflict("--hf-config-path" if args.hf_config_path else "--hf-overrides", task)
+
+
+def refuse_unasked_pooling(args: AsyncEngineArgs, config: VllmConfig) -> None:
+    """Stop where vLLM takes a checkpoint for a pooling model that endturn would offer for chat."""
+    model = config.model_config
+    if model.runner_type == "pooling" and args.runner != "pooling":
+        raise SetupError(
+            f"vLLM runs {model.architectures[0]} as a pooling model, which cannot generate text. "
+            f"{_WHAT_POOLS} If this one does generate, use --engine transformers."
+        )
+
+
+def _conflict(flag: str, task: Task) -> SetupError:
+    return SetupError(
+        f"{flag} gives vLLM another task than this checkpoint's, which is to {task}. "
+        f"{_WHAT_POOLS} Remove the flag, or serve such a checkpoint."
+    )
