@@ -39,7 +39,8 @@ spec:
         - name: endturn
           # Build the top-level Dockerfile, push it, and name it here.
           image: endturn:0.1.0
-          args: ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+          # Each replica would have its own store, and say "not found" for what the other holds.
+          args: ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--no-store"]
           env:
             - name: ENDTURN_API_KEY
               valueFrom:

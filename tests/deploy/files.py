@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from string import Template
 
 import yaml
 
@@ -31,6 +32,14 @@ class Dockerfile:
         """What ENV or ARG sets."""
         words = shlex.split(" ".join(self.all(instruction)))
         return dict(word.split("=", 1) for word in words if "=" in word)
+
+    @property
+    def base(self):
+        """The image that a build with no arguments starts from."""
+        arguments = {}
+        for name, value in self.variables("ARG").items():
+            arguments[name] = Template(value).substitute(arguments)
+        return Template(self.all("FROM")[0].split()[0]).substitute(arguments)
 
     def copies(self):
         """Each source, with its destination."""

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from tests.support.server import wait_until
 
 
-def run(*command, **options):
+def run(*command, timeout=900, **options):
     """The output of a command that must succeed."""
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

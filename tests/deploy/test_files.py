@@ -75,8 +75,12 @@ def test_build_context_holds_what_the_image_copies(name):
 
 
 def test_nginx_takes_the_bodies_that_the_server_does():
-    limit = f"client_max_body_size {Limits().max_body_bytes // MIB}m;"
-    assert limit in (DOCKER / "nginx.conf").read_text()
+    sizes = re.findall(r"client_max_body_size (\d+)m;", (DOCKER / "nginx.conf").read_text())
+    assert [int(size) * MIB for size in sizes] == [Limits().max_body_bytes, Limits().max_file_bytes]
+
+
+def test_pods_that_share_a_service_store_nothing():
+    assert "--no-store" in CONTAINER["args"]
 
 
 def test_every_flag_and_variable_exists():

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from threading import Event
 
 import httpx
+import openai
 import pytest
 
+from endturn.http.settings import Limits
 from tests.deploy.files import DOCKER
 from tests.deploy.programs import listening, rewrite
 from tests.support.models import CAT, force
@@ -89,3 +91,36 @@ def test_rolling_restart_under_load_loses_no_request(tiny_checkpoint, tmp_path):
 
         # The clients never saw these.
         assert any('"error":"shutting_down"' in old.log for old in replicas)
+
+
+def test_what_is_stored_is_always_found_or_its_replica_is_said_to_be_down(
+    tiny_checkpoint, transformers_server, tmp_path
+):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": BODY}
+    small = json.dumps(line).encode()
+    large = small + b" " * (Limits().max_body_bytes + 1)
+
+    with (
+        Server(tiny_checkpoint, "--state-dir", tmp_path / "state") as first,
+        nginx(find_tool("nginx"), tmp_path, [first, transformers_server]) as url,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
+    ):
+        asked = {"model": first.model, "input": "Hi", "max_output_tokens": 16}
+        response = client.responses.create(**asked)
+        file = client.files.create(file=small, purpose="batch")
+        batch = client.batches.create(
+            input_file_id=file.id, endpoint=line["url"], completion_window="24h"
+        )
+        # Idle replicas would be asked in turn, so an odd number of calls reaches both with each.
+        for _ in range(2):
+            assert client.responses.retrieve(response.id).id == response.id
+            response = client.responses.create(**asked, previous_response_id=response.id)
+            assert client.files.content(file.id).content == small
+            assert client.batches.retrieve(batch.id).input_file_id == file.id
+            assert [each.id for each in client.batches.list().data] == [batch.id]
+        assert client.files.create(file=large, purpose="batch").bytes == len(large)
+
+        first.process.terminate()
+        first.process.wait(timeout=60)
+        assert httpx.get(f"{url}/v1/responses/{response.id}").status_code == 502
+        assert httpx.post(f"{url}/v1/chat/completions", json=BODY, timeout=180).status_code == 200
