@@ -38,7 +38,7 @@ class Target:
         self._env, self._front_end = environment(**env or {}), front_end
 
     def __enter__(self):
-        self._log = tempfile.TemporaryFile()
+        self._log = tempfile.NamedTemporaryFile()
         self.process = self._root = psutil.Popen(
             self._command, stdout=self._log, stderr=subprocess.STDOUT, env=self._env
         )
@@ -46,9 +46,7 @@ class Target:
 
     def __exit__(self, *_):
         if (code := self._root.poll()) is not None:
-            self._log.seek(0)
-            log = self._log.read().decode()[-6000:]
-            print(f"{self._command} exited with {code}:\n{log}", file=sys.stderr)
+            print(f"{self._command} exited with {code}:\n{self.log()[-6000:]}", file=sys.stderr)
         self._for_each_process(psutil.Process.kill)
         self._root.wait()
         self._log.close()
@@ -60,6 +58,9 @@ class Target:
             time.sleep(0.5)
         if program := self._front_end:
             [self.process] = [p for p in self._root.children() if Path(p.exe()).samefile(program)]
+
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
 
     def pause(self):
         self._for_each_process(psutil.Process.suspend)
@@ -109,6 +110,11 @@ def endturn(model, *flags, **env):
 def stock_vllm(model, *flags, **env):
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     return Target([*command, *flags], model, env)
+
+
+def vllm_serve(model, *flags):
+    """The command itself, which works only in the official wheel."""
+    return Target([Path(sys.executable).with_name("vllm"), "serve", model, *flags], model)
 
 
 def rust_if_any(model, *flags, **env):
