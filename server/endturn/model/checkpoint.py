@@ -177,7 +177,7 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
 
 
 def _refuse_draft_model(source: Source, config: Mapping[str, Any]) -> None:
-    """Stop at a speculators checkpoint. vLLM would run its verifier, whose files we did not read."""
+    """Stop at a speculators checkpoint. vLLM would run its verifier, which we did not read."""
     if speculators := config.get("speculators_config"):
         verifier = speculators.get("verifier", {}).get("name_or_path") or "its verifier"
         raise SetupError(
