@@ -99,10 +99,12 @@ class Opened:
             mistral.maybe_serialize_tool_calls(request)
             mistral.truncate_tool_call_ids(request)
         tools = request.tools and [tool.model_dump() for tool in request.tools]
-        params = request.build_chat_params(None, "auto")
+        params = self.renderer.resolve_chat_params(
+            request.build_chat_params(), template_kwargs={"tools": tools, "tokenize": is_mistral}
+        )
         _, [prompt] = self.renderer.render_chat(
             [request.messages],
-            params.with_defaults({"tools": tools, "tokenize": is_mistral}),
+            params,
             request.build_tok_params(self.renderer.model_config),
         )
         return prompt["prompt_token_ids"]

@@ -12,7 +12,7 @@ from endturn.dialects.forced_usage import with_forced_usage
 from endturn.errors import NotFoundError, shorten
 from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
-from endturn.http.openapi import Bodies, document_bodies, serve_document
+from endturn.http.openapi import Bodies, serve_document
 from endturn.http.pages import page_routes
 from endturn.http.routes.adapters import ADAPTER_BODIES, adapter_routes
 from endturn.http.routes.audio import AudioRoute
@@ -51,9 +51,8 @@ def create_app(state: ServerState) -> FastAPI:
     bodies = {path: shape for path, (shape, _) in QUERIES.items()} | {"/v1/batches": BatchBody}
     json: Bodies = {**ADAPTER_BODIES, **DIALECTS, **bodies}
     forms: Bodies = {**AUDIO, "/v1/files": FileBody}
-    document_bodies(app, json, forms)
     if has_pages:
-        serve_document(app, state, {**json, **forms})
+        serve_document(app, state, json, forms)
         app.include_router(page_routes())
 
     app.add_middleware(RequestMiddleware, state=state, posts=posts)

@@ -27,9 +27,9 @@ _JSON, _FORM = "application/json", "multipart/form-data"
 _NO_MODEL = "No model on this server can answer this route."
 
 
-def document_bodies(app: FastAPI, json: Bodies, forms: Bodies) -> None:
+def _describe_routes(app: FastAPI, json: Bodies, forms: Bodies) -> dict[str, Any]:
     bodies = {**json, **forms}
-    document = app.openapi()  # FastAPI keeps this object, so the changes last.
+    document = copy.deepcopy(app.openapi())
     refs, definitions = models_json_schema(
         [(shape, "validation") for shape in bodies.values()], ref_template=_REF
     )
@@ -51,17 +51,19 @@ def document_bodies(app: FastAPI, json: Bodies, forms: Bodies) -> None:
         if schema.get("additionalProperties") is True:  # We keep unknown fields only to name them.
             del schema["additionalProperties"]
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+    return document
 
 
-def serve_document(app: FastAPI, state: ServerState, bodies: Bodies) -> None:
+def serve_document(app: FastAPI, state: ServerState, json: Bodies, forms: Bodies) -> None:
     """Add `/openapi.json`, whose examples name the models that are working when it is read."""
+    described = _describe_routes(app, json, forms)
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi(request: Request) -> Response:
-        document = copy.deepcopy(app.openapi())
+        document = copy.deepcopy(described)
         if root := request.scope["root_path"].rstrip("/"):
             document["servers"] = [{"url": root}]
-        for path, shape in bodies.items():
+        for path, shape in {**json, **forms}.items():
             _add_examples(document, path, shape, state.models)
         return JSONResponse(document)
 
