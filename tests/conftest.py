@@ -6,8 +6,11 @@ from hypothesis import settings
 
 from endturn.cli.garbage import collect_rarely
 from tests.support import models
+from tests.support.gguf import llamacpp_server, stale_gguf, tiny_gguf
 from tests.support.server import QUIET, ROOT, Server
 from tests.support.shared import NO_SHARED
+
+__all__ = ["llamacpp_server", "stale_gguf", "tiny_gguf"]
 
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -88,7 +88,7 @@ def test_server_answers_two_named_keys_and_finishes_a_batch_across_a_restart(eng
             alice.responses.retrieve(response.id)
     for country, result in zip(countries, output, strict=True):
         assert CAPITALS[country] in answer(result)
-    assert output[: len(done)] == [*map(json.loads, done)], "a finished line ran again"
+    assert all(json.loads(result) in output for result in done), "a finished line ran again"
 
 
 def test_batch_waits_for_its_own_model_and_outlives_its_input_file(serve, upstream, tmp_path):

@@ -75,6 +75,7 @@ def test_diffusion_model_reports_only_what_its_sampler_applies(tmp_path, schedul
     config = configure(folder)
     usual = capabilities(config).params
     config.model_config.hf_config.canvas_length = 8  # vLLM knows a diffusion model by this.
+    del config.model_config.is_diffusion  # It had cached the earlier answer.
     lost = usual - capabilities(config).params
     assert lost >= {"presence_penalty", "no_repeat_ngram_size", "top_p_decay", "bad", "seed"}
     assert ("temperature" in lost, "top_p" in lost) == (bool(schedule), False)

@@ -20,6 +20,6 @@ def check() -> None:
     expect_attributes(LogitsContext, "pos", "seq_lens_upper_bound_np")
     expect_attributes(LogitsProcRequestState, "device", "max_num_reqs")
     expect_attributes(LogitsProcRequestState, "all_token_ids", "prompt_len")
-    expect_parameters(async_tensor_h2d, "data", device=None)
+    expect_parameters(async_tensor_h2d, "data", device=None, also=("dtype", "out"))
     expect_parameters(apply_top_k_top_p, "logits", "k", "p")
     expect_parameters(apply_top_k_top_p_pytorch, "logits", "k", "p")
