@@ -54,6 +54,10 @@ test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done $(AGENTS
 	$(INSTALL) .venv -e '.[slow]'
 	scripts/install_tools.sh nginx prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
+ifeq ($(FAST_VLLM),.venv-cpu/.done)
+	$(INSTALL) .venv-cpu pytest
+	.venv-cpu/bin/pytest --noconftest tests/engines/vllm/test_processor_v1.py
+endif
 
 # The whole suite with no vLLM, so its tests are skipped.
 test-plain: $(PLAIN) llama-server

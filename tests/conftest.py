@@ -12,6 +12,9 @@ from tests.support.shared import NO_SHARED
 
 __all__ = ["llamacpp_server", "stale_gguf", "tiny_gguf"]
 
+# `make test-slow` runs this file on an older vLLM.
+collect_ignore = ["engines/vllm/test_processor_v1.py"]
+
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -61,6 +61,10 @@ def test_every_recipe_is_accepted_and_means_the_same(dry_run, stock, ours, monke
         if refused := [flag for flag in MAY_BE_REFUSED if flag in argv]:
             with pytest.raises(SetupError, match=f"{refused[0]} cannot be honoured: "):
                 dry_run(*argv)
+        elif "ascend" in argv:  # vLLM itself takes this quantization only with a vendor's plugin.
+            with pytest.raises(SetupError, match="nor an installed plugin has 'ascend'"):
+                dry_run(*argv)
+            assert_same_meaning(argv, stock, ours)
         else:
             assert dry_run(*argv).endswith("The command is accepted.\n"), argv
             assert_same_meaning(argv, stock, ours)

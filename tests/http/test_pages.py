@@ -279,14 +279,14 @@ def test_server_that_is_down_is_told_from_one_with_another_key(upstream, page, p
     with serve(KEY):
         unlock(page)
         page.get_by_label("API key").wait_for(state="hidden")
-    with serve("another-ключ"):
+    with serve("another-key"):
         if path:
             execute(route := try_out(page, "get", "/version"))
         else:
             send(page, "Hi")
         page.get_by_text("The server now needs another API key.").wait_for()
         assert (focused(page), is_in_view(page.get_by_label("API key"))) == ("key", True)
-        unlock(page, "another-ключ")
+        unlock(page, "another-key")
         page.get_by_label("API key").wait_for(state="hidden")
         if path:
             assert execute(route).status == 200

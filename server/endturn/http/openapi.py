@@ -90,7 +90,7 @@ def _leave_blank(properties: dict[str, Any]) -> None:
     """Keep Swagger UI from making up a value for a form's field. A blank one counts as unset."""
     for name, field in properties.items():
         if name != "file" and not field.get("default"):
-            field["examples"] = [""]
+            field["examples"] = [[] if field.get("type") == "array" else ""]
 
 
 def _describe_parameters(properties: dict[str, Any], *, counts_logprobs: bool) -> None:

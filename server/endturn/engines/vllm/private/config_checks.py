@@ -168,4 +168,7 @@ def _check_names(args: Any, parts: SimpleNamespace) -> None:
         names["--kv-transfer-config"] = transfer.kv_connector, KVConnectorFactory._registry
     for flag, (name, known) in names.items():
         if name not in known:
-            raise ValueError(f"{flag}: '{name}' is none of {', '.join(sorted(known))}.")
+            raise ValueError(
+                f"{flag}: neither vLLM nor an installed plugin has '{name}'. "
+                f"They have {', '.join(sorted(known))}."
+            )

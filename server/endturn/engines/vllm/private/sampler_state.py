@@ -22,4 +22,4 @@ def check() -> None:
     expect_attributes(LogitsProcRequestState, "all_token_ids", "prompt_len")
     expect_parameters(async_tensor_h2d, "data", device=None, also=("dtype", "out"))
     expect_parameters(apply_top_k_top_p, "logits", "k", "p")
-    expect_parameters(apply_top_k_top_p_pytorch, "logits", "k", "p")
+    expect_parameters(apply_top_k_top_p_pytorch, "logits", "k", "p", also=("allow_cpu_sync",))
