@@ -185,7 +185,7 @@ def test_docs_name_every_flag_and_variable_that_is_not_honoured():
         ("m --enable-prompt-token-ids", "Send ids to /v1/completions"),
         ("m --kv-cache-dtype fp7", "--kv-cache-dtype"),
         ("m --gpu-memory-utilization 1.5", "--gpu-memory-utilization"),
-        ("m --quantization awk", "--quantization: 'awk' is none of"),
+        ("m --quantization awk", "--quantization: neither vLLM nor an installed plugin has 'awk'"),
         ("m --default-mm-loras.image /a", "images would run without their adapter"),
         ("s3://bucket/model", "cannot read a checkpoint from s3:// URLs"),
         ("m -dpm", "endturn listens on one port"),

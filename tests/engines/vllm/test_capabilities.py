@@ -71,7 +71,8 @@ def test_places_count_every_rank_that_the_server_feeds(tiny, flags, ranks):
 @pytest.mark.parametrize("schedule", [{}, {"t_min": 0.4, "t_max": 0.8}])
 def test_diffusion_model_reports_only_what_its_sampler_applies(tmp_path, schedule):
     folder = models.write_tiny(tmp_path)
-    models.edit_json(folder / "generation_config.json", **schedule)
+    # transformers drops unknown keys from a file that says it came from the model's config.
+    models.edit_json(folder / "generation_config.json", _from_model_config=False, **schedule)
     config = configure(folder)
     usual = capabilities(config).params
     config.model_config.hf_config.canvas_length = 8  # vLLM knows a diffusion model by this.
