@@ -27,7 +27,7 @@ PYTHON = "3.14"
 SITE_PACKAGES = f"usr/local/lib/python{PYTHON}/site-packages"
 PROGRAMS = ("sh", "chmod", "install", "lscpu", "uname", "useradd")
 # What a manylinux wheel may expect of the system.
-LIBRARIES = ("m", "dl", "pthread", "rt", "util", "resolv", "gcc_s", "stdc++", "z")
+LIBRARIES = ("m", "mvec", "dl", "pthread", "rt", "util", "resolv", "gcc_s", "stdc++", "z")
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 VARIABLES = {
     "PATH": "/usr/local/bin:/bin",
