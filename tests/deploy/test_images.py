@@ -43,10 +43,8 @@ def serve_arguments(builder):
     """Name the three models, which the container finds in a mount of our own cache."""
     models = []
     for name, repository in MODELS.items():
-        files = ["*.json", "*.txt", "model.safetensors"]
-        folder = Path(snapshot_download(repository, allow_patterns=files))
-        path = Path("/models", folder.relative_to(constants.HF_HUB_CACHE))
-        models.append({"model": str(path), "served-model-name": name})
+        snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        models.append({"model": repository, "served-model-name": name})
     first, *others = models
     arguments = [first["model"], "--served-model-name", first["served-model-name"]]
     arguments += [f"--also={json.dumps(model)}" for model in others]
@@ -59,7 +57,7 @@ def serve_arguments(builder):
 def served(builder, image, tmp_path_factory):
     port, log = free_port(), tmp_path_factory.mktemp("image") / "log"
     url = f"http://127.0.0.1:{port}"
-    variables = {"ENDTURN_API_KEY": KEY, "HF_HUB_OFFLINE": "1"}
+    variables = {"ENDTURN_API_KEY": KEY, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": "/models"}
     variables |= {} if builder.has_gpu else {"OMP_NUM_THREADS": "1", **VLLM_ON_CPU}
     options = [f"--env={name}={value}" for name, value in variables.items()]
     options.append(f"--volume={constants.HF_HUB_CACHE}:/models:ro")

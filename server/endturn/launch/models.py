@@ -6,6 +6,7 @@ from pathlib import Path
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend
 from endturn.backends.models import Models, ServedModel, served_names
+from endturn.engines.vllm.signals import release_engines
 from endturn.errors import SetupError
 from endturn.launch.backend import open_backend
 from endturn.launch.fingerprint import fingerprint
@@ -24,6 +25,7 @@ async def open_models(wanted: Sequence[ModelOptions]) -> Models:
                 load_parser_plugin(options)
                 opened.append(_served(await open_backend(options), options))
     except SetupError:
+        release_engines()
         await Models(*opened).aclose()
         raise
     return Models(*opened)

@@ -33,8 +33,9 @@ def shield_engines() -> str:
 
 def release_engines() -> None:
     """Let SIGTERM stop an engine's core again, since that is how vLLM shuts it down."""
-    with suppress(OSError):  # A core that is not released is killed after a few seconds.
-        Path(os.environ[_RELEASE]).mkdir()
+    if release := os.environ.get(_RELEASE):
+        with suppress(OSError):  # A core that is not released is killed after a few seconds.
+            Path(release).mkdir()
 
 
 def shield() -> None:
