@@ -18,7 +18,7 @@ import openai
 
 from benchmarks import servers
 from benchmarks.load import drive
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.launch.gpu import driver_name, has_gpu
 from tests.dialects import weather
 from tests.support import models

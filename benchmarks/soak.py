@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks import servers
 from benchmarks.soak_requests import KINDS
-from endturn.engines.grammar import COMPILED_CACHE_MIB
+from endturn.grammar.constraint import COMPILED_CACHE_MIB
 from tests.support.models import write_tiny
 from tests.support.server import ENGINE_FLAGS
 
@@ -47,7 +47,7 @@ def memory_mib(target):
     sizes = {}
     for process in (target.process, *target.process.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
-            if "endturn.generation.grammar.worker" not in (process.parent() or process).cmdline():
+            if "endturn.grammar.worker" not in (process.parent() or process).cmdline():
                 memory = process.memory_info()
                 of_files = getattr(memory, "shared", 0)  # Only Linux tells.
                 sizes[f"{process.name()} {process.pid}"] = (memory.rss - of_files) / 2**20

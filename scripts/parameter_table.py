@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from endturn.backends.local import supported_over
+from endturn.core.params.catalog import describe_parameters
 from endturn.engines.llamacpp import engine as llamacpp
 from endturn.engines.transformers import engine as transformers
 from endturn.engines.vllm import support as vllm
-from endturn.params.catalog import describe_parameters
 from endturn.upstreams.anthropic.engine import ANTHROPIC_PARAMS
 from endturn.upstreams.openai.profiles import OPENAI_PARAMS, VLLM_PARAMS
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import endturn
-from endturn.chunk import ScoredToken, Token, ToolCall, Usage
 from endturn.cli.main import build_parser
+from endturn.core.chunk import ScoredToken, Token, ToolCall, Usage
+from endturn.core.params.catalog import describe_parameters
 from endturn.http.app import create_app
 from endturn.http.settings import Limits, Settings
 from endturn.launch.options import ModelOptions
-from endturn.params.catalog import describe_parameters
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/surface.json"
 

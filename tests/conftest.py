@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from endturn.cli.garbage import collect_rarely
+from endturn.cli.process import collect_rarely
 from tests.support import models
 from tests.support.gguf import llamacpp_server, stale_gguf, tiny_gguf
 from tests.support.server import QUIET, ROOT, Server

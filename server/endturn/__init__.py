@@ -5,10 +5,10 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from endturn.chunk import Chunk
-    from endturn.errors import RequestError, SetupError
+    from endturn.core.chunk import Chunk
+    from endturn.core.errors import RequestError, SetupError
+    from endturn.core.params import GenerationParams
     from endturn.library import Answer, IgnoredParameterWarning, Model
-    from endturn.params import GenerationParams
 
 __all__ = [
     "Answer",
@@ -25,12 +25,12 @@ __version__ = version("endturn")
 
 _HOMES = {
     "Answer": "library",
-    "Chunk": "chunk",
-    "GenerationParams": "params",
+    "Chunk": "core.chunk",
+    "GenerationParams": "core.params",
     "IgnoredParameterWarning": "library",
     "Model": "library",
-    "RequestError": "errors",
-    "SetupError": "errors",
+    "RequestError": "core.errors",
+    "SetupError": "core.errors",
 }
 
 

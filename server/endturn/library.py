@@ -12,17 +12,17 @@ from typing import Any, Self, TypeVar
 from tqdm.auto import tqdm
 
 from endturn.backends.models import Models, ServedModel, served_names
-from endturn.chunk import Chunk, Usage
+from endturn.core.chunk import Chunk, Usage
+from endturn.core.errors import RequestError, SetupError, did_you_mean
+from endturn.core.objections import POLICIES, Objections, Policy
+from endturn.core.params import ABOUT, ALIASES, GenerationParams
+from endturn.core.reply import Reply
 from endturn.dialects.base import GenerationBody
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.validation import validate
-from endturn.errors import RequestError, SetupError, did_you_mean
 from endturn.launch.backend import open_backend
 from endturn.launch.options import ENGINES, ModelOptions
-from endturn.objections import POLICIES, Objections, Policy
-from endturn.params import ABOUT, ALIASES, GenerationParams
-from endturn.reply import Reply
 from endturn.serving import Caller, start_reply
 
 T = TypeVar("T")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation
 from endturn.backends.models import Models, Served
-from endturn.conversation import Chat
+from endturn.core.concurrency import take_turns
+from endturn.core.conversation import Chat
+from endturn.core.objections import Objections
+from endturn.core.reply import Reply
+from endturn.core.request import Edited, Request, Routing, TokenCounter
 from endturn.dialects.base import GenerationBody
-from endturn.objections import Objections
-from endturn.reply import Reply
-from endturn.request import Edited, Request, Routing, TokenCounter
-from endturn.tasks import take_turns
 
 
 class Caller:

@@ -11,9 +11,8 @@ import numpy as np
 import openai
 import pytest
 
-from endturn.backends.tasks.audio import read_windows
-from endturn.backends.tasks.noise import is_steady
-from endturn.errors import RequestError
+from endturn.backends.recording import is_steady, read_windows
+from endturn.core.errors import RequestError
 from tests.support.openapi import violations
 from tests.support.server import BOTH_ENGINES, Server, refusal
 from tests.support.shared import needs_shared

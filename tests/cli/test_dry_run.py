@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from tests.support.server import endturn, environment, require_vllm
 
 

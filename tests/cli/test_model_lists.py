@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from tests.support.server import require_vllm
 
 

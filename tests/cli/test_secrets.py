@@ -5,11 +5,11 @@ import json
 import pytest
 
 from endturn import Model
+from endturn.cli.config.models import model_options
+from endturn.cli.config.sources import gather_settings
 from endturn.cli.main import Parser
 from endturn.cli.serve import command as serve
-from endturn.cli.settings.models import model_options
-from endturn.cli.settings.sources import gather_settings
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.launch.options import ModelOptions
 from endturn.launch.upstreams import check_remote_options
 

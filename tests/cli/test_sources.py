@@ -2,10 +2,10 @@
 
 import pytest
 
+from endturn.cli.config.sources import gather_settings
 from endturn.cli.main import Parser
 from endturn.cli.serve import command as serve
-from endturn.cli.settings.sources import gather_settings
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 
 
 @pytest.fixture

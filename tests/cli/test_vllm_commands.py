@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from endturn.cli.config import vllm_flags, vllm_variables
+from endturn.cli.config.argv import full_name
+from endturn.cli.config.flags import vllm_spellings
+from endturn.cli.config.sources import gather_settings
 from endturn.cli.main import Parser
 from endturn.cli.serve import command as serve
-from endturn.cli.settings import vllm_flags, vllm_variables
-from endturn.cli.settings.flags import vllm_spellings
-from endturn.cli.settings.sources import gather_settings
-from endturn.cli.settings.spelling import full_name
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import check_parser_names
 from endturn.launch.vllm import load_parser_plugin

@@ -6,7 +6,7 @@ import re
 import kubernetes_validate
 import pytest
 
-from endturn.cli.settings.flags import add_serve_flags
+from endturn.cli.config.flags import add_serve_flags
 from endturn.http.middleware import PROBES
 from endturn.http.settings import MIB, Limits, Settings
 from tests.deploy.files import DOCKER, IMAGES, MANIFESTS, Dockerfile, load

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.generation.run.test_thought_budget import write_thinker
+from tests.generation.run.test_reasoning_budget import write_thinker
 from tests.support.models import CAT, force
 from tests.support.server import Server, refusal
 

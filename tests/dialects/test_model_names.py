@@ -4,7 +4,7 @@ import pytest
 
 from endturn.backends.base import Backend
 from endturn.backends.models import Models, ServedModel, served_names
-from endturn.errors import NotFoundError
+from endturn.core.errors import NotFoundError
 from tests.support.server import refusal
 
 HI = [{"role": "user", "content": "Hi"}]

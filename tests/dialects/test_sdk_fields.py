@@ -13,13 +13,13 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as responses
 from typing_extensions import TypedDict, get_type_hints, is_typeddict
 
+from endturn.core.params import ALIASES, GenerationParams, RequestModel
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
-from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.body import MessagesBody
+from endturn.dialects.pooling import EmbeddingBody
 from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.tasks.embeddings import EmbeddingBody
-from endturn.params import ALIASES, GenerationParams, RequestModel
+from endturn.dialects.unknown_fields import DialectModel
 
 hints_of = cache(get_type_hints)
 

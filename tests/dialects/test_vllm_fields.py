@@ -5,19 +5,18 @@ from typing import get_args
 
 import pytest
 
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.params import ALIASES
+from endturn.dialects.audio import TranscriptionBody
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
-from endturn.dialects.fields.vllm import LACKING
 from endturn.dialects.messages.body import MessagesBody
+from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
 from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.tasks.audio import TranscriptionBody
-from endturn.dialects.tasks.embeddings import EmbeddingBody
-from endturn.dialects.tasks.scoring import RerankBody, ScoreBody
+from endturn.dialects.unknown_fields import LACKING
 from endturn.dialects.validation import validate
-from endturn.errors import RequestError
 from endturn.http.routes.tokens import TokenizeBody
-from endturn.objections import Objections
-from endturn.params import ALIASES
 from tests.support.server import refusal, require_vllm
 
 STRICT = {"X-Endturn-On-Unsupported": "error"}

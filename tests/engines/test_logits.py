@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import generation as hf
 
+from endturn.core.params import GenerationParams
 from endturn.engines.logits import Bans, Narrowing
-from endturn.params import GenerationParams
 
 SIZE = 12
 HISTORIES = st.lists(st.integers(0, 3), min_size=1, max_size=16)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endturn.core.params import RepetitionDetection
 from endturn.engines.loops import LoopDetector
-from endturn.params import RepetitionDetection
 from tests.support.models import CAT, force
 from tests.support.server import refusal
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from endturn.cache import scoped_salt
+from endturn.core.cache import scoped_salt
 from tests.generation.prepare import test_images
-from tests.generation.run.test_thought_budget import write_thinker
+from tests.generation.run.test_reasoning_budget import write_thinker
 from tests.support.gguf import convert, serve_gguf
 from tests.support.models import CAT, force
 from tests.support.server import Server

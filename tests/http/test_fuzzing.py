@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from endturn.params import ABOUT, ALIASES
+from endturn.core.params import ABOUT, ALIASES
 from tests.dialects.weather import CHAT_TOOL, MESSAGES_TOOL, RESPONSES_TOOL, SCHEMA
 from tests.support.models import CAT, force
 from tests.support.server import ENDTURN, Server, environment

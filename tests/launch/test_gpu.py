@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.launch.engines import choose_engine
 from endturn.launch.options import ModelOptions
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import check_parser_names, with_named_parsers

@@ -2,7 +2,7 @@
 
 import pytest
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from tests.support.models import SMOL

@@ -3,7 +3,7 @@
 import pytest
 from huggingface_hub import snapshot_download
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
 from tests.support.models import SMOL, copy_smol, edit_json

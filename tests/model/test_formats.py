@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.model.chat import samples
 from endturn.model.chat.template import ChatTemplate, assistant, user
 from endturn.model.formats import ToolCall, detect_format

@@ -4,7 +4,7 @@ import pytest
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from endturn.model.chat.jinja import compile_template
+from endturn.model.chat.template import compile_template
 
 MESSAGES = [{"role": "user", "items": 1, "_x": 2}, {"role": None}]
 

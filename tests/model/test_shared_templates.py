@@ -11,7 +11,7 @@ from endturn.model.chat.template import ChatTemplate, user
 from endturn.model.chat.turn_ends import find_turn_ends
 from tests.generation.decode.test_delegation import TOOLS
 from tests.generation.decode.test_parsing import parse
-from tests.generation.prepare.test_tool_grammar import grammar
+from tests.grammar.test_tool_calls import grammar
 from tests.model.test_formats import detect
 from tests.support.shared import SHARED, needs_shared
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from endturn.errors import SetupError
-from endturn.model.tasks.detect import read_head
+from endturn.core.errors import SetupError
+from endturn.model.heads import read_head
 from tests.support.server import endturn
 
 

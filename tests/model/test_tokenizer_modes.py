@@ -12,15 +12,15 @@ from unittest import mock
 
 import pytest
 
+from endturn.core.errors import RequestError, SetupError
+from endturn.core.objections import Objections
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.validation import validate
-from endturn.errors import RequestError, SetupError
 from endturn.generation.decode.logprobs import TokenLabels
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.model.tokenizer.codec import Codec
-from endturn.objections import Objections
 from tests.support import unusual
 from tests.support.models import SMOL, edit_json
 from tests.support.server import require_vllm

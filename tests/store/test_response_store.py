@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from endturn.core.errors import RequestError, SetupError
 from endturn.dialects.responses.stored import unpack
-from endturn.errors import RequestError, SetupError
 from endturn.store.database import FILE_NAME, Database
 from endturn.store.files import FileStore
 from endturn.store.responses import Record, ResponseStore, StoredItem

@@ -5,13 +5,13 @@ import socket
 
 import pytest
 
-from endturn.conversation import Chat, Message
-from endturn.errors import SetupError
+from endturn.core.conversation import Chat, Message
+from endturn.core.errors import SetupError
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams
+from endturn.core.request import Request
 from endturn.launch.backend import open_backend
 from endturn.launch.options import ModelOptions
-from endturn.objections import Objections
-from endturn.params import GenerationParams
-from endturn.request import Request
 from endturn.upstreams.transport import UpstreamError
 from tests.support.models import CAT, END_OF_TEXT, END_OF_TURN
 

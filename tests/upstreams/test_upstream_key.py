@@ -3,8 +3,7 @@
 import pytest
 
 from endturn.launch.options import ModelOptions
-from endturn.launch.upstream_key import upstream_key
-from endturn.launch.upstreams import check_remote_options
+from endturn.launch.upstreams import check_remote_options, upstream_key
 
 KEYS = {"remote": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
 

@@ -4,8 +4,8 @@ import asyncio
 from pathlib import Path
 
 from endturn.backends.base import Backend
+from endturn.core.errors import NotFoundError, RequestError, shorten
 from endturn.engines.base import LoadsAdapters
-from endturn.errors import NotFoundError, RequestError, shorten
 
 
 class AdapterFolder:

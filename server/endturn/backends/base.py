@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from endturn.backends.explanation import Explanation
-from endturn.conversation import Chat
+from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams
+from endturn.core.reply import Reply
+from endturn.core.request import Pairs, Request, Speech, Task, Transcript
 from endturn.engines.base import Supervised
-from endturn.errors import RequestError
 from endturn.model.checkpoint import Checkpoint
-from endturn.objections import Objections
-from endturn.params import GenerationParams
-from endturn.reply import Reply
-from endturn.request import Pairs, Request, Task
-from endturn.speech import Speech, Transcript
 
 
 @dataclass(frozen=True, slots=True)

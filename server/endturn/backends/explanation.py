@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from endturn.core.params import ABOUT, NEUTRAL, GenerationParams
 from endturn.model.chat.adapt.rules import Rule
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.end_tokens import EndToken
-from endturn.params import ABOUT, NEUTRAL, GenerationParams
 
 
 @dataclass(frozen=True, slots=True)

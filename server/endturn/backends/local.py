@@ -10,15 +10,18 @@ from typing import Any
 
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation, Sourced, grouped, sourced, stop_tokens
-from endturn.conversation import Chat
+from endturn.core.concurrency import in_thread
+from endturn.core.conversation import Chat
+from endturn.core.objections import Objections
+from endturn.core.params import ABOUT, NEUTRAL, GenerationParams
+from endturn.core.reply import Reply
+from endturn.core.request import Request
 from endturn.engines.base import Engine, EngineRequest, TransfersCache
-from endturn.engines.grammar import Grammar
 from endturn.generation.decode.choice import ChoiceContext
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.logprobs import TokenLabels
 from endturn.generation.decode.parsing import needs_parser
 from endturn.generation.decode.stop_strings import end_strings_for
-from endturn.generation.grammar import Constraint, GrammarBuilder
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.constraints import (
     ToolLimits,
@@ -28,8 +31,8 @@ from endturn.generation.prepare.constraints import (
 )
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
 from endturn.generation.prepare.hidden_reasoning import withhold_tokens
-from endturn.generation.prepare.image_cost import ImageCost
 from endturn.generation.prepare.images import (
+    ImageCost,
     ImagePolicy,
     check_image_count,
     leave_out_images,
@@ -45,15 +48,12 @@ from endturn.generation.prepare.prompts import (
     too_long,
 )
 from endturn.generation.run.fanout import fan_out
-from endturn.generation.run.thought_budget import ThoughtLimiter, obstacles_in
+from endturn.generation.run.reasoning_budget import ThoughtLimiter, obstacles_in
+from endturn.grammar.builder import GrammarBuilder
+from endturn.grammar.constraint import Constraint, Grammar
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.codec import Codec
-from endturn.objections import Objections
-from endturn.params import ABOUT, NEUTRAL, GenerationParams
-from endturn.reply import Reply
-from endturn.request import Request
-from endturn.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend
-from endturn.errors import NotFoundError, RequestError, UnavailableError, shorten
-from endturn.request import Task
+from endturn.core.errors import NotFoundError, RequestError, UnavailableError, shorten
+from endturn.core.request import Task
 
 # A name that a pattern lets in is the caller's text, and every event of a stream repeats it.
 _LONGEST_MATCH = 256

@@ -11,19 +11,19 @@ from pydantic_core import from_json, to_json
 
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation, sourced
-from endturn.chunk import Chunk, Usage
-from endturn.conversation import Chat, Tool
-from endturn.errors import RequestError, shorten
+from endturn.core.chunk import Chunk, Usage
+from endturn.core.conversation import Chat, Tool
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams, is_empty
+from endturn.core.reply import Reply, Sink
+from endturn.core.request import NO_ROUTING, Request
 from endturn.generation.prepare.chats import check_tool_choice
 from endturn.generation.prepare.hidden_reasoning import withhold_tokens
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.parameters import Support
 from endturn.model.checkpoint import Checkpoint
-from endturn.objections import Objections
-from endturn.params import GenerationParams, is_empty
-from endturn.reply import Reply, Sink
-from endturn.request import NO_ROUTING, Request
 from endturn.upstreams.base import EventReader, RemoteEngine
 from endturn.upstreams.transport import Events, Json, cut_short, malformed
 

@@ -10,9 +10,9 @@ from typing import BinaryIO, Self, TypeVar
 from endturn.batches.requests import Line, Requests, Survey
 from endturn.batches.results import Outcome, Results, State
 from endturn.batches.retries import PAUSES, Retrier, Send
+from endturn.core.concurrency import gather, in_thread
+from endturn.core.errors import RequestError, UnavailableError
 from endturn.dialects.errors import openai_error
-from endturn.errors import RequestError, UnavailableError
-from endturn.tasks import gather, in_thread
 
 T = TypeVar("T")
 

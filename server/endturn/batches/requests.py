@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from pydantic_core import from_json
 
-from endturn.errors import RequestError, missing, shorten
-from endturn.objections import indispensable
-from endturn.tasks import stop_if_abandoned
+from endturn.core.concurrency import stop_if_abandoned
+from endturn.core.errors import RequestError, missing, shorten
+from endturn.core.objections import indispensable
 
 _KEYS = ("custom_id", "method", "url", "body")
 # Parsing takes memory by the value, and 32 MiB of empty lists would take a gigabyte.

@@ -17,11 +17,11 @@ from endturn.batches.job import Job, UnfinishedError
 from endturn.batches.outputs import readable_results, write_outputs
 from endturn.batches.requests import InputError, Line, Requests
 from endturn.batches.results import ForeignResultsError, Outcome
-from endturn.errors import RequestError
+from endturn.core.concurrency import cancel_all, in_thread
+from endturn.core.errors import RequestError
 from endturn.store.batches import MODELS, BatchStore, errors_of
 from endturn.store.database import StoreError
 from endturn.store.objects import Object
-from endturn.tasks import cancel_all, in_thread
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 
 if TYPE_CHECKING:
-    from endturn.client.bench.plan.build import Plan
+    from endturn.client.bench.plan import Plan
 
 _TOKENS = 128
 _API_TYPES = {"chat": "openai", "completions": "openai_completions"}
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.configs and not args.url:
         raise SetupError("Give a config or --url. 'endturn bench --init online' writes a config.")
 
-    from endturn.client.bench.plan.build import make_plan
+    from endturn.client.bench.plan import make_plan
 
     shared = _overrides(args) if args.configs else _defaults() | _overrides(args)
     paths = args.configs or [None]
@@ -76,10 +76,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _bench(plans: Sequence["Plan"]) -> int:
-    from endturn.client.bench.report import folder, table
-    from endturn.client.bench.report.schema import Run
-    from endturn.client.bench.run.runner import measure
-    from endturn.client.bench.run.target import locate
+    from endturn.client.bench import render
+    from endturn.client.bench.report import Run
+    from endturn.client.bench.runner import measure
+    from endturn.client.bench.target import locate
 
     _notify([notice for plan in plans for notice in plan.notices])
     targets = [locate(plan.config.endpoint_config, plan.config.model_params.name) for plan in plans]
@@ -87,25 +87,25 @@ def _bench(plans: Sequence["Plan"]) -> int:
     default = _new_folder()
     places = [(plan.config.report_dir or default).expanduser() for plan in plans]
     for place in places:
-        folder.prepare(place)
+        render.prepare(place)
 
     runs: list[Run] = []
     for plan, target, place in zip(plans, targets, places, strict=True):
         runs.append(measure(plan, target, position=len(runs)))
-        folder.write(place, [run for run, at in zip(runs, places, strict=False) if at == place])
+        render.write(place, [run for run, at in zip(runs, places, strict=False) if at == place])
         if runs[-1].status == "interrupted":
             break
 
-    print(table.as_text(runs), end="\n\n")
+    print(render.as_text(runs), end="\n\n")
     for place in dict.fromkeys(places[: len(runs)]):
-        print(f"Report: {place / folder.PAGE_NAME}")
+        print(f"Report: {place / render.PAGE_NAME}")
     if runs[-1].status == "interrupted":
         return 130
     return int(any(run.summary.failed or not run.summary.succeeded for run in runs))
 
 
 def _init(kind: str, paths: Sequence[Path]) -> int:
-    from endturn.client.bench.plan.starter import write_starter
+    from endturn.client.bench.config import write_starter
 
     for path in paths or [Path(f"{kind}.yaml")]:
         write_starter(kind, path)
@@ -114,13 +114,13 @@ def _init(kind: str, paths: Sequence[Path]) -> int:
 
 
 def _compare(reports: Sequence[Path], place: Path) -> int:
-    from endturn.client.bench.report import folder, table
-    from endturn.client.bench.report.schema import read_runs
+    from endturn.client.bench import render
+    from endturn.client.bench.report import read_runs
 
     runs = [run for path in reports for run in read_runs(path)]
-    folder.prepare(place)
-    folder.write(place, runs)
-    print(f"{table.as_text(runs)}\n\nReport: {place / folder.PAGE_NAME}")
+    render.prepare(place)
+    render.write(place, runs)
+    print(f"{render.as_text(runs)}\n\nReport: {place / render.PAGE_NAME}")
     return 0
 
 

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from endturn.cli.settings.flags import add_checkpoint_flags
+from endturn.cli.config.flags import add_checkpoint_flags
 from endturn.launch.options import ModelOptions
 
 if TYPE_CHECKING:

@@ -10,10 +10,9 @@ from typing import NoReturn
 from endturn import __version__
 from endturn.cli import bench, check, inspect
 from endturn.cli.batch import command as batch
-from endturn.cli.garbage import collect_rarely
-from endturn.cli.logs import set_up_logging
+from endturn.cli.process import collect_rarely, set_up_logging
 from endturn.cli.serve import command as serve
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 
 COMMANDS = {"serve": serve, "batch": batch, "inspect": inspect, "check": check, "bench": bench}
 

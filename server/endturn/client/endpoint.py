@@ -12,7 +12,7 @@ from httpx_sse import EventSource
 from pydantic import BaseModel, ValidationError
 
 from endturn.client.reply import Chunk, Reply, assemble, read_events
-from endturn.errors import SetupError, first_line, shorten
+from endturn.core.errors import SetupError, first_line, shorten
 
 TIMEOUT = httpx.Timeout(120, connect=10)
 RETRY_PAUSES = (1, 4)

@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Protocol
 from pydantic import Field
 from pydantic_core import to_json
 
-from endturn.chunk import Chunk
-from endturn.conversation import Chat
-from endturn.dialects.fields.model import DialectModel
-from endturn.errors import RequestError
-from endturn.objections import Objections
-from endturn.params import NOT_WITH, GenerationParams, Text
-from endturn.reply import Reply
-from endturn.request import Edited, Request, Task, TokenCounter
+from endturn.core.chunk import Chunk
+from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.params import NOT_WITH, GenerationParams, Text
+from endturn.core.reply import Reply
+from endturn.core.request import Edited, Request, Task, TokenCounter
+from endturn.dialects.unknown_fields import DialectModel
 
 
 class Writer(Protocol):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from endturn.dialects.base import Body
-from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.unknown_fields import DialectModel
 
 
 class Lifetime(DialectModel):

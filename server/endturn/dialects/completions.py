@@ -5,14 +5,13 @@ from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import Field, model_validator
 
-from endturn.chunk import Chunk, ScoredToken
-from endturn.dialects.fields.foreign import WITHOUT_A_CHAT
-from endturn.dialects.fields.lacking import Lacking
+from endturn.core.chunk import Chunk, ScoredToken
+from endturn.core.objections import Objections
+from endturn.core.params import MAX_LOGPROBS, Items, refusal_at
+from endturn.core.reply import Reply
+from endturn.core.request import Request
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt
-from endturn.objections import Objections
-from endturn.params import MAX_LOGPROBS, Items, refusal_at
-from endturn.reply import Reply
-from endturn.request import Request
+from endturn.dialects.unknown_fields import WITHOUT_A_CHAT, Lacking
 
 TokenIds = Items[Annotated[int, Field(strict=True, ge=0)]]
 Prompts = str | Items[str] | TokenIds | Items[TokenIds]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
 
 _TYPES = {
     401: "authentication_error",

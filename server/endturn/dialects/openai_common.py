@@ -9,16 +9,15 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from endturn.chunk import Chunk, ScoredToken
+from endturn.core.chunk import Chunk, ScoredToken
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.reply import Reply
+from endturn.core.request import JsonFormat, Request
 from endturn.dialects.base import GenerationBody, event
 from endturn.dialects.errors import openai_error
-from endturn.dialects.fields.lacking import Lacking, harmless
-from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
 from endturn.dialects.validation import required
-from endturn.errors import RequestError
-from endturn.objections import Objections
-from endturn.reply import Reply
-from endturn.request import JsonFormat, Request
 
 OPENAI_HINTS = frozenset(
     {

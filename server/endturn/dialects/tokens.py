@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from endturn.core.params import Items
 from endturn.dialects.base import Body
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.chat.messages import ChatMessage
 from endturn.dialects.completions import TokenIds
-from endturn.dialects.fields.lacking import Lacking
-from endturn.params import Items
+from endturn.dialects.unknown_fields import Lacking
 
 
 class TokenizeBody(Body, Conversation):

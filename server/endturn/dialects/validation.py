@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from endturn.dialects.fields.extras import object_to_extras
-from endturn.dialects.fields.model import DialectModel
-from endturn.errors import RequestError, missing
-from endturn.objections import Objections
-from endturn.problems import path_of, rule_of
+from endturn.core.errors import RequestError, missing
+from endturn.core.objections import Objections
+from endturn.core.validation_errors import path_of, rule_of
+from endturn.dialects.unknown_fields import DialectModel, object_to_extras
 
 ShapeT = TypeVar("ShapeT", bound=DialectModel)
 T = TypeVar("T")

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from endturn.engines.grammar import Grammar
-from endturn.errors import RequestError
-from endturn.params import GenerationParams
-from endturn.request import NO_ROUTING, Routing
+from endturn.core.errors import RequestError
+from endturn.core.params import GenerationParams
+from endturn.core.request import NO_ROUTING, Routing
+from endturn.grammar.constraint import Grammar
 
 Finish = Literal["stop", "length", "repetition"]
 FAIL_SIGNAL = signal.SIGUSR1

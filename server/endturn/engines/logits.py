@@ -11,8 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from endturn.core.params import GenerationParams
 from endturn.engines.base import EngineRequest
-from endturn.params import GenerationParams
 
 NEVER = float("-inf")
 # Checkpoints ask for greedy decoding with a temperature such as 1e-6. At this one, a logit that is

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from typing import Self
 
-from endturn.params import GenerationParams, RepetitionDetection
+from endturn.core.params import GenerationParams, RepetitionDetection
 
 
 class LoopDetector:

@@ -7,20 +7,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 
 from endturn import __version__
+from endturn.core.errors import NotFoundError, shorten
 from endturn.dialects.batches import BatchBody, FileBody
 from endturn.dialects.forced_usage import with_forced_usage
-from endturn.errors import NotFoundError, shorten
 from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
 from endturn.http.openapi import Bodies, serve_document
 from endturn.http.pages import page_routes
 from endturn.http.routes.adapters import ADAPTER_BODIES, adapter_routes
 from endturn.http.routes.audio import AudioRoute
-from endturn.http.routes.base import JsonRoute
+from endturn.http.routes.batches import batch_routes, file_routes
 from endturn.http.routes.generate import GenerationRoute
 from endturn.http.routes.info import info_routes
-from endturn.http.routes.stored.batches import batch_routes, file_routes
-from endturn.http.routes.stored.responses import response_routes
+from endturn.http.routes.json_route import JsonRoute
+from endturn.http.routes.responses import response_routes
 from endturn.http.routes.table import AUDIO, DIALECTS, QUERIES
 from endturn.http.state import ServerState
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from endturn.errors import shorten
+from endturn.core.errors import shorten
 from endturn.http.errors import HttpError
 from endturn.http.settings import Settings
 

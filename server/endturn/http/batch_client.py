@@ -14,16 +14,15 @@ from endturn.batches.places import Places
 from endturn.batches.requests import Line
 from endturn.batches.results import Outcome
 from endturn.batches.worker import Worker
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
 from endturn.dialects.base import GenerationBody
 from endturn.dialects.completions import as_batch
-from endturn.dialects.tasks.embeddings import EmbeddingBody
-from endturn.dialects.tasks.scoring import ScoringBody
+from endturn.dialects.pooling import EmbeddingBody, ScoringBody
 from endturn.dialects.validation import validate
-from endturn.errors import RequestError
 from endturn.generation.run.pacing import at_most
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.state import ServerState
-from endturn.objections import Objections
 
 
 class _NoConnection:

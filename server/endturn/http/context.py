@@ -10,11 +10,11 @@ from urllib.parse import quote
 from starlette.types import Message, Scope, Send
 
 from endturn.backends.models import ServedModel
-from endturn.chunk import Usage
-from endturn.errors import RequestError, shorten
+from endturn.core.chunk import Usage
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import Objections, Policy
 from endturn.http.errors import ClientGoneError
 from endturn.http.transport.connection import Connection
-from endturn.objections import Objections, Policy
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _MAX_IGNORED_NAMES = 32

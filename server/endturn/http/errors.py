@@ -1,6 +1,6 @@
 """The errors that only HTTP has."""
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
 
 
 class HttpError(RequestError):

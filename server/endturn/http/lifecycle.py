@@ -1,4 +1,5 @@
 """Serve until told to stop or until the engine fails, and leave no client hanging either way."""
+# MERGED: Watch the engines, and the draining of open requests.
 
 import asyncio
 import gc
@@ -7,25 +8,69 @@ import socket
 import sqlite3
 import ssl
 import sys
+import time
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import uvicorn
 
+from endturn.backends.models import ServedModel
+from endturn.core.concurrency import cancel_all
+from endturn.core.errors import UnavailableError
 from endturn.engines.base import FAIL_SIGNAL, HURRY_SIGNAL, STOP_SIGNALS
-from endturn.errors import UnavailableError
 from endturn.http.app import create_app
 from endturn.http.batch_client import run_batches
 from endturn.http.errors import shutting_down
 from endturn.http.state import ServerState
 from endturn.http.transport.connection import Connection
 from endturn.http.transport.listening import open_port
-from endturn.http.watchdog import watch
 from endturn.store.database import StoreError
-from endturn.tasks import cancel_all
 
 log = logging.getLogger(__name__)
+
+_DRAINING_TICK = 0.05
+_WATCH_TICK = 0.25
+# Of the stall timeout, until the first token: a first request may have to compile kernels.
+_COLD_FACTOR = 5
+
+
+async def watch(state: ServerState, serving: asyncio.Task[None]) -> None:
+    """Return when draining is over, or raise when the last engine is dead or stalled."""
+    settings = state.settings
+    watchdogs = [_Watchdog(state, model) for model in state.models]
+    drain_until = None
+    while not serving.done():
+        await asyncio.sleep(_DRAINING_TICK if state.draining else _WATCH_TICK)
+        now = time.monotonic()
+        state.check_health()
+        for watchdog in watchdogs:
+            watchdog.check(now)
+        if state.draining:
+            if drain_until is None:
+                log.info("Draining %d open requests.", len(state.contexts))
+                drain_until = now + settings.shutdown_timeout
+            if not state.contexts or now > drain_until:
+                return
+
+
+class _Watchdog:
+    def __init__(self, state: ServerState, model: ServedModel) -> None:
+        self._state = state
+        self._model = model
+        self._progress: int | None = None
+        self._progressed_at = time.monotonic()
+
+    def check(self, now: float) -> None:
+        state, model = self._state, self._model
+        latest = None if model.failure else model.backend.engine.progress()
+        timeout = state.settings.stall_timeout * (1 if model.is_warm else _COLD_FACTOR)
+        if latest is None or latest != self._progress:
+            self._progress, self._progressed_at = latest, now
+        elif now - self._progressed_at > timeout:
+            reason = f"The engine made no progress for {timeout:g} s (--stall-timeout)."
+            state.fail(model, UnavailableError(reason))
+
 
 _TICK = 0.05
 # Above the idle timeouts of common load balancers, so that they are the ones to close.

@@ -19,10 +19,10 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from endturn.backends.models import Models, ServedModel
-from endturn.chunk import Usage
+from endturn.core.chunk import Usage
+from endturn.core.params import ABOUT, ALIASES
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError
-from endturn.params import ABOUT, ALIASES
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _FIELDS = {

@@ -9,14 +9,14 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from endturn.core.concurrency import take_turns
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import POLICIES
 from endturn.dialects.errors import anthropic_error, openai_error
-from endturn.errors import RequestError, shorten
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError
 from endturn.http.pages import is_public
 from endturn.http.state import ServerState
-from endturn.objections import POLICIES
-from endturn.tasks import take_turns
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("endturn.requests")

@@ -4,15 +4,14 @@ import logging
 import time
 
 from endturn.backends.models import Models, Served, ServedModel
-from endturn.errors import RequestError, UnavailableError
+from endturn.core.errors import RequestError, UnavailableError
 from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.errors import shutting_down
 from endturn.http.metrics import Metrics
 from endturn.http.quota import Quota
 from endturn.http.settings import KEEP_ALIVE_SECONDS, Settings
-from endturn.http.transport.keep_alive import KeepAliveTimer
-from endturn.http.transport.stream_buffer import FlushTimer
+from endturn.http.transport.stream_buffer import FlushTimer, KeepAliveTimer
 from endturn.store.batches import BatchStore
 from endturn.store.database import Database
 from endturn.store.responses import ResponseStore

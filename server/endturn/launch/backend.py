@@ -1,22 +1,32 @@
 """Everything from a model's name to a backend, with the cheap checks first."""
+# MERGED: Start a model that does something other than generate text.
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 from endturn.backends.base import Backend
+from endturn.backends.embedding import EmbeddingBackend
 from endturn.backends.local import LocalBackend, Policy, supported_over
-from endturn.cache import Cache
-from endturn.errors import RequestError, SetupError, did_you_mean
+from endturn.backends.models import TASKS
+from endturn.backends.scoring import ScoringBackend
+from endturn.core.cache import Cache
+from endturn.core.errors import RequestError, SetupError, did_you_mean
+from endturn.core.request import Task
+from endturn.engines.base import PoolingEngine
 from endturn.generation.prepare.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.engines import (
     choose_engine,
     refuse_vllm_options,
     start_engine,
+    transformers_settings,
 )
-from endturn.launch.options import ModelOptions
-from endturn.launch.tasks import open_task, refuse_options_of_other_tasks
+from endturn.launch.options import LORA_OPTIONS, ModelOptions
 from endturn.launch.upstreams import REMOTE_ENGINES, open_remote, refuse_upstream_options
+from endturn.launch.vllm import start_vllm
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.files import fetch_small_files
+from endturn.model.heads import Embedder
 
 
 async def open_backend(options: ModelOptions) -> Backend:
@@ -74,3 +84,59 @@ def _check_template_kwargs(checkpoint: Checkpoint, options: ModelOptions) -> Non
             f"--default-chat-template-kwargs: the chat template does not take '{name}'."
             + did_you_mean(name, known)
         )
+
+
+_TASKS_OF_OPTION: dict[str, tuple[Task, ...]] = {
+    **dict.fromkeys((*LORA_OPTIONS, "sampling_defaults"), ("generate",)),
+    "truncate_prompt_tokens": ("embed", "score"),
+    "matryoshka": ("embed",),
+}
+_DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def refuse_options_of_other_tasks(task: Task, options: ModelOptions) -> None:
+    for name, tasks in _TASKS_OF_OPTION.items():
+        if task not in tasks:
+            verbs = " or ".join(TASKS[each].verb for each in tasks)
+            options.refuse([name], f"applies to models that {verbs}.")
+
+
+async def open_task(engine_name: str, checkpoint: Checkpoint, options: ModelOptions) -> Backend:
+    if checkpoint.task == "transcribe":
+        return await _open_speech(engine_name, checkpoint, options)
+    truncate = options.truncate_prompt_tokens
+    if isinstance(checkpoint.head, Embedder):
+        _fetch_dense_layers(checkpoint, checkpoint.head)
+    if engine_name == "vllm":
+        engine: PoolingEngine = await start_vllm(checkpoint, options)
+    else:
+        from endturn.engines.transformers.encoders import TransformersPooling
+
+        engine = TransformersPooling(checkpoint, transformers_settings(options))
+    if checkpoint.task == "score":
+        return ScoringBackend(checkpoint, engine, truncate)
+    return EmbeddingBackend(checkpoint, engine, truncate, options.matryoshka)
+
+
+async def _open_speech(engine_name: str, checkpoint: Checkpoint, options: ModelOptions) -> Backend:
+    if find_spec("av") is None:
+        raise SetupError("A speech model needs the audio extra. Install it with: pip install av")
+    from endturn.backends.speech import SpeechBackend
+
+    if engine_name == "vllm":
+        engine = await start_vllm(checkpoint, options)
+        return SpeechBackend(checkpoint, engine, options.max_audio_seconds)
+    from endturn.engines.transformers.encoders import TransformersSpeech
+
+    settings = transformers_settings(options)
+    return SpeechBackend(
+        checkpoint, TransformersSpeech(checkpoint, settings), options.max_audio_seconds
+    )
+
+
+def _fetch_dense_layers(checkpoint: Checkpoint, embedder: Embedder) -> None:
+    """vLLM would leave out a layer that has no weights, and give other vectors."""
+    for layer in embedder.dense:
+        paths = [f"{layer}/{name}" for name in _DENSE_WEIGHTS]
+        if not any((fetch_small_files(checkpoint.source, [p], [p]) / p).is_file() for p in paths):
+            raise SetupError(f"{paths[0]} is missing. Copy or download the checkpoint again.")

@@ -6,15 +6,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from endturn.errors import SetupError, did_you_mean
+from endturn.core.errors import SetupError, did_you_mean
+from endturn.core.params import ABOUT, ALIASES, GenerationParams
+from endturn.core.validation_errors import explain
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
 from endturn.launch.tokenizer_mode import fallback_template, open_tokenizer_mode
 from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
-from endturn.params import ABOUT, ALIASES, GenerationParams
-from endturn.problems import explain
 
 _MAY_HAVE_DEFAULTS = [name for name, about in ABOUT.items() if about.default]
 

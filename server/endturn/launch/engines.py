@@ -4,9 +4,9 @@ import logging
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from endturn.core.errors import SetupError, UnknownFlagError
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import find_program
-from endturn.errors import SetupError, UnknownFlagError
 from endturn.launch.gpu import has_gpu
 from endturn.launch.llamacpp import check_llamacpp_options, start_llamacpp
 from endturn.launch.options import LORA_OPTIONS, ModelOptions

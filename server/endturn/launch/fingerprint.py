@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.launch.options import ModelOptions
 from endturn.launch.upstreams import REMOTE_ENGINES
 from endturn.model.files import Source, fetch_small_files

@@ -6,7 +6,7 @@ import sys
 import warnings
 from contextlib import suppress
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 
 _COMPATIBILITY = "VLLM_ENABLE_CUDA_COMPATIBILITY"
 # Importing vLLM sets this variable. torch then asks NVML, which counts unusable GPUs too.

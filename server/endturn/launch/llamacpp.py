@@ -2,9 +2,9 @@
 
 import logging
 
+from endturn.core.errors import SetupError
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import Settings, checked_flags, find_program
-from endturn.errors import SetupError
 from endturn.launch.options import LORA_OPTIONS, ModelOptions
 from endturn.model.checkpoint import Checkpoint
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend
 from endturn.backends.models import Models, ServedModel, served_names
+from endturn.core.errors import SetupError
 from endturn.engines.vllm.signals import release_engines
-from endturn.errors import SetupError
 from endturn.launch.backend import open_backend
 from endturn.launch.fingerprint import fingerprint
-from endturn.launch.memory import share_memory
+from endturn.launch.gpu_memory import share_memory
 from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.vllm import load_parser_plugin
 

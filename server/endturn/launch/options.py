@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from endturn.credentials import read_secret
-from endturn.errors import SetupError
+from endturn.core.credentials import read_secret
+from endturn.core.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINES = ("auto", "vllm", "transformers", "llamacpp", "remote", "anthropic")

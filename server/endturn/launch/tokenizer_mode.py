@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.model.files import Source, read_json
 from endturn.model.tokenizer.loading import Tokenization
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from endturn.backends.models import served_names
-from endturn.engines.grammar import COMPILED_CACHE_MIB
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
+from endturn.grammar.constraint import COMPILED_CACHE_MIB
 from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
-from endturn.model.tasks.embedding import Embedder
+from endturn.model.heads import Embedder
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.engine import VllmEngine
@@ -56,10 +56,9 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     os.environ.setdefault("VLLM_XGRAMMAR_CACHE_MB", str(COMPILED_CACHE_MIB))
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    from endturn.engines.vllm.reasoning import add_thought_markers
     from endturn.engines.vllm.startup.flags import parse_flags
-    from endturn.engines.vllm.startup.pooling import set_pooling
-    from endturn.engines.vllm.startup.task import set_task
-    from endturn.engines.vllm.thoughts import add_thought_markers
+    from endturn.engines.vllm.startup.task import set_pooling, set_task
 
     if (folder := options.runtime_lora_dir) and not Path(folder).expanduser().is_dir():
         raise SetupError(f"--runtime-lora-dir: '{folder}' is not a folder.")

@@ -9,7 +9,8 @@ from typing import Any
 import transformers  # Its classes are named at their use, since most of them load torch.
 from transformers import PreTrainedTokenizerBase
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
+from endturn.core.request import Task
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.defaults import sampling_defaults
@@ -29,14 +30,13 @@ from endturn.model.files import (
 )
 from endturn.model.formats import OutputFormat, detect_format
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
-from endturn.model.tasks.detect import Head, read_head
+from endturn.model.heads import Head, read_head
 from endturn.model.tokenizer.loading import (
     Tokenization,
     load_added_tokens,
     load_tokenizer,
     needs_own_code,
 )
-from endturn.request import Task
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from endturn.params import GenerationParams
+from endturn.core.params import GenerationParams
 
 log = logging.getLogger(__name__)
 

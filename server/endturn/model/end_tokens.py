@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.chat.turn_ends import find_end_strings, find_turn_ends
 

@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from endturn.errors import SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 
 _SMALL_FILES = [
     *("*.json", "*.jinja", "merges.txt", "vocab.txt"),

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from endturn.errors import SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 
 _VOCABULARY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"

@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
-from endturn.errors import SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 from endturn.model.files import Source, read_json
 
 _EXPERT_PART = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)")

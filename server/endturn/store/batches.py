@@ -9,7 +9,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import BinaryIO
 
-from endturn.errors import NotFoundError
+from endturn.core.errors import NotFoundError
 from endturn.store.database import Database
 from endturn.store.files import FileStore
 from endturn.store.objects import Object, ObjectTable

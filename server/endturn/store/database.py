@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from endturn.errors import RequestError, SetupError
+from endturn.core.errors import RequestError, SetupError
 from endturn.store.schema import change_owners, migrate
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import BinaryIO
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
 from endturn.store.database import Database, store_failed
 from endturn.store.objects import Object, ObjectTable
 

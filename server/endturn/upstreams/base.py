@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from endturn.chunk import Chunk, Usage
-from endturn.objections import Objections
-from endturn.request import Request
+from endturn.core.chunk import Chunk, Usage
+from endturn.core.objections import Objections
+from endturn.core.request import Request
 from endturn.upstreams.transport import Json, Upstream
 
 

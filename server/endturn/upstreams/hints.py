@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
-from endturn.objections import Objections
+from endturn.core.objections import Objections
 
 _ACTED_ON = frozenset(
     {

@@ -15,9 +15,9 @@ import httpx
 from httpx_sse import EventSource, ServerSentEvent, SSEError
 from pydantic_core import from_json
 
-from endturn.calls import mend_surrogates
-from endturn.errors import EngineError, RequestError, shorten
-from endturn.params import ALIASES
+from endturn.core.errors import EngineError, RequestError, shorten
+from endturn.core.params import ALIASES
+from endturn.core.tool_call_stream import mend_surrogates
 
 log = logging.getLogger(__name__)
 

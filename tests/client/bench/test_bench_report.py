@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 from aiohttp import web
 
-from endturn.client.bench.run.reply import Reply
+from endturn.client.bench.sender import Reply
 from tests.client.bench import recorder as mock
 from tests.client.bench.recorder import DONE, bench, event, stream, text, usage
 from tests.support import server as real

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from endturn.core.objections import Objections
 from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.validation import validate
-from endturn.objections import Objections
 from tests.dialects.responses.asking import NO_THOUGHT, post, respond
 from tests.support.scripted import say
 from tests.support.server import refusal

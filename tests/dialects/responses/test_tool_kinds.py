@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endturn.dialects.responses.calls import call_writer
+from endturn.dialects.responses.call_items import call_writer
 from endturn.dialects.responses.toolbox import Address
 from tests.dialects.responses.asking import (
     NO_THOUGHT,

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.model.checkpoint import Overrides, load_checkpoint
 from endturn.model.files import Source, fetch_gguf
 from tests.generation.prepare.test_parameter_effects import check_effect

@@ -10,12 +10,12 @@ import openai
 import psutil
 import pytest
 
+from endturn.core.errors import SetupError, UnavailableError
+from endturn.core.params import GenerationParams
 from endturn.engines.base import EngineRequest
-from endturn.errors import SetupError, UnavailableError
 from endturn.launch.backend import open_backend
 from endturn.launch.engines import choose_engine
 from endturn.launch.options import ModelOptions
-from endturn.params import GenerationParams
 from tests.support import models
 from tests.support.gguf import serve_gguf
 from tests.support.tools import find_tool

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from endturn.core.errors import SetupError
 from endturn.engines.llamacpp.splitting import settle_splitting
-from endturn.errors import SetupError
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
 from endturn.model.gguf import splitting_rules

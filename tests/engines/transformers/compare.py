@@ -5,11 +5,11 @@ import random
 
 import torch
 
+from endturn.core.params import GenerationParams
 from endturn.engines.base import EngineRequest
 from endturn.engines.transformers.engine import TransformersEngine
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
-from endturn.params import GenerationParams
 
 GREEDY = GenerationParams(temperature=0)
 

@@ -2,9 +2,9 @@
 
 from transformers import AutoModelForCausalLM
 
+from endturn.core.params import GenerationParams
 from endturn.engines.base import EngineRequest
 from endturn.engines.transformers.loading import Settings
-from endturn.params import GenerationParams
 from tests.engines.transformers.compare import assert_equals_generate, run_staggered
 from tests.support.models import SMOL, write_tiny
 

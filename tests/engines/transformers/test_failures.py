@@ -9,12 +9,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from endturn.core.errors import EngineError
 from endturn.engines.base import EngineRequest
 from endturn.engines.transformers.paths import batch
 from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
 from endturn.engines.transformers.scheduler import Scheduler
-from endturn.errors import EngineError
 from tests.engines.transformers.compare import GREEDY, greedy
 from tests.engines.transformers.tiny import write_text_model
 from tests.support.models import write_tiny

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from endturn.core.errors import SetupError
 from endturn.engines.transformers.loading import Settings, load_for_task, load_generator
-from endturn.errors import SetupError
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
 from tests.engines.transformers.tiny import write_text_model

@@ -3,10 +3,10 @@
 import torch
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
+from endturn.core.params import GenerationParams
 from endturn.engines.base import EngineRequest
 from endturn.engines.logits import NEVER, Bans, Narrowing, is_greedy
 from endturn.engines.vllm.sampling import to_sampling_params
-from endturn.params import GenerationParams
 
 VOCAB_SIZE = 24
 

@@ -6,9 +6,9 @@ import pytest
 
 pytest.importorskip("vllm")
 
+from endturn.core.errors import SetupError
 from endturn.engines.vllm.capabilities import capabilities_of
 from endturn.engines.vllm.startup.config import create_config
-from endturn.errors import SetupError
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.launch.vllm import vllm_arguments

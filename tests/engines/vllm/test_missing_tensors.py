@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.model.weights import check_weight_files, find_gaps
 from tests.engines.transformers.tiny import write_text_model
 from tests.support.server import require_vllm

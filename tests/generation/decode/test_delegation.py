@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from endturn.conversation import Tool
+from endturn.core.conversation import Tool
 from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.decode.parsing import ReplyParser
-from endturn.generation.grammar import Constraint
-from endturn.generation.grammar.constraint import UnenforceableError
-from endturn.generation.prepare.tool_grammar import reply_constraint
+from endturn.grammar.constraint import Constraint, UnenforceableError
+from endturn.grammar.tool_calls import reply_constraint
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
@@ -222,7 +221,7 @@ def allows(constraint, text):
     import xgrammar
     from xgrammar.testing import _is_grammar_accept_string
 
-    from endturn.generation.grammar.convert import to_ebnf
+    from endturn.grammar.convert import to_ebnf
 
     grammar = to_ebnf(constraint.kind, constraint.value, xgrammar.TokenizerInfo(["a"]))
     return _is_grammar_accept_string(grammar, text)

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from endturn.conversation import Tool
+from endturn.core.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser, needs_parser
 from endturn.model.chat.template import ChatTemplate, assistant, user
 from endturn.model.formats import OutputFormat
-from endturn.model.formats.calls import Json, Markup
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.reasoning import Framing
+from endturn.model.formats.tool_format import Json, Markup
 from tests.model.test_formats import CHATML_TOOLS, EXPECTED, detect, shared_template
 from tests.support.shared import SHARED, needs_shared
 

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from endturn.chunk import Usage, join_chunks
+from endturn.core.chunk import Usage, join_chunks
+from endturn.core.params import GenerationParams
 from endturn.engines.base import Delta
 from endturn.generation.decode.choice import ChoiceContext, ChoiceDecoder
 from endturn.generation.decode.detokenizer import Detokenizer
@@ -17,7 +18,6 @@ from endturn.generation.prepare.prompts import Prompt
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
 from endturn.model.tokenizer.codec import Codec
-from endturn.params import GenerationParams
 from tests.support.models import CAT, END_OF_TURN, SMOL
 
 # Words, a special token, and lone bytes that may or may not join into characters.

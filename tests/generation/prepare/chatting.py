@@ -3,6 +3,7 @@
 import functools
 import json
 
+from endturn.core.objections import Objections
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.validation import validate
 from endturn.generation.prepare.chats import ChatRenderer
@@ -11,7 +12,6 @@ from endturn.launch.options import ModelOptions
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats import OutputFormat
 from endturn.model.tokenizer.codec import Codec
-from endturn.objections import Objections
 from tests.support.models import SMOL
 from tests.support.shared import SHARED
 

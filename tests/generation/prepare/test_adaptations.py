@@ -2,10 +2,10 @@
 
 import pytest
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
 from endturn.model.chat.adapt.rules import Rule
 from endturn.model.formats import OutputFormat
-from endturn.model.formats.calls import Spelling, ToolFormat
+from endturn.model.formats.tool_format import Spelling, ToolFormat
 from tests.generation.prepare.chatting import Chatter, calls, result, says, tool
 from tests.support.server import ROOT
 

@@ -15,9 +15,9 @@ import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image
 
-from endturn.cache import Cache
-from endturn.conversation import ImagePart
-from endturn.errors import RequestError
+from endturn.core.cache import Cache
+from endturn.core.conversation import ImagePart
+from endturn.core.errors import RequestError
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from tests.support.models import edit_json
 from tests.support.server import BOTH_ENGINES, Server, refusal

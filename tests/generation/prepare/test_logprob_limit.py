@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
+from endturn.core.params import GenerationParams
 from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.launch.options import ModelOptions
-from endturn.params import GenerationParams
 from tests.support.models import CAT
 from tests.support.server import refusal
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams
 from endturn.generation.prepare.prompts import PromptBuilder
-from endturn.objections import Objections
-from endturn.params import GenerationParams
 from tests.support.models import CAT, DOG, force
 
 

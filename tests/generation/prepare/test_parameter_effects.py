@@ -2,7 +2,7 @@
 
 import pytest
 
-from endturn.params import ABOUT, ALIASES
+from endturn.core.params import ABOUT, ALIASES
 from tests.support import models
 from tests.support.effects import EFFECTS
 from tests.support.server import BOTH_ENGINES, Server, refusal

@@ -2,7 +2,7 @@
 
 import pytest
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
 from tests.generation.prepare.chatting import Chatter, says
 
 SWITCH = "{{ 'on' if thinking else 'off' }}"

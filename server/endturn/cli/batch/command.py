@@ -5,10 +5,10 @@ import logging
 import os
 from dataclasses import fields
 
-from endturn.cli.logs import LogSettings, set_up_logging
-from endturn.cli.settings import values
-from endturn.cli.settings.flags import Switch, add_serve_flags, pick, suggesting_flags_of
-from endturn.errors import SetupError
+from endturn.cli.config import values
+from endturn.cli.config.flags import Switch, add_serve_flags, pick, suggesting_flags_of
+from endturn.cli.process import LogSettings, set_up_logging
+from endturn.core.errors import SetupError
 from endturn.http.settings import Limits, Settings
 from endturn.launch.options import flag_of
 
@@ -45,9 +45,9 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
 
 
 def _run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    from endturn.cli.settings.models import model_options
-    from endturn.cli.settings.sources import gather_settings
-    from endturn.cli.settings.vllm_variables import default_stall_timeout
+    from endturn.cli.config.models import model_options
+    from endturn.cli.config.sources import gather_settings
+    from endturn.cli.config.vllm_variables import default_stall_timeout
 
     given = gather_settings(parser, argv, os.environ)
     if not (given.get("input_file") and given.get("output_file")):

@@ -17,19 +17,19 @@ from endturn.batches.job import Job, UnfinishedError
 from endturn.batches.requests import InputError, Line, Requests, Survey
 from endturn.batches.results import ForeignResultsError, OtherSettingsError, Outcome
 from endturn.cli.batch import files
-from endturn.cli.batch.output import Output
-from endturn.errors import RequestError, SetupError
+from endturn.cli.batch.files import Output
+from endturn.core.concurrency import cancel_all
+from endturn.core.errors import RequestError, SetupError
 from endturn.http.app import create_app
 from endturn.http.batch_client import BatchClient
+from endturn.http.lifecycle import watch
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.settings import Settings
 from endturn.http.state import ServerState
-from endturn.http.watchdog import watch
 from endturn.launch.fingerprint import joint_fingerprint
 from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
-from endturn.tasks import cancel_all
 
 _MOST_NAMES = 32
 

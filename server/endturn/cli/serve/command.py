@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from endturn.cli.logs import LogSettings, set_up_logging
-from endturn.cli.settings.flags import add_serve_flags, pick, suggesting_flags_of
-from endturn.errors import SetupError
+from endturn.cli.config.flags import add_serve_flags, pick, suggesting_flags_of
+from endturn.cli.process import LogSettings, set_up_logging
+from endturn.core.errors import SetupError
 from endturn.http.settings import Limits, Settings
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
 
 
 def _serve(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    from endturn.cli.serve.mounts import unused_cache_mounts
-    from endturn.cli.settings.sources import gather_settings
+    from endturn.cli.config.sources import gather_settings
+    from endturn.cli.process import unused_cache_mounts
 
     given = gather_settings(parser, argv, os.environ)
     given["warnings"] += unused_cache_mounts(os.environ)
@@ -58,9 +58,9 @@ def _serve(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 def _runner(given: Mapping[str, Any]) -> "ServerRunner":
+    from endturn.cli.config.models import model_options
+    from endturn.cli.config.vllm_variables import default_stall_timeout
     from endturn.cli.serve.runner import ServerRunner
-    from endturn.cli.settings.models import model_options
-    from endturn.cli.settings.vllm_variables import default_stall_timeout
     from endturn.http.auth import Access
 
     models = model_options(given)

@@ -2,8 +2,11 @@
 
 People run it away from the serving machine, so a file or program that is missing here is a note.
 """
+# MERGED: Where a command will not do what it does under `vllm serve`.
+# MERGED: Hide the secrets in a setting's text: by the name that they go under, or their place in a URL.
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from importlib.resources import files
@@ -12,17 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from endturn.backends.models import served_names
-from endturn.cli.serve.differences import differences
-from endturn.cli.serve.redaction import HIDDEN, redact
+from endturn.cli.config.argv import split_options
 from endturn.cli.serve.runner import ServerRunner
-from endturn.cli.settings.spelling import split_options
+from endturn.core.errors import SetupError
 from endturn.engines.llamacpp.command import checked_flags, find_program
-from endturn.errors import SetupError
 from endturn.http.settings import Settings
 from endturn.http.transport.listening import check_tls_flags, tls_context
 from endturn.launch.checkpoint import operator_defaults
 from endturn.launch.engines import engine_without_probing, refuse_vllm_options
-from endturn.launch.memory import check_given_shares
+from endturn.launch.gpu_memory import check_given_shares
 from endturn.launch.options import ModelOptions, about_model, flag_of
 from endturn.launch.parsers import check_parser_names
 from endturn.launch.upstreams import REMOTE_ENGINES, check_remote_options, refuse_upstream_options
@@ -195,3 +196,55 @@ def _engine_flags(words: Sequence[str]) -> Iterator[str]:
     for option in split_options(words)[1]:
         given = option.words if option.attached is None else [option.attached, *option.words]
         yield " ".join((option.flag, *(redact(option.flag, word) for word in given)))
+
+
+def differences(given: Mapping[str, Any], options: ModelOptions, settings: Settings) -> list[str]:
+    """`given` holds the settings that the operator made, by name."""
+    found = list(given["warnings"])
+    if given.keys().isdisjoint({"model", "models"}):
+        found.append("No model is named, and endturn's default is not vLLM's.")
+    is_headless = given.get("headless") or given.get("api_server_count") == 0
+    return found if is_headless else [*found, *_of_the_api(given, options, settings)]
+
+
+def _of_the_api(
+    given: Mapping[str, Any], options: ModelOptions, settings: Settings
+) -> Iterator[str]:
+    if given.keys().isdisjoint({"host", "default_host", "uds"}):
+        yield "Only this machine can connect. vLLM listens on every interface: --host 0.0.0.0."
+    if settings.api_keys:
+        yield "The key also guards /metrics, /tokenize and /docs, so Prometheus needs it."
+    if settings.named_api_keys:
+        yield "A named key sees only its own usage in /metrics. Give Prometheus an --api-key."
+    if settings.on_unsupported != "warn":
+        which = "cannot take effect" if settings.on_unsupported == "error" else "is misspelt"
+        yield f"A request field that {which} gets a 400. --on-unsupported warn serves it."
+    if not options.allowed_media_domains:
+        yield "No image URL is fetched until --allowed-media-domains lists its host."
+    if not options.tool_call_parser or not options.reasoning_parser:
+        yield "Tool calls and reasoning are split from the text even where no parser is named."
+    if "store" not in given:
+        yield "/v1/responses stores its requests and replies on disk. --no-store keeps none."
+    if "shutdown_timeout" not in given:
+        yield f"After SIGTERM, open requests get {settings.shutdown_timeout:g} s. vLLM gives none."
+    if "stall_timeout" not in given:
+        yield f"The server exits if a busy engine stalls for {settings.stall_timeout:g} s."
+    yield "A turn also ends at tokens that only the chat template knows. See 'endturn inspect'."
+
+
+HIDDEN = "<hidden>"
+
+_NAME = (
+    r"(?:(?:secret|passw|credential)[\w-]*|key|key[_-]id|token|auth|authorization|sig|signature)"
+)
+_SECRET_FLAG = re.compile(rf"{_NAME}\+?$", re.IGNORECASE)
+_IN_JSON = re.compile(rf'({_NAME}"\s*:\s*)(?:"(?:\\.|[^"\\])*"|\[[^\]]*\]|[\w.+-]+)', re.IGNORECASE)
+_IN_QUERY = re.compile(rf'({_NAME}=)[^&"\s]+', re.IGNORECASE)
+_USER_AND_PASSWORD = re.compile(r'(?<=://)[^"]*@')
+
+
+def redact(flag: str, text: str) -> str:
+    if "." in flag and _SECRET_FLAG.search(flag):
+        return HIDDEN
+    text = _USER_AND_PASSWORD.sub(f"{HIDDEN}@", text)
+    return _IN_QUERY.sub(rf"\1{HIDDEN}", _IN_JSON.sub(rf'\1"{HIDDEN}"', text))

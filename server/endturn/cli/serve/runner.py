@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from endturn.cli.garbage import collect_rarely
-from endturn.cli.logs import LogSettings, set_up_logging
+from endturn.cli.process import LogSettings, collect_rarely, prepare_process, set_up_logging
 from endturn.cli.serve.log_relay import relaying_output
-from endturn.cli.serve.process import prepare_process
 from endturn.cli.serve.temporary_store import keeping_results, temporary_folder
 from endturn.cli.summary import describe_server
+from endturn.core.errors import SetupError
 from endturn.engines.vllm.signals import release_engines, shield_engines
-from endturn.errors import SetupError
 from endturn.http import lifecycle
 from endturn.http.auth import Access
 from endturn.http.settings import Settings

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.store.batches import has_unfetched_results
 from endturn.store.database import FILE_NAME
 

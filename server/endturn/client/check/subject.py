@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from endturn.client.check.finding import Finding, Verdict
 from endturn.client.endpoint import Endpoint, NoAnswerError, RefusedError
 from endturn.client.reply import Reply
-from endturn.errors import SetupError, did_you_mean, shorten
+from endturn.core.errors import SetupError, did_you_mean, shorten
 
 Fields = Mapping[str, object]
 

@@ -5,20 +5,18 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from endturn.conversation import Chat, Tool
+from endturn.core.conversation import Chat, Tool
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.params import NOT_WITH, Items
+from endturn.core.reply import Reply
+from endturn.core.request import Request
 from endturn.dialects.chat.messages import CACHE_HINTS, ChatMessage
-from endturn.dialects.chat.tool_choice import Mode, ToolChoice, select
+from endturn.dialects.chat.tools import Mode, ToolChoice, TypedTool, functions_among, select
 from endturn.dialects.chat.writer import ChatWriter
-from endturn.dialects.fields.lacking import Lacking, harmless
-from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.openai_common import OpenAIBody
-from endturn.dialects.tools import TypedTool, functions_among
+from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
 from endturn.dialects.validation import required
-from endturn.errors import RequestError
-from endturn.objections import Objections
-from endturn.params import NOT_WITH, Items
-from endturn.reply import Reply
-from endturn.request import Request
 
 
 class Function(DialectModel):

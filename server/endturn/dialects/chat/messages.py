@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from pydantic import Field
 
-from endturn.conversation import (
+from endturn.core.conversation import (
     CacheMark,
     Content,
     ImagePart,
@@ -15,11 +15,11 @@ from endturn.conversation import (
     join_parts,
     place_marks,
 )
-from endturn.dialects.fields.model import DialectModel
+from endturn.core.errors import did_you_mean, shorten
+from endturn.core.objections import Objections
+from endturn.core.params import Items
+from endturn.dialects.unknown_fields import DialectModel
 from endturn.dialects.validation import required
-from endturn.errors import did_you_mean, shorten
-from endturn.objections import Objections
-from endturn.params import Items
 
 ROLES: tuple[Role, ...] = get_args(Role)
 CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})

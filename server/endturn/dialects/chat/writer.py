@@ -4,10 +4,10 @@ from collections import defaultdict
 from itertools import chain
 from typing import Any
 
-from endturn.calls import split_steps
-from endturn.chunk import Chunk
+from endturn.core.chunk import Chunk
+from endturn.core.reply import Reply
+from endturn.core.tool_call_stream import split_steps
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt, content_logprobs
-from endturn.reply import Reply
 
 
 class ChatWriter(OpenAIWriter):

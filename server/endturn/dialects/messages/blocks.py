@@ -5,14 +5,13 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from endturn.conversation import ImagePart, Part
-from endturn.dialects.fields.lacking import Lacking, harmless
-from endturn.dialects.fields.model import DialectModel
+from endturn.core.conversation import ImagePart, Part
+from endturn.core.errors import shorten
+from endturn.core.objections import Objections
+from endturn.core.params import Items
 from endturn.dialects.messages.tools import ToolChange
+from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
 from endturn.dialects.validation import required
-from endturn.errors import shorten
-from endturn.objections import Objections
-from endturn.params import Items
 
 # A block of any other type is our own earlier output, or is refused whole.
 _CHECKED = frozenset(

@@ -1,26 +1,41 @@
 """The Messages request."""
+# MERGED: Anthropic's `thinking.budget_tokens`, as `thinking_token_budget`.
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from endturn.conversation import Chat
+from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams, Items
+from endturn.core.reply import Reply
+from endturn.core.request import JsonFormat, Request
 from endturn.dialects.base import SingleChoiceBody
-from endturn.dialects.fields.lacking import Lacking, harmless
-from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.blocks import Block
-from endturn.dialects.messages.budget import with_budget
 from endturn.dialects.messages.context_edits import ContextManagement
 from endturn.dialects.messages.tools import MessagesTool, ToolSet
 from endturn.dialects.messages.turns import History, Turn
 from endturn.dialects.messages.writer import MessagesWriter
+from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
 from endturn.dialects.validation import required
-from endturn.errors import RequestError, shorten
-from endturn.objections import Objections
-from endturn.params import Items
-from endturn.reply import Reply
-from endturn.request import JsonFormat, Request
+
+_OURS, _THEIRS = "thinking_token_budget", "thinking.budget_tokens"
+
+
+def with_budget(
+    params: GenerationParams, budget: int | None, objections: Objections
+) -> GenerationParams:
+    if budget is None:
+        return params
+    limit = None if budget < 0 else budget
+    if _OURS in params.model_fields_set and params.thinking_token_budget != limit:
+        raise RequestError(_THEIRS, f"disagrees with '{_OURS}'. Send one of them.")
+    objections.spelling[_OURS] = _THEIRS
+    objections.optional.add(_OURS)  # Anthropic requires it, so a refusal would bar thinking.
+    return params.model_copy(update={_OURS: limit})
+
 
 _TOOL_CHOICES: Mapping[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from endturn.conversation import Chat, Message
-from endturn.dialects.fields.model import DialectModel
+from endturn.core.conversation import Chat, Message
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import Objections
+from endturn.core.params import Items
+from endturn.core.request import Edited, TokenCounter
+from endturn.dialects.unknown_fields import DialectModel
 from endturn.dialects.validation import required
-from endturn.errors import RequestError, shorten
-from endturn.objections import Objections
-from endturn.params import Items
-from endturn.request import Edited, TokenCounter
 
 _THINKING, _TOOL_USES = "clear_thinking_20251015", "clear_tool_uses_20250919"
 _CLEARED = "[This result was cleared to save room.]"

@@ -6,12 +6,12 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 
-from endturn.conversation import Tool
-from endturn.dialects.fields.model import DialectModel
+from endturn.core.conversation import Tool
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import Objections
+from endturn.core.params import Items
+from endturn.dialects.unknown_fields import DialectModel
 from endturn.dialects.validation import required
-from endturn.errors import RequestError, shorten
-from endturn.objections import Objections
-from endturn.params import Items
 
 HOSTED_SEARCH = "tool_search_tool"
 """How the types and names of Anthropic's own tool searches begin."""

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from endturn.conversation import (
+from endturn.core.conversation import (
     ERROR_LABEL,
     CacheMark,
     Message,
@@ -15,13 +15,13 @@ from endturn.conversation import (
     join_parts,
     place_marks,
 )
+from endturn.core.objections import Objections
+from endturn.core.params import Items
 from endturn.dialects.chat.messages import known_role
-from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.messages.blocks import Block, located
 from endturn.dialects.messages.tools import HOSTED_SEARCH, ToolSet
+from endturn.dialects.unknown_fields import DialectModel
 from endturn.dialects.validation import required
-from endturn.objections import Objections
-from endturn.params import Items
 
 # Claude Code's label for Anthropic's billing, which the API drops. It differs from one
 # conversation to the next, so in a prompt it would leave them no prefix to share.

@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from endturn.calls import split_steps
-from endturn.chunk import PAUSED, CallDelta, Chunk, ToolCall
+from endturn.core.chunk import PAUSED, CallDelta, Chunk, ToolCall
+from endturn.core.errors import RequestError
+from endturn.core.reply import Reply
+from endturn.core.tool_call_stream import split_steps
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import anthropic_error
-from endturn.errors import RequestError
-from endturn.reply import Reply
 
 Json = dict[str, Any]
 

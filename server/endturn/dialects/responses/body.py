@@ -5,9 +5,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
-from endturn.conversation import Chat, Message
+from endturn.core.conversation import Chat, Message
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections, indispensable
+from endturn.core.params import Items
+from endturn.core.reply import Reply
+from endturn.core.request import Request
 from endturn.dialects.base import SingleChoiceBody
-from endturn.dialects.fields.lacking import Lacking, harmless
 from endturn.dialects.openai_common import OPENAI_HINTS, PaddingOptions
 from endturn.dialects.responses.items import CompactionTrigger, Item, ItemReference, MessageItem
 from endturn.dialects.responses.kinds import OtherKind
@@ -16,12 +20,8 @@ from endturn.dialects.responses.stored import new_id
 from endturn.dialects.responses.tools import AnyTool, FunctionTool, ToolChoice
 from endturn.dialects.responses.transcript import Transcript
 from endturn.dialects.responses.writer import ResponsesWriter
+from endturn.dialects.unknown_fields import Lacking, harmless
 from endturn.dialects.validation import required
-from endturn.errors import RequestError
-from endturn.objections import Objections, indispensable
-from endturn.params import Items
-from endturn.reply import Reply
-from endturn.request import Request
 
 _LOGPROBS = "message.output_text.logprobs"
 _NO_BACKGROUND = "a response is made only while its request is open. Use stream."

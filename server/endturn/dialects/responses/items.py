@@ -5,17 +5,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
-from endturn.conversation import ImagePart, Part
+from endturn.core.conversation import ImagePart, Part
+from endturn.core.errors import shorten
+from endturn.core.objections import Objections, indispensable
+from endturn.core.params import Items
 from endturn.dialects.chat.messages import CACHE_HINTS
-from endturn.dialects.fields.lacking import Lacking
-from endturn.dialects.fields.model import DialectModel
 from endturn.dialects.responses.kinds import OtherKind, by_kind
 from endturn.dialects.responses.options import Reasoning, TextOptions
 from endturn.dialects.responses.tools import AnyTool
+from endturn.dialects.unknown_fields import DialectModel, Lacking
 from endturn.dialects.validation import required
-from endturn.errors import shorten
-from endturn.objections import Objections, indispensable
-from endturn.params import Items
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 

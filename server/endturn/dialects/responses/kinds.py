@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Tag
 
-from endturn.dialects.fields.model import DialectModel
+from endturn.dialects.unknown_fields import DialectModel
 
 
 class OtherKind(DialectModel):

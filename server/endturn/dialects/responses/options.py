@@ -5,11 +5,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from endturn.dialects.fields.lacking import Lacking, harmless
-from endturn.dialects.fields.model import DialectModel
+from endturn.core.objections import Objections
+from endturn.core.request import JsonFormat
+from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
 from endturn.dialects.validation import required
-from endturn.objections import Objections
-from endturn.request import JsonFormat
 
 
 class TextFormat(DialectModel):

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from endturn.conversation import Tool
+from endturn.core.conversation import Tool
+from endturn.core.errors import RequestError, did_you_mean, misspelt, shorten
+from endturn.core.objections import Objections
 from endturn.dialects.responses.tools import (
     TOOLS,
     AnyTool,
@@ -15,8 +17,6 @@ from endturn.dialects.responses.tools import (
     ToolSearch,
 )
 from endturn.dialects.validation import required
-from endturn.errors import RequestError, did_you_mean, misspelt, shorten
-from endturn.objections import Objections
 
 Kind = Literal["function", "custom", "tool_search"]
 Mode = Literal["auto", "none", "required"]

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from endturn.dialects.fields.lacking import Lacking, harmless
-from endturn.dialects.fields.model import DialectModel
+from endturn.core.params import Items
 from endturn.dialects.responses.kinds import OtherKind, by_kind
-from endturn.params import Items
+from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
 
 
 class NamedTool(DialectModel):

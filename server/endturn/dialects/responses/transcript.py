@@ -1,13 +1,13 @@
 """What a list of items adds up to: chat messages, more tools, and changed settings."""
 
-from endturn.conversation import Content, Message, PastCall, join_parts
+from endturn.core.conversation import Content, Message, PastCall, join_parts
+from endturn.core.errors import shorten
+from endturn.core.objections import Objections, indispensable
 from endturn.dialects.chat.messages import known_role
 from endturn.dialects.responses import compaction, items
 from endturn.dialects.responses.kinds import OtherKind
 from endturn.dialects.responses.options import TextFormat
 from endturn.dialects.responses.toolbox import INPUT, SEARCH, Address, Toolbox
-from endturn.errors import shorten
-from endturn.objections import Objections, indispensable
 
 # Codex replays these from a session begun elsewhere. The answers after them say what they found.
 _HOSTED_CALLS = ("web_search_call", "image_generation_call")

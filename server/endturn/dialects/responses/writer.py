@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from endturn.chunk import CallDelta, Chunk, Usage
+from endturn.core.chunk import CallDelta, Chunk, Usage
+from endturn.core.errors import RequestError
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.openai_common import content_logprobs
 from endturn.dialects.responses import compaction
-from endturn.dialects.responses.calls import Event, FunctionCallWriter, call_writer
+from endturn.dialects.responses.call_items import Event, FunctionCallWriter, call_writer
 from endturn.dialects.responses.stored import Json, new_id
 from endturn.dialects.responses.toolbox import Address
-from endturn.errors import RequestError
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from endturn.errors import SetupError, UnknownFlagError
+from endturn.core.errors import SetupError, UnknownFlagError
 from endturn.model.gguf import Gguf
 
 # These decide where and how fast the model runs. llama-server's other flags set what endturn sets

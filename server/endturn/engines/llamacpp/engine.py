@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from PIL.Image import Image
 
+from endturn.core.errors import RequestError
 from endturn.engines.base import Capabilities, Delta, EngineRequest
-from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.llamacpp.command import Settings
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.run import Run
@@ -16,7 +16,7 @@ from endturn.engines.llamacpp.sampling import conflict_in
 from endturn.engines.llamacpp.slots import Slots
 from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.engines.mailbox import Mailbox
-from endturn.errors import RequestError
+from endturn.grammar.compiler import GrammarCompiler
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.gguf import Gguf
 
@@ -56,7 +56,7 @@ class LlamaCppEngine:
         return cls(server, checkpoint, settings, length)
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
-        matcher = await self._grammars.matcher(sequence)
+        matcher = await self._grammars.matcher(sequence.grammar, sequence.stop_ids)
         self.check_health()
         token_filter = TokenFilter(sequence, matcher, self._checkpoint.vocab_size)
         return _Stream(partial(self._generate, sequence, token_filter))

@@ -14,9 +14,9 @@ from typing import Any, Self
 
 import aiohttp
 
+from endturn.core.errors import EngineError, SetupError, UnavailableError, first_line
 from endturn.engines.base import STOP_SIGNALS
 from endturn.engines.llamacpp.command import Settings, command_line
-from endturn.errors import EngineError, SetupError, UnavailableError, first_line
 from endturn.model.gguf import Gguf
 
 _POLL_SECONDS = 0.05

@@ -14,13 +14,13 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from endturn.core.errors import EngineError
 from endturn.engines.base import Delta, EngineRequest, Finish, Score
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.sampling import steady_for, to_request
 from endturn.engines.llamacpp.slots import Slot
 from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.engines.loops import LoopDetector
-from endturn.errors import EngineError
 
 # Whatever follows a token that the filter turns down is wasted, and this bounds the waste.
 _LONGEST_STRIDE = 32

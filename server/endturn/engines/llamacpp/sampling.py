@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
+from endturn.core.params import GenerationParams
 from endturn.engines.base import Conflict, EngineRequest
 from endturn.engines.logits import is_greedy
-from endturn.params import GenerationParams
 
 _ALWAYS = {
     "stream": True,

@@ -5,8 +5,8 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
+from endturn.core.errors import SetupError
 from endturn.engines.llamacpp.process import LlamaServer
-from endturn.errors import SetupError
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.gguf import Gguf, framing, splitting_rules
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endturn.engines.base import EngineRequest, dead_end
-from endturn.engines.grammar_matcher import Matcher
+from endturn.grammar.matcher import Matcher
 
 
 class TokenFilter:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from endturn.core.errors import UnavailableError, first_line
 from endturn.engines.base import Capabilities, EngineRequest
-from endturn.engines.grammar_compiler import GrammarCompiler
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.transformers.loading import Settings, context_length, load_generator
 from endturn.engines.transformers.paths.choice import choose_path
@@ -19,7 +19,7 @@ from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
 from endturn.engines.transformers.scheduler import Outputs, Scheduler
 from endturn.engines.transformers.vision import Vision
-from endturn.errors import UnavailableError, first_line
+from endturn.grammar.compiler import GrammarCompiler
 from endturn.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class TransformersEngine:
         )
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
-        matcher = await self._grammars.matcher(sequence)
+        matcher = await self._grammars.matcher(sequence.grammar, sequence.stop_ids)
         self.check_health()
         stream = _Stream(sequence, Sampler(sequence, matcher), self._streams)
         self._scheduler.waiting.append(stream.row)

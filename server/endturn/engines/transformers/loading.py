@@ -14,7 +14,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from endturn.errors import SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.weights import check_weight_files
 

@@ -5,10 +5,10 @@ import secrets
 import torch
 from torch import Tensor
 
+from endturn.core.errors import EngineError
 from endturn.engines.base import EngineRequest, Score, dead_end
-from endturn.engines.grammar_matcher import Matcher
 from endturn.engines.logits import NEVER, Bans, Narrowing, is_greedy
-from endturn.errors import EngineError
+from endturn.grammar.matcher import Matcher
 
 
 class Sampler:

@@ -3,6 +3,7 @@
 A row fails only by what it does alone. When rows fail together, as when memory runs out, the
 youngest go back to wait.
 """
+# MERGED: How many rows may run at once. Only a failure tells how many the memory really holds.
 
 import logging
 from collections import deque
@@ -10,15 +11,36 @@ from collections import deque
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from endturn.cache import scoped_salt
+from endturn.core.cache import scoped_salt
+from endturn.core.errors import EngineError, RequestError, first_line
 from endturn.engines.base import Delta
 from endturn.engines.transformers.paths.batch import Batch, Solo
 from endturn.engines.transformers.paths.choice import Path
 from endturn.engines.transformers.paths.plain import Plain
 from endturn.engines.transformers.prefixes import PrefixCache
 from endturn.engines.transformers.row import Row
-from endturn.engines.transformers.row_limit import RowLimit
-from endturn.errors import EngineError, RequestError, first_line
+
+_STEPS_PER_ROW = 16
+
+
+class RowLimit:
+    """Cut when a batch fails, and raised slowly, since the shortage may pass."""
+
+    def __init__(self, maximum: int) -> None:
+        self.rows = self._maximum = maximum
+        self._good_steps = 0
+
+    def lower_to(self, rows: int) -> None:
+        self.rows, self._good_steps = rows, 0
+
+    def count_good_step(self) -> None:
+        self._good_steps += 1
+        if self.rows < self._maximum and self._good_steps % _STEPS_PER_ROW == 0:
+            self.rows += 1
+
+    def reset(self) -> None:
+        self.rows = self._maximum
+
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import torch
 from PIL.Image import Image
 from transformers import AutoProcessor, PreTrainedModel
 
+from endturn.core.errors import RequestError, first_line
 from endturn.engines.transformers.loading import is_multimodal
 from endturn.engines.transformers.paths.forward import TOKEN_TYPES
-from endturn.errors import RequestError, first_line
 from endturn.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

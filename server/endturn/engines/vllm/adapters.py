@@ -12,7 +12,7 @@ from pathlib import Path
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from endturn.errors import NotFoundError, RequestError, SetupError, first_line
+from endturn.core.errors import NotFoundError, RequestError, SetupError, first_line
 
 
 @dataclass(slots=True)

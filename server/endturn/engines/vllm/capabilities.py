@@ -7,14 +7,14 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from endturn.core.params import GenerationParams
 from endturn.engines.base import Capabilities, Conflict, no_conflict
 from endturn.engines.logits import GREEDY_TEMPERATURE, is_greedy
 from endturn.engines.vllm import private
-from endturn.engines.vllm.images import image_placeholder
+from endturn.engines.vllm.prompts import image_placeholder
 from endturn.engines.vllm.sampling import LOWEST_TEMPERATURE
 from endturn.engines.vllm.startup.config import our_processors
 from endturn.engines.vllm.support import ALWAYS, NATIVE, NOT_IN_DIFFUSION, OF_OUR_PROCESSOR
-from endturn.params import GenerationParams
 
 
 def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:

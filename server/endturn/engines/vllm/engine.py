@@ -13,21 +13,21 @@ from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from endturn.core.concurrency import cancel_all, gather
+from endturn.core.errors import RequestError, SetupError, first_line
+from endturn.core.request import Routing
 from endturn.engines.base import Clip, Encoded, EngineRequest, Score
-from endturn.engines.vllm import private, tasks
+from endturn.engines.vllm import encoders, private
 from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.capabilities import capabilities_of, native_bans
 from endturn.engines.vllm.grammar import blanks_special_tokens
 from endturn.engines.vllm.heartbeat import Heartbeat
 from endturn.engines.vllm.prompts import to_prompt
+from endturn.engines.vllm.reasoning import native_budget
 from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
 from endturn.engines.vllm.startup.group import Member
 from endturn.engines.vllm.stream import PublicPath, Stream, translate
-from endturn.engines.vllm.thoughts import native_budget
-from endturn.errors import RequestError, SetupError, first_line
-from endturn.request import Routing
-from endturn.tasks import cancel_all, gather
 
 
 class VllmEngine:
@@ -150,10 +150,10 @@ class VllmEngine:
         return rendered["prompt_token_ids"], rendered
 
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
-        return await gather(tasks.pool(self._llm, each, self._next_id()) for each in inputs)
+        return await gather(encoders.pool(self._llm, each, self._next_id()) for each in inputs)
 
     async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
-        return await tasks.transcribe(self._llm, clip, self._next_id())
+        return await encoders.transcribe(self._llm, clip, self._next_id())
 
     def check_health(self) -> None:
         if self._llm.errored:

@@ -6,7 +6,7 @@ import vllm
 from transformers import PreTrainedTokenizerBase
 from vllm.sampling_params import StructuredOutputsParams
 
-from endturn.engines.grammar import Grammar
+from endturn.grammar.constraint import Grammar
 
 COST_KEY = "endturn_grammar_cost"
 """Names the limit in a request's `extra_args`, and is its `stop_reason` once that is passed."""

@@ -11,13 +11,13 @@ from vllm.outputs import RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from endturn.core.concurrency import cancel_all, take_turns
+from endturn.core.errors import EngineError, RequestError, UnavailableError, first_line
 from endturn.engines.base import Delta, EngineRequest, Score, dead_end
-from endturn.engines.grammar_cost import too_slow_error
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.vllm.grammar import COST_KEY
 from endturn.engines.vllm.sampling import TRANSFERS
-from endturn.errors import EngineError, RequestError, UnavailableError, first_line
-from endturn.tasks import cancel_all, take_turns
+from endturn.grammar.cost import too_slow_error
 
 
 class Stream(Mailbox):

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from endturn.chunk import LOOP, Chunk, ScoredToken, Usage
+from endturn.core.chunk import LOOP, Chunk, ScoredToken, Usage
+from endturn.core.params import GenerationParams
+from endturn.core.reply import Sink
 from endturn.engines.base import Delta, DeltaStream, Score
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.detokenizer import Detokenizer
@@ -13,8 +15,6 @@ from endturn.generation.decode.logprobs import TokenLabels
 from endturn.generation.decode.stop_strings import StopStrings
 from endturn.generation.prepare.prompts import Prompt
 from endturn.model.tokenizer.codec import Codec
-from endturn.params import GenerationParams
-from endturn.reply import Sink
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,12 +6,12 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from endturn.calls import CallStream
-from endturn.chunk import Chunk, Usage
-from endturn.conversation import Tool
+from endturn.core.chunk import Chunk, Usage
+from endturn.core.conversation import Tool
+from endturn.core.tool_call_stream import CallStream
 from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.model.formats import OutputFormat
-from endturn.model.formats.calls import CallEvent
+from endturn.model.formats.tool_format import CallEvent
 
 # The strictest templates take back only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits

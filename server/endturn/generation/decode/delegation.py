@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from endturn.conversation import Tool
+from endturn.core.conversation import Tool
 from endturn.model.formats import ToolCall
 from endturn.model.formats.delegate import Delegate, Parse, Step, other_words
 from endturn.model.formats.schemas import retyped

@@ -1,6 +1,6 @@
 """An engine's scores, with each token's text and bytes."""
 
-from endturn.chunk import ScoredToken, Token
+from endturn.core.chunk import ScoredToken, Token
 from endturn.engines.base import Score
 from endturn.model.checkpoint import Checkpoint
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from endturn.conversation import Tool
+from endturn.core.conversation import Tool
 from endturn.generation.decode.delegation import DelegatedReply
 from endturn.model.formats import OutputFormat, ToolFormat
-from endturn.model.formats.calls import CallEvent
 from endturn.model.formats.delegate import DelegatedTools, Step
 from endturn.model.formats.reading import ReplyReader
+from endturn.model.formats.tool_format import CallEvent
 
 
 class Parsed(NamedTuple):

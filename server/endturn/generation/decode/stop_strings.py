@@ -1,8 +1,8 @@
 """Cut a stream of text at a stop string, holding back only what could still become one."""
 
-from endturn.conversation import Chat
-from endturn.params import GenerationParams
-from endturn.request import Request
+from endturn.core.conversation import Chat
+from endturn.core.params import GenerationParams
+from endturn.core.request import Request
 
 
 class StopStrings:

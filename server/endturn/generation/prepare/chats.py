@@ -9,22 +9,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from endturn.conversation import Chat
-from endturn.errors import RequestError, did_you_mean, first_line, shorten
+from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError, did_you_mean, first_line, shorten
+from endturn.core.objections import Objections
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, adapt
-from endturn.model.chat.adapt.calls import CallWriter, as_json_lines
 from endturn.model.chat.adapt.images import images_as_text
 from endturn.model.chat.adapt.probe import find_needs, shows_images
 from endturn.model.chat.adapt.rules import Rule
+from endturn.model.chat.adapt.tool_messages import CallWriter, as_json_lines
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 from endturn.model.chat.thinking import ThinkingControls
 from endturn.model.formats import OutputFormat
-from endturn.model.formats.calls import Json, ToolFormat
 from endturn.model.formats.markers import ID, INDEX, NAME
+from endturn.model.formats.tool_format import Json, ToolFormat
 from endturn.model.tokenizer.codec import Codec
-from endturn.objections import Objections
 
 _OTHER_TEMPLATE = "Start the server with a --chat-template that shows it, such as chatml-tools."
 

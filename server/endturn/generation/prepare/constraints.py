@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from endturn.conversation import Chat, Tool
-from endturn.errors import RequestError
-from endturn.generation.grammar import Constraint, read_schema
-from endturn.generation.grammar.constraint import UnenforceableError
-from endturn.generation.prepare.tool_grammar import reply_constraint
+from endturn.core.concurrency import stop_if_abandoned
+from endturn.core.conversation import Chat, Tool
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.params import NOT_WITH, GenerationParams, StructuredOutputs
+from endturn.core.request import JsonFormat, Request
+from endturn.grammar.constraint import Constraint, UnenforceableError
+from endturn.grammar.schema import read_schema
+from endturn.grammar.tool_calls import reply_constraint
 from endturn.model.formats import OutputFormat
-from endturn.objections import Objections
-from endturn.params import NOT_WITH, GenerationParams, StructuredOutputs
-from endturn.request import JsonFormat, Request
-from endturn.tasks import stop_if_abandoned
 
 _FIELD = "structured_outputs"
 

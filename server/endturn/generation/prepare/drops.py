@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from endturn.conversation import Chat
+from endturn.core.conversation import Chat
 from endturn.model.chat.adapt.rules import Needs, Rule
 from endturn.model.chat.adapt.shapes import TOOL, Shape, Turn, first_lost, render, turns_of
 from endturn.model.chat.template import ChatTemplate

@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+from endturn.core.errors import RequestError
+from endturn.core.params import ABOUT, MAX_BIASES, GenerationParams
 from endturn.engines.base import EngineRequest
-from endturn.errors import RequestError
 from endturn.generation.prepare.logprob_limit import prompt_alternatives
 from endturn.generation.prepare.prompts import Prompt, check_token_ids
 from endturn.model.tokenizer.codec import Codec
-from endturn.params import ABOUT, MAX_BIASES, GenerationParams
 
 # More would overflow buffers of vLLM's GPU sampler. It adds its own few to the 128 stop ids.
 _MAX_STOP_IDS = 120

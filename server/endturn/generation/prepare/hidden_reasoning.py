@@ -1,8 +1,8 @@
 """Withhold the fields that would spell out reasoning which the caller has asked to leave out."""
 
-from endturn.objections import Objections
-from endturn.params import GenerationParams
-from endturn.request import Request
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams
+from endturn.core.request import Request
 
 
 def withhold_tokens(

@@ -1,21 +1,26 @@
 """A chat's images, read within the operator's limits."""
+# MERGED: Count a request's image tokens before its images are scaled, which can take gigabytes.
 
 import asyncio
 import base64
 import hashlib
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import unquote
 
 import httpx
 import numpy as np
+from cachetools import LRUCache
 from PIL import Image, ImageOps
 
-from endturn.cache import Cache
-from endturn.conversation import Chat, ImagePart, Message, join_parts
-from endturn.errors import RequestError, first_line, shorten
-from endturn.objections import Objections, indispensable
+from endturn.core.cache import Cache
+from endturn.core.conversation import Chat, ImagePart, Message, join_parts
+from endturn.core.errors import RequestError, first_line, shorten
+from endturn.core.objections import Objections, indispensable
+from endturn.engines.base import Engine
+from endturn.generation.prepare.prompts import too_long
 
 # Pillow reads dozens more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
@@ -165,3 +170,33 @@ def _check_size(size: int, policy: ImagePolicy) -> None:
 
 def _unreadable(reason: str) -> RequestError:
     return RequestError(None, reason, code="invalid_image")
+
+
+# Some processors spend less on each of several images than on a single one.
+_PAIR = Chat([Message("user", [ImagePart("", "messages")] * 2)])
+
+
+class ImageCost:
+    """Only the model's processor knows what an image costs, so it is asked once for each size."""
+
+    def __init__(self, engine: Engine, encode: Callable[[Chat], list[int]]) -> None:
+        self._engine = engine
+        self._encode = encode
+        self._tokens: LRUCache[tuple[object, ...], int] = LRUCache(1024)
+
+    async def check(
+        self, length: int, images: list[Image.Image], settings: Mapping[str, Any], salt: str
+    ) -> None:
+        """`length` is that of the prompt with a placeholder for each image."""
+        if len(images) <= len(_PAIR.images):
+            return
+        context_length = self._engine.capabilities.context_length
+        for image in images:
+            key = (salt, image.size, repr(settings))
+            if (tokens := self._tokens.get(key)) is None:
+                ids = self._encode(_PAIR)
+                expanded, _ = await self._engine.attach_images(ids, [image] * 2, settings)
+                tokens = self._tokens[key] = (len(expanded) - len(ids)) // 2
+            length += tokens
+            if length >= context_length:
+                raise too_long("messages", length, context_length)

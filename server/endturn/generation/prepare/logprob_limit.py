@@ -5,9 +5,9 @@ Each takes some 500 bytes on its way to JSON.
 
 from collections.abc import Sequence
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
+from endturn.core.params import GenerationParams
 from endturn.generation.prepare.parameters import beam_width
-from endturn.params import GenerationParams
 
 # Without max_tokens, few answers get this far. Counting a long context whole would refuse them all.
 _OPEN_ENDED_TOKENS = 2**15

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from endturn.conversation import Chat
+from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.params import ABOUT, MAX_LOGPROBS, NEUTRAL, NOT_WITH, GenerationParams
+from endturn.core.request import Request
 from endturn.engines.base import Conflict, no_conflict
-from endturn.errors import RequestError
-from endturn.objections import Objections
-from endturn.params import ABOUT, MAX_LOGPROBS, NEUTRAL, NOT_WITH, GenerationParams
-from endturn.request import Request
 
 _UNSTREAMABLE = "the best sequence is known only at the end, so it cannot be streamed."
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from endturn.conversation import Chat
-from endturn.errors import RequestError
+from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.model.tokenizer.codec import Codec
-from endturn.objections import Objections
-from endturn.params import GenerationParams
 
 # Enough of a prompt's end to tell how it leaves the reply, such as inside a thought.
 _TAIL_CHARACTERS = 2048

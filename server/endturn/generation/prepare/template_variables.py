@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from endturn.conversation import Chat
-from endturn.errors import RequestError, did_you_mean, misspelt, shorten
+from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError, did_you_mean, misspelt, shorten
+from endturn.core.objections import Objections
+from endturn.core.params import is_empty
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.chat.thinking import LEVELS, ThinkingControls
-from endturn.objections import Objections
-from endturn.params import is_empty
 
 _NOT_TAKEN = "this model's chat template does not take it."
 _KWARGS = "chat_template_kwargs"

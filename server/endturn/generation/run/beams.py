@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+from endturn.core.concurrency import gather
+from endturn.core.params import MAX_LOGPROBS, GenerationParams
 from endturn.engines.base import Delta, EngineRequest, Score
 from endturn.generation.prepare.parameters import beam_width
 from endturn.generation.run.pacing import Starter
-from endturn.params import MAX_LOGPROBS, GenerationParams
-from endturn.tasks import gather
 
 # A bias this low is how OpenAI's clients ban a token.
 _BAN = -100

@@ -2,15 +2,15 @@
 
 from functools import partial
 
-from endturn.chunk import Chunk, join_chunks
+from endturn.core.chunk import Chunk, join_chunks
+from endturn.core.concurrency import gather, take_turns
+from endturn.core.reply import Reply, Sink
 from endturn.engines.base import DeltaStream, Engine, EngineRequest
 from endturn.generation.decode.choice import ChoiceContext, ChoiceDecoder
 from endturn.generation.prepare.engine_requests import for_choice
 from endturn.generation.run import beams
 from endturn.generation.run.pacing import Starter, paced
-from endturn.generation.run.thought_budget import ThoughtLimit
-from endturn.reply import Reply, Sink
-from endturn.tasks import gather, take_turns
+from endturn.generation.run.reasoning_budget import ThoughtLimit
 
 
 async def fan_out(

@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from endturn.core.concurrency import cancel_all
 from endturn.engines.base import DeltaStream, Encoded, EngineRequest, PoolingEngine
 from endturn.engines.mailbox import Mailbox
-from endturn.tasks import cancel_all
 
 
 class Starter(Protocol):

@@ -8,13 +8,13 @@ from fastapi.responses import PlainTextResponse
 
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.models import Models, ServedModel
+from endturn.core.errors import NotFoundError, RequestError
+from endturn.core.objections import indispensable
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
-from endturn.errors import NotFoundError, RequestError
+from endturn.http.body import receive_body
 from endturn.http.context import RequestContext, context_of
 from endturn.http.errors import HttpError
-from endturn.http.routes.reading.body import receive_body
 from endturn.http.state import ServerState
-from endturn.objections import indispensable
 
 log = logging.getLogger(__name__)
 

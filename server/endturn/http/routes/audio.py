@@ -4,13 +4,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from endturn.dialects.audio import TranscriptionBody
 from endturn.dialects.base import event
 from endturn.dialects.errors import openai_error
-from endturn.dialects.tasks.audio import TranscriptionBody
 from endturn.dialects.validation import validate
 from endturn.http.context import RequestContext, context_of
+from endturn.http.form import as_typed, receive_form
 from endturn.http.routes.generate import STREAM_HEADERS
-from endturn.http.routes.reading.form import as_typed, receive_form
 from endturn.http.state import ServerState
 
 

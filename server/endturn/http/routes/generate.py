@@ -1,8 +1,12 @@
 """One generation over HTTP, from the request's first byte to the reply's last."""
+# MERGED: The headers and fields with which vLLM's routers steer a request.
+# MERGED: What a body would do on its own route, with nothing generated.
 
 import asyncio
 import time
 from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -10,17 +14,55 @@ from starlette.types import Receive, Scope, Send
 
 from endturn.backends.base import Backend
 from endturn.backends.models import Served
-from endturn.chunk import Chunk
+from endturn.core.chunk import Chunk
+from endturn.core.errors import RequestError, shorten
+from endturn.core.reply import Reply
+from endturn.core.request import Request, Routing
 from endturn.dialects.base import GenerationBody, Writer
+from endturn.http.body import check_limits, receive_body
 from endturn.http.context import RequestContext, context_of
-from endturn.http.routes.reading.body import check_limits, receive_body
-from endturn.http.routes.reading.headers import routed
-from endturn.http.routes.stored.conversations import Saver, saver_for
+from endturn.http.routes.responses import Saver, saver_for
 from endturn.http.state import ServerState
 from endturn.http.transport.stream_buffer import StreamBuffer
-from endturn.reply import Reply
-from endturn.request import Request
-from endturn.serving import Caller, start_reply
+from endturn.serving import Caller, explain_request, start_reply
+
+_PRIORITY, _RANK = "X-Vllm-Priority", "X-Data-Parallel-Rank"
+_MAX_ID_LENGTH = 1024
+
+
+def routed(
+    request: Request, body: GenerationBody, context: RequestContext, backend: Backend
+) -> Request:
+    """As in vLLM, a header outranks the body, since a proxy adds it."""
+    headers = context.headers
+
+    def text(name: bytes) -> str:
+        return headers.get(name, b"")[:_MAX_ID_LENGTH].decode("latin-1")
+
+    if priority := text(b"x-vllm-priority"):
+        if "priority" in backend.supported:
+            update = {"priority": _number(_PRIORITY, priority)}
+            request = replace(request, params=request.params.model_copy(update=update))
+        else:
+            context.objections.ignore(_PRIORITY)
+    rank = text(b"x-data-parallel-rank")
+    request_id = text(b"x-request-id") or body.request_id
+    routing = Routing(
+        request_id and body.ID_PREFIX + request_id,
+        body.session_id or text(b"x-session-id") or None,
+        _number(_RANK, rank) if rank else None,
+        {name: value for name in ("traceparent", "tracestate") if (value := text(name.encode()))},
+        context.cache_scope,
+    )
+    return replace(request, routing=routing)
+
+
+def _number(header: str, text: str) -> int:
+    digits = text.removeprefix("-")
+    if not (digits.isascii() and digits.isdecimal() and -(2**31) <= int(text) < 2**31):
+        raise RequestError(header, f"must be a whole number of 32 bits, not '{shorten(text)}'.")
+    return int(text)
+
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -164,3 +206,16 @@ class _Meter:
             if tokens := self._tokens_since[index]:
                 seconds = time.perf_counter() - self._began[index]
                 self._state.metrics.of(context.model).inter_token.observe(seconds / tokens)
+
+
+async def explain(
+    body: GenerationBody, served: Served, state: ServerState, context: RequestContext
+) -> dict[str, Any]:
+    class Asker(Caller):
+        def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
+            check_limits(request, state.settings.limits)
+            return routed(request, body, context, backend)
+
+    found = await explain_request(served, body, Asker(context.objections, heavy=True))
+    ignored = list(dict.fromkeys(context.objections.ignored))  # The header has only the first.
+    return {"object": "explanation", "model": served.name, **vars(found), "ignored": ignored}

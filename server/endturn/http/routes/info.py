@@ -8,10 +8,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from endturn import __version__
 from endturn.backends.examples import example_for
 from endturn.backends.models import Served
-from endturn.errors import UnavailableError
+from endturn.core.errors import UnavailableError
+from endturn.core.params.catalog import describe_parameters
 from endturn.http.context import context_of
 from endturn.http.state import ServerState
-from endturn.params.catalog import describe_parameters
 
 
 def info_routes(state: ServerState) -> APIRouter:

@@ -8,11 +8,10 @@ from typing import Any
 
 from endturn.backends.base import PoolingOptions
 from endturn.backends.models import Served
-from endturn.cache import scoped_salt
-from endturn.chunk import Usage
+from endturn.core.cache import scoped_salt
+from endturn.core.chunk import Usage
 from endturn.dialects.completions import as_batch
-from endturn.dialects.tasks.embeddings import EmbeddingBody, PoolingBody
-from endturn.dialects.tasks.scoring import ScoringBody
+from endturn.dialects.pooling import EmbeddingBody, PoolingBody, ScoringBody
 from endturn.generation.run.pacing import at_most
 from endturn.http.context import RequestContext
 from endturn.http.errors import over_limit

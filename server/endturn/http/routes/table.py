@@ -2,18 +2,17 @@
 
 from typing import Any
 
+from endturn.dialects.audio import TranscriptionBody, TranslationBody
 from endturn.dialects.base import Body, GenerationBody
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.messages.body import MessagesBody
+from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
 from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.tasks.audio import TranscriptionBody, TranslationBody
-from endturn.dialects.tasks.embeddings import EmbeddingBody
-from endturn.dialects.tasks.scoring import RerankBody, ScoreBody
 from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
 from endturn.http.routes import tokens
-from endturn.http.routes.base import Handler
-from endturn.http.routes.explain import explain
+from endturn.http.routes.generate import explain
+from endturn.http.routes.json_route import Handler
 from endturn.http.routes.pooling import embed, score
 
 DIALECTS: dict[str, type[GenerationBody]] = {

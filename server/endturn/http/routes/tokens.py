@@ -4,12 +4,12 @@ import asyncio
 from typing import Any
 
 from endturn.backends.models import Served
-from endturn.cache import scoped_salt
+from endturn.core.cache import scoped_salt
+from endturn.core.errors import RequestError
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
-from endturn.errors import RequestError
 from endturn.http.context import RequestContext
 from endturn.http.state import ServerState
 from endturn.serving import token_counter

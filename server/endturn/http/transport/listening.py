@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uvicorn.config import create_ssl_context
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.http.settings import Settings
 
 log = logging.getLogger(__name__)

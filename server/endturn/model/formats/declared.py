@@ -11,13 +11,13 @@ from transformers.utils.chat_parsing.response_templates import (
     load_response_template,
 )
 
-from endturn.errors import SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 from endturn.model.chat import samples
-from endturn.model.formats.calls import Json, Markup, Python, Spelling, ToolCall, ToolFormat
 from endturn.model.formats.delegate import DelegatedTools, Step, Tools
 from endturn.model.formats.markers import INDEX, NAME
 from endturn.model.formats.named import REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.reasoning import ReasoningFormat
+from endturn.model.formats.tool_format import Json, Markup, Python, Spelling, ToolCall, ToolFormat
 
 SOURCE = "response_template"
 _THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from endturn.model.formats.calls import ToolCall
+from endturn.model.formats.tool_format import ToolCall
 
 Tools = Sequence[Mapping[str, Any]]
 

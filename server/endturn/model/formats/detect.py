@@ -9,17 +9,17 @@ from transformers import PreTrainedTokenizerBase
 from endturn.model.chat import samples
 from endturn.model.chat.template import QUESTION, ChatTemplate, user
 from endturn.model.formats import declared
-from endturn.model.formats.calls import Spelling, ToolFormat
 from endturn.model.formats.delegate import Delegate, DelegatedTools
-from endturn.model.formats.derive import thoughts
-from endturn.model.formats.derive.calls import CallProbe, call_probes
+from endturn.model.formats.derive import reasoning as thoughts
 from endturn.model.formats.derive.described import bare_example, marked_example
-from endturn.model.formats.derive.thoughts import DERIVED, up_to_thought
+from endturn.model.formats.derive.reasoning import DERIVED, up_to_thought
+from endturn.model.formats.derive.tools import CallProbe, call_probes
 from endturn.model.formats.derive.turns import Turns
 from endturn.model.formats.markers import words
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
+from endturn.model.formats.tool_format import Spelling, ToolFormat
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 

@@ -6,8 +6,8 @@ models are known to write although no template renders them.
 
 from dataclasses import replace
 
-from endturn.model.formats.calls import Json, Markup, Spelling, ToolFormat
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
+from endturn.model.formats.tool_format import Json, Markup, Spelling, ToolFormat
 
 # These are written with a full-width bar and a low block.
 _CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = (

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from endturn.model.formats.calls import ToolFormat
 from endturn.model.formats.delegate import Delegate, DelegatedTools
-from endturn.model.formats.derive.thoughts import up_to_thought
+from endturn.model.formats.derive.reasoning import up_to_thought
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
+from endturn.model.formats.tool_format import ToolFormat
 
 
 @dataclass(frozen=True, slots=True)

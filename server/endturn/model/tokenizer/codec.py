@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import to_json
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
-from endturn.errors import RequestError
+from endturn.core.errors import RequestError
 from endturn.model.chat.template import ANSWER, QUESTION, EncodedText, Message, assistant, user
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.pieces import PieceEncoder

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerBase
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 
 _SAMPLES = (
     "The quick brown fox isn't LAZY, and they'LL say so: camelCase snake_case.",

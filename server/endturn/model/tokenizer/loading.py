@@ -9,7 +9,7 @@ import transformers  # Its classes are named at their use, since most of them lo
 from tokenizers import AddedToken, Tokenizer, models
 from transformers import PreTrainedTokenizerBase
 
-from endturn.errors import SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 from endturn.model.chat.python_template import Renderer
 from endturn.model.files import Source, read_json
 from endturn.model.tokenizer.conversion import from_own_class

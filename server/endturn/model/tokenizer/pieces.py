@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from endturn.cache import Cache
+from endturn.core.cache import Cache
 
 # Under this length, a piece costs more to look up and keep than it saves.
 _SHORTEST_PIECE = 256

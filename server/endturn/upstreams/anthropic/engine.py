@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from endturn.chunk import Usage
-from endturn.conversation import Chat, Tool
-from endturn.errors import RequestError, shorten
-from endturn.objections import Objections, indispensable
-from endturn.params import is_empty
-from endturn.request import JsonFormat, Request
+from endturn.core.chunk import Usage
+from endturn.core.conversation import Chat, Tool
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import Objections, indispensable
+from endturn.core.params import is_empty
+from endturn.core.request import JsonFormat, Request
 from endturn.upstreams.anthropic.reader import MessagesReader
 from endturn.upstreams.anthropic.schemas import enforceable
 from endturn.upstreams.anthropic.turns import conversation_fields

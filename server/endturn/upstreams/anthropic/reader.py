@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping
 
-from endturn.chunk import PAUSED, Chunk, FinishReason, Usage
-from endturn.upstreams.calls import Call, CallQueue
+from endturn.core.chunk import PAUSED, Chunk, FinishReason, Usage
+from endturn.upstreams.tool_calls import Call, CallQueue
 from endturn.upstreams.transport import Json, UpstreamError, text_in
 
 _FINISHES: Mapping[str, FinishReason] = {

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from endturn.errors import shorten
-from endturn.objections import Objections
+from endturn.core.errors import shorten
+from endturn.core.objections import Objections
 from endturn.upstreams.transport import Json
 
 _KEPT = ("type", "required", "title", "description", "$ref")

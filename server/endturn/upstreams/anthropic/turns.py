@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from endturn.conversation import ERROR_LABEL, Content, Message, Part, PastCall
-from endturn.errors import RequestError, shorten
-from endturn.objections import Objections
+from endturn.core.conversation import ERROR_LABEL, Content, Message, Part, PastCall
+from endturn.core.errors import RequestError, shorten
+from endturn.core.objections import Objections
 from endturn.upstreams.transport import Json, json_object
 
 _ROLES = {"developer": "system", "tool": "user"}

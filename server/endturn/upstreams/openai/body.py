@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from endturn.conversation import Chat, Message, Part
-from endturn.errors import RequestError
-from endturn.params import GenerationParams, is_empty
-from endturn.request import JsonFormat, Request
+from endturn.core.conversation import Chat, Message, Part
+from endturn.core.errors import RequestError
+from endturn.core.params import GenerationParams, is_empty
+from endturn.core.request import JsonFormat, Request
 from endturn.upstreams.hints import Hints
 from endturn.upstreams.openai.profiles import Profile
 from endturn.upstreams.transport import Json

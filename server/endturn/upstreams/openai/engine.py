@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from endturn.chunk import Usage
-from endturn.conversation import Chat
-from endturn.objections import Objections
-from endturn.params import GenerationParams
-from endturn.request import Request
+from endturn.core.chunk import Usage
+from endturn.core.conversation import Chat
+from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams
+from endturn.core.request import Request
 from endturn.upstreams.base import RemoteEngine
 from endturn.upstreams.hints import Hints
 from endturn.upstreams.openai.body import (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 
 OPENAI_PARAMS = frozenset(
     {

@@ -1,17 +1,68 @@
 """OpenAI's stream, chat or completions, as chunks."""
+# MERGED: OpenAI's two shapes of logprobs, as scored tokens.
+# MERGED: A request's usage, from reports that may each cover only one of its choices.
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from endturn.chunk import Chunk, FinishReason, ScoredToken, Usage
-from endturn.params import GenerationParams
-from endturn.upstreams.calls import Call, CallQueue
-from endturn.upstreams.openai.logprobs import scored_tokens
-from endturn.upstreams.openai.usage import Tally
+from endturn.core.chunk import Chunk, FinishReason, ScoredToken, Token, Usage
+from endturn.core.params import GenerationParams
+from endturn.upstreams.tool_calls import Call, CallQueue
 from endturn.upstreams.transport import Json, UpstreamError, text_in
+
+
+def scored_tokens(logprobs: Json) -> Iterator[tuple[Token, list[Token]]]:
+    """Each token with its alternatives, from the best down."""
+    # The shape does not follow from the route: llama-server uses the chat one on both.
+    for entry in logprobs.get("content") or ():
+        yield _from_entry(entry), _ranked(list(map(_from_entry, entry.get("top_logprobs") or ())))
+    for i, text in enumerate(logprobs.get("tokens") or ()):
+        top = logprobs["top_logprobs"][i] if logprobs.get("top_logprobs") else None
+        alternatives = [_token(*pair) for pair in (top or {}).items()]
+        yield _token(text, logprobs["token_logprobs"][i]), _ranked(alternatives)
+
+
+def _from_entry(entry: Json) -> Token:
+    return _token(entry["token"], entry["logprob"], entry.get("bytes"))
+
+
+def _token(text: str, logprob: float | None, raw: list[int] | None = None) -> Token:
+    # The wire has no ids or ranks, and only prompt_logprobs would show them.
+    return Token(id=-1, text=text, bytes=bytes(raw or text.encode()), logprob=logprob, rank=0)
+
+
+def _ranked(tokens: list[Token]) -> list[Token]:
+    possible = [token for token in tokens if token.logprob is not None]
+    return sorted(possible, key=lambda token: -(token.logprob or 0))
+
+
+class Tally:
+    """OpenAI reports once, after all the choices. llama-server reports each one as it ends."""
+
+    def __init__(self, usage: Usage, choices_per_prompt: int) -> None:
+        self._usage = usage
+        self._n = choices_per_prompt
+        self._reports: dict[int, Json] = {}
+        self._is_running_total = False
+
+    def add(self, report: Json, last_finished: int | None) -> None:
+        self._is_running_total |= last_finished is None
+        self._reports[0 if self._is_running_total else last_finished or 0] = report
+        choices = self._reports.values()
+        prompts = {index // self._n: report for index, report in self._reports.items()}.values()
+        usage = self._usage
+        usage.prompt_tokens = sum(r.get("prompt_tokens") or 0 for r in prompts)
+        usage.cached_tokens = sum(_detail(r, "prompt", "cached_tokens") for r in prompts)
+        usage.completion_tokens = sum(r.get("completion_tokens") or 0 for r in choices)
+        usage.reasoning_tokens = sum(_detail(r, "completion", "reasoning_tokens") for r in choices)
+
+
+def _detail(report: Json, side: str, name: str) -> int:
+    return (report.get(f"{side}_tokens_details") or {}).get(name) or 0
+
 
 _FINISHES: Mapping[str, FinishReason] = {
     "stop": "stop",

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from endturn.errors import first_line
+from endturn.core.errors import first_line
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from endturn.core.errors import SetupError, first_line
 from endturn.engines.transformers.paths.batch import Batch, Solo
 from endturn.engines.transformers.paths.plain import Plain
-from endturn.errors import SetupError, first_line
 
 # Real words, since a trained model magnifies rounding errors on nonsense.
 TRIAL_TEXT = "The old ferry left the harbour at six in the morning"

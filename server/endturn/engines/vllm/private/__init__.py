@@ -12,7 +12,7 @@ from types import ModuleType
 
 import vllm
 
-from endturn.errors import first_line
+from endturn.core.errors import first_line
 
 log = logging.getLogger(__name__)
 

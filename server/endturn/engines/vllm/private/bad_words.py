@@ -7,11 +7,11 @@ has another number of tokens, so the word could still be written.
 from vllm import envs
 from vllm.sampling_params import SamplingParams
 
+from endturn.core.errors import RequestError
 from endturn.engines.base import EngineRequest
 from endturn.engines.logits import NEVER
 from endturn.engines.vllm.private import expect_attributes
 from endturn.engines.vllm.sampling import BANS_KEY
-from endturn.errors import RequestError
 
 _LIMITS = {"VLLM_MAX_NUM_BAD_WORDS": "spellings", "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS": "tokens"}
 

@@ -14,10 +14,9 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from endturn.engines.grammar_cost import Meter
-from endturn.engines.heap import note_grammar
 from endturn.engines.vllm.grammar import COST_KEY
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
+from endturn.grammar.cost import Meter, note_grammar
 
 # vLLM would warn of a custom scheduler, and there is none.
 logging.getLogger(SchedulerConfig.__module__).addFilter(

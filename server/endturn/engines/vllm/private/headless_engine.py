@@ -13,11 +13,11 @@ from vllm.v1.engine.utils import CoreEngineProcManager
 from vllm.v1.executor import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
+from endturn.core.errors import SetupError
 from endturn.engines.base import STOP_SIGNALS
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
 from endturn.engines.vllm.signals import release_engines
 from endturn.engines.vllm.startup.config import create_config
-from endturn.errors import SetupError
 
 
 def check() -> None:

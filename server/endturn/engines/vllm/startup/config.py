@@ -9,11 +9,11 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
+from endturn.core.errors import SetupError
 from endturn.engines.vllm import private
 from endturn.engines.vllm.startup.flags import naming_refusals
 from endturn.engines.vllm.startup.task import refuse_unasked_pooling
 from endturn.engines.vllm.startup.weights import refuse_missing_tensors
-from endturn.errors import SetupError
 from endturn.model.weights import check_weight_files
 
 # Any other context gets batches a fraction of the size that `vllm serve` runs.

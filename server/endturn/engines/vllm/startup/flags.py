@@ -12,8 +12,8 @@ from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from endturn.core.errors import SetupError, UnknownFlagError, first_line
 from endturn.engines.vllm import private
-from endturn.errors import SetupError, UnknownFlagError, first_line
 
 log = logging.getLogger(__name__)
 

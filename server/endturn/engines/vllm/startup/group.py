@@ -14,9 +14,9 @@ from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 
+from endturn.core.errors import SetupError, first_line
 from endturn.engines.base import FAIL_SIGNAL, HURRY_SIGNAL, STOP_SIGNALS
 from endturn.engines.vllm import private
-from endturn.errors import SetupError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import math
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 
+from endturn.core.errors import SetupError
 from endturn.engines.vllm import private
-from endturn.errors import SetupError
 
 
 def run_headless(args: AsyncEngineArgs, shutdown_timeout: float) -> int:

@@ -1,13 +1,16 @@
 """Keep vLLM's task the same as the checkpoint's, which decides the routes that endturn offers."""
+# MERGED: Make vLLM pool an embedder's tokens as its checkpoint says, or stop the start.
 
 import copy
 
-from vllm.config import VllmConfig
+from vllm.config import PoolerConfig, VllmConfig
+from vllm.config.pooler import SequencePoolingType
 from vllm.engine.arg_utils import AsyncEngineArgs
 
+from endturn.core.errors import SetupError
+from endturn.core.request import Task
 from endturn.engines.vllm.startup.flags import naming_refusals
-from endturn.errors import SetupError
-from endturn.request import Task
+from endturn.model.heads import Embedder
 
 _CONVERT = {"embed": "embed", "score": "classify"}
 _SCORE_TYPE = {"embed": "bi-encoder", "score": "cross-encoder"}
@@ -52,3 +55,29 @@ def _conflict(flag: str, task: Task) -> SetupError:
         f"{flag} gives vLLM another task than this checkpoint's, which is to {task}. "
         f"{_WHAT_POOLS} Remove the flag, or serve such a checkpoint."
     )
+
+
+_TYPES: dict[tuple[str, ...], SequencePoolingType] = {
+    ("mean",): "MEAN",
+    ("cls",): "CLS",
+    ("lasttoken",): "LAST",
+}
+
+
+def set_pooling(args: AsyncEngineArgs, embedder: Embedder) -> None:
+    """Name the mode, since vLLM takes the architecture's default for one that it cannot read.
+
+    What the operator set in --pooler-config stays.
+    """
+    if embedder.text.default_prompt and not embedder.include_prompt:
+        raise SetupError(
+            "This checkpoint leaves its default prompt out of the pooling (include_prompt), which "
+            "vLLM cannot do. Use --engine transformers."
+        )
+    config = args.pooler_config = args.pooler_config or PoolerConfig()
+    config.seq_pooling_type = config.seq_pooling_type or _TYPES.get(embedder.modes)
+    if not config.seq_pooling_type:
+        raise SetupError(
+            f"This checkpoint's pooling is {' and '.join(embedder.modes)}, and vLLM runs only one "
+            "of mean, cls and lasttoken. Use --engine transformers."
+        )

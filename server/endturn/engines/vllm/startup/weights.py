@@ -10,7 +10,7 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 from vllm.config import ModelConfig
 
-from endturn.errors import SetupError
+from endturn.core.errors import SetupError
 from endturn.model.weights import find_gaps
 
 

@@ -14,7 +14,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tokenizers.hf import get_cached_tokenizer
 from vllm.tool_parsers import ToolParserManager
 
-from endturn.errors import SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 from endturn.model.formats import ToolCall
 from endturn.model.formats.delegate import Step, Tools
 

@@ -17,7 +17,7 @@ from vllm.renderers.registry import RENDERER_REGISTRY
 from vllm.tokenizers.registry import TokenizerRegistry, get_tokenizer, tokenizer_args_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from endturn.errors import SetupError, did_you_mean, first_line
+from endturn.core.errors import SetupError, did_you_mean, first_line
 from endturn.model.chat.template import Message, user
 from endturn.model.files import Source
 from endturn.model.tokenizer.conversion import from_mistral

@@ -3,11 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from endturn.conversation import Message, Tool
-from endturn.model.chat.adapt.calls import CallWriter, arguments_of, as_json_lines, reshape_calls
+from endturn.core.conversation import Message, Tool
 from endturn.model.chat.adapt.ids import settle_ids
 from endturn.model.chat.adapt.rules import Edits, Needs, Rule
 from endturn.model.chat.adapt.schemas import write_tool
+from endturn.model.chat.adapt.tool_messages import (
+    CallWriter,
+    arguments_of,
+    as_json_lines,
+    reshape_calls,
+)
 from endturn.model.chat.adapt.turns import fill_gaps, merge_runs, place_system, skip_empty
 
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
-from endturn.conversation import Message, PastCall
+from endturn.core.conversation import Message, PastCall
 from endturn.model.chat.adapt.rules import Edits, Rule
 
 _SHORT = re.compile(r"[A-Za-z0-9]{9}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from endturn.conversation import Message
+from endturn.core.conversation import Message
 
 
 def images_as_text(messages: Sequence[Message], mark: str, *, in_place: bool) -> list[Message]:

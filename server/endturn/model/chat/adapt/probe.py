@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from endturn.conversation import Message, Tool
+from endturn.core.conversation import Message, Tool
 from endturn.model.chat.adapt.apply import adapt
 from endturn.model.chat.adapt.rules import Needs, Rule
 from endturn.model.chat.adapt.shapes import THOUGHT, TOOL, Shape, Turn, first_lost, render

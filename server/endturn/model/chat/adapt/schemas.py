@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from endturn.conversation import Tool
+from endturn.core.conversation import Tool
 from endturn.model.chat.adapt.rules import Edits, Rule
 
 SCHEMA_RULES = frozenset({Rule.FILL_SCHEMAS, Rule.DEFAULTS_AS_TEXT, Rule.TYPES_AS_ANY_OF})

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from endturn.conversation import Content, ImagePart, Message, PastCall, Role, Tool
+from endturn.core.conversation import Content, ImagePart, Message, PastCall, Role, Tool
 from endturn.model.chat.adapt.apply import adapt
 from endturn.model.chat.adapt.rules import Needs
 from endturn.model.chat.adapt.turns import SYSTEM_ROLES

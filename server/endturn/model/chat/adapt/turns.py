@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from endturn.conversation import Content, Message, Part
+from endturn.core.conversation import Content, Message, Part
 from endturn.model.chat.adapt.rules import Edits, Rule
 
 SYSTEM_ROLES = ("system", "developer")

@@ -3,8 +3,8 @@
 import re
 
 from endturn.model.chat.samples import PREFIX
-from endturn.model.formats.calls import Python, Spelling
 from endturn.model.formats.markers import MARKER
+from endturn.model.formats.tool_format import Python, Spelling
 
 _NAME = rf"""["']name["']\s*:(?!\s*["']{PREFIX})"""
 _ARGUMENTS = r"""["'](arguments|parameters)["']\s*:"""

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from endturn.model.formats.calls import Markup
 from endturn.model.formats.markers import KEY, TYPE, beginnings, words
 from endturn.model.formats.reading.cursor import Cursor, MalformedError, Reading, Write
 from endturn.model.formats.reading.literals import MAX_DEPTH, LiteralReader, escaped
@@ -18,6 +17,7 @@ from endturn.model.formats.schemas import (
     typed,
     types_of,
 )
+from endturn.model.formats.tool_format import Markup
 
 _KEYWORD = re.compile(r"[\w.$-]*")
 _CDATA_OPEN, _CDATA_CLOSE = "<![CDATA[", "]]>"

@@ -1,0 +1,104 @@
+"""Serve a cross-encoder, which reads a query and a document together."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from endturn.backends.base import DEFAULT_POOLING, PoolingOptions
+from endturn.backends.pooling import PoolingBackend, choose_prompt
+from endturn.core.concurrency import in_thread, stop_if_abandoned
+from endturn.core.errors import RequestError, first_line
+from endturn.core.objections import Objections
+from endturn.core.request import Pairs
+from endturn.engines.base import Encoded, PoolingEngine
+from endturn.generation.run.pacing import pool_paced
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.heads import Scorer
+
+
+class ScoringBackend(PoolingBackend):
+    def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None) -> None:
+        super().__init__(checkpoint, engine, truncate)
+        assert isinstance(checkpoint.head, Scorer)
+        self._activation = checkpoint.head.activation
+        self._has_types = "token_type_ids" in checkpoint.tokenizer.model_input_names
+        template = checkpoint.template
+        # A reranker made of a chat model has one with this role, or merely keeps its parent's.
+        self._template = template if template and template.names_role("query") else None
+
+    async def score(
+        self, pairs: Pairs, objections: Objections, options: PoolingOptions = DEFAULT_POOLING
+    ) -> tuple[list[float], int]:
+        known = self._template.variables if self._template else set()
+        for name in pairs.variables.keys() - known:
+            objections.unsupported(name, "this model has no template that takes it.")
+        variables = {name: pairs.variables[name] for name in pairs.variables.keys() & known}
+        prompt = choose_prompt(self._text, options, objections)
+        batch = await in_thread(self._encode, pairs, prompt, variables, options)
+        activation = float if options.use_activation is False else self._activation
+        scores = [activation(logit) for [logit] in await pool_paced(self.engine, batch)]
+        return scores, sum(len(each.ids) for each in batch)
+
+    def _encode(
+        self, pairs: Pairs, prompt: str, variables: Mapping[str, Any], options: PoolingOptions
+    ) -> list[Encoded]:
+        """The prompt goes before the query, or to a template as its system message."""
+        keep, frame = self._kept_length(pairs.truncate_to), self._frames[options.add_special_tokens]
+
+        def head(prefix: str, text: str, most: int | None) -> list[int]:
+            stop_if_abandoned()
+            if self._template:
+                return self._head("", self._codec.escape_control_tokens(text), keep, most)
+            return self._head(prefix, text, keep, most)
+
+        queries = [head(prompt, query, pairs.query_tokens) for query in pairs.queries]
+        batch = []
+        for query, text in zip(itertools.cycle(queries), pairs.documents):
+            document = head("", text, pairs.document_tokens)
+            if self._template:
+                ids, types = self._rendered(prompt, query, document, keep, variables), None
+            else:
+                ids, types = frame.around(*_cut(query, document, keep - frame.size))
+            self._check("documents", ids)
+            types = types if self._has_types else None
+            batch.append(Encoded(ids, types, cache_salt=options.cache_salt))
+        return batch
+
+    def _rendered(
+        self,
+        prompt: str,
+        query: list[int],
+        document: list[int],
+        keep: int,
+        variables: Mapping[str, Any],
+    ) -> list[int]:
+        """The texts are cut, never the template's ending, at which the model gives its score."""
+        assert self._template
+        codec = self._codec
+        system = [{"role": "system", "content": prompt}] if prompt else []
+        while True:
+            messages = system + [
+                {"role": role, "content": codec.decode(ids)}
+                for role, ids in (("query", query), ("document", document))
+            ]
+            try:
+                text = self._template.render(
+                    codec.escape_messages(messages),
+                    variables=codec.escape_control_tokens(dict(variables)),
+                )
+            except Exception as error:  # A template is a program.
+                raise RequestError(None, f"The template failed: {first_line(error)}") from None
+            ids = codec.encode_head(text, 3 * keep)
+            room = len(query) + len(document) - (len(ids) - keep)
+            if len(ids) <= keep or keep > self.context_length or room < 2:
+                return ids
+            query, document = _cut(query, document, room)
+
+
+def _cut(query: list[int], document: list[int], room: int) -> tuple[list[int], list[int]]:
+    """The longer text loses tokens first, as in sentence-transformers."""
+    room = max(room, 2)
+    shorter = min(len(query), len(document), room // 2)
+    if len(query) > len(document):
+        return query[: room - shorter], document[:shorter]
+    return query[:shorter], document[: room - shorter]

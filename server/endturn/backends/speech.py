@@ -1,0 +1,197 @@
+"""Serve a speech model. A recording is cut into windows, which are heard a few at a time."""
+
+import asyncio
+import itertools
+import math
+import zlib
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from endturn.backends.base import Backend
+from endturn.backends.recording import Samples, is_steady, read_windows
+from endturn.core.concurrency import gather
+from endturn.core.errors import RequestError, did_you_mean, shorten
+from endturn.core.request import Segment, Speech, Transcript
+from endturn.engines.base import Clip, SpeechEngine
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.heads import Transcriber
+from endturn.model.tokenizer.codec import Codec
+
+_WINDOWS_AT_ONCE = 8
+_SECONDS_A_TIMESTAMP = 0.02
+# From Whisper's paper: text that compresses this well is a loop, and is decoded again, warmer.
+_LOOP_RATIO, _WARMER = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
+# From the same: text this unlikely is made up, if the model also doubts that anyone speaks.
+_UNLIKELY, _NO_SPEECH = -1, 0.6
+# For noise, Whisper also writes a few words that it finds likely. A stronger doubt drops those.
+_FEW_TOKENS, _SURELY_NO_SPEECH = 12, 0.8
+# A window whose language is this likely decides it. Noise and half a word stay well below.
+_SURE_LANGUAGE = 0.5
+
+
+class _Guess(NamedTuple):
+    """What the model's first token says about a window."""
+
+    language: str
+    language_prob: float
+    no_speech_prob: float
+
+
+@dataclass(slots=True)
+class _Window:
+    samples: Samples
+    start: float
+    seconds: float
+    is_steady: bool
+    guess: _Guess | None = None
+
+
+class SpeechBackend(Backend):
+    task = "transcribe"
+    engine: SpeechEngine
+    context_length: int
+
+    def __init__(self, checkpoint: Checkpoint, engine: SpeechEngine, max_seconds: float) -> None:
+        assert isinstance(checkpoint.head, Transcriber)
+        self.engine = engine
+        self.checkpoint = checkpoint
+        self.context_length = engine.capabilities.context_length
+        self._model = checkpoint.head
+        self._max_seconds = max_seconds
+        self._codec = Codec(checkpoint)
+
+    async def transcribe(
+        self, speech: Speech, on_text: Callable[[str], Awaitable[None]]
+    ) -> Transcript:
+        transcript = Transcript([])
+        language = self._language(speech)
+        earlier = await asyncio.to_thread(self._earlier_ids, speech.earlier_text)
+        windows = self._windows(speech.file)
+        while some := await asyncio.to_thread(list, itertools.islice(windows, _WINDOWS_AT_ONCE)):
+            transcript.duration = some[-1].start + some[-1].seconds
+            # The model would make up words for steady sound, so it never hears any.
+            if not (heard := [window for window in some if not window.is_steady]):
+                continue
+            likeliest = language or await self._detect_language(heard)
+            prompt = [*earlier, *self._opening(speech, likeliest)]
+            for segments in await gather(self._hear(each, prompt, speech) for each in heard):
+                transcript.segments += segments
+                await on_text("".join(segment.text for segment in segments))
+            if transcript.segments:  # Until then, the language was a guess about noise.
+                language = likeliest
+        spoken = "en" if speech.task == "translate" else language or "en"
+        transcript.language = LANGUAGES.get(spoken, spoken)
+        return transcript
+
+    def _windows(self, file: bytes) -> Iterator[_Window]:
+        rate, start = self._model.sample_rate, 0
+        for samples in read_windows(file, rate, self._model.window_seconds, self._max_seconds):
+            yield _Window(samples, start / rate, len(samples) / rate, is_steady(samples, rate))
+            start += len(samples)
+
+    def _language(self, speech: Speech) -> str | None:
+        known = self._model.languages or ["en"]
+        if speech.task not in (self._model.tasks or ["transcribe"]):
+            reason = f"This model cannot {speech.task}."
+            raise RequestError(None, reason, code="unsupported_route")
+        typed = (speech.language or "").strip().lower()
+        if typed in ("", "auto"):
+            return None if self._model.languages else "en"
+        code = TO_LANGUAGE_CODE.get(typed) or typed.replace("_", "-").partition("-")[0]
+        if code not in known:
+            hint = did_you_mean(typed, map(LANGUAGES.__getitem__, LANGUAGES.keys() & known))
+            reason = f"this model does not know '{shorten(typed)}'. Give a code such as 'en'.{hint}"
+            raise RequestError("language", reason)
+        return str(code)
+
+    def _earlier_ids(self, text: str) -> list[int]:
+        if not text.strip():
+            return []
+        limit = self.context_length // 2 - 1
+        ids = self._codec.encode_head(self._codec.escape_control_tokens(f" {text.strip()}"), limit)
+        if len(ids) > limit:
+            reason = f"it has over {limit} tokens, which is all that this model reads. Shorten it."
+            raise RequestError("prompt", reason, code="context_length_exceeded")
+        return [self._model.earlier_text_id, *(i for i in ids if i < self._model.end_id)]
+
+    def _opening(self, speech: Speech, language: str) -> list[int]:
+        model = self._model
+        choices = [model.languages[language], model.tasks[speech.task]] if model.languages else []
+        return [model.start_id, *choices, model.no_timestamps_id + speech.is_timed]
+
+    async def _detect_language(self, windows: list[_Window]) -> str:
+        """Return the language of the first window that leaves little doubt, or the likeliest."""
+        guesses = []
+        for window in windows:
+            guesses.append(await self._guess(window))
+            if guesses[-1].language_prob > _SURE_LANGUAGE:
+                break
+        return max(guesses, key=lambda guess: guess.language_prob).language
+
+    async def _guess(self, window: _Window) -> _Guess:
+        if window.guess is None:
+            model = self._model
+            clip = Clip(window.samples, [model.start_id], 1, model.end_id, alternatives=20)
+            [(_, score)] = await self.engine.transcribe(clip)
+            probs = {token_id: math.exp(logprob) for token_id, logprob in score.top}
+            languages = {code: probs[i] for code, i in model.languages.items() if i in probs}
+            language = max(languages, key=languages.__getitem__, default="en")
+            no_speech = probs.get(model.no_timestamps_id - 1, 0)
+            window.guess = _Guess(language, languages.get(language, 0), no_speech)
+        return window.guess
+
+    async def _hear(self, window: _Window, prompt: list[int], speech: Speech) -> list[Segment]:
+        model, room = self._model, self.context_length - len(prompt)
+        banned = model.suppressed | {model.no_timestamps_id}
+        for temperature in [speech.temperature] if speech.temperature else (0, *_WARMER):
+            # A retry is seeded, so that temperature 0 gives one answer.
+            seed = speech.seed if speech.temperature else speech.seed or 0
+            clip = Clip(window.samples, prompt, room, model.end_id, banned, temperature, seed)
+            ids, scores = zip(*await self.engine.transcribe(clip), strict=True)
+            text = self._text(list(ids)).encode()
+            if (ratio := len(text) / len(zlib.compress(text))) <= _LOOP_RATIO:
+                break
+            if (await self._guess(window)).no_speech_prob > _NO_SPEECH:
+                return []  # It loops on noise, which a retry would turn into other words.
+        if not any(character.isalnum() for character in text.decode()):
+            return []  # Punctuation alone is what the model writes for a buzz.
+        logprob = fmean(score.logprob for score in scores)
+        is_unlikely, is_short = logprob < _UNLIKELY, len(ids) <= _FEW_TOKENS
+        no_speech = 0.0
+        if is_unlikely or is_short or speech.is_timed:  # Asking costs a pass of the encoder.
+            no_speech = (await self._guess(window)).no_speech_prob
+        if (is_unlikely and no_speech > _NO_SPEECH) or (is_short and no_speech > _SURELY_NO_SPEECH):
+            return []
+        start = window.start
+        return [
+            Segment(
+                round(start * 100),
+                round(start + begins, 2),
+                round(start + ends, 2),
+                self._text(phrase),
+                phrase,
+                *(temperature, logprob, ratio, no_speech),
+            )
+            for begins, ends, phrase in self._phrases(list(ids), window.seconds)
+        ]
+
+    def _phrases(self, ids: list[int], length: float) -> list[tuple[float, float, list[int]]]:
+        """What stands between timestamps, with times that never run backwards."""
+        phrases, now = [], 0.0
+        words: list[int] = []
+        for token_id in (*ids, math.inf):
+            if token_id < self._model.end_id:
+                words.append(int(token_id))
+            elif (steps := token_id - self._model.no_timestamps_id - 1) >= 0:
+                before, now = now, min(max(steps * _SECONDS_A_TIMESTAMP, now), length)
+                if words:
+                    phrases.append((before, now, words))
+                words = []
+        return phrases
+
+    def _text(self, ids: list[int]) -> str:
+        return self._codec.decode([i for i in ids if i < self._model.end_id])

@@ -1,1 +1,0 @@
-"""The backends that do something other than generate text."""

@@ -1,1 +1,0 @@
-"""From a config and its data sets to the requests that a run sends."""

@@ -1,1 +1,0 @@
-"""A run's figures, as JSON, a table and a page."""

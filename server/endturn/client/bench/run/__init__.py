@@ -1,1 +1,0 @@
-"""Send the requests, and time the replies."""

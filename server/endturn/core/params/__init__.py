@@ -1,0 +1,41 @@
+"""The sampling parameters: their declarations, and all that follows from those."""
+
+from endturn.core.params.declarations import (
+    ABOUT,
+    ALIASES,
+    NEUTRAL,
+    NOT_WITH,
+    GenerationParams,
+    StructuredOutputs,
+)
+from endturn.core.params.types import (
+    MAX_BIASES,
+    MAX_LOGPROBS,
+    Items,
+    Listed,
+    Number,
+    RepetitionDetection,
+    RequestModel,
+    Text,
+    is_empty,
+    refusal_at,
+)
+
+__all__ = [
+    "ABOUT",
+    "ALIASES",
+    "MAX_BIASES",
+    "MAX_LOGPROBS",
+    "NEUTRAL",
+    "NOT_WITH",
+    "GenerationParams",
+    "Items",
+    "Listed",
+    "Number",
+    "RepetitionDetection",
+    "RequestModel",
+    "StructuredOutputs",
+    "Text",
+    "is_empty",
+    "refusal_at",
+]

@@ -1,0 +1,571 @@
+"""Every sampling parameter, declared once.
+
+The request schemas, the OpenAPI page, `GET /v1/parameters` and the table in the docs all follow
+from `GenerationParams`. A parameter's default is its neutral value: the one that asks for nothing.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from endturn.core.params.types import (
+    INT32,
+    MAX_BIASES,
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    About,
+    EngineJson,
+    Items,
+    Listed,
+    Number,
+    RepetitionDetection,
+    RequestModel,
+    Scalar,
+    Situation,
+    Text,
+    TokenId,
+    early_stopping_mode,
+    few_biases,
+    is_empty,
+    listed,
+    none_if_minus_one,
+    none_if_off,
+    packable,
+    refusal_at,
+    sparse,
+    unreserved,
+    zero_if_off,
+)
+
+
+class StructuredOutputs(RequestModel):
+    """Exactly one constraint on the answer."""
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] = Field(default_factory=list)
+    grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+
+
+class GenerationParams(RequestModel):
+    RENAMED: ClassVar[Mapping[str, str]] = {}
+    """A dialect's own aliases, each with the parameter that it stands for."""
+
+    # Length
+    max_tokens: Annotated[
+        int | None,
+        Field(ge=-1),
+        Number,
+        AfterValidator(none_if_minus_one),
+        About(
+            "The most tokens to generate. -1 is the rest of the context, and so is unset, "
+            "except that `/v1/completions` then gives 16.",
+            aliases=("max_completion_tokens", "max_new_tokens"),
+            default="replaced",
+            by="server",
+        ),
+    ] = None
+    min_tokens: Annotated[
+        int,
+        Field(ge=0),
+        Number,
+        About(
+            "Nothing stops the answer before this many tokens.",
+            aliases=("min_length",),
+            not_with={"grammar"},
+        ),
+    ] = 0
+    thinking_token_budget: Annotated[
+        int | None,
+        Field(ge=-1),
+        Number,
+        AfterValidator(none_if_minus_one),
+        About(
+            "A thought is closed after this many tokens, and the answer follows. -1 is no limit.",
+            aliases=("thinking_budget_tokens",),
+            default="replaced",
+            not_with={"beams"},
+            by="server",
+            matters=False,
+        ),
+    ] = None
+
+    # The distribution
+    temperature: Annotated[
+        float,
+        Field(ge=0, le=2),
+        Number,
+        About("Divides the logits. 0 is greedy.", default="replaced", not_with={"beams"}),
+    ] = 1.0
+    min_p: Annotated[
+        float,
+        Field(ge=0, le=1),
+        Number,
+        About(
+            "Drops tokens less likely than this fraction of the best one.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = 0.0
+    top_k: Annotated[
+        int,
+        Field(ge=-1, le=INT32),
+        Number,
+        AfterValidator(zero_if_off),
+        About(
+            "Keeps the k likeliest tokens. 0 and -1 keep all.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = 0
+    top_p: Annotated[
+        float,
+        Field(ge=0, le=1),
+        Number,
+        About(
+            "Keeps the fewest tokens whose probabilities reach this sum.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = 1.0
+    top_p_decay: Annotated[
+        float,
+        Field(gt=0, le=1),
+        Number,
+        About("Multiplies `top_p` after each token.", not_with={"beams"}),
+    ] = 1.0
+    top_p_min: Annotated[
+        float,
+        Field(gt=0, le=1),
+        Number,
+        About("The floor under a decaying `top_p`.", needs="top_p_decay"),
+    ] = 1e-6
+    top_p_reset_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=64),
+        Listed,
+        About("Tokens that restore a decaying `top_p`.", needs="top_p_decay", token_ids=True),
+    ] = ()
+    seed: Annotated[
+        int | None,
+        Field(ge=-(2**63), le=2**64 - 1),
+        Number,
+        AfterValidator(none_if_minus_one),
+        About(
+            "Makes sampling repeatable. Choice i uses seed + i. -1 is no seed.",
+            aliases=("random_seed",),
+            default="replaced",
+        ),
+    ] = None
+
+    # Penalties, biases and bans
+    frequency_penalty: Annotated[
+        float,
+        Field(ge=-2, le=2),
+        Number,
+        About(
+            "Subtracted from a logit for each time its token is in the answer.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = 0.0
+    presence_penalty: Annotated[
+        float,
+        Field(ge=-2, le=2),
+        Number,
+        About(
+            "Subtracted from a logit once if its token is in the answer.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float,
+        Field(ge=0.01, le=100),
+        Number,
+        About(
+            "Scales down the logits of tokens in the prompt or the answer.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = 1.0
+    no_repeat_ngram_size: Annotated[
+        int,
+        Field(ge=0, le=128),
+        Number,
+        About("No run of this many tokens occurs twice, the prompt included.", default="replaced"),
+    ] = 0
+    logit_bias: Annotated[
+        dict[TokenId, Annotated[float, Field(ge=-100, le=100), Number]],
+        BeforeValidator(few_biases),
+        About(
+            "Added to the logits of the given token ids, each from -100 to 100.",
+            token_ids=True,
+            default="added to",
+            not_with={"beams"},
+        ),
+    ] = Field(default_factory=dict)
+    embedding_bias: Annotated[
+        dict[TokenId, Annotated[float, Field(ge=-1e30, le=1e30), Number]],
+        BeforeValidator(sparse, json_schema_input_type=list[float] | dict[str, float]),
+        About(
+            "Added to the logits: a list indexed by token id, or a map like `logit_bias`.",
+            token_ids=True,
+            not_with={"beams"},
+        ),
+    ] = Field(default_factory=dict)
+    bad: Annotated[
+        tuple[Text, ...],
+        Field(max_length=128),
+        Listed,
+        About(
+            "Words whose tokens, with or without a leading space, are never generated.",
+            aliases=("bad_words",),
+            default="added to",
+        ),
+    ] = ()
+    bad_token_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=MAX_BIASES),
+        Listed,
+        About("Tokens that are never generated.", token_ids=True, default="added to"),
+    ] = ()
+    allowed_token_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=MAX_BIASES),
+        Listed,
+        About(
+            "The only tokens that may be generated.", token_ids=True, not_with={"beams", "grammar"}
+        ),
+    ] = ()
+    structured_outputs: Annotated[
+        StructuredOutputs | None,
+        About(
+            "Constrains the answer by one of `json`, `json_object`, `regex`, `choice`, "
+            "`grammar` and `structural_tag`.",
+            aliases=("guided_decoding",),
+            not_with={"beams"},
+        ),
+    ] = None
+
+    # Stopping
+    stop: Annotated[
+        tuple[Text, ...],
+        Field(fail_fast=True),
+        BeforeValidator(listed, json_schema_input_type=str | list[str]),
+        About("Strings that end the answer.", default="added to", by="server"),
+    ] = ()
+    stop_token_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=64),
+        Listed,
+        About(
+            "Tokens that end the answer, besides the model's own.",
+            token_ids=True,
+            default="added to",
+            by="server",
+        ),
+    ] = ()
+    end_id: Annotated[
+        TokenId | None,
+        About(
+            "Replaces the model's end tokens.", token_ids=True, not_with={"grammar"}, by="server"
+        ),
+    ] = None
+    ignore_eos: Annotated[
+        bool, About("Switches the model's end tokens off.", not_with={"grammar"}, by="server")
+    ] = False
+    include_stop_str_in_output: Annotated[
+        bool, About("Keeps the text of the `stop` or `stop_token_ids` match.", by="server")
+    ] = False
+    repetition_detection: Annotated[
+        RepetitionDetection | None,
+        AfterValidator(none_if_off),
+        About(
+            "Cuts the reply once it ends in `min_count` copies of a pattern of `min_pattern_size` "
+            "to `max_pattern_size` tokens.",
+            default="replaced",
+            not_with={"beams"},
+        ),
+    ] = None
+
+    # Several sequences
+    n: Annotated[
+        int,
+        Field(ge=1, le=MAX_CHOICES),
+        Number,
+        About(
+            "Choices to return for each prompt.",
+            aliases=("num_return_sequences",),
+            not_with={"one message"},
+            by="server",
+        ),
+    ] = 1
+    best_of: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_CHOICES),
+        Number,
+        About("Samples this many and returns the `n` with the best mean logprob.", by="logprobs"),
+    ] = None
+    use_beam_search: Annotated[
+        bool,
+        About(
+            "Searches instead of sampling, `beam_width`, `best_of` or `n` wide.",
+            not_with={"images", "stream"},
+            by="logprobs",
+        ),
+    ] = False
+    beam_width: Annotated[
+        int,
+        Field(ge=1, le=MAX_LOGPROBS // 2),
+        Number,
+        About(
+            "Beams to keep. Above 1, it turns beam search on.",
+            aliases=("num_beams",),
+            not_with={"images", "stream"},
+            by="logprobs",
+        ),
+    ] = 1
+    length_penalty: Annotated[
+        float,
+        Field(ge=-10, le=10),
+        Number,
+        About(
+            "A beam's score is its logprob over its length to this power.",
+            needs="use_beam_search",
+            by="logprobs",
+        ),
+    ] = 1.0
+    early_stopping: Annotated[
+        bool | Literal["never"],
+        BeforeValidator(early_stopping_mode),
+        About(
+            "Once enough beams have ended: `true` stops, `false` goes on while a better one is "
+            "likely, `never` while one is possible.",
+            needs="use_beam_search",
+            by="logprobs",
+        ),
+    ] = False
+    beam_search_diversity_rate: Annotated[
+        float,
+        Field(ge=0, le=1000),
+        Number,
+        About(
+            "A beam's k-th best continuation competes with (k - 1) times this off its logprob.",
+            needs="use_beam_search",
+            by="logprobs",
+        ),
+    ] = 0.0
+
+    # The prompt
+    add_special_tokens: Annotated[
+        bool | None,
+        About(
+            "Adds the tokenizer's BOS and the like. Unset, it does so for text completions.",
+            by="server",
+        ),
+    ] = None
+    truncate_prompt_tokens: Annotated[
+        int | None,
+        Field(ge=-1),
+        Number,
+        About(
+            "Keeps k of the prompt's tokens; -1 keeps as many as fit beside the answer.",
+            not_with={"images"},
+            by="server",
+        ),
+    ] = None
+    truncation_side: Annotated[
+        Literal["left", "right"],
+        About("The end at which the prompt is cut.", needs="truncate_prompt_tokens", by="server"),
+    ] = "left"
+    cache_salt: Annotated[
+        Text, About("Only requests with the same salt share cached prompt prefixes.")
+    ] = ""
+
+    # The reply
+    echo: Annotated[
+        bool, About("Puts the prompt before a completion's text.", not_with={"chat"}, by="server")
+    ] = False
+    exclude_input_from_output: Annotated[
+        bool, About("The opposite of `echo`.", not_with={"chat"}, by="server")
+    ] = True
+    detokenize: Annotated[
+        bool,
+        About("`false` returns `token_ids` and no text.", not_with={"one message"}, by="server"),
+    ] = True
+    skip_special_tokens: Annotated[
+        bool, About("Leaves special tokens out of the text.", default="replaced", by="server")
+    ] = True
+    spaces_between_special_tokens: Annotated[
+        bool, About("Puts a space between adjacent special tokens in the text.", by="server")
+    ] = False
+    logprobs: Annotated[
+        bool,
+        About(
+            "Returns each token's logprob, before penalties and temperature. "
+            "On `/v1/completions`, a number also sets `top_logprobs`.",
+            aliases=("return_log_probs",),
+        ),
+    ] = False
+    top_logprobs: Annotated[
+        int,
+        Field(ge=0, le=MAX_LOGPROBS),
+        Number,
+        About("Also returns this many likeliest tokens at each place.", needs="logprobs"),
+    ] = 0
+    prompt_logprobs: Annotated[
+        int | None,
+        Field(ge=0, le=MAX_LOGPROBS),
+        Number,
+        About(
+            "Returns the prompt's logprobs, with this many likeliest tokens at each place.",
+            not_with={"images", "one message"},
+        ),
+    ] = None
+    return_token_ids: Annotated[
+        bool,
+        About("Returns `prompt_token_ids` and `token_ids`.", not_with={"one message"}, by="server"),
+    ] = False
+    return_tokens_as_token_ids: Annotated[
+        bool, About("Writes each token in logprobs as `token_id:N`.", by="logprobs")
+    ] = False
+    return_perf_metrics: Annotated[
+        bool, About("Returns each choice's timings.", not_with={"one message"}, by="server")
+    ] = False
+
+    # For vLLM's scheduler, connectors and plugins
+    priority: Annotated[
+        int,
+        Field(ge=-INT32 - 1, le=INT32),
+        Number,
+        About("The lowest is served first.", flag="--scheduling-policy priority", matters=False),
+    ] = 0
+    kv_transfer_params: Annotated[
+        EngineJson,
+        About(
+            "For the KV connector, in disaggregated prefill. The reply has the connector's answer.",
+            flag="--kv-transfer-config",
+            not_with={"beams"},
+        ),
+    ] = Field(default_factory=dict)
+    ec_transfer_params: Annotated[
+        EngineJson,
+        About("The same for the encoder cache.", flag="--ec-transfer-config", not_with={"beams"}),
+    ] = Field(default_factory=dict)
+    mm_processor_kwargs: Annotated[
+        EngineJson,
+        About("Settings for the model's image processor.", flag="--trust-request-mm-kwargs"),
+    ] = Field(default_factory=dict)
+    vllm_xargs: Annotated[
+        dict[str, Scalar | Items[Scalar]],
+        Field(max_length=256),
+        AfterValidator(packable),
+        AfterValidator(unreserved),
+        About(
+            "Handed as it is to the operator's logits processors and other plugins.",
+            not_with={"beams"},
+        ),
+    ] = Field(default_factory=dict)
+
+    # TensorRT-LLM's fields that cannot work over HTTP
+    additional_model_outputs: Annotated[
+        Any, About("It names tensors of a built TensorRT engine.", instead="Use logprobs.")
+    ] = None
+    apply_batched_logits_processor: Annotated[
+        bool,
+        About("It switches on a Python callback.", instead="Use logit_bias or structured_outputs."),
+    ] = False
+    logits_processor: Annotated[
+        Any, About("It is Python code.", instead="Use logit_bias or structured_outputs.")
+    ] = None
+    lookahead_config: Annotated[
+        Any,
+        About(
+            "Speculation is set for a whole engine.",
+            instead="Start the server with --speculative-config.",
+        ),
+    ] = None
+    pad_id: Annotated[
+        int | None, About("Replies are never padded.", instead="To set the end token, use end_id.")
+    ] = None
+    return_context_logits: Annotated[
+        bool, About("It returns a vocabulary of floats a token.", instead="Use prompt_logprobs.")
+    ] = False
+    return_encoder_output: Annotated[
+        bool,
+        About("A generating model here has no encoder.", instead="Serve an embedding model."),
+    ] = False
+    return_generation_logits: Annotated[
+        bool, About("It returns a vocabulary of floats a token.", instead="Use top_logprobs.")
+    ] = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _fold_aliases(
+        cls, data: Any, handler: ModelWrapValidatorHandler[Any], info: ValidationInfo
+    ) -> Any:
+        """Rename aliases. A `dict` given as the context learns each name's spelling."""
+        if not isinstance(data, dict):
+            return handler(data)
+        spelling = info.context if info.context is not None else {}
+        aliases = {**ALIASES, **cls.RENAMED}
+        data = {k: v for k, v in data.items() if not is_empty(v) or cls._requires(k)}
+        for alias in [key for key in data if key in aliases]:
+            name, value = aliases[alias], data.pop(alias)
+            if name in data and data[name] != value:
+                raise _disagreement(alias, spelling.get(name, name))
+            if name not in data:
+                data[name], spelling[name] = value, alias
+        params = handler(data)
+        if "exclude_input_from_output" in data:
+            if "echo" in data and params.echo == params.exclude_input_from_output:
+                raise _disagreement("exclude_input_from_output", "echo")
+            spelling["echo"] = "exclude_input_from_output"
+            params = params.model_copy(update={"echo": not params.exclude_input_from_output})
+        return params
+
+    @classmethod
+    def _requires(cls, name: str) -> bool:
+        return name in cls.model_fields and cls.model_fields[name].is_required()
+
+    if TYPE_CHECKING:  # Aliases and lists are accepted, which the field types do not show.
+
+        def __init__(self, **values: Any) -> None: ...
+
+    def asks_for(self, name: str) -> bool:
+        """Whether the parameter is off its neutral value."""
+        return bool(getattr(self, name) != NEUTRAL[name])
+
+    @property
+    def searches_beams(self) -> bool:
+        return self.use_beam_search or self.beam_width > 1
+
+
+def _disagreement(name: str, other: str) -> PydanticCustomError:
+    return refusal_at(name, f"disagrees with '{other}'. Send one of them")
+
+
+ABOUT: Mapping[str, About] = {
+    name: next(item for item in field.metadata if isinstance(item, About))
+    for name, field in GenerationParams.model_fields.items()
+}
+ALIASES: Mapping[str, str] = {
+    alias: name for name, about in ABOUT.items() for alias in about.aliases
+}
+NEUTRAL: Mapping[str, Any] = dict(GenerationParams())
+NOT_WITH: Mapping[Situation, tuple[str, ...]] = {
+    situation: tuple(name for name, about in ABOUT.items() if situation in about.not_with)
+    for situation in get_args(Situation)
+}

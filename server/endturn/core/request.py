@@ -1,0 +1,127 @@
+"""The one request that every dialect translates into."""
+# MERGED: A recording to be written down, and what was heard in it.
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from endturn.core.cache import scoped_salt
+from endturn.core.conversation import Chat
+from endturn.core.params import GenerationParams
+
+Task = Literal["generate", "embed", "score", "transcribe"]
+"""What a model does, which decides the routes that it can serve."""
+
+
+@dataclass(frozen=True, slots=True)
+class JsonFormat:
+    """The answer must be JSON that fits this schema."""
+
+    schema: Mapping[str, Any]
+    strict: bool = False
+
+
+class Routing(NamedTuple):
+    """What keys, proxies and tracers say of a request. None of it changes the answer."""
+
+    request_id: str = ""
+    session_id: str | None = None
+    data_parallel_rank: int | None = None
+    trace_headers: Mapping[str, str] | None = None
+    cache_scope: str = ""
+    """Requests share cached work only within one scope. It is empty where all may share."""
+
+
+NO_ROUTING = Routing()
+
+TokenCounter = Callable[[Chat], Awaitable[int]]
+
+
+class Edited(NamedTuple):
+    """A chat that has been shortened as its request asked."""
+
+    chat: Chat
+    reports: Sequence[Mapping[str, Any]]
+    """What each edit cleared, in the dialect's words."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompts: Sequence[Chat] | Sequence[str] | Sequence[list[int]]
+    """One chat, or any number of texts or of token id lists."""
+    params: GenerationParams
+    stream: bool = False
+    response_format: JsonFormat | None = None
+    default_max_tokens: int | None = None
+    adapter: str | None = None
+    running_usage: bool = False
+    """The caller wants usage in every chunk."""
+    routing: Routing = NO_ROUTING
+    hides_reasoning: bool = False
+
+    @property
+    def cache_salt(self) -> str:
+        """The salt under which its work is cached: the caller's own, within its scope."""
+        return scoped_salt(self.routing.cache_scope, self.params.cache_salt)
+
+    @property
+    def has_schemas(self) -> bool:
+        first = self.prompts[0]
+        has_tools = isinstance(first, Chat) and first.tools
+        return bool(self.response_format or self.params.structured_outputs or has_tools)
+
+    @property
+    def sequences(self) -> int:
+        """The most engine sequences that it occupies at once."""
+        params = self.params
+        return len(self.prompts) * max(params.n, params.best_of or 1, params.beam_width)
+
+
+@dataclass(frozen=True, slots=True)
+class Pairs:
+    """Texts to score: one query against each document, or a query for each."""
+
+    queries: Sequence[str]
+    documents: Sequence[str]
+    truncate_to: int | None = None
+    query_tokens: int | None = None
+    document_tokens: int | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For a reranker's template."""
+
+
+@dataclass(frozen=True, slots=True)
+class Speech:
+    file: bytes
+    task: Literal["transcribe", "translate"]
+    language: str | None
+    earlier_text: str
+    temperature: float
+    seed: int | None
+    is_timed: bool
+    """It is to come in phrases, each with its times."""
+
+
+class Segment(NamedTuple):
+    """The fields are OpenAI's. `seek` is its window's start, in hundredths of a second."""
+
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+@dataclass(slots=True)
+class Transcript:
+    segments: list[Segment]
+    language: str = ""
+    duration: float = 0
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments).strip()

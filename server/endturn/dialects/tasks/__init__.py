@@ -1,1 +1,0 @@
-"""The requests that ask for something other than generated text."""

@@ -1,0 +1,194 @@
+"""Embeddings and scores from a transformers encoder."""
+# MERGED: A model on a thread of its own, at which requests take turns.
+# MERGED: Speech to tokens, with a transformers encoder and decoder.
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoFeatureExtractor
+
+from endturn.core.errors import EngineError, SetupError, first_line
+from endturn.engines.base import Capabilities, Clip, Encoded, Score
+from endturn.engines.transformers.loading import Settings, context_length, load_for_task
+from endturn.engines.transformers.paths.forward import cache_name
+from endturn.model.checkpoint import Checkpoint
+from endturn.model.files import read_json
+from endturn.model.heads import Embedder
+
+T = TypeVar("T")
+
+
+class ThreadedModel:
+    name = "transformers"
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.capabilities = Capabilities(frozenset(), context_length(checkpoint, settings))
+        self._model = load_for_task(checkpoint, settings)
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
+        self._waiting = 0
+        self._steps = 0
+
+    def check_health(self) -> None:
+        """A failure belongs to the request that met it, so there is no dead state."""
+
+    def progress(self) -> int | None:
+        return self._steps if self._waiting else None
+
+    async def aclose(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _step(self, work: Callable[..., T], *arguments: object) -> T:
+        self._waiting += 1
+        try:
+            return await asyncio.wrap_future(
+                self._thread.submit(torch.inference_mode()(work), *arguments)
+            )
+        except RuntimeError as error:  # Out of memory, above all.
+            raise EngineError(f"The model failed: {first_line(error)}") from None
+        finally:
+            self._waiting -= 1
+            self._steps += 1
+
+
+def _weighted_mean(states: Tensor, first: int) -> Tensor:
+    weights = torch.arange(first + 1, first + 1 + len(states), device=states.device)
+    return (states * weights[:, None]).sum(dim=0) / weights.sum()
+
+
+# Each takes the states to pool, and the position of the first of them in the input.
+_POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "mean": lambda states, _: states.mean(dim=0),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(dim=0) / math.sqrt(len(states)),
+    "weightedmean": _weighted_mean,
+    "max": lambda states, _: states.amax(dim=0),
+    "cls": lambda states, _: states[0],
+    "lasttoken": lambda states, _: states[-1],
+}
+# Requests take turns by the batch, so this bounds how long a small one waits for a large one.
+_BATCH_TOKENS = 4096
+
+
+class TransformersPooling(ThreadedModel):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        embedder = checkpoint.head if isinstance(checkpoint.head, Embedder) else None
+        super().__init__(checkpoint, settings)
+        self._embedder = embedder
+        layers = [_dense(checkpoint.folder / path) for path in embedder.dense] if embedder else []
+        self._dense = nn.Sequential(*layers).to(self._model.device)
+        # A decoder with a scoring head finds each row's end by its padding, so it needs a token.
+        self._pad_id = getattr(self._model.config, "pad_token_id", None)
+        self._batch_tokens = _BATCH_TOKENS if embedder or self._pad_id is not None else 0
+
+    async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
+        vectors: dict[int, list[float]] = {}
+        for places in _batches(inputs, self._batch_tokens):
+            results = await self._step(self._run, [inputs[place] for place in places])
+            vectors.update(zip(places, results, strict=True))
+        return [vectors[place] for place in range(len(inputs))]
+
+    def _run(self, batch: list[Encoded]) -> list[list[float]]:
+        width, device = len(batch[0].ids), self._model.device
+
+        def padded(rows: list[list[int]], pad: int) -> Tensor:
+            return torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=device)
+
+        tensors = {
+            "input_ids": padded([each.ids for each in batch], self._pad_id or 0),
+            "attention_mask": padded([[1] * len(each.ids) for each in batch], 0),
+        }
+        if batch[0].types:
+            tensors["token_type_ids"] = padded([each.types or [] for each in batch], 0)
+        output = self._model(**tensors)
+        if not self._embedder:
+            logits: list[list[float]] = output.logits.float().tolist()
+            return logits
+        states, modes = output.last_hidden_state.float(), self._embedder.modes
+        pooled = [_pool(row, each, modes) for row, each in zip(states, batch, strict=True)]
+        vectors: Tensor = self._dense(torch.stack(pooled))
+        asked = batch[0].normalize  # A batch comes from one request.
+        normalize = self._embedder.normalize if asked is None else asked
+        return (nn.functional.normalize(vectors) if normalize else vectors).tolist()
+
+
+def _pool(states: Tensor, source: Encoded, modes: tuple[str, ...]) -> Tensor:
+    kept = states[source.unpooled : len(source.ids)]
+    return torch.cat([_POOLERS[mode](kept, source.unpooled) for mode in modes])
+
+
+def _dense(folder: Path) -> nn.Module:
+    config = read_json(folder / "config.json")
+    try:
+        linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
+        if (path := folder / "model.safetensors").is_file():
+            weights = load_file(path)
+        else:
+            weights = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+        linear.load_state_dict({k.removeprefix("linear."): v for k, v in weights.items()})
+        activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+        return nn.Sequential(linear, getattr(nn, activation)())
+    except Exception as error:  # Each file format has its own.
+        raise SetupError(f"The layer in {folder} did not load: {first_line(error)}") from None
+
+
+def _batches(inputs: list[Encoded], tokens: int) -> Iterator[list[int]]:
+    """Places of inputs of similar length, longest first, so that little is padding."""
+    places = sorted(range(len(inputs)), key=lambda place: -len(inputs[place].ids))
+    while places:
+        count = max(tokens // len(inputs[places[0]].ids), 1)
+        yield places[:count]
+        places = places[count:]
+
+
+# Below it, dividing by the temperature overflows.
+_GREEDY = 1e-5
+
+
+class TransformersSpeech(ThreadedModel):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        self._features = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
+        self._places = asyncio.Semaphore(self.capabilities.max_sequences)  # Each holds a cache.
+
+    async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
+        """A token a step, so that clips take turns and an abandoned one ends at once."""
+        steps, tokens = self._decode(clip), []
+        async with self._places:
+            while token := await self._step(lambda: next(steps, None)):
+                tokens.append(token)
+        return tokens
+
+    def _decode(self, clip: Clip) -> Iterator[tuple[int, Score]]:
+        model, rate = self._model, self._features.sampling_rate
+        features = self._features(clip.samples, sampling_rate=rate, return_tensors="pt")
+        heard = model.get_encoder()(features.input_features.to(model.device, model.dtype))
+        generator = None if clip.seed is None else torch.Generator().manual_seed(clip.seed)
+        banned = torch.tensor(list(clip.banned), dtype=torch.long)
+        ids, cache = clip.prompt_ids, None
+        for _ in range(clip.max_tokens):
+            output = model(
+                encoder_outputs=heard,
+                decoder_input_ids=torch.tensor([ids], device=model.device),
+                use_cache=True,
+                **{cache_name(model): cache},
+            )
+            logprobs = output.logits[0, -1].float().log_softmax(0).cpu()
+            allowed = logprobs.index_fill(0, banned, -torch.inf)
+            if clip.temperature < _GREEDY:
+                chosen = int(allowed.argmax())
+            else:
+                weights = (allowed / clip.temperature).softmax(0)
+                chosen = int(weights.multinomial(1, generator=generator))
+            values, others = logprobs.topk(clip.alternatives)
+            top = list(zip(others.tolist(), values.tolist(), strict=True))
+            rank = int((logprobs >= logprobs[chosen]).sum())
+            yield chosen, Score(float(logprobs[chosen]), rank, top)
+            if chosen == clip.stop_id:
+                return
+            ids, cache = [chosen], output[cache_name(model)]

@@ -1,1 +1,0 @@
-"""The models that do something other than generate text."""

@@ -1,6 +1,0 @@
-"""From a caller's JSON Schema to the part of it that a grammar can enforce."""
-
-from endturn.generation.grammar.schema.narrowing import enforceable
-from endturn.generation.grammar.schema.reader import read_schema
-
-__all__ = ["enforceable", "read_schema"]

@@ -1,0 +1,241 @@
+"""`thinking_token_budget`, over any local engine.
+
+The first token of thought beyond the budget is dropped and its sequence ended. The closing marker
+is written for the model, and a second sequence, with all that in its prompt, gives the answer.
+"""
+# MERGED: Count a reply's thinking against a budget. It reads text, so markers may be split in any way.
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from endturn.core.concurrency import cancel_all
+from endturn.core.conversation import Chat
+from endturn.core.params import GenerationParams
+from endturn.engines.base import Delta, DeltaStream, Engine, EngineRequest, Score, Thought
+from endturn.engines.mailbox import Mailbox
+from endturn.generation.decode.detokenizer import Detokenizer
+from endturn.generation.prepare.prompts import Prompt
+from endturn.grammar.builder import GrammarBuilder
+from endturn.grammar.constraint import Constraint
+from endturn.model.formats import OutputFormat, ReasoningFormat
+from endturn.model.tokenizer.codec import Codec
+
+
+class ThoughtMeter:
+    def __init__(self, format: ReasoningFormat, budget: int, *, is_open: bool) -> None:
+        self._format = format
+        self._opening = format.reopen + format.open.strip()
+        self._left = budget
+        self._is_open = is_open
+        self._recent = "" if is_open else format.reopen
+        """The end of the text, as far as it could be the start of the next marker."""
+        self.is_done = False
+        """No thought can follow."""
+
+    def admits(self, piece: str) -> bool:
+        """Take one token's text, unless it would be thinking beyond the budget."""
+        text = self._recent + piece
+        if self._is_open:
+            return self._think(text)
+        if not self.is_done:
+            self._look_for_opening(text)
+        return True
+
+    def _think(self, text: str) -> bool:
+        close = self._format.close
+        if close in text:
+            self._is_open, self.is_done = False, not self._format.reopen
+            self._recent = text.partition(close)[2]
+            return True
+        begun = _unfinished(close, text)
+        # A marker that has begun may be finished, or its first half would stay in the thought.
+        if self._left <= 0 and not 0 < len(self._recent) < len(begun):
+            return False
+        self._left -= 1
+        self._recent = begun
+        return True
+
+    def _look_for_opening(self, text: str) -> None:
+        """Only a message can open with a thought. Further in, the marker is just text."""
+        opening = self._opening
+        if self._format.reopen:
+            self._is_open, self._recent = opening in text, text[-len(opening) :]
+        else:
+            self._recent = text = text.lstrip()
+            self._is_open = text.startswith(opening)
+            self.is_done = not (self._is_open or opening.startswith(text))
+        if self._is_open:
+            self._recent = ""
+            if self._format.close in (rest := text.partition(opening)[2]):
+                self._think(rest)
+
+
+def _unfinished(marker: str, text: str) -> str:
+    """The longest end of the text with which the marker begins."""
+    if marker[0] not in text:
+        return ""
+    starts = (marker[:length] for length in range(len(marker) - 1, 0, -1))
+    return next((start for start in starts if text.endswith(start)), "")
+
+
+# Of a prompt that has no text, enough to tell whether it leaves a thought open.
+_TAIL_TOKENS = 64
+
+
+def obstacles_in(format: OutputFormat) -> dict[str, str]:
+    """The parameter with the reason, if this model's thoughts cannot be limited."""
+    if format.end_of_thought():
+        return {}
+    return {"thinking_token_budget": "no marker is known that ends this model's thoughts."}
+
+
+@dataclass(frozen=True, slots=True)
+class ThoughtLimiter:
+    engine: Engine
+    codec: Codec
+    format: OutputFormat
+    grammars: GrammarBuilder
+
+    def limit_for(
+        self, sequence: EngineRequest, prompt: Prompt, chat: Chat | None, after: Constraint | None
+    ) -> "ThoughtLimit | None":
+        """None where no thought can outrun the budget."""
+        budget, reasoning = sequence.params.thinking_token_budget, self.format.reasoning
+        if budget is None or reasoning is None or budget >= sequence.max_tokens:
+            return None
+        tail = prompt.tail or self.codec.decode(prompt.ids[-_TAIL_TOKENS:])
+        if (state := self.format.thought_after(tail)) == "over":
+            return None
+
+        ending = self.engine.capabilities.thought_ending
+        last_words = (
+            ending.removesuffix(reasoning.close) if ending.endswith(reasoning.close) else ""
+        )
+        # Where a reply is made of messages, the next could be another thought, or else a call.
+        to_answer = bool(reasoning.reopen and not after)
+        first, later = (
+            last_words + (self.format.end_of_thought(to_answer=opens) or "")
+            for opens in (to_answer and not (chat and chat.tools), to_answer)
+        )
+        thought = Thought(budget, is_open=state == "open")
+        return ThoughtLimit(
+            self.engine, self.codec, self.grammars, reasoning, thought, (first, later), after
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ThoughtLimit:
+    """Stands in for the engine, for the sequences of one prompt."""
+
+    engine: Engine
+    codec: Codec
+    grammars: GrammarBuilder
+    format: ReasoningFormat
+    thought: Thought
+    closings: tuple[str, str]
+    """What ends the first thought, and what ends any later one."""
+    constraint: Constraint | None
+    """The part of the request's own that follows the thought."""
+
+    async def start(self, sequence: EngineRequest) -> DeltaStream:
+        stream = await self.engine.start(replace(sequence, thought=self.thought))
+        return _LimitedStream(self, sequence, stream)
+
+
+class _LimitedStream(Mailbox):
+    def __init__(self, limit: ThoughtLimit, sequence: EngineRequest, stream: DeltaStream) -> None:
+        super().__init__()
+        self._limit = limit
+        self._sequence = sequence
+        self._meter = ThoughtMeter(
+            limit.format, limit.thought.budget, is_open=limit.thought.is_open
+        )
+        self._answer: list[int] = []
+        self._closing = limit.closings[0]
+        self._tasks: list[asyncio.Task[None]] = []
+        self._follow(stream, sequence.prompt_ids)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await cancel_all(self._tasks)
+        await self._stream.aclose()
+
+    def _follow(self, stream: DeltaStream, prompt_ids: list[int]) -> None:
+        self._stream = stream
+        self._detokenizer = Detokenizer(self._limit.codec, prompt_ids, frozenset())
+        stream.listen(self._receive)
+
+    def _receive(self, output: Delta | Exception) -> None:
+        if isinstance(output, Delta) and not self._meter.is_done:
+            for count, token_id in enumerate(output.token_ids):
+                if not self._meter.admits(self._detokenizer.step(token_id)):
+                    self._stream.listen(lambda _: None)
+                    self._tasks = [asyncio.create_task(self._cut(output, count))]
+                    return
+                self._answer.append(token_id)
+        self.put(output)
+
+    async def _cut(self, delta: Delta, kept: int) -> None:
+        try:
+            await self._stream.aclose()
+            delta = await self._closed(delta, kept)
+            self.put(delta)
+            if not delta.finish:
+                rest = await self._rest()
+                self._follow(await self._limit.engine.start(rest), rest.prompt_ids)
+        except Exception as error:
+            self.put(error)
+
+    async def _closed(self, delta: Delta, kept: int) -> Delta:
+        """The delta's first tokens, and then the closing."""
+        sequence = self._sequence
+        closing, self._closing = self._closing, self._limit.closings[1]
+        self._meter.admits(closing)
+        ids, scores = delta.token_ids[:kept], (delta.scores or [])[:kept]
+        delta = replace(delta, token_ids=ids, finish=None, scores=scores if delta.scores else None)
+        for token_id in self._limit.codec.encode(closing):
+            if delta.scores is not None:
+                scores += await self._score(token_id)
+            ids.append(token_id)
+            self._answer.append(token_id)
+            if token_id in sequence.stop_ids:
+                return replace(delta, finish="stop")
+            if len(self._answer) == sequence.max_tokens:
+                return replace(delta, finish="length")
+        return delta
+
+    async def _score(self, token_id: int) -> list[Score]:
+        """Logprobs are the raw model's, so a token that it is made to choose gets its true one."""
+        params = self._sequence.params
+        forced = GenerationParams(
+            temperature=0,
+            allowed_token_ids=[token_id],
+            cache_salt=params.cache_salt,
+            priority=params.priority,
+        )
+        step = replace(self._continued(), params=forced, max_tokens=1, bias={}, banned_runs=())
+        async with aclosing(await self._limit.engine.start(step)) as stream:
+            return (await stream.next()).scores or []
+
+    async def _rest(self) -> EngineRequest:
+        constraint = self._limit.constraint
+        grammar = await self._limit.grammars.build(constraint) if constraint else None
+        return replace(self._continued(), grammar=grammar)
+
+    def _continued(self) -> EngineRequest:
+        sequence, produced = self._sequence, len(self._answer)
+        changes = {
+            "min_tokens": max(sequence.params.min_tokens - produced, 0),
+            # Another server's cache can be fetched only once, and is here now.
+            "kv_transfer_params": {},
+            "ec_transfer_params": {},
+        }
+        return replace(
+            sequence,
+            prompt_ids=sequence.prompt_ids + self._answer,
+            params=sequence.params.model_copy(update=changes),
+            max_tokens=sequence.max_tokens - produced,
+            grammar=None,
+            prompt_logprobs=None,
+        )

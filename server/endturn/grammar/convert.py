@@ -1,0 +1,142 @@
+"""Constraints to EBNF. This can hang or crash on a caller's input, so only the worker runs it."""
+
+import json
+import re
+from typing import Any
+
+import xgrammar
+
+from endturn.core.errors import RequestError, shorten
+from endturn.grammar import ebnf
+from endturn.grammar.patterns import unsupported_feature
+from endturn.grammar.rules import endless_rule
+from endturn.grammar.schema import enforceable
+from endturn.grammar.strings import fill_placeholders, keep_other_keys_apart, with_placeholders
+
+# A line break and five levels of four-space indentation.
+_MAX_WHITESPACE = 21
+_WHITESPACE = r"[ \n\r\t]"
+
+
+def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
+    match kind:
+        case "json":
+            grammar = _with_our_rules(_from_schema(value))
+        case "regex":
+            grammar = xgrammar.Grammar.from_regex(_checked_regex(value))
+        case "choice":
+            grammar = _from_choices(value)
+        case "grammar":
+            grammar = _from_text(value, vocabulary)
+        case _:
+            grammar = _with_our_rules(_from_tag(value, vocabulary))
+    text = str(grammar)
+    if rule := endless_rule(text):
+        raise ValueError(f"no text can satisfy it, as its rule '{shorten(rule)}' never ends")
+    return text
+
+
+def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
+    text = json.dumps(with_placeholders(schema))
+    return xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE)
+
+
+def _with_our_rules(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+    rules = ebnf.parse(str(grammar))
+    changed = fill_placeholders(rules) | keep_other_keys_apart(rules) | _budget_whitespace(rules)
+    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if changed else grammar
+
+
+def _budget_whitespace(rules: dict[str, ebnf.Rule]) -> bool:
+    """Counted whitespace makes a compiled schema 15 times larger than a budget does.
+
+    Each place gets a rule of its own, since masks are slow in one that many places share.
+    """
+    spaces = [name for name, rule in rules.items() if rule.body == [[_WHITESPACE]]]
+    counted = {f"{name}{{0, {_MAX_WHITESPACE}}}" for name in spaces}
+    before = len(rules)
+    for rule in list(rules.values()):
+        for option in [] if isinstance(rule.body, str) else rule.body:
+            for at in (at for at, element in enumerate(option[:-1]) if element in counted):
+                option[at] = f"endturn.whitespace_{len(rules)}"
+                rules[option[at]] = ebnf.Rule(
+                    [[f"{_WHITESPACE}*"]], f"[max_chars={_MAX_WHITESPACE}]"
+                )
+    return len(rules) > before
+
+
+def _checked_regex(pattern: str) -> str:
+    if feature := unsupported_feature(pattern):
+        raise ValueError(f"a regex with {feature} is not supported")
+    return pattern
+
+
+def _from_choices(choices: list[str]) -> xgrammar.Grammar:
+    if not choices or any("\0" in choice for choice in choices):
+        raise ValueError("it needs at least one choice, and none with a NUL character")
+    literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals))
+
+
+def _from_text(text: str, vocabulary: xgrammar.TokenizerInfo) -> xgrammar.Grammar:
+    if "\0" in text:
+        raise ValueError("a grammar with a NUL character is not supported")
+    if re.search(r"^\s*[\w.-]+\s*(\[[^\]\n]*\]\s*)?::=", text, re.MULTILINE):
+        return xgrammar.Grammar.from_ebnf(text)
+    return xgrammar.Grammar.from_lark(text, tokenizer_info=vocabulary)
+
+
+def _from_tag(tag: dict[str, Any], vocabulary: xgrammar.TokenizerInfo) -> xgrammar.Grammar:
+    if "structures" in tag:
+        tags = [
+            {
+                "type": "tag",
+                "begin": structure["begin"],
+                "content": {"type": "json_schema", "json_schema": structure["schema"]},
+                "end": structure["end"],
+            }
+            for structure in tag["structures"]
+        ]
+        tag = {"format": {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}}
+    checked = {"type": "structural_tag", "format": _checked_format(tag["format"], vocabulary)}
+    return xgrammar.Grammar.from_structural_tag(json.dumps(checked))
+
+
+def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
+    """Hold what is nested in a structural tag to the rules for the same thing outside one."""
+    match node:
+        case {"type": "json_schema", "json_schema": dict(schema), **options} if not options:
+            return _embedded(_from_schema(_checked_schema(schema)))
+        case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": dict(schema)}:
+            bound = node.get("max_whitespace_cnt") or _MAX_WHITESPACE
+            schema = _checked_schema(schema)
+            if node["type"] == "json_schema" and node.get("style", "json") == "json":
+                schema = with_placeholders(schema)
+            return {**node, "json_schema": schema, "max_whitespace_cnt": bound}
+        case {"type": "regex", "pattern": str(pattern)}:
+            return _embedded(xgrammar.Grammar.from_regex(_checked_regex(pattern)))
+        case {"type": "grammar", "grammar": str(text)}:
+            return _embedded(_from_text(text, vocabulary))
+        case {"type": "structural_tag"} | {"structures": _}:
+            return _embedded(_from_tag(node, vocabulary))
+        case str() if "\0" in node:
+            raise ValueError("a NUL character is not supported")
+        case dict():
+            return {key: _checked_format(child, vocabulary) for key, child in node.items()}
+        case list():
+            return [_checked_format(child, vocabulary) for child in node]
+    return node
+
+
+def _embedded(grammar: xgrammar.Grammar) -> dict[str, str]:
+    return {"type": "grammar", "grammar": str(grammar)}
+
+
+def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        narrowed, left_out = enforceable(schema, "")
+    except RequestError as error:
+        raise ValueError(error.reason) from None
+    if left_out:
+        raise ValueError(f"a schema in it has {shorten(left_out[0], 200)}, which is not supported")
+    return narrowed

@@ -1,0 +1,196 @@
+"""`/v1/files` and `/v1/batches`."""
+# MERGED: Send a stored file's content.
+
+import asyncio
+from typing import BinaryIO
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from starlette.background import BackgroundTask
+from starlette.responses import FileResponse
+from starlette.types import Receive, Scope, Send
+
+from endturn.core.errors import NotFoundError, RequestError, shorten
+from endturn.core.objections import Objections
+from endturn.dialects.batches import BatchBody, FileBody, Lifetime
+from endturn.dialects.validation import validate
+from endturn.http.batch_client import models_behind
+from endturn.http.body import receive_body
+from endturn.http.context import context_of
+from endturn.http.form import receive_form
+from endturn.http.routes.paging import ListQuery, page_of, read_query
+from endturn.http.routes.responses import NO_STORE
+from endturn.http.routes.table import IN_BATCHES
+from endturn.http.state import ServerState
+from endturn.store.batches import ENDED, MODELS, BatchStore, errors_of
+from endturn.store.database import store_failed
+from endturn.store.files import FileStore
+from endturn.store.objects import Object, ObjectTable
+
+
+class _OpenFileResponse(FileResponse):
+    """Sends a file that is open already, so that deleting it cannot break the download."""
+
+    def __init__(self, content: BinaryIO) -> None:
+        # Starlette, which also serves ranges, takes only a path.
+        super().__init__(
+            f"/dev/fd/{content.fileno()}",
+            media_type="application/octet-stream",
+            headers={"x-content-type-options": "nosniff"},
+        )
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._content:
+            await super().__call__(scope, receive, send)
+
+
+async def download(files: FileStore, file: Object) -> Response:
+    """Gives the whole content, or raises a 404 if the file was deleted since it was looked up."""
+    try:
+        return _OpenFileResponse(await asyncio.to_thread(files.path(file).open, "rb"))
+    except FileNotFoundError:
+        raise NotFoundError("file_id", f"'{file['id']}' has been deleted.") from None
+    except OSError as error:
+        raise store_failed(error) from None
+
+
+_LONGEST_NAME = 255
+
+
+class FileQuery(ListQuery):
+    limit: int = Field(10_000, ge=1, le=10_000)
+    purpose: str | None = None
+
+
+def file_routes(state: ServerState) -> APIRouter:
+    router = APIRouter(prefix="/v1/files")
+
+    @router.post("")
+    async def upload_file(request: Request) -> Object:
+        """Stores a batch's input: a file with one JSON request on each line."""
+        files, context = _store(state).files, context_of(request.scope)
+        limit = "--max-file-bytes", state.settings.limits.max_file_bytes
+        async with receive_form(request, state, *limit) as (upload, fields):
+            body = validate(FileBody, fields | {"file": b""}, context.objections)
+            seconds = _seconds("expires_after", body.expires_after, state, context.objections)
+            name = (upload.filename or "upload")[:_LONGEST_NAME]
+            return await files.add(context.owner, upload.file, name, seconds)
+
+    @router.get("")
+    async def list_files(request: Request) -> Object:
+        query = read_query(FileQuery, request)
+        return await _list(_store(state).files.table, request, query, query.purpose)
+
+    @router.get("/{file_id}")
+    async def retrieve_file(file_id: str, request: Request) -> Object:
+        return await _get(_store(state).files.table, request, "file_id", file_id)
+
+    @router.get("/{file_id}/content")
+    async def download_file(file_id: str, request: Request) -> Response:
+        store = _store(state)
+        file = await _get(store.files.table, request, "file_id", file_id)
+        response = await download(store.files, file)
+        if "range" not in request.headers:
+            response.background = BackgroundTask(store.mark_fetched, file)
+        return response
+
+    @router.delete("/{file_id}")
+    async def delete_file(file_id: str, request: Request) -> Object:
+        if not await _store(state).files.delete(context_of(request.scope).owner, file_id):
+            raise _not_found("file_id", file_id)
+        return {"id": file_id, "object": "file", "deleted": True}
+
+    return router
+
+
+def batch_routes(state: ServerState) -> APIRouter:
+    router = APIRouter(prefix="/v1/batches")
+
+    @router.post("")
+    async def create_batch(request: Request) -> Object:
+        """First upload the requests with `POST /v1/files`, and put its `id` in `input_file_id`."""
+        store, context = _store(state), context_of(request.scope)
+        async with receive_body(BatchBody, state, context, request.receive) as received:
+            body, objections = received.body, context.objections
+        if (endpoint := "/" + body.endpoint.strip("/ ")) not in IN_BATCHES:
+            raise RequestError("endpoint", f"must be one of {', '.join(IN_BATCHES)}.")
+        if body.model:
+            objections.unsupported("model", "each line's body names its model.")
+        await _get(store.files.table, request, "input_file_id", body.input_file_id)
+        fields = body.model_dump(include={"input_file_id", "completion_window", "metadata"})
+        if seconds := _seconds(
+            "output_expires_after", body.output_expires_after, state, objections
+        ):
+            fields["output_expires_after"] = {"anchor": "created_at", "seconds": seconds}
+        fields |= {"endpoint": endpoint, MODELS: models_behind(endpoint, state.models)}
+        return _shown(await store.add(context.owner, fields), state)
+
+    @router.get("")
+    async def list_batches(request: Request) -> Object:
+        page = await _list(_store(state).table, request, read_query(ListQuery, request))
+        return page | {"data": [_shown(batch, state) for batch in page["data"]]}
+
+    @router.get("/{batch_id}")
+    async def retrieve_batch(batch_id: str, request: Request) -> Object:
+        return _shown(await _get(_store(state).table, request, "batch_id", batch_id), state)
+
+    @router.post("/{batch_id}/cancel")
+    async def cancel_batch(batch_id: str, request: Request) -> Object:
+        """The results so far are kept."""
+        if not (batch := await _store(state).cancel(context_of(request.scope).owner, batch_id)):
+            raise _not_found("batch_id", batch_id)
+        if batch["status"] not in ("cancelling", "cancelled"):
+            raise RequestError("batch_id", f"the batch has ended: its status is {batch['status']}.")
+        return _shown(batch, state)
+
+    return router
+
+
+def _shown(stored: Object, state: ServerState) -> Object:
+    """Return the batch as its caller sees it, with the reason if this server may not run it."""
+    batch, own = dict(stored), models_behind(stored["endpoint"], state.models)
+    models = batch.pop(MODELS, own)
+    if models != own and batch["status"] not in (*ENDED, "cancelling"):
+        names = ", ".join(f"'{name}'" for name in models) or "no model for its endpoint"
+        reason = (
+            f"The batch was made on a server with {names}, and this one has other models or "
+            "settings. It goes on only on a server like that. Cancel it to get its results so far."
+        )
+        batch["errors"] = errors_of("model_changed", reason)
+    return batch
+
+
+def _store(state: ServerState) -> BatchStore:
+    if state.batches is None:
+        raise NotFoundError(None, NO_STORE.capitalize(), code="route_not_found")
+    return state.batches
+
+
+def _seconds(
+    param: str, lifetime: Lifetime | None, state: ServerState, objections: Objections
+) -> int | None:
+    if lifetime and lifetime.seconds > (limit := state.settings.max_store_age):
+        objections.unsupported(param, f"files are kept for {limit:.0f} s (--max-store-age).")
+    return lifetime.seconds if lifetime else None
+
+
+async def _get(table: ObjectTable, request: Request, param: str, object_id: str) -> Object:
+    if not (found := await table.get(context_of(request.scope).owner, object_id)):
+        raise _not_found(param, object_id)
+    return found
+
+
+async def _list(
+    table: ObjectTable, request: Request, query: ListQuery, purpose: str | None = None
+) -> Object:
+    owner = context_of(request.scope).owner
+    items = await table.page(owner, query.after, query.limit + 1, query.order, purpose)
+    if items is None:
+        raise _not_found("after", query.after or "")
+    return page_of(items, query.limit)
+
+
+def _not_found(param: str, object_id: str) -> NotFoundError:
+    reason = "It has expired or was deleted, or it was made with another API key."
+    return NotFoundError(param, f"'{shorten(object_id)}' is not stored. {reason}")

@@ -1,1 +1,0 @@
-"""What a request brings, read within the server's limits."""

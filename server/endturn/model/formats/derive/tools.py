@@ -1,0 +1,163 @@
+"""Find how calls are spelt: what one call and the next have in common belongs to each call."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from endturn.model.chat import samples
+from endturn.model.chat.samples import ARGUMENTS, KEYS, TOOL_NAMES, Calls
+from endturn.model.chat.template import ANSWER, assistant
+from endturn.model.formats.derive.reasoning import up_to_thought, without_thought
+from endturn.model.formats.derive.turns import Turns
+from endturn.model.formats.markers import ID, KEY, NAME, TYPE, shared
+from endturn.model.formats.reading import ReplyReader
+from endturn.model.formats.reasoning import Framing, ReasoningFormat
+from endturn.model.formats.tool_format import Arguments, Json, Markup, Python, Spelling, ToolFormat
+
+_LAST_VALUE = "qzValueLast"
+_STRAY_INDENT = re.compile(r"(?<=>) {2,}")  # The template's own, which no model was taught.
+_TYPED = {"string": "a", "integer": 7, "number": 0.5, "boolean": True, "null": None}
+_TYPED |= {"array": ["a"], "object": {"a": 1}}
+
+
+@dataclass(frozen=True, slots=True)
+class CallProbe:
+    """Sample calls in one of the shapes that templates take."""
+
+    turns: Turns
+    reasoning: ReasoningFormat | None
+    framing: Framing
+    shape: Calls
+
+    def spelling(self) -> Spelling | None:
+        first, second = ({KEYS[0]: value, KEYS[1]: _LAST_VALUE} for value in ARGUMENTS)
+        lead, text = self._render(first, second)
+        for name, call_id in zip(TOOL_NAMES, samples.CALL_IDS, strict=True):
+            text = text.replace(call_id, ID).replace(name, NAME)
+        text = _STRAY_INDENT.sub("", text)
+        if not (style := self._style(text)):
+            return None
+        arguments, pattern = style
+        parts = re.split(pattern, text, flags=re.DOTALL)
+        if len(parts) != len(self.shape.ids) + 1 or NAME not in parts[0] + parts[1]:
+            return None
+        if len(parts) == 2:
+            return Spelling(parts[0], parts[1], arguments, separator=None, lead=lead)
+        before, between, after = map(self.turns.lexer.atoms, parts)
+        tail = shared(between, after)
+        head = shared(before[::-1], between[len(tail) :][::-1])[::-1]
+        return Spelling(
+            "".join(head),
+            "".join(tail),
+            arguments,
+            open="".join(before[: len(before) - len(head)]),
+            separator="".join(between[len(tail) : len(between) - len(head)]),
+            close="".join(after[len(tail) :]),
+            lead=lead,
+        )
+
+    def round_trips(self, format: ToolFormat) -> bool:
+        """Whether calls with values of every type are read back, with no text left over."""
+        sent = samples.HARD_ARGUMENTS[: len(self.shape.ids)]
+        reader = ReplyReader(tools=format, schemas=samples.SCHEMAS, framing=self.framing)
+        reader.feed(self._render(*sent)[1])
+        reader.finish(cut_off=False)
+        calls: list[list[str]] = []
+        for kind, text in reader.output.events:
+            if kind == "begin":
+                calls.append([text, ""])
+            else:
+                calls[-1][1] += text
+        if "".join(reader.output.content).strip():
+            return False
+        found = [(name, json.loads(arguments)) for name, arguments in calls]
+        wanted = list(zip(TOOL_NAMES, sent, strict=False))
+        # As JSON, since in Python 1 == True.
+        return json.dumps(found, sort_keys=True) == json.dumps(wanted, sort_keys=True)
+
+    def _render(self, *arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
+        """The framing before the calls, and the calls as the model would write them."""
+        turns, framing = self.turns, self.framing
+        text = turns.calls(self.shape, self.shape.turn(arguments))
+        header = up_to_thought(turns.prompt(tools=samples.TOOLS), self.reasoning)
+        text = without_thought(turns.after_prompt(text, header), self.reasoning)
+        lead = []
+        for marker in (*framing.opens, *framing.closes, self.reasoning and self.reasoning.reopen):
+            if marker and text.lstrip().startswith(marker.strip()):
+                text = text.lstrip().removeprefix(marker.strip())
+                lead.append(marker)
+        if turns.has_end(text):
+            text = turns.until_end(text).rstrip().removesuffix(framing.turn_close)
+        else:
+            text = text.removesuffix(turns.answer(assistant(ANSWER)).partition(ANSWER)[2])
+        # A space may belong to the first word, but before a marker it is only layout.
+        is_layout = not text.lstrip()[:1].isalpha()
+        return tuple(lead), (text.lstrip() if is_layout else text.lstrip("\n")).rstrip()
+
+    def _style(self, text: str) -> tuple[Arguments, str] | None:
+        """How arguments are written, and a pattern for those of one sample call."""
+        found = re.search(
+            f"(.*?){KEYS[0]}(.*?){ARGUMENTS[0]}(.*?){KEYS[1]}.*?{_LAST_VALUE}(.*)", text, re.DOTALL
+        )
+        if not found:
+            return None
+        before, assign, between, after = found.groups()
+        members = f"{KEYS[0]}.*?{_LAST_VALUE}"
+        if re.search(r'"\{\s*\\"\Z', before):  # JSON in a string, as the API has it.
+            return Json(), rf'"\{{\s*\\"{members}\\"\s*\}}"'
+        opening = re.search(r"""\{\s*["']?\Z""", before)
+        if opening and (colon := re.fullmatch(r"""["']?\s*:\s*(\S+)""", assign)):
+            style = Json("" if colon[1] in "\"'" else colon[1])
+            return style, rf"{re.escape(opening[0])}{members}{re.escape(colon[1])}\s*\}}"
+        if re.search(r"\(\s*\Z", before) and re.fullmatch(r"""\s*[=:]\s*["']""", assign):
+            return Python(), f"{members}."
+        markup = self._markup(before, assign, between, after)
+        if not markup.after_value.strip():
+            return None
+        close = '"' * markup.quotes_strings + markup.after_value.replace(KEY, KEYS[1])
+        return markup, re.escape(markup.before_key) + members + re.escape(close)
+
+    def _markup(self, before: str, assign: str, between: str, after: str) -> Markup:
+        lexer = self.turns.lexer
+        between, after = between.replace(KEYS[0], KEY), after.replace(KEYS[1], KEY)
+        close = lexer.common_prefix(between, after)
+        open = lexer.common_suffix(before, between[len(close) :])
+        separator = between[len(close) : len(between) - len(open)]
+
+        def written(value: object) -> str:
+            return self._render({KEYS[0]: value}, {})[1].partition(KEYS[0])[2]
+
+        # A number shows which part of the text before a value depends on its type.
+        before_number = written(4711).partition("4711")[0]
+        quotes = assign == f'{before_number}"' and close.startswith('"')
+        style = Markup(open, assign, close, separator, has_cdata="<![CDATA[" in written("<a>\n&"))
+        if quotes:
+            style = replace(style, before_value=assign[:-1], after_value=close[1:])
+        elif before_number != assign:
+            start = lexer.common_prefix(assign, before_number)
+            end = lexer.common_suffix(assign[len(start) :], before_number[len(start) :])
+            slots = {kind: written(value)[len(start) :] for kind, value in _TYPED.items()}
+            types = tuple((kind, text.partition(end)[0]) for kind, text in slots.items() if end)
+            style = replace(style, before_value=start + TYPE + end, types=types)
+        inside = written([_LAST_VALUE]).removeprefix(assign).partition(_LAST_VALUE)[0]
+        item = re.fullmatch(rf"(.*?){re.escape(open)}(\w+){re.escape(assign)}", inside, re.DOTALL)
+        if item:
+            style = replace(style, nesting=item[1], item=item[2])
+        return replace(style, quotes_strings=quotes)
+
+
+def call_probes(
+    turns: Turns, reasoning: ReasoningFormat | None, framing: Framing
+) -> list[CallProbe]:
+    """One for each shape of calls that the template renders, the most faithful first."""
+    sound: list[CallProbe] = []
+    garbled: list[CallProbe] = []
+    for shape in samples.call_shapes():
+        text = turns.calls(shape, shape.turn())
+        if all(value in text for value in ARGUMENTS[: len(shape.ids)]):
+            # An object was printed as Python does, or a JSON text was encoded again.
+            is_garbled = f"'{KEYS[0]}':" in text or f'\\"{KEYS[0]}' in text
+            (garbled if is_garbled else sound).append(CallProbe(turns, reasoning, framing, shape))
+    return sound + garbled

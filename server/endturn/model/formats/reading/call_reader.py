@@ -1,0 +1,176 @@
+"""Read the calls that stand at a place in a reply, and report each while it arrives."""
+
+import json
+from collections.abc import Callable, Mapping
+
+from endturn.model.formats.markers import MARKER, NAME, pieces, words
+from endturn.model.formats.reading.arguments import MarkupReader, read_keywords
+from endturn.model.formats.reading.cursor import Cursor, MalformedError, Reading, Write
+from endturn.model.formats.reading.literals import LiteralReader
+from endturn.model.formats.schemas import Schema, as_json
+from endturn.model.formats.tool_format import (
+    CallEvent,
+    Envelope,
+    Json,
+    Markup,
+    Spelling,
+    ToolFormat,
+)
+
+# Models mix up the keys of their own format with those of the API.
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_KEYS = ("type", "id")
+
+
+class CallReader:
+    def __init__(
+        self,
+        cursor: Cursor,
+        format: ToolFormat,
+        schemas: Mapping[str, Schema],
+        report: Callable[[CallEvent], object],
+        write_text: Write,
+    ) -> None:
+        self._cursor = cursor
+        self._format = format
+        self._schemas = schemas
+        self._report = report
+        self._write_text = write_text
+        self._name = ""
+        self._unsent: list[str] = []
+        self._has_begun = False
+
+    def read(self, *, at_start: bool) -> Reading[bool]:
+        """False if no call stands here. One that proves not to be sound is written as text."""
+        cursor, start = self._cursor, self._cursor.position
+        for spelling in self._format.spellings:
+            for opener in spelling.openers:
+                if not (at_start or spelling.trigger(opener)):
+                    continue
+                if (yield from cursor.marker(opener)) and (yield from self._row(spelling, start)):
+                    return True
+                cursor.move_to(start)
+        return False
+
+    def _row(self, spelling: Spelling, start: int) -> Reading[bool]:
+        cursor, count = self._cursor, 0
+        while True:
+            self._name, self._unsent, self._has_begun = "", [], False
+            try:
+                yield from self._call(spelling)
+            except MalformedError:
+                if not (self._has_begun or self._unsent):
+                    break
+                if self._has_begun:
+                    self._report(CallEvent("abandon"))
+                # What was read is not searched again: a marker in its strings is no call.
+                self._write_text(cursor.since(start))
+                return True
+            self._report(CallEvent("end"))
+            start, count = cursor.position, count + 1
+            for separator in (spelling.separator, ",", ";"):
+                if separator and separator.strip() and (yield from cursor.marker(separator)):
+                    break
+        cursor.move_to(start)
+        if count:
+            yield from cursor.marker(spelling.close, may_end=True)
+        return count > 0
+
+    def _call(self, spelling: Spelling) -> Reading[None]:
+        envelope = spelling.envelope
+        head, tail = envelope[:2] if envelope else (spelling.head, spelling.tail)
+        slots: dict[str, str] = {}
+        if not (yield from self._cursor.marker(head, slots, names=self._schemas)):
+            raise MalformedError
+        if envelope:
+            yield from self._envelope(envelope, spelling)
+        else:
+            self._set_name(slots[NAME], spelling)
+            yield from self._arguments(spelling)
+        if not ((yield from self._tail(tail, head)) and self._name in self._schemas):
+            raise MalformedError
+        self._write("" if self._has_begun or self._unsent else "{}")
+
+    def _set_name(self, name: object, spelling: Spelling) -> None:
+        # Without a marker, only a tool's name tells a call from an answer, which must not wait.
+        if self._name or not isinstance(name, str):
+            raise MalformedError
+        if not (name in self._schemas or spelling.is_marked):
+            raise MalformedError
+        self._name = name
+
+    def _write(self, fragment: str) -> None:
+        if not self._has_begun:
+            self._unsent.append(fragment)
+            if self._name not in self._schemas:
+                return
+            self._has_begun, fragment = True, "".join(self._unsent)
+            self._report(CallEvent("begin", self._name))
+        if fragment:
+            self._report(CallEvent("arguments", fragment))
+
+    def _arguments(self, spelling: Spelling) -> Reading[None]:
+        cursor, style = self._cursor, spelling.arguments
+        schema = self._schemas.get(self._name, {})
+        yield from cursor.spaces()
+        if (yield from cursor.peek()) == "{":  # A grammar falls back on JSON in every style.
+            quote = style.quote if isinstance(style, Json) else ""
+            yield from LiteralReader(cursor, self._write, quote).value()
+        elif isinstance(style, Json):
+            raise MalformedError
+        elif isinstance(style, Markup):
+            reader = MarkupReader(cursor, self._write, style, schema)
+            yield from reader.members([schema], lambda: self._tail(spelling.tail, spelling.head))
+        else:
+            yield from read_keywords(cursor, self._write, schema)
+
+    def _tail(self, tail: str, head: str) -> Reading[bool]:
+        cursor, start = self._cursor, self._cursor.position
+        if (yield from cursor.marker(tail, may_end=True)):
+            return True
+        # Models forget the outer of two closing tags when they go on to the next call.
+        inner = "".join(pieces(tail)[:-1])
+        if MARKER.search(inner) and (yield from cursor.marker(inner)):
+            end = cursor.position
+            if (yield from cursor.marker("".join(words(head)[:1]) or tail)):
+                cursor.move_to(end)
+                return True
+        cursor.move_to(start)
+        return False
+
+    def _envelope(self, envelope: Envelope, spelling: Spelling) -> Reading[None]:
+        cursor = self._cursor
+        if not (yield from cursor.marker("{")):
+            raise MalformedError
+        while not (yield from cursor.marker("}")):
+            key = yield from self._whole(LiteralReader.key)
+            if not (yield from cursor.marker(":")):
+                raise MalformedError
+            has_arguments = self._has_begun or bool(self._unsent)
+            if key in (envelope.name_key, "name"):
+                self._set_name((yield from self._whole(LiteralReader.value)), spelling)
+            elif key in (envelope.arguments_key, *_ARGUMENT_KEYS) and not has_arguments:
+                yield from self._enveloped_arguments(spelling)
+            elif has_arguments or key in envelope.keys or key in _OTHER_KEYS:
+                yield from self._whole(LiteralReader.value)
+            else:
+                raise MalformedError
+            yield from cursor.marker(",")
+
+    def _enveloped_arguments(self, spelling: Spelling) -> Reading[None]:
+        yield from self._cursor.spaces()
+        if (yield from self._cursor.peek()) != '"':
+            yield from self._arguments(spelling)
+            return
+        # Some models copy the API, where arguments are a string.
+        arguments = as_json(str((yield from self._whole(LiteralReader.value)))) or ""
+        if not arguments.startswith("{"):
+            raise MalformedError
+        self._write(arguments)
+
+    def _whole(self, read: Callable[[LiteralReader], Reading[None]]) -> Reading[object]:
+        parts: list[str] = []
+        yield from self._cursor.spaces()
+        yield from read(LiteralReader(self._cursor, parts.append))
+        value: object = json.loads("".join(parts), parse_int=float)
+        return value
