@@ -12,7 +12,7 @@ from endturn.cli.main import build_parser
 from endturn.core.chunk import ScoredToken, Token, ToolCall, Usage
 from endturn.core.params.catalog import describe_parameters
 from endturn.http.app import create_app
-from endturn.http.settings import Limits, Settings
+from endturn.http.settings import Limits, ServerSettings
 from endturn.launch.options import ModelOptions
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/surface.json"
@@ -32,7 +32,7 @@ def _parameters():
 
 
 def _routes():
-    document = create_app(SimpleNamespace(settings=Settings())).openapi()
+    document = create_app(SimpleNamespace(settings=ServerSettings())).openapi()
     known, facts = _parameters(), {}
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -53,7 +53,7 @@ def _kinds(schema):
 
 
 def _flags():
-    kinds = (Limits, Settings, ModelOptions)
+    kinds = (Limits, ServerSettings, ModelOptions)
     defaults = {field.name: field.default for kind in kinds for field in dataclasses.fields(kind)}
     [commands] = [a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction)]
     facts = {}

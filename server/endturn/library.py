@@ -15,7 +15,7 @@ from endturn.backends.models import Models, ServedModel, served_names
 from endturn.core.chunk import Chunk, Usage
 from endturn.core.errors import RequestError, SetupError, did_you_mean
 from endturn.core.objections import POLICIES, Objections, Policy
-from endturn.core.params import ABOUT, ALIASES, GenerationParams
+from endturn.core.params import ALIASES, PARAM_INFO, GenerationParams
 from endturn.core.reply import Reply
 from endturn.dialects.base import GenerationBody
 from endturn.dialects.chat.body import ChatBody
@@ -23,7 +23,7 @@ from endturn.dialects.completions import CompletionBody
 from endturn.dialects.validation import validate
 from endturn.launch.backend import open_backend
 from endturn.launch.options import ENGINES, ModelOptions
-from endturn.serving import Caller, start_reply
+from endturn.serving import reply_to
 
 T = TypeVar("T")
 Conversation = str | Sequence[Mapping[str, Any]]
@@ -98,7 +98,7 @@ class Model:
     def supported_params(self) -> frozenset[str]:
         """The names, aliases included, that take effect on this engine."""
         supported = self._backend.supported
-        return frozenset(n for n in (*ABOUT, *ALIASES) if ALIASES.get(n, n) in supported)
+        return frozenset(n for n in (*PARAM_INFO, *ALIASES) if ALIASES.get(n, n) in supported)
 
     def generate(
         self, conversation: Conversation, params: GenerationParams | None = None, **fields: Any
@@ -198,11 +198,11 @@ class Model:
         objections = Objections(self._policy)
         try:
             body = validate(shape, data, objections)
-            started = await start_reply(self._models, body, Caller(objections))
+            reply = await reply_to(self._models, body, objections)
         except RequestError as error:
-            raise objections.respell(error) from None
+            raise objections.rename_param(error) from None
         ignored += objections.ignored
-        return started.reply
+        return reply
 
     def _submit(self, job: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation
 from endturn.backends.models import Models, Served
-from endturn.core.concurrency import take_turns
+from endturn.core.concurrency import yield_to_loop
 from endturn.core.conversation import Chat
 from endturn.core.objections import Objections
 from endturn.core.reply import Reply
@@ -46,10 +46,15 @@ async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> S
     served = models.resolve(body.model, body.TASK)
     caller.bind(served)
     request, edited = await _admit(served, body, caller)
-    await take_turns()
+    await yield_to_loop()
     reply = await served.backend.start(request, caller.objections, heavy=caller.heavy)
     reply.applied_edits = edited.reports if edited else None
     return Started(served.name, request, reply)
+
+
+async def reply_to(models: Models, body: GenerationBody, objections: Objections) -> Reply:
+    """Start the reply to a request from Python."""
+    return (await start_reply(models, body, Caller(objections))).reply
 
 
 async def explain_request(served: Served, body: GenerationBody, caller: Caller) -> Explanation:
@@ -84,7 +89,7 @@ async def _admit(
         request = replace(request, hides_reasoning=True)
     elif not body.include_reasoning:
         reason = "a completion's text is not split into reasoning and an answer."
-        caller.objections.dispensable("include_reasoning", reason)
+        caller.objections.reject_if_strict("include_reasoning", reason)
     caller.admit(request)
     edited = None
     if (edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat):

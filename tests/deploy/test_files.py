@@ -8,11 +8,11 @@ import pytest
 
 from endturn.cli.config.flags import add_serve_flags
 from endturn.http.middleware import PROBES
-from endturn.http.settings import MIB, Limits, Settings
+from endturn.http.settings import MIB, Limits, ServerSettings
 from tests.deploy.files import DOCKER, IMAGES, MANIFESTS, Dockerfile, load
 from tests.support.server import ROOT
 
-DEFAULTS = Settings()
+DEFAULTS = ServerSettings()
 SECONDS_TO_CLOSE = 10
 COMPOSE = load(DOCKER / "compose.yaml")["services"]
 POD = load(DOCKER / "kubernetes/statefulset.yaml")["spec"]["template"]["spec"]

@@ -7,12 +7,12 @@ import httpx
 import pytest
 
 from endturn.http.app import create_app
-from endturn.http.settings import Settings
+from endturn.http.settings import ServerSettings
 from tests.http.conftest import KEY
 
 
 def route_table():
-    state = SimpleNamespace(settings=Settings())
+    state = SimpleNamespace(settings=ServerSettings())
     return [
         (method, re.sub(r"\{.*\}", "m", route.path))
         for route in create_app(state).routes

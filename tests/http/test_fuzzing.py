@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from endturn.core.params import ABOUT, ALIASES
+from endturn.core.params import ALIASES, PARAM_INFO
 from tests.dialects.weather import CHAT_TOOL, MESSAGES_TOOL, RESPONSES_TOOL, SCHEMA
 from tests.support.models import CAT, force
 from tests.support.server import ENDTURN, Server, environment
@@ -81,7 +81,7 @@ def places(node):
 @given(data=st.data())
 def test_mutated_request_gets_an_answer_or_a_4xx(target, route, data):
     body = json.loads(json.dumps(SEEDS[route]))
-    spots = [*places(body), *((body, name) for name in (*ABOUT, *ALIASES))]
+    spots = [*places(body), *((body, name) for name in (*PARAM_INFO, *ALIASES))]
     for index in data.draw(st.lists(st.integers(0, len(spots) - 1), min_size=1, max_size=2)):
         node, key = spots[index]
         node[key] = data.draw(VALUES)

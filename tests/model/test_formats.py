@@ -97,7 +97,7 @@ def test_a_format_that_no_model_has_yet_is_derived():
     )
     found = detect(writing_calls_as(call)).tools
     assert (found.name, found.source) == ("derived", "template")
-    assert found.spelling.sketch() == "<<do {name}>><set key={key}>...</set><<done>>"
+    assert found.syntax.sketch() == "<<do {name}>><set key={key}>...</set><<done>>"
 
 
 def test_calls_that_do_not_read_back_are_not_trusted():
@@ -113,7 +113,7 @@ def test_a_message_that_ends_every_chat_is_no_part_of_a_call():
         "{{ c.function.arguments | tojson }}{% else %}<|end|>{% endfor %}{% endfor %}"
         "<|system|>Act now.<|end|>{{ '<|assistant|>' if add_generation_prompt }}"
     )
-    assert detect(template, end_tokens=["<|end|>"]).tools.spelling.sketch() == "Do {name}{...}"
+    assert detect(template, end_tokens=["<|end|>"]).tools.syntax.sketch() == "Do {name}{...}"
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_message_that_ends_every_chat_is_no_part_of_a_call():
 )
 def test_an_example_in_the_prompt_stands_in_for_calls_that_are_not_rendered(instruction, sketch):
     found = detect(instruction + writing_calls_as("")).tools
-    assert (found.source, found.spelling.sketch()) == ("prompt", sketch)
+    assert (found.source, found.syntax.sketch()) == ("prompt", sketch)
 
 
 @pytest.mark.parametrize(

@@ -42,14 +42,16 @@ class EmbeddingBackend(PoolingBackend):
         is_asked = options.prompt_name or options.input_type
         if prompt and is_asked and not isinstance(inputs[0], str):
             param = "prompt_name" if options.prompt_name else "input_type"
-            objections.unsupported(param, "a prompt goes before text, and the input is token ids.")
+            objections.reject_unless_warn(
+                param, "a prompt goes before text, and the input is token ids."
+            )
         batch = await in_thread(
             lambda: [self._encode("input", prompt, each, keep, options) for each in inputs]
         )
         vectors = await pool_paced(self.engine, batch)
         whole = len(vectors[0])
         if dimensions and dimensions != whole and (reason := self._why_not(dimensions, whole)):
-            objections.unsupported("dimensions", reason)
+            objections.reject_unless_warn("dimensions", reason)
             dimensions = None
         if (size := dimensions or self._embedder.truncate_dim or whole) < whole:
             # sentence-transformers does not normalise again after the checkpoint's own cut.
@@ -63,10 +65,10 @@ class EmbeddingBackend(PoolingBackend):
     ) -> tuple[list[float], int]:
         """The cosine of the two vectors, as vLLM scores with an embedder."""
         for name in pairs.variables:
-            objections.unsupported(name, "an embedding model has no template to put it in.")
+            objections.reject_unless_warn(name, "an embedding model has no template to put it in.")
         if options.use_activation is False:
             reason = "an embedding model scores by the cosine, which has no activation."
-            objections.unsupported("use_activation", reason)
+            objections.reject_unless_warn("use_activation", reason)
         for_query, for_document = search_prompts(self._text) or (self._text.default_prompt,) * 2
         if options.prompt_name is not None:
             for_query = choose_prompt(self._text, options, objections)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from endturn.core.params import ABOUT, NEUTRAL, GenerationParams
+from endturn.core.params import NEUTRAL, PARAM_INFO, GenerationParams
 from endturn.model.chat.adapt.rules import Rule
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.end_tokens import EndToken
@@ -46,7 +46,7 @@ def sourced(
 ) -> dict[str, Sourced]:
     """Every parameter that somebody set and that takes effect. The others are neutral."""
     found = {}
-    for name in sorted(effective.model_fields_set & ABOUT.keys()):
+    for name in sorted(effective.model_fields_set & PARAM_INFO.keys()):
         value, has_default = getattr(effective, name), name in defaults.model_fields_set
         owner = default_sources.get(name, "server")
         is_given = name in given.model_fields_set
@@ -54,7 +54,7 @@ def sourced(
             found[name] = Sourced(value, "request")
         elif has_default and value == getattr(defaults, name):
             found[name] = Sourced(value, owner)
-        elif is_given and has_default and ABOUT[name].default == "added to":
+        elif is_given and has_default and PARAM_INFO[name].default == "added to":
             found[name] = Sourced(value, f"request and {owner}")
         elif value != NEUTRAL[name]:  # It follows from another one, or from the route.
             found[name] = Sourced(value, "server")

@@ -3,17 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from endturn.backends.base import Backend
 from endturn.backends.explanation import Explanation, Sourced, grouped, sourced, stop_tokens
+from endturn.backends.policy import Policy
 from endturn.core.concurrency import in_thread
 from endturn.core.conversation import Chat
 from endturn.core.objections import Objections
-from endturn.core.params import ABOUT, NEUTRAL, GenerationParams
+from endturn.core.params import NEUTRAL, PARAM_INFO, GenerationParams
 from endturn.core.reply import Reply
 from endturn.core.request import Request
 from endturn.engines.base import Engine, EngineRequest, TransfersCache
@@ -26,14 +26,13 @@ from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.constraints import (
     ToolLimits,
     constrain,
-    constrain_after_thought,
+    constrain_after_reasoning,
     drop_conflicting_params,
 )
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
 from endturn.generation.prepare.hidden_reasoning import withhold_tokens
 from endturn.generation.prepare.images import (
     ImageCost,
-    ImagePolicy,
     check_image_count,
     leave_out_images,
     load_images,
@@ -48,7 +47,7 @@ from endturn.generation.prepare.prompts import (
     too_long,
 )
 from endturn.generation.run.fanout import fan_out
-from endturn.generation.run.reasoning_budget import ThoughtLimiter, obstacles_in
+from endturn.generation.run.reasoning_budget import ReasoningLimiter, obstacles_in
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint, Grammar
 from endturn.model.chat.python_template import PythonTemplate
@@ -61,24 +60,7 @@ log = logging.getLogger(__name__)
 def supported_over(native: frozenset[str]) -> frozenset[str]:
     """The parameters that take effect on a local engine that applies these itself."""
     ours = ("server", "logprobs") if "logprobs" in native else ("server",)
-    return native | {name for name, about in ABOUT.items() if about.by in ours}
-
-
-@dataclass(frozen=True, slots=True)
-class Policy:
-    """What the operator has decided for every request."""
-
-    sampling_defaults: Mapping[str, Any]
-    template_kwargs: Mapping[str, Any]
-    grammar_timeout: float
-    max_tool_grammar_bytes: int
-    token_cache_bytes: int
-    images: ImagePolicy
-    max_logprobs: int
-    trusts_processor_kwargs: bool = False
-    default_sources: Mapping[str, str] = field(default_factory=dict)
-    """For each sampling default, whose it is."""
-    grammar_ms_per_token: int | None = None
+    return native | {name for name, about in PARAM_INFO.items() if about.by in ours}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +69,7 @@ class _Prepared:
     chat: Chat | None
     prompts: list[Prompt]
     constraint: Constraint | None
-    after_thought: Constraint | None
+    after_reasoning: Constraint | None
     hides_reasoning: bool
 
 
@@ -146,7 +128,7 @@ class LocalBackend(Backend):
             ms_per_token=policy.grammar_ms_per_token,
         )
         self._tool_limits = ToolLimits(policy.grammar_timeout, policy.max_tool_grammar_bytes)
-        self._thoughts = ThoughtLimiter(engine, codec, self._format, self._grammars)
+        self._thoughts = ReasoningLimiter(engine, codec, self._format, self._grammars)
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
@@ -204,7 +186,7 @@ class LocalBackend(Backend):
                     parsers,
                     end_strings_for(request, params, self._end_strings),
                 )
-                limit = self._thoughts.limit_for(sequence, prompt, chat, prepared.after_thought)
+                limit = self._thoughts.limit_for(sequence, prompt, chat, prepared.after_reasoning)
                 await fan_out(self.engine, sequence, context, reply, i * params.n, limit)
         except BaseException:
             await reply.aclose()
@@ -284,7 +266,7 @@ class LocalBackend(Backend):
         after = None
         if constraint:
             params = drop_conflicting_params(params, objections)
-            params, after = constrain_after_thought(
+            params, after = constrain_after_reasoning(
                 request, params, self._format, objections, self._tool_limits
             )
         if hides_reasoning := request.hides_reasoning and self._format.may_think_after(tail):

@@ -102,7 +102,7 @@ def choose_prompt(text: TextSettings, options: PoolingOptions, objections: Objec
     if kind not in known:
         names = ", ".join(dict.fromkeys([*text.prompts, *known]))
         raise RequestError("input_type", f"'{shorten(kind)}' is unknown. Use one of {names}.")
-    objections.dispensable("input_type", f"this model has no prompt for '{kind}'.")
+    objections.reject_if_strict("input_type", f"this model has no prompt for '{kind}'.")
     return text.default_prompt
 
 

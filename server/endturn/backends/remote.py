@@ -64,7 +64,9 @@ class RemoteBackend(Backend):
             if error.code != "upstream_refused" or "reasoning_config" not in str(error):
                 raise
         if request.params.asks_for(_BUDGET):
-            objections.dispensable(_BUDGET, "the upstream was started without a reasoning parser.")
+            objections.reject_if_strict(
+                _BUDGET, "the upstream was started without a reasoning parser."
+            )
         params = request.params.model_copy(update={_BUDGET: None})
         return await self._start(replace(request, params=params), objections, heavy)
 
@@ -111,7 +113,9 @@ class RemoteBackend(Backend):
         limit = request.default_max_tokens or self.engine.defaults.get("max_tokens")
         if limit and params.max_tokens is None:  # Left out, it would not mean "no limit" there.
             if "max_tokens" in request.params.model_fields_set:
-                objections.dispensable("max_tokens", "the upstream needs a number here, not -1.")
+                objections.reject_if_strict(
+                    "max_tokens", "the upstream needs a number here, not -1."
+                )
             params = params.model_copy(update={"max_tokens": limit})
         # Only the upstream can count a text's tokens, or knows the context.
         lengths = [len(prompt) if isinstance(prompt, list) else 0 for prompt in request.prompts]
@@ -167,9 +171,9 @@ class _Screen:
         if is_off:
             self._objections.ignore(param or feature)
         elif feature in _SENT_UNASKED:
-            self._objections.dispensable(param or feature, reason)
+            self._objections.reject_if_strict(param or feature, reason)
         else:
-            self._objections.unsupported(param or feature, reason)
+            self._objections.reject_unless_warn(param or feature, reason)
         return False
 
     def chat(self, chat: Chat) -> Chat:

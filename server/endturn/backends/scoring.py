@@ -31,7 +31,7 @@ class ScoringBackend(PoolingBackend):
     ) -> tuple[list[float], int]:
         known = self._template.variables if self._template else set()
         for name in pairs.variables.keys() - known:
-            objections.unsupported(name, "this model has no template that takes it.")
+            objections.reject_unless_warn(name, "this model has no template that takes it.")
         variables = {name: pairs.variables[name] for name in pairs.variables.keys() & known}
         prompt = choose_prompt(self._text, options, objections)
         batch = await in_thread(self._encode, pairs, prompt, variables, options)

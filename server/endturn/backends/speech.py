@@ -78,7 +78,9 @@ class SpeechBackend(Backend):
                 continue
             likeliest = language or await self._detect_language(heard)
             prompt = [*earlier, *self._opening(speech, likeliest)]
-            for segments in await gather(self._hear(each, prompt, speech) for each in heard):
+            for segments in await gather(
+                self._transcribe_window(each, prompt, speech) for each in heard
+            ):
                 transcript.segments += segments
                 await on_text("".join(segment.text for segment in segments))
             if transcript.segments:  # Until then, the language was a guess about noise.
@@ -144,7 +146,9 @@ class SpeechBackend(Backend):
             window.guess = _Guess(language, languages.get(language, 0), no_speech)
         return window.guess
 
-    async def _hear(self, window: _Window, prompt: list[int], speech: Speech) -> list[Segment]:
+    async def _transcribe_window(
+        self, window: _Window, prompt: list[int], speech: Speech
+    ) -> list[Segment]:
         model, room = self._model, self.context_length - len(prompt)
         banned = model.suppressed | {model.no_timestamps_id}
         for temperature in [speech.temperature] if speech.temperature else (0, *_WARMER):

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from endturn.core.concurrency import stop_if_abandoned
 from endturn.core.errors import RequestError, missing, shorten
-from endturn.core.objections import indispensable
+from endturn.core.objections import unsupported_error
 
 _KEYS = ("custom_id", "method", "url", "body")
 # Parsing takes memory by the value, and 32 MiB of empty lists would take a gigabyte.
@@ -153,7 +153,7 @@ class Requests:
         if (url := "/" + fields["url"].strip("/ ")) not in self._urls:
             raise RequestError("url", f"must be {' or '.join(self._urls)}.", code="invalid_url")
         if fields["body"].get("stream") not in (None, False):
-            raise indispensable("stream", "a batch's results come whole. Remove it.")
+            raise unsupported_error("stream", "a batch's results come whole. Remove it.")
         return Line(number, fields["custom_id"], url, fields["body"], others)
 
 

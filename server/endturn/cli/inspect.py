@@ -32,7 +32,7 @@ def _formats(format: "OutputFormat") -> dict[str, Any]:
         "source": format.tools.source,
         "spellings": [
             asdict(each) | {"style": type(each.arguments).__name__.lower()}
-            for each in getattr(format.tools, "spellings", ())
+            for each in getattr(format.tools, "syntaxes", ())
         ],
     }
     reasoning = format.reasoning and asdict(format.reasoning)

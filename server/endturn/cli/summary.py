@@ -8,7 +8,7 @@ from typing import Any
 
 from endturn.backends.examples import example_for
 from endturn.backends.models import Models, ServedModel
-from endturn.http.settings import Settings
+from endturn.http.settings import ServerSettings
 from endturn.model.end_tokens import EndToken
 from endturn.model.formats import OutputFormat, ToolFormat
 
@@ -46,7 +46,7 @@ def format_rows(format: OutputFormat) -> dict[str, str | list[str]]:
         f"{tools.name}, {_SOURCES[tools.source]}" if tools else f"none: {format.tools_refusal}"
     ]
     if isinstance(tools, ToolFormat):
-        calls.append(_printable(tools.spelling.sketch()))
+        calls.append(_printable(tools.syntax.sketch()))
     thought = [f"{reasoning.name}, {_SOURCES[reasoning.source]}" if reasoning else "none"]
     if reasoning and reasoning.close:
         thought.append(_printable(f"{reasoning.open}...{reasoning.close}"))
@@ -62,7 +62,7 @@ def _printable(text: str) -> str:
     return repr(text)[1:-1]
 
 
-def describe_server(models: Models, settings: Settings, url: str) -> str:
+def describe_server(models: Models, settings: ServerSettings, url: str) -> str:
     flags = f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else ""
     if settings.api_keys:
         owner = "VLLM" if os.environ.get("VLLM_API_KEY") in settings.api_keys else "ENDTURN"

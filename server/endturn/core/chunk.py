@@ -70,7 +70,7 @@ class Chunk:
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
     call_deltas: list[CallDelta] | None = None
     """Calls as the model writes them. They are also in the last chunk's `tool_calls`."""
-    signed_thoughts: list[dict[str, Any]] | None = None
+    signed_reasoning: list[dict[str, Any]] | None = None
     """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
 
     @property
@@ -98,7 +98,8 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         perf_metrics=last.perf_metrics,
         transfer_params=last.transfer_params,
         call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
-        signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
+        signed_reasoning=[each for chunk in chunks for each in chunk.signed_reasoning or ()]
+        or None,
     )
 
 

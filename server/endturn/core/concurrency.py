@@ -11,7 +11,7 @@ T = TypeVar("T")
 _abandoned: ContextVar[threading.Event] = ContextVar("abandoned")
 
 
-def take_turns() -> Awaitable[None]:
+def yield_to_loop() -> Awaitable[None]:
     """Let the other ready tasks run. Open streams get their tokens out, and a burst of requests
     goes through each stage together, while that stage's code is in the processor's cache.
     """

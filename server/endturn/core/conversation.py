@@ -57,7 +57,7 @@ class Message(NamedTuple):
     tool_call_id: str = ""
     is_error: bool = False
     """It is the result of a call that failed, and its content begins with `ERROR_LABEL`."""
-    signed_thoughts: tuple[dict[str, Any], ...] = ()
+    signed_reasoning: tuple[dict[str, Any], ...] = ()
     """Anthropic's thinking blocks, which only Anthropic can check, or read if they are redacted."""
     cache_marks: tuple[CacheMark, ...] = ()
 

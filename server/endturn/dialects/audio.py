@@ -12,7 +12,7 @@ from endturn.core.objections import Objections
 from endturn.core.params.types import Listed
 from endturn.core.request import Speech, Transcript
 from endturn.dialects.base import Body
-from endturn.dialects.unknown_fields import Lacking, harmless
+from endturn.dialects.unknown_fields import UnsupportedField, ignorable
 
 _SAMPLING = "speech is sampled by temperature and seed alone."
 _SPEAKERS = "speakers are not told apart."
@@ -26,23 +26,27 @@ class TranscriptionBody(Body):
     TASK = "transcribe"
     VERB: ClassVar[Literal["transcribe", "translate"]] = "transcribe"
     HINTS = frozenset({"user"})
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        **dict.fromkeys(("top_p", "n", "repetition_penalty"), Lacking(_SAMPLING, 1)),
-        **dict.fromkeys(("top_k", "min_p", "frequency_penalty"), Lacking(_SAMPLING, 0)),
-        **dict.fromkeys(("presence_penalty", "use_beam_search"), Lacking(_SAMPLING, 0)),
-        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), Lacking(_SPEAKERS)),
-        "chunking_strategy": harmless("a recording is cut at its pauses.", "auto"),
-        "hotwords": Lacking("put them in prompt."),
-        "ignore_eos": Lacking("a transcript ends where the model ends it.", 0),
-        "include": Lacking("verbose_json has each segment's avg_logprob."),
-        "include_stop_str_in_output": harmless("a transcript has no stop strings.", 0),
-        "length_penalty": harmless("it acts only in a beam search.", 1),
-        "max_completion_tokens": Lacking("the whole recording is written down."),
-        "stream_continuous_usage_stats": harmless(_USAGE, 0),
-        "stream_include_usage": harmless(_USAGE, 0),
-        "to_language": Lacking("translations are into English.", "en"),
-        "transcript_mode": Lacking("Whisper has one style of transcript. Steer it with prompt."),
-        "vllm_xargs": harmless("the operator's logits processors get no arguments from speech."),
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        **dict.fromkeys(("top_p", "n", "repetition_penalty"), UnsupportedField(_SAMPLING, 1)),
+        **dict.fromkeys(("top_k", "min_p", "frequency_penalty"), UnsupportedField(_SAMPLING, 0)),
+        **dict.fromkeys(("presence_penalty", "use_beam_search"), UnsupportedField(_SAMPLING, 0)),
+        **dict.fromkeys(
+            ("known_speaker_names", "known_speaker_references"), UnsupportedField(_SPEAKERS)
+        ),
+        "chunking_strategy": ignorable("a recording is cut at its pauses.", "auto"),
+        "hotwords": UnsupportedField("put them in prompt."),
+        "ignore_eos": UnsupportedField("a transcript ends where the model ends it.", 0),
+        "include": UnsupportedField("verbose_json has each segment's avg_logprob."),
+        "include_stop_str_in_output": ignorable("a transcript has no stop strings.", 0),
+        "length_penalty": ignorable("it acts only in a beam search.", 1),
+        "max_completion_tokens": UnsupportedField("the whole recording is written down."),
+        "stream_continuous_usage_stats": ignorable(_USAGE, 0),
+        "stream_include_usage": ignorable(_USAGE, 0),
+        "to_language": UnsupportedField("translations are into English.", "en"),
+        "transcript_mode": UnsupportedField(
+            "Whisper has one style of transcript. Steer it with prompt."
+        ),
+        "vllm_xargs": ignorable("the operator's logits processors get no arguments from speech."),
     }
 
     file: bytes
@@ -57,12 +61,14 @@ class TranscriptionBody(Body):
     def to_speech(self, objections: Objections) -> Speech:
         is_timed = self.response_format not in ("json", "text")
         if "word" in self.timestamp_granularities:
-            objections.unsupported("timestamp_granularities", "segments have times, and words not.")
+            objections.reject_unless_warn(
+                "timestamp_granularities", "segments have times, and words not."
+            )
         elif self.timestamp_granularities and not is_timed:
             reason = "it needs the response_format verbose_json."
-            objections.unsupported("timestamp_granularities", reason)
+            objections.reject_unless_warn("timestamp_granularities", reason)
         if self.stream and is_timed:
-            objections.unsupported("stream", "it needs the response_format json or text.")
+            objections.reject_unless_warn("stream", "it needs the response_format json or text.")
         return Speech(
             self.file, self.VERB, self.language, self.prompt, self.temperature, self.seed, is_timed
         )

@@ -11,7 +11,7 @@ from endturn.core.params import MAX_LOGPROBS, Items, refusal_at
 from endturn.core.reply import Reply
 from endturn.core.request import Request
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt
-from endturn.dialects.unknown_fields import WITHOUT_A_CHAT, Lacking
+from endturn.dialects.unknown_fields import WITHOUT_A_CHAT, UnsupportedField
 
 TokenIds = Items[Annotated[int, Field(strict=True, ge=0)]]
 Prompts = str | Items[str] | TokenIds | Items[TokenIds]
@@ -28,13 +28,13 @@ def as_batch(prompts: Prompts) -> list[str] | list[list[int]]:
 
 class CompletionBody(OpenAIBody):
     ID_PREFIX = "cmpl-"
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **OpenAIBody.UNSUPPORTED,
         **WITHOUT_A_CHAT,
-        "suffix": Lacking(
+        "suffix": UnsupportedField(
             "write the model's own fill-in-the-middle tokens into the prompt instead."
         ),
-        "messages": Lacking("it belongs to /v1/chat/completions."),
+        "messages": UnsupportedField("it belongs to /v1/chat/completions."),
     }
 
     prompt: Prompts

@@ -16,7 +16,7 @@ from endturn.core.reply import Reply
 from endturn.core.request import JsonFormat, Request
 from endturn.dialects.base import GenerationBody, event
 from endturn.dialects.errors import openai_error
-from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 OPENAI_HINTS = frozenset(
@@ -28,8 +28,8 @@ OPENAI_HINTS = frozenset(
 
 
 class PaddingOptions(DialectModel):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "include_obfuscation": harmless("events are not padded.")
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "include_obfuscation": ignorable("events are not padded.")
     }
 
 
@@ -55,16 +55,18 @@ class ResponseFormat(DialectModel):
             given = required(self.json_schema, field)
             return JsonFormat(given.definition, given.strict)
         if self.json_schema:
-            objections.unsupported(field, "it does nothing unless the type is 'json_schema'.")
+            objections.reject_unless_warn(
+                field, "it does nothing unless the type is 'json_schema'."
+            )
         return JsonFormat({"type": "object"}) if self.type == "json_object" else None
 
 
 class OpenAIBody(GenerationBody):
     HINTS = OPENAI_HINTS
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "store": harmless("only /v1/responses stores its replies."),
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "store": ignorable("only /v1/responses stores its replies."),
         **{
-            f"guided_{kind}": Lacking(f"it is now structured_outputs.{kind}.")
+            f"guided_{kind}": UnsupportedField(f"it is now structured_outputs.{kind}.")
             for kind in ("json", "regex", "choice", "grammar")
         },
     }
@@ -77,7 +79,7 @@ class OpenAIBody(GenerationBody):
     ) -> Request:
         options = self.stream_options
         if not self.stream and (options.include_usage or options.continuous_usage_stats):
-            objections.dispensable("stream_options", "it does nothing without stream.")
+            objections.reject_if_strict("stream_options", "it does nothing without stream.")
         return Request(
             prompts,
             self,

@@ -15,15 +15,20 @@ from endturn.core.params import Items, Text
 from endturn.core.request import Pairs
 from endturn.dialects.base import Body
 from endturn.dialects.completions import Prompts
-from endturn.dialects.unknown_fields import WITHOUT_A_CHAT, DialectModel, Lacking, harmless
+from endturn.dialects.unknown_fields import (
+    WITHOUT_A_CHAT,
+    DialectModel,
+    UnsupportedField,
+    ignorable,
+)
 
 
 class PoolingBody(Body):
     HINTS = frozenset({"user"})
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **WITHOUT_A_CHAT,
-        "messages": Lacking("the input is text."),
-        "mm_processor_kwargs": Lacking("the input is text."),
+        "messages": UnsupportedField("the input is text."),
+        "mm_processor_kwargs": UnsupportedField("the input is text."),
     }
 
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
@@ -37,9 +42,9 @@ class PoolingBody(Body):
     def object_to_rest(self, objections: Objections) -> None:
         """Of these, only what happens anyway can be asked for."""
         if self.truncation_side == "left":
-            objections.unsupported("truncation_side", "an input keeps its start.")
+            objections.reject_unless_warn("truncation_side", "an input keeps its start.")
         if self.priority:
-            objections.dispensable("priority", "it applies to generation only.")
+            objections.reject_if_strict("priority", "it applies to generation only.")
 
 
 class EmbeddingBody(PoolingBody):
@@ -103,10 +108,10 @@ class ScoringBody(PoolingBody):
 
 
 class RerankBody(ScoringBody):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **ScoringBody.UNSUPPORTED,
-        "rank_fields": Lacking("a document is ranked by its text.", ["text"]),
-        "max_chunks_per_doc": harmless("a document is read as one piece.", 1),
+        "rank_fields": UnsupportedField("a document is ranked by its text.", ["text"]),
+        "max_chunks_per_doc": ignorable("a document is read as one piece.", 1),
     }
 
     query: str
@@ -146,7 +151,7 @@ class ScoreBody(ScoringBody):
     def _sides(self, objections: Objections) -> tuple[Texts, Texts]:
         first = self._one_of("queries", "text_1", "data_1")
         second = self._one_of("documents", "items", "text_2", "data_2")
-        objections.spelling |= {"query": first, "documents": second}
+        objections.client_names |= {"query": first, "documents": second}
         return getattr(self, first), getattr(self, second)
 
     def _one_of(self, *names: str) -> str:

@@ -10,13 +10,15 @@ from endturn.dialects.base import Body
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.chat.messages import ChatMessage
 from endturn.dialects.completions import TokenIds
-from endturn.dialects.unknown_fields import Lacking
+from endturn.dialects.unknown_fields import UnsupportedField
 
 
 class TokenizeBody(Body, Conversation):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "mm_processor_kwargs": Lacking("images are counted with the server's own settings."),
-        "response_format": Lacking("it does not change the prompt."),
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "mm_processor_kwargs": UnsupportedField(
+            "images are counted with the server's own settings."
+        ),
+        "response_format": UnsupportedField("it does not change the prompt."),
     }
 
     prompt: str | None = None

@@ -1,5 +1,6 @@
 """Sort the fields of a body that its schema does not declare."""
-# MERGED: Fields that change the answer on other servers or routes. Clients bring them along. Any field that is not here is served and named, so only those that matter are listed.
+# MERGED: Fields that change the answer on other servers or routes. Clients bring them along.
+# Any field that is not here is served and named, so only those that matter are listed.
 # MERGED: The fields of vLLM's requests that endturn lacks, each with its reason.
 
 from collections.abc import Iterator, Mapping
@@ -8,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from endturn.core.errors import did_you_mean, misspelt, shorten
 from endturn.core.objections import Objections
-from endturn.core.params import ABOUT, ALIASES, GenerationParams, RequestModel, is_empty
+from endturn.core.params import ALIASES, PARAM_INFO, GenerationParams, RequestModel, is_empty
 
 
-class Lacking(NamedTuple):
+class UnsupportedField(NamedTuple):
     """A field that is known, and that endturn cannot apply."""
 
     reason: str
@@ -27,8 +28,8 @@ class Lacking(NamedTuple):
         return self.on_by_default or self.neutral is True
 
 
-def harmless(reason: str, neutral: Any = None) -> Lacking:
-    return Lacking(reason, neutral, matters=False)
+def ignorable(reason: str, neutral: Any = None) -> UnsupportedField:
+    return UnsupportedField(reason, neutral, matters=False)
 
 
 class DialectModel(RequestModel):
@@ -36,9 +37,9 @@ class DialectModel(RequestModel):
 
     HINTS: ClassVar[frozenset[str]] = frozenset()
     """Labels and hints, which ask for no change in the answer."""
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {}
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {}
     """Fields of the dialect that endturn lacks, each with its reason."""
-    SPELLING: ClassVar[Mapping[str, str]] = {}
+    CLIENT_NAMES: ClassVar[Mapping[str, str]] = {}
     """The dialect's names for the internal request's fields, to use in errors."""
     NO_PLACE_FOR: ClassVar[tuple[str, ...]] = ()
     """Parameters that this route refuses, and so are never suggested."""
@@ -49,10 +50,12 @@ class DialectModel(RequestModel):
         return False
 
 
-def _of(owner: str, fields: Mapping[str, Any], use: Mapping[str, str]) -> dict[str, Lacking]:
+def _of(
+    owner: str, fields: Mapping[str, Any], use: Mapping[str, str]
+) -> dict[str, UnsupportedField]:
     """`fields` have their neutral values, and those in `use` have our counterpart."""
     return {
-        name: Lacking(
+        name: UnsupportedField(
             f"It is {owner}." + (f" Use {use[name]}." if name in use else ""), fields.get(name)
         )
         for name in (*fields, *use)
@@ -127,8 +130,8 @@ _EARLIER_VLLM = _of(
     },
 )
 _CHAT_SWITCHES = ("add_generation_prompt", "enable_thinking", "parallel_tool_calls")
-WITHOUT_A_CHAT: Mapping[str, Lacking] = dict.fromkeys(
-    _CHAT_SWITCHES, Lacking("it applies to a chat.", matters=False, on_by_default=True)
+WITHOUT_A_CHAT: Mapping[str, UnsupportedField] = dict.fromkeys(
+    _CHAT_SWITCHES, UnsupportedField("it applies to a chat.", matters=False, on_by_default=True)
 )
 """For a route that takes plain text, whose answer these switches could not change."""
 # Each is looked up only on a route that lacks it.
@@ -162,7 +165,7 @@ _OTHER_ROUTES = {
         {},
     ),
 }
-FOREIGN: Mapping[str, Lacking] = {
+FOREIGN: Mapping[str, UnsupportedField] = {
     **_LLAMA_CPP,
     **_SGLANG,
     **_TENSORRT_LLM,
@@ -175,24 +178,30 @@ _RENDER = "it belongs to vLLM's /render routes. Use /tokenize."
 _HARMONY = "conversations are sent and returned as items only."
 _FLOATS = "vectors are little-endian float32."
 
-LACKING: Mapping[str, Lacking] = {
-    "chat_template": Lacking("a template is a program. Give it to the server's --chat-template."),
-    "embed_dtype": Lacking(_FLOATS, "float32"),
-    "enable_response_messages": Lacking(_HARMONY),
-    "endianness": Lacking(_FLOATS, "native"),
-    "logprob_token_ids": Lacking("only the likeliest tokens are scored. Use top_logprobs."),
-    "media_io_kwargs": Lacking("endturn reads images itself, and takes no audio or video."),
-    "mm_payload": harmless(_RENDER, "tensors"),
-    "padding": Lacking("inputs are never padded.", "do_not_pad"),
-    "previous_input_messages": Lacking(_HARMONY),
-    "prompt_embeds": Lacking("a prompt is text or token ids."),
-    "return_mm_kwargs": harmless(_RENDER, True),
-    "return_prompt_text": Lacking("use return_token_ids, and /detokenize for their text."),
-    "return_token_offsets": Lacking(_RENDER),
-    "return_weight_versions": Lacking("the weights never change while endturn runs."),
-    "routed_experts_prompt_start": Lacking("the experts' routing is not returned.", 0),
-    "stream_interval": harmless("it is set for a whole server, with --stream-interval.", 1),
-    "watermarking": Lacking(
+LACKING: Mapping[str, UnsupportedField] = {
+    "chat_template": UnsupportedField(
+        "a template is a program. Give it to the server's --chat-template."
+    ),
+    "embed_dtype": UnsupportedField(_FLOATS, "float32"),
+    "enable_response_messages": UnsupportedField(_HARMONY),
+    "endianness": UnsupportedField(_FLOATS, "native"),
+    "logprob_token_ids": UnsupportedField(
+        "only the likeliest tokens are scored. Use top_logprobs."
+    ),
+    "media_io_kwargs": UnsupportedField(
+        "endturn reads images itself, and takes no audio or video."
+    ),
+    "mm_payload": ignorable(_RENDER, "tensors"),
+    "padding": UnsupportedField("inputs are never padded.", "do_not_pad"),
+    "previous_input_messages": UnsupportedField(_HARMONY),
+    "prompt_embeds": UnsupportedField("a prompt is text or token ids."),
+    "return_mm_kwargs": ignorable(_RENDER, True),
+    "return_prompt_text": UnsupportedField("use return_token_ids, and /detokenize for their text."),
+    "return_token_offsets": UnsupportedField(_RENDER),
+    "return_weight_versions": UnsupportedField("the weights never change while endturn runs."),
+    "routed_experts_prompt_start": UnsupportedField("the experts' routing is not returned.", 0),
+    "stream_interval": ignorable("it is set for a whole server, with --stream-interval.", 1),
+    "watermarking": UnsupportedField(
         "it is set for a whole server, with --watermark-config.", on_by_default=True
     ),
 }
@@ -226,9 +235,9 @@ def object_to_extras(body: RequestModel, objections: Objections) -> None:
         if is_off or objections.policy == "warn":
             objections.ignore(param)
         elif lacking and lacking.matters:
-            objections.unsupported(param, lacking.reason)
+            objections.reject_unless_warn(param, lacking.reason)
         elif lacking:
-            objections.dispensable(param, lacking.reason)
+            objections.reject_if_strict(param, lacking.reason)
         elif foreign:
             reason = f"unknown parameter. {foreign.reason}"
             objections.unknown(param, reason, matters=value != foreign.neutral)
@@ -281,7 +290,7 @@ def _usable_names(kind: type[RequestModel]) -> dict[str, str]:
     barred: set[str] = set()
     if issubclass(kind, GenerationParams):
         names |= {**ALIASES, **kind.RENAMED}
-        barred |= {name for name, about in ABOUT.items() if about.instead}
+        barred |= {name for name, about in PARAM_INFO.items() if about.instead}
     if issubclass(kind, DialectModel):
         names |= {hint: hint for hint in kind.HINTS}
         barred.update(kind.NO_PLACE_FOR)

@@ -17,16 +17,16 @@ T = TypeVar("T")
 
 def validate(shape: type[ShapeT], data: dict[str, Any], objections: Objections) -> ShapeT:
     try:
-        body = shape.model_validate(data, context=objections.spelling)
+        body = shape.model_validate(data, context=objections.client_names)
     except ValidationError as error:
         # A union reports each of its branches. The one that got furthest is what was meant.
         details = error.errors(include_url=False)[:16]
-        located = [(_locate(detail, data, objections.spelling), detail) for detail in details]
+        located = [(_locate(detail, data, objections.client_names), detail) for detail in details]
         same_field = [pair for pair in located if pair[0][:1] == located[0][0][:1]]
         path, detail = max(same_field, key=lambda pair: (len(pair[0]), _is_about_value(pair[1])))
         raise _refusal(path, detail) from None
     object_to_extras(body, objections)
-    objections.spelling |= shape.SPELLING
+    objections.client_names |= shape.CLIENT_NAMES
     return body
 
 
@@ -37,13 +37,13 @@ def required(value: T | None, param: str) -> T:
     return value
 
 
-def _locate(detail: ErrorDetails, data: Any, spelling: Mapping[str, str]) -> list[str | int]:
+def _locate(detail: ErrorDetails, data: Any, client_names: Mapping[str, str]) -> list[str | int]:
     """An error's place in the JSON, without the names that pydantic gives to union branches."""
     if detail["type"] == "refusal_at":
         return [detail["ctx"]["at"]]
     path: list[str | int] = []
     for step in detail["loc"]:
-        step = spelling.get(str(step), step) if not path else step
+        step = client_names.get(str(step), step) if not path else step
         in_list = isinstance(data, list) and isinstance(step, int) and step < len(data)
         if in_list or (isinstance(data, dict) and step in data):
             path.append(step)

@@ -48,7 +48,7 @@ class Capabilities:
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
     why_no_images: str | None = None
     """For the caller, where the operator could put it right."""
-    thought_ending: str = ""
+    reasoning_ending: str = ""
     """What the operator wants a thought to be cut with, such as a last sentence and the marker."""
     max_sequences: int = 16
     """That it runs at once. More wait in its queue."""
@@ -60,7 +60,7 @@ class Capabilities:
     """The operator wants each placeholder left where its image was sent."""
 
 
-class Thought(NamedTuple):
+class ReasoningSpan(NamedTuple):
     budget: int
     is_open: bool
     """The prompt has opened it."""
@@ -87,7 +87,7 @@ class EngineRequest:
     """What this engine's `attach_images` returned."""
     adapter: str | None = None
     routing: Routing = NO_ROUTING
-    thought: Thought | None = None
+    thought: ReasoningSpan | None = None
     """An engine may close it at its budget. If it does not, the server will."""
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import xgrammar
 
 from endturn.grammar.constraint import COMPILED_CACHE_MIB, Grammar
-from endturn.grammar.cost import note_grammar
+from endturn.grammar.cost import trim_heap
 from endturn.grammar.matcher import Matcher
 from endturn.model.checkpoint import Checkpoint
 
@@ -24,7 +24,7 @@ class GrammarCompiler:
         return Matcher(grammar, await asyncio.to_thread(self._compile, grammar), stop_ids)
 
     def _compile(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
-        note_grammar()
+        trim_heap()
         if grammar.plain:
             return self._without_special_tokens.compile_grammar(grammar.plain)
         return self._with_special_tokens.compile_grammar(grammar.guarded)

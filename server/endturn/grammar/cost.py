@@ -87,7 +87,7 @@ _grammars = itertools.count(1)
 _GRAMMARS_PER_TRIM = 64
 
 
-def note_grammar() -> None:
+def trim_heap() -> None:
     """Each compiling thread has a heap, in which evicted grammars leave holes that glibc keeps."""
     if _malloc_trim and next(_grammars) % _GRAMMARS_PER_TRIM == 0:
         _malloc_trim(0)

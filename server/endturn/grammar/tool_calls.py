@@ -15,7 +15,7 @@ from endturn.model.formats import OutputFormat, ToolFormat
 from endturn.model.formats.delegate import DelegatedTools
 from endturn.model.formats.markers import ID, INDEX, MARKER, NAME, SLOT, pieces, words
 from endturn.model.formats.reasoning import Framing
-from endturn.model.formats.tool_format import Spelling
+from endturn.model.formats.tool_format import CallSyntax
 
 _LINE_BREAKS = tags.regex(r"\n{0,2}")
 _LAYOUT = tags.regex(r" ?\n{0,2}")
@@ -50,7 +50,7 @@ def reply_constraint(
         return _constraint(thought, body, "tools")
     if format.tools is None:
         raise UnenforceableError("tools", format.tools_refusal)
-    calls = _calls(format.tools.spelling, tools, parallel, framing)
+    calls = _calls(format.tools.syntax, tools, parallel, framing)
     if tool_choice == "required":
         body = tags.sequence(_LAYOUT, calls)
     elif answer:
@@ -68,7 +68,7 @@ def _constraint(thought: Tag | None, body: Tag, param: str) -> Constraint:
 
 
 def _thought(format: OutputFormat, prompt_tail: str) -> Tag | None:
-    state, reasoning = format.thought_after(prompt_tail), format.reasoning
+    state, reasoning = format.reasoning_after(prompt_tail), format.reasoning
     if reasoning is None or state == "over":
         return None
     after = reasoning.reopen.rstrip(" ") or _LINE_BREAKS
@@ -93,26 +93,26 @@ def _free_text(format: ToolFormat) -> Tag:
     # A plain word may stand in an answer, so it is barred only with the rest of its marker.
     barred = [t for t in format.triggers if words(t)[0].isidentifier() or len(words(t)[0]) < 3]
     text = tags.text_without([t for t in triggers if not t.isidentifier() and len(t) > 2] + barred)
-    if all(spelling.is_marked for spelling in format.spellings):
+    if all(syntax.is_marked for syntax in format.syntaxes):
         return text
     # Where a call needs no marker, its first character is all that tells it from an answer.
     return tags.sequence(tags.regex(r"[^\s{<\[]"), text)
 
 
-def _calls(spelling: Spelling, tools: Sequence[Tool], parallel: bool, framing: Framing) -> Tag:
+def _calls(syntax: CallSyntax, tools: Sequence[Tool], parallel: bool, framing: Framing) -> Tag:
     # The last marker of a call may be an end token, so it counts among the closers.
-    *inner, last = pieces(spelling.tail) or [""]
+    *inner, last = pieces(syntax.tail) or [""]
     if not MARKER.match(last) or SLOT.search(last):
         inner, last = [*inner, last], ""
-    calls = [_call(spelling, tool, "".join(inner)) for tool in tools]
-    if parallel and spelling.separator is not None:
-        body = tags.several(calls, last + spelling.separator)
+    calls = [_call(syntax, tool, "".join(inner)) for tool in tools]
+    if parallel and syntax.separator is not None:
+        body = tags.several(calls, last + syntax.separator)
     else:
         body = tags.either(*calls)
     # A model that ends its turn with a line break must not be held to another call by it.
-    closers = [*pieces(last + spelling.close + framing.turn_close), "\n"]
-    lead = map(tags.optional, spelling.lead)
-    return tags.sequence(*lead, spelling.open, body, _ending(closers))
+    closers = [*pieces(last + syntax.close + framing.turn_close), "\n"]
+    lead = map(tags.optional, syntax.lead)
+    return tags.sequence(*lead, syntax.open, body, _ending(closers))
 
 
 def _ending(closers: Sequence[str]) -> Tag | str:
@@ -120,7 +120,7 @@ def _ending(closers: Sequence[str]) -> Tag | str:
     return tags.optional(closers[0], _ending(closers[1:])) if any(closers) else ""
 
 
-def _call(spelling: Spelling, tool: Tool, tail: str) -> Tag:
+def _call(syntax: CallSyntax, tool: Tool, tail: str) -> Tag:
     def filled(marker: str) -> list[Any]:
         parts = re.split(f"({SLOT.pattern})", marker)
         parts = [tool.name if part == NAME else _SLOTS.get(part, part) for part in parts]
@@ -129,10 +129,10 @@ def _call(spelling: Spelling, tool: Tool, tail: str) -> Tag:
             joined += [part, ""] if isinstance(part, dict) else [joined.pop() + part]
         return joined
 
-    begin, *head = filled(spelling.head)
+    begin, *head = filled(syntax.head)
     *rest, end = filled(tail)
     schema = {**tool.schema, "type": "object"}
-    return tags.tag(begin, tags.sequence(*head, arguments(spelling.arguments, schema), *rest), end)
+    return tags.tag(begin, tags.sequence(*head, arguments(syntax.arguments, schema), *rest), end)
 
 
 _FREE_CALLS = "Use tool_choice 'auto' without strict, parallel_tool_calls or response_format."

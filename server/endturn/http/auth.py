@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from endturn.core.errors import shorten
 from endturn.http.errors import HttpError
-from endturn.http.settings import Settings
+from endturn.http.settings import ServerSettings
 
 Headers = Mapping[bytes, bytes]
 
@@ -28,7 +28,7 @@ class Owner:
 class Access:
     """Finds the owner of a request's key, and checks the page that the request came from."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         digests = [_digest(key.encode()) for key in settings.api_keys]
         names = {_digest(key.encode()): name for name, key in settings.named_api_keys}
         self.named_digests = {digest: b"name:" + name.encode() for digest, name in names.items()}

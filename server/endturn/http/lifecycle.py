@@ -76,7 +76,7 @@ _TICK = 0.05
 # Above the idle timeouts of common load balancers, so that they are the ones to close.
 _KEEP_ALIVE = 75
 # For the last errors to reach clients.
-_FAREWELL = 2
+_SHUTDOWN_GRACE = 2
 # Together these keep the promise that what has expired or was deleted is gone within a minute.
 _TRIM_SECONDS = 30
 _CHECKPOINT_SECONDS = 5
@@ -109,7 +109,7 @@ async def serve(
         server_header=False,
         backlog=socket.SOMAXCONN,
         timeout_keep_alive=_KEEP_ALIVE,
-        timeout_graceful_shutdown=_FAREWELL,
+        timeout_graceful_shutdown=_SHUTDOWN_GRACE,
     )
     config.load()
     config.ssl = tls
@@ -152,7 +152,7 @@ async def serve(
         state.failure = error
     state.interrupt_all(state.failure or shutting_down())
     with suppress(TimeoutError):
-        async with asyncio.timeout(_FAREWELL):
+        async with asyncio.timeout(_SHUTDOWN_GRACE):
             while state.contexts:  # noqa: ASYNC110
                 await asyncio.sleep(_TICK)
     if state.failure:  # Long enough for a probe to see why, rather than a closed port.

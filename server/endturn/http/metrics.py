@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 
 from endturn.backends.models import Models, ServedModel
 from endturn.core.chunk import Usage
-from endturn.core.params import ABOUT, ALIASES
+from endturn.core.params import ALIASES, PARAM_INFO
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError
 
@@ -156,7 +156,7 @@ class Metrics(Collector):
     def _label(self, path: str, *, learns: bool) -> str:
         name = re.split(r"[.\[]", path, maxsplit=1)[0]
         name = ALIASES.get(name, name)
-        if name in ABOUT or name in _FIELDS:
+        if name in PARAM_INFO or name in _FIELDS:
             return name
         unknown = self._unknown_fields
         if learns and len(unknown) < _MAX_UNKNOWN_FIELDS and _PLAIN_NAME.fullmatch(name):

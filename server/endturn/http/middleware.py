@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from endturn.core.concurrency import take_turns
+from endturn.core.concurrency import yield_to_loop
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import POLICIES
 from endturn.dialects.errors import anthropic_error, openai_error
@@ -49,7 +49,7 @@ class RequestMiddleware:
             self._admit(context, path, scope)
             await self._run(context, path, scope, receive)
         except Exception as error:
-            context.error = context.objections.respell(_explain(error, context))
+            context.error = context.objections.rename_param(_explain(error, context))
             # Their frames hold the body and the context, in a cycle that would linger.
             error.__traceback__ = error.__context__ = error.__cause__ = None
             await _send_error(context, context.error, path, scope, receive)
@@ -59,7 +59,7 @@ class RequestMiddleware:
             "endturn.context"
         ]  # It refers back to the scope, which would outlive the request.
         duration = time.perf_counter() - context.started
-        await take_turns()
+        await yield_to_loop()
         self._record(context, scope, path, duration)
 
     def _admit(self, context: RequestContext, path: str, scope: Scope) -> None:

@@ -15,7 +15,7 @@ from pydantic.json_schema import models_json_schema
 from endturn.backends.examples import FIRST_FIELDS, FIRST_PROMPT, takes_chats
 from endturn.backends.models import Models, ServedModel
 from endturn.backends.remote import RemoteBackend
-from endturn.core.params import ABOUT, MAX_LOGPROBS, GenerationParams
+from endturn.core.params import MAX_LOGPROBS, PARAM_INFO, GenerationParams
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
 from endturn.dialects.base import Body
 from endturn.dialects.batches import BatchBody
@@ -150,7 +150,7 @@ def _leave_blank(properties: dict[str, Any]) -> None:
 def _describe_parameters(properties: dict[str, Any], *, counts_logprobs: bool) -> None:
     if counts_logprobs:
         properties["logprobs"] = {"type": "integer", "minimum": 0, "maximum": MAX_LOGPROBS}
-    for name, about in ABOUT.items():
+    for name, about in PARAM_INFO.items():
         properties[name]["description"] = about.description
         for alias in about.aliases:
             properties[alias] = properties[name] | {"description": f"Another name for `{name}`."}

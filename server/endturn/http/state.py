@@ -10,7 +10,7 @@ from endturn.http.context import RequestContext
 from endturn.http.errors import shutting_down
 from endturn.http.metrics import Metrics
 from endturn.http.quota import Quota
-from endturn.http.settings import KEEP_ALIVE_SECONDS, Settings
+from endturn.http.settings import KEEP_ALIVE_SECONDS, ServerSettings
 from endturn.http.transport.stream_buffer import FlushTimer, KeepAliveTimer
 from endturn.store.batches import BatchStore
 from endturn.store.database import Database
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class ServerState:
-    def __init__(self, models: Models, settings: Settings) -> None:
+    def __init__(self, models: Models, settings: ServerSettings) -> None:
         self.models = models
         self.settings = settings
         self.access = Access(settings)

@@ -6,8 +6,9 @@ from importlib.util import find_spec
 
 from endturn.backends.base import Backend
 from endturn.backends.embedding import EmbeddingBackend
-from endturn.backends.local import LocalBackend, Policy, supported_over
+from endturn.backends.local import LocalBackend, supported_over
 from endturn.backends.models import TASKS
+from endturn.backends.policy import Policy
 from endturn.backends.scoring import ScoringBackend
 from endturn.core.cache import Cache
 from endturn.core.errors import RequestError, SetupError, did_you_mean

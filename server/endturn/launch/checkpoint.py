@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from endturn.core.errors import SetupError, did_you_mean
-from endturn.core.params import ABOUT, ALIASES, GenerationParams
+from endturn.core.params import ALIASES, PARAM_INFO, GenerationParams
 from endturn.core.validation_errors import explain
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
@@ -16,7 +16,7 @@ from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
 from endturn.model.defaults import sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
 
-_MAY_HAVE_DEFAULTS = [name for name, about in ABOUT.items() if about.default]
+_MAY_HAVE_DEFAULTS = [name for name, about in PARAM_INFO.items() if about.default]
 
 
 def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Checkpoint:

@@ -1,5 +1,6 @@
 """What --tool-call-parser and --reasoning-parser name: a format of ours, or a parser of vLLM's."""
-# MERGED: Decide how much of a reply vLLM's parsers read. Ours are faster, and can always be enforced.
+# MERGED: Decide how much of a reply vLLM's parsers read. Ours are faster, and can always be
+# enforced.
 
 import logging
 import re
@@ -116,7 +117,7 @@ def _reasoning_for(name: str, checkpoint: Checkpoint, turn: str) -> ReasoningFor
     if shown and shown.source == "template":
         return shown
     try:
-        markers = VllmParser(checkpoint.tokenizer, reasoning=name).thought_markers()
+        markers = VllmParser(checkpoint.tokenizer, reasoning=name).reasoning_markers()
     except SetupError:
         if shown:
             return shown
@@ -137,7 +138,7 @@ def _is_sure(format: OutputFormat) -> bool:
     tools = format.tools
     if not isinstance(tools, ToolFormat):
         return tools is not None
-    is_bare = tools.spelling.envelope and not tools.spelling.is_marked
+    is_bare = tools.syntax.envelope and not tools.syntax.is_marked
     return not is_bare
 
 

@@ -1,5 +1,6 @@
 """A backend on another server, from the options that can apply to one."""
-# MERGED: Which key goes to an upstream. One that the operator did not name goes to no third party.
+# MERGED: Which key goes to an upstream. One that the operator did not name goes to no third
+# party.
 
 import ipaddress
 import logging

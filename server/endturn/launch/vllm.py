@@ -56,7 +56,7 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     os.environ.setdefault("VLLM_XGRAMMAR_CACHE_MB", str(COMPILED_CACHE_MIB))
     # A fork would inherit our listening socket, our threads and any CUDA state.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    from endturn.engines.vllm.reasoning import add_thought_markers
+    from endturn.engines.vllm.reasoning import add_reasoning_markers
     from endturn.engines.vllm.startup.flags import parse_flags
     from endturn.engines.vllm.startup.task import set_pooling, set_task
 
@@ -67,7 +67,7 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
         settings["tokenizer_mode"] = checkpoint.tokenizer_mode
     args = parse_flags(options.engine_flags, settings)
     set_task(args, checkpoint.task)
-    add_thought_markers(args, checkpoint)
+    add_reasoning_markers(args, checkpoint)
     if isinstance(checkpoint.head, Embedder):
         set_pooling(args, checkpoint.head)
     return args

@@ -80,7 +80,7 @@ def parse(format, text, **options):
 
 def round_trip(template, end_tokens):
     format = detect(template, end_tokens=end_tokens)
-    sent = [("get-weather", ARGUMENTS), F][: 1 if format.tools.spelling.separator is None else 2]
+    sent = [("get-weather", ARGUMENTS), F][: 1 if format.tools.syntax.separator is None else 2]
     encode = json.dumps if format.arguments_as_text else dict
     calls = [
         {"id": f"call0000{i}", "type": "function", "function": {"name": n, "arguments": encode(a)}}
@@ -282,42 +282,42 @@ def test_thought_and_answer_stream_as_they_come():
 @pytest.mark.parametrize("format", TOOL_FORMATS, ids=lambda format: format.name)
 def test_any_jumble_of_markers_parses_the_same_in_any_split(format):
     rng = random.Random(0)
-    spelling = format.spelling
+    syntax = format.syntax
     for _ in range(40):
         thought = rng.choice(REASONING_FORMATS)
-        pieces = [spelling.head.replace("{name}", "f").replace("{index}", "0"), spelling.tail]
-        pieces += [*spelling.openers, spelling.close, "{}", '"', "\n", " ", "a"]
+        pieces = [syntax.head.replace("{name}", "f").replace("{index}", "0"), syntax.tail]
+        pieces += [*syntax.openers, syntax.close, "{}", '"', "\n", " ", "a"]
         pieces += [thought.open, thought.close, thought.reopen, "`", "```"]
         text = "".join(rng.choices(pieces, k=8))
         parse(named(format.name, thought.name), text)  # It compares the splits.
 
 
-def written(spelling, text):
+def written(syntax, text):
     """A call with one string argument."""
-    match spelling.arguments:
+    match syntax.arguments:
         case Markup(before_key, before_value, after_value):
             arguments = f"{before_key}city{before_value}{text}{after_value}"
         case Json(quote):
             arguments = f"{{city:{quote}{text}{quote}}}" if quote else json.dumps({"city": text})
-    head = spelling.head.replace("{name}", "f").replace("{index}", "0")
-    return spelling.open + head + arguments + spelling.tail + spelling.close
+    head = syntax.head.replace("{name}", "f").replace("{index}", "0")
+    return syntax.open + head + arguments + syntax.tail + syntax.close
 
 
 @pytest.mark.parametrize("format", TOOL_FORMATS, ids=lambda format: format.name)
 def test_markers_inside_a_string_argument_stay_text(format):
-    rng, spelling = random.Random(0), format.spelling
-    markers = [spelling.open, spelling.head, spelling.tail, spelling.close, "</think>", "```"]
-    markers += [getattr(spelling.arguments, name, "") for name in ("after_value", "quote")]
+    rng, syntax = random.Random(0), format.syntax
+    markers = [syntax.open, syntax.head, syntax.tail, syntax.close, "</think>", "```"]
+    markers += [getattr(syntax.arguments, name, "") for name in ("after_value", "quote")]
     for _ in range(20):
         text = "a".join(["", *rng.choices(markers, k=4), ""])
-        found = parse(named(format.name, "think"), written(spelling, text))
+        found = parse(named(format.name, "think"), written(syntax, text))
         assert found == ("", "", [("f", {"city": text})])
 
 
 @pytest.mark.parametrize("format", TOOL_FORMATS, ids=lambda format: format.name)
 def test_a_string_argument_streams_as_it_is_written(format):
     parser = ReplyParser(named(format.name), "", TOOLS)
-    events = parser.feed(written(format.spelling, "One two").partition(" two")[0]).events
+    events = parser.feed(written(format.syntax, "One two").partition(" two")[0]).events
     assert [(kind, text.replace(" ", "")) for kind, text in events] == [
         ("begin", "f"),
         ("arguments", '{"city":"One'),

@@ -5,7 +5,7 @@ import pytest
 from endturn.core.errors import RequestError
 from endturn.model.chat.adapt.rules import Rule
 from endturn.model.formats import OutputFormat
-from endturn.model.formats.tool_format import Spelling, ToolFormat
+from endturn.model.formats.tool_format import CallSyntax, ToolFormat
 from tests.generation.prepare.chatting import Chatter, calls, result, says, tool
 from tests.support.server import ROOT
 
@@ -269,7 +269,7 @@ def test_calls_that_have_no_form_are_refused_or_written_as_text():
 
 
 def test_calls_are_written_as_the_model_writes_them_where_that_is_known():
-    spelling = Spelling('<call>{"name": "{name}", "arguments": ', "}</call>", separator="\n")
+    spelling = CallSyntax('<call>{"name": "{name}", "arguments": ', "}</call>", separator="\n")
     source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     chatter = Chatter(source, format=OutputFormat(ToolFormat("own", (spelling,))))
     written = '<call>{"name": "f", "arguments": {"a": 1}}</call>'

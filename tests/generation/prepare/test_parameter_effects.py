@@ -2,7 +2,7 @@
 
 import pytest
 
-from endturn.core.params import ABOUT, ALIASES
+from endturn.core.params import ALIASES, PARAM_INFO
 from tests.support import models
 from tests.support.effects import EFFECTS
 from tests.support.server import BOTH_ENGINES, Server, refusal
@@ -41,7 +41,7 @@ def check_effect(server, name, spelling=None):
 
 
 def test_every_declared_parameter_has_a_check():
-    assert EFFECTS.keys() == ABOUT.keys()
+    assert EFFECTS.keys() == PARAM_INFO.keys()
 
 
 # It needs a tokenizer that adds something, and has the test below.
@@ -66,7 +66,7 @@ def test_alias_has_the_same_effect(transformers_server, alias):
 def test_42_of_tensorrt_llms_50_fields_take_effect(server):
     names = [ALIASES.get(field, field) for field in TENSORRT_FIELDS.split()]
     working = supported(server)
-    assert set(names) <= ABOUT.keys()
+    assert set(names) <= PARAM_INFO.keys()
     assert (len(names), sum(name in working for name in names)) == (50, 42)
 
 

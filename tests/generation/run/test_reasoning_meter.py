@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endturn.generation.decode.parsing import ReplyParser
-from endturn.generation.run.reasoning_budget import ThoughtMeter
+from endturn.generation.run.reasoning_budget import ReasoningMeter
 from endturn.model.formats import ReasoningFormat
 from tests.model.test_formats import detect, shared_template
 from tests.support.shared import needs_shared
@@ -22,7 +22,7 @@ def splits(text):
 
 
 def admitted(format, budget, pieces, is_open=False):
-    meter = ThoughtMeter(format, budget, is_open=is_open)
+    meter = ReasoningMeter(format, budget, is_open=is_open)
     return next((i for i, piece in enumerate(pieces) if not meter.admits(piece)), len(pieces))
 
 
@@ -57,7 +57,7 @@ def test_a_real_formats_closing_leads_from_the_thought_to_the_answer(case):
     opening = format.reasoning.open.strip()
     assert admitted(format.reasoning, 2, [opening, "\n", "hm", "hm"]) == 3
     parser = ReplyParser(format, "", [], None)
-    pieces = [opening, "\n", "hm", format.end_of_thought(to_answer=True), "Yes."]
+    pieces = [opening, "\n", "hm", format.end_of_reasoning(to_answer=True), "Yes."]
     parts = [*map(parser.feed, pieces), parser.finish(cut_off=False)]
     assert "".join(part.reasoning for part in parts).strip() == "hm"
     assert "".join(part.content for part in parts) == "Yes."

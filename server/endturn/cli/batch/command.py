@@ -9,7 +9,7 @@ from endturn.cli.config import values
 from endturn.cli.config.flags import Switch, add_serve_flags, pick, suggesting_flags_of
 from endturn.cli.process import LogSettings, set_up_logging
 from endturn.core.errors import SetupError
-from endturn.http.settings import Limits, Settings
+from endturn.http.settings import Limits, ServerSettings
 from endturn.launch.options import flag_of
 
 log = logging.getLogger(__name__)
@@ -58,13 +58,13 @@ def _run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     set_up_logging(LogSettings(level, "NOTSET" if level == "DEBUG" else "ERROR"))
     for warning in given["warnings"]:
         log.warning("%s", warning)
-    unused = {*_OF_THE_SERVER, *(field.name for field in fields(Settings))} - {*_SETTINGS}
+    unused = {*_OF_THE_SERVER, *(field.name for field in fields(ServerSettings))} - {*_SETTINGS}
     for name in sorted(unused & given.keys()):
         log.warning("%s has no effect: a batch serves no API.", flag_of(name))
     models = model_options(given)
     given.setdefault("stall_timeout", default_stall_timeout(models, os.environ))
     limits = Limits(**pick(given, Limits))
-    settings = Settings(limits=limits, **{k: given[k] for k in _SETTINGS if k in given})
+    settings = ServerSettings(limits=limits, **{k: given[k] for k in _SETTINGS if k in given})
 
     from endturn.cli.batch.runner import BatchRunner
 

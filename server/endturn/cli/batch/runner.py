@@ -24,7 +24,7 @@ from endturn.http.app import create_app
 from endturn.http.batch_client import BatchClient
 from endturn.http.lifecycle import watch
 from endturn.http.routes.table import IN_BATCHES
-from endturn.http.settings import Settings
+from endturn.http.settings import ServerSettings
 from endturn.http.state import ServerState
 from endturn.launch.fingerprint import joint_fingerprint
 from endturn.launch.models import open_models
@@ -37,7 +37,7 @@ _MOST_NAMES = 32
 @dataclass(frozen=True, slots=True)
 class BatchRunner:
     models: tuple[ModelOptions, ...]
-    settings: Settings
+    settings: ServerSettings
     input_file: str = ""
     output_file: str = ""
     overwrite: bool = False

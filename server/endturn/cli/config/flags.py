@@ -8,7 +8,7 @@ from typing import Any
 
 from endturn.cli.config import values, vllm_flags
 from endturn.core.errors import UnknownFlagError
-from endturn.http.settings import KEEP_ALIVE_SECONDS, Limits, Settings
+from endturn.http.settings import KEEP_ALIVE_SECONDS, Limits, ServerSettings
 from endturn.launch.options import ENGINES, ModelOptions, flag_of
 
 _LIMITS = {
@@ -34,7 +34,9 @@ _LIMITS = {
 }
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 DEFAULTS: dict[str, Any] = {
-    field.name: field.default for kind in (Limits, Settings, ModelOptions) for field in fields(kind)
+    field.name: field.default
+    for kind in (Limits, ServerSettings, ModelOptions)
+    for field in fields(kind)
 }
 
 

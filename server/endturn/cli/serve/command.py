@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from endturn.cli.config.flags import add_serve_flags, pick, suggesting_flags_of
 from endturn.cli.process import LogSettings, set_up_logging
 from endturn.core.errors import SetupError
-from endturn.http.settings import Limits, Settings
+from endturn.http.settings import Limits, ServerSettings
 
 if TYPE_CHECKING:
     from endturn.cli.serve.runner import ServerRunner
@@ -80,8 +80,8 @@ def _is_headless(given: Mapping[str, Any]) -> bool:
     return bool(given.get("headless")) or given.get("api_server_count") == 0
 
 
-def _settings(given: Mapping[str, Any]) -> Settings:
-    chosen = pick(given, Settings)
+def _settings(given: Mapping[str, Any]) -> ServerSettings:
+    chosen = pick(given, ServerSettings)
     if "default_host" in given:
         chosen.setdefault("host", given["default_host"])
     for name in chosen.keys() & {"allowed_origins", "allowed_methods", "allowed_headers"}:
@@ -95,7 +95,7 @@ def _settings(given: Mapping[str, Any]) -> Settings:
         "root_path": f"/{given.get('root_path', '').strip('/')}".rstrip("/"),
         "limits": Limits(**pick(given, Limits)),
     }
-    return Settings(**chosen)
+    return ServerSettings(**chosen)
 
 
 def _log_settings(given: Mapping[str, Any]) -> LogSettings:
@@ -108,7 +108,7 @@ def _log_settings(given: Mapping[str, Any]) -> LogSettings:
     )
 
 
-def _reserve(settings: Settings) -> socket.socket:
+def _reserve(settings: ServerSettings) -> socket.socket:
     from endturn.http.auth import is_loopback
     from endturn.http.transport.listening import reserve_address, tls_context
 

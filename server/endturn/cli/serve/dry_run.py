@@ -3,7 +3,8 @@
 People run it away from the serving machine, so a file or program that is missing here is a note.
 """
 # MERGED: Where a command will not do what it does under `vllm serve`.
-# MERGED: Hide the secrets in a setting's text: by the name that they go under, or their place in a URL.
+# MERGED: Hide the secrets in a setting's text: by the name that they go under, or their place
+# in a URL.
 
 import json
 import re
@@ -19,7 +20,7 @@ from endturn.cli.config.argv import split_options
 from endturn.cli.serve.runner import ServerRunner
 from endturn.core.errors import SetupError
 from endturn.engines.llamacpp.command import checked_flags, find_program
-from endturn.http.settings import Settings
+from endturn.http.settings import ServerSettings
 from endturn.http.transport.listening import check_tls_flags, tls_context
 from endturn.launch.checkpoint import operator_defaults
 from endturn.launch.engines import engine_without_probing, refuse_vllm_options
@@ -136,7 +137,7 @@ def _check_template(argument: str | None) -> Iterator[str]:
     ChatTemplate(argument, {})
 
 
-def _check_tls(settings: Settings) -> list[str]:
+def _check_tls(settings: ServerSettings) -> list[str]:
     check_tls_flags(settings)
     paths = {flag_of(name): getattr(settings, name) for name in _TLS_FILES}
     notes = [_missing(flag, path) for flag, path in paths.items() if path and not _exists(path)]
@@ -198,7 +199,9 @@ def _engine_flags(words: Sequence[str]) -> Iterator[str]:
         yield " ".join((option.flag, *(redact(option.flag, word) for word in given)))
 
 
-def differences(given: Mapping[str, Any], options: ModelOptions, settings: Settings) -> list[str]:
+def differences(
+    given: Mapping[str, Any], options: ModelOptions, settings: ServerSettings
+) -> list[str]:
     """`given` holds the settings that the operator made, by name."""
     found = list(given["warnings"])
     if given.keys().isdisjoint({"model", "models"}):
@@ -208,7 +211,7 @@ def differences(given: Mapping[str, Any], options: ModelOptions, settings: Setti
 
 
 def _of_the_api(
-    given: Mapping[str, Any], options: ModelOptions, settings: Settings
+    given: Mapping[str, Any], options: ModelOptions, settings: ServerSettings
 ) -> Iterator[str]:
     if given.keys().isdisjoint({"host", "default_host", "uds"}):
         yield "Only this machine can connect. vLLM listens on every interface: --host 0.0.0.0."

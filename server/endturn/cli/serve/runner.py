@@ -19,7 +19,7 @@ from endturn.core.errors import SetupError
 from endturn.engines.vllm.signals import release_engines, shield_engines
 from endturn.http import lifecycle
 from endturn.http.auth import Access
-from endturn.http.settings import Settings
+from endturn.http.settings import ServerSettings
 from endturn.http.state import ServerState
 from endturn.http.transport.listening import base_url, release_address, tls_context
 from endturn.launch.checkpoint import open_checkpoint
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class ServerRunner:
     models: tuple[ModelOptions, ...]
-    settings: Settings
+    settings: ServerSettings
     process_count: int | None
     """Of front ends. With none, the engine serves another machine's."""
     log_settings: LogSettings

@@ -1,6 +1,7 @@
 """The config's layout, which is that of MLCommons' endpoints benchmark with a few keys added."""
 # MERGED: A YAML file, the environment and the flags, as one config.
-# MERGED: The configs that `--init` writes. They run as they are, against a server on this machine.
+# MERGED: The configs that `--init` writes. They run as they are, against a server on this
+# machine.
 
 import os
 import re

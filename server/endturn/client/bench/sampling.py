@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from endturn.core.errors import SetupError
-from endturn.core.params import ABOUT, ALIASES, GenerationParams, is_empty
+from endturn.core.params import ALIASES, PARAM_INFO, GenerationParams, is_empty
 from endturn.core.validation_errors import explain
 
 _ON_THE_WIRE = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
-NAMES = frozenset({*ABOUT, *ALIASES, *_ON_THE_WIRE})
+NAMES = frozenset({*PARAM_INFO, *ALIASES, *_ON_THE_WIRE})
 
 
 def request_fields(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:

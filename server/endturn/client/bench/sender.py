@@ -1,5 +1,6 @@
 """Make requests, and keep a record of each."""
-# MERGED: Follow one reply, streamed or whole: when its text came, how it ended and what it counted.
+# MERGED: Follow one reply, streamed or whole: when its text came, how it ended and what it
+# counted.
 
 import asyncio
 import itertools

@@ -1,10 +1,10 @@
 """The sampling parameters: their declarations, and all that follows from those."""
 
 from endturn.core.params.declarations import (
-    ABOUT,
     ALIASES,
     NEUTRAL,
     NOT_WITH,
+    PARAM_INFO,
     GenerationParams,
     StructuredOutputs,
 )
@@ -22,12 +22,12 @@ from endturn.core.params.types import (
 )
 
 __all__ = [
-    "ABOUT",
     "ALIASES",
     "MAX_BIASES",
     "MAX_LOGPROBS",
     "NEUTRAL",
     "NOT_WITH",
+    "PARAM_INFO",
     "GenerationParams",
     "Items",
     "Listed",

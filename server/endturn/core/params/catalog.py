@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from endturn.core.params.declarations import ABOUT, NEUTRAL, GenerationParams
+from endturn.core.params.declarations import NEUTRAL, PARAM_INFO, GenerationParams
 
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "maxItems", "maxLength")
 
@@ -10,7 +10,7 @@ _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "maxItems", "maxLength")
 def describe_parameters() -> list[dict[str, Any]]:
     schemas = GenerationParams.model_json_schema()["properties"]
     entries = []
-    for name, about in ABOUT.items():
+    for name, about in PARAM_INFO.items():
         forms = [f for f in schemas[name].get("anyOf", [schemas[name]]) if f.get("type") != "null"]
         entries.append(
             {

@@ -22,11 +22,11 @@ from endturn.core.params.types import (
     MAX_BIASES,
     MAX_CHOICES,
     MAX_LOGPROBS,
-    About,
     EngineJson,
     Items,
     Listed,
     Number,
+    ParamInfo,
     RepetitionDetection,
     RequestModel,
     Scalar,
@@ -68,7 +68,7 @@ class GenerationParams(RequestModel):
         Field(ge=-1),
         Number,
         AfterValidator(none_if_minus_one),
-        About(
+        ParamInfo(
             "The most tokens to generate. -1 is the rest of the context, and so is unset, "
             "except that `/v1/completions` then gives 16.",
             aliases=("max_completion_tokens", "max_new_tokens"),
@@ -80,7 +80,7 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=0),
         Number,
-        About(
+        ParamInfo(
             "Nothing stops the answer before this many tokens.",
             aliases=("min_length",),
             not_with={"grammar"},
@@ -91,7 +91,7 @@ class GenerationParams(RequestModel):
         Field(ge=-1),
         Number,
         AfterValidator(none_if_minus_one),
-        About(
+        ParamInfo(
             "A thought is closed after this many tokens, and the answer follows. -1 is no limit.",
             aliases=("thinking_budget_tokens",),
             default="replaced",
@@ -106,13 +106,13 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=0, le=2),
         Number,
-        About("Divides the logits. 0 is greedy.", default="replaced", not_with={"beams"}),
+        ParamInfo("Divides the logits. 0 is greedy.", default="replaced", not_with={"beams"}),
     ] = 1.0
     min_p: Annotated[
         float,
         Field(ge=0, le=1),
         Number,
-        About(
+        ParamInfo(
             "Drops tokens less likely than this fraction of the best one.",
             default="replaced",
             not_with={"beams"},
@@ -123,7 +123,7 @@ class GenerationParams(RequestModel):
         Field(ge=-1, le=INT32),
         Number,
         AfterValidator(zero_if_off),
-        About(
+        ParamInfo(
             "Keeps the k likeliest tokens. 0 and -1 keep all.",
             default="replaced",
             not_with={"beams"},
@@ -133,7 +133,7 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=0, le=1),
         Number,
-        About(
+        ParamInfo(
             "Keeps the fewest tokens whose probabilities reach this sum.",
             default="replaced",
             not_with={"beams"},
@@ -143,26 +143,26 @@ class GenerationParams(RequestModel):
         float,
         Field(gt=0, le=1),
         Number,
-        About("Multiplies `top_p` after each token.", not_with={"beams"}),
+        ParamInfo("Multiplies `top_p` after each token.", not_with={"beams"}),
     ] = 1.0
     top_p_min: Annotated[
         float,
         Field(gt=0, le=1),
         Number,
-        About("The floor under a decaying `top_p`.", needs="top_p_decay"),
+        ParamInfo("The floor under a decaying `top_p`.", needs="top_p_decay"),
     ] = 1e-6
     top_p_reset_ids: Annotated[
         tuple[TokenId, ...],
         Field(max_length=64),
         Listed,
-        About("Tokens that restore a decaying `top_p`.", needs="top_p_decay", token_ids=True),
+        ParamInfo("Tokens that restore a decaying `top_p`.", needs="top_p_decay", token_ids=True),
     ] = ()
     seed: Annotated[
         int | None,
         Field(ge=-(2**63), le=2**64 - 1),
         Number,
         AfterValidator(none_if_minus_one),
-        About(
+        ParamInfo(
             "Makes sampling repeatable. Choice i uses seed + i. -1 is no seed.",
             aliases=("random_seed",),
             default="replaced",
@@ -174,7 +174,7 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=-2, le=2),
         Number,
-        About(
+        ParamInfo(
             "Subtracted from a logit for each time its token is in the answer.",
             default="replaced",
             not_with={"beams"},
@@ -184,7 +184,7 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=-2, le=2),
         Number,
-        About(
+        ParamInfo(
             "Subtracted from a logit once if its token is in the answer.",
             default="replaced",
             not_with={"beams"},
@@ -194,7 +194,7 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=0.01, le=100),
         Number,
-        About(
+        ParamInfo(
             "Scales down the logits of tokens in the prompt or the answer.",
             default="replaced",
             not_with={"beams"},
@@ -204,12 +204,14 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=0, le=128),
         Number,
-        About("No run of this many tokens occurs twice, the prompt included.", default="replaced"),
+        ParamInfo(
+            "No run of this many tokens occurs twice, the prompt included.", default="replaced"
+        ),
     ] = 0
     logit_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-100, le=100), Number]],
         BeforeValidator(few_biases),
-        About(
+        ParamInfo(
             "Added to the logits of the given token ids, each from -100 to 100.",
             token_ids=True,
             default="added to",
@@ -219,7 +221,7 @@ class GenerationParams(RequestModel):
     embedding_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-1e30, le=1e30), Number]],
         BeforeValidator(sparse, json_schema_input_type=list[float] | dict[str, float]),
-        About(
+        ParamInfo(
             "Added to the logits: a list indexed by token id, or a map like `logit_bias`.",
             token_ids=True,
             not_with={"beams"},
@@ -229,7 +231,7 @@ class GenerationParams(RequestModel):
         tuple[Text, ...],
         Field(max_length=128),
         Listed,
-        About(
+        ParamInfo(
             "Words whose tokens, with or without a leading space, are never generated.",
             aliases=("bad_words",),
             default="added to",
@@ -239,19 +241,19 @@ class GenerationParams(RequestModel):
         tuple[TokenId, ...],
         Field(max_length=MAX_BIASES),
         Listed,
-        About("Tokens that are never generated.", token_ids=True, default="added to"),
+        ParamInfo("Tokens that are never generated.", token_ids=True, default="added to"),
     ] = ()
     allowed_token_ids: Annotated[
         tuple[TokenId, ...],
         Field(max_length=MAX_BIASES),
         Listed,
-        About(
+        ParamInfo(
             "The only tokens that may be generated.", token_ids=True, not_with={"beams", "grammar"}
         ),
     ] = ()
     structured_outputs: Annotated[
         StructuredOutputs | None,
-        About(
+        ParamInfo(
             "Constrains the answer by one of `json`, `json_object`, `regex`, `choice`, "
             "`grammar` and `structural_tag`.",
             aliases=("guided_decoding",),
@@ -264,13 +266,13 @@ class GenerationParams(RequestModel):
         tuple[Text, ...],
         Field(fail_fast=True),
         BeforeValidator(listed, json_schema_input_type=str | list[str]),
-        About("Strings that end the answer.", default="added to", by="server"),
+        ParamInfo("Strings that end the answer.", default="added to", by="server"),
     ] = ()
     stop_token_ids: Annotated[
         tuple[TokenId, ...],
         Field(max_length=64),
         Listed,
-        About(
+        ParamInfo(
             "Tokens that end the answer, besides the model's own.",
             token_ids=True,
             default="added to",
@@ -279,20 +281,20 @@ class GenerationParams(RequestModel):
     ] = ()
     end_id: Annotated[
         TokenId | None,
-        About(
+        ParamInfo(
             "Replaces the model's end tokens.", token_ids=True, not_with={"grammar"}, by="server"
         ),
     ] = None
     ignore_eos: Annotated[
-        bool, About("Switches the model's end tokens off.", not_with={"grammar"}, by="server")
+        bool, ParamInfo("Switches the model's end tokens off.", not_with={"grammar"}, by="server")
     ] = False
     include_stop_str_in_output: Annotated[
-        bool, About("Keeps the text of the `stop` or `stop_token_ids` match.", by="server")
+        bool, ParamInfo("Keeps the text of the `stop` or `stop_token_ids` match.", by="server")
     ] = False
     repetition_detection: Annotated[
         RepetitionDetection | None,
         AfterValidator(none_if_off),
-        About(
+        ParamInfo(
             "Cuts the reply once it ends in `min_count` copies of a pattern of `min_pattern_size` "
             "to `max_pattern_size` tokens.",
             default="replaced",
@@ -305,7 +307,7 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=1, le=MAX_CHOICES),
         Number,
-        About(
+        ParamInfo(
             "Choices to return for each prompt.",
             aliases=("num_return_sequences",),
             not_with={"one message"},
@@ -316,11 +318,13 @@ class GenerationParams(RequestModel):
         int | None,
         Field(ge=1, le=MAX_CHOICES),
         Number,
-        About("Samples this many and returns the `n` with the best mean logprob.", by="logprobs"),
+        ParamInfo(
+            "Samples this many and returns the `n` with the best mean logprob.", by="logprobs"
+        ),
     ] = None
     use_beam_search: Annotated[
         bool,
-        About(
+        ParamInfo(
             "Searches instead of sampling, `beam_width`, `best_of` or `n` wide.",
             not_with={"images", "stream"},
             by="logprobs",
@@ -330,7 +334,7 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=1, le=MAX_LOGPROBS // 2),
         Number,
-        About(
+        ParamInfo(
             "Beams to keep. Above 1, it turns beam search on.",
             aliases=("num_beams",),
             not_with={"images", "stream"},
@@ -341,7 +345,7 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=-10, le=10),
         Number,
-        About(
+        ParamInfo(
             "A beam's score is its logprob over its length to this power.",
             needs="use_beam_search",
             by="logprobs",
@@ -350,7 +354,7 @@ class GenerationParams(RequestModel):
     early_stopping: Annotated[
         bool | Literal["never"],
         BeforeValidator(early_stopping_mode),
-        About(
+        ParamInfo(
             "Once enough beams have ended: `true` stops, `false` goes on while a better one is "
             "likely, `never` while one is possible.",
             needs="use_beam_search",
@@ -361,7 +365,7 @@ class GenerationParams(RequestModel):
         float,
         Field(ge=0, le=1000),
         Number,
-        About(
+        ParamInfo(
             "A beam's k-th best continuation competes with (k - 1) times this off its logprob.",
             needs="use_beam_search",
             by="logprobs",
@@ -371,7 +375,7 @@ class GenerationParams(RequestModel):
     # The prompt
     add_special_tokens: Annotated[
         bool | None,
-        About(
+        ParamInfo(
             "Adds the tokenizer's BOS and the like. Unset, it does so for text completions.",
             by="server",
         ),
@@ -380,7 +384,7 @@ class GenerationParams(RequestModel):
         int | None,
         Field(ge=-1),
         Number,
-        About(
+        ParamInfo(
             "Keeps k of the prompt's tokens; -1 keeps as many as fit beside the answer.",
             not_with={"images"},
             by="server",
@@ -388,32 +392,37 @@ class GenerationParams(RequestModel):
     ] = None
     truncation_side: Annotated[
         Literal["left", "right"],
-        About("The end at which the prompt is cut.", needs="truncate_prompt_tokens", by="server"),
+        ParamInfo(
+            "The end at which the prompt is cut.", needs="truncate_prompt_tokens", by="server"
+        ),
     ] = "left"
     cache_salt: Annotated[
-        Text, About("Only requests with the same salt share cached prompt prefixes.")
+        Text, ParamInfo("Only requests with the same salt share cached prompt prefixes.")
     ] = ""
 
     # The reply
     echo: Annotated[
-        bool, About("Puts the prompt before a completion's text.", not_with={"chat"}, by="server")
+        bool,
+        ParamInfo("Puts the prompt before a completion's text.", not_with={"chat"}, by="server"),
     ] = False
     exclude_input_from_output: Annotated[
-        bool, About("The opposite of `echo`.", not_with={"chat"}, by="server")
+        bool, ParamInfo("The opposite of `echo`.", not_with={"chat"}, by="server")
     ] = True
     detokenize: Annotated[
         bool,
-        About("`false` returns `token_ids` and no text.", not_with={"one message"}, by="server"),
+        ParamInfo(
+            "`false` returns `token_ids` and no text.", not_with={"one message"}, by="server"
+        ),
     ] = True
     skip_special_tokens: Annotated[
-        bool, About("Leaves special tokens out of the text.", default="replaced", by="server")
+        bool, ParamInfo("Leaves special tokens out of the text.", default="replaced", by="server")
     ] = True
     spaces_between_special_tokens: Annotated[
-        bool, About("Puts a space between adjacent special tokens in the text.", by="server")
+        bool, ParamInfo("Puts a space between adjacent special tokens in the text.", by="server")
     ] = False
     logprobs: Annotated[
         bool,
-        About(
+        ParamInfo(
             "Returns each token's logprob, before penalties and temperature. "
             "On `/v1/completions`, a number also sets `top_logprobs`.",
             aliases=("return_log_probs",),
@@ -423,26 +432,28 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=0, le=MAX_LOGPROBS),
         Number,
-        About("Also returns this many likeliest tokens at each place.", needs="logprobs"),
+        ParamInfo("Also returns this many likeliest tokens at each place.", needs="logprobs"),
     ] = 0
     prompt_logprobs: Annotated[
         int | None,
         Field(ge=0, le=MAX_LOGPROBS),
         Number,
-        About(
+        ParamInfo(
             "Returns the prompt's logprobs, with this many likeliest tokens at each place.",
             not_with={"images", "one message"},
         ),
     ] = None
     return_token_ids: Annotated[
         bool,
-        About("Returns `prompt_token_ids` and `token_ids`.", not_with={"one message"}, by="server"),
+        ParamInfo(
+            "Returns `prompt_token_ids` and `token_ids`.", not_with={"one message"}, by="server"
+        ),
     ] = False
     return_tokens_as_token_ids: Annotated[
-        bool, About("Writes each token in logprobs as `token_id:N`.", by="logprobs")
+        bool, ParamInfo("Writes each token in logprobs as `token_id:N`.", by="logprobs")
     ] = False
     return_perf_metrics: Annotated[
-        bool, About("Returns each choice's timings.", not_with={"one message"}, by="server")
+        bool, ParamInfo("Returns each choice's timings.", not_with={"one message"}, by="server")
     ] = False
 
     # For vLLM's scheduler, connectors and plugins
@@ -450,11 +461,13 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=-INT32 - 1, le=INT32),
         Number,
-        About("The lowest is served first.", flag="--scheduling-policy priority", matters=False),
+        ParamInfo(
+            "The lowest is served first.", flag="--scheduling-policy priority", matters=False
+        ),
     ] = 0
     kv_transfer_params: Annotated[
         EngineJson,
-        About(
+        ParamInfo(
             "For the KV connector, in disaggregated prefill. The reply has the connector's answer.",
             flag="--kv-transfer-config",
             not_with={"beams"},
@@ -462,18 +475,20 @@ class GenerationParams(RequestModel):
     ] = Field(default_factory=dict)
     ec_transfer_params: Annotated[
         EngineJson,
-        About("The same for the encoder cache.", flag="--ec-transfer-config", not_with={"beams"}),
+        ParamInfo(
+            "The same for the encoder cache.", flag="--ec-transfer-config", not_with={"beams"}
+        ),
     ] = Field(default_factory=dict)
     mm_processor_kwargs: Annotated[
         EngineJson,
-        About("Settings for the model's image processor.", flag="--trust-request-mm-kwargs"),
+        ParamInfo("Settings for the model's image processor.", flag="--trust-request-mm-kwargs"),
     ] = Field(default_factory=dict)
     vllm_xargs: Annotated[
         dict[str, Scalar | Items[Scalar]],
         Field(max_length=256),
         AfterValidator(packable),
         AfterValidator(unreserved),
-        About(
+        ParamInfo(
             "Handed as it is to the operator's logits processors and other plugins.",
             not_with={"beams"},
         ),
@@ -481,34 +496,38 @@ class GenerationParams(RequestModel):
 
     # TensorRT-LLM's fields that cannot work over HTTP
     additional_model_outputs: Annotated[
-        Any, About("It names tensors of a built TensorRT engine.", instead="Use logprobs.")
+        Any, ParamInfo("It names tensors of a built TensorRT engine.", instead="Use logprobs.")
     ] = None
     apply_batched_logits_processor: Annotated[
         bool,
-        About("It switches on a Python callback.", instead="Use logit_bias or structured_outputs."),
+        ParamInfo(
+            "It switches on a Python callback.", instead="Use logit_bias or structured_outputs."
+        ),
     ] = False
     logits_processor: Annotated[
-        Any, About("It is Python code.", instead="Use logit_bias or structured_outputs.")
+        Any, ParamInfo("It is Python code.", instead="Use logit_bias or structured_outputs.")
     ] = None
     lookahead_config: Annotated[
         Any,
-        About(
+        ParamInfo(
             "Speculation is set for a whole engine.",
             instead="Start the server with --speculative-config.",
         ),
     ] = None
     pad_id: Annotated[
-        int | None, About("Replies are never padded.", instead="To set the end token, use end_id.")
+        int | None,
+        ParamInfo("Replies are never padded.", instead="To set the end token, use end_id."),
     ] = None
     return_context_logits: Annotated[
-        bool, About("It returns a vocabulary of floats a token.", instead="Use prompt_logprobs.")
+        bool,
+        ParamInfo("It returns a vocabulary of floats a token.", instead="Use prompt_logprobs."),
     ] = False
     return_encoder_output: Annotated[
         bool,
-        About("A generating model here has no encoder.", instead="Serve an embedding model."),
+        ParamInfo("A generating model here has no encoder.", instead="Serve an embedding model."),
     ] = False
     return_generation_logits: Annotated[
-        bool, About("It returns a vocabulary of floats a token.", instead="Use top_logprobs.")
+        bool, ParamInfo("It returns a vocabulary of floats a token.", instead="Use top_logprobs.")
     ] = False
 
     @model_validator(mode="wrap")
@@ -519,20 +538,20 @@ class GenerationParams(RequestModel):
         """Rename aliases. A `dict` given as the context learns each name's spelling."""
         if not isinstance(data, dict):
             return handler(data)
-        spelling = info.context if info.context is not None else {}
+        client_names = info.context if info.context is not None else {}
         aliases = {**ALIASES, **cls.RENAMED}
         data = {k: v for k, v in data.items() if not is_empty(v) or cls._requires(k)}
         for alias in [key for key in data if key in aliases]:
             name, value = aliases[alias], data.pop(alias)
             if name in data and data[name] != value:
-                raise _disagreement(alias, spelling.get(name, name))
+                raise _disagreement(alias, client_names.get(name, name))
             if name not in data:
-                data[name], spelling[name] = value, alias
+                data[name], client_names[name] = value, alias
         params = handler(data)
         if "exclude_input_from_output" in data:
             if "echo" in data and params.echo == params.exclude_input_from_output:
                 raise _disagreement("exclude_input_from_output", "echo")
-            spelling["echo"] = "exclude_input_from_output"
+            client_names["echo"] = "exclude_input_from_output"
             params = params.model_copy(update={"echo": not params.exclude_input_from_output})
         return params
 
@@ -557,15 +576,15 @@ def _disagreement(name: str, other: str) -> PydanticCustomError:
     return refusal_at(name, f"disagrees with '{other}'. Send one of them")
 
 
-ABOUT: Mapping[str, About] = {
-    name: next(item for item in field.metadata if isinstance(item, About))
+PARAM_INFO: Mapping[str, ParamInfo] = {
+    name: next(item for item in field.metadata if isinstance(item, ParamInfo))
     for name, field in GenerationParams.model_fields.items()
 }
 ALIASES: Mapping[str, str] = {
-    alias: name for name, about in ABOUT.items() for alias in about.aliases
+    alias: name for name, about in PARAM_INFO.items() for alias in about.aliases
 }
 NEUTRAL: Mapping[str, Any] = dict(GenerationParams())
 NOT_WITH: Mapping[Situation, tuple[str, ...]] = {
-    situation: tuple(name for name, about in ABOUT.items() if situation in about.not_with)
+    situation: tuple(name for name, about in PARAM_INFO.items() if situation in about.not_with)
     for situation in get_args(Situation)
 }

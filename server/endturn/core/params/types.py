@@ -118,7 +118,7 @@ Situation = Literal["beams", "chat", "grammar", "images", "one message", "stream
 
 
 @dataclass(frozen=True, slots=True)
-class About:
+class ParamInfo:
     meaning: str
     aliases: tuple[str, ...] = ()
     needs: str | None = None

@@ -15,7 +15,7 @@ from endturn.dialects.chat.messages import CACHE_HINTS, ChatMessage
 from endturn.dialects.chat.tools import Mode, ToolChoice, TypedTool, functions_among, select
 from endturn.dialects.chat.writer import ChatWriter
 from endturn.dialects.openai_common import OpenAIBody
-from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 
@@ -77,21 +77,21 @@ class ChatBody(OpenAIBody, Conversation):
     ID_PREFIX = "chatcmpl-"
     NO_PLACE_FOR = NOT_WITH["chat"]
     HINTS = OpenAIBody.HINTS | {"prediction"}
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **OpenAIBody.UNSUPPORTED,
-        "audio": Lacking("endturn generates text only."),
-        "function_call": Lacking("it is now tool_choice."),
-        "functions": Lacking("it is now tools."),
-        "moderation": Lacking("endturn runs no moderation model."),
-        "prompt": Lacking("it belongs to /v1/completions."),
-        "web_search_options": harmless("endturn runs no tools itself."),
+        "audio": UnsupportedField("endturn generates text only."),
+        "function_call": UnsupportedField("it is now tool_choice."),
+        "functions": UnsupportedField("it is now tools."),
+        "moderation": UnsupportedField("endturn runs no moderation model."),
+        "prompt": UnsupportedField("it belongs to /v1/completions."),
+        "web_search_options": ignorable("endturn runs no tools itself."),
     }
 
     modalities: list[str] = Field(default_factory=list)
 
     def to_request(self, objections: Objections) -> Request:
         if set(self.modalities) - {"text"}:
-            objections.unsupported("modalities", "endturn generates text only.")
+            objections.reject_unless_warn("modalities", "endturn generates text only.")
         return self.request_for([self.to_chat(objections)], objections)
 
     def writer(self, model: str, reply: Reply, reply_id: str) -> ChatWriter:

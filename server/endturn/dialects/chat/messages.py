@@ -55,11 +55,13 @@ class ChatPart(DialectModel):
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.type not in ("text", "refusal", "image_url"):
-            objections.unsupported(path, f"a part of type '{shorten(self.type)}' cannot be read.")
+            objections.reject_unless_warn(
+                path, f"a part of type '{shorten(self.type)}' cannot be read."
+            )
             return None
         value = required(getattr(self, self.type), f"{path}.{self.type}")
         for other in self.model_fields_set & {"text", "image_url"} - {self.type}:
-            objections.unsupported(f"{path}.{other}", "it belongs in a part of its own.")
+            objections.reject_unless_warn(f"{path}.{other}", "it belongs in a part of its own.")
         if self.type == "image_url":
             return ImagePart(getattr(value, "url", value), path)
         return str(value)
@@ -105,12 +107,14 @@ class ChatMessage(DialectModel):
         if self.function_call:
             calls.append(PastCall("", self.function_call.name, self.function_call.arguments))
         if self.audio:
-            objections.unsupported(f"{path}.audio", "a model here cannot hear a past answer.")
+            objections.reject_unless_warn(
+                f"{path}.audio", "a model here cannot hear a past answer."
+            )
         if role != "assistant" and (calls or thought):
             for field in ("tool_calls", "function_call", "reasoning", "reasoning_content"):
                 if getattr(self, field):
                     reason = "only an assistant's message can have it."
-                    objections.unsupported(f"{path}.{field}", reason)
+                    objections.reject_unless_warn(f"{path}.{field}", reason)
             calls, thought = [], ""
         name, answers = self.name or "", self.tool_call_id or ""
         return Message(role, content, path, name, thought, tuple(calls), answers, cache_marks=marks)

@@ -8,7 +8,7 @@ from endturn.core.conversation import Tool
 from endturn.core.errors import RequestError, did_you_mean, shorten
 from endturn.core.objections import Objections
 from endturn.core.params import Items
-from endturn.dialects.unknown_fields import DialectModel, Lacking
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField
 from endturn.dialects.validation import required
 
 
@@ -30,7 +30,7 @@ def functions_among(tools: Sequence[ToolT], objections: Objections) -> Iterator[
             yield f"tools[{i}]", tool
         else:
             reason = f"only function tools can be used, not '{shorten(tool.type)}'."
-            objections.unsupported(f"tools[{i}].type", reason)
+            objections.reject_unless_warn(f"tools[{i}].type", reason)
 
 
 Mode = Literal["auto", "none", "required"]
@@ -55,8 +55,8 @@ class AllowedTools(DialectModel):
 
 
 class ToolChoice(DialectModel):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "custom": Lacking("custom tools are served on /v1/responses.")
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "custom": UnsupportedField("custom tools are served on /v1/responses.")
     }
 
     type: Literal["function", "allowed_tools"] = "function"

@@ -10,7 +10,7 @@ from endturn.core.errors import shorten
 from endturn.core.objections import Objections
 from endturn.core.params import Items
 from endturn.dialects.messages.tools import ToolChange
-from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 # A block of any other type is our own earlier output, or is refused whole.
@@ -33,8 +33,8 @@ class Source(DialectModel):
 
 class Block(DialectModel):
     HINTS = frozenset({"caller", "toolset_name", "encrypted_content"})
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "transformations": harmless(
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "transformations": ignorable(
             "the model's own processor scales images.", {"oversized_image": "downsize"}
         )
     }
@@ -77,11 +77,11 @@ class Block(DialectModel):
             return [required(self.text, f"{path}.text")]
         if self.type not in ("image", "document", "search_result"):
             reason = f"a block of type '{shorten(self.type)}' cannot be read here."
-            objections.unsupported(path, reason)
+            objections.reject_unless_warn(path, reason)
             return []
         source = required(self.source, f"{path}.source")
         if isinstance(source, Source) and source.type == "file":
-            objections.unsupported(path, "endturn has no files. Send the content itself.")
+            objections.reject_unless_warn(path, "endturn has no files. Send the content itself.")
             return []
         if self.type != "image":
             return self._quoted(source, path, objections)
@@ -101,10 +101,10 @@ class Block(DialectModel):
             parts = parts_of(located(source.content, f"{path}.source.content"), objections)
         else:
             reason = "only plain text can be read. Send the text in a source of type 'text'."
-            objections.unsupported(path, reason)
+            objections.reject_unless_warn(path, reason)
             return []
         if isinstance(self.citations, dict) and self.citations.get("enabled"):
-            objections.dispensable(f"{path}.citations", "answers carry no citations.")
+            objections.reject_if_strict(f"{path}.citations", "answers carry no citations.")
         head = [f"{label}: {value}" for label, value in about.items() if value]
         return ["\n".join([f"<{self.type}>", *head]), *parts, f"</{self.type}>"]
 

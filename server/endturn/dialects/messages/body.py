@@ -18,7 +18,7 @@ from endturn.dialects.messages.context_edits import ContextManagement
 from endturn.dialects.messages.tools import MessagesTool, ToolSet
 from endturn.dialects.messages.turns import History, Turn
 from endturn.dialects.messages.writer import MessagesWriter
-from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 _OURS, _THEIRS = "thinking_token_budget", "thinking.budget_tokens"
@@ -32,7 +32,7 @@ def with_budget(
     limit = None if budget < 0 else budget
     if _OURS in params.model_fields_set and params.thinking_token_budget != limit:
         raise RequestError(_THEIRS, f"disagrees with '{_OURS}'. Send one of them.")
-    objections.spelling[_OURS] = _THEIRS
+    objections.client_names[_OURS] = _THEIRS
     objections.optional.add(_OURS)  # Anthropic requires it, so a refusal would bar thinking.
     return params.model_copy(update={_OURS: limit})
 
@@ -66,8 +66,8 @@ class OutputFormat(DialectModel):
 
 
 class OutputConfig(DialectModel):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "task_budget": harmless("the model is not told of it. Use max_tokens.")
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "task_budget": ignorable("the model is not told of it. Use max_tokens.")
     }
 
     effort: str | None = None
@@ -75,8 +75,8 @@ class OutputConfig(DialectModel):
 
 
 class Resumption(DialectModel):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "token": Lacking("no turn is held. Send its start as a final assistant message.")
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "token": UnsupportedField("no turn is held. Send its start as a final assistant message.")
     }
 
     type: Literal["enabled", "disabled"] = "disabled"
@@ -90,19 +90,19 @@ class MessagesBody(SingleChoiceBody):
             *("betas", "user_profile_id", "workspace_id"),  # The SDK sends these as headers.
         }
     )
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "billing_policy": harmless(_NO_BILLING),
-        "compaction": Lacking("endturn writes no summaries. Ask the model for one."),
-        "container": Lacking("endturn runs no code, and has no skills."),
-        "diagnostics": harmless("usage says how much of the prompt was cached."),
-        "fallback_credit_token": harmless(_NO_BILLING),
-        "fallbacks": harmless("there is no other model to fall back on."),
-        "inference_geo": harmless("the model runs where this server does."),
-        "mcp_servers": harmless("endturn calls no MCP server."),
-        "server_timeout_minutes": harmless("a request ends by max_tokens, not by the clock."),
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "billing_policy": ignorable(_NO_BILLING),
+        "compaction": UnsupportedField("endturn writes no summaries. Ask the model for one."),
+        "container": UnsupportedField("endturn runs no code, and has no skills."),
+        "diagnostics": ignorable("usage says how much of the prompt was cached."),
+        "fallback_credit_token": ignorable(_NO_BILLING),
+        "fallbacks": ignorable("there is no other model to fall back on."),
+        "inference_geo": ignorable("the model runs where this server does."),
+        "mcp_servers": ignorable("endturn calls no MCP server."),
+        "server_timeout_minutes": ignorable("a request ends by max_tokens, not by the clock."),
     }
     RENAMED: ClassVar[Mapping[str, str]] = {"stop_sequences": "stop"}
-    SPELLING: ClassVar[Mapping[str, str]] = {
+    CLIENT_NAMES: ClassVar[Mapping[str, str]] = {
         "enable_thinking": "thinking",
         "reasoning_effort": "output_config.effort",
         "response_format": "output_config.format",
@@ -140,7 +140,7 @@ class MessagesBody(SingleChoiceBody):
             reason = "threads are not stored. Send the whole conversation as messages."
             raise RequestError("thread", reason, code="thread_unsupported_request")
         if self.resumption and self.resumption.type == "enabled":
-            objections.dispensable("resumption", "no turn is held for later.")
+            objections.reject_if_strict("resumption", "no turn is held for later.")
         tools = ToolSet(self.tools, objections)
         history = History(tools, objections)
         history.read(self.system, self.messages)
@@ -167,10 +167,10 @@ class MessagesBody(SingleChoiceBody):
             name = required(choice.name, "tool_choice.name")
             if not tools.show(name) and name in tools.left_out:
                 reason = f"it forces '{shorten(name)}', and only your own tools can be called."
-                objections.unsupported("tool_choice", reason)
+                objections.reject_unless_warn("tool_choice", reason)
                 return choice.model_copy(update={"type": "auto"})
         elif choice.name:
-            objections.unsupported("tool_choice.name", "it needs the type 'tool'.")
+            objections.reject_unless_warn("tool_choice.name", "it needs the type 'tool'.")
         return choice
 
     def _thinks(self, objections: Objections) -> bool | None:
@@ -178,7 +178,9 @@ class MessagesBody(SingleChoiceBody):
         if thinking.display != "summarized":  # A thought that is not shown could not come back.
             objections.ignore("thinking.display")
         if thinking.type == "between_tools":
-            objections.dispensable("thinking.type", "a model thinks in every turn, or in none.")
+            objections.reject_if_strict(
+                "thinking.type", "a model thinks in every turn, or in none."
+            )
             return None
         if thinking.type != "adaptive":
             return thinking.type == "enabled"

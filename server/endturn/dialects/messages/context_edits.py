@@ -108,12 +108,12 @@ def _clear_thinking(given: Sequence[Message], keep: int) -> tuple[list[Message],
     for i, message in enumerate(messages):
         if message.role == "user" and messages[i - 1].role != "tool":
             turns.append([])
-        elif message.reasoning or message.signed_thoughts:
+        elif message.reasoning or message.signed_reasoning:
             turns[-1].append(i)
     turns = [turn for turn in turns if turn]
     old = turns[: max(len(turns) - keep, 0)]
     for i in (i for turn in old for i in turn):
-        messages[i] = messages[i]._replace(reasoning="", signed_thoughts=())
+        messages[i] = messages[i]._replace(reasoning="", signed_reasoning=())
     return messages, len(old)
 
 
@@ -141,12 +141,14 @@ class ContextManagement(DialectModel):
             path = f"context_management.edits[{i}]"
             if edit.allows_unknown_keys:
                 reason = f"only {_THINKING} and {_TOOL_USES} apply, not '{shorten(edit.type)}'."
-                objections.dispensable(path, reason)
+                objections.reject_if_strict(path, reason)
             elif edit.keeps_all:
                 # Nothing is cleared here, but the template decides which old thoughts it shows.
                 objections.ignore(path if len(self.edits) > 1 else "context_management")
             elif count is None:
-                objections.dispensable(path, "this engine has no tokenizer to measure it with.")
+                objections.reject_if_strict(
+                    path, "this engine has no tokenizer to measure it with."
+                )
             else:
                 usable[path] = edit
         reports = []

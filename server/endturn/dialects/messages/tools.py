@@ -37,12 +37,12 @@ class MessagesTool(DialectModel):
     def to_tool(self, path: str, objections: Objections) -> Tool | None:
         if self.type != "custom":
             reason = f"only your own tools can be used, not '{shorten(self.type)}'."
-            objections.dispensable(f"{path}.type", reason)
+            objections.reject_if_strict(f"{path}.type", reason)
             return None
         name = required(self.name, f"{path}.name")
         schema = required(self.input_schema, f"{path}.input_schema")
         if self.allowed_callers and "direct" not in self.allowed_callers:
-            objections.dispensable(f"{path}.allowed_callers", "no code runs here to call it.")
+            objections.reject_if_strict(f"{path}.allowed_callers", "no code runs here to call it.")
             return None
         description = self.description
         for example in self.input_examples or ():  # Templates have no other place for them.
@@ -98,12 +98,12 @@ class ToolSet:
         if self.show(name := required(name, param)):
             return True
         if name not in self.left_out:  # That has been named already.
-            self._objections.unsupported(param, f"no tool is named '{shorten(name)}'.")
+            self._objections.reject_unless_warn(param, f"no tool is named '{shorten(name)}'.")
         return False
 
     def change(self, kind: str, change: ToolChange, path: str) -> None:
         if change.allows_unknown_keys:
-            self._objections.dispensable(path, "endturn calls no MCP server.")
+            self._objections.reject_if_strict(path, "endturn calls no MCP server.")
         elif kind == "tool_removal":
             if tool := self._shown.pop(required(change.name, f"{path}.name"), None):
                 self._hidden[tool.name] = tool

@@ -66,7 +66,9 @@ class History:
                 content = content or []
             blocks = located(required(content, f"{path}.content"), f"{path}.content")
             if turn.clear_at != "never" and role != "system":
-                self._objections.unsupported(f"{path}.clear_at", "it needs the role 'system'.")
+                self._objections.reject_unless_warn(
+                    f"{path}.clear_at", "it needs the role 'system'."
+                )
             elif turn.clear_at != "never" and i < last_user:
                 blocks = [(at, block) for at, block in blocks if block.type != "text"]
             self._add(role, blocks, path)
@@ -112,7 +114,7 @@ class History:
                     path,
                     reasoning=thought,
                     tool_calls=tuple(calls),
-                    signed_thoughts=tuple(signed),
+                    signed_reasoning=tuple(signed),
                     cache_marks=place_marks(parts, marks),
                 )
             )
@@ -128,7 +130,7 @@ class History:
                 for reference in block.content.tool_references or ():
                     self._tools.show(reference.tool_name or "")
             case "mcp_tool_listing":
-                self._objections.dispensable(path, "endturn calls no MCP server.")
+                self._objections.reject_if_strict(path, "endturn calls no MCP server.")
             case "fallback" | "compaction":
                 pass  # Anthropic shows its models neither a fallback nor a failed compaction.
             case _:
@@ -144,7 +146,7 @@ class History:
             for at, inner in located(block.content, f"{path}.content"):
                 control = control or inner.cache_control
                 if inner.is_unreadable:  # It stays in the history, so a refusal would be for good.
-                    self._objections.dispensable(at, "only plain text can be read.")
+                    self._objections.reject_if_strict(at, "only plain text can be read.")
                     parts.append("[A document was left out: only plain text can be read.]")
                 elif inner.type != "tool_reference":
                     parts += inner.to_parts(at, self._objections)

@@ -7,7 +7,7 @@ from pydantic import Field, PrivateAttr, field_validator
 
 from endturn.core.conversation import Chat, Message
 from endturn.core.errors import RequestError
-from endturn.core.objections import Objections, indispensable
+from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import Items
 from endturn.core.reply import Reply
 from endturn.core.request import Request
@@ -20,7 +20,7 @@ from endturn.dialects.responses.stored import new_id
 from endturn.dialects.responses.tools import AnyTool, FunctionTool, ToolChoice
 from endturn.dialects.responses.transcript import Transcript
 from endturn.dialects.responses.writer import ResponsesWriter
-from endturn.dialects.unknown_fields import Lacking, harmless
+from endturn.dialects.unknown_fields import UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -35,21 +35,21 @@ class ResponsesBody(SingleChoiceBody):
     ID_PREFIX = "resp_"
     HINTS = OPENAI_HINTS | {"client_metadata"}
     RENAMED: ClassVar[Mapping[str, str]] = {"max_output_tokens": "max_tokens"}
-    SPELLING: ClassVar[Mapping[str, str]] = {
+    CLIENT_NAMES: ClassVar[Mapping[str, str]] = {
         "messages": "input",
         "reasoning_effort": "reasoning.effort",
         "response_format": "text.format",
     }
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "access_programs": harmless("they belong to OpenAI's accounts."),
-        "background": Lacking(_NO_BACKGROUND),
-        "background_options": Lacking(_NO_BACKGROUND),
-        "context_management": harmless("endturn compacts only at a compaction_trigger item."),
-        "image": harmless("past images are never compressed."),
-        "max_tool_calls": harmless("it limits built-in tools, and endturn runs none."),
-        "moderation": Lacking("endturn runs no moderation model."),
-        "personality": harmless("it belongs to OpenAI's models. Use instructions."),
-        "storage_routing": harmless("the server has one store."),
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "access_programs": ignorable("they belong to OpenAI's accounts."),
+        "background": UnsupportedField(_NO_BACKGROUND),
+        "background_options": UnsupportedField(_NO_BACKGROUND),
+        "context_management": ignorable("endturn compacts only at a compaction_trigger item."),
+        "image": ignorable("past images are never compressed."),
+        "max_tool_calls": ignorable("it limits built-in tools, and endturn runs none."),
+        "moderation": UnsupportedField("endturn runs no moderation model."),
+        "personality": ignorable("it belongs to OpenAI's models. Use instructions."),
+        "storage_routing": ignorable("the server has one store."),
     }
 
     input: str | Items[Item] | None = None
@@ -160,13 +160,13 @@ class ResponsesBody(SingleChoiceBody):
     def _read(self, objections: Objections) -> Transcript:
         for name, reason in _KEPT_ELSEWHERE.items():
             if getattr(self, name):
-                raise indispensable(name, reason)
+                raise unsupported_error(name, reason)
         if not self.previous_response_id:
             required(self.input, "input")
         elif self._earlier is None:
-            raise indispensable("previous_response_id", "there is no store.")
+            raise unsupported_error("previous_response_id", "there is no store.")
         if self.truncation == "auto":
-            objections.unsupported("truncation", "use truncate_prompt_tokens.")
+            objections.reject_unless_warn("truncation", "use truncate_prompt_tokens.")
 
         transcript = Transcript(objections)
         transcript.effort, transcript.format = self.reasoning.effort, self.text.format

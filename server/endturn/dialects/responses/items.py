@@ -7,13 +7,13 @@ from pydantic import Field
 
 from endturn.core.conversation import ImagePart, Part
 from endturn.core.errors import shorten
-from endturn.core.objections import Objections, indispensable
+from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import Items
 from endturn.dialects.chat.messages import CACHE_HINTS
 from endturn.dialects.responses.kinds import OtherKind, by_kind
 from endturn.dialects.responses.options import Reasoning, TextOptions
 from endturn.dialects.responses.tools import AnyTool
-from endturn.dialects.unknown_fields import DialectModel, Lacking
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField
 from endturn.dialects.validation import required
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -34,14 +34,16 @@ class InputPart(DialectModel):
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.file_id:
-            raise indispensable(f"{path}.file_id", "endturn keeps no files. Send the content.")
+            raise unsupported_error(f"{path}.file_id", "endturn keeps no files. Send the content.")
         if self.type == "input_image":
             return ImagePart(required(self.image_url, f"{path}.image_url"), path)
         if self.type in _TEXT_PARTS:
             return required(self.text, f"{path}.text")
         if self.type == "refusal":
             return self.refusal or ""
-        objections.unsupported(path, f"a part of type '{shorten(self.type)}' cannot be read.")
+        objections.reject_unless_warn(
+            path, f"a part of type '{shorten(self.type)}' cannot be read."
+        )
         return None
 
 
@@ -83,7 +85,7 @@ class AgentMessage(InputItem):
     content: Parts
 
 
-class Thought(PastOutput):
+class ReasoningItem(PastOutput):
     type: Literal["reasoning"]
     content: Parts = ""
     summary: Parts = ""
@@ -140,8 +142,8 @@ class AdditionalTools(InputItem):
 
 
 class ConfigurationUpdate(InputItem):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "tools": Lacking("change the request's tools, or send an additional_tools item.")
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "tools": UnsupportedField("change the request's tools, or send an additional_tools item.")
     }
 
     type: Literal["configuration_update"]
@@ -166,7 +168,15 @@ class ItemReference(DialectModel):
 ITEMS: Mapping[str, type[DialectModel]] = {
     kind: shape
     for shape in (
-        *(MessageItem, AgentMessage, Thought, FunctionCall, CustomCall, SearchCall, ShellCall),
+        *(
+            MessageItem,
+            AgentMessage,
+            ReasoningItem,
+            FunctionCall,
+            CustomCall,
+            SearchCall,
+            ShellCall,
+        ),
         *(CallOutput, SearchOutput, AdditionalTools, ConfigurationUpdate),
         *(CompactionTrigger, Compaction, ItemReference),
     )

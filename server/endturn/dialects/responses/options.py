@@ -7,7 +7,7 @@ from pydantic import Field
 
 from endturn.core.objections import Objections
 from endturn.core.request import JsonFormat
-from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 
@@ -22,7 +22,7 @@ class TextFormat(DialectModel):
         if self.type == "json_schema":
             return JsonFormat(required(self.definition, "text.format.schema"), self.strict)
         if self.definition:
-            objections.unsupported("text.format.schema", "it needs the type 'json_schema'.")
+            objections.reject_unless_warn("text.format.schema", "it needs the type 'json_schema'.")
         return JsonFormat({"type": "object"}) if self.type == "json_object" else None
 
 
@@ -33,11 +33,11 @@ class TextOptions(DialectModel):
 
 
 class Reasoning(DialectModel):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "context": harmless("the chat template decides which past thoughts are shown.", "auto"),
-        "experimental": Lacking("a thought cannot go on between requests."),
-        "generate_summary": harmless("a thought comes whole."),
-        "mode": harmless("a model here has one way to reason.", "standard"),
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "context": ignorable("the chat template decides which past thoughts are shown.", "auto"),
+        "experimental": UnsupportedField("a thought cannot go on between requests."),
+        "generate_summary": ignorable("a thought comes whole."),
+        "mode": ignorable("a model here has one way to reason.", "standard"),
     }
 
     effort: str | None = None

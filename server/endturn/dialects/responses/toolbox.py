@@ -74,7 +74,7 @@ class Toolbox:
             self._tools[address] = _as_function(given, added[address], place)
             if isinstance(given, CustomTool) and given.format and given.format.type == "grammar":
                 reason = "the model is shown the grammar, but is not held to it."
-                self._objections.dispensable(f"{place}.format", reason)
+                self._objections.reject_if_strict(f"{place}.format", reason)
             self._deferred.discard(address)
             if not (found or isinstance(given, ToolSearch)) and given.defer_loading:
                 self._deferred.add(address)
@@ -91,7 +91,7 @@ class Toolbox:
             return Selection(shown, choice.mode or "auto")
         if not (forced := self._matching(choice)):
             reason = f"it demands a call to '{shorten(choice.type)}', which cannot be made here."
-            self._objections.unsupported("tool_choice", reason)
+            self._objections.reject_unless_warn("tool_choice", reason)
             return self.select("auto")
         if len(forced) > 1:
             return Selection(self._shown(forced), "required")
@@ -112,10 +112,10 @@ class Toolbox:
                 yield SEARCH, tool, place
             elif tool.type not in TOOLS and (meant := misspelt(tool.type, TOOLS)):
                 reason = f"there is no such type of tool. Did you mean '{meant}'?"
-                self._objections.unsupported(f"{place}.type", reason)
+                self._objections.reject_unless_warn(f"{place}.type", reason)
             else:
                 reason = f"endturn runs no tools, and has no built-in '{shorten(tool.type)}'."
-                self._objections.dispensable(f"{place}.type", reason)
+                self._objections.reject_if_strict(f"{place}.type", reason)
 
     def _loaded(self) -> list[Address]:
         if SEARCH in self._tools:

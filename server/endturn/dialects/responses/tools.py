@@ -7,14 +7,14 @@ from pydantic import Field
 
 from endturn.core.params import Items
 from endturn.dialects.responses.kinds import OtherKind, by_kind
-from endturn.dialects.unknown_fields import DialectModel, Lacking, harmless
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 
 
 class NamedTool(DialectModel):
-    UNSUPPORTED: ClassVar[Mapping[str, Lacking]] = {
-        "allowed_callers": harmless("only the model calls tools here.", ["direct"]),
-        "async": harmless("a call ends the model's turn."),
-        "output_schema": harmless("the model is not shown it. Put it in the description."),
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "allowed_callers": ignorable("only the model calls tools here.", ["direct"]),
+        "async": ignorable("a call ends the model's turn."),
+        "output_schema": ignorable("the model is not shown it. Put it in the description."),
     }
 
     name: str = Field(min_length=1)

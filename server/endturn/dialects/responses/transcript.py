@@ -2,7 +2,7 @@
 
 from endturn.core.conversation import Content, Message, PastCall, join_parts
 from endturn.core.errors import shorten
-from endturn.core.objections import Objections, indispensable
+from endturn.core.objections import Objections, unsupported_error
 from endturn.dialects.chat.messages import known_role
 from endturn.dialects.responses import compaction, items
 from endturn.dialects.responses.kinds import OtherKind
@@ -33,8 +33,8 @@ class Transcript:
             case items.FunctionCall():
                 address = Address("function", item.name, item.namespace)
                 self._add_call(address, PastCall(item.call_id, "", item.arguments), item, path)
-            case items.Thought():
-                self._add_thought(item, path)
+            case items.ReasoningItem():
+                self._add_reasoning(item, path)
             case items.CustomCall():
                 address = Address("custom", item.name, item.namespace)
                 self._add_call(address, PastCall(item.call_id, "", {INPUT: item.input}), item, path)
@@ -60,13 +60,13 @@ class Transcript:
             case items.Compaction():
                 self._add_summary(item, path)
             case items.ItemReference():
-                raise indispensable(path, "it refers to a stored item, and there is no store.")
+                raise unsupported_error(path, "it refers to a stored item, and there is no store.")
             case OtherKind():
                 reason = f"an item of type '{shorten(item.type)}' cannot be read."
                 if item.type in _HOSTED_CALLS:
-                    self._objections.dispensable(path, reason)
+                    self._objections.reject_if_strict(path, reason)
                 else:
-                    self._objections.unsupported(path, reason)
+                    self._objections.reject_unless_warn(path, reason)
 
     def _turn(self, path: str) -> Message:
         """A thought, a text and calls are items of their own here, and one message in a chat."""
@@ -85,7 +85,7 @@ class Transcript:
         else:
             self.messages.append(message)
 
-    def _add_thought(self, item: items.Thought, path: str) -> None:
+    def _add_reasoning(self, item: items.ReasoningItem, path: str) -> None:
         text = self._content(item.content or item.summary, path)
         if isinstance(text, str) and text:
             turn = self._turn(path)
@@ -113,7 +113,9 @@ class Transcript:
         if summary := compaction.unpack(item.encrypted_content):
             self.messages.append(Message("user", summary, path))
         elif item.encrypted_content:
-            self._objections.unsupported(path, "only the service that compacted it can read it.")
+            self._objections.reject_unless_warn(
+                path, "only the service that compacted it can read it."
+            )
 
     def _content(self, content: items.Parts, path: str) -> Content:
         if isinstance(content, str):

@@ -81,7 +81,7 @@ def command_line(model: Gguf, settings: Settings, port: int) -> list[str]:
         "--ctx-size": settings.context_length * settings.slots,
         # An abandoned request keeps its thread for a moment.
         "--threads-http": 2 * settings.slots + 2,
-        "--override-kv": f"tokenizer.ggml.model=str:{_misreading(model)}",
+        "--override-kv": f"tokenizer.ggml.model=str:{_vocab_override(model)}",
         # No template is used there, but one that it cannot parse would keep it from starting.
         "--chat-template": "chatml",
     }
@@ -97,7 +97,7 @@ def command_line(model: Gguf, settings: Settings, port: int) -> list[str]:
     ]
 
 
-def _misreading(model: Gguf) -> str:
+def _vocab_override(model: Gguf) -> str:
     """A kind of vocabulary under which every token of this one spells whole characters.
 
     llama-server never sends the id of a token that ends inside a character, and fails a request

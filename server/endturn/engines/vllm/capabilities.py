@@ -43,7 +43,9 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
         images,
         adapters,
         conflict_in,
-        thought_ending=config.reasoning_config.reasoning_end_str if config.reasoning_config else "",
+        reasoning_ending=config.reasoning_config.reasoning_end_str
+        if config.reasoning_config
+        else "",
         max_sequences=config.scheduler_config.max_num_seqs * _ranks(config.parallel_config),
         is_matryoshka=bool(model.is_matryoshka),
         image_placeholder=partial(image_placeholder, model) if images else None,

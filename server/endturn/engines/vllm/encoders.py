@@ -11,7 +11,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from endturn.core.errors import EngineError
-from endturn.core.objections import indispensable
+from endturn.core.objections import unsupported_error
 from endturn.engines.base import Clip, Encoded, Score
 from endturn.engines.vllm import private
 from endturn.engines.vllm.stream import scores_of, translate
@@ -23,7 +23,7 @@ async def pool(llm: AsyncLLM, source: Encoded, request_id: str) -> list[float]:
             "This model leaves its prompt out of the pooling (include_prompt), which vLLM cannot "
             "do. Start the server with --engine transformers."
         )
-        raise indispensable(None, reason)
+        raise unsupported_error(None, reason)
     params = PoolingParams(task="embed", use_activation=source.normalize)
     if "embed" not in await llm.get_supported_tasks():
         params = PoolingParams(task="classify", use_activation=False)

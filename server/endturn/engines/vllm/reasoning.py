@@ -16,7 +16,7 @@ from endturn.model.checkpoint import Checkpoint
 _ID_BYTES = array("i").itemsize
 
 
-def add_thought_markers(args: AsyncEngineArgs, checkpoint: Checkpoint) -> None:
+def add_reasoning_markers(args: AsyncEngineArgs, checkpoint: Checkpoint) -> None:
     # Every rank samples, and another node's may have been started by vLLM's own command.
     if args.reasoning_config or args.nnodes > 1:
         return

@@ -11,7 +11,7 @@ from vllm.outputs import RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from endturn.core.concurrency import cancel_all, take_turns
+from endturn.core.concurrency import cancel_all, yield_to_loop
 from endturn.core.errors import EngineError, RequestError, UnavailableError, first_line
 from endturn.engines.base import Delta, EngineRequest, Score, dead_end
 from endturn.engines.mailbox import Mailbox
@@ -76,7 +76,7 @@ class PublicPath:
     async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         stream = _PulledStream(sequence, self._llm.generate(**arguments))
         try:
-            await take_turns()  # vLLM checks a request before it first waits.
+            await yield_to_loop()  # vLLM checks a request before it first waits.
             if stream.failure:
                 raise translate(stream.failure)
         except BaseException:

@@ -34,7 +34,7 @@ class DelegatedReply:
         """The text after the last that the parser gave back."""
         self._parse: Parse | None = None
         self._streams = True
-        self._has_thought = False
+        self._has_reasoned = False
         try:
             offered = [tool.as_dict() for tool in tools]
             self._parse = delegate.parser.start(prompt_tail, offered, variables)
@@ -54,7 +54,7 @@ class DelegatedReply:
             step = Step(calling=True)
         reasoning, content = self._accept(step.reasoning), self._accept(step.content)
         self._streams &= not step.calling
-        self._has_thought |= bool(reasoning)
+        self._has_reasoned |= bool(reasoning)
         self._answer.append(content)
         return Step(reasoning, "" if self._holds_answer else content, not self._streams)
 
@@ -68,7 +68,7 @@ class DelegatedReply:
             return answer[len(sent) :] if answer.startswith(sent) else "", calls
         rest = "".join(self._unreturned)
         # A parser that has given no answer may have swallowed it, however short it is.
-        is_empty_turn = self._has_thought and rest.strip() in self._delegate.sample_turn
+        is_empty_turn = self._has_reasoned and rest.strip() in self._delegate.sample_turn
         is_framing = self._is_framing(rest) if streamed else is_empty_turn
         return streamed[len(sent) :] + ("" if is_framing else rest), []
 
@@ -88,7 +88,7 @@ class DelegatedReply:
         sample = self._delegate.sample_turn
         if text.strip() in sample:
             return True
-        may_be_unshown = self._delegate.reads_thoughts and self._streams
+        may_be_unshown = self._delegate.reads_reasoning and self._streams
         return may_be_unshown and len("".join(other_words(text, sample))) <= _MAX_FRAMING
 
     def _read_whole(self) -> tuple[str, list[ToolCall]]:

@@ -20,7 +20,7 @@ class Parsed(NamedTuple):
 
 def needs_parser(format: OutputFormat, prompt_tail: str, tools: Sequence[Tool]) -> bool:
     always = format.framing or format.delegates_reasoning
-    return bool(tools or always) or format.thought_after(prompt_tail) != "over"
+    return bool(tools or always) or format.reasoning_after(prompt_tail) != "over"
 
 
 class ReplyParser:
@@ -33,7 +33,7 @@ class ReplyParser:
         tools: Sequence[Tool],
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        state = format.thought_after(prompt_tail)
+        state = format.reasoning_after(prompt_tail)
         reasoning = format.reasoning
         if reasoning and state == "over" and not reasoning.reopen:
             reasoning = None

@@ -66,7 +66,7 @@ class ChatRenderer:
             return replace(chat, tools=())
         if chat.tools and self.format.tools is None:
             lost = ["tools", "tool_choice"] if chat.tool_choice == "required" else []
-            objections.unsupported("tools", self.format.tools_refusal, lost=lost)
+            objections.reject_unless_warn("tools", self.format.tools_refusal, lost=lost)
             return replace(chat, tools=(), tool_choice="none", named_tool=None)
         return chat
 
@@ -154,7 +154,7 @@ class ChatRenderer:
             called = (m for m in chat.messages if m.tool_calls or m.role == "tool")
             if message := next(called, None):
                 reason = "this model's chat template has no form for a past tool call or result."
-                objections.unsupported(message.path, f"{reason} {_OTHER_TEMPLATE}")
+                objections.reject_unless_warn(message.path, f"{reason} {_OTHER_TEMPLATE}")
         if lost:
             _object_to_drop(lost, objections)
         return adapt(chat.messages, chat.tools, needs, self._write_calls or as_json_lines)
@@ -162,25 +162,27 @@ class ChatRenderer:
 
 def _call_writer(format: OutputFormat) -> CallWriter | None:
     """Some templates tell their model how to call, and leave past calls to the message's text."""
-    if not isinstance(format.tools, ToolFormat) or format.tools.spelling.arguments != Json():
+    if not isinstance(format.tools, ToolFormat) or format.tools.syntax.arguments != Json():
         return None
-    spelling = format.tools.spelling
+    syntax = format.tools.syntax
 
     def write(calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         texts = []
         for index, (name, arguments) in enumerate(calls):
             head, tail = (
                 part.replace(ID, str(index)).replace(INDEX, str(index)).replace(NAME, name)
-                for part in (spelling.head, spelling.tail)
+                for part in (syntax.head, syntax.tail)
             )
             texts.append(head + json.dumps(arguments, ensure_ascii=False) + tail)
-        return spelling.open + (spelling.separator or "").join(texts) + spelling.close
+        return syntax.open + (syntax.separator or "").join(texts) + syntax.close
 
     return write
 
 
 def _object_to_drop(path: str, objections: Objections) -> None:
-    objections.unsupported(path, f"this model's chat template would drop it. {_OTHER_TEMPLATE}")
+    objections.reject_unless_warn(
+        path, f"this model's chat template would drop it. {_OTHER_TEMPLATE}"
+    )
 
 
 def _find_refused(
@@ -212,7 +214,7 @@ def check_tool_choice(chat: Chat, objections: Objections) -> Chat:
         if count > 1:
             raise RequestError("tools", f"two tools are named '{shorten(name)}'.")
     if chat.tool_choice == "required" and not names:
-        objections.unsupported("tool_choice", "it demands a call, and there are no tools.")
+        objections.reject_unless_warn("tool_choice", "it demands a call, and there are no tools.")
         return replace(chat, tool_choice="auto", named_tool=None)
     if chat.named_tool is not None and chat.named_tool not in names:
         hint = did_you_mean(chat.named_tool, names)

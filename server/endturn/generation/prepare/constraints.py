@@ -58,12 +58,12 @@ def constrain(
         if constraint and obstacle:
             raise UnenforceableError(constraint.param, obstacle)
     except UnenforceableError as error:
-        objections.unsupported(error.param, error.reason, lost=demands)
+        objections.reject_unless_warn(error.param, error.reason, lost=demands)
         return None, offered
     return constraint and replace(constraint, cache_scope=scope), tools
 
 
-def constrain_after_thought(
+def constrain_after_reasoning(
     request: Request,
     params: GenerationParams,
     format: OutputFormat,
@@ -76,7 +76,7 @@ def constrain_after_thought(
         return params, None
     if not isinstance(request.prompts[0], Chat):
         if request.params.asks_for(name):
-            objections.dispensable(name, "a constrained completion has no room for a thought.")
+            objections.reject_if_strict(name, "a constrained completion has no room for a thought.")
         return params.model_copy(update={name: None}), None
     unheard = Objections("warn")  # The whole constraint has had the same ones.
     tail = format.reasoning.close
@@ -155,7 +155,7 @@ def _checked_schema(
     paths = [f"{param}.{path}" for path in unenforced]
     if paths and strict:
         reason = f"the schema's '{unenforced[0]}' cannot be enforced, and strict is true."
-        objections.unsupported(param, reason, lost=paths)
+        objections.reject_unless_warn(param, reason, lost=paths)
     else:
         for path in paths:
             objections.ignore(path)

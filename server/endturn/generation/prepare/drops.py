@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from endturn.core.conversation import Chat
-from endturn.model.chat.adapt.rules import Needs, Rule
+from endturn.model.chat.adapt.rules import Rule, TemplateRules
 from endturn.model.chat.adapt.shapes import TOOL, Shape, Turn, first_lost, render, turns_of
 from endturn.model.chat.template import ChatTemplate
 
@@ -45,7 +45,7 @@ _MARKUP = re.compile(r"[<\[][/|]?[\w:]+\|?[>\]]")
 
 
 class Verdict(NamedTuple):
-    needs: Needs
+    needs: TemplateRules
     lost: int | None = None
     loses_tools: bool = False
 
@@ -53,13 +53,15 @@ class Verdict(NamedTuple):
 class ShapeGuard:
     """Renders each new shape of conversation once, with sentinels for its texts."""
 
-    def __init__(self, template: ChatTemplate, needs: Needs, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, template: ChatTemplate, needs: TemplateRules, defaults: Mapping[str, Any]
+    ) -> None:
         self._template = template
         self._needs = needs
         self._defaults = defaults
         self._cached = functools.lru_cache(_CACHED_SHAPES)(self._judge)
 
-    def check(self, chat: Chat, variables: Mapping[str, Any]) -> tuple[Needs, str | None]:
+    def check(self, chat: Chat, variables: Mapping[str, Any]) -> tuple[TemplateRules, str | None]:
         """The rules that keep this chat whole, or else the path of what none of them keeps."""
         turns = list(turns_of(chat.messages))
         kept = _outline(turns)
@@ -84,7 +86,7 @@ class ShapeGuard:
         # If the template raises, it will on the real chat too, and then it says why.
         return self._try(shape, base) or Verdict(base)
 
-    def _try(self, shape: Shape, needs: Needs) -> Verdict | None:
+    def _try(self, shape: Shape, needs: TemplateRules) -> Verdict | None:
         if (text := render(self._template, needs, shape, self._defaults)) is None:
             return None
         loses_tools = shape.has_tools and TOOL.name not in text

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from endturn.core.errors import RequestError
-from endturn.core.params import ABOUT, MAX_BIASES, GenerationParams
+from endturn.core.params import MAX_BIASES, PARAM_INFO, GenerationParams
 from endturn.engines.base import EngineRequest
 from endturn.generation.prepare.logprob_limit import prompt_alternatives
 from endturn.generation.prepare.prompts import Prompt, check_token_ids
@@ -16,7 +16,7 @@ from endturn.model.tokenizer.codec import Codec
 _MAX_STOP_IDS = 120
 _MAX_BAD_WORD_TOKENS = 1024
 
-_WITH_TOKEN_IDS = tuple(name for name, about in ABOUT.items() if about.token_ids)
+_WITH_TOKEN_IDS = tuple(name for name, about in PARAM_INFO.items() if about.token_ids)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,11 +17,13 @@ def withhold_tokens(
         reason = (
             "with include_reasoning false the token ids are withheld, so nothing would be left."
         )
-        objections.unsupported("detokenize", reason)
+        objections.reject_unless_warn("detokenize", reason)
         params = params.model_copy(update={"detokenize": True})
     for name in ("logprobs", "top_logprobs", "return_token_ids"):
         if request.params.asks_for(name):
-            objections.dispensable(name, "it would reveal what include_reasoning false leaves out.")
+            objections.reject_if_strict(
+                name, "it would reveal what include_reasoning false leaves out."
+            )
     if params.logprobs:
         params = params.model_copy(update={"logprobs": False, "top_logprobs": 0})
     return params

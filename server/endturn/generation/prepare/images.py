@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 from endturn.core.cache import Cache
 from endturn.core.conversation import Chat, ImagePart, Message, join_parts
 from endturn.core.errors import RequestError, first_line, shorten
-from endturn.core.objections import Objections, indispensable
+from endturn.core.objections import Objections, unsupported_error
 from endturn.engines.base import Engine
 from endturn.generation.prepare.prompts import too_long
 
@@ -43,9 +43,9 @@ def leave_out_images(chat: Chat, reason: str, objections: Objections) -> Chat:
 
     def stand_in(image: ImagePart, message: Message) -> str | None:
         if message.role == "tool":
-            objections.dispensable(image.path, reason)
+            objections.reject_if_strict(image.path, reason)
             return _LEFT_OUT
-        objections.unsupported(image.path, reason)
+        objections.reject_unless_warn(image.path, reason)
         return None
 
     def without(message: Message) -> Message:
@@ -111,7 +111,7 @@ async def _fetch(text: str, policy: ImagePolicy) -> bytes:
         url = httpx.URL(text)
         # The host is judged as the client that will connect to it reads it.
         if url.scheme not in ("http", "https") or url.host not in policy.allowed_media_domains:
-            raise indispensable(
+            raise unsupported_error(
                 None,
                 f"the server fetches no images from '{shorten(url.host or text)}'. Send a data: "
                 "URL, or start the server with --allowed-media-domains.",

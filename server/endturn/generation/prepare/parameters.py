@@ -7,7 +7,7 @@ from typing import Any
 from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
-from endturn.core.params import ABOUT, MAX_LOGPROBS, NEUTRAL, NOT_WITH, GenerationParams
+from endturn.core.params import MAX_LOGPROBS, NEUTRAL, NOT_WITH, PARAM_INFO, GenerationParams
 from endturn.core.request import Request
 from endturn.engines.base import Conflict, no_conflict
 
@@ -28,20 +28,24 @@ class Support:
     def resolve(self, request: Request, objections: Objections) -> GenerationParams:
         """The defaults, and over them what the caller set. Only the latter is objected to."""
         given = request.params
-        values = {name: getattr(given, name) for name in given.model_fields_set if name in ABOUT}
+        values = {
+            name: getattr(given, name) for name in given.model_fields_set if name in PARAM_INFO
+        }
         asked = {name: value for name, value in sorted(values.items()) if value != NEUTRAL[name]}
         # Each objection may remove a parameter, which later rules then see as absent.
         for name, reason in self._objections(request, asked):
-            (objections.unsupported if ABOUT[name].matters else objections.dispensable)(
-                name, reason
-            )
+            (
+                objections.reject_unless_warn
+                if PARAM_INFO[name].matters
+                else objections.reject_if_strict
+            )(name, reason)
             del values[name], asked[name]
         params = self._over_defaults(values, request.default_max_tokens)
         while conflict := self.conflict_in(params):
             # A default gives way to what the caller asked for.
             name = next((n for n in conflict.names if n not in asked), conflict.names[0])
             if name in asked:
-                objections.unsupported(name, conflict.reason)
+                objections.reject_unless_warn(name, conflict.reason)
             params = params.model_copy(update={name: conflict.nearest.get(name, NEUTRAL[name])})
         if request.response_format and params.structured_outputs:
             reason = "cannot be combined with a JSON format. Send one of them."
@@ -52,7 +56,7 @@ class Support:
     def _over_defaults(self, values: dict[str, Any], route_limit: int | None) -> GenerationParams:
         defaults = self.defaults
         for name in defaults.model_fields_set & values.keys():
-            if ABOUT[name].default == "added to":
+            if PARAM_INFO[name].default == "added to":
                 ours, theirs = getattr(defaults, name), values[name]
                 is_map = isinstance(ours, dict)
                 values[name] = ours | theirs if is_map else tuple(dict.fromkeys((*theirs, *ours)))
@@ -63,7 +67,7 @@ class Support:
 
     def _objections(self, request: Request, asked: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for name in list(asked):
-            about = ABOUT[name]
+            about = PARAM_INFO[name]
             if about.instead:
                 yield name, f"cannot work over HTTP. {about.meaning} {about.instead}"
             elif name not in self.supported and about.flag:
@@ -92,7 +96,7 @@ class Support:
             names = [n for n in NOT_WITH["beams"] if (n, asked.get(n)) != ("temperature", 0)]
             yield from _among(asked, names, "beam search cannot apply it.")
         for name in list(asked):
-            needed = ABOUT[name].needs
+            needed = PARAM_INFO[name].needs
             if needed and needed not in asked and not (needed == "use_beam_search" and beams):
                 yield name, f"it does nothing without {needed}."
 

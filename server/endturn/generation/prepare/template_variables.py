@@ -39,7 +39,7 @@ def template_variables(
             is_typo = misspelt(name, template.variables - chat.template_kwargs.keys())
             # Documents are content, which the answer would lack.
             matters = is_typo or name == "documents"
-            object_to = objections.unsupported if matters else objections.dispensable
+            object_to = objections.reject_unless_warn if matters else objections.reject_if_strict
             object_to(field, _NOT_TAKEN + did_you_mean(name, template.variables, cutoff=0.8))
 
     def assign(field: str, settings: dict[str, Any] | None) -> bool:
@@ -50,12 +50,12 @@ def template_variables(
 
     for field, thinks in switches.items():
         if not assign(field, controls.for_switch(thinks)) and (thinks or reasons):
-            objections.dispensable(field, _NOT_TAKEN)
+            objections.reject_if_strict(field, _NOT_TAKEN)
     for field, level in efforts.items():
         if level == "none":
             off = controls.for_switch(False) or controls.for_effort(level, thinks=True)
             if not assign(field, off) and reasons:
-                objections.dispensable(field, _NOT_TAKEN)
+                objections.reject_if_strict(field, _NOT_TAKEN)
             continue
         # Agents send an effort whatever their switch says, so the switch outranks it.
         is_off = False in switches.values() or any(
@@ -70,7 +70,7 @@ def template_variables(
             is_applied = is_applied or not controls.effort
         if not is_applied:
             reason = f"this model's chat template does not take '{shorten(level)}'."
-            objections.dispensable(field, "thinking is switched off." if is_off else reason)
+            objections.reject_if_strict(field, "thinking is switched off." if is_off else reason)
     return variables
 
 

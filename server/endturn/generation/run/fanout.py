@@ -3,14 +3,14 @@
 from functools import partial
 
 from endturn.core.chunk import Chunk, join_chunks
-from endturn.core.concurrency import gather, take_turns
+from endturn.core.concurrency import gather, yield_to_loop
 from endturn.core.reply import Reply, Sink
 from endturn.engines.base import DeltaStream, Engine, EngineRequest
 from endturn.generation.decode.choice import ChoiceContext, ChoiceDecoder
 from endturn.generation.prepare.engine_requests import for_choice
 from endturn.generation.run import beams
 from endturn.generation.run.pacing import Starter, paced
-from endturn.generation.run.reasoning_budget import ThoughtLimit
+from endturn.generation.run.reasoning_budget import ReasoningLimit
 
 
 async def fan_out(
@@ -19,7 +19,7 @@ async def fan_out(
     context: ChoiceContext,
     reply: Reply,
     first_index: int,
-    limit: ThoughtLimit | None,
+    limit: ReasoningLimit | None,
 ) -> None:
     """Start the prompt's choices, which take the reply's indices from `first_index` on."""
     params = sequence.params
@@ -28,7 +28,7 @@ async def fan_out(
         return
     running = []
     for i in range(params.best_of or params.n):
-        await take_turns()
+        await yield_to_loop()
         stream = await paced(limit or engine).start(for_choice(sequence, i))
         reply.own(stream)
         running.append((ChoiceDecoder(context, first_index + i, counts_prompt=i == 0), stream))

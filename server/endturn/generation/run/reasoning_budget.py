@@ -3,7 +3,8 @@
 The first token of thought beyond the budget is dropped and its sequence ended. The closing marker
 is written for the model, and a second sequence, with all that in its prompt, gives the answer.
 """
-# MERGED: Count a reply's thinking against a budget. It reads text, so markers may be split in any way.
+# MERGED: Count a reply's thinking against a budget. It reads text, so markers may be split in
+# any way.
 
 import asyncio
 from contextlib import aclosing
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from endturn.core.concurrency import cancel_all
 from endturn.core.conversation import Chat
 from endturn.core.params import GenerationParams
-from endturn.engines.base import Delta, DeltaStream, Engine, EngineRequest, Score, Thought
+from endturn.engines.base import Delta, DeltaStream, Engine, EngineRequest, ReasoningSpan, Score
 from endturn.engines.mailbox import Mailbox
 from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.prepare.prompts import Prompt
@@ -22,7 +23,7 @@ from endturn.model.formats import OutputFormat, ReasoningFormat
 from endturn.model.tokenizer.codec import Codec
 
 
-class ThoughtMeter:
+class ReasoningMeter:
     def __init__(self, format: ReasoningFormat, budget: int, *, is_open: bool) -> None:
         self._format = format
         self._opening = format.reopen + format.open.strip()
@@ -85,13 +86,13 @@ _TAIL_TOKENS = 64
 
 def obstacles_in(format: OutputFormat) -> dict[str, str]:
     """The parameter with the reason, if this model's thoughts cannot be limited."""
-    if format.end_of_thought():
+    if format.end_of_reasoning():
         return {}
     return {"thinking_token_budget": "no marker is known that ends this model's thoughts."}
 
 
 @dataclass(frozen=True, slots=True)
-class ThoughtLimiter:
+class ReasoningLimiter:
     engine: Engine
     codec: Codec
     format: OutputFormat
@@ -99,40 +100,40 @@ class ThoughtLimiter:
 
     def limit_for(
         self, sequence: EngineRequest, prompt: Prompt, chat: Chat | None, after: Constraint | None
-    ) -> "ThoughtLimit | None":
+    ) -> "ReasoningLimit | None":
         """None where no thought can outrun the budget."""
         budget, reasoning = sequence.params.thinking_token_budget, self.format.reasoning
         if budget is None or reasoning is None or budget >= sequence.max_tokens:
             return None
         tail = prompt.tail or self.codec.decode(prompt.ids[-_TAIL_TOKENS:])
-        if (state := self.format.thought_after(tail)) == "over":
+        if (state := self.format.reasoning_after(tail)) == "over":
             return None
 
-        ending = self.engine.capabilities.thought_ending
+        ending = self.engine.capabilities.reasoning_ending
         last_words = (
             ending.removesuffix(reasoning.close) if ending.endswith(reasoning.close) else ""
         )
         # Where a reply is made of messages, the next could be another thought, or else a call.
         to_answer = bool(reasoning.reopen and not after)
         first, later = (
-            last_words + (self.format.end_of_thought(to_answer=opens) or "")
+            last_words + (self.format.end_of_reasoning(to_answer=opens) or "")
             for opens in (to_answer and not (chat and chat.tools), to_answer)
         )
-        thought = Thought(budget, is_open=state == "open")
-        return ThoughtLimit(
+        thought = ReasoningSpan(budget, is_open=state == "open")
+        return ReasoningLimit(
             self.engine, self.codec, self.grammars, reasoning, thought, (first, later), after
         )
 
 
 @dataclass(frozen=True, slots=True)
-class ThoughtLimit:
+class ReasoningLimit:
     """Stands in for the engine, for the sequences of one prompt."""
 
     engine: Engine
     codec: Codec
     grammars: GrammarBuilder
     format: ReasoningFormat
-    thought: Thought
+    thought: ReasoningSpan
     closings: tuple[str, str]
     """What ends the first thought, and what ends any later one."""
     constraint: Constraint | None
@@ -144,11 +145,11 @@ class ThoughtLimit:
 
 
 class _LimitedStream(Mailbox):
-    def __init__(self, limit: ThoughtLimit, sequence: EngineRequest, stream: DeltaStream) -> None:
+    def __init__(self, limit: ReasoningLimit, sequence: EngineRequest, stream: DeltaStream) -> None:
         super().__init__()
         self._limit = limit
         self._sequence = sequence
-        self._meter = ThoughtMeter(
+        self._meter = ReasoningMeter(
             limit.format, limit.thought.budget, is_open=limit.thought.is_open
         )
         self._answer: list[int] = []

@@ -9,7 +9,7 @@ from fastapi.responses import PlainTextResponse
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.models import Models, ServedModel
 from endturn.core.errors import NotFoundError, RequestError
-from endturn.core.objections import indispensable
+from endturn.core.objections import unsupported_error
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
 from endturn.http.body import receive_body
 from endturn.http.context import RequestContext, context_of
@@ -36,7 +36,7 @@ def adapter_routes(state: ServerState) -> APIRouter:
         async with receive_body(LoadAdapterBody, state, context, request.receive) as got, changing:
             body, name = got.body, got.body.lora_name
             if body.is_3d_lora_weight:
-                raise indispensable("is_3d_lora_weight", "such adapters are not loaded here.")
+                raise unsupported_error("is_3d_lora_weight", "such adapters are not loaded here.")
             model = context.model = _base(state.models, body, list(folders))
             may_replace = name in model.backend.adapters
             if name in state.models.names and not (may_replace and body.load_inplace):

@@ -116,7 +116,7 @@ def batch_routes(state: ServerState) -> APIRouter:
         if (endpoint := "/" + body.endpoint.strip("/ ")) not in IN_BATCHES:
             raise RequestError("endpoint", f"must be one of {', '.join(IN_BATCHES)}.")
         if body.model:
-            objections.unsupported("model", "each line's body names its model.")
+            objections.reject_unless_warn("model", "each line's body names its model.")
         await _get(store.files.table, request, "input_file_id", body.input_file_id)
         fields = body.model_dump(include={"input_file_id", "completion_window", "metadata"})
         if seconds := _seconds(
@@ -171,7 +171,7 @@ def _seconds(
     param: str, lifetime: Lifetime | None, state: ServerState, objections: Objections
 ) -> int | None:
     if lifetime and lifetime.seconds > (limit := state.settings.max_store_age):
-        objections.unsupported(param, f"files are kept for {limit:.0f} s (--max-store-age).")
+        objections.reject_unless_warn(param, f"files are kept for {limit:.0f} s (--max-store-age).")
     return lifetime.seconds if lifetime else None
 
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
 from endturn.core.errors import NotFoundError, RequestError, shorten
-from endturn.core.objections import indispensable
+from endturn.core.objections import unsupported_error
 from endturn.dialects.base import Body, Writer
 from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.responses.items import Item
@@ -46,9 +46,9 @@ async def with_stored_items(
         body, fetched = await _fetch(body, size, state, context.owner)
     if body.store and not (store and size + fetched <= store.max_bytes):
         if store:
-            context.objections.dispensable("store", "the input is over --max-store-bytes.")
+            context.objections.reject_if_strict("store", "the input is over --max-store-bytes.")
         elif "store" in body.model_fields_set:
-            context.objections.dispensable("store", NO_STORE)
+            context.objections.reject_if_strict("store", NO_STORE)
         body = body.model_copy(update={"store": False})
     return body, fetched
 
@@ -92,7 +92,7 @@ async def _fetch(
     previous, references = body.previous_response_id, body.references
     param = "previous_response_id" if previous else f"input[{min(references)}]"
     if store is None:
-        raise indispensable(param, f"{NO_STORE} {_RESEND}")
+        raise unsupported_error(param, f"{NO_STORE} {_RESEND}")
 
     earlier = await store.conversation(owner, previous, with_output=True) if previous else []
     if earlier is None:
@@ -147,7 +147,7 @@ def response_routes(state: ServerState) -> APIRouter:
     @router.get("/{response_id}")
     async def retrieve_response(response_id: str, request: Request) -> Response:
         if _query(RetrieveQuery, request).stream:
-            raise indispensable("stream", "a stored response comes whole.")
+            raise unsupported_error("stream", "a stored response comes whole.")
         json = await store().response(context_of(request.scope).owner, response_id)
         if json is None:
             raise _not_found(response_id)

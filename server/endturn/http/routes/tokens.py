@@ -28,7 +28,7 @@ async def tokenize(
     else:
         for name in sorted(body.model_fields_set & Conversation.model_fields.keys()):
             if getattr(body, name):
-                objections.unsupported(name, "it applies to messages, not to a prompt.")
+                objections.reject_unless_warn(name, "it applies to messages, not to a prompt.")
         ids = await backend.tokenize(body.prompt, body.add_special_tokens, objections, salt)
     names = None
     if body.return_token_strs and backend.checkpoint:

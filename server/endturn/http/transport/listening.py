@@ -9,17 +9,17 @@ from pathlib import Path
 from uvicorn.config import create_ssl_context
 
 from endturn.core.errors import SetupError
-from endturn.http.settings import Settings
+from endturn.http.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
 
-def reserve_address(settings: Settings) -> socket.socket:
+def reserve_address(settings: ServerSettings) -> socket.socket:
     """Bound but not listening, so that a balancer tries elsewhere while the model loads."""
     return _bind_path(settings.uds) if settings.uds else _bind_port(settings.host, settings.port)
 
 
-def release_address(settings: Settings) -> None:
+def release_address(settings: ServerSettings) -> None:
     if settings.uds:
         Path(settings.uds).unlink(missing_ok=True)
 
@@ -57,13 +57,13 @@ def open_port(listener: socket.socket) -> None:
     listener.listen(socket.SOMAXCONN)
 
 
-def check_tls_flags(settings: Settings) -> None:
+def check_tls_flags(settings: ServerSettings) -> None:
     others = settings.ssl_keyfile or settings.ssl_ca_certs or settings.ssl_cert_reqs
     if others and not settings.ssl_certfile:
         raise SetupError("The --ssl-* flags need --ssl-certfile.")
 
 
-def tls_context(settings: Settings) -> ssl.SSLContext | None:
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     check_tls_flags(settings)
     if not settings.ssl_certfile:
         return None
@@ -73,7 +73,7 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def _follow_files(context: ssl.SSLContext, settings: Settings) -> None:
+def _follow_files(context: ssl.SSLContext, settings: ServerSettings) -> None:
     """Each handshake gets the files as they are now, or as they last were when they made sense."""
     paths = [settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs]
 
@@ -96,7 +96,7 @@ def _follow_files(context: ssl.SSLContext, settings: Settings) -> None:
     context.sni_callback = on_handshake
 
 
-def _load_tls(settings: Settings) -> ssl.SSLContext:
+def _load_tls(settings: ServerSettings) -> ssl.SSLContext:
     assert settings.ssl_certfile
     try:
         return create_ssl_context(
@@ -112,7 +112,7 @@ def _load_tls(settings: Settings) -> ssl.SSLContext:
         raise SetupError(f"The --ssl-* files or settings cannot be used: {error}") from None
 
 
-def base_url(settings: Settings, listener: socket.socket) -> str:
+def base_url(settings: ServerSettings, listener: socket.socket) -> str:
     scheme = "https" if settings.ssl_certfile else "http"
     if settings.uds:
         return f"{scheme}://localhost"

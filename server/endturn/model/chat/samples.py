@@ -38,7 +38,7 @@ _TYPES = {"count": {"type": "integer"}, "exact": {"type": "boolean"}, "near": {"
 SCHEMAS = {name: {"properties": dict.fromkeys(KEYS, _TEXT) | _TYPES} for name in TOOL_NAMES}
 """To read the hard arguments by. Templates are shown less, since some fail on an object."""
 
-THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)
+REASONING_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
@@ -55,7 +55,7 @@ def thinking_turns() -> list[Message]:
     parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
     blocks = [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": ANSWER}]
     return [
-        assistant(ANSWER, **THOUGHT_FIELDS),
+        assistant(ANSWER, **REASONING_FIELDS),
         assistant(ANSWER, reasoning=THOUGHT),
         {"role": "assistant", "content": parts},
         {"role": "assistant", "content": {"blocks": blocks}},

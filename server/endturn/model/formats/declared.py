@@ -17,10 +17,10 @@ from endturn.model.formats.delegate import DelegatedTools, Step, Tools
 from endturn.model.formats.markers import INDEX, NAME
 from endturn.model.formats.named import REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.reasoning import ReasoningFormat
-from endturn.model.formats.tool_format import Json, Markup, Python, Spelling, ToolCall, ToolFormat
+from endturn.model.formats.tool_format import CallSyntax, Json, Markup, Python, ToolCall, ToolFormat
 
 SOURCE = "response_template"
-_THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")
+_REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 
 
 @dataclass(slots=True)
@@ -77,13 +77,13 @@ def declared_tools(template: ResponseTemplate) -> ToolFormat | DelegatedTools | 
     if field is None or field.open_re is None:
         return None
     for format in TOOL_FORMATS:
-        if _reads(template, format.spelling):
+        if _reads(template, format.syntax):
             return replace(format, source=SOURCE)
     return DelegatedTools(SOURCE, _Parser(template), SOURCE)
 
 
 def declared_reasoning(template: ResponseTemplate) -> ReasoningFormat | None:
-    field = next((template.fields[n] for n in _THOUGHT_FIELDS if n in template.fields), None)
+    field = next((template.fields[n] for n in _REASONING_FIELDS if n in template.fields), None)
     if field is None or field.open_re is None or field.close_re is None:
         return None
     for known in REASONING_FORMATS:
@@ -95,17 +95,17 @@ def declared_reasoning(template: ResponseTemplate) -> ReasoningFormat | None:
     return None
 
 
-def _reads(template: ResponseTemplate, spelling: Spelling) -> bool:
+def _reads(template: ResponseTemplate, syntax: CallSyntax) -> bool:
     name, key, value = samples.TOOL_NAMES[0], samples.KEYS[0], samples.ARGUMENTS[0]
-    match spelling.arguments:
+    match syntax.arguments:
         case Markup(before_key, before_value, after_value):
             arguments = f"{before_key}{key}{before_value}{value}{after_value}"
         case Json(quote):
             arguments = f"{{{key}:{quote}{value}{quote}}}" if quote else json.dumps({key: value})
         case Python():
             arguments = f'{key}="{value}"'
-    head = spelling.head.replace(INDEX, "0").replace(NAME, name)
-    text = spelling.open + head + arguments + spelling.tail + spelling.close
+    head = syntax.head.replace(INDEX, "0").replace(NAME, name)
+    text = syntax.open + head + arguments + syntax.tail + syntax.close
     try:
         calls = _Parse(template, samples.TOOLS).whole(text)[1]
         return [(call.name, json.loads(call.arguments)) for call in calls] == [(name, {key: value})]

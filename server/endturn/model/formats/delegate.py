@@ -40,7 +40,7 @@ class Delegate:
     parser: Parser
     sample_turn: str
     """A turn as the template writes it. Text that a parser drops is framing if it stands here."""
-    reads_thoughts: bool
+    reads_reasoning: bool
     leaks_calls: bool
     """It streams the start of a call as content, so an answer beside tools must wait."""
 

@@ -12,14 +12,14 @@ from endturn.model.formats import declared
 from endturn.model.formats.delegate import Delegate, DelegatedTools
 from endturn.model.formats.derive import reasoning as thoughts
 from endturn.model.formats.derive.described import bare_example, marked_example
-from endturn.model.formats.derive.reasoning import DERIVED, up_to_thought
+from endturn.model.formats.derive.reasoning import DERIVED, up_to_reasoning
 from endturn.model.formats.derive.tools import CallProbe, call_probes
 from endturn.model.formats.derive.turns import Turns
 from endturn.model.formats.markers import words
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
-from endturn.model.formats.tool_format import Spelling, ToolFormat
+from endturn.model.formats.tool_format import CallSyntax, ToolFormat
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 
@@ -62,14 +62,14 @@ def detect_format(
 
     turns = Turns(template, tokenizer.get_added_vocab(), end_tokens)
     shown_reasoning, answer_open = thoughts.rendered_reasoning(turns) or (None, "")
-    stated_thoughts = _named(reasoning_parser, REASONING_FORMATS)
+    stated_reasoning = _named(reasoning_parser, REASONING_FORMATS)
     found = shown_reasoning and _with_known_name(shown_reasoning)
-    if spec and not found and not stated_thoughts:
+    if spec and not found and not stated_reasoning:
         found = declared.declared_reasoning(declared.load(spec))
-    if not found and (mentioned := thoughts.mentioned_reasoning(turns, *stated_thoughts)):
+    if not found and (mentioned := thoughts.mentioned_reasoning(turns, *stated_reasoning)):
         found = _with_known_name(mentioned)
     framing = thoughts.rendered_framing(turns, found, answer_open)
-    reasoning = _choose_reasoning(stated_thoughts, found, reasoning_parser)
+    reasoning = _choose_reasoning(stated_reasoning, found, reasoning_parser)
 
     prompt = template.probe([user(QUESTION)], tools=samples.TOOLS, add_generation_prompt=True) or ""
     probes = call_probes(turns, found, framing)
@@ -99,10 +99,10 @@ def detect_format(
         shows_calls=samples.RESULT in answered,
         arguments_as_text=shape.as_text,
         null_content=shape.content is None,
-        after_question=up_to_thought(prompt.rpartition(QUESTION)[2], reasoning),
-        after_result=up_to_thought(answered.rpartition(samples.RESULT)[2], reasoning),
+        after_question=up_to_reasoning(prompt.rpartition(QUESTION)[2], reasoning),
+        after_result=up_to_reasoning(answered.rpartition(samples.RESULT)[2], reasoning),
         delegate=(
-            Delegate(tools.parser, "", reads_thoughts=False, leaks_calls=False)
+            Delegate(tools.parser, "", reads_reasoning=False, leaks_calls=False)
             if isinstance(tools, DelegatedTools)
             else None
         ),
@@ -139,28 +139,28 @@ def _derive_tools(
 ) -> tuple[ToolFormat | None, CallProbe | None]:
     """A template may garble a shape that it does not refuse, so the calls must read back."""
     for probe in probes:
-        spelling = probe.spelling()
-        if spelling and probe.round_trips(ToolFormat(DERIVED, (spelling,))):
-            return _with_other_spellings(spelling, probe, prompt), probe
+        syntax = probe.syntax()
+        if syntax and probe.round_trips(ToolFormat(DERIVED, (syntax,))):
+            return _with_other_syntaxes(syntax, probe, prompt), probe
     return None, next(iter(probes), None)
 
 
-def _with_other_spellings(spelling: Spelling, probe: CallProbe, prompt: str) -> ToolFormat:
-    spellings = [spelling]
-    if not spelling.is_marked and not spelling.open.strip():
-        spellings.append(replace(spelling, open="[", separator=", ", close="]"))
-    trigger, described = spelling.trigger(spelling.open), marked_example(prompt)
+def _with_other_syntaxes(syntax: CallSyntax, probe: CallProbe, prompt: str) -> ToolFormat:
+    syntaxes = [syntax]
+    if not syntax.is_marked and not syntax.open.strip():
+        syntaxes.append(replace(syntax, open="[", separator=", ", close="]"))
+    trigger, described = syntax.trigger(syntax.open), marked_example(prompt)
     if not described and trigger and words(trigger)[0] not in prompt:
         described = bare_example(prompt)
     if described and described.trigger(described.open) != trigger:
         # What is bare may be no more than a record of past calls, and not what the model writes.
-        spellings.insert(len(spellings) if spelling.is_marked else 0, described)
+        syntaxes.insert(len(syntaxes) if syntax.is_marked else 0, described)
     for known in TOOL_FORMATS:
-        if (known.spelling.is_marked or not spellings[0].is_marked) and probe.round_trips(known):
-            ours, theirs = tuple(spellings), known.spellings
+        if (known.syntax.is_marked or not syntaxes[0].is_marked) and probe.round_trips(known):
+            ours, theirs = tuple(syntaxes), known.syntaxes
             both = theirs + ours if known.outranks_template else ours + theirs[1:]
-            return replace(known, spellings=both, source="template")
-    return ToolFormat(DERIVED, tuple(spellings), source="template")
+            return replace(known, syntaxes=both, source="template")
+    return ToolFormat(DERIVED, tuple(syntaxes), source="template")
 
 
 def _choose_tools(
@@ -168,7 +168,7 @@ def _choose_tools(
 ) -> ToolFormat | None:
     if not stated or (shown and name in (shown.name, *shown.aliases)):
         return shown
-    return shown if shown and shown.spelling.is_marked and name in stated[0].aliases else stated[0]
+    return shown if shown and shown.syntax.is_marked and name in stated[0].aliases else stated[0]
 
 
 def _asked_for(prompt: str, *, renders_calls: bool) -> ToolFormat | None:
@@ -178,15 +178,15 @@ def _asked_for(prompt: str, *, renders_calls: bool) -> ToolFormat | None:
         return replace(mentioned, source="prompt")
     if not (described := described or bare_example(prompt)):
         return None
-    same = (f for f in TOOL_FORMATS if words(f.spelling.sketch()) == words(described.sketch()))
-    return replace(next(same, ToolFormat(DERIVED, ())), spellings=(described,), source="prompt")
+    same = (f for f in TOOL_FORMATS if words(f.syntax.sketch()) == words(described.sketch()))
+    return replace(next(same, ToolFormat(DERIVED, ())), syntaxes=(described,), source="prompt")
 
 
 def _mentioned(prompt: str) -> ToolFormat | None:
     """Several formats share their first marker, so the one that lacks fewest of its own wins."""
 
     def fit(format: ToolFormat) -> tuple[int, int]:
-        tags = {word for word in words(format.spelling.sketch()) if word[0] == "<"}
+        tags = {word for word in words(format.syntax.sketch()) if word[0] == "<"}
         return -sum(tag not in prompt for tag in tags), len(tags)
 
     named = (

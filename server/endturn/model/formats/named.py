@@ -7,7 +7,7 @@ models are known to write although no template renders them.
 from dataclasses import replace
 
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
-from endturn.model.formats.tool_format import Json, Markup, Spelling, ToolFormat
+from endturn.model.formats.tool_format import CallSyntax, Json, Markup, ToolFormat
 
 # These are written with a full-width bar and a low block.
 _CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = (
@@ -15,9 +15,9 @@ _CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = (
     for words in ("calls begin", "call begin", "sep", "call end", "calls end")
 )
 _OBJECT = '{"name": "{name}", "arguments": '
-_LISTED = Spelling(_OBJECT, "}", separator=", ", close="]")
-_BARE = Spelling('{"name": "{name}", "parameters": ', "}")
-_DEEPSEEK = Spelling("", _CALL_END, open=_CALLS_BEGIN, close=_CALLS_END)
+_LISTED = CallSyntax(_OBJECT, "}", separator=", ", close="]")
+_BARE = CallSyntax('{"name": "{name}", "parameters": ', "}")
+_DEEPSEEK = CallSyntax("", _CALL_END, open=_CALLS_BEGIN, close=_CALLS_END)
 _PARAMETERS = Markup("<parameter=", ">\n", "\n</parameter>\n")
 _KEYS_AND_VALUES = Markup("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
 _HARMONY_HEADS = (
@@ -35,19 +35,19 @@ _HARMONY_HEADS = (
 )
 
 
-def _format(name: str, *spellings: Spelling, aliases: str = "") -> ToolFormat:
-    return ToolFormat(name, spellings, tuple(aliases.split()))
+def _format(name: str, *syntaxes: CallSyntax, aliases: str = "") -> ToolFormat:
+    return ToolFormat(name, syntaxes, tuple(aliases.split()))
 
 
 TOOL_FORMATS = (
     _format(
         "hermes",
-        Spelling(f"<tool_call>\n{_OBJECT}", "}\n</tool_call>", separator="\n"),
+        CallSyntax(f"<tool_call>\n{_OBJECT}", "}\n</tool_call>", separator="\n"),
         aliases="qwen3_json",
     ),
     _format(
         "qwen3_xml",
-        Spelling(
+        CallSyntax(
             "<tool_call>\n<function={name}>\n",
             "</function>\n</tool_call>",
             _PARAMETERS,
@@ -57,22 +57,22 @@ TOOL_FORMATS = (
     ),
     _format(
         "glm",
-        Spelling("<tool_call>{name}\n", "</tool_call>", _KEYS_AND_VALUES, separator="\n"),
+        CallSyntax("<tool_call>{name}\n", "</tool_call>", _KEYS_AND_VALUES, separator="\n"),
         aliases="glm45 glm47",
     ),
-    _format("gemma4", Spelling("<|tool_call>call:{name}", "<tool_call|>", Json('<|"|>'))),
+    _format("gemma4", CallSyntax("<|tool_call>call:{name}", "<tool_call|>", Json('<|"|>'))),
     _format(
         "mistral_args",
-        Spelling("[TOOL_CALLS]{name}[ARGS]"),
-        Spelling("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"),
-        Spelling("[TOOL_CALLS]{name}"),
+        CallSyntax("[TOOL_CALLS]{name}[ARGS]"),
+        CallSyntax("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"),
+        CallSyntax("[TOOL_CALLS]{name}"),
         aliases="mistral",
     ),
     _format("mistral_list", replace(_LISTED, open="[TOOL_CALLS]["), aliases="mistral"),
     _format("granite", replace(_LISTED, open="<|tool_call|>[")),
     _format(
         "command",
-        Spelling(
+        CallSyntax(
             '\n    {"tool_call_id": "{index}", "tool_name": "{name}", "parameters": ',
             "}",
             open="<|START_ACTION|>[",
@@ -94,7 +94,7 @@ TOOL_FORMATS = (
     _format(
         "kimi_k2",
         *(
-            Spelling(
+            CallSyntax(
                 f"<|tool_call_begin|>{prefix}{{name}}:{{index}}<|tool_call_argument_begin|>",
                 "<|tool_call_end|>",
                 open="<|tool_calls_section_begin|>",
@@ -105,7 +105,7 @@ TOOL_FORMATS = (
     ),
     ToolFormat(
         "harmony",
-        tuple(Spelling(head, separator=None) for head in _HARMONY_HEADS),
+        tuple(CallSyntax(head, separator=None) for head in _HARMONY_HEADS),
         ("openai",),
         outranks_template=True,
     ),

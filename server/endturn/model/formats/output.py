@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from endturn.model.formats.delegate import Delegate, DelegatedTools
-from endturn.model.formats.derive.reasoning import up_to_thought
+from endturn.model.formats.derive.reasoning import up_to_reasoning
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
 from endturn.model.formats.tool_format import ToolFormat
 
@@ -35,7 +35,7 @@ class OutputFormat:
     def delegates_reasoning(self) -> bool:
         return self.reasoning is not None and not self.reasoning.close
 
-    def end_of_thought(self, *, to_answer: bool = False) -> str | None:
+    def end_of_reasoning(self, *, to_answer: bool = False) -> str | None:
         """The text that makes a model leave its thought. None if that is not known.
 
         With `to_answer` it opens the answer too, which may rule out a call.
@@ -49,16 +49,16 @@ class OutputFormat:
         return replace(
             self,
             reasoning=reasoning,
-            after_question=up_to_thought(self.after_question, reasoning),
-            after_result=up_to_thought(self.after_result, reasoning),
+            after_question=up_to_reasoning(self.after_question, reasoning),
+            after_result=up_to_reasoning(self.after_result, reasoning),
         )
 
     def may_think_after(self, prompt: str) -> bool:
         """Whether any of the reply to this prompt could be read as reasoning."""
         reopens = self.reasoning and self.reasoning.reopen
-        return bool(self.delegate or reopens) or self.thought_after(prompt) != "over"
+        return bool(self.delegate or reopens) or self.reasoning_after(prompt) != "over"
 
-    def thought_after(self, prompt: str) -> Literal["open", "possible", "over"]:
+    def reasoning_after(self, prompt: str) -> Literal["open", "possible", "over"]:
         """How a prompt leaves the thought. Only the text of the reply's own turn counts."""
         if self.reasoning is None or self.delegates_reasoning:
             return "over"

@@ -74,7 +74,7 @@ class Envelope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spelling:
+class CallSyntax:
     """Calls are `open`, then `head`, arguments and `tail` for each, then `close`."""
 
     head: str
@@ -127,7 +127,7 @@ class Spelling:
 @dataclass(frozen=True)
 class ToolFormat:
     name: str
-    spellings: tuple[Spelling, ...]
+    syntaxes: tuple[CallSyntax, ...]
     """All are read, and a grammar enforces the first."""
     aliases: tuple[str, ...] = ()
     """vLLM's names for it."""
@@ -136,10 +136,10 @@ class ToolFormat:
     """Models write its first spelling, although their templates render another."""
 
     @property
-    def spelling(self) -> Spelling:
-        return self.spellings[0]
+    def syntax(self) -> CallSyntax:
+        return self.syntaxes[0]
 
     @cached_property
     def triggers(self) -> tuple[str, ...]:
-        found = (each.trigger(opener) for each in self.spellings for opener in each.openers)
+        found = (each.trigger(opener) for each in self.syntaxes for opener in each.openers)
         return tuple(dict.fromkeys(filter(None, found)))

@@ -6,7 +6,7 @@ from typing import Any
 from endturn.core.chunk import Usage
 from endturn.core.conversation import Chat, Tool
 from endturn.core.errors import RequestError, shorten
-from endturn.core.objections import Objections, indispensable
+from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import is_empty
 from endturn.core.request import JsonFormat, Request
 from endturn.upstreams.anthropic.reader import MessagesReader
@@ -47,7 +47,7 @@ class AnthropicEngine(RemoteEngine):
         chat = request.prompts[0]
         if not isinstance(chat, Chat):
             reason = "the anthropic engine takes only messages. Use /v1/chat/completions."
-            raise indispensable("prompt", reason)
+            raise unsupported_error("prompt", reason)
         _check_last_turn(chat, objections)
         output = {
             "effort": _effort(chat, objections),
@@ -78,9 +78,9 @@ def _check_last_turn(chat: Chat, objections: Objections) -> None:
     continues = chat.messages[-1].role == "assistant"
     if chat.continue_final_message and not continues:
         reason = "the anthropic engine can continue only the assistant's message."
-        objections.unsupported("continue_final_message", reason)
+        objections.reject_unless_warn("continue_final_message", reason)
     elif continues and not chat.continue_final_message:
-        raise indispensable(
+        raise unsupported_error(
             "messages",
             "the last one is the assistant's, which the anthropic engine can only continue. "
             "Set continue_final_message, or add a message from the user.",
@@ -90,7 +90,9 @@ def _check_last_turn(chat: Chat, objections: Objections) -> None:
 def _stop_sequences(stops: Sequence[str], objections: Objections) -> list[str]:
     usable = [stop for stop in stops if stop.strip()]
     if len(usable) < len(stops):
-        objections.unsupported("stop", "the anthropic engine cannot stop at whitespace alone.")
+        objections.reject_unless_warn(
+            "stop", "the anthropic engine cannot stop at whitespace alone."
+        )
     return usable
 
 
@@ -149,7 +151,7 @@ def _effort(chat: Chat, objections: Objections) -> str | None:
         return effort
     if effort and effort != "none":
         reason = f"the anthropic engine has none, {', '.join(_EFFORTS)}, not '{shorten(effort)}'."
-        objections.dispensable("reasoning_effort", reason)
+        objections.reject_if_strict("reasoning_effort", reason)
     return None
 
 
@@ -158,7 +160,7 @@ def _format(format: JsonFormat | None, objections: Objections) -> Json | None:
         return None
     if format.schema == {"type": "object"}:
         reason = "the anthropic engine needs a schema with properties, and has no JSON mode."
-        objections.unsupported("response_format", reason)
+        objections.reject_unless_warn("response_format", reason)
         return None
     schema = enforceable(format.schema, "response_format", format.strict, objections)
     return {"type": "json_schema", "schema": schema}

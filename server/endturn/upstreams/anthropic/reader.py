@@ -40,7 +40,7 @@ class MessagesReader:
             case "content_block_stop":
                 thought = self._thoughts.pop(event["index"], {})
                 if thought.get("signature") or thought.get("data"):
-                    return [Chunk(0, "", [], signed_thoughts=[thought])]
+                    return [Chunk(0, "", [], signed_reasoning=[thought])]
             case "message_delta":
                 self._ending = event["delta"]
                 self._count(event.get("usage"))

@@ -28,7 +28,7 @@ def enforceable(
     for keyword in map(shorten, lost):
         if strict and keyword != "oneOf":  # Its options seldom overlap, and then it is anyOf.
             reason = f"the anthropic engine cannot enforce '{keyword}', as strict demands."
-            objections.unsupported(param, reason, lost=[f"{param}.{keyword}"])
+            objections.reject_unless_warn(param, reason, lost=[f"{param}.{keyword}"])
         else:
             objections.ignore(f"{param}.{keyword}")
     return reduced

@@ -17,7 +17,7 @@ _NOT_IN_ID = re.compile(r"[^A-Za-z0-9_-]")
 
 def conversation_fields(messages: Sequence[Message], objections: Objections) -> Json:
     """Neighbours of one role become one turn: a turn's tool results must arrive together."""
-    if any(message.reasoning and not message.signed_thoughts for message in messages):
+    if any(message.reasoning and not message.signed_reasoning for message in messages):
         objections.ignore("messages[].reasoning")  # The API takes back only what it has signed.
     ids = _CallIds()
     turns: list[Json] = [
@@ -79,7 +79,7 @@ def _blocks(message: Message, ids: _CallIds, objections: Objections) -> list[Jso
     for end, control in message.cache_marks:
         if end is None or message.role == "tool":
             _mark(blocks, control)
-    return [*message.signed_thoughts, *blocks]
+    return [*message.signed_reasoning, *blocks]
 
 
 def _mark(blocks: list[Json], control: object) -> None:
@@ -97,7 +97,7 @@ def _content(message: Message, content: Content, objections: Objections) -> Iter
             yield {"type": "image", "source": _image_source(part.url.strip(), part.path)}
         else:
             reason = "the anthropic engine takes images only from the user and from tools."
-            objections.unsupported(part.path, reason)
+            objections.reject_unless_warn(part.path, reason)
 
 
 def _image_source(url: str, param: str) -> Json:

@@ -70,7 +70,9 @@ class OpenAIEngine(RemoteEngine):
             return "chat/completions", body | fields
         hints.name_the_rest()
         if params.echo and params.return_token_ids:
-            objections.unsupported("return_token_ids", "with it, vLLM does not echo the prompt.")
+            objections.reject_unless_warn(
+                "return_token_ids", "with it, vLLM does not echo the prompt."
+            )
             del body["return_token_ids"]
         return "completions", body | completion_fields(request)
 

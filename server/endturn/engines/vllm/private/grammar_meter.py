@@ -16,7 +16,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from endturn.engines.vllm.grammar import COST_KEY
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
-from endturn.grammar.cost import Meter, note_grammar
+from endturn.grammar.cost import Meter, trim_heap
 
 # vLLM would warn of a custom scheduler, and there is none.
 logging.getLogger(SchedulerConfig.__module__).addFilter(
@@ -43,7 +43,7 @@ def _create_scheduler(meant: object, **arguments: Any) -> Any:
 
     def create_metered(request: Request, *more: Any) -> Any:
         grammar = create(request, *more)
-        note_grammar()
+        trim_heap()
         # A shared engine can have other front ends, whose requests bring no limit.
         limit = (request.sampling_params.extra_args or {}).get(COST_KEY)
         return _Metered(grammar, request, limit) if limit else grammar

@@ -52,7 +52,7 @@ class VllmParser:
                 f"{given}: vLLM cannot build this parser: {reason}. {advice}."
             ) from None
 
-    def thought_markers(self) -> tuple[str, str] | None:
+    def reasoning_markers(self) -> tuple[str, str] | None:
         parser = self._sample.reasoning_parser
         markers = parser and (parser.reasoning_start_str, parser.reasoning_end_str)
         return markers if markers and all(markers) else None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from endturn.core.conversation import Message, Tool
 from endturn.model.chat.adapt.ids import settle_ids
-from endturn.model.chat.adapt.rules import Edits, Needs, Rule
+from endturn.model.chat.adapt.rules import AppliedRules, Rule, TemplateRules
 from endturn.model.chat.adapt.schemas import write_tool
 from endturn.model.chat.adapt.tool_messages import (
     CallWriter,
@@ -27,10 +27,10 @@ class Adapted(NamedTuple):
 def adapt(
     messages: Sequence[Message],
     tools: Sequence[Tool],
-    needs: Needs,
+    needs: TemplateRules,
     write_calls: CallWriter = as_json_lines,
 ) -> Adapted:
-    edits, names = Edits(needs), {}
+    edits, names = AppliedRules(needs), {}
     if Rule.SKIP_EMPTY in needs.rules:
         messages = list(skip_empty(messages, edits))
     if len(messages) != 1 or messages[0].role != "user":
@@ -47,7 +47,7 @@ def adapt(
 
 
 def _write(
-    message: Message, tool_names: Mapping[str, str], needs: Needs, edits: Edits
+    message: Message, tool_names: Mapping[str, str], needs: TemplateRules, edits: AppliedRules
 ) -> dict[str, Any]:
     content, path = message.content, message.path
     written: dict[str, Any] = {"role": message.role, "content": content}
@@ -63,9 +63,9 @@ def _write(
     if message.tool_call_id:
         written["tool_call_id"] = message.tool_call_id
     if message.reasoning and not as_part:
-        written |= dict.fromkeys(needs.thought_fields, message.reasoning)
+        written |= dict.fromkeys(needs.reasoning_fields, message.reasoning)
     elif message.role == "assistant" and edits.use(Rule.EMPTY_THOUGHT, path):
-        written |= dict.fromkeys(needs.thought_fields, "")
+        written |= dict.fromkeys(needs.reasoning_fields, "")
     if calls := message.tool_calls:
         as_text = edits.use(Rule.ARGUMENTS_AS_TEXT, path)
         written["tool_calls"] = [

@@ -6,12 +6,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from endturn.core.conversation import Message, PastCall
-from endturn.model.chat.adapt.rules import Edits, Rule
+from endturn.model.chat.adapt.rules import AppliedRules, Rule
 
 _SHORT = re.compile(r"[A-Za-z0-9]{9}")
 
 
-def settle_ids(messages: Iterable[Message], edits: Edits) -> Iterator[Message]:
+def settle_ids(messages: Iterable[Message], edits: AppliedRules) -> Iterator[Message]:
     """An id depends only on what precedes it, so it is the same at every turn."""
     taken: set[str] = set()
     waiting: defaultdict[str, deque[str]] = defaultdict(deque)
@@ -46,7 +46,7 @@ def settle_ids(messages: Iterable[Message], edits: Edits) -> Iterator[Message]:
         yield message
 
 
-def _new_id(call: PastCall, taken: set[str], path: str, edits: Edits) -> str:
+def _new_id(call: PastCall, taken: set[str], path: str, edits: AppliedRules) -> str:
     rule, new, index = Rule.FILL_IDS, call.id, len(taken)
     if Rule.NAMED_IDS in edits.rules:
         rule, (head, _, number) = Rule.NAMED_IDS, new.rpartition(":")

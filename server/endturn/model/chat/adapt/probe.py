@@ -8,7 +8,7 @@ from typing import Any
 
 from endturn.core.conversation import Message, Tool
 from endturn.model.chat.adapt.apply import adapt
-from endturn.model.chat.adapt.rules import Needs, Rule
+from endturn.model.chat.adapt.rules import Rule, TemplateRules
 from endturn.model.chat.adapt.shapes import THOUGHT, TOOL, Shape, Turn, first_lost, render
 from endturn.model.chat.template import QUESTION, ChatTemplate
 
@@ -18,13 +18,13 @@ _TURNS = {
     "user": Turn("user"),
     "user+image": Turn("user", has_image=True),
     "answer": Turn("assistant"),
-    "thought+answer": Turn("assistant", has_thought=True),
+    "thought+answer": Turn("assistant", has_reasoning=True),
     "silence": Turn("assistant", has_text=False),
     "call": Turn("assistant", has_text=False, calls=(True,)),
     "calls": Turn("assistant", has_text=False, calls=(True, True)),
     "text+call": Turn("assistant", calls=(True,)),
-    "thought+call": Turn("assistant", has_text=False, calls=(True,), has_thought=True),
-    "thought+text+call": Turn("assistant", calls=(True,), has_thought=True),
+    "thought+call": Turn("assistant", has_text=False, calls=(True,), has_reasoning=True),
+    "thought+text+call": Turn("assistant", calls=(True,), has_reasoning=True),
     "result": Turn("tool"),
     "result2": Turn("tool", answers=1),
     "result+image": Turn("tool", has_image=True),
@@ -40,10 +40,10 @@ _AWKWARD_SCHEMAS: dict[Rule, list[dict[str, Any]]] = {
     ],
     Rule.TYPES_AS_ANY_OF: [{"type": "object", "properties": {"a": {"type": ["string", "null"]}}}],
 }
-_THOUGHT_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
+_REASONING_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
 
 
-def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> Needs:
+def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> TemplateRules:
     """Each step builds on the rules before it. `variables` are the operator's defaults."""
     probe = _Probe(template, variables)
     probe.choose(["user answer user"], Rule.EMPTY_THOUGHT)
@@ -54,13 +54,13 @@ def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> Needs:
     _probe_system(probe)
     probe.choose(["answer user", "system answer user"], Rule.USER_FIRST)
     probe.choose(["system"], Rule.USER_NEEDED)
-    _probe_thoughts(probe)
+    _probe_reasoning(probe)
     _probe_schemas(probe)
     return probe.needs
 
 
 def shows_images(
-    template: ChatTemplate, needs: Needs, variables: Mapping[str, Any], *, has_tools: bool
+    template: ChatTemplate, needs: TemplateRules, variables: Mapping[str, Any], *, has_tools: bool
 ) -> bool:
     """Whether the template writes something for a user's image. One for tools may differ."""
     probe = _Probe(template, variables, has_tools=has_tools)
@@ -73,18 +73,18 @@ class _Probe:
         self, template: ChatTemplate, variables: Mapping[str, Any], *, has_tools: bool = False
     ) -> None:
         self.template = template
-        self.needs = Needs()
+        self.needs = TemplateRules()
         self._variables = variables
         self._has_tools = has_tools
 
-    def render(self, chat: str, needs: Needs | None = None, *, is_open: bool = True) -> str:
+    def render(self, chat: str, needs: TemplateRules | None = None, *, is_open: bool = True) -> str:
         shape = Shape(_turns(chat), self._has_tools or "call" in chat, is_open)
         return render(self.template, needs or self.needs, shape, self._variables) or ""
 
-    def keeps(self, chat: str, needs: Needs | None = None) -> bool:
+    def keeps(self, chat: str, needs: TemplateRules | None = None) -> bool:
         return first_lost(self.render(chat, needs), _turns(chat)) is None
 
-    def takes(self, tool: Tool, needs: Needs) -> bool:
+    def takes(self, tool: Tool, needs: TemplateRules) -> bool:
         adapted = adapt([Message("user", QUESTION)], [tool], needs)
         text = self.template.probe(adapted.messages, tools=adapted.tools, variables=self._variables)
         return text is not None
@@ -182,20 +182,20 @@ def _probe_system(probe: _Probe) -> None:
         probe.add(Rule.DEVELOPER_AS_SYSTEM)
 
 
-def _probe_thoughts(probe: _Probe) -> None:
+def _probe_reasoning(probe: _Probe) -> None:
     """Templates read a thought under many names, and one may differ for calls and answers."""
-    mentioned = _THOUGHT_FIELD.findall(probe.template.source + probe.template.tool_source)
-    others = sorted(set(mentioned) - set(probe.needs.thought_fields))
+    mentioned = _REASONING_FIELD.findall(probe.template.source + probe.template.tool_source)
+    others = sorted(set(mentioned) - set(probe.needs.reasoning_fields))
     for chat, is_open in (("user thought+call result", True), ("user thought+answer", False)):
-        shows = _shows_thought(probe, chat, is_open=is_open)
-        fields = probe.needs.thought_fields
-        options = [replace(probe.needs, thought_fields=(*fields, name)) for name in others]
+        shows = _shows_reasoning(probe, chat, is_open=is_open)
+        fields = probe.needs.reasoning_fields
+        options = [replace(probe.needs, reasoning_fields=(*fields, name)) for name in others]
         options.append(probe.needs.plus(Rule.THOUGHT_AS_PART))
         probe.needs = next(filter(shows, [probe.needs, *options]), probe.needs)
 
 
-def _shows_thought(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[Needs], bool]:
-    def shows(needs: Needs) -> bool:
+def _shows_reasoning(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[TemplateRules], bool]:
+    def shows(needs: TemplateRules) -> bool:
         text = probe.render(chat, needs, is_open=is_open)
         is_printed = re.search(rf"""thinking['"]: ['"]{THOUGHT}""", text)
         # Parts that are merely joined would make the thought a piece of the answer.
@@ -209,7 +209,7 @@ def _shows_thought(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[Need
 
 
 def _probe_schemas(probe: _Probe) -> None:
-    def taken(schemas: list[dict[str, Any]], needs: Needs) -> int:
+    def taken(schemas: list[dict[str, Any]], needs: TemplateRules) -> int:
         return sum(probe.takes(TOOL._replace(parameters=schema), needs) for schema in schemas)
 
     for rule, schemas in _AWKWARD_SCHEMAS.items():

@@ -49,22 +49,22 @@ class Rule(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class TemplateRules:
     rules: frozenset[Rule] = frozenset()
-    thought_fields: tuple[str, ...] = ("reasoning", "reasoning_content", "thinking")
+    reasoning_fields: tuple[str, ...] = ("reasoning", "reasoning_content", "thinking")
     """The keys under which a message carries its reasoning."""
 
-    def plus(self, *rules: Rule) -> "Needs":
+    def plus(self, *rules: Rule) -> "TemplateRules":
         return replace(self, rules=self.rules.union(rules))
 
     def describe(self) -> dict[str, str]:
         return {rule.label: rule.value for rule in Rule if rule in self.rules}
 
 
-class Edits:
+class AppliedRules:
     """The rules in force for one conversation, and where each was used."""
 
-    def __init__(self, needs: Needs) -> None:
+    def __init__(self, needs: TemplateRules) -> None:
         self.rules = needs.rules
         self.made: list[tuple[Rule, str]] = []
 

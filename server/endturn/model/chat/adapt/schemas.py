@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.core.conversation import Tool
-from endturn.model.chat.adapt.rules import Edits, Rule
+from endturn.model.chat.adapt.rules import AppliedRules, Rule
 
 SCHEMA_RULES = frozenset({Rule.FILL_SCHEMAS, Rule.DEFAULTS_AS_TEXT, Rule.TYPES_AS_ANY_OF})
 _USUAL_KEYS: dict[str, dict[str, Any]] = {
@@ -14,14 +14,14 @@ _USUAL_KEYS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_tool(tool: Tool, edits: Edits) -> dict[str, Any]:
+def write_tool(tool: Tool, edits: AppliedRules) -> dict[str, Any]:
     """Only the prompt changes. A grammar is built from the schema as it was sent."""
     if not SCHEMA_RULES.isdisjoint(edits.rules):
         tool = tool._replace(parameters=_reshape(tool.schema, tool.path, edits))
     return tool.as_dict()
 
 
-def _reshape(given: Any, path: str, edits: Edits, *, is_property: bool = False) -> Any:
+def _reshape(given: Any, path: str, edits: AppliedRules, *, is_property: bool = False) -> Any:
     if not isinstance(given, Mapping):
         return given
     schema, kind = dict(given), given.get("type")

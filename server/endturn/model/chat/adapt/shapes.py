@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from endturn.core.conversation import Content, ImagePart, Message, PastCall, Role, Tool
 from endturn.model.chat.adapt.apply import adapt
-from endturn.model.chat.adapt.rules import Needs
+from endturn.model.chat.adapt.rules import TemplateRules
 from endturn.model.chat.adapt.turns import SYSTEM_ROLES
 from endturn.model.chat.template import ChatTemplate
 
@@ -35,7 +35,7 @@ class Turn(NamedTuple):
     """For each call, whether it has arguments."""
     answers: int = 0
     """For a result, the place of its call in the latest turn of calls, or -1."""
-    has_thought: bool = False
+    has_reasoning: bool = False
     has_image: bool = False
 
 
@@ -89,13 +89,13 @@ def sample(turns: Sequence[Turn]) -> list[Message]:
         answered = ""
         if turn.role == "tool":
             answered = ids[turn.answers] if 0 <= turn.answers < len(ids) else "stray"
-        thought = THOUGHT if turn.has_thought else ""
+        thought = THOUGHT if turn.has_reasoning else ""
         messages.append(Message(turn.role, content, str(i), "", thought, calls, answered))
     return messages
 
 
 def render(
-    template: ChatTemplate, needs: Needs, shape: Shape, variables: Mapping[str, Any]
+    template: ChatTemplate, needs: TemplateRules, shape: Shape, variables: Mapping[str, Any]
 ) -> str | None:
     adapted = adapt(sample(shape.turns), [TOOL] if shape.has_tools else [], needs)
     return template.probe(

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from endturn.core.conversation import ImagePart, Message, PastCall, join_parts
-from endturn.model.chat.adapt.rules import Edits, Rule
+from endturn.model.chat.adapt.rules import AppliedRules, Rule
 from endturn.model.chat.adapt.turns import join
 
 _NO_RESULT = "[This call has no result.]"
@@ -21,7 +21,7 @@ def as_json_lines(calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
     return "\n".join(json.dumps(each, ensure_ascii=False) for each in objects)
 
 
-def arguments_of(call: PastCall, path: str, edits: Edits) -> dict[str, Any]:
+def arguments_of(call: PastCall, path: str, edits: AppliedRules) -> dict[str, Any]:
     """A model may have written anything, and the client sends that back ever after."""
     if not isinstance(text := call.arguments, str):
         return text
@@ -36,7 +36,7 @@ def arguments_of(call: PastCall, path: str, edits: Edits) -> dict[str, Any]:
 
 
 def reshape_calls(
-    messages: Sequence[Message], edits: Edits, write_calls: CallWriter
+    messages: Sequence[Message], edits: AppliedRules, write_calls: CallWriter
 ) -> Iterator[Message]:
     answers = (i for i, m in enumerate(messages) if m.role == "assistant" and not m.tool_calls)
     last_answer = max(answers, default=-1)
@@ -63,7 +63,12 @@ def reshape_calls(
 
 
 def _step(
-    turn: Message, results: list[Message], edits: Edits, write_calls: CallWriter, *, is_old: bool
+    turn: Message,
+    results: list[Message],
+    edits: AppliedRules,
+    write_calls: CallWriter,
+    *,
+    is_old: bool,
 ) -> Iterator[Message]:
     """An assistant's calls, and the results that follow them."""
     path = turn.path
@@ -106,7 +111,7 @@ def _step(
         yield Message("user", [*images], images[0].path)
 
 
-def _in_order_of(results: list[Message], turn: Message, edits: Edits) -> Message:
+def _in_order_of(results: list[Message], turn: Message, edits: AppliedRules) -> Message:
     """The calls move and the results stay, so images keep the order in which they were sent."""
     places = {result.tool_call_id: i for i, result in enumerate(results)}
     calls = tuple(sorted(turn.tool_calls, key=lambda call: places.get(call.id, len(places))))
@@ -117,7 +122,7 @@ def _in_order_of(results: list[Message], turn: Message, edits: Edits) -> Message
 
 
 def _results(
-    messages: Iterable[Message], edits: Edits, *, are_stray: bool = False
+    messages: Iterable[Message], edits: AppliedRules, *, are_stray: bool = False
 ) -> Iterator[Message]:
     for m in messages:
         if m.role == "tool" and (

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from endturn.core.conversation import Content, Message, Part
-from endturn.model.chat.adapt.rules import Edits, Rule
+from endturn.model.chat.adapt.rules import AppliedRules, Rule
 
 SYSTEM_ROLES = ("system", "developer")
 _MERGES = {"user": Rule.MERGE_USERS, "assistant": Rule.MERGE_ASSISTANTS}
 
 
-def skip_empty(messages: Sequence[Message], edits: Edits) -> Iterator[Message]:
+def skip_empty(messages: Sequence[Message], edits: AppliedRules) -> Iterator[Message]:
     """The last message stays, since the reply follows from it."""
     for message in messages[:-1]:
         holds_something = message.content or message.tool_calls or message.role == "tool"
@@ -19,7 +19,7 @@ def skip_empty(messages: Sequence[Message], edits: Edits) -> Iterator[Message]:
     yield from messages[-1:]
 
 
-def place_system(messages: Sequence[Message], edits: Edits) -> list[Message]:
+def place_system(messages: Sequence[Message], edits: AppliedRules) -> list[Message]:
     placed = [
         m._replace(role="system")
         if m.role == "developer" and edits.use(Rule.DEVELOPER_AS_SYSTEM, m.path)
@@ -42,7 +42,7 @@ def place_system(messages: Sequence[Message], edits: Edits) -> list[Message]:
 
 
 def merge_runs(
-    messages: Iterable[Message], edits: Edits, roles: Collection[str] = ("user", "assistant")
+    messages: Iterable[Message], edits: AppliedRules, roles: Collection[str] = ("user", "assistant")
 ) -> Iterator[Message]:
     for role, group in itertools.groupby(messages, lambda m: m.role):
         run = list(group)
@@ -52,7 +52,7 @@ def merge_runs(
             yield from run
 
 
-def fill_gaps(messages: Sequence[Message], edits: Edits) -> Iterator[Message]:
+def fill_gaps(messages: Sequence[Message], edits: AppliedRules) -> Iterator[Message]:
     """Add the turns that a template demands and nobody took."""
     start = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
     yield from messages[:start]

@@ -4,7 +4,7 @@ import re
 
 from endturn.model.chat.samples import PREFIX
 from endturn.model.formats.markers import MARKER
-from endturn.model.formats.tool_format import Python, Spelling
+from endturn.model.formats.tool_format import CallSyntax, Python
 
 _NAME = rf"""["']name["']\s*:(?!\s*["']{PREFIX})"""
 _ARGUMENTS = r"""["'](arguments|parameters)["']\s*:"""
@@ -16,7 +16,7 @@ _MARKED = re.compile(
 _KEYWORD_CALLS = re.compile(r"\[\w+\(\w+=")
 
 
-def marked_example(prompt: str) -> Spelling | None:
+def marked_example(prompt: str) -> CallSyntax | None:
     """From an example of a call in JSON, after a marker."""
     if not (found := _MARKED.search(prompt)):
         return None
@@ -26,16 +26,16 @@ def marked_example(prompt: str) -> Spelling | None:
     close = marker[len(tag) :] + close if close in prompt else ""
     head = _head(found[3] or found[4])
     if found[2]:
-        return Spelling(head, "}", open=f"{marker}[", separator=", ", close=f"]{close}")
-    return Spelling(marker + head, "}" + close, separator="\n")
+        return CallSyntax(head, "}", open=f"{marker}[", separator=", ", close=f"]{close}")
+    return CallSyntax(marker + head, "}" + close, separator="\n")
 
 
-def bare_example(prompt: str) -> Spelling | None:
+def bare_example(prompt: str) -> CallSyntax | None:
     """From an example of calls that are the whole answer."""
     if _KEYWORD_CALLS.search(prompt):
-        return Spelling("{name}(", ")", Python(), open="[", separator=", ", close="]")
+        return CallSyntax("{name}(", ")", Python(), open="[", separator=", ", close="]")
     found = re.search(_OBJECT, prompt)
-    return Spelling(_head(found[1] or found[2]), "}") if found else None
+    return CallSyntax(_head(found[1] or found[2]), "}") if found else None
 
 
 def _head(arguments_key: str) -> str:

@@ -45,15 +45,15 @@ def _thoughts(turns: Turns) -> Iterator[tuple[str, str]]:
     """Renderings with a thought first, each with its prompt. Some keep one only beside calls."""
     for variables in ({}, samples.THINKING_ON):
         for turn in samples.thinking_turns():
-            if _starts_with_thought(text := turns.answer(turn, variables=variables)):
+            if _starts_with_reasoning(text := turns.answer(turn, variables=variables)):
                 yield text, turns.prompt(variables=variables)
         for shape in samples.call_shapes(counts=(1,)):
-            text = turns.calls(shape, shape.turn() | samples.THOUGHT_FIELDS, variables=variables)
-            if _starts_with_thought(text):
+            text = turns.calls(shape, shape.turn() | samples.REASONING_FIELDS, variables=variables)
+            if _starts_with_reasoning(text):
                 yield text, turns.prompt(variables=variables, tools=samples.TOOLS)
 
 
-def _starts_with_thought(text: str) -> bool:
+def _starts_with_reasoning(text: str) -> bool:
     before, found, _ = text.partition(THOUGHT)
     # A template that does not know a shape may print it as it is.
     return bool(found) and PREFIX not in before and not before.endswith(("': '", '": "'))
@@ -113,7 +113,7 @@ def mentioned_reasoning(turns: Turns, *first: ReasoningFormat) -> ReasoningForma
     return None
 
 
-def without_thought(text: str, reasoning: ReasoningFormat | None) -> str:
+def without_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
     """A turn without the empty thought that a template may start it with."""
     if not (reasoning and reasoning.close):
         return text
@@ -123,19 +123,19 @@ def without_thought(text: str, reasoning: ReasoningFormat | None) -> str:
     return text.lstrip().removeprefix(reasoning.open.strip()) if reasoning.open in text else text
 
 
-def up_to_thought(text: str, reasoning: ReasoningFormat | None) -> str:
+def up_to_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
     return text.partition(reasoning.open.strip())[0] if reasoning and reasoning.open else text
 
 
 def rendered_framing(
-    turns: Turns, reasoning: ReasoningFormat | None, after_thought: str
+    turns: Turns, reasoning: ReasoningFormat | None, after_reasoning: str
 ) -> Framing:
     before, found, after = turns.answer(assistant(ANSWER)).partition(ANSWER)
     if not found:
         return Framing()
-    header = up_to_thought(turns.prompt(), reasoning)
-    alone = without_thought(turns.after_prompt(before, header), reasoning).lstrip()
-    opens = list(dict.fromkeys(filter(None, (after_thought, alone))))
+    header = up_to_reasoning(turns.prompt(), reasoning)
+    alone = without_reasoning(turns.after_prompt(before, header), reasoning).lstrip()
+    opens = list(dict.fromkeys(filter(None, (after_reasoning, alone))))
     # With no end token in sight, what follows an answer belongs to the next message.
     close = turns.until_end(after).rstrip() if turns.has_end(after) else ""
     close = close if turns.lexer.has_marker(close) else ""

@@ -9,12 +9,19 @@ from typing import Any
 from endturn.model.chat import samples
 from endturn.model.chat.samples import ARGUMENTS, KEYS, TOOL_NAMES, Calls
 from endturn.model.chat.template import ANSWER, assistant
-from endturn.model.formats.derive.reasoning import up_to_thought, without_thought
+from endturn.model.formats.derive.reasoning import up_to_reasoning, without_reasoning
 from endturn.model.formats.derive.turns import Turns
 from endturn.model.formats.markers import ID, KEY, NAME, TYPE, shared
 from endturn.model.formats.reading import ReplyReader
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
-from endturn.model.formats.tool_format import Arguments, Json, Markup, Python, Spelling, ToolFormat
+from endturn.model.formats.tool_format import (
+    Arguments,
+    CallSyntax,
+    Json,
+    Markup,
+    Python,
+    ToolFormat,
+)
 
 _LAST_VALUE = "qzValueLast"
 _STRAY_INDENT = re.compile(r"(?<=>) {2,}")  # The template's own, which no model was taught.
@@ -31,7 +38,7 @@ class CallProbe:
     framing: Framing
     shape: Calls
 
-    def spelling(self) -> Spelling | None:
+    def syntax(self) -> CallSyntax | None:
         first, second = ({KEYS[0]: value, KEYS[1]: _LAST_VALUE} for value in ARGUMENTS)
         lead, text = self._render(first, second)
         for name, call_id in zip(TOOL_NAMES, samples.CALL_IDS, strict=True):
@@ -44,11 +51,11 @@ class CallProbe:
         if len(parts) != len(self.shape.ids) + 1 or NAME not in parts[0] + parts[1]:
             return None
         if len(parts) == 2:
-            return Spelling(parts[0], parts[1], arguments, separator=None, lead=lead)
+            return CallSyntax(parts[0], parts[1], arguments, separator=None, lead=lead)
         before, between, after = map(self.turns.lexer.atoms, parts)
         tail = shared(between, after)
         head = shared(before[::-1], between[len(tail) :][::-1])[::-1]
-        return Spelling(
+        return CallSyntax(
             "".join(head),
             "".join(tail),
             arguments,
@@ -81,8 +88,8 @@ class CallProbe:
         """The framing before the calls, and the calls as the model would write them."""
         turns, framing = self.turns, self.framing
         text = turns.calls(self.shape, self.shape.turn(arguments))
-        header = up_to_thought(turns.prompt(tools=samples.TOOLS), self.reasoning)
-        text = without_thought(turns.after_prompt(text, header), self.reasoning)
+        header = up_to_reasoning(turns.prompt(tools=samples.TOOLS), self.reasoning)
+        text = without_reasoning(turns.after_prompt(text, header), self.reasoning)
         lead = []
         for marker in (*framing.opens, *framing.closes, self.reasoning and self.reasoning.reopen):
             if marker and text.lstrip().startswith(marker.strip()):

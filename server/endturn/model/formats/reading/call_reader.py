@@ -10,10 +10,10 @@ from endturn.model.formats.reading.literals import LiteralReader
 from endturn.model.formats.schemas import Schema, as_json
 from endturn.model.formats.tool_format import (
     CallEvent,
+    CallSyntax,
     Envelope,
     Json,
     Markup,
-    Spelling,
     ToolFormat,
 )
 
@@ -43,21 +43,21 @@ class CallReader:
     def read(self, *, at_start: bool) -> Reading[bool]:
         """False if no call stands here. One that proves not to be sound is written as text."""
         cursor, start = self._cursor, self._cursor.position
-        for spelling in self._format.spellings:
-            for opener in spelling.openers:
-                if not (at_start or spelling.trigger(opener)):
+        for syntax in self._format.syntaxes:
+            for opener in syntax.openers:
+                if not (at_start or syntax.trigger(opener)):
                     continue
-                if (yield from cursor.marker(opener)) and (yield from self._row(spelling, start)):
+                if (yield from cursor.marker(opener)) and (yield from self._row(syntax, start)):
                     return True
                 cursor.move_to(start)
         return False
 
-    def _row(self, spelling: Spelling, start: int) -> Reading[bool]:
+    def _row(self, syntax: CallSyntax, start: int) -> Reading[bool]:
         cursor, count = self._cursor, 0
         while True:
             self._name, self._unsent, self._has_begun = "", [], False
             try:
-                yield from self._call(spelling)
+                yield from self._call(syntax)
             except MalformedError:
                 if not (self._has_begun or self._unsent):
                     break
@@ -68,34 +68,34 @@ class CallReader:
                 return True
             self._report(CallEvent("end"))
             start, count = cursor.position, count + 1
-            for separator in (spelling.separator, ",", ";"):
+            for separator in (syntax.separator, ",", ";"):
                 if separator and separator.strip() and (yield from cursor.marker(separator)):
                     break
         cursor.move_to(start)
         if count:
-            yield from cursor.marker(spelling.close, may_end=True)
+            yield from cursor.marker(syntax.close, may_end=True)
         return count > 0
 
-    def _call(self, spelling: Spelling) -> Reading[None]:
-        envelope = spelling.envelope
-        head, tail = envelope[:2] if envelope else (spelling.head, spelling.tail)
+    def _call(self, syntax: CallSyntax) -> Reading[None]:
+        envelope = syntax.envelope
+        head, tail = envelope[:2] if envelope else (syntax.head, syntax.tail)
         slots: dict[str, str] = {}
         if not (yield from self._cursor.marker(head, slots, names=self._schemas)):
             raise MalformedError
         if envelope:
-            yield from self._envelope(envelope, spelling)
+            yield from self._envelope(envelope, syntax)
         else:
-            self._set_name(slots[NAME], spelling)
-            yield from self._arguments(spelling)
+            self._set_name(slots[NAME], syntax)
+            yield from self._arguments(syntax)
         if not ((yield from self._tail(tail, head)) and self._name in self._schemas):
             raise MalformedError
         self._write("" if self._has_begun or self._unsent else "{}")
 
-    def _set_name(self, name: object, spelling: Spelling) -> None:
+    def _set_name(self, name: object, syntax: CallSyntax) -> None:
         # Without a marker, only a tool's name tells a call from an answer, which must not wait.
         if self._name or not isinstance(name, str):
             raise MalformedError
-        if not (name in self._schemas or spelling.is_marked):
+        if not (name in self._schemas or syntax.is_marked):
             raise MalformedError
         self._name = name
 
@@ -109,8 +109,8 @@ class CallReader:
         if fragment:
             self._report(CallEvent("arguments", fragment))
 
-    def _arguments(self, spelling: Spelling) -> Reading[None]:
-        cursor, style = self._cursor, spelling.arguments
+    def _arguments(self, syntax: CallSyntax) -> Reading[None]:
+        cursor, style = self._cursor, syntax.arguments
         schema = self._schemas.get(self._name, {})
         yield from cursor.spaces()
         if (yield from cursor.peek()) == "{":  # A grammar falls back on JSON in every style.
@@ -120,7 +120,7 @@ class CallReader:
             raise MalformedError
         elif isinstance(style, Markup):
             reader = MarkupReader(cursor, self._write, style, schema)
-            yield from reader.members([schema], lambda: self._tail(spelling.tail, spelling.head))
+            yield from reader.members([schema], lambda: self._tail(syntax.tail, syntax.head))
         else:
             yield from read_keywords(cursor, self._write, schema)
 
@@ -138,7 +138,7 @@ class CallReader:
         cursor.move_to(start)
         return False
 
-    def _envelope(self, envelope: Envelope, spelling: Spelling) -> Reading[None]:
+    def _envelope(self, envelope: Envelope, syntax: CallSyntax) -> Reading[None]:
         cursor = self._cursor
         if not (yield from cursor.marker("{")):
             raise MalformedError
@@ -148,19 +148,19 @@ class CallReader:
                 raise MalformedError
             has_arguments = self._has_begun or bool(self._unsent)
             if key in (envelope.name_key, "name"):
-                self._set_name((yield from self._whole(LiteralReader.value)), spelling)
+                self._set_name((yield from self._whole(LiteralReader.value)), syntax)
             elif key in (envelope.arguments_key, *_ARGUMENT_KEYS) and not has_arguments:
-                yield from self._enveloped_arguments(spelling)
+                yield from self._enveloped_arguments(syntax)
             elif has_arguments or key in envelope.keys or key in _OTHER_KEYS:
                 yield from self._whole(LiteralReader.value)
             else:
                 raise MalformedError
             yield from cursor.marker(",")
 
-    def _enveloped_arguments(self, spelling: Spelling) -> Reading[None]:
+    def _enveloped_arguments(self, syntax: CallSyntax) -> Reading[None]:
         yield from self._cursor.spaces()
         if (yield from self._cursor.peek()) != '"':
-            yield from self._arguments(spelling)
+            yield from self._arguments(syntax)
             return
         # Some models copy the API, where arguments are a string.
         arguments = as_json(str((yield from self._whole(LiteralReader.value)))) or ""
