@@ -1,4 +1,4 @@
-"""Write the table in docs/parameters.md from the declarations."""
+"""Write the table in docs/reference/parameters.md from the declarations."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from endturn.engines.vllm import support as vllm
 from endturn.upstreams.anthropic.engine import ANTHROPIC_PARAMS
 from endturn.upstreams.openai.profiles import OPENAI_PARAMS, VLLM_PARAMS
 
-PAGE = Path(__file__).parents[1] / "docs/parameters.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/parameters.md"
 ENGINES = {
     "vllm": supported_over(
         frozenset({*vllm.NATIVE, *vllm.ALWAYS, *vllm.OF_OUR_PROCESSOR, *vllm.GIVEN_FLAGS})

@@ -91,7 +91,7 @@ def test_every_flag_and_variable_exists():
 
     configs = [*MANIFESTS, DOCKER / "compose.yaml", DOCKER / "nginx.conf"]
     # These also hold the flags of other programs.
-    others = [DOCKER / "healthcheck.py", ROOT / "docs/deployment.md"]
+    others = [DOCKER / "healthcheck.py", ROOT / "docs/guides/deployment.md"]
     others += [image.path for image in IMAGES.values()]
 
     def used(pattern, paths):

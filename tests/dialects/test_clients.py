@@ -1,4 +1,4 @@
-"""Real clients on their default settings: the recipes of docs/clients.md, as printed."""
+"""Real clients on their default settings: the recipes of docs/start/clients.md, as printed."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from tests.support.shared import SHARED, needs_shared
 
 FRAMEWORKS_PYTHON = ROOT / ".venv-clients/bin/python"
 SDKS = ("OpenAI SDK", "Anthropic SDK")
-PAGE = (ROOT / "docs/clients.md").read_text()
+PAGE = (ROOT / "docs/start/clients.md").read_text()
 RECIPES = dict(re.findall(r"^(?:## |# )([^\n]+)\n.*?```python\n(.*?)```", PAGE, re.S | re.M))
 PREAMBLE = RECIPES.pop("Client recipes")
 OFFLINE = {

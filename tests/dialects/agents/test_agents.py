@@ -14,7 +14,7 @@ from tests.support.server import QUIET, ROOT, Server
 pytestmark = pytest.mark.slow
 
 MODULES = Path(__file__).with_name("node_modules")
-PAGE = (ROOT / "docs/clients.md").read_text()
+PAGE = (ROOT / "docs/start/clients.md").read_text()
 WRONG, RIGHT = "Hello, wrold.\n", "Hello, world.\n"
 DONE = "I have fixed the typo that was in the note."
 PATCH = f"*** Begin Patch\n*** Update File: note.txt\n@@\n-{WRONG}+{RIGHT}*** End Patch\n"

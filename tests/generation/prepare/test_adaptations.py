@@ -297,5 +297,5 @@ def test_growing_history_is_rendered_once_a_turn(monkeypatch):
 
 
 def test_docs_have_every_rule():
-    page = (ROOT / "docs/conversations.md").read_text().lower()
+    page = (ROOT / "docs/reference/conversations.md").read_text().lower()
     assert [r for r in Rule if f"| `{r.label}` | {r.value.lower()}. |" not in page] == []

@@ -14,7 +14,7 @@ def run_headless(args: AsyncEngineArgs, shutdown_timeout: float) -> int:
         raise SetupError("--data-parallel-hybrid-lb needs a front end, and --headless has none.")
     engine = private.load("headless_engine", "--headless cannot run")
     if engine is None:
-        raise SetupError("On this node, run 'vllm serve --headless' as docs/scaling.md describes.")
+        raise SetupError("On this node, run 'vllm serve --headless' instead.")
     # This node cannot see the head's requests, so it is the engine that drains.
     args.shutdown_timeout = math.ceil(shutdown_timeout)
     engine.run(args)
