@@ -38,7 +38,7 @@ spec:
       containers:
         - name: endturn
           # Build the top-level Dockerfile, push it, and name it here.
-          image: endturn:0.1.0
+          image: endturn:0.2.0
           # Each replica would have its own store, and say "not found" for what the other holds.
           args: ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--no-store"]
           env:
