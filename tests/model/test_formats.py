@@ -7,8 +7,10 @@ import pytest
 
 from endturn.core.errors import SetupError
 from endturn.model.chat import samples
+from endturn.model.chat.adapt.probe import find_needs
+from endturn.model.chat.adapt.rules import Rule
 from endturn.model.chat.template import ChatTemplate, assistant, user
-from endturn.model.formats import ToolCall, detect_format
+from endturn.model.formats import detect_format
 from tests.support.shared import SHARED, STOP_CASES, needs_shared
 
 CHATML_TOOLS = (files("endturn.model") / "templates/chatml-tools.jinja").read_text()
@@ -66,9 +68,11 @@ UNKNOWN_CALLS = writing_calls_as("@{{ f.name }} {{ f.arguments.values() | join('
 @pytest.mark.parametrize("case", STOP_CASES)
 def test_a_real_template_shows_its_format(case):
     ends = json.loads((SHARED / "stop-tokens" / case / "case.json").read_bytes())["must_stop"]
-    found = detect(shared_template(case), end_tokens=ends)
+    template = shared_template(case)
+    found = detect(template, end_tokens=ends)
+    shows_calls = bool(template) and Rule.CALLS_AS_TEXT not in find_needs(template, {}).rules
     names = (found.tools and found.tools.name, found.reasoning and found.reasoning.name)
-    assert (*names, found.shows_calls) == EXPECTED.get(case, (None, None, False))
+    assert (*names, shows_calls) == EXPECTED.get(case, (None, None, False))
     assert bool(found.tools_refusal) == (found.tools is None)
 
 
@@ -86,8 +90,10 @@ def test_a_real_template_shows_its_format(case):
     ],
 )
 def test_the_rendered_call_decides(call, name, as_text):
-    found = detect(writing_calls_as(call))
-    assert (found.tools.name, found.arguments_as_text, found.shows_calls) == (name, as_text, True)
+    template = ChatTemplate(writing_calls_as(call), {})
+    rules = find_needs(template, {}).rules
+    assert (detect(template).tools.name, Rule.ARGUMENTS_AS_TEXT in rules) == (name, as_text)
+    assert Rule.CALLS_AS_TEXT not in rules
 
 
 def test_a_format_that_no_model_has_yet_is_derived():
@@ -187,7 +193,7 @@ def test_the_response_template_stands_in_for_calls_that_do_not_read_back():
     parse = found.tools.parser.start("", [], {})
     text = 'So.<do>{"name": "f", "arguments": {"a": 1}}</do>'
     assert parse.step(text, last=False) == ("", "So.", True)
-    assert parse.whole(text)[1] == [ToolCall("f", '{"a": 1}')]
+    assert parse.whole(text)[1] == [("f", '{"a": 1}')]
 
 
 def test_a_response_template_of_a_known_format_can_be_enforced():

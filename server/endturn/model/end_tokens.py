@@ -63,21 +63,21 @@ def adjust_end_tokens(
 ) -> tuple[EndToken, ...]:
     """Apply the operator's corrections, each a token's id or its text."""
 
-    def look_up(flag: str, spelling: str) -> int:
+    def look_up(flag: str, given: str) -> int:
         backend = tokenizer.backend_tokenizer
-        token_id = int(spelling) if spelling.isdecimal() else backend.token_to_id(spelling)
+        token_id = int(given) if given.isdecimal() else backend.token_to_id(given)
         if token_id is None or token_id >= vocab_size:
-            raise SetupError(f"{flag}: '{spelling}' is not a token of this model.")
+            raise SetupError(f"{flag}: '{given}' is not a token of this model.")
         return token_id
 
     by_id = {token.id: token for token in tokens}
-    for spelling in add:
-        token_id = look_up("--add-stop-token", spelling)
+    for given in add:
+        token_id = look_up("--add-stop-token", given)
         text = tokenizer.convert_ids_to_tokens(token_id) or ""
         by_id.setdefault(token_id, EndToken(token_id, text, ("flag",)))
-    for spelling in remove:
-        if by_id.pop(look_up("--remove-stop-token", spelling), None) is None:
-            raise SetupError(f"--remove-stop-token: '{spelling}' is not a stop token.")
+    for given in remove:
+        if by_id.pop(look_up("--remove-stop-token", given), None) is None:
+            raise SetupError(f"--remove-stop-token: '{given}' is not a stop token.")
     return tuple(by_id.values())
 
 

@@ -1,8 +1,4 @@
 """How an embedding checkpoint, in sentence-transformers' layout, makes one vector of many."""
-# MERGED: What sentence-transformers does to a text before the model reads it.
-# MERGED: How a cross-encoder's one logit becomes a score, by sentence-transformers' rules.
-# MERGED: The control tokens of a speech model that is prompted as Whisper is.
-# MERGED: Find a checkpoint's task, so that none is served as something it is not.
 
 import json
 import math
@@ -15,6 +11,30 @@ from typing import Any, ClassVar
 from endturn.core.errors import SetupError
 from endturn.core.request import Task
 from endturn.model.files import read_json
+
+# The older flags and their modes, in the order in which several modes are concatenated.
+_MODES = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+_KNOWN = ("Transformer", "Pooling", "Dense", "Normalize")
+
+
+_ACTIVATIONS: dict[str, Callable[[float], float]] = {
+    "Identity": float,
+    "Sigmoid": lambda logit: (1 + math.tanh(logit / 2)) / 2,
+    "Tanh": math.tanh,
+}
+
+# transformers names a class after its task, and checkpoints with their own code follow suit.
+_OTHER_TASK = re.compile(
+    r"For(\w*(?:Classification|MaskedLM|QuestionAnswering|MultipleChoice|PreTraining|CTC|Detection"
+    r"|Segmentation|Estimation|Prediction|Retrieval|Ranking|Reward\w*|ToSpeech|ToWaveform))$"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +71,6 @@ def read_text_settings(folder: Path, config: Mapping[str, Any]) -> TextSettings:
         do_lower_case=bool(module.get("do_lower_case")),
         max_seq_length=module.get("max_seq_length"),
     )
-
-
-# The older flags and their modes, in the order in which several modes are concatenated.
-_MODES = {
-    "cls_token": "cls",
-    "max_tokens": "max",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean_tokens": "weightedmean",
-    "lasttoken": "lasttoken",
-}
-_KNOWN = ("Transformer", "Pooling", "Dense", "Normalize")
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,25 +131,6 @@ def read_embedder(folder: Path, config: Mapping[str, Any]) -> Embedder | None:
         is_matryoshka=bool(sizes or config.get("is_matryoshka")),
         sizes=sizes,
     )
-
-
-def _read_modes(pooling: Mapping[str, Any]) -> tuple[str, ...]:
-    if not pooling:
-        raise SetupError("The pooling's config.json is missing. Download the checkpoint again.")
-    flagged = [mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")]
-    stated = pooling.get("pooling_mode") or flagged or "mean"
-    modes = tuple(stated) if isinstance(stated, list) else (stated,)
-    for mode in modes:
-        if mode not in _MODES.values():
-            raise SetupError(f"Its pooling mode, {mode}, is none of {', '.join(_MODES.values())}.")
-    return modes
-
-
-_ACTIVATIONS: dict[str, Callable[[float], float]] = {
-    "Identity": float,
-    "Sigmoid": lambda logit: (1 + math.tanh(logit / 2)) / 2,
-    "Tanh": math.tanh,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,12 +213,6 @@ def read_transcriber(
 Head = Embedder | Scorer | Transcriber
 """Of a checkpoint that does something other than generate text."""
 
-# transformers names a class after its task, and checkpoints with their own code follow suit.
-_OTHER_TASK = re.compile(
-    r"For(\w*(?:Classification|MaskedLM|QuestionAnswering|MultipleChoice|PreTraining|CTC|Detection"
-    r"|Segmentation|Estimation|Prediction|Retrieval|Ranking|Reward\w*|ToSpeech|ToWaveform))$"
-)
-
 
 def read_head(
     folder: Path, config: Mapping[str, Any], generation_config: Mapping[str, Any]
@@ -246,6 +229,18 @@ def read_head(
             "embeddings in sentence-transformers' layout, cross-encoders and transcription."
         )
     return head
+
+
+def _read_modes(pooling: Mapping[str, Any]) -> tuple[str, ...]:
+    if not pooling:
+        raise SetupError("The pooling's config.json is missing. Download the checkpoint again.")
+    flagged = [mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")]
+    stated = pooling.get("pooling_mode") or flagged or "mean"
+    modes = tuple(stated) if isinstance(stated, list) else (stated,)
+    for mode in modes:
+        if mode not in _MODES.values():
+            raise SetupError(f"Its pooling mode, {mode}, is none of {', '.join(_MODES.values())}.")
+    return modes
 
 
 def _other_task(architecture: str, config: Mapping[str, Any]) -> str | None:

@@ -46,6 +46,24 @@ def find_gaps(folder: Path, stored: Set[str]) -> set[str]:
     return _dropped_from_index(folder, stored) or _gaps_among_experts(stored)
 
 
+def weight_bytes(source: Source, folder: Path) -> int:
+    """The size of the files that an engine will load, which need not have been downloaded."""
+    sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    if not source.is_folder and not (shards or {"model.safetensors"}) <= sizes.keys():
+        with suppress(Exception):  # Offline, what is cached is all that the engine has too.
+            info = huggingface_hub.model_info(
+                source.name, revision=source.revision, files_metadata=True, token=source.token
+            )
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    # Many checkpoints hold the same weights in several formats.
+    for patterns in (shards, ["model.safetensors"], ["*.safetensors"], ["pytorch_model*.bin"]):
+        names = {name for pattern in patterns for name in fnmatch.filter(sizes, pattern)}
+        if total := sum(sizes[name] for name in names if "/" not in name):
+            return total
+    raise SetupError("the size of its weights is unknown. Give it a --gpu-memory-utilization.")
+
+
 def _dropped_from_index(folder: Path, stored: Set[str]) -> set[str]:
     """The tensors that the index lists, and that their own layer lacks while another has them.
 
@@ -78,21 +96,3 @@ def _gaps_among_experts(stored: Set[str]) -> set[str]:
         for number in range(min(max(present)[0] + 1, len(stored)))
         if (number, part) not in present
     }
-
-
-def weight_bytes(source: Source, folder: Path) -> int:
-    """The size of the files that an engine will load, which need not have been downloaded."""
-    sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
-    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
-    if not source.is_folder and not (shards or {"model.safetensors"}) <= sizes.keys():
-        with suppress(Exception):  # Offline, what is cached is all that the engine has too.
-            info = huggingface_hub.model_info(
-                source.name, revision=source.revision, files_metadata=True, token=source.token
-            )
-            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    # Many checkpoints hold the same weights in several formats.
-    for patterns in (shards, ["model.safetensors"], ["*.safetensors"], ["pytorch_model*.bin"]):
-        names = {name for pattern in patterns for name in fnmatch.filter(sizes, pattern)}
-        if total := sum(sizes[name] for name in names if "/" not in name):
-            return total
-    raise SetupError("the size of its weights is unknown. Give it a --gpu-memory-utilization.")

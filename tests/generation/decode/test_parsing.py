@@ -7,6 +7,8 @@ import pytest
 
 from endturn.core.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser, needs_parser
+from endturn.model.chat.adapt.probe import find_needs
+from endturn.model.chat.adapt.rules import Rule
 from endturn.model.chat.template import ChatTemplate, assistant, user
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
@@ -81,12 +83,13 @@ def parse(format, text, **options):
 def round_trip(template, end_tokens):
     format = detect(template, end_tokens=end_tokens)
     sent = [("get-weather", ARGUMENTS), F][: 1 if format.tools.syntax.separator is None else 2]
-    encode = json.dumps if format.arguments_as_text else dict
+    rules = find_needs(template, {}).rules
+    encode = json.dumps if Rule.ARGUMENTS_AS_TEXT in rules else dict
     calls = [
         {"id": f"call0000{i}", "type": "function", "function": {"name": n, "arguments": encode(a)}}
         for i, (n, a) in enumerate(sent)
     ]
-    turn = assistant(None if format.null_content else "", tool_calls=calls)
+    turn = assistant(None if Rule.NULL_CONTENT in rules else "", tool_calls=calls)
     offered = [tool.as_dict() for tool in TOOLS]
     text = template.render([user("Weather?"), turn], tools=offered).rpartition("Weather?")[2]
     reply = re.split("|".join(map(re.escape, end_tokens)), text.removeprefix(format.after_question))

@@ -87,7 +87,7 @@ class ChoiceDecoder:
         self._first_token_at = time.perf_counter()
         if self._counts_prompt:
             self._usage.cached_tokens += delta.cached_tokens
-        echo, offsets = self._spell_prompt() if params.echo else ("", [])
+        echo, offsets = self._decode_prompt() if params.echo else ("", [])
         self._offset = len(echo)
         chunk = self.take(Delta([], "length") if params.max_tokens == 0 else delta)
 
@@ -124,13 +124,13 @@ class ChoiceDecoder:
             self._produced += 1
             if delta.scores:
                 self._record(chunk, token_id, delta.scores[position])
-            if position == stop_position and not self._note_stop_token(chunk, token_id):
+            if position == stop_position and not self._record_stop_token(chunk, token_id):
                 break
             piece = self._detokenizer.step(token_id)
             self._offset += len(piece)
             if self._parser:
                 piece = self._parser.read_token(chunk, piece)
-            chunk.text += self._pass(piece) if stops else piece
+            chunk.text += self._apply_stops(piece) if stops else piece
             if stops and stops.match:
                 chunk.token_ids = ids[: position + 1]
                 break
@@ -142,13 +142,13 @@ class ChoiceDecoder:
             chunk.text = ""
         return chunk
 
-    def _pass(self, piece: str) -> str:
+    def _apply_stops(self, piece: str) -> str:
         """The part of a piece of the answer that the stop strings let through now."""
         if self._stops is None:
             return piece
         return self._stops.feed(piece, armed=self._produced > self._params.min_tokens)
 
-    def _note_stop_token(self, chunk: Chunk, token_id: int) -> bool:
+    def _record_stop_token(self, chunk: Chunk, token_id: int) -> bool:
         """Whether the token that ended the sequence belongs in the text."""
         if token_id not in self._params.stop_token_ids:
             return False
@@ -159,7 +159,9 @@ class ChoiceDecoder:
         stops = self._stops
         if not (stops and stops.match):
             rest = self._detokenizer.flush()
-            chunk.text += self._pass(self._parser.finish(chunk, rest) if self._parser else rest)
+            chunk.text += self._apply_stops(
+                self._parser.finish(chunk, rest) if self._parser else rest
+            )
         elif self._parser:
             self._parser.stop(chunk)
         if stops and stops.match:
@@ -192,7 +194,7 @@ class ChoiceDecoder:
         places = zip(self._context.prompt.ids, scores, offsets, strict=True)
         return [self._scored(token_id, score, alternatives, at) for token_id, score, at in places]
 
-    def _spell_prompt(self) -> tuple[str, list[int]]:
+    def _decode_prompt(self) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
         codec, prompt = self._context.codec, self._context.prompt
         hidden = self._hidden

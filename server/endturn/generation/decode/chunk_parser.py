@@ -39,12 +39,12 @@ class ChunkParser:
         was_reasoning = self._parser.in_reasoning
         parsed = self._parser.feed(piece)
         self._usage.reasoning_tokens += was_reasoning or self._parser.in_reasoning
-        return self._sort(chunk, parsed)
+        return self._distribute(chunk, parsed)
 
     def finish(self, chunk: Chunk, last_piece: str) -> str:
-        answer = self._sort(chunk, self._parser.feed(last_piece))
+        answer = self._distribute(chunk, self._parser.feed(last_piece))
         parsed = self._parser.finish(cut_off=chunk.finish_reason == "length")
-        answer += self._sort(chunk, parsed)
+        answer += self._distribute(chunk, parsed)
         self.stop(chunk)
         if chunk.tool_calls and chunk.finish_reason == "stop":
             chunk.finish_reason = "tool_calls"
@@ -56,7 +56,7 @@ class ChunkParser:
             self._calls.abandon(chunk)
         chunk.tool_calls = self._calls.whole or None
 
-    def _sort(self, chunk: Chunk, parsed: Parsed) -> str:
+    def _distribute(self, chunk: Chunk, parsed: Parsed) -> str:
         if parsed.reasoning:
             chunk.reasoning += self._visible(parsed.reasoning)
         for event in parsed.events:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endturn.core.conversation import Tool
-from endturn.model.formats import ToolCall
-from endturn.model.formats.delegate import Delegate, Parse, Step, other_words
+from endturn.model.formats.delegate import Delegate, DelegateParse, ParsedCalls, Step, other_words
 from endturn.model.formats.schemas import retyped
 
 log = logging.getLogger(__name__)
@@ -32,14 +31,14 @@ class DelegatedReply:
         self._answer: list[str] = []
         self._unreturned: list[str] = []
         """The text after the last that the parser gave back."""
-        self._parse: Parse | None = None
+        self._parse: DelegateParse | None = None
         self._streams = True
         self._has_reasoned = False
         try:
             offered = [tool.as_dict() for tool in tools]
             self._parse = delegate.parser.start(prompt_tail, offered, variables)
         except Exception as error:
-            _note(error)
+            _log_failure(error)
             self._streams = False
 
     def feed(self, text: str, *, last: bool = False) -> Step:
@@ -50,7 +49,7 @@ class DelegatedReply:
         try:
             step = self._parse.step(text, last=last)
         except Exception as error:
-            _note(error)
+            _log_failure(error)
             step = Step(calling=True)
         reasoning, content = self._accept(step.reasoning), self._accept(step.content)
         self._streams &= not step.calling
@@ -58,7 +57,7 @@ class DelegatedReply:
         self._answer.append(content)
         return Step(reasoning, "" if self._holds_answer else content, not self._streams)
 
-    def finish(self, *, cut_off: bool) -> tuple[str, list[ToolCall]]:
+    def finish(self, *, cut_off: bool) -> tuple[str, ParsedCalls]:
         """The rest of the answer, and the calls. Unless all are sound, they are part of it."""
         streamed = "".join(self._answer)
         sent = "" if self._holds_answer else streamed
@@ -91,24 +90,21 @@ class DelegatedReply:
         may_be_unshown = self._delegate.reads_reasoning and self._streams
         return may_be_unshown and len("".join(other_words(text, sample))) <= _MAX_FRAMING
 
-    def _read_whole(self) -> tuple[str, list[ToolCall]]:
+    def _read_whole(self) -> tuple[str, ParsedCalls]:
         if self._parse is None or not self._schemas:
             return "", []
         try:
             answer, calls = self._parse.whole("".join(self._pieces))
         except Exception as error:
-            _note(error)
+            _log_failure(error)
             return "", []
         try:
-            return answer, [
-                ToolCall(call.name, retyped(call.arguments, self._schemas[call.name]))
-                for call in calls
-            ]
+            return answer, [(name, retyped(text, self._schemas[name])) for name, text in calls]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return "", []  # Both the calls and the schemas can be of any shape.
 
 
-def _note(error: Exception) -> None:
+def _log_failure(error: Exception) -> None:
     # The message could quote the reply.
     log.warning(
         "A delegated parser raised %s, so a reply may come back as text.", type(error).__name__

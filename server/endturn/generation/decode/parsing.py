@@ -7,7 +7,7 @@ from endturn.core.conversation import Tool
 from endturn.generation.decode.delegation import DelegatedReply
 from endturn.model.formats import OutputFormat, ToolFormat
 from endturn.model.formats.delegate import DelegatedTools, Step
-from endturn.model.formats.reading import ReplyReader
+from endturn.model.formats.reading.reply import ReplyReader
 from endturn.model.formats.tool_format import CallEvent
 
 
@@ -43,7 +43,7 @@ class ReplyParser:
         theirs = tools if isinstance(format.tools, DelegatedTools) else ()
         if format.delegate and (theirs or format.delegates_reasoning):
             self._delegated = (
-                ReplyReader(reasoning=reasoning, in_thought=self.in_reasoning),
+                ReplyReader(reasoning=reasoning, in_reasoning=self.in_reasoning),
                 DelegatedReply(format.delegate, prompt_tail, theirs, variables or {}),
             )
             reasoning = None
@@ -52,7 +52,7 @@ class ReplyParser:
             schemas={tool.name: tool.schema for tool in tools},
             reasoning=reasoning,
             framing=format.framing,
-            in_thought=self.in_reasoning,
+            in_reasoning=self.in_reasoning,
         )
         self._output = self._reader.output
         self._reasoning = _Trimmer()
@@ -68,31 +68,31 @@ class ReplyParser:
             self._delegate(*self._delegated)
         else:
             self._reader.feed(text)
-            self.in_reasoning = self._reader.in_thought
+            self.in_reasoning = self._reader.in_reasoning
         return self._collect()
 
     def finish(self, *, cut_off: bool) -> Parsed:
         if self._delegated:
-            thoughts, delegated = self._delegated
-            thoughts.finish(cut_off=cut_off)
-            self._delegate(thoughts, delegated)
+            splitter, delegated = self._delegated
+            splitter.finish(cut_off=cut_off)
+            self._delegate(splitter, delegated)
             self._take_step(delegated.feed("", last=True))
             rest, calls = delegated.finish(cut_off=cut_off)
             self._reader.feed(rest)
-            for call in calls:
-                begin, end = CallEvent("begin", call.name), CallEvent("end")
-                self._output.events.extend((begin, CallEvent("arguments", call.arguments), end))
+            for name, arguments in calls:
+                begin, end = CallEvent("begin", name), CallEvent("end")
+                self._output.events.extend((begin, CallEvent("arguments", arguments), end))
         self._reader.finish(cut_off=cut_off)
         parsed = self._collect()
         if self._has_calls:
             return parsed
         return parsed._replace(content=parsed.content + self._content.flush())
 
-    def _delegate(self, thoughts: ReplyReader, delegated: DelegatedReply) -> None:
-        self._output.reasoning.append(_take(thoughts.output.reasoning))
+    def _delegate(self, splitter: ReplyReader, delegated: DelegatedReply) -> None:
+        self._output.reasoning.append(_take(splitter.output.reasoning))
         if not self._delegates_reasoning:
-            self.in_reasoning = thoughts.in_thought
-        self._take_step(delegated.feed(_take(thoughts.output.content)))
+            self.in_reasoning = splitter.in_reasoning
+        self._take_step(delegated.feed(_take(splitter.output.content)))
 
     def _take_step(self, step: Step) -> None:
         if self._delegates_reasoning and any(step):

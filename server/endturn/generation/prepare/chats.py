@@ -15,10 +15,10 @@ from endturn.core.objections import Objections
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, adapt
-from endturn.model.chat.adapt.images import images_as_text
 from endturn.model.chat.adapt.probe import find_needs, shows_images
 from endturn.model.chat.adapt.rules import Rule
-from endturn.model.chat.adapt.tool_messages import CallWriter, as_json_lines
+from endturn.model.chat.adapt.tools import CallWriter, as_json_lines
+from endturn.model.chat.adapt.turns import images_as_text
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 from endturn.model.chat.thinking import ThinkingControls
 from endturn.model.formats import OutputFormat
@@ -121,14 +121,14 @@ class ChatRenderer:
 
     def adaptations(self, chat: Chat) -> list[tuple[Rule, str]]:
         """What `render` did to the chat, each with the path of a message."""
-        unheard = Objections("warn")
-        made = []
+        silent = Objections("warn")
+        used = []
         if self._placeholders(chat):
             paths = (m.path for m in chat.messages if not isinstance(m.content, str))
-            made = [(Rule.IMAGES_AS_TEXT, path) for path in paths]
+            used = [(Rule.IMAGES_AS_TEXT, path) for path in paths]
             chat = self._with_marks(chat, "image")
-        made += self._adapt(chat, self._asked(chat, unheard), unheard).made
-        return list(dict.fromkeys(made))
+        used += self._adapt(chat, self._asked(chat, silent), silent).used
+        return list(dict.fromkeys(used))
 
     def _placeholders(self, chat: Chat) -> list[str]:
         """The model's text for each image, or none at all if the template writes that itself."""
@@ -144,8 +144,8 @@ class ChatRenderer:
 
     def _asked(self, chat: Chat, objections: Objections) -> dict[str, Any]:
         assert self.template
-        reasons = self.format.reasoning is not None
-        return template_variables(chat, self.template, self._controls, reasons, objections)
+        has_reasoning = self.format.reasoning is not None
+        return template_variables(chat, self.template, self._controls, has_reasoning, objections)
 
     def _adapt(self, chat: Chat, variables: Mapping[str, Any], objections: Objections) -> Adapted:
         needs, lost = self._guard.check(chat, variables)

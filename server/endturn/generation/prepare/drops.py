@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 from endturn.core.conversation import Chat
 from endturn.model.chat.adapt.rules import Rule, TemplateRules
-from endturn.model.chat.adapt.shapes import TOOL, Shape, Turn, first_lost, render, turns_of
+from endturn.model.chat.samples import (
+    TOOL,
+    ChatShape,
+    TurnShape,
+    first_lost,
+    render_shape,
+    turns_of,
+)
 from endturn.model.chat.template import ChatTemplate
 
 # Tried one at a time and then added up, from the slightest change to the greatest.
@@ -32,7 +39,7 @@ _FALLBACKS = (
     Rule.SYSTEM_AS_USER,
 )
 _CACHED_SHAPES = 512
-_LARGEST_CACHED = 512
+_MAX_CACHED_SIZE = 512
 """In messages and calls. It also bounds what one request can spend on the fallbacks."""
 
 # The characters that a template puts between two texts, a call included.
@@ -44,7 +51,7 @@ _WORDS = re.compile(r"[^\W_]+(?: [^\W_]+)*")
 _MARKUP = re.compile(r"[<\[][/|]?[\w:]+\|?[>\]]")
 
 
-class Verdict(NamedTuple):
+class ShapeVerdict(NamedTuple):
     needs: TemplateRules
     lost: int | None = None
     loses_tools: bool = False
@@ -59,7 +66,7 @@ class ShapeGuard:
         self._template = template
         self._needs = needs
         self._defaults = defaults
-        self._cached = functools.lru_cache(_CACHED_SHAPES)(self._judge)
+        self._cached = functools.lru_cache(_CACHED_SHAPES)(self._find_rules)
 
     def check(self, chat: Chat, variables: Mapping[str, Any]) -> tuple[TemplateRules, str | None]:
         """The rules that keep this chat whole, or else the path of what none of them keeps."""
@@ -67,33 +74,33 @@ class ShapeGuard:
         kept = _outline(turns)
         switches = tuple(sorted(item for item in variables.items() if isinstance(item[1], bool)))
         outline = tuple(turns[i] for i in kept)
-        shape = Shape(outline, bool(chat.tools), chat.add_generation_prompt, switches)
-        if len(outline) + sum(len(turn.calls) for turn in outline) <= _LARGEST_CACHED:
+        shape = ChatShape(outline, bool(chat.tools), chat.add_generation_prompt, switches)
+        if len(outline) + sum(len(turn.calls) for turn in outline) <= _MAX_CACHED_SIZE:
             verdict = self._cached(shape)
         else:
-            verdict = self._try(shape, self._needs) or Verdict(self._needs)
+            verdict = self._try(shape, self._needs) or ShapeVerdict(self._needs)
         if verdict.lost is not None:
             return verdict.needs, chat.messages[kept[verdict.lost]].path
         return verdict.needs, "tools" if verdict.loses_tools else None
 
-    def _judge(self, shape: Shape) -> Verdict:
+    def _find_rules(self, shape: ChatShape) -> ShapeVerdict:
         base = self._needs
         rules = [rule for rule in _FALLBACKS if rule not in base.rules]
         added_up = (base.plus(*rules[:count]) for count in range(2, len(rules) + 1))
         for needs in itertools.chain([base], map(base.plus, rules), added_up):
-            if (verdict := self._try(shape, needs)) == Verdict(needs):
+            if (verdict := self._try(shape, needs)) == ShapeVerdict(needs):
                 return verdict
         # If the template raises, it will on the real chat too, and then it says why.
-        return self._try(shape, base) or Verdict(base)
+        return self._try(shape, base) or ShapeVerdict(base)
 
-    def _try(self, shape: Shape, needs: TemplateRules) -> Verdict | None:
-        if (text := render(self._template, needs, shape, self._defaults)) is None:
+    def _try(self, shape: ChatShape, needs: TemplateRules) -> ShapeVerdict | None:
+        if (text := render_shape(self._template, needs, shape, self._defaults)) is None:
             return None
         loses_tools = shape.has_tools and TOOL.name not in text
-        return Verdict(needs, first_lost(text, shape.turns), loses_tools)
+        return ShapeVerdict(needs, first_lost(text, shape.turns), loses_tools)
 
 
-def _outline(turns: Sequence[Turn]) -> Sequence[int]:
+def _outline(turns: Sequence[TurnShape]) -> Sequence[int]:
     """The turns left once repeated steps are cut, so that a growing chat keeps its outline.
 
     A step runs from one assistant's turn to the next. The last two always stay.
@@ -105,7 +112,7 @@ def _outline(turns: Sequence[Turn]) -> Sequence[int]:
     ]
     if len(starts) < 3:
         return range(len(turns))
-    steps: dict[tuple[Turn, ...], range] = {}
+    steps: dict[tuple[TurnShape, ...], range] = {}
     for start, end in itertools.pairwise([0, *starts[:-1]]):
         steps.setdefault(tuple(turns[start:end]), range(start, end))
     return [*itertools.chain(*steps.values()), *range(starts[-2], len(turns))]

@@ -1,7 +1,6 @@
 """Resolve parameters against a model's vocabulary, into sequences that no engine can choke on."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from endturn.model.tokenizer.codec import Codec
 _MAX_STOP_IDS = 120
 _MAX_BAD_WORD_TOKENS = 1024
 
-_WITH_TOKEN_IDS = tuple(name for name, about in PARAM_INFO.items() if about.token_ids)
+_WITH_TOKEN_IDS = tuple(name for name, info in PARAM_INFO.items() if info.token_ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +72,9 @@ class EngineRequestBuilder:
 
     def _bad_runs(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
         # A word has other tokens at the start of a text than after a space.
-        spellings = {s for word in words for s in (word, word.lstrip(), " " + word.lstrip())}
-        wanted = (s for s in spellings if s.strip() or s in words)
-        runs = sorted({tuple(self.codec.encode(spelling)) for spelling in wanted} - {()})
+        variants = {s for word in words for s in (word, word.lstrip(), " " + word.lstrip())}
+        wanted = (s for s in variants if s.strip() or s in words)
+        runs = sorted({tuple(self.codec.encode(variant)) for variant in wanted} - {()})
         if (total := sum(map(len, runs))) > _MAX_BAD_WORD_TOKENS:
             raise RequestError(
                 "bad",
@@ -102,7 +101,7 @@ def _merge_biases(params: GenerationParams, banned: set[int]) -> dict[int, float
     bias |= dict.fromkeys(banned, -math.inf)
     if len(bias) > MAX_BIASES:
         sources = ("logit_bias", "embedding_bias", "bad_token_ids", "bad")
-        [(largest, _)] = Counter({n: len(getattr(params, n)) for n in sources}).most_common(1)
+        largest = max(sources, key=lambda name: len(getattr(params, name)))
         raise RequestError(
             largest,
             f"{len(bias)} tokens are biased or banned in all, and the limit is {MAX_BIASES}.",

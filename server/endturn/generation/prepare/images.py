@@ -1,5 +1,4 @@
 """A chat's images, read within the operator's limits."""
-# MERGED: Count a request's image tokens before its images are scaled, which can take gigabytes.
 
 import asyncio
 import base64
@@ -27,6 +26,10 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 10
 _PIXEL_BYTES = 4  # Pillow pads RGB.
 _LEFT_OUT = "[An image was left out here, because you cannot see images.]"
+
+
+# Some processors spend less on each of several images than on a single one.
+_PAIR = Chat([Message("user", [ImagePart("", "messages")] * 2)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,32 @@ async def load_images(
             raise
         pixels_left -= images[-1].width * images[-1].height
     return images
+
+
+class ImageCost:
+    """Only the model's processor knows what an image costs, so it is asked once for each size."""
+
+    def __init__(self, engine: Engine, encode: Callable[[Chat], list[int]]) -> None:
+        self._engine = engine
+        self._encode = encode
+        self._tokens: LRUCache[tuple[object, ...], int] = LRUCache(1024)
+
+    async def check(
+        self, length: int, images: list[Image.Image], settings: Mapping[str, Any], salt: str
+    ) -> None:
+        """`length` is that of the prompt with a placeholder for each image."""
+        if len(images) <= len(_PAIR.images):
+            return
+        context_length = self._engine.capabilities.context_length
+        for image in images:
+            key = (salt, image.size, repr(settings))
+            if (tokens := self._tokens.get(key)) is None:
+                ids = self._encode(_PAIR)
+                expanded, _ = await self._engine.attach_images(ids, [image] * 2, settings)
+                tokens = self._tokens[key] = (len(expanded) - len(ids)) // 2
+            length += tokens
+            if length >= context_length:
+                raise too_long("messages", length, context_length)
 
 
 def _load(
@@ -170,33 +199,3 @@ def _check_size(size: int, policy: ImagePolicy) -> None:
 
 def _unreadable(reason: str) -> RequestError:
     return RequestError(None, reason, code="invalid_image")
-
-
-# Some processors spend less on each of several images than on a single one.
-_PAIR = Chat([Message("user", [ImagePart("", "messages")] * 2)])
-
-
-class ImageCost:
-    """Only the model's processor knows what an image costs, so it is asked once for each size."""
-
-    def __init__(self, engine: Engine, encode: Callable[[Chat], list[int]]) -> None:
-        self._engine = engine
-        self._encode = encode
-        self._tokens: LRUCache[tuple[object, ...], int] = LRUCache(1024)
-
-    async def check(
-        self, length: int, images: list[Image.Image], settings: Mapping[str, Any], salt: str
-    ) -> None:
-        """`length` is that of the prompt with a placeholder for each image."""
-        if len(images) <= len(_PAIR.images):
-            return
-        context_length = self._engine.capabilities.context_length
-        for image in images:
-            key = (salt, image.size, repr(settings))
-            if (tokens := self._tokens.get(key)) is None:
-                ids = self._encode(_PAIR)
-                expanded, _ = await self._engine.attach_images(ids, [image] * 2, settings)
-                tokens = self._tokens[key] = (len(expanded) - len(ids)) // 2
-            length += tokens
-            if length >= context_length:
-                raise too_long("messages", length, context_length)

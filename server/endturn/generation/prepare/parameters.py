@@ -34,11 +34,10 @@ class Support:
         asked = {name: value for name, value in sorted(values.items()) if value != NEUTRAL[name]}
         # Each objection may remove a parameter, which later rules then see as absent.
         for name, reason in self._objections(request, asked):
-            (
-                objections.reject_unless_warn
-                if PARAM_INFO[name].matters
-                else objections.reject_if_strict
-            )(name, reason)
+            if PARAM_INFO[name].matters:
+                objections.reject_unless_warn(name, reason)
+            else:
+                objections.reject_if_strict(name, reason)
             del values[name], asked[name]
         params = self._over_defaults(values, request.default_max_tokens)
         while conflict := self.conflict_in(params):
@@ -67,11 +66,11 @@ class Support:
 
     def _objections(self, request: Request, asked: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for name in list(asked):
-            about = PARAM_INFO[name]
-            if about.instead:
-                yield name, f"cannot work over HTTP. {about.meaning} {about.instead}"
-            elif name not in self.supported and about.flag:
-                yield name, f"it needs the vllm engine, started with {about.flag}."
+            info = PARAM_INFO[name]
+            if info.instead:
+                yield name, f"cannot work over HTTP. {info.meaning} {info.instead}"
+            elif name not in self.supported and info.flag:
+                yield name, f"it needs the vllm engine, started with {info.flag}."
             elif name not in self.supported and name in self.obstacles:
                 yield name, self.obstacles[name]
             elif name not in self.supported:

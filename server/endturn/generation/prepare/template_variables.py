@@ -17,10 +17,10 @@ def template_variables(
     chat: Chat,
     template: ChatTemplate,
     controls: ThinkingControls,
-    reasons: bool,
+    has_reasoning: bool,
     objections: Objections,
 ) -> dict[str, Any]:
-    """`reasons` says that the model thinks, so that a wish for it not to is no empty one."""
+    """`has_reasoning` says that the model thinks, so that a wish for it not to is no empty one."""
     variables = {}
     switches = {} if chat.enable_thinking is None else {"enable_thinking": chat.enable_thinking}
     efforts = {} if chat.reasoning_effort is None else {"reasoning_effort": chat.reasoning_effort}
@@ -48,20 +48,20 @@ def template_variables(
                 raise RequestError(field, f"disagrees with another setting of '{name}'. Send one.")
         return settings is not None
 
-    for field, thinks in switches.items():
-        if not assign(field, controls.for_switch(thinks)) and (thinks or reasons):
+    for field, enabled in switches.items():
+        if not assign(field, controls.for_switch(enabled)) and (enabled or has_reasoning):
             objections.reject_if_strict(field, _NOT_TAKEN)
     for field, level in efforts.items():
         if level == "none":
-            off = controls.for_switch(False) or controls.for_effort(level, thinks=True)
-            if not assign(field, off) and reasons:
+            off = controls.for_switch(False) or controls.for_effort(level, enabled=True)
+            if not assign(field, off) and has_reasoning:
                 objections.reject_if_strict(field, _NOT_TAKEN)
             continue
         # Agents send an effort whatever their switch says, so the switch outranks it.
         is_off = False in switches.values() or any(
             variables.get(name, on) == off for name, on, off in controls.switches
         )
-        graded = controls.for_effort(level, thinks=not is_off)
+        graded = controls.for_effort(level, enabled=not is_off)
         if is_off and not controls.switches:
             graded = None  # The one control is taken.
         is_applied = assign(field, graded)

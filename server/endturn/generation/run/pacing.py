@@ -23,8 +23,8 @@ class Starter(Protocol):
 
 
 class _Pace(NamedTuple):
-    most: int
-    places: asyncio.Semaphore
+    limit: int
+    slots: asyncio.Semaphore
 
 
 _pace: ContextVar[_Pace | None] = ContextVar("pace", default=None)
@@ -45,7 +45,7 @@ def at_most(sequences: int) -> Iterator[None]:
 
 def paced(engine: Starter) -> Starter:
     """Return the engine itself, unless the current request has a limit."""
-    return _PacedEngine(engine, pace.places) if (pace := _pace.get()) else engine
+    return _PacedEngine(engine, pace.slots) if (pace := _pace.get()) else engine
 
 
 async def pool_paced(engine: PoolingEngine, inputs: list[Encoded]) -> list[list[float]]:
@@ -53,15 +53,15 @@ async def pool_paced(engine: PoolingEngine, inputs: list[Encoded]) -> list[list[
     if not (pace := _pace.get()):
         return await engine.pool(inputs)
     outputs = []
-    for first in range(0, len(inputs), pace.most):
-        outputs += await engine.pool(inputs[first : first + pace.most])
+    for first in range(0, len(inputs), pace.limit):
+        outputs += await engine.pool(inputs[first : first + pace.limit])
     return outputs
 
 
 @dataclass(frozen=True, slots=True)
 class _PacedEngine:
     engine: Starter
-    places: asyncio.Semaphore
+    slots: asyncio.Semaphore
 
     async def start(self, sequence: EngineRequest) -> DeltaStream:
         return _PacedStream(self, sequence)
@@ -80,7 +80,7 @@ class _PacedStream(Mailbox):
 
     async def _run(self, owner: _PacedEngine, sequence: EngineRequest) -> None:
         try:
-            async with owner.places, aclosing(await owner.engine.start(sequence)) as stream:
+            async with owner.slots, aclosing(await owner.engine.start(sequence)) as stream:
                 # `put` changes when a reader comes, so it is looked up each time.
                 stream.listen(lambda output: self.put(output))
                 await asyncio.Event().wait()

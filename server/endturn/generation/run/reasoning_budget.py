@@ -3,8 +3,6 @@
 The first token of thought beyond the budget is dropped and its sequence ended. The closing marker
 is written for the model, and a second sequence, with all that in its prompt, gives the answer.
 """
-# MERGED: Count a reply's thinking against a budget. It reads text, so markers may be split in
-# any way.
 
 import asyncio
 from contextlib import aclosing
@@ -22,6 +20,9 @@ from endturn.grammar.constraint import Constraint
 from endturn.model.formats import OutputFormat, ReasoningFormat
 from endturn.model.tokenizer.codec import Codec
 
+# Of a prompt that has no text, enough to tell whether it leaves a thought open.
+_TAIL_TOKENS = 64
+
 
 class ReasoningMeter:
     def __init__(self, format: ReasoningFormat, budget: int, *, is_open: bool) -> None:
@@ -38,12 +39,12 @@ class ReasoningMeter:
         """Take one token's text, unless it would be thinking beyond the budget."""
         text = self._recent + piece
         if self._is_open:
-            return self._think(text)
+            return self._count(text)
         if not self.is_done:
             self._look_for_opening(text)
         return True
 
-    def _think(self, text: str) -> bool:
+    def _count(self, text: str) -> bool:
         close = self._format.close
         if close in text:
             self._is_open, self.is_done = False, not self._format.reopen
@@ -69,19 +70,7 @@ class ReasoningMeter:
         if self._is_open:
             self._recent = ""
             if self._format.close in (rest := text.partition(opening)[2]):
-                self._think(rest)
-
-
-def _unfinished(marker: str, text: str) -> str:
-    """The longest end of the text with which the marker begins."""
-    if marker[0] not in text:
-        return ""
-    starts = (marker[:length] for length in range(len(marker) - 1, 0, -1))
-    return next((start for start in starts if text.endswith(start)), "")
-
-
-# Of a prompt that has no text, enough to tell whether it leaves a thought open.
-_TAIL_TOKENS = 64
+                self._count(rest)
 
 
 def obstacles_in(format: OutputFormat) -> dict[str, str]:
@@ -119,9 +108,9 @@ class ReasoningLimiter:
             last_words + (self.format.end_of_reasoning(to_answer=opens) or "")
             for opens in (to_answer and not (chat and chat.tools), to_answer)
         )
-        thought = ReasoningSpan(budget, is_open=state == "open")
+        span = ReasoningSpan(budget, is_open=state == "open")
         return ReasoningLimit(
-            self.engine, self.codec, self.grammars, reasoning, thought, (first, later), after
+            self.engine, self.codec, self.grammars, reasoning, span, (first, later), after
         )
 
 
@@ -133,15 +122,23 @@ class ReasoningLimit:
     codec: Codec
     grammars: GrammarBuilder
     format: ReasoningFormat
-    thought: ReasoningSpan
+    span: ReasoningSpan
     closings: tuple[str, str]
     """What ends the first thought, and what ends any later one."""
     constraint: Constraint | None
     """The part of the request's own that follows the thought."""
 
     async def start(self, sequence: EngineRequest) -> DeltaStream:
-        stream = await self.engine.start(replace(sequence, thought=self.thought))
+        stream = await self.engine.start(replace(sequence, thought=self.span))
         return _LimitedStream(self, sequence, stream)
+
+
+def _unfinished(marker: str, text: str) -> str:
+    """The longest end of the text with which the marker begins."""
+    if marker[0] not in text:
+        return ""
+    starts = (marker[:length] for length in range(len(marker) - 1, 0, -1))
+    return next((start for start in starts if text.endswith(start)), "")
 
 
 class _LimitedStream(Mailbox):
@@ -149,9 +146,7 @@ class _LimitedStream(Mailbox):
         super().__init__()
         self._limit = limit
         self._sequence = sequence
-        self._meter = ReasoningMeter(
-            limit.format, limit.thought.budget, is_open=limit.thought.is_open
-        )
+        self._meter = ReasoningMeter(limit.format, limit.span.budget, is_open=limit.span.is_open)
         self._answer: list[int] = []
         self._closing = limit.closings[0]
         self._tasks: list[asyncio.Task[None]] = []

@@ -59,8 +59,10 @@ class PythonTemplate(ChatTemplate):
         texts = set()
         for value in values:
             # Some variables show only while the model thinks, and only on a past thought.
-            thinks = {} if name in ("thinking", "reasoning_effort") else {"enable_thinking": True}
-            options = {"add_generation_prompt": True, "variables": thinks | {name: value}}
+            reasoning_on = (
+                {} if name in ("thinking", "reasoning_effort") else {"enable_thinking": True}
+            )
+            options = {"add_generation_prompt": True, "variables": reasoning_on | {name: value}}
             text = self.probe([user(QUESTION), past, user(QUESTION)], **options)
             texts.add(text or self.probe([user(QUESTION)], **options) or "")
         return texts - {""}

@@ -1,10 +1,15 @@
 """Sample conversations that make a template show how it writes tool calls and reasoning."""
 
 import itertools
-import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from endturn.core import conversation
+from endturn.core.conversation import Content, ImagePart, PastCall, Role, Tool
+from endturn.model.chat.adapt.apply import adapt
+from endturn.model.chat.adapt.rules import CALL_SHAPES, Rule, TemplateRules
+from endturn.model.chat.adapt.turns import SYSTEM_ROLES
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 
 PREFIX = "qz"
@@ -16,8 +21,6 @@ TOOL_NAMES = ("qz_first", "qz_second")
 KEYS = ("qzKeyA", "qzKeyB")
 ARGUMENTS = ("qzValueOne", "qzValueTwo")
 CALL_IDS = ("qzcall001", "qzcall002")  # Some templates insist on nine letters or digits.
-# Others show a call by its id alone, which then has to name the tool.
-_NAMING_IDS = tuple(f"functions.{name}:{i}" for i, name in enumerate(TOOL_NAMES))
 
 HARD_ARGUMENTS: tuple[dict[str, Any], ...] = (
     {KEYS[0]: "qz one, é: (two)", "count": 3, "exact": True, "near": {"tags": ["a", "b"]}},
@@ -27,19 +30,18 @@ HARD_ARGUMENTS: tuple[dict[str, Any], ...] = (
 
 _TEXT = {"type": "string", "description": "A sample."}
 _PARAMETERS = {"type": "object", "properties": dict.fromkeys(KEYS, _TEXT), "required": [KEYS[0]]}
-TOOLS: list[dict[str, Any]] = [
-    {
-        "type": "function",
-        "function": {"name": name, "description": "A sample.", "parameters": _PARAMETERS},
-    }
-    for name in TOOL_NAMES
-]
+TOOL = Tool(TOOL_NAMES[0], "A sample.", _PARAMETERS)
+TOOLS = [TOOL._replace(name=name).as_dict() for name in TOOL_NAMES]
 _TYPES = {"count": {"type": "integer"}, "exact": {"type": "boolean"}, "near": {"type": "object"}}
 SCHEMAS = {name: {"properties": dict.fromkeys(KEYS, _TEXT) | _TYPES} for name in TOOL_NAMES}
 """To read the hard arguments by. Templates are shown less, since some fail on an object."""
 
 REASONING_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)
 THINKING_ON = {"enable_thinking": True, "thinking": True}
+
+_SENTINEL = re.compile(r"qz\d+(?:text|name\d+|value\d+)z")
+# A list or dict that was printed as Python prints it, or JSON that was encoded twice.
+_GARBLED = re.compile(r"""(?:'(?:text|key)': '|\\"key\\": \\")qz(\d+)""")
 
 
 def render(template: ChatTemplate, chat: Sequence[Message], **options: Any) -> str | None:
@@ -50,7 +52,7 @@ def render(template: ChatTemplate, chat: Sequence[Message], **options: Any) -> s
     return template.probe([empty | m if m["role"] == "assistant" else m for m in chat], **options)
 
 
-def thinking_turns() -> list[Message]:
+def reasoning_turns() -> list[Message]:
     """An answer with its reasoning, in each of the ways that templates read it."""
     parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
     blocks = [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": ANSWER}]
@@ -63,7 +65,7 @@ def thinking_turns() -> list[Message]:
 
 
 def render_reasoning(template: ChatTemplate) -> str | None:
-    text = render(template, [user(QUESTION), thinking_turns()[0]])
+    text = render(template, [user(QUESTION), reasoning_turns()[0]])
     return text if text and THOUGHT in text else None
 
 
@@ -73,33 +75,32 @@ def render_turn(template: ChatTemplate) -> str:
     return (text or "").rpartition(QUESTION)[2]
 
 
-class Calls(NamedTuple):
-    """Sample calls, in one of the shapes that templates want."""
+class SampleCalls(NamedTuple):
+    """One or two sample calls, written in one of the `CALL_SHAPES`."""
 
-    ids: tuple[str, ...]
-    as_text: bool
-    content: str | None
+    size: int
+    needs: TemplateRules
 
-    def turn(self, arguments: Sequence[Mapping[str, Any]] = ()) -> Message:
-        arguments = arguments or [{KEYS[0]: value} for value in ARGUMENTS]
-        calls = []
-        for call_id, name, given in zip(self.ids, TOOL_NAMES, arguments, strict=False):
-            written = json.dumps(given, ensure_ascii=False) if self.as_text else given
-            function = {"name": name, "arguments": written}
-            calls.append({"id": call_id, "type": "function", "function": function})
-        return assistant(self.content, tool_calls=calls)
+    def turn(self, arguments: Sequence[dict[str, Any]] = ()) -> Message:
+        return self._written(arguments)[0]
 
     def results(self) -> list[Message]:
-        return [
-            {"role": "tool", "content": RESULT, "tool_call_id": call_id, "name": name}
-            for call_id, name in zip(self.ids, TOOL_NAMES, strict=False)
-        ]
+        return self._written(())[1:]
+
+    def _written(self, arguments: Sequence[dict[str, Any]]) -> list[Message]:
+        arguments = arguments or [{KEYS[0]: value} for value in ARGUMENTS]
+        calls = tuple(map(PastCall, CALL_IDS[: self.size], TOOL_NAMES, arguments))
+        turn = conversation.Message("assistant", tool_calls=calls)
+        results = (conversation.Message("tool", RESULT, tool_call_id=call.id) for call in calls)
+        return adapt([turn, *results], [], self.needs).messages
 
 
-def call_shapes(counts: Sequence[int] = (2, 1)) -> Iterator[Calls]:
-    """Templates raise on shapes they dislike, so offer each shape in turn."""
-    forms = itertools.product(counts, (CALL_IDS, _NAMING_IDS), (False, True), ("", None, " "))
-    return (Calls(ids[:count], as_text, content) for count, ids, as_text, content in forms)
+def call_shapes(counts: Sequence[int] = (2, 1)) -> Iterator[SampleCalls]:
+    """Yield sample calls in each shape, since a template may raise on all shapes but one."""
+    # The sample ids are short already, `render` adds empty reasoning, and results keep their role.
+    unneeded = {Rule.SHORT_IDS, Rule.EMPTY_THOUGHT, Rule.RESULTS_AS_USER}
+    shapes = [TemplateRules(rules) for rules in CALL_SHAPES if rules.isdisjoint(unneeded)]
+    return itertools.starmap(SampleCalls, itertools.product(counts, shapes))
 
 
 def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
@@ -110,3 +111,106 @@ def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
         if text and ARGUMENTS[0] in text:
             return text, render(template, chat + calls.results(), tools=TOOLS)
     return None
+
+
+class TurnShape(NamedTuple):
+    """All that a template is likely to branch on in a message."""
+
+    role: Role
+    has_text: bool = True
+    calls: tuple[bool, ...] = ()
+    """For each call, whether it has arguments."""
+    answers: int = 0
+    """For a result, the place of its call in the latest turn of calls, or -1."""
+    has_reasoning: bool = False
+    has_image: bool = False
+
+
+class ChatShape(NamedTuple):
+    turns: tuple[TurnShape, ...]
+    has_tools: bool = False
+    add_generation_prompt: bool = True
+    switches: tuple[tuple[str, bool], ...] = ()
+
+
+def turns_of(messages: Sequence[conversation.Message]) -> Iterator[TurnShape]:
+    places: dict[str, int] = {}
+    called = answered = 0
+    previous = ""
+    for message in messages:
+        role, content, answers = message.role, message.content, 0
+        if role == "assistant" and previous != role:
+            places, called, answered = {}, 0, 0
+        calls = []
+        for call in message.tool_calls:
+            places[call.id] = called
+            called += 1
+            calls.append(call.arguments not in ("", "{}", {}))
+        if role == "tool":
+            answers = places.get(message.tool_call_id, -1) if message.tool_call_id else answered
+            answered += 1
+        previous = role
+        has_image = not isinstance(content, str)
+        yield TurnShape(
+            role, bool(content), tuple(calls), answers, bool(message.reasoning), has_image
+        )
+
+
+def render_shape(
+    template: ChatTemplate, needs: TemplateRules, shape: ChatShape, variables: Mapping[str, Any]
+) -> str | None:
+    adapted = adapt(_conversation(shape.turns), [TOOL] if shape.has_tools else [], needs)
+    return template.probe(
+        adapted.messages,
+        tools=adapted.tools,
+        add_generation_prompt=shape.add_generation_prompt,
+        variables={**variables, **dict(shape.switches)},
+    )
+
+
+def first_lost(text: str, turns: Sequence[TurnShape]) -> int | None:
+    """The first turn that is missing, garbled or out of place. Thoughts may be pruned."""
+    text = text.lower()
+    places = {found[0]: found.start() for found in _SENTINEL.finditer(text)}
+    garbled = {int(index) for index in _GARBLED.findall(text)}
+    reached = -1
+    for i, turn in enumerate(turns):
+        wanted = [f"qz{i}textz"] if turn.has_text else []
+        for j, has_arguments in enumerate(turn.calls):
+            wanted += [f"qz{i}name{j}z", f"qz{i}value{j}z"][: 1 + has_arguments]
+        if i in garbled or not all(sentinel in places for sentinel in wanted):
+            return i
+        if wanted and turn.role not in SYSTEM_ROLES:
+            reached = places[wanted[0]]
+        elif wanted and places[wanted[0]] < reached:  # Moved to the top, it spoils the prefix.
+            return i
+    return None
+
+
+def _conversation(turns: Sequence[TurnShape]) -> list[conversation.Message]:
+    """A conversation of this shape, whose every text says where it stands."""
+    messages: list[conversation.Message] = []
+    ids: list[str] = []
+    for i, turn in enumerate(turns):
+        if turn.role == "assistant" and not (i and turns[i - 1].role == "assistant"):
+            ids = []
+        # Ids come short and long, as from clients.
+        calls = tuple(
+            PastCall(
+                f"c_{i}_{j}" + "-long" * (i % 4 > 1) * 6,
+                f"qz{i}name{j}z",
+                {"key": f"qz{i}value{j}z"} if has_arguments else {},
+            )
+            for j, has_arguments in enumerate(turn.calls)
+        )
+        ids += [call.id for call in calls]
+        text = f"qz{i}textz" if turn.has_text else ""
+        content: Content = [text, ImagePart("", str(i))] if turn.has_image else text
+        answered = ""
+        if turn.role == "tool":
+            answered = ids[turn.answers] if 0 <= turn.answers < len(ids) else "stray"
+        reasoning = THOUGHT if turn.has_reasoning else ""
+        messages.append(
+            conversation.Message(turn.role, content, str(i), "", reasoning, calls, answered)
+        )
+    return messages

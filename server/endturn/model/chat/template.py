@@ -1,5 +1,4 @@
 """A chat template, and what can be learnt about it by rendering samples."""
-# MERGED: Compile a chat template as transformers does, to render it with less work.
 
 import functools
 import itertools
@@ -14,37 +13,8 @@ from transformers.utils import chat_template_utils
 
 from endturn.core.errors import SetupError
 
-_OF_DICTS = frozenset(dir(dict))
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN = frozenset({bool, int, str, list, dict})
-
-
-@functools.lru_cache
-def compile_template(source: str) -> jinja2.Template:
-    try:
-        # Only transformers' own environment knows the tags and filters that templates may use.
-        compiled: jinja2.Template = chat_template_utils._compile_jinja_template(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise SetupError(
-            f"The chat template is not valid Jinja (line {error.lineno}): {error.message}"
-        ) from None
-    compiled.globals = dict(compiled.globals)  # Jinja would flatten their chain at each render.
-    _read_plain_values_directly(compiled.environment)
-    return compiled
-
-
-def _read_plain_values_directly(environment: jinja2.Environment) -> None:
-    """The sandbox raises an exception for each `message.role`, and vets each `loop.first`."""
-    sandboxed = type(environment).getattr
-
-    def read(owner: Any, name: str) -> Any:
-        if type(owner) is dict and name not in _OF_DICTS:
-            return owner[name] if name in owner else environment.undefined(obj=owner, name=name)
-        is_jinjas = type(owner) in (LoopContext, Namespace) and not name.startswith("_")
-        if is_jinjas and type(value := getattr(owner, name, None)) in _PLAIN:
-            return value
-        return sandboxed(environment, owner, name)
-
-    environment.getattr = read  # type: ignore[method-assign, assignment]
 
 
 Message = dict[str, Any]
@@ -63,9 +33,22 @@ _RESERVED = {
     "chat_template",
     "return_assistant_tokens_mask",
 }
-_NO_TOOLS: list[Any] = []
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 _ID = "qzcall001"
+
+
+@functools.lru_cache
+def compile_template(source: str) -> jinja2.Template:
+    try:
+        # Only transformers' own environment knows the tags and filters that templates may use.
+        compiled: jinja2.Template = chat_template_utils._compile_jinja_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(
+            f"The chat template is not valid Jinja (line {error.lineno}): {error.message}"
+        ) from None
+    compiled.globals = dict(compiled.globals)  # Jinja would flatten their chain at each render.
+    _read_plain_values_directly(compiled.environment)
+    return compiled
 
 
 class EncodedText(str):
@@ -111,7 +94,7 @@ class ChatTemplate:
         self.roles_with_parts = none
         self._no_tools: list[Any] | None = None
         for self.roles_with_parts, self._no_tools in itertools.product(
-            forms[content_format], (None, _NO_TOOLS)
+            forms[content_format], (None, [])
         ):
             if self._shows(QUESTION, [user(QUESTION)]):
                 break
@@ -123,9 +106,9 @@ class ChatTemplate:
                 )
             self.roles_with_parts, self._no_tools = none, None
         if content_format == "auto":
-            self._settle_other_roles()
+            self._probe_other_roles()
 
-    def _settle_other_roles(self) -> None:
+    def _probe_other_roles(self) -> None:
         """A template may read a user's content in one form, and another role's in the other."""
         question, system = user(QUESTION), {"role": "system", "content": ANSWER}
         result = {"role": "tool", "content": ANSWER, "tool_call_id": _ID, "name": "qz"}
@@ -203,6 +186,21 @@ def user(content: str) -> Message:
 
 def assistant(content: str | None, **fields: Any) -> Message:
     return {"role": "assistant", "content": content, **fields}
+
+
+def _read_plain_values_directly(environment: jinja2.Environment) -> None:
+    """The sandbox raises an exception for each `message.role`, and vets each `loop.first`."""
+    sandboxed = type(environment).getattr
+
+    def read(owner: Any, name: str) -> Any:
+        if type(owner) is dict and name not in _DICT_ATTRIBUTES:
+            return owner[name] if name in owner else environment.undefined(obj=owner, name=name)
+        is_jinjas = type(owner) in (LoopContext, Namespace) and not name.startswith("_")
+        if is_jinjas and type(value := getattr(owner, name, None)) in _PLAIN:
+            return value
+        return sandboxed(environment, owner, name)
+
+    environment.getattr = read  # type: ignore[method-assign, assignment]
 
 
 def _forms_of_a_call() -> Iterator[Message]:

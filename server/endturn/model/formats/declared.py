@@ -13,11 +13,11 @@ from transformers.utils.chat_parsing.response_templates import (
 
 from endturn.core.errors import SetupError, first_line
 from endturn.model.chat import samples
-from endturn.model.formats.delegate import DelegatedTools, Step, Tools
-from endturn.model.formats.markers import INDEX, NAME
+from endturn.model.formats.delegate import DelegatedTools, ParsedCalls, Step, Tools
+from endturn.model.formats.markers import INDEX, KEY, NAME
 from endturn.model.formats.named import REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.reasoning import ReasoningFormat
-from endturn.model.formats.tool_format import CallSyntax, Json, Markup, Python, ToolCall, ToolFormat
+from endturn.model.formats.tool_format import CallSyntax, ToolFormat
 
 SOURCE = "response_template"
 _REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
@@ -36,7 +36,7 @@ class _Parse:
         self.held = text[end:]
         return Step(content=text[:end], calling=bool(found and not found.partial))
 
-    def whole(self, text: str) -> tuple[str, list[ToolCall]]:
+    def whole(self, text: str) -> tuple[str, ParsedCalls]:
         message = parse_response(text, self.template, prefix="", tools=list(self.tools))
         return message.get("content") or "", _calls(message.get("tool_calls", []))
 
@@ -52,13 +52,13 @@ class _Parser:
         return None
 
 
-def _calls(found: Any) -> list[ToolCall]:
+def _calls(found: Any) -> ParsedCalls:
     if isinstance(found, list):
         return [call for item in found for call in _calls(item)]
     function = found.get("function", found)
     arguments = function["arguments"]
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return [ToolCall(function["name"], text)]
+    return [(function["name"], text)]
 
 
 def load(spec: dict[str, Any]) -> ResponseTemplate:
@@ -97,17 +97,12 @@ def declared_reasoning(template: ResponseTemplate) -> ReasoningFormat | None:
 
 def _reads(template: ResponseTemplate, syntax: CallSyntax) -> bool:
     name, key, value = samples.TOOL_NAMES[0], samples.KEYS[0], samples.ARGUMENTS[0]
-    match syntax.arguments:
-        case Markup(before_key, before_value, after_value):
-            arguments = f"{before_key}{key}{before_value}{value}{after_value}"
-        case Json(quote):
-            arguments = f"{{{key}:{quote}{value}{quote}}}" if quote else json.dumps({key: value})
-        case Python():
-            arguments = f'{key}="{value}"'
-    head = syntax.head.replace(INDEX, "0").replace(NAME, name)
-    text = syntax.open + head + arguments + syntax.tail + syntax.close
+    text = syntax.sketch().replace("{...}", json.dumps({key: value})).replace("...", value)
+    text = text.replace(INDEX, "0").replace(NAME, name).replace(KEY, key)
     try:
         calls = _Parse(template, samples.TOOLS).whole(text)[1]
-        return [(call.name, json.loads(call.arguments)) for call in calls] == [(name, {key: value})]
+        return [(tool, json.loads(arguments)) for tool, arguments in calls] == [
+            (name, {key: value})
+        ]
     except (ValueError, LookupError, TypeError, AttributeError):
         return False

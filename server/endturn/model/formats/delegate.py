@@ -5,9 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from endturn.model.formats.tool_format import ToolCall
-
 Tools = Sequence[Mapping[str, Any]]
+ParsedCalls = Sequence[tuple[str, str]]
+"""For each call, the tool's name and the arguments as JSON text."""
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
 
 
 class Step(NamedTuple):
@@ -17,18 +22,18 @@ class Step(NamedTuple):
     """A tool call has begun."""
 
 
-class Parse(Protocol):
+class DelegateParse(Protocol):
     """The reading of one reply. Either method may raise anything."""
 
     def step(self, text: str, *, last: bool) -> Step:
         """What is certain after one more piece of the reply."""
 
-    def whole(self, text: str) -> tuple[str, list[ToolCall]]:
+    def whole(self, text: str) -> tuple[str, ParsedCalls]:
         """The answer and the calls of the finished reply."""
 
 
-class Parser(Protocol):
-    def start(self, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]) -> Parse:
+class DelegateParser(Protocol):
+    def start(self, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]) -> DelegateParse:
         """`variables` are those that the chat template was given."""
 
     def calls_tag(self, tools: Tools, *, required: bool, parallel: bool) -> dict[str, Any] | None:
@@ -37,7 +42,7 @@ class Parser(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Delegate:
-    parser: Parser
+    parser: DelegateParser
     sample_turn: str
     """A turn as the template writes it. Text that a parser drops is framing if it stands here."""
     reads_reasoning: bool
@@ -50,7 +55,7 @@ class DelegatedTools:
     """Stands for a `ToolFormat` where the delegate reads the calls."""
 
     name: str
-    parser: Parser
+    parser: DelegateParser
     source: str = "vLLM"
 
 

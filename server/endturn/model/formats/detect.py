@@ -10,11 +10,15 @@ from endturn.model.chat import samples
 from endturn.model.chat.template import QUESTION, ChatTemplate, user
 from endturn.model.formats import declared
 from endturn.model.formats.delegate import Delegate, DelegatedTools
-from endturn.model.formats.derive import reasoning as thoughts
-from endturn.model.formats.derive.described import bare_example, marked_example
-from endturn.model.formats.derive.reasoning import DERIVED, up_to_reasoning
-from endturn.model.formats.derive.tools import CallProbe, call_probes
-from endturn.model.formats.derive.turns import Turns
+from endturn.model.formats.derive.reasoning import (
+    DERIVED,
+    mentioned_reasoning,
+    rendered_framing,
+    rendered_reasoning,
+    up_to_reasoning,
+)
+from endturn.model.formats.derive.tools import CallProbe, bare_example, call_probes, marked_example
+from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import words
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.output import OutputFormat
@@ -54,21 +58,20 @@ def detect_format(
     spec = tokenizer.response_template
     if template is None:
         reasoning = next(iter(_named(reasoning_parser, REASONING_FORMATS)), None)
-        reasoning = reasoning or (
-            declared.declared_reasoning(declared.load(spec)) if spec else None
-        )
+        if spec and not reasoning:
+            reasoning = declared.declared_reasoning(declared.load(spec))
         refusal = f"this model has no chat template to show it tools. {_OTHER_TEMPLATE}"
         return OutputFormat(tools_refusal=refusal, reasoning=reasoning, shows_tools=False)
 
-    turns = Turns(template, tokenizer.get_added_vocab(), end_tokens)
-    shown_reasoning, answer_open = thoughts.rendered_reasoning(turns) or (None, "")
+    turns = TurnRenderer(template, tokenizer.get_added_vocab(), end_tokens)
+    shown_reasoning, answer_open = rendered_reasoning(turns) or (None, "")
     stated_reasoning = _named(reasoning_parser, REASONING_FORMATS)
     found = shown_reasoning and _with_known_name(shown_reasoning)
     if spec and not found and not stated_reasoning:
         found = declared.declared_reasoning(declared.load(spec))
-    if not found and (mentioned := thoughts.mentioned_reasoning(turns, *stated_reasoning)):
+    if not found and (mentioned := mentioned_reasoning(turns, *stated_reasoning)):
         found = _with_known_name(mentioned)
-    framing = thoughts.rendered_framing(turns, found, answer_open)
+    framing = rendered_framing(turns, found, answer_open)
     reasoning = _choose_reasoning(stated_reasoning, found, reasoning_parser)
 
     prompt = template.probe([user(QUESTION)], tools=samples.TOOLS, add_generation_prompt=True) or ""
@@ -86,9 +89,10 @@ def detect_format(
     refusal = "" if tools else _NOT_UNDERSTOOD
     if not shows_tools:
         tools, refusal = None, f"this model's chat template would drop the tools. {_OTHER_TEMPLATE}"
-    shape = probe.shape if probe else samples.Calls((), as_text=False, content="")
-    options = {"tools": samples.TOOLS, "add_generation_prompt": True}
-    answered = turns.render(shape.turn(), *shape.results(), **options) if probe else ""
+    called = [probe.shape.turn(), *probe.shape.results()] if probe else []
+    answered = (
+        turns.render(*called, tools=samples.TOOLS, add_generation_prompt=True) if probe else ""
+    )
     return OutputFormat(
         tools=tools,
         tools_refusal=refusal,
@@ -96,9 +100,6 @@ def detect_format(
         reasoning=reasoning,
         framing=_with_known_framing(framing, reasoning),
         shows_tools=shows_tools,
-        shows_calls=samples.RESULT in answered,
-        arguments_as_text=shape.as_text,
-        null_content=shape.content is None,
         after_question=up_to_reasoning(prompt.rpartition(QUESTION)[2], reasoning),
         after_result=up_to_reasoning(answered.rpartition(samples.RESULT)[2], reasoning),
         delegate=(

@@ -19,12 +19,6 @@ class OutputFormat:
     reasoning: ReasoningFormat | None = None
     framing: Framing = field(default_factory=Framing)
     shows_tools: bool = True
-    shows_calls: bool = False
-    """The template renders past tool calls and their results."""
-    arguments_as_text: bool = False
-    """The template wants a past call's arguments as a JSON string, not a dict."""
-    null_content: bool = False
-    """The template shows past calls only if their message's content is None, not ""."""
     after_question: str = ""
     after_result: str = ""
     """What the template writes from each kind of message up to the reply."""

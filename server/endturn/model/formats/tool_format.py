@@ -13,13 +13,6 @@ _ENVELOPE_TAIL = re.compile(rf"((?:\s*,{_MEMBER})*)\s*(?<!\{{id)(?<!\{{index)\}}
 _NAME_KEY = re.compile(rf"""(\w+)["']\s*:\s*["']{re.escape(NAME)}["']""")
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: str
-    """A JSON object."""
-
-
 class CallEvent(NamedTuple):
     kind: Literal["begin", "arguments", "end", "abandon"]
     text: str = ""

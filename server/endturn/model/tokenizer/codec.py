@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 _WINDOW_CHARS_PER_TOKEN = 8
 # A cut through the text can only disturb the few tokens next to it.
 _CUT_MARGIN = 64
-_MOST_TOKENS = 2**18
-_SHORTEST_CACHED = 2048
+_MAX_TOKENS = 2**18
+_MIN_CACHED_LENGTH = 2048
 
 
 class Codec:
@@ -35,7 +35,7 @@ class Codec:
 
     def __init__(self, checkpoint: Checkpoint, cache_bytes: int = 0) -> None:
         self.tokenizer: Tokenizer = checkpoint.tokenizer.backend_tokenizer
-        self._most_tokens = max(checkpoint.context_length or 0, _MOST_TOKENS)
+        self._max_tokens = max(checkpoint.context_length or 0, _MAX_TOKENS)
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.tokenizer.encode_special_tokens = False
@@ -65,7 +65,7 @@ class Codec:
             log.info("This tokenizer cannot safely be given pieces, so prompts are encoded whole.")
 
     def escape_messages(self, messages: list[Message]) -> list[Message]:
-        if not self._may_spell_one(messages):
+        if not self._may_need_escaping(messages):
             return messages
         return [
             self._escape(m, self._in_replies if m["role"] == "assistant" else self._elsewhere)
@@ -73,9 +73,9 @@ class Codec:
         ]
 
     def escape_control_tokens(self, value: Any) -> Any:
-        return self._escape(value, self._elsewhere) if self._may_spell_one(value) else value
+        return self._escape(value, self._elsewhere) if self._may_need_escaping(value) else value
 
-    def _may_spell_one(self, value: Any) -> bool:
+    def _may_need_escaping(self, value: Any) -> bool:
         """Few conversations do, and one search of their JSON is far quicker than a walk."""
         try:
             return self._in_json.search(to_json(value).decode()) is not None
@@ -113,7 +113,7 @@ class Codec:
             opening = self.encode("", add_special_tokens=add_special_tokens)
             return opening + (self._without_wedges(text.ids) if self._wedge in text else text.ids)
         window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
-        if self._pieces and not add_special_tokens and _SHORTEST_CACHED <= len(text) <= window:
+        if self._pieces and not add_special_tokens and _MIN_CACHED_LENGTH <= len(text) <= window:
             return self._pieces.encode(self._tokenizer_for(text), text, salt)
         while True:
             ids = self.encode(text[-window:], add_special_tokens=add_special_tokens)
@@ -135,10 +135,10 @@ class Codec:
     ) -> list[int]:
         """For counting, so the text may be far longer than the context."""
         ids = self.encode_tail(
-            text, self._most_tokens, add_special_tokens=add_special_tokens, salt=salt
+            text, self._max_tokens, add_special_tokens=add_special_tokens, salt=salt
         )
-        if len(ids) > self._most_tokens:
-            reason = f"The text has over {self._most_tokens} tokens. Send it in pieces."
+        if len(ids) > self._max_tokens:
+            reason = f"The text has over {self._max_tokens} tokens. Send it in pieces."
             raise RequestError(None, reason, code="limit_exceeded")
         return ids
 
@@ -152,18 +152,18 @@ class Codec:
         pairs = list(itertools.zip_longest(texts, placeholders, fillvalue=""))
         whole = "".join(text + placeholder for text, placeholder in pairs)
         own = {placeholder: self.encode(placeholder) for placeholder in set(placeholders)}
-        spelt = [each for each in own if any(each in text for text in texts)]
-        if not spelt and all({ids[0], ids[-1]} <= self._added_ids for ids in own.values()):
+        quoted = [each for each in own if any(each in text for text in texts)]
+        if not quoted and all({ids[0], ids[-1]} <= self._added_ids for ids in own.values()):
             return whole
         ids: list[int] = []
         for text, placeholder in pairs:
             part = self.encode_all(text, add_special_tokens=False)
-            for each in spelt:
-                part = _replace(part, own[each], self._encode_otherwise(each))
+            for each in quoted:
+                part = _replace(part, own[each], self._encode_differently(each))
             ids += part + own.get(placeholder, [])
         return EncodedText(whole, ids)
 
-    def _encode_otherwise(self, text: str) -> list[int]:
+    def _encode_differently(self, text: str) -> list[int]:
         """Spell the text in ids other than the usual ones."""
         usual = self.encode(text)
         cuts = (self.encode(text[:i]) + self.encode(text[i:]) for i in range(1, len(text)))
@@ -200,8 +200,8 @@ def _text_written_by_template(checkpoint: Checkpoint) -> str:
     return template.source + template.tool_source + (sample or "")
 
 
-def _any_of(tokens: list[AddedToken], spell: Callable[[str], str] = str) -> re.Pattern[str]:
-    texts = sorted({spell(t.content) for t in tokens if len(t.content) > 1}, key=len, reverse=True)
+def _any_of(tokens: list[AddedToken], escape: Callable[[str], str] = str) -> re.Pattern[str]:
+    texts = sorted({escape(t.content) for t in tokens if len(t.content) > 1}, key=len, reverse=True)
     # Grouped by their first two characters, thousands of reserved tokens stay quick to rule out.
     tails: dict[str, list[str]] = {}
     for text in texts:

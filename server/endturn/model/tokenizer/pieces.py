@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from endturn.core.cache import Cache
 
 # Under this length, a piece costs more to look up and keep than it saves.
-_SHORTEST_PIECE = 256
+_MIN_PIECE_LENGTH = 256
 # What starts otherwise could be stripped by the token before it, or run on from that one's word.
 _OPENERS = tuple(string.punctuation.replace("_", ""))
 
@@ -62,7 +62,7 @@ class PieceEncoder:
 
     def _cut(self, text: str) -> list[str]:
         pieces, start = [], 0
-        while cut := self._cuts.search(text, start + _SHORTEST_PIECE):
+        while cut := self._cuts.search(text, start + _MIN_PIECE_LENGTH):
             pieces.append(text[start : cut.start()])
             start = cut.start()
         return [*pieces, text[start:]]

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from endturn.core.conversation import Message, Tool
-from endturn.model.chat.adapt.ids import settle_ids
 from endturn.model.chat.adapt.rules import AppliedRules, Rule, TemplateRules
-from endturn.model.chat.adapt.schemas import write_tool
-from endturn.model.chat.adapt.tool_messages import (
+from endturn.model.chat.adapt.tools import (
     CallWriter,
     arguments_of,
     as_json_lines,
+    normalize_ids,
     reshape_calls,
+    write_tool,
 )
 from endturn.model.chat.adapt.turns import fill_gaps, merge_runs, place_system, skip_empty
 
@@ -21,7 +21,7 @@ class Adapted(NamedTuple):
     paths: list[str]
     """For each message, where it began in the caller's body."""
     tools: list[dict[str, Any]]
-    made: list[tuple[Rule, str]]
+    used: list[tuple[Rule, str]]
 
 
 def adapt(
@@ -30,28 +30,30 @@ def adapt(
     needs: TemplateRules,
     write_calls: CallWriter = as_json_lines,
 ) -> Adapted:
-    edits, names = AppliedRules(needs), {}
+    applied, names = AppliedRules(needs), {}
     if Rule.SKIP_EMPTY in needs.rules:
-        messages = list(skip_empty(messages, edits))
+        messages = list(skip_empty(messages, applied))
     if len(messages) != 1 or messages[0].role != "user":
-        messages = list(merge_runs(place_system(messages, edits), edits))
+        messages = list(merge_runs(place_system(messages, applied), applied))
         if any(m.tool_calls or m.role == "tool" for m in messages):
-            messages = list(settle_ids(messages, edits))
+            messages = list(normalize_ids(messages, applied))
             names = {call.id: call.name for m in messages for call in m.tool_calls}
-            messages = list(reshape_calls(messages, edits, write_calls))
-            messages = list(merge_runs(messages, edits, roles=("user",)))  # Results may be so now.
-        messages = list(fill_gaps(messages, edits))
-    written = [_write(message, names, needs, edits) for message in messages]
+            messages = list(reshape_calls(messages, applied, write_calls))
+            messages = list(
+                merge_runs(messages, applied, roles=("user",))
+            )  # Results may be so now.
+        messages = list(fill_gaps(messages, applied))
+    written = [_write(message, names, needs, applied) for message in messages]
     paths = [message.path for message in messages]
-    return Adapted(written, paths, [write_tool(tool, edits) for tool in tools], edits.made)
+    return Adapted(written, paths, [write_tool(tool, applied) for tool in tools], applied.used)
 
 
 def _write(
-    message: Message, tool_names: Mapping[str, str], needs: TemplateRules, edits: AppliedRules
+    message: Message, tool_names: Mapping[str, str], needs: TemplateRules, applied: AppliedRules
 ) -> dict[str, Any]:
     content, path = message.content, message.path
     written: dict[str, Any] = {"role": message.role, "content": content}
-    as_part = message.reasoning and edits.use(Rule.THOUGHT_AS_PART, path)
+    as_part = message.reasoning and applied.use(Rule.THOUGHT_AS_PART, path)
     if as_part or not isinstance(content, str):  # Images reach the engine by another way.
         parts = [{"type": "thinking", "thinking": message.reasoning}] if as_part else []
         written["content"] = parts + [
@@ -64,18 +66,18 @@ def _write(
         written["tool_call_id"] = message.tool_call_id
     if message.reasoning and not as_part:
         written |= dict.fromkeys(needs.reasoning_fields, message.reasoning)
-    elif message.role == "assistant" and edits.use(Rule.EMPTY_THOUGHT, path):
+    elif message.role == "assistant" and applied.use(Rule.EMPTY_THOUGHT, path):
         written |= dict.fromkeys(needs.reasoning_fields, "")
     if calls := message.tool_calls:
-        as_text = edits.use(Rule.ARGUMENTS_AS_TEXT, path)
+        as_text = applied.use(Rule.ARGUMENTS_AS_TEXT, path)
         written["tool_calls"] = [
             call.as_dict(
-                call.arguments_text or "{}" if as_text else arguments_of(call, path, edits)
+                call.arguments_text or "{}" if as_text else arguments_of(call, path, applied)
             )
             for call in calls
         ]
-        if not written["content"] and edits.use(Rule.NULL_CONTENT, path):
+        if not written["content"] and applied.use(Rule.NULL_CONTENT, path):
             written["content"] = None
-        elif not written["content"] and edits.use(Rule.BLANK_CONTENT, path):
+        elif not written["content"] and applied.use(Rule.BLANK_CONTENT, path):
             written["content"] = " "
     return written

@@ -1,6 +1,5 @@
 """Find the adaptations that a template needs, by rendering samples under each in turn."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,29 +7,29 @@ from typing import Any
 
 from endturn.core.conversation import Message, Tool
 from endturn.model.chat.adapt.apply import adapt
-from endturn.model.chat.adapt.rules import Rule, TemplateRules
-from endturn.model.chat.adapt.shapes import THOUGHT, TOOL, Shape, Turn, first_lost, render
+from endturn.model.chat.adapt.rules import CALL_SHAPES, Rule, TemplateRules
+from endturn.model.chat.samples import THOUGHT, TOOL, ChatShape, TurnShape, first_lost, render_shape
 from endturn.model.chat.template import QUESTION, ChatTemplate
 
 _TURNS = {
-    "system": Turn("system"),
-    "developer": Turn("developer"),
-    "user": Turn("user"),
-    "user+image": Turn("user", has_image=True),
-    "answer": Turn("assistant"),
-    "thought+answer": Turn("assistant", has_reasoning=True),
-    "silence": Turn("assistant", has_text=False),
-    "call": Turn("assistant", has_text=False, calls=(True,)),
-    "calls": Turn("assistant", has_text=False, calls=(True, True)),
-    "text+call": Turn("assistant", calls=(True,)),
-    "thought+call": Turn("assistant", has_text=False, calls=(True,), has_reasoning=True),
-    "thought+text+call": Turn("assistant", calls=(True,), has_reasoning=True),
-    "result": Turn("tool"),
-    "result2": Turn("tool", answers=1),
-    "result+image": Turn("tool", has_image=True),
-    "stray": Turn("tool", answers=-1),
+    "system": TurnShape("system"),
+    "developer": TurnShape("developer"),
+    "user": TurnShape("user"),
+    "user+image": TurnShape("user", has_image=True),
+    "answer": TurnShape("assistant"),
+    "reasoning+answer": TurnShape("assistant", has_reasoning=True),
+    "silence": TurnShape("assistant", has_text=False),
+    "call": TurnShape("assistant", has_text=False, calls=(True,)),
+    "calls": TurnShape("assistant", has_text=False, calls=(True, True)),
+    "text+call": TurnShape("assistant", calls=(True,)),
+    "reasoning+call": TurnShape("assistant", has_text=False, calls=(True,), has_reasoning=True),
+    "reasoning+text+call": TurnShape("assistant", calls=(True,), has_reasoning=True),
+    "result": TurnShape("tool"),
+    "result2": TurnShape("tool", answers=1),
+    "result+image": TurnShape("tool", has_image=True),
+    "stray": TurnShape("tool", answers=-1),
 }
-_AWKWARD_SCHEMAS: dict[Rule, list[dict[str, Any]]] = {
+_UNUSUAL_SCHEMAS: dict[Rule, list[dict[str, Any]]] = {
     Rule.FILL_SCHEMAS: [
         {"type": "object"},
         *({"type": "object", "properties": {"a": {"type": t}}} for t in ("array", "object")),
@@ -78,8 +77,8 @@ class _Probe:
         self._has_tools = has_tools
 
     def render(self, chat: str, needs: TemplateRules | None = None, *, is_open: bool = True) -> str:
-        shape = Shape(_turns(chat), self._has_tools or "call" in chat, is_open)
-        return render(self.template, needs or self.needs, shape, self._variables) or ""
+        shape = ChatShape(_turns(chat), self._has_tools or "call" in chat, is_open)
+        return render_shape(self.template, needs or self.needs, shape, self._variables) or ""
 
     def keeps(self, chat: str, needs: TemplateRules | None = None) -> bool:
         return first_lost(self.render(chat, needs), _turns(chat)) is None
@@ -105,20 +104,13 @@ class _Probe:
         return most == len(chats)
 
 
-def _turns(chat: str) -> tuple[Turn, ...]:
+def _turns(chat: str) -> tuple[TurnShape, ...]:
     return tuple(_TURNS[word] for word in chat.split())
 
 
 def _probe_calls(probe: _Probe) -> None:
-    forms = itertools.product(
-        ((), (Rule.RESULTS_AS_USER,)),
-        ((), (Rule.SHORT_IDS,), (Rule.NAMED_IDS,)),
-        ((), (Rule.EMPTY_THOUGHT,)),
-        ((), (Rule.NULL_CONTENT,), (Rule.BLANK_CONTENT,)),
-        ((), (Rule.ARGUMENTS_AS_TEXT,)),
-    )
     steps = ["user call result call result"]
-    if not probe.choose(steps, *(itertools.chain(*form) for form in forms)):
+    if not probe.choose(steps, *CALL_SHAPES):
         probe.add(Rule.CALLS_AS_TEXT)
         # A template that prints any role does not mean that its model knows this one.
         probe.add(*([] if probe.template.names_role("tool") else [Rule.RESULTS_AS_USER]))
@@ -127,13 +119,13 @@ def _probe_calls(probe: _Probe) -> None:
         probe.add(Rule.NAMED_IDS)
     probe.choose(["user call result user"], Rule.ANSWER_RESULTS)
     probe.choose(["user calls result result2"], Rule.SPLIT_CALLS)
-    if not _says_whose_result(probe):
+    if not _labels_results(probe):
         probe.add(Rule.ORDER_CALLS)
     loop = "user text+call result text+call result"
     options = (Rule.OLD_TEXT_APART, Rule.TEXT_APART, Rule.TEXT_IN_RESULT)
     probe.choose([loop, f"{loop} answer user"], *options)
     probe.choose(["user call user", "user text+call user"], Rule.FILL_RESULTS)
-    probe.choose(["user thought+text+call result"], Rule.THOUGHT_IN_TEXT)
+    probe.choose(["user reasoning+text+call result"], Rule.THOUGHT_IN_TEXT)
     strays = ["user stray", "user answer stray", "user call user result"]
     probe.choose(strays, Rule.STRAY_RESULTS_AS_USER)
     if _shows_image(probe, "user{}") and not _shows_image(probe, "user call result{}"):
@@ -150,7 +142,7 @@ def _names_tool_by_id(probe: _Probe) -> bool:
     return is_made_up and text != probe.render("user call result", named)
 
 
-def _says_whose_result(probe: _Probe) -> bool:
+def _labels_results(probe: _Probe) -> bool:
     """Otherwise the model can pair results with calls only by their order."""
     return probe.render("user calls result result2") != probe.render("user calls result2 result")
 
@@ -186,7 +178,7 @@ def _probe_reasoning(probe: _Probe) -> None:
     """Templates read a thought under many names, and one may differ for calls and answers."""
     mentioned = _REASONING_FIELD.findall(probe.template.source + probe.template.tool_source)
     others = sorted(set(mentioned) - set(probe.needs.reasoning_fields))
-    for chat, is_open in (("user thought+call result", True), ("user thought+answer", False)):
+    for chat, is_open in (("user reasoning+call result", True), ("user reasoning+answer", False)):
         shows = _shows_reasoning(probe, chat, is_open=is_open)
         fields = probe.needs.reasoning_fields
         options = [replace(probe.needs, reasoning_fields=(*fields, name)) for name in others]
@@ -199,7 +191,7 @@ def _shows_reasoning(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[Te
         text = probe.render(chat, needs, is_open=is_open)
         is_printed = re.search(rf"""thinking['"]: ['"]{THOUGHT}""", text)
         # Parts that are merely joined would make the thought a piece of the answer.
-        without = probe.render(chat.replace("thought+", ""), needs, is_open=is_open)
+        without = probe.render(chat.replace("reasoning+", ""), needs, is_open=is_open)
         is_bare = "".join(text.replace(THOUGHT, "").split()) == "".join(without.split())
         if is_printed or (is_bare and Rule.THOUGHT_AS_PART in needs.rules):
             return False
@@ -212,6 +204,6 @@ def _probe_schemas(probe: _Probe) -> None:
     def taken(schemas: list[dict[str, Any]], needs: TemplateRules) -> int:
         return sum(probe.takes(TOOL._replace(parameters=schema), needs) for schema in schemas)
 
-    for rule, schemas in _AWKWARD_SCHEMAS.items():
+    for rule, schemas in _UNUSUAL_SCHEMAS.items():
         if taken(schemas, probe.needs.plus(rule)) > taken(schemas, probe.needs):
             probe.add(rule)

@@ -1,5 +1,6 @@
 """The adaptations, and which of them one template needs."""
 
+import itertools
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -48,6 +49,19 @@ class Rule(Enum):
     __hash__ = object.__hash__  # Enum's own is Python code, and each message asks for several.
 
 
+CALL_SHAPES = tuple(
+    frozenset(filter(None, choices))
+    for choices in itertools.product(
+        (None, Rule.RESULTS_AS_USER),
+        (None, Rule.SHORT_IDS, Rule.NAMED_IDS),
+        (None, Rule.EMPTY_THOUGHT),
+        (None, Rule.NULL_CONTENT, Rule.BLANK_CONTENT),
+        (None, Rule.ARGUMENTS_AS_TEXT),
+    )
+)
+"""Every way to hand a past call to a template, in the order in which they are tried."""
+
+
 @dataclass(frozen=True, slots=True)
 class TemplateRules:
     rules: frozenset[Rule] = frozenset()
@@ -66,11 +80,11 @@ class AppliedRules:
 
     def __init__(self, needs: TemplateRules) -> None:
         self.rules = needs.rules
-        self.made: list[tuple[Rule, str]] = []
+        self.used: list[tuple[Rule, str]] = []
 
     def use(self, rule: Rule, path: str) -> bool:
         """Whether the rule is in force. If so, it counts as used on this message."""
         if rule not in self.rules:
             return False
-        self.made.append((rule, path))
+        self.used.append((rule, path))
         return True

@@ -10,60 +10,62 @@ SYSTEM_ROLES = ("system", "developer")
 _MERGES = {"user": Rule.MERGE_USERS, "assistant": Rule.MERGE_ASSISTANTS}
 
 
-def skip_empty(messages: Sequence[Message], edits: AppliedRules) -> Iterator[Message]:
+def skip_empty(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Message]:
     """The last message stays, since the reply follows from it."""
     for message in messages[:-1]:
         holds_something = message.content or message.tool_calls or message.role == "tool"
-        if holds_something or not edits.use(Rule.SKIP_EMPTY, message.path):
+        if holds_something or not applied.use(Rule.SKIP_EMPTY, message.path):
             yield message
     yield from messages[-1:]
 
 
-def place_system(messages: Sequence[Message], edits: AppliedRules) -> list[Message]:
+def place_system(messages: Sequence[Message], applied: AppliedRules) -> list[Message]:
     placed = [
         m._replace(role="system")
-        if m.role == "developer" and edits.use(Rule.DEVELOPER_AS_SYSTEM, m.path)
+        if m.role == "developer" and applied.use(Rule.DEVELOPER_AS_SYSTEM, m.path)
         else m
         for m in messages
     ]
     opening = list(itertools.takewhile(lambda m: m.role in SYSTEM_ROLES, placed))
     rest = [
         m._replace(role="user")
-        if m.role in SYSTEM_ROLES and edits.use(Rule.LATE_SYSTEM_AS_USER, m.path)
+        if m.role in SYSTEM_ROLES and applied.use(Rule.LATE_SYSTEM_AS_USER, m.path)
         else m
         for m in placed[len(opening) :]
     ]
-    if opening and edits.use(Rule.SYSTEM_AS_USER, opening[0].path):
+    if opening and applied.use(Rule.SYSTEM_AS_USER, opening[0].path):
         joins = 1 if rest and rest[0].role == "user" else 0
         return [merge(opening + rest[:joins])._replace(role="user"), *rest[joins:]]
-    if len(opening) > 1 and edits.use(Rule.JOIN_SYSTEM, opening[1].path):
+    if len(opening) > 1 and applied.use(Rule.JOIN_SYSTEM, opening[1].path):
         return [merge(opening), *rest]
     return opening + rest
 
 
 def merge_runs(
-    messages: Iterable[Message], edits: AppliedRules, roles: Collection[str] = ("user", "assistant")
+    messages: Iterable[Message],
+    applied: AppliedRules,
+    roles: Collection[str] = ("user", "assistant"),
 ) -> Iterator[Message]:
     for role, group in itertools.groupby(messages, lambda m: m.role):
         run = list(group)
-        if len(run) > 1 and role in roles and edits.use(_MERGES[role], run[1].path):
+        if len(run) > 1 and role in roles and applied.use(_MERGES[role], run[1].path):
             yield merge(run)
         else:
             yield from run
 
 
-def fill_gaps(messages: Sequence[Message], edits: AppliedRules) -> Iterator[Message]:
+def fill_gaps(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Message]:
     """Add the turns that a template demands and nobody took."""
     start = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
     yield from messages[:start]
     rest, path = messages[start:], messages[min(start, len(messages) - 1)].path
-    if (rest and rest[0].role != "user" and edits.use(Rule.USER_FIRST, path)) or (
-        not any(m.role == "user" for m in rest) and edits.use(Rule.USER_NEEDED, path)
+    if (rest and rest[0].role != "user" and applied.use(Rule.USER_FIRST, path)) or (
+        not any(m.role == "user" for m in rest) and applied.use(Rule.USER_NEEDED, path)
     ):
         yield Message("user", "", path)
     is_calling = False
     for message in rest:
-        if is_calling and message.role == "user" and edits.use(Rule.ANSWER_RESULTS, message.path):
+        if is_calling and message.role == "user" and applied.use(Rule.ANSWER_RESULTS, message.path):
             yield Message("assistant", "OK.", message.path)
         if message.role not in SYSTEM_ROLES:
             is_calling = message.role == "tool" or bool(message.tool_calls)
@@ -89,3 +91,21 @@ def join(*contents: Content, separator: str = "\n\n") -> Content:
         parts += [separator] if parts else []
         parts += [content] if isinstance(content, str) else content
     return parts
+
+
+def images_as_text(messages: Sequence[Message], mark: str, *, in_place: bool) -> list[Message]:
+    """Write `mark` into the text for each image, on a line of its own.
+
+    These models were trained with the image before the question, so a message's images go first.
+    Text between two images says which is which, so there they keep their places.
+    """
+    written = []
+    for message in messages:
+        if not isinstance(parts := message.content, str):
+            places = [i for i, part in enumerate(parts) if not isinstance(part, str)]
+            if places and places[-1] - places[0] < len(places) and not in_place:
+                parts = sorted(parts, key=lambda part: isinstance(part, str))
+            lines = (part if isinstance(part, str) else mark for part in parts)
+            message = message._replace(content="\n".join(filter(None, lines)))
+        written.append(message)
+    return written

@@ -7,21 +7,21 @@ from dataclasses import replace
 from endturn.model.chat import samples
 from endturn.model.chat.samples import PREFIX, THOUGHT
 from endturn.model.chat.template import ANSWER, QUESTION, assistant
-from endturn.model.formats.derive.turns import Turns
+from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import MARKER, shared
 from endturn.model.formats.named import REASONING_FORMATS
-from endturn.model.formats.reading import ReplyReader
+from endturn.model.formats.reading.reply import ReplyReader
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
 
 DERIVED = "derived"
-_ABOUT_THOUGHT = re.compile(r"think|thought|reason", re.IGNORECASE)
-_ABOUT_ANSWER = re.compile(r"<(answer|response)>")
+_REASONING_WORD = re.compile(r"think|thought|reason", re.IGNORECASE)
+_ANSWER_TAG = re.compile(r"<(answer|response)>")
 _OPPOSITES = (("begin", "end"), ("start", "end"), ("BEGIN", "END"), ("START", "END"))
 
 
-def rendered_reasoning(turns: Turns) -> tuple[ReasoningFormat, str] | None:
+def rendered_reasoning(turns: TurnRenderer) -> tuple[ReasoningFormat, str] | None:
     """The format of a thought that the template renders, and what opens the answer after it."""
-    for text, prompt in _thoughts(turns):
+    for text, prompt in _reasoning_samples(turns):
         before, _, after = text.partition(THOUGHT)
         between = after.partition(PREFIX)[0]
         open = turns.after_prompt(before, prompt).lstrip() or _last_tag(turns, before, between)
@@ -41,10 +41,10 @@ def rendered_reasoning(turns: Turns) -> tuple[ReasoningFormat, str] | None:
     return None
 
 
-def _thoughts(turns: Turns) -> Iterator[tuple[str, str]]:
+def _reasoning_samples(turns: TurnRenderer) -> Iterator[tuple[str, str]]:
     """Renderings with a thought first, each with its prompt. Some keep one only beside calls."""
     for variables in ({}, samples.THINKING_ON):
-        for turn in samples.thinking_turns():
+        for turn in samples.reasoning_turns():
             if _starts_with_reasoning(text := turns.answer(turn, variables=variables)):
                 yield text, turns.prompt(variables=variables)
         for shape in samples.call_shapes(counts=(1,)):
@@ -59,7 +59,7 @@ def _starts_with_reasoning(text: str) -> bool:
     return bool(found) and PREFIX not in before and not before.endswith(("': '", '": "'))
 
 
-def _last_tag(turns: Turns, before: str, following: str) -> str:
+def _last_tag(turns: TurnRenderer, before: str, following: str) -> str:
     """The opening marker, where the prompt has it too."""
     atoms = turns.lexer.atoms(before)
     markers = [i for i, atom in enumerate(atoms) if turns.lexer.is_marker(atom)]
@@ -71,7 +71,7 @@ def _last_tag(turns: Turns, before: str, following: str) -> str:
     return "".join(atoms[start:])
 
 
-def _first_tag(turns: Turns, between: str, open: str) -> str:
+def _first_tag(turns: TurnRenderer, between: str, open: str) -> str:
     lexer, text = turns.lexer, between.strip()
     atoms = lexer.atoms(text)
     first = next((i for i, atom in enumerate(atoms) if lexer.is_marker(atom)), None)
@@ -82,7 +82,7 @@ def _first_tag(turns: Turns, between: str, open: str) -> str:
     return "".join(atoms[:first]) + (unit if is_tag else atoms[first])
 
 
-def _reopening(turns: Turns, header: str, rest: str) -> str:
+def _reopening(turns: TurnRenderer, header: str, rest: str) -> str:
     """The start of what follows a thought, as far as it repeats the end of the turn's header."""
     atoms = turns.lexer.atoms(rest)
     starts = ("".join(atoms[:size]) for size in range(len(atoms), 0, -1))
@@ -97,7 +97,7 @@ def _reads_back(format: ReasoningFormat, answer_open: str, text: str) -> bool:
     return ["".join(parts).strip() for parts in found] == [THOUGHT, ANSWER]
 
 
-def mentioned_reasoning(turns: Turns, *first: ReasoningFormat) -> ReasoningFormat | None:
+def mentioned_reasoning(turns: TurnRenderer, *first: ReasoningFormat) -> ReasoningFormat | None:
     """Many templates render no thought, and name its markers only to open one or cut one out."""
     text = turns.template.source + turns.template.tool_source
     for known in (*first, *REASONING_FORMATS):
@@ -105,7 +105,7 @@ def mentioned_reasoning(turns: Turns, *first: ReasoningFormat) -> ReasoningForma
             return replace(known, source="template text")
     written, added = list(dict.fromkeys(MARKER.findall(text))), list(turns.added_tokens)
     for source, opens in (("template text", written), ("vocabulary", added)):
-        for open in filter(_ABOUT_THOUGHT.search, opens):
+        for open in filter(_REASONING_WORD.search, opens):
             closes = [f"{open[:at]}/{open[at:]}" for at in (1, 2)]
             closes += [open.replace(a, b) for a, b in _OPPOSITES if a in open]
             if close := next((c for c in closes if c in written or c in added), None):
@@ -117,8 +117,8 @@ def without_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
     """A turn without the empty thought that a template may start it with."""
     if not (reasoning and reasoning.close):
         return text
-    thought, found, rest = text.partition(reasoning.close)
-    if found and PREFIX not in thought:
+    before, found, rest = text.partition(reasoning.close)
+    if found and PREFIX not in before:
         return rest.lstrip().removeprefix(reasoning.reopen.strip())
     return text.lstrip().removeprefix(reasoning.open.strip()) if reasoning.open in text else text
 
@@ -128,7 +128,7 @@ def up_to_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
 
 
 def rendered_framing(
-    turns: Turns, reasoning: ReasoningFormat | None, after_reasoning: str
+    turns: TurnRenderer, reasoning: ReasoningFormat | None, after_reasoning: str
 ) -> Framing:
     before, found, after = turns.answer(assistant(ANSWER)).partition(ANSWER)
     if not found:
@@ -149,7 +149,7 @@ def rendered_framing(
     framing = Framing("".join(opens[:1]), answer_close, turn_close, tuple(opens[1:]))
 
     source = turns.template.source
-    tag = reasoning and _ABOUT_ANSWER.search(source)
+    tag = reasoning and _ANSWER_TAG.search(source)
     # An instruction may ask for tags that no past answer has. Those of a tool's result are not it.
     if (
         tag

@@ -2,17 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from endturn.model.chat import samples
-from endturn.model.chat.samples import ARGUMENTS, KEYS, TOOL_NAMES, Calls
+from endturn.model.chat.samples import ARGUMENTS, KEYS, PREFIX, TOOL_NAMES, SampleCalls
 from endturn.model.chat.template import ANSWER, assistant
 from endturn.model.formats.derive.reasoning import up_to_reasoning, without_reasoning
-from endturn.model.formats.derive.turns import Turns
-from endturn.model.formats.markers import ID, KEY, NAME, TYPE, shared
-from endturn.model.formats.reading import ReplyReader
+from endturn.model.formats.derive.turns import TurnRenderer
+from endturn.model.formats.markers import ID, KEY, MARKER, NAME, TYPE, shared
+from endturn.model.formats.reading.reply import ReplyReader
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
 from endturn.model.formats.tool_format import (
     Arguments,
@@ -28,15 +27,24 @@ _STRAY_INDENT = re.compile(r"(?<=>) {2,}")  # The template's own, which no model
 _TYPED = {"string": "a", "integer": 7, "number": 0.5, "boolean": True, "null": None}
 _TYPED |= {"array": ["a"], "object": {"a": 1}}
 
+_NAME = rf"""["']name["']\s*:(?!\s*["']{PREFIX})"""
+_ARGUMENTS = r"""["'](arguments|parameters)["']\s*:"""
+# The definitions of the sample tools look like an example, but for their names.
+_OBJECT = rf"\{{\{{?\s*(?:{_NAME}[^{{}}]{{1,60}}?{_ARGUMENTS}|{_ARGUMENTS}[^{{}}]{{1,60}}?{_NAME})"
+_MARKED = re.compile(
+    rf"((?:{MARKER.pattern})(?:\s|\\n)*|\b[A-Za-z_]{{4,}}(?=\[))(\[\s*)?{_OBJECT}",
+)
+_KEYWORD_CALLS = re.compile(r"\[\w+\(\w+=")
+
 
 @dataclass(frozen=True, slots=True)
 class CallProbe:
     """Sample calls in one of the shapes that templates take."""
 
-    turns: Turns
+    turns: TurnRenderer
     reasoning: ReasoningFormat | None
     framing: Framing
-    shape: Calls
+    shape: SampleCalls
 
     def syntax(self) -> CallSyntax | None:
         first, second = ({KEYS[0]: value, KEYS[1]: _LAST_VALUE} for value in ARGUMENTS)
@@ -48,7 +56,7 @@ class CallProbe:
             return None
         arguments, pattern = style
         parts = re.split(pattern, text, flags=re.DOTALL)
-        if len(parts) != len(self.shape.ids) + 1 or NAME not in parts[0] + parts[1]:
+        if len(parts) != self.shape.size + 1 or NAME not in parts[0] + parts[1]:
             return None
         if len(parts) == 2:
             return CallSyntax(parts[0], parts[1], arguments, separator=None, lead=lead)
@@ -67,7 +75,7 @@ class CallProbe:
 
     def round_trips(self, format: ToolFormat) -> bool:
         """Whether calls with values of every type are read back, with no text left over."""
-        sent = samples.HARD_ARGUMENTS[: len(self.shape.ids)]
+        sent = samples.HARD_ARGUMENTS[: self.shape.size]
         reader = ReplyReader(tools=format, schemas=samples.SCHEMAS, framing=self.framing)
         reader.feed(self._render(*sent)[1])
         reader.finish(cut_off=False)
@@ -84,7 +92,7 @@ class CallProbe:
         # As JSON, since in Python 1 == True.
         return json.dumps(found, sort_keys=True) == json.dumps(wanted, sort_keys=True)
 
-    def _render(self, *arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
+    def _render(self, *arguments: dict[str, Any]) -> tuple[tuple[str, ...], str]:
         """The framing before the calls, and the calls as the model would write them."""
         turns, framing = self.turns, self.framing
         text = turns.calls(self.shape, self.shape.turn(arguments))
@@ -156,15 +164,41 @@ class CallProbe:
 
 
 def call_probes(
-    turns: Turns, reasoning: ReasoningFormat | None, framing: Framing
+    turns: TurnRenderer, reasoning: ReasoningFormat | None, framing: Framing
 ) -> list[CallProbe]:
     """One for each shape of calls that the template renders, the most faithful first."""
     sound: list[CallProbe] = []
     garbled: list[CallProbe] = []
     for shape in samples.call_shapes():
         text = turns.calls(shape, shape.turn())
-        if all(value in text for value in ARGUMENTS[: len(shape.ids)]):
+        if all(value in text for value in ARGUMENTS[: shape.size]):
             # An object was printed as Python does, or a JSON text was encoded again.
             is_garbled = f"'{KEYS[0]}':" in text or f'\\"{KEYS[0]}' in text
             (garbled if is_garbled else sound).append(CallProbe(turns, reasoning, framing, shape))
     return sound + garbled
+
+
+def marked_example(prompt: str) -> CallSyntax | None:
+    """From an example of a call in JSON, after a marker."""
+    if not (found := _MARKED.search(prompt)):
+        return None
+    marker = found[1].replace("\\n", "\n")
+    tag = marker.rstrip()
+    close = f"{tag[0]}/{tag[1:]}"
+    close = marker[len(tag) :] + close if close in prompt else ""
+    head = _head(found[3] or found[4])
+    if found[2]:
+        return CallSyntax(head, "}", open=f"{marker}[", separator=", ", close=f"]{close}")
+    return CallSyntax(marker + head, "}" + close, separator="\n")
+
+
+def bare_example(prompt: str) -> CallSyntax | None:
+    """From an example of calls that are the whole answer."""
+    if _KEYWORD_CALLS.search(prompt):
+        return CallSyntax("{name}(", ")", Python(), open="[", separator=", ", close="]")
+    found = re.search(_OBJECT, prompt)
+    return CallSyntax(_head(found[1] or found[2]), "}") if found else None
+
+
+def _head(arguments_key: str) -> str:
+    return f'{{"name": "{{name}}", "{arguments_key}": '

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 from typing import Any
 
-from endturn.model.chat.samples import FOLLOW_UP, PREFIX, RESULT, TOOLS, Calls, render
+from endturn.model.chat.samples import FOLLOW_UP, PREFIX, RESULT, TOOLS, SampleCalls, render
 from endturn.model.chat.template import QUESTION, ChatTemplate, Message, user
 from endturn.model.formats.markers import Lexer
 
 
-class Turns:
+class TurnRenderer:
     def __init__(
         self, template: ChatTemplate, added_tokens: Collection[str], end_tokens: Collection[str]
     ) -> None:
@@ -37,7 +37,7 @@ class Turns:
         alone = self.render(turn, **options)
         return alone or self.render(turn, user(FOLLOW_UP), **options).partition(FOLLOW_UP)[0]
 
-    def calls(self, shape: Calls, turn: Message, **options: Any) -> str:
+    def calls(self, shape: SampleCalls, turn: Message, **options: Any) -> str:
         if PREFIX in (alone := self.render(turn, tools=TOOLS, **options)):
             return alone
         return self.render(turn, *shape.results(), tools=TOOLS, **options).partition(RESULT)[0]

@@ -1,5 +1,1 @@
-"""The one streaming parser, which reads any format from its data."""
-
-from endturn.model.formats.reading.reply import Output, ReplyReader
-
-__all__ = ["Output", "ReplyReader"]
+"""The streaming parser, which reads every format from its description."""

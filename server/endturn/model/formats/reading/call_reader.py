@@ -47,12 +47,14 @@ class CallReader:
             for opener in syntax.openers:
                 if not (at_start or syntax.trigger(opener)):
                     continue
-                if (yield from cursor.marker(opener)) and (yield from self._row(syntax, start)):
+                if (yield from cursor.marker(opener)) and (
+                    yield from self._read_calls(syntax, start)
+                ):
                     return True
                 cursor.move_to(start)
         return False
 
-    def _row(self, syntax: CallSyntax, start: int) -> Reading[bool]:
+    def _read_calls(self, syntax: CallSyntax, start: int) -> Reading[bool]:
         cursor, count = self._cursor, 0
         while True:
             self._name, self._unsent, self._has_begun = "", [], False

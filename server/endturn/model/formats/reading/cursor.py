@@ -17,7 +17,7 @@ Write = Callable[[str], object]
 _SPACES = re.compile(r"[ \t\r\n]*")
 _WORD = re.compile(r"""[^\s<>{}\[\]()"',]*""")
 _SLOT_TEXT = {KEY: re.compile(r'[^<>"\n]*'), INDEX: re.compile(r"[\w-]*")}
-_LONGEST_SLOT = 256
+_MAX_SLOT_LENGTH = 256
 
 
 class MalformedError(Exception):
@@ -139,7 +139,7 @@ class Cursor:
 
     def _slot(self, slot: str, following: str, names: Collection[str]) -> Reading[str]:
         start = self.position
-        value = yield from self.run(_SLOT_TEXT.get(slot, _WORD), _LONGEST_SLOT)
+        value = yield from self.run(_SLOT_TEXT.get(slot, _WORD), _MAX_SLOT_LENGTH)
         if following and following in value and value not in names:
             value = value[: value.index(following) if slot == KEY else value.rindex(following)]
             self.move_to(start + len(value))

@@ -17,7 +17,7 @@ _LOOK_BACK = 16
 
 
 @dataclass(slots=True)
-class Output:
+class ReaderOutput:
     """What a reader has found, for its owner to take away."""
 
     reasoning: list[str] = field(default_factory=list)
@@ -35,10 +35,10 @@ class ReplyReader:
         schemas: Mapping[str, Schema] | None = None,
         reasoning: ReasoningFormat | None = None,
         framing: Framing | None = None,
-        in_thought: bool = False,
+        in_reasoning: bool = False,
     ) -> None:
-        self.output = Output()
-        self.in_thought = in_thought
+        self.output = ReaderOutput()
+        self.in_reasoning = in_reasoning
         self._cursor = Cursor()
         self._write = self.output.content.append
         self._reasoning = reasoning
@@ -64,21 +64,21 @@ class ReplyReader:
     def _read(self) -> Reading[None]:
         cursor, reasoning = self._cursor, self._reasoning
         while not cursor.is_over:
-            if reasoning and self.in_thought:
-                yield from self._thought(reasoning)
+            if reasoning and self.in_reasoning:
+                yield from self._read_reasoning(reasoning)
                 reasoning = reasoning if reasoning.reopen else None
             elif reasoning and (yield from cursor.marker(reasoning.open)):
-                self.in_thought = True
+                self.in_reasoning = True
             elif reasoning and not reasoning.reopen and (yield from cursor.marker(reasoning.close)):
                 reasoning = None  # Some models decline to think by closing a thought unopened.
             elif not (yield from self._any_of(self._closes)):
                 yield from self._answer()
 
-    def _thought(self, reasoning: ReasoningFormat) -> Reading[None]:
+    def _read_reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
         cursor, write = self._cursor, self.output.reasoning.append
         while (yield from cursor.copy_until(beginnings(words(reasoning.close)[0]), write)):
             if (yield from cursor.marker(reasoning.close)):
-                self.in_thought = False
+                self.in_reasoning = False
                 write("\n")  # It parts this thought from any next one.
                 return
             write(cursor.advance())
