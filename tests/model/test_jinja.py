@@ -1,4 +1,4 @@
-"""Our shortcuts give what transformers' own rendering gives, and open no door in its sandbox."""
+"""Our faster rendering matches transformers' own, and keeps its sandbox closed."""
 
 import pytest
 from jinja2.exceptions import SecurityError

@@ -170,7 +170,7 @@ def test_thinking_switch_has_vllms_effect(open_kind, kind, switch):
     assert switched == model.stock(messages=messages, **switch) != model.ours(messages=messages)
 
 
-def test_past_thought_has_vllms_ids(open_kind):
+def test_past_reasoning_has_vllms_ids(open_kind):
     model, messages = open_kind("tekken-v13"), [ASK, SAID | {"reasoning": "Hm."}, ASK]
     assert model.ours(messages=messages) == model.stock(messages=messages)
     assert model.checkpoint.format.reasoning.open == "[THINK]"

@@ -1,1 +1,1 @@
-"""From a request to engine sequences, and from their tokens back to text."""
+"""Turn a request into engine sequences, and turn their tokens back into text."""

@@ -1,1 +1,1 @@
-"""What a checkpoint's small files say. Nothing here reads weights."""
+"""Reads a checkpoint's configs, tokenizer and chat template. Nothing here loads weights."""

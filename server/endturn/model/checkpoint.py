@@ -1,4 +1,4 @@
-"""Everything that endturn knows about a checkpoint before its weights load."""
+"""Load everything that endturn knows about a checkpoint before its weights load."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import transformers  # Its classes are named at their use, since most of them load torch.
+import transformers  # Importing its classes by name would load torch.
 from transformers import PreTrainedTokenizerBase
 
 from endturn.core.errors import SetupError
@@ -45,7 +45,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_se
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
-    """Where the operator knows better than the checkpoint."""
+    """The operator's settings that replace what the checkpoint says."""
 
     tokenizer: Source | None = None
     chat_template: str | None = None
@@ -55,15 +55,17 @@ class Overrides:
     reasoning_parser: str | None = None
     content_format: str = "auto"
     open_mode: Callable[[Path, Mapping[str, Any]], Tokenization | None] | None = None
-    """Given the tokenizer's folder and config.json, opens the tokenizer if vLLM has to."""
+    """Given the tokenizer's folder and config.json, opens a tokenizer that only vLLM can read."""
     fallback_template: Callable[[Mapping[str, Any]], str | None] | None = None
     """Given config.json, finds a chat template for a checkpoint that has none."""
     allow_partial: bool = False
-    """Nothing will be encoded, so a tokenizer whose code may not run is no obstacle."""
+    """Accept a tokenizer whose code is not allowed to run, because nothing will be tokenized."""
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    """A model's configs, tokenizer and template, with what was derived from them."""
+
     source: Source
     folder: Path
     config: Mapping[str, Any]
@@ -81,7 +83,7 @@ class Checkpoint:
     is_partial: bool = False
     """The tokenizer knows only its added tokens: see `Overrides.allow_partial`."""
     end_strings: tuple[str, ...] = ()
-    """The texts that end a chat's turn, where the template has no token for that."""
+    """The texts that end a chat turn, if the template has no token for that."""
 
     @property
     def task(self) -> Task:
@@ -162,7 +164,8 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
         )
     _refuse_draft_model(source, config)
     generation_config = read_json(folder / "generation_config.json")
-    head = read_head(folder, config, generation_config)  # A model for images has no tokenizer.
+    # This comes first, because an image model has no tokenizer to load.
+    head = read_head(folder, config, generation_config)
     files = fetch_small_files(named, needed=TOKENIZER_FILES) if named else folder
     if needs_own_code(files) and not source.trust_remote_code:
         tokenization = (
@@ -177,7 +180,7 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
 
 
 def _refuse_draft_model(source: Source, config: Mapping[str, Any]) -> None:
-    """Stop at a speculators checkpoint. vLLM would run its verifier, which we did not read."""
+    """Refuse a speculators checkpoint. vLLM would run its verifier, whose files were not read."""
     if speculators := config.get("speculators_config"):
         verifier = speculators.get("verifier", {}).get("name_or_path") or "its verifier"
         raise SetupError(
@@ -198,7 +201,7 @@ def _read_file(source: Source, overrides: Overrides) -> _Contents:
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The language model's settings. A config.json may leave out its architecture's defaults."""
+    """Return the language model's settings, with its architecture's defaults filled in."""
     stated: Mapping[str, Any] = config.get("text_config") or config
     if stated.get("model_type") not in transformers.CONFIG_MAPPING:
         return stated
@@ -221,13 +224,13 @@ def _load_template(tokenization: Tokenization, overrides: Overrides) -> ChatTemp
         tokenizer.special_tokens_map,
         tool_source=named.get("tool_use"),
         content_format=overrides.content_format,
-        # A class that replaces Jinja altogether would pass over the operator's template.
+        # A tokenizer class that replaces Jinja would ignore the operator's template.
         apply=None if tokenization.renderer else tokenization.apply_template,
     )
 
 
 def _read_template(argument: str) -> str:
-    """The flag holds one of our names or, as in `vllm serve`, a path or the template itself."""
+    """Read --chat-template: a built-in name or, as in `vllm serve`, a path or the template."""
     if "{%" in argument or "{{" in argument:
         return argument
     shipped = {path.stem: path for path in (Path(__file__).parent / "templates").glob("*.jinja")}

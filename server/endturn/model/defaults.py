@@ -32,5 +32,5 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
         try:
             defaults |= GenerationParams.model_validate({key: value}).model_dump(exclude_unset=True)
         except ValidationError:
-            log.warning("generation_config.json: %s=%r is out of range, so unused.", key, value)
+            log.warning("generation_config.json: ignoring %s=%r, which is invalid.", key, value)
     return defaults

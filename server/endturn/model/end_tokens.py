@@ -1,4 +1,4 @@
-"""The model's end tokens: the union of everything that the checkpoint says about stopping."""
+"""Collect a model's end tokens from its tokenizer, its configs and its chat template."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def collect_end_tokens(
 def collect_end_strings(
     template: ChatTemplate | None, tokens: tuple[EndToken, ...]
 ) -> tuple[str, ...]:
-    """The texts that end a chat's turn. There are none if the template ends it with a token."""
+    """Return the texts that end a chat turn, or none if the template ends it with a token."""
     if template is None or any("chat_template" in token.sources for token in tokens):
         return ()
     return find_end_strings(template)
@@ -61,7 +61,7 @@ def adjust_end_tokens(
     add: tuple[str, ...],
     remove: tuple[str, ...],
 ) -> tuple[EndToken, ...]:
-    """Apply the operator's corrections, each a token's id or its text."""
+    """Apply --add-stop-token and --remove-stop-token, each of which is a token's id or text."""
 
     def look_up(flag: str, given: str) -> int:
         backend = tokenizer.backend_tokenizer
@@ -84,8 +84,8 @@ def adjust_end_tokens(
 def corrected_eos_ids(
     tokens: tuple[EndToken, ...], generation_config: Mapping[str, Any]
 ) -> list[int] | None:
-    """What generation_config.json should list, if other servers would miss a token."""
-    # They read the tokenizer and that file, and config.json only in its absence.
+    """Return the ids that generation_config.json should list, if other servers would miss one."""
+    # Other servers read the tokenizer and that file, and config.json only if that file is absent.
     read = {"tokenizer", "generation_config" if generation_config else "config"}
     complete = all(read.intersection(token.sources) for token in tokens)
     return None if complete else [token.id for token in tokens]

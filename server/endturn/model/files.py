@@ -1,4 +1,4 @@
-"""Find a checkpoint, in a folder or on the Hub, and fetch what is needed of it."""
+"""Find a checkpoint in a folder or on the Hub, and download the files that are needed."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _SMALL_FILES = [
     *("*.json", "*.jinja", "merges.txt", "vocab.txt"),
     *("*.model", "tokenizer.model.v*", "*.tiktoken"),
 ]
-# Without one of these a checkpoint may still load, and would then answer differently.
+# A checkpoint may still load without one of these files, and would then answer differently.
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
     "additional_chat_templates/*",
@@ -46,7 +46,7 @@ class Source:
 
     @property
     def is_gguf(self) -> bool:
-        """A file, or `repo:quant` on the Hub."""
+        """Whether the name is a GGUF file, or `repo:quant` on the Hub."""
         if self.is_folder:
             return False
         is_file = self.name.lower().endswith(".gguf")
@@ -54,18 +54,18 @@ class Source:
 
 
 def refuse_url(name: str) -> None:
-    """Stop at a checkpoint in a bucket, which vLLM could stream and endturn cannot read."""
-    if url := _URL.match(name):  # The rest of it may hold a secret.
+    """Refuse a checkpoint in a bucket, which vLLM could stream but endturn cannot read."""
+    if url := _URL.match(name):  # The error shows only the scheme, since a URL may hold a secret.
         raise SetupError(
             f"endturn cannot read a checkpoint from {url[0]} URLs. Copy it to a folder or mount "
-            "its bucket, and give that folder. A model on the Hub goes by its name."
+            "its bucket, and give that folder. For a model on the Hub, give its name."
         )
 
 
 def fetch_small_files(source: Source, also: Sequence[str] = (), needed: Sequence[str] = ()) -> Path:
-    """The folder that holds the configs, the tokenizer and the template.
+    """Return the folder with the configs, tokenizer and template, downloading it if needed.
 
-    With the Hub out of reach, the cache will do unless it lacks a `needed` file that the Hub has.
+    If the Hub is unreachable, the cache is used, unless it lacks a `needed` file that the Hub has.
     """
     name = source.name
     refuse_url(name)
@@ -81,7 +81,7 @@ def fetch_small_files(source: Source, also: Sequence[str] = (), needed: Sequence
 
 
 def fetch_gguf(source: Source) -> Path:
-    """The file, or the first part of a split one."""
+    """Return the GGUF file, or the first part of a split one, downloading it if needed."""
     refuse_url(source.name)
     if named := _REPO_AND_QUANT.fullmatch(source.name):
         return _download_gguf(source, *named.groups())
@@ -145,7 +145,7 @@ def _download(source: Source, name: str, patterns: list[str], needed: Sequence[s
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A config file's content. Most of them are optional, so a missing one is empty."""
+    """Read a config file. Most are optional, so a missing file gives an empty dict."""
     if not path.is_file():
         return {}
     try:

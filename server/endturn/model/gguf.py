@@ -1,4 +1,4 @@
-"""What a GGUF file's metadata says, in the terms of a Hugging Face checkpoint's small files."""
+"""Read a GGUF file's metadata as the configs and tokenizer of a Hugging Face checkpoint."""
 
 import struct
 from collections.abc import Mapping
@@ -23,8 +23,8 @@ _SAMPLING = {
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
-# A GGUF holds no rule for splitting text, only llama.cpp's name for one. transformers has the
-# patterns for most names, and these are what it leaves out.
+# A GGUF file does not contain its pre-tokenizer, only llama.cpp's name for it. transformers has the
+# patterns for most names, and these are the rest.
 _PLAIN_SPLIT = ("gpt-2", "phi-2", "mpt", "olmo", "jais")
 _DIGITS_APART = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 _SPLITS = {
@@ -61,7 +61,7 @@ class Gguf:
 
     @property
     def splitting(self) -> str:
-        """llama.cpp's name for the rule that splits text before its bytes are merged."""
+        """llama.cpp's name for the pre-tokenizer, which splits text before BPE merges it."""
         return str(self.of_vocabulary("pre") or "default")
 
     @property
@@ -78,7 +78,7 @@ class Gguf:
         stated = {
             ours: self.metadata.get(f"general.sampling.{its}") for its, ours in _SAMPLING.items()
         }
-        # They are stored in 32 bits, where 0.7 is 0.699999988.
+        # The values are stored as float32, where 0.7 is 0.699999988.
         return {name: round(value, 6) for name, value in stated.items() if value is not None}
 
     @property
@@ -91,7 +91,7 @@ class Gguf:
 
 
 def read_gguf(path: Path) -> Gguf:
-    """No tensor is read."""
+    """Read the file's metadata, without any tensor."""
     from transformers.integrations.gguf import read_gguf_metadata
 
     try:
@@ -125,19 +125,19 @@ def build_tokenizer(model: Gguf) -> transformers.PreTrainedTokenizerBase:
     ids = {role: model.of_vocabulary(f"{key}_token_id") for role, key in _ROLES.items()}
     roles = {role: tokens[i] for role, i in ids.items() if i is not None and i < len(tokens)}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
-    # Where the file is silent, llama.cpp gives BOS to SentencePiece and to one family of BPE.
+    # If the file does not say, llama.cpp adds BOS for SentencePiece and one family of BPE.
     usual = not model.is_byte_level or model.splitting in _WORDS_BEFORE_MERGES
     tokenizer.backend_tokenizer.post_processor = framing(model, bos_by_default=usual)
     return tokenizer
 
 
 def _byte_level(model: Gguf) -> Tokenizer:
-    """transformers' own conversion loses the control tokens that are not spelt in ASCII."""
+    """Build a byte-level BPE tokenizer. transformers' conversion loses non-ASCII control tokens."""
     vocab = {text: i for i, text in enumerate(model.of_vocabulary("tokens"))}
     merges = [tuple(merge.split(" ")) for merge in model.of_vocabulary("merges")]
     whole_words = model.splitting in _WORDS_BEFORE_MERGES
     tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=whole_words))
-    # For an unknown name this is a stand-in. The engine finds the rule before a prompt is encoded.
+    # An unknown name gets a temporary rule. The engine finds the real one before the first prompt.
     rules = splitting_rules()
     tokenizer.pre_tokenizer = rules.get(model.splitting, rules["gpt-2"])
     tokenizer.decoder = decoders.ByteLevel()
@@ -145,7 +145,7 @@ def _byte_level(model: Gguf) -> Tokenizer:
 
 
 def splitting_rules() -> dict[str, pre_tokenizers.PreTokenizer]:
-    """The pre-tokenizers that endturn knows, by llama.cpp's names. Several names share each."""
+    """Return the known pre-tokenizers by llama.cpp's names. Several names may share one."""
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
     plain = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -174,7 +174,7 @@ def _converted(model: Gguf) -> Tokenizer:
 
 
 def framing(model: Gguf, *, bos_by_default: bool) -> processors.TemplateProcessing:
-    """The tokens that go around a text."""
+    """Return the post-processor that adds BOS and EOS around a text."""
     bos, eos = (model.of_vocabulary(f"{role}_token_id") for role in ("bos", "eos"))
     adds_bos = model.of_vocabulary("add_bos_token", bos_by_default)
     before = [bos] if bos is not None and adds_bos else []

@@ -1,4 +1,8 @@
-"""How an embedding checkpoint, in sentence-transformers' layout, makes one vector of many."""
+"""Find a checkpoint's task, and read the settings of embedding, scoring and speech models.
+
+Embedders and cross-encoders follow sentence-transformers' layout, and speech models Whisper's. A
+checkpoint for any other task is refused, so that it is not served as a text generator.
+"""
 
 import json
 import math
@@ -12,7 +16,7 @@ from endturn.core.errors import SetupError
 from endturn.core.request import Task
 from endturn.model.files import read_json
 
-# The older flags and their modes, in the order in which several modes are concatenated.
+# These are the older pooling flags and their modes, in the order of concatenation.
 _MODES = {
     "cls_token": "cls",
     "max_tokens": "max",
@@ -62,7 +66,7 @@ def read_text_settings(folder: Path, config: Mapping[str, Any]) -> TextSettings:
         raise SetupError(
             f"{path}: default_prompt_name is '{default}', and no prompt has that name."
         )
-    # Early releases named this file after the architecture. The usual name outranks the others.
+    # Early releases named this file after the architecture. The usual name is preferred.
     files = [folder / "sentence_bert_config.json", *sorted(folder.glob("sentence_*_config.json"))]
     module: Mapping[str, Any] = next(filter(None, map(read_json, files)), {})
     return TextSettings(
@@ -75,6 +79,8 @@ def read_text_settings(folder: Path, config: Mapping[str, Any]) -> TextSettings:
 
 @dataclass(frozen=True, slots=True)
 class Embedder:
+    """How an embedding model turns the vectors of its tokens into one vector."""
+
     task: ClassVar[Task] = "embed"
 
     text: TextSettings
@@ -86,11 +92,11 @@ class Embedder:
     """The folder of each layer that follows the pooling."""
     normalize: bool
     truncate_dim: int | None
-    """The length to which vectors are cut unless a request asks for another."""
+    """The length to which vectors are truncated, unless a request asks for another."""
     is_matryoshka: bool
-    """It was trained so that the start of a vector is a vector too."""
+    """Whether the model was trained so that a truncated vector is still useful."""
     sizes: tuple[int, ...]
-    """The lengths that it was trained for, if it lists them."""
+    """The vector lengths that the model was trained for, if it lists them."""
 
     @property
     def max_tokens(self) -> int | None:
@@ -106,7 +112,7 @@ def read_embedder(folder: Path, config: Mapping[str, Any]) -> Embedder | None:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise SetupError(f"{listing} is not a list of modules with a type and a path.") from None
     kinds = [kind for kind, _ in modules]
-    if kinds == ["Transformer"]:  # A cross-encoder.
+    if kinds == ["Transformer"]:  # This is a cross-encoder.
         return None
     if "Pooling" not in kinds or kinds != [k for known in _KNOWN for k in kinds if k == known]:
         raise SetupError(
@@ -135,6 +141,8 @@ def read_embedder(folder: Path, config: Mapping[str, Any]) -> Embedder | None:
 
 @dataclass(frozen=True, slots=True)
 class Scorer:
+    """How a cross-encoder turns its single logit into a score."""
+
     task: ClassVar[Task] = "score"
 
     text: TextSettings
@@ -153,9 +161,9 @@ def read_scorer(folder: Path, architecture: str, config: Mapping[str, Any]) -> S
         or "Sigmoid"
     )
     if not (activation := _ACTIVATIONS.get(name.rpartition(".")[2])):
-        raise SetupError(f"Its activation, {name}, is none of {', '.join(_ACTIVATIONS)}.")
+        raise SetupError(f"The activation {name} is not one of {', '.join(_ACTIVATIONS)}.")
     text = read_text_settings(folder, config)
-    # Some architectures have more positions than tokens, so the tokenizer's word counts too.
+    # Some architectures have more positions than usable tokens, so the tokenizer's limit counts.
     stated = read_json(folder / "tokenizer_config.json").get("model_max_length")
     tokens = text.max_seq_length or stated or math.inf
     positions = config.get("max_position_embeddings")
@@ -164,19 +172,21 @@ def read_scorer(folder: Path, architecture: str, config: Mapping[str, Any]) -> S
 
 @dataclass(frozen=True, slots=True)
 class Transcriber:
+    """The audio settings and control tokens of a speech model that is prompted like Whisper."""
+
     task: ClassVar[Task] = "transcribe"
 
     sample_rate: int
     window_seconds: int
-    """The most that it hears at once."""
+    """The longest audio that the model takes at once."""
     max_tokens: int
     start_id: int
     end_id: int
     earlier_text_id: int
     no_timestamps_id: int
-    """Every id above it is a timestamp, and the one below says that nobody speaks."""
+    """Every id above this one is a timestamp, and the id just below it means "no speech"."""
     languages: Mapping[str, int]
-    """By code. A model for English alone has none."""
+    """The token id for each language code. An English-only model has none."""
     tasks: Mapping[str, int]
     suppressed: frozenset[int]
 
@@ -211,12 +221,13 @@ def read_transcriber(
 
 
 Head = Embedder | Scorer | Transcriber
-"""Of a checkpoint that does something other than generate text."""
+"""The settings of a checkpoint that does something other than generate text."""
 
 
 def read_head(
     folder: Path, config: Mapping[str, Any], generation_config: Mapping[str, Any]
 ) -> Head | None:
+    """Return the checkpoint's head, or None if it generates text. Refuse any other task."""
     architecture = next(iter(config.get("architectures") or ()), "")
     head = (
         read_embedder(folder, config)
@@ -239,7 +250,7 @@ def _read_modes(pooling: Mapping[str, Any]) -> tuple[str, ...]:
     modes = tuple(stated) if isinstance(stated, list) else (stated,)
     for mode in modes:
         if mode not in _MODES.values():
-            raise SetupError(f"Its pooling mode, {mode}, is none of {', '.join(_MODES.values())}.")
+            raise SetupError(f"The pooling mode {mode} is not one of {', '.join(_MODES.values())}.")
     return modes
 
 
@@ -254,7 +265,7 @@ def _other_task(architecture: str, config: Mapping[str, Any]) -> str | None:
 
 
 def _is_encoder(model_type: str | None) -> bool:
-    """A decoder that was saved without its head still generates, if the two share weights."""
+    """Whether this is an encoder. A decoder saved without its tied head can still generate."""
     from transformers.models.auto import modeling_auto as auto
 
     return model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or (

@@ -1,4 +1,4 @@
-"""What can be known of the weights before an engine loads them."""
+"""Check and measure a checkpoint's weight files before an engine loads them."""
 
 import fnmatch
 import re
@@ -18,9 +18,9 @@ _NUMBER = re.compile(r"\.\d+\.")
 
 
 def check_weight_files(folder: Path) -> set[str]:
-    """Gives the tensors' names, or names a damaged file, which an engine's error would not.
+    """Return the tensors' names. Raise an error that names a damaged file, as engines do not.
 
-    Only headers are read, and an absent file is left to the engine.
+    Only headers are read, and a missing file is left for the engine to report.
     """
     names: set[str] = set()
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
@@ -39,7 +39,7 @@ def check_weight_files(folder: Path) -> set[str]:
 
 
 def find_gaps(folder: Path, stored: Set[str]) -> set[str]:
-    """Name what the checkpoint's own tensors and index show to be missing, in any architecture.
+    """Return the tensors that the checkpoint's index or its other tensors show to be missing.
 
     A gap between layers proves nothing, since a pruned model may have layers without weights.
     """
@@ -47,11 +47,11 @@ def find_gaps(folder: Path, stored: Set[str]) -> set[str]:
 
 
 def weight_bytes(source: Source, folder: Path) -> int:
-    """The size of the files that an engine will load, which need not have been downloaded."""
+    """Return the size of the files that an engine will load, even before they are downloaded."""
     sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
     shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
     if not source.is_folder and not (shards or {"model.safetensors"}) <= sizes.keys():
-        with suppress(Exception):  # Offline, what is cached is all that the engine has too.
+        with suppress(Exception):  # When offline, the engine also has only the cached files.
             info = huggingface_hub.model_info(
                 source.name, revision=source.revision, files_metadata=True, token=source.token
             )
@@ -65,10 +65,10 @@ def weight_bytes(source: Source, folder: Path) -> int:
 
 
 def _dropped_from_index(folder: Path, stored: Set[str]) -> set[str]:
-    """The tensors that the index lists, and that their own layer lacks while another has them.
+    """Return the indexed tensors that their own layer lacks although another layer has them.
 
-    The index of a sound checkpoint may still list what was taken out on purpose, such as a tied
-    head, one buffer of every layer, or a whole layer for speculative decoding.
+    The index of a valid checkpoint may still list what was removed on purpose, such as a tied head,
+    one buffer of every layer, or a whole layer for speculative decoding.
     """
 
     def layer(name: str) -> str | None:
@@ -81,7 +81,7 @@ def _dropped_from_index(folder: Path, stored: Set[str]) -> set[str]:
 
 
 def _gaps_among_experts(stored: Set[str]) -> set[str]:
-    """The experts of one layer are numbered from 0, and all have the same projections.
+    """Return missing projections. A layer's experts count from 0 and all have the same ones.
 
     The tensors inside a projection are not compared, since each may be quantised in its own way.
     """

@@ -87,7 +87,7 @@ def prompt(checkpoint, tools, variables=None):
 
 
 def read(checkpoint, text, tools, variables=None, *, cut_off=False):
-    """The thought, the answer and the calls of a reply that arrives a token at a time."""
+    """Return the reasoning, the answer and the calls of a reply that arrives a token at a time."""
     codec, ends = Codec(checkpoint), {token.id for token in checkpoint.end_tokens}
     detokenizer = Detokenizer(codec, [], ends)
     parser = ReplyParser(checkpoint.format, prompt(checkpoint, tools, variables), tools, variables)
@@ -119,7 +119,7 @@ def opened(tmp_path_factory):
 
 @needs_shared
 @pytest.mark.parametrize("case", PARSERS)
-def test_thoughts_answers_and_typed_calls_come_out_right(opened, case):
+def test_reasoning_answers_and_typed_calls_come_out_right(opened, case):
     for output in outputs(case).values():
         variables = output.get("request", {}).get("chat_template_kwargs")
         for tools in [TOOLS] if "calls" in output else [TOOLS, []]:
@@ -247,13 +247,13 @@ REPLIES = [minimax_calls(1), minimax_calls(2), "Hm.</think>No.", "Hm.</think>{}"
         ({"answer": JSON}, [True, True, False, True]),
     ],
 )
-def test_vllms_structural_tag_enforces_calls_after_a_thought(opened, asked, allowed):
+def test_vllms_structural_tag_enforces_calls_after_reasoning(opened, asked, allowed):
     found = constraint(opened("minimax-m2"), TOOLS, **asked)
     assert [allows(found, reply) for reply in REPLIES] == allowed
 
 
 @needs_shared
-def test_an_answer_is_constrained_after_a_thought_in_the_parsers_markers(opened):
+def test_an_answer_is_constrained_after_reasoning_in_the_parsers_markers(opened):
     found = constraint(opened("seed-oss"), [], answer=JSON)
     assert [allows(found, f"<seed:think>Hm.</seed:think>{x}") for x in ("{}", "No.")] == [
         True,

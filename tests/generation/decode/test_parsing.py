@@ -256,13 +256,13 @@ def test_without_tools_a_call_is_text():
         ("<result><bot><think>x</result>", "", True),
     ],
 )
-def test_only_the_replys_own_turn_can_open_a_thought(prompt, reasoning, needed):
+def test_only_the_replys_own_turn_can_open_reasoning(prompt, reasoning, needed):
     format = named(None, "think", after_question="<bot>", after_result="</result>")
     assert parse(format, "a</think>b", prompt=prompt, tools=[])[0] == reasoning
     assert needs_parser(format, prompt, []) == needed
 
 
-def test_a_marker_that_closes_every_message_leaves_a_thought_possible():
+def test_a_marker_that_closes_every_message_leaves_reasoning_possible():
     format = replace(named(None, "think"), framing=Framing(turn_close="</think>"))
     assert parse(format, "<think>a</think>b</think>", prompt="Hi</think>") == ("a", "b", [])
 
@@ -271,7 +271,7 @@ def test_a_plain_model_without_tools_needs_no_parser():
     assert [needs_parser(named("hermes"), "", tools) for tools in ([], TOOLS)] == [False, True]
 
 
-def test_thought_and_answer_stream_as_they_come():
+def test_reasoning_and_answer_stream_as_they_come():
     parser = ReplyParser(named("hermes", "think"), "<think>\n", TOOLS)
     assert parser.in_reasoning
     seen = [(parser.feed(text), parser.in_reasoning) for text in ("a", "</think>", "b")]
@@ -287,12 +287,12 @@ def test_any_jumble_of_markers_parses_the_same_in_any_split(format):
     rng = random.Random(0)
     syntax = format.syntax
     for _ in range(40):
-        thought = rng.choice(REASONING_FORMATS)
+        reasoning = rng.choice(REASONING_FORMATS)
         pieces = [syntax.head.replace("{name}", "f").replace("{index}", "0"), syntax.tail]
         pieces += [*syntax.openers, syntax.close, "{}", '"', "\n", " ", "a"]
-        pieces += [thought.open, thought.close, thought.reopen, "`", "```"]
+        pieces += [reasoning.open, reasoning.close, reasoning.reopen, "`", "```"]
         text = "".join(rng.choices(pieces, k=8))
-        parse(named(format.name, thought.name), text)  # It compares the splits.
+        parse(named(format.name, reasoning.name), text)  # It compares the splits.
 
 
 def written(syntax, text):

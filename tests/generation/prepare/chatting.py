@@ -32,7 +32,7 @@ class Chatter:
         self._renderer = ChatRenderer(_codec(), self.template, format, {}, **images)
 
     def prompt(self, *messages, policy="auto", **fields):
-        """Afterwards `ignored` and `rules` say what was named, and what was adapted."""
+        """Render a chat. Afterwards `ignored` has the ignored fields and `rules` the rules used."""
         objections = Objections(policy)
         chat = validate(ChatBody, {"messages": list(messages), **fields}, objections).to_chat(
             objections

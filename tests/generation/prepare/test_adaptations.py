@@ -165,7 +165,7 @@ def test_each_role_gets_the_form_of_content_that_it_needs():
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "thinking", "tool_plan"])
-def test_past_thought_goes_by_the_name_that_is_read(field):
+def test_past_reasoning_goes_by_the_name_that_is_read(field):
     chatter = template(content="{{ m." + field + " }}{{ m.content }}")
     assert "<assistant>Hm.(x" in chatter.prompt(ASK, calls("x", reasoning="Hm."), result("x", "R"))
 
@@ -252,7 +252,7 @@ def test_what_the_template_raises_on_is_named():
     assert refused(chatter, ASK, tools=offered) == ("template_error", "tools[1]")
 
 
-def test_template_may_prune_an_old_thought():
+def test_template_may_prune_old_reasoning():
     chatter = template(content="{{ m.content.split('</think>')[-1] }}")
     assert (
         chatter.prompt(ASK, says("assistant", "Hm.</think>"), AGAIN)

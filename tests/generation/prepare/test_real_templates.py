@@ -38,9 +38,9 @@ def conversation(draw, with_calls):
             whole = json.dumps({"a": next(words)})
             arguments = draw.choice([whole, whole, whole[:-2], ""])
             calls.append({"id": each, "function": {"name": next(words), "arguments": arguments}})
-        text, thought = draw.choice([None, next(words)]), draw.choice([None, "Hm."])
+        text, reasoning = draw.choice([None, next(words)]), draw.choice([None, "Hm."])
         answered = draw.sample(ids, draw.choice([len(ids)] * 5 + [0, 1]))
-        turn = says("assistant", text, tool_calls=calls, reasoning=thought)
+        turn = says("assistant", text, tool_calls=calls, reasoning=reasoning)
         return [turn, *(result(each, next(words)) for each in answered)]
 
     roles = [*draw.choices(["system", "developer"], k=draw.randint(0, 2)), "user"]

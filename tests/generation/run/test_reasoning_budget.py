@@ -1,4 +1,4 @@
-"""A thought that would never end is closed at its budget, and the answer follows."""
+"""Reasoning that would never end is closed at its budget, and the answer follows."""
 
 import json
 
@@ -62,7 +62,7 @@ def cats(text):
 
 
 @pytest.mark.parametrize("budget", [0, 1, 4])
-def test_thought_is_closed_and_the_answer_follows(thinker, budget):
+def test_reasoning_is_closed_and_the_answer_follows(thinker, budget):
     fields = {"thinking_token_budget": budget, "return_token_ids": True, "n": 2, **force(CAT)}
     reply = thinker.chat(**fields, max_tokens=10)
     assert reply.usage.completion_tokens == 20
@@ -81,14 +81,14 @@ def test_stream_says_the_same(thinker):
 
 
 def test_operators_budget_holds_until_a_request_replaces_it(thinker):
-    def thought(**fields):
+    def reasoning(**fields):
         return cats(
             thinker.chat(max_tokens=12, **fields, **force(CAT)).choices[0].message.reasoning
         )
 
-    assert thought() == DEFAULT_BUDGET
-    assert thought(thinking_token_budget=7) == thought(thinking_budget_tokens=7) == 7
-    assert thought(thinking_token_budget=-1) == 12
+    assert reasoning() == DEFAULT_BUDGET
+    assert reasoning(thinking_token_budget=7) == reasoning(thinking_budget_tokens=7) == 7
+    assert reasoning(thinking_token_budget=-1) == 12
 
 
 def test_operators_loop_rule_ends_a_reply_that_has_no_limit(thinker):
@@ -100,7 +100,7 @@ def test_operators_loop_rule_ends_a_reply_that_has_no_limit(thinker):
     assert cats(thinker.complete(**off, **force(CAT)).choices[0].text) == DEFAULT_COPIES + 2
 
 
-def test_answer_without_a_thought_is_left_alone(thinker):
+def test_answer_without_reasoning_is_left_alone(thinker):
     fields = {"thinking_token_budget": 1, "enable_thinking": False, **force(CAT)}
     assert cats(thinker.chat(**fields).choices[0].message.content) == 8
 
@@ -109,8 +109,8 @@ def test_completion_has_the_marker_in_its_text(thinker):
     [choice] = thinker.complete(
         "Hi<think>", thinking_token_budget=2, skip_special_tokens=False, **force(CAT)
     ).choices
-    thought, answer = choice.text.split("</think>")
-    assert (cats(thought), cats(answer) > 0) == (2, True)
+    reasoning, answer = choice.text.split("</think>")
+    assert (cats(reasoning), cats(answer) > 0) == (2, True)
 
 
 def test_schema_holds_after_the_cut(thinker):
@@ -145,14 +145,14 @@ def test_anthropics_budget_is_the_same_one(thinker):
         thinking={"type": "enabled", "budget_tokens": 3},
         extra_body=force(CAT),
     )
-    thought, answer = reply.parse().content
-    assert (cats(thought.thinking), cats(answer.text) > 0) == (3, True)
+    reasoning, answer = reply.parse().content
+    assert (cats(reasoning.thinking), cats(answer.text) > 0) == (3, True)
     assert "x-endturn-ignored" not in reply.headers
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("thinker", ["vllm"], indirect=True)
-def test_vllm_closes_a_free_thought_in_one_request(thinker):
+def test_vllm_closes_unconstrained_reasoning_in_one_request(thinker):
     before = thinker.metric("vllm:prompt_tokens_total")
     used = thinker.chat(thinking_token_budget=2, **force(CAT)).usage.prompt_tokens
     assert thinker.metric("vllm:prompt_tokens_total") - before == used

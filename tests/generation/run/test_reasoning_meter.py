@@ -1,4 +1,4 @@
-"""A thought is measured the same however its markers are split into tokens."""
+"""Reasoning is measured the same however its markers are split into tokens."""
 
 from itertools import pairwise
 
@@ -45,14 +45,14 @@ def test_a_marker_inside_an_answer_opens_nothing():
     assert admitted(THINK, 0, ["Use ", "<think>", " tags"]) == 3
 
 
-def test_several_thoughts_share_the_budget():
+def test_several_reasoning_blocks_share_the_budget():
     pieces = ["<analysis>", "a", "b", "<end>", "<start>", "<analysis>", "c", "d"]
     assert admitted(CHANNELS, 3, pieces) == 7
 
 
 @needs_shared
 @pytest.mark.parametrize("case", ["command-r7b", "gemma4", "glm4.5", "gpt-oss", "qwen3"])
-def test_a_real_formats_closing_leads_from_the_thought_to_the_answer(case):
+def test_a_real_formats_closing_leads_from_the_reasoning_to_the_answer(case):
     format = detect(shared_template(case))
     opening = format.reasoning.open.strip()
     assert admitted(format.reasoning, 2, [opening, "\n", "hm", "hm"]) == 3

@@ -1,1 +1,1 @@
-"""From tokens to text, stop strings, reasoning and tool calls."""
+"""Turn generated tokens into text, reasoning and tool calls, and apply stop strings."""

@@ -1,4 +1,4 @@
-"""One sequence's deltas as chunks of text. Every local engine stops through this one layer."""
+"""Turn one sequence's tokens into chunks. All local engines share this, so they stop alike."""
 
 import asyncio
 import time
@@ -29,7 +29,7 @@ class ChoiceContext:
     usage: Usage
     started: float
     new_parser: Callable[[], ChunkParser] | None
-    """None where the reply can hold neither reasoning nor tool calls."""
+    """None if the reply can hold neither reasoning nor tool calls."""
     end_strings: tuple[str, ...] = ()
     """The template's own stop strings. They end the turn as an end token does."""
 
@@ -39,6 +39,12 @@ class ChoiceContext:
 
 
 class ChoiceDecoder:
+    """Converts an engine's deltas for one choice into the chunks of the reply.
+
+    Each token is detokenized, parsed for reasoning and tool calls, and then checked for stop
+    strings. The decoder also counts usage, and adds logprobs and the echoed prompt if asked.
+    """
+
     def __init__(self, context: ChoiceContext, index: int, *, counts_prompt: bool) -> None:
         params, codec = context.params, context.codec
         self._context = context
@@ -82,7 +88,7 @@ class ChoiceDecoder:
         await stream.aclose()  # After a stop string, the engine is still generating.
 
     def begin(self, delta: Delta) -> Chunk:
-        """Like `take`, for the first delta, which also brings what is said about the prompt."""
+        """Decode the first delta as `take` does, and add the prompt's echo, ids and logprobs."""
         params, prompt = self._params, self._context.prompt
         self._first_token_at = time.perf_counter()
         if self._counts_prompt:
@@ -103,7 +109,7 @@ class ChoiceDecoder:
         return chunk
 
     def take(self, delta: Delta) -> Chunk:
-        """Tokens are taken singly, so the result is the same however they were grouped."""
+        """Decode a delta token by token, so that the engine's grouping cannot change the result."""
         ids = delta.token_ids
         if self._is_plain and len(ids) == 1 and not (delta.finish or delta.scores):
             self._produced += 1  # Nearly every token takes this path.
@@ -112,7 +118,7 @@ class ChoiceDecoder:
 
         params, stops = self._params, self._stops
         chunk = Chunk(self._index, "", ids, transfer_params=delta.transfer_params)
-        if delta.finish == "repetition":  # Of OpenAI's reasons, only this says "cut short".
+        if delta.finish == "repetition":  # "length" is OpenAI's only reason that means "cut short".
             chunk.finish_reason, chunk.stop_reason = "length", LOOP
         else:
             chunk.finish_reason = delta.finish
@@ -143,13 +149,13 @@ class ChoiceDecoder:
         return chunk
 
     def _apply_stops(self, piece: str) -> str:
-        """The part of a piece of the answer that the stop strings let through now."""
+        """Return the part of a piece of the answer that cannot belong to a stop string."""
         if self._stops is None:
             return piece
         return self._stops.feed(piece, armed=self._produced > self._params.min_tokens)
 
     def _record_stop_token(self, chunk: Chunk, token_id: int) -> bool:
-        """Whether the token that ended the sequence belongs in the text."""
+        """Set the stop reason, and return whether the final token belongs in the text."""
         if token_id not in self._params.stop_token_ids:
             return False
         chunk.stop_reason = token_id
@@ -195,10 +201,10 @@ class ChoiceDecoder:
         return [self._scored(token_id, score, alternatives, at) for token_id, score, at in places]
 
     def _decode_prompt(self) -> tuple[str, list[int]]:
-        """The prompt's text, and where each of its tokens starts."""
+        """Return the prompt's text, and the offset at which each of its tokens starts."""
         codec, prompt = self._context.codec, self._context.prompt
         hidden = self._hidden
-        if prompt.text is not None:  # Only those that the tokenizer added are not in the text.
+        if prompt.text is not None:  # Hide only the special tokens that the tokenizer added.
             specials = codec.special_ids.intersection(prompt.ids)
             hidden = frozenset(i for i in specials if codec.decode([i]) not in prompt.text)
         detokenizer = Detokenizer(codec, [], hidden)

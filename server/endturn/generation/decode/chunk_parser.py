@@ -1,4 +1,4 @@
-"""Take a reply's reasoning and tool calls out of its text, and put them in its chunks."""
+"""Move a reply's reasoning and tool calls out of its text and into the fields of its chunks."""
 
 import re
 import secrets
@@ -13,12 +13,14 @@ from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.tool_format import CallEvent
 
-# The strictest templates take back only ids of nine letters or digits.
+# The strictest templates accept only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
 
 
 class ChunkParser:
+    """Fills chunks from a `ReplyParser`. Special tokens may be markers, so it hides them last."""
+
     def __init__(
         self,
         format: OutputFormat,
@@ -28,14 +30,13 @@ class ChunkParser:
         usage: Usage,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        """Markers may be special tokens, so those are `hidden` only after parsing."""
         self._parser = ReplyParser(format, prompt_tail, tools, variables)
         self._hidden = hidden
         self._usage = usage
         self._calls = CallStream()
 
     def read_token(self, chunk: Chunk, piece: str) -> str:
-        """The part of one token's text that belongs to the answer."""
+        """Parse one token's text into the chunk, and return the part that belongs to the answer."""
         was_reasoning = self._parser.in_reasoning
         parsed = self._parser.feed(piece)
         self._usage.reasoning_tokens += was_reasoning or self._parser.in_reasoning

@@ -1,4 +1,4 @@
-"""Read a reply with another project's parser, and lose none of its text if that parser fails."""
+"""Read a reply with an external parser, and lose none of its text if that parser fails."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,12 @@ from endturn.model.formats.schemas import retyped
 
 log = logging.getLogger(__name__)
 
-# Letters in the markers around a thought or an answer, where the template does not show them.
+# A parser may drop this many letters as markers that the template does not show.
 _MAX_FRAMING = 24
 
 
 class DelegatedReply:
-    """The thought and the answer stream until a call begins. Calls come from the whole reply."""
+    """Streams reasoning and answer until a call begins, then parses calls from the whole reply."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class DelegatedReply:
         self._pieces: list[str] = []
         self._answer: list[str] = []
         self._unreturned: list[str] = []
-        """The text after the last that the parser gave back."""
+        """The text that the parser has been fed since the last text that it returned."""
         self._parse: DelegateParse | None = None
         self._streams = True
         self._has_reasoned = False
@@ -58,7 +58,7 @@ class DelegatedReply:
         return Step(reasoning, "" if self._holds_answer else content, not self._streams)
 
     def finish(self, *, cut_off: bool) -> tuple[str, ParsedCalls]:
-        """The rest of the answer, and the calls. Unless all are sound, they are part of it."""
+        """Return the rest of the answer and the calls. If one call is invalid, all stay text."""
         streamed = "".join(self._answer)
         sent = "" if self._holds_answer else streamed
         answer, calls = ("", []) if cut_off else self._read_whole()
@@ -72,7 +72,7 @@ class DelegatedReply:
         return streamed[len(sent) :] + ("" if is_framing else rest), []
 
     def _accept(self, returned: str) -> str:
-        """Streaming ends if the parser has skipped text, which may be a call that it rejects."""
+        """Pass on the parser's output, but stop streaming if it skipped what may be a bad call."""
         if not (returned and self._streams):
             return ""
         skipped, found, rest = "".join(self._unreturned).partition(returned)
@@ -101,11 +101,11 @@ class DelegatedReply:
         try:
             return answer, [(name, retyped(text, self._schemas[name])) for name, text in calls]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return "", []  # Both the calls and the schemas can be of any shape.
+            return "", []  # The calls or the schemas may be malformed.
 
 
 def _log_failure(error: Exception) -> None:
-    # The message could quote the reply.
+    # Only the type is logged, since the message could quote the reply.
     log.warning(
         "A delegated parser raised %s, so a reply may come back as text.", type(error).__name__
     )

@@ -1,4 +1,4 @@
-"""Token ids to text, one at a time, never splitting a character."""
+"""Convert token ids to text one at a time, without ever splitting a character."""
 
 from collections.abc import Set
 
@@ -6,7 +6,7 @@ from tokenizers.decoders import DecodeStream
 
 from endturn.model.tokenizer.codec import Codec
 
-# Enough of the prompt for the first token to keep its leading space.
+# This much of the prompt lets the first token keep its leading space.
 _CONTEXT_TOKENS = 5
 # Each step decodes all that is pending, so a run of broken bytes must not grow without bound.
 _MAX_PENDING = 32
@@ -26,7 +26,7 @@ class Detokenizer:
         self._pending: list[int] = []
         context = [] if codec.is_byte_level else context[-_CONTEXT_TOKENS:]
         if context and codec.decode(context).endswith("\ufffd"):
-            context = []  # The stream would repeat it.
+            context = []  # The stream would repeat the prompt's unfinished character.
         self._stream = DecodeStream(ids=context, skip_special_tokens=False)
 
     def step(self, token_id: int) -> str:
@@ -44,7 +44,7 @@ class Detokenizer:
     def _decode(self, token_id: int) -> str:
         try:
             text: str | None = self._stream.step(self._codec.tokenizer, token_id)
-        except Exception:  # Untyped: raised when a token changes how earlier ones decode.
+        except Exception:  # tokenizers raises a bare Exception if a token changes earlier text.
             self._pending.append(token_id)
             return self.flush()
         if text is None:
@@ -57,7 +57,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What is left of an unfinished character."""
+        """Return what is left of an unfinished character."""
         if not self._pending:
             return ""
         pending, self._pending = self._pending, []

@@ -1,4 +1,4 @@
-"""An engine's scores, with each token's text and bytes."""
+"""Add each token's text and bytes to an engine's logprobs."""
 
 from endturn.core.chunk import ScoredToken, Token
 from endturn.engines.base import Score

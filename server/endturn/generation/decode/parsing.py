@@ -1,4 +1,4 @@
-"""Split a reply, as it arrives, into its thought, its answer and its tool calls."""
+"""Split a reply, as it arrives, into its reasoning, its answer and its tool calls."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,12 +19,17 @@ class Parsed(NamedTuple):
 
 
 def needs_parser(format: OutputFormat, prompt_tail: str, tools: Sequence[Tool]) -> bool:
+    """Whether the reply to this prompt can contain anything other than a plain answer."""
     always = format.framing or format.delegates_reasoning
     return bool(tools or always) or format.reasoning_after(prompt_tail) != "over"
 
 
 class ReplyParser:
-    """With a delegate, text passes our reading of thoughts, then it, then our reading of calls."""
+    """Parses one reply with a `ReplyReader`, and trims the whitespace around its parts.
+
+    With an external parser there are three stages: one reader takes out the reasoning, the external
+    parser reads the rest, and a second reader looks for calls in what that returns.
+    """
 
     def __init__(
         self,
@@ -58,7 +63,7 @@ class ReplyParser:
         self._reasoning = _Trimmer()
         self._content = _Trimmer()
         self._trims = bool(tools or format.framing or self._delegated)
-        # Line breaks after a thought are the format's, even if the prompt closed the thought.
+        # Line breaks after reasoning belong to the format, even if the prompt closed it.
         self._skips_breaks = format.reasoning is not None
         self._has_calls = False
 

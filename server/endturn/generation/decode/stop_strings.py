@@ -17,7 +17,7 @@ class StopStrings:
         self.match: str | None = None
 
     def feed(self, piece: str, *, armed: bool = True) -> str:
-        """The text that is safe to send. A match that completes while not `armed` is just text."""
+        """Return the text that is safe to send. A match that ends while not `armed` is ignored."""
         text = self._held + piece
         if self._first_characters.isdisjoint(text):
             return text
@@ -34,7 +34,7 @@ class StopStrings:
         return held
 
     def _first_match(self, text: str) -> tuple[int, int] | None:
-        """The match that completes first, so that the split into pieces does not matter."""
+        """Return the match that ends first, so that the split into pieces does not matter."""
         spans = []
         for stop in self._stops:
             start = text.find(stop, max(len(self._held) - len(stop) + 1, 0))
@@ -52,10 +52,10 @@ class StopStrings:
 def end_strings_for(
     request: Request, params: GenerationParams, of_template: tuple[str, ...]
 ) -> tuple[str, ...]:
-    """The template's stop strings, if they apply to this request.
+    """Return the template's stop strings, if they apply to this request.
 
-    They are switched off with the end tokens. A constrained answer ends where its grammar does,
-    and may have to quote them.
+    Whatever turns off the end tokens turns these off too. A constrained answer ends where its
+    grammar does, and may have to contain them.
     """
     if not of_template or not isinstance(request.prompts[0], Chat):
         return ()

@@ -1,1 +1,1 @@
-"""From a request to what an engine takes: defaults, support, template, ids, constraints."""
+"""Turn a request into what an engine takes: parameters, prompt token ids and constraints."""

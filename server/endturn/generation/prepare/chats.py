@@ -1,4 +1,4 @@
-"""A chat as the text that this model's template makes of it, with nothing dropped unsaid."""
+"""Render a chat with the model's template, and report anything that the template would drop."""
 
 import bisect
 import json
@@ -30,6 +30,11 @@ _OTHER_TEMPLATE = "Start the server with a --chat-template that shows it, such a
 
 
 class ChatRenderer:
+    """Turns a chat into prompt text: adapts it, escapes it, renders it and checks the result.
+
+    `image_placeholder` and `interleaves_images` come from the engine's `Capabilities`.
+    """
+
     def __init__(
         self,
         codec: Codec,
@@ -40,7 +45,6 @@ class ChatRenderer:
         *,
         interleaves_images: bool = False,
     ) -> None:
-        """The last two are the engine's, as its `Capabilities` describe them."""
         self.codec = codec
         self.template = template
         self.format = format
@@ -58,7 +62,7 @@ class ChatRenderer:
             }
 
     def settle_tools(self, chat: Chat, objections: Objections) -> Chat:
-        """The chat with just the tools that the model is to be shown."""
+        """Return the chat with only the tools that the model should see."""
         if not chat.tools and chat.tool_choice == "auto":
             return chat
         chat = check_tool_choice(chat, objections)
@@ -111,16 +115,16 @@ class ChatRenderer:
         return self.codec.join_around(texts, placeholders)
 
     def variables(self, chat: Chat) -> Mapping[str, Any]:
-        """What `render` gave the template."""
+        """Return the variables that `render` gives the template."""
         return {**self._defaults, **self._asked(chat, Objections("warn"))}
 
     def traced_variables(self, chat: Chat) -> list[tuple[str, Any, bool]]:
-        """The same, each with whether it is the request's doing."""
+        """Return each template variable with its value, and whether the request set it."""
         asked = self._asked(chat, Objections("warn"))
         return [(name, value, name in asked) for name, value in self.variables(chat).items()]
 
     def adaptations(self, chat: Chat) -> list[tuple[Rule, str]]:
-        """What `render` did to the chat, each with the path of a message."""
+        """Return the rules that `render` applies to the chat, each with the path of a message."""
         silent = Objections("warn")
         used = []
         if self._placeholders(chat):
@@ -131,7 +135,7 @@ class ChatRenderer:
         return list(dict.fromkeys(used))
 
     def _placeholders(self, chat: Chat) -> list[str]:
-        """The model's text for each image, or none at all if the template writes that itself."""
+        """Return the model's placeholder for each image, or none if the template writes them."""
         if self._image_placeholder is None or not (images := chat.images):
             return []
         if self._shows_images[bool(chat.tools) or any(m.tool_calls for m in chat.messages)]:
@@ -150,10 +154,10 @@ class ChatRenderer:
     def _adapt(self, chat: Chat, variables: Mapping[str, Any], objections: Objections) -> Adapted:
         needs, lost = self._guard.check(chat, variables)
         if Rule.CALLS_AS_TEXT in needs.rules and self._write_calls is None:
-            # A model would take calls in a made-up form for the way to write them.
+            # The model would imitate past calls that were written in a made-up format.
             called = (m for m in chat.messages if m.tool_calls or m.role == "tool")
             if message := next(called, None):
-                reason = "this model's chat template has no form for a past tool call or result."
+                reason = "this model's chat template cannot show a past tool call or result."
                 objections.reject_unless_warn(message.path, f"{reason} {_OTHER_TEMPLATE}")
         if lost:
             _object_to_drop(lost, objections)
@@ -161,7 +165,7 @@ class ChatRenderer:
 
 
 def _call_writer(format: OutputFormat) -> CallWriter | None:
-    """Some templates tell their model how to call, and leave past calls to the message's text."""
+    """Return a writer of calls in the model's format, for a template that renders no past calls."""
     if not isinstance(format.tools, ToolFormat) or format.tools.syntax.arguments != Json():
         return None
     syntax = format.tools.syntax
@@ -188,7 +192,7 @@ def _object_to_drop(path: str, objections: Objections) -> None:
 def _find_refused(
     render: Callable[..., str], chat: Chat, adapted: Adapted, said: str
 ) -> str | None:
-    """The path of the message or tool with which the template begins to say this, if any."""
+    """Find by bisection the first message or tool that makes the template raise `said`."""
 
     def fails(messages: list[Message], tools: list[dict[str, Any]]) -> bool:
         try:
@@ -209,12 +213,13 @@ def _find_refused(
 
 
 def check_tool_choice(chat: Chat, objections: Objections) -> Chat:
+    """Check that tool names are unique and that `tool_choice` can be satisfied."""
     names = Counter(tool.name for tool in chat.tools)
     for name, count in names.items():
         if count > 1:
             raise RequestError("tools", f"two tools are named '{shorten(name)}'.")
     if chat.tool_choice == "required" and not names:
-        objections.reject_unless_warn("tool_choice", "it demands a call, and there are no tools.")
+        objections.reject_unless_warn("tool_choice", "it requires a call, but there are no tools.")
         return replace(chat, tool_choice="auto", named_tool=None)
     if chat.named_tool is not None and chat.named_tool not in names:
         hint = did_you_mean(chat.named_tool, names)

@@ -1,4 +1,4 @@
-"""Catch a message that the template loses, though no probe at start-up foresaw it."""
+"""Detect messages that the template drops in ways that the probes at start-up did not find."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ from endturn.model.chat.samples import (
 )
 from endturn.model.chat.template import ChatTemplate
 
-# Tried one at a time and then added up, from the slightest change to the greatest.
+# These are tried singly and then cumulatively, from the smallest change to the largest.
 _FALLBACKS = (
     Rule.DEVELOPER_AS_SYSTEM,
     Rule.JOIN_SYSTEM,
@@ -40,13 +40,13 @@ _FALLBACKS = (
 )
 _CACHED_SHAPES = 512
 _MAX_CACHED_SIZE = 512
-"""In messages and calls. It also bounds what one request can spend on the fallbacks."""
+"""The most messages and calls in a cached shape. Larger shapes skip the costly fallbacks."""
 
-# The characters that a template puts between two texts, a call included.
+# A template usually writes at most this many characters between two texts, including a call.
 _USUAL_MARKUP = 1024
 # How many characters at each end of a text are looked for in the prompt.
 _EDGE = 48
-# Escaping and trimming leave these alone.
+# Escaping and trimming do not change such runs of words.
 _WORDS = re.compile(r"[^\W_]+(?: [^\W_]+)*")
 _MARKUP = re.compile(r"[<\[][/|]?[\w:]+\|?[>\]]")
 
@@ -58,7 +58,7 @@ class ShapeVerdict(NamedTuple):
 
 
 class ShapeGuard:
-    """Renders each new shape of conversation once, with sentinels for its texts."""
+    """Renders a sample of each new shape of conversation once, to see if it survives intact."""
 
     def __init__(
         self, template: ChatTemplate, needs: TemplateRules, defaults: Mapping[str, Any]
@@ -69,7 +69,7 @@ class ShapeGuard:
         self._cached = functools.lru_cache(_CACHED_SHAPES)(self._find_rules)
 
     def check(self, chat: Chat, variables: Mapping[str, Any]) -> tuple[TemplateRules, str | None]:
-        """The rules that keep this chat whole, or else the path of what none of them keeps."""
+        """Return the rules to use for this chat, and the path of anything that is still lost."""
         turns = list(turns_of(chat.messages))
         kept = _outline(turns)
         switches = tuple(sorted(item for item in variables.items() if isinstance(item[1], bool)))
@@ -90,7 +90,7 @@ class ShapeGuard:
         for needs in itertools.chain([base], map(base.plus, rules), added_up):
             if (verdict := self._try(shape, needs)) == ShapeVerdict(needs):
                 return verdict
-        # If the template raises, it will on the real chat too, and then it says why.
+        # If the template raises here, it will raise on the real chat too, with its own reason.
         return self._try(shape, base) or ShapeVerdict(base)
 
     def _try(self, shape: ChatShape, needs: TemplateRules) -> ShapeVerdict | None:
@@ -101,9 +101,9 @@ class ShapeGuard:
 
 
 def _outline(turns: Sequence[TurnShape]) -> Sequence[int]:
-    """The turns left once repeated steps are cut, so that a growing chat keeps its outline.
+    """Return the indices of the turns without repeated steps, so a growing chat keeps its shape.
 
-    A step runs from one assistant's turn to the next. The last two always stay.
+    A step runs from one assistant turn to the next. The last two steps are always kept.
     """
     starts = [
         i
@@ -123,10 +123,10 @@ def find_lost_text(
     messages: Sequence[dict[str, Any]],
     render_again: Callable[[list[dict[str, Any]]], str | None],
 ) -> int | None:
-    """The first message that was lost or cut for what it says or where it stands.
+    """Return the index of the first message whose text the template dropped or truncated.
 
-    Looking for the texts is one pass over the prompt. A template may also have rewritten one, so a
-    miss is settled by rendering again, with a mark after each text and all through a changed one.
+    The search is one pass over the prompt. A template may only have rewritten a text, so a miss is
+    confirmed by rendering again, with a mark after each text and throughout each changed one.
     """
     texts = list(_texts(messages))
     at, changed = 0, set()
@@ -140,7 +140,7 @@ def find_lost_text(
             start, stretch = prompt.find(first, at), text.rfind(words) - text.find(first)
             if start < 0 or (found := prompt.find(words, start + stretch)) < 0:
                 break
-        if i or messages[i]["role"] != "system":  # Some templates put that one last.
+        if i or messages[i]["role"] != "system":  # Some templates put the system message last.
             at = found + len(words)
     else:
         return None
@@ -163,6 +163,6 @@ def _texts(messages: Sequence[dict[str, Any]]) -> Iterator[tuple[int, str]]:
     for i, message in enumerate(messages):
         if not isinstance(text := message["content"], str) or not text or text.isspace():
             continue
-        # An answer may hold its thought between markers, and the template may prune that.
+        # An answer may contain reasoning between markers, which the template is free to remove.
         if message["role"] != "assistant" or not _MARKUP.search(text):
             yield i, text

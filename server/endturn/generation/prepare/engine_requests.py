@@ -1,4 +1,4 @@
-"""Resolve parameters against a model's vocabulary, into sequences that no engine can choke on."""
+"""Check parameters against a model's vocabulary and limits, and build the engine's requests."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from endturn.generation.prepare.logprob_limit import prompt_alternatives
 from endturn.generation.prepare.prompts import Prompt, check_token_ids
 from endturn.model.tokenizer.codec import Codec
 
-# More would overflow buffers of vLLM's GPU sampler. It adds its own few to the 128 stop ids.
+# More would overflow buffers in vLLM's GPU sampler, which holds 128 stop ids including its own.
 _MAX_STOP_IDS = 120
 _MAX_BAD_WORD_TOKENS = 1024
 
@@ -31,7 +31,7 @@ class EngineRequestBuilder:
         return self.end_ids if params.end_id is None else frozenset([params.end_id])
 
     def plan(self, params: GenerationParams) -> EngineRequest:
-        """What all of a request's sequences share. `place` completes it for one prompt."""
+        """Build the part that all of a request's sequences share. `place` adds one prompt to it."""
         for name in _WITH_TOKEN_IDS:
             if ids := getattr(params, name):
                 check_token_ids(name, [ids] if isinstance(ids, int) else ids, self.vocab_size)
@@ -71,7 +71,7 @@ class EngineRequestBuilder:
         )
 
     def _bad_runs(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
-        # A word has other tokens at the start of a text than after a space.
+        # A word is tokenized differently at the start of a text and after a space.
         variants = {s for word in words for s in (word, word.lstrip(), " " + word.lstrip())}
         wanted = (s for s in variants if s.strip() or s in words)
         runs = sorted({tuple(self.codec.encode(variant)) for variant in wanted} - {()})
@@ -87,6 +87,7 @@ class EngineRequestBuilder:
 
 
 def for_choice(sequence: EngineRequest, index: int) -> EngineRequest:
+    """Return the sequence for one choice, with a seed of its own."""
     seed = sequence.params.seed
     # vLLM stores a seed as an int64, and takes -1 for none.
     return sequence if seed is None else replace(sequence, seed=(seed + index) % 2**63)
@@ -115,5 +116,5 @@ def _check_something_is_allowed(
     held_back = stop_ids if params.min_tokens else frozenset()
     if params.allowed_token_ids and not set(params.allowed_token_ids) - banned - held_back:
         raise RequestError(
-            "allowed_token_ids", "every one of them is banned, or held back by min_tokens."
+            "allowed_token_ids", "every id is banned, or is a stop token that min_tokens forbids."
         )

@@ -1,4 +1,4 @@
-"""Withhold the fields that would spell out reasoning which the caller has asked to leave out."""
+"""Withhold the fields that would reveal reasoning which the caller asked to leave out."""
 
 from endturn.core.objections import Objections
 from endturn.core.params import GenerationParams
@@ -8,7 +8,7 @@ from endturn.core.request import Request
 def withhold_tokens(
     request: Request, params: GenerationParams, objections: Objections
 ) -> GenerationParams:
-    """Name the parameters that ask for the reply's tokens, and return `params` without scores.
+    """Object to the parameters that return the reply's tokens, and turn logprobs off.
 
     As in vLLM, the answer's tokens are withheld too. One token can hold the end of the reasoning
     and the start of the answer, and an upstream does not say which tokens are which.

@@ -1,4 +1,4 @@
-"""A chat's images, read within the operator's limits."""
+"""Load a chat's images within the operator's limits, and estimate their cost in tokens."""
 
 import asyncio
 import base64
@@ -21,14 +21,14 @@ from endturn.core.objections import Objections, unsupported_error
 from endturn.engines.base import Engine
 from endturn.generation.prepare.prompts import too_long
 
-# Pillow reads dozens more, some by running other programs.
+# Pillow reads dozens of other formats, some of them by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 10
-_PIXEL_BYTES = 4  # Pillow pads RGB.
+_PIXEL_BYTES = 4  # Pillow pads an RGB pixel to four bytes.
 _LEFT_OUT = "[An image was left out here, because you cannot see images.]"
 
 
-# Some processors spend less on each of several images than on a single one.
+# Some processors use fewer tokens per image when there are several, so a pair is measured.
 _PAIR = Chat([Message("user", [ImagePart("", "messages")] * 2)])
 
 
@@ -42,7 +42,10 @@ class ImagePolicy:
 
 
 def leave_out_images(chat: Chat, reason: str, objections: Objections) -> Chat:
-    """An agent cannot take back what its tool returned, so such an image is never refused."""
+    """Object to each image and remove it. One in a tool result becomes a note, not a refusal.
+
+    An agent cannot take back what its tool returned.
+    """
 
     def stand_in(image: ImagePart, message: Message) -> str | None:
         if message.role == "tool":
@@ -85,7 +88,10 @@ async def load_images(
 
 
 class ImageCost:
-    """Only the model's processor knows what an image costs, so it is asked once for each size."""
+    """Refuses images that cannot fit the context before they are scaled, which can take gigabytes.
+
+    Only the model's processor knows an image's token count, so it is asked once for each size.
+    """
 
     def __init__(self, engine: Engine, encode: Callable[[Chat], list[int]]) -> None:
         self._engine = engine
@@ -95,7 +101,7 @@ class ImageCost:
     async def check(
         self, length: int, images: list[Image.Image], settings: Mapping[str, Any], salt: str
     ) -> None:
-        """`length` is that of the prompt with a placeholder for each image."""
+        """Raise if the images do not fit. `length` counts the prompt with its placeholders."""
         if len(images) <= len(_PAIR.images):
             return
         context_length = self._engine.capabilities.context_length
@@ -113,7 +119,7 @@ class ImageCost:
 def _load(
     source: str | bytes, pixels_left: int, policy: ImagePolicy, salt: str | None
 ) -> Image.Image:
-    """From a data: URL or a file's bytes. What another URL holds may change, so it is no key."""
+    """Decode a data: URL or a file's bytes. The cache key is the content, as URLs can change."""
     key = hashlib.sha256(source.encode() if isinstance(source, str) else source).digest()
     image = policy.cache.get(salt, key)
     policy.cache.count(1, image is not None)
@@ -138,7 +144,7 @@ def _read_data_url(url: str, policy: ImagePolicy) -> bytes:
 async def _fetch(text: str, policy: ImagePolicy) -> bytes:
     try:
         url = httpx.URL(text)
-        # The host is judged as the client that will connect to it reads it.
+        # The host is checked as httpx parses it, since httpx makes the connection.
         if url.scheme not in ("http", "https") or url.host not in policy.allowed_media_domains:
             raise unsupported_error(
                 None,
@@ -181,7 +187,7 @@ def _decode(data: bytes, pixels_left: int, policy: ImagePolicy) -> Image.Image:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow clips 16-bit grey at 255 instead of scaling it, which turns nearly all of it white."""
+    """Scale 16-bit grey to 8 bits. Pillow would clip it at 255, turning nearly all of it white."""
     if not image.mode.startswith("I"):
         return image
     levels = np.asarray(image)

@@ -1,6 +1,6 @@
 """Count the logprobs that a request could make the server hold, before any of them is computed.
 
-Each takes some 500 bytes on its way to JSON.
+Each logprob takes about 500 bytes of memory until it is written as JSON.
 """
 
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from endturn.core.errors import RequestError
 from endturn.core.params import GenerationParams
 from endturn.generation.prepare.parameters import beam_width
 
-# Without max_tokens, few answers get this far. Counting a long context whole would refuse them all.
+# This length is assumed without max_tokens. Assuming a long context would refuse every request.
 _OPEN_ENDED_TOKENS = 2**15
-# A prompt's arrive all at once, and hold up the event loop while they are written.
+# Prompt logprobs get a quarter of the limit, since they arrive at once and block the event loop.
 _PROMPTS_SHARE = 4
 
 
 def check_logprobs(
     params: GenerationParams, prompt_lengths: Sequence[int], context_length: int, limit: int
 ) -> int:
-    """Refuse what would pass the limit. The result is the longest answer that stays within it."""
+    """Refuse a request that could exceed the limit. Return the longest answer that fits it."""
     sequences = beam_width(params) if params.searches_beams else params.best_of or params.n
     of_prompts = 0
     if (alternatives := prompt_alternatives(params)) is not None:
@@ -52,6 +52,6 @@ def check_logprobs(
 
 
 def prompt_alternatives(params: GenerationParams) -> int | None:
-    """How many come with each of the prompt's logprobs, or None if the prompt is not scored."""
+    """Return the number of alternatives for each prompt token, or None for no prompt logprobs."""
     echoed = params.top_logprobs if params.echo and params.logprobs else None
     return max((k for k in (params.prompt_logprobs, echoed) if k is not None), default=None)

@@ -16,17 +16,17 @@ _UNSTREAMABLE = "the best sequence is known only at the end, so it cannot be str
 
 @dataclass(frozen=True, slots=True)
 class Support:
-    """What one backend makes of parameters."""
+    """The parameters that one backend supports, with its defaults and conflicts."""
 
     engine: str
     supported: Collection[str]
     defaults: GenerationParams
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
     obstacles: Mapping[str, str] = field(default_factory=dict)
-    """Why a parameter is not supported, where the engine is not the cause."""
+    """The reason why a parameter is not supported, if the engine is not the cause."""
 
     def resolve(self, request: Request, objections: Objections) -> GenerationParams:
-        """The defaults, and over them what the caller set. Only the latter is objected to."""
+        """Merge the request's parameters over the defaults. A default never causes an objection."""
         given = request.params
         values = {
             name: getattr(given, name) for name in given.model_fields_set if name in PARAM_INFO
@@ -91,7 +91,7 @@ class Support:
                 yield "best_of", _UNSTREAMABLE
 
         beams = "use_beam_search" in asked or "beam_width" in asked
-        if beams:  # They are ranked by the model's raw logprobs, which is what greedy means too.
+        if beams:  # Beams are ranked by raw logprobs, so temperature 0 changes nothing.
             names = [n for n in NOT_WITH["beams"] if (n, asked.get(n)) != ("temperature", 0)]
             yield from _among(asked, names, "beam search cannot apply it.")
         for name in list(asked):
@@ -101,7 +101,7 @@ class Support:
 
 
 def as_defaults(values: Mapping[str, Any]) -> GenerationParams:
-    """Of values that were validated before, None is what -1 became, so it counts as set."""
+    """Build the defaults from validated values. A None came from -1, so it counts as set."""
     lifted = {name: value for name, value in values.items() if value is None}
     return GenerationParams(**values).model_copy(update=lifted)
 
@@ -121,7 +121,7 @@ def _check_counts(params: GenerationParams) -> None:
         return
     width = beam_width(params)
     if params.best_of not in (None, width):
-        raise RequestError("best_of", "under beam search it is the width, so it must equal it.")
+        raise RequestError("best_of", f"must equal the beam width, which is {width}.")
     if params.n > width:
         raise RequestError("n", f"{params.n} is more than the beam width, which is {width}.")
     if width > MAX_LOGPROBS // 2:

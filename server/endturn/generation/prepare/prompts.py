@@ -1,4 +1,4 @@
-"""A request's chats, texts or token ids, as token ids that fit the context."""
+"""Turn a request's chat, text or token ids into token ids that fit the context."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from endturn.core.params import GenerationParams
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.model.tokenizer.codec import Codec
 
-# Enough of a prompt's end to tell how it leaves the reply, such as inside a thought.
+# This much of a prompt's end shows the state in which the reply starts, such as reasoning.
 _TAIL_CHARACTERS = 2048
 
 
@@ -18,7 +18,7 @@ _TAIL_CHARACTERS = 2048
 class Prompt:
     ids: list[int]
     text: str | None = None
-    """What the ids spell, unless they were given as ids or truncated."""
+    """The prompt's text, kept for `echo` unless it was given as ids or truncated."""
     tail: str = ""
     media: object = None
     """The engine's own form of the prompt's images."""
@@ -26,6 +26,8 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class PromptBuilder:
+    """Renders, tokenizes and truncates a prompt, and refuses one that does not fit."""
+
     codec: Codec
     chats: ChatRenderer
     vocab_size: int
@@ -70,11 +72,12 @@ class PromptBuilder:
         return Prompt(ids, text if params.echo else None, tail)
 
     def _fitting(self, length: int, params: GenerationParams) -> int:
-        """How many of a prompt's tokens to keep, so as to leave room for the answer."""
+        """Return how many prompt tokens to keep in order to leave room for the answer."""
         context, answer = self.context_length, params.max_tokens
-        if answer is None or answer > context // 2:  # That is a ceiling, not a length to expect.
+        if answer is None or answer > context // 2:  # A large max_tokens is only a ceiling.
             answer = 1 if length < context else context // 2
-        needed = params.min_tokens if params.min_tokens < context else 0  # That gets refused.
+        # A larger min_tokens is refused later.
+        needed = params.min_tokens if params.min_tokens < context else 0
         return context - max(answer, needed, 1)
 
 

@@ -1,4 +1,4 @@
-"""The variables that a request hands to a chat template, which must be ones that it reads."""
+"""Map a request's reasoning settings and chat_template_kwargs to the template's variables."""
 
 from typing import Any
 
@@ -20,7 +20,10 @@ def template_variables(
     has_reasoning: bool,
     objections: Objections,
 ) -> dict[str, Any]:
-    """`has_reasoning` says that the model thinks, so that a wish for it not to is no empty one."""
+    """Return the template variables for a request, and object to those that have no effect.
+
+    A request to turn reasoning off is objected to only if the model `has_reasoning`.
+    """
     variables = {}
     switches = {} if chat.enable_thinking is None else {"enable_thinking": chat.enable_thinking}
     efforts = {} if chat.reasoning_effort is None else {"reasoning_effort": chat.reasoning_effort}
@@ -28,7 +31,7 @@ def template_variables(
         field = f"{_KWARGS}.{shorten(name)}"
         if name in template.variables:
             variables[name] = value
-        # Clients send these by the names that the best-known templates use.
+        # Clients use the names of the best-known templates, so these map to this one's controls.
         elif name in ("enable_thinking", "thinking") and _can_switch(controls, value):
             switches[field] = value
         elif name == "reasoning_effort" and isinstance(value, str) and value:
@@ -57,13 +60,13 @@ def template_variables(
             if not assign(field, off) and has_reasoning:
                 objections.reject_if_strict(field, _NOT_TAKEN)
             continue
-        # Agents send an effort whatever their switch says, so the switch outranks it.
+        # Agents send an effort even with reasoning switched off, so the switch wins.
         is_off = False in switches.values() or any(
             variables.get(name, on) == off for name, on, off in controls.switches
         )
         graded = controls.for_effort(level, enabled=not is_off)
         if is_off and not controls.switches:
-            graded = None  # The one control is taken.
+            graded = None  # The only control is already used to turn reasoning off.
         is_applied = assign(field, graded)
         if controls.switches and not is_off and (is_applied or level in LEVELS):
             variables = (controls.for_switch(True) or {}) | variables

@@ -1,1 +1,1 @@
-"""`n`, `best_of` and beams, over an engine that runs one sequence at a time."""
+"""Run a request's sequences on an engine: `n`, `best_of`, beams and reasoning budgets."""

@@ -1,4 +1,4 @@
-"""One prompt as several sequences: `n`, `best_of` and beams, written once for every engine."""
+"""Run one prompt as several sequences, for `n`, `best_of` and beam search, on any engine."""
 
 from functools import partial
 

@@ -1,7 +1,7 @@
-"""Give a wide request's sequences to the engine a few at a time.
+"""Give the sequences of a large request to the engine a few at a time.
 
-An engine serves its queue in order. If a batch's line put 500 sequences there at once, every
-caller would wait for all of them.
+An engine serves its queue in order. If one line of a batch queued 500 sequences at once, every
+other caller would wait for all of them.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from endturn.engines.mailbox import Mailbox
 
 
 class Starter(Protocol):
-    """An engine, or something that starts sequences in its stead."""
+    """An engine, or a wrapper that starts sequences on one."""
 
     async def start(self, sequence: EngineRequest) -> DeltaStream: ...
 
@@ -68,7 +68,7 @@ class _PacedEngine:
 
 
 class _PacedStream(Mailbox):
-    """A sequence that waits for a place, and keeps it until the stream is closed."""
+    """A sequence that waits for a free slot, and keeps it until the stream is closed."""
 
     def __init__(self, owner: _PacedEngine, sequence: EngineRequest) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class _PacedStream(Mailbox):
     async def _run(self, owner: _PacedEngine, sequence: EngineRequest) -> None:
         try:
             async with owner.slots, aclosing(await owner.engine.start(sequence)) as stream:
-                # `put` changes when a reader comes, so it is looked up each time.
+                # `put` is replaced when a listener attaches, so it is looked up each time.
                 stream.listen(lambda output: self.put(output))
                 await asyncio.Event().wait()
         except Exception as error:

@@ -1,7 +1,7 @@
-"""`thinking_token_budget`, over any local engine.
+"""Enforce `thinking_token_budget` on any local engine.
 
-The first token of thought beyond the budget is dropped and its sequence ended. The closing marker
-is written for the model, and a second sequence, with all that in its prompt, gives the answer.
+The first reasoning token over the budget is dropped, and its sequence is ended. The closing marker
+is appended for the model, and a second sequence continues from there with the answer.
 """
 
 import asyncio
@@ -20,11 +20,13 @@ from endturn.grammar.constraint import Constraint
 from endturn.model.formats import OutputFormat, ReasoningFormat
 from endturn.model.tokenizer.codec import Codec
 
-# Of a prompt that has no text, enough to tell whether it leaves a thought open.
+# For a prompt given as ids, this many tokens are decoded to see if reasoning is open.
 _TAIL_TOKENS = 64
 
 
 class ReasoningMeter:
+    """Counts reasoning tokens against a budget. It reads text, so markers may be split anywhere."""
+
     def __init__(self, format: ReasoningFormat, budget: int, *, is_open: bool) -> None:
         self._format = format
         self._opening = format.reopen + format.open.strip()
@@ -33,10 +35,10 @@ class ReasoningMeter:
         self._recent = "" if is_open else format.reopen
         """The end of the text, as far as it could be the start of the next marker."""
         self.is_done = False
-        """No thought can follow."""
+        """Whether no more reasoning can follow."""
 
     def admits(self, piece: str) -> bool:
-        """Take one token's text, unless it would be thinking beyond the budget."""
+        """Count one token's text. Return False if it would be reasoning beyond the budget."""
         text = self._recent + piece
         if self._is_open:
             return self._count(text)
@@ -51,7 +53,7 @@ class ReasoningMeter:
             self._recent = text.partition(close)[2]
             return True
         begun = _unfinished(close, text)
-        # A marker that has begun may be finished, or its first half would stay in the thought.
+        # A closing marker that has begun may finish, or half of it would stay in the reasoning.
         if self._left <= 0 and not 0 < len(self._recent) < len(begun):
             return False
         self._left -= 1
@@ -59,7 +61,7 @@ class ReasoningMeter:
         return True
 
     def _look_for_opening(self, text: str) -> None:
-        """Only a message can open with a thought. Further in, the marker is just text."""
+        """Look for the opening marker at the start of a message. Anywhere else it is just text."""
         opening = self._opening
         if self._format.reopen:
             self._is_open, self._recent = opening in text, text[-len(opening) :]
@@ -74,14 +76,16 @@ class ReasoningMeter:
 
 
 def obstacles_in(format: OutputFormat) -> dict[str, str]:
-    """The parameter with the reason, if this model's thoughts cannot be limited."""
+    """Map `thinking_token_budget` to the reason why this model cannot apply it, if there is one."""
     if format.end_of_reasoning():
         return {}
-    return {"thinking_token_budget": "no marker is known that ends this model's thoughts."}
+    return {"thinking_token_budget": "no marker is known that ends this model's reasoning."}
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningLimiter:
+    """Makes a `ReasoningLimit` for each prompt that needs one."""
+
     engine: Engine
     codec: Codec
     format: OutputFormat
@@ -90,7 +94,7 @@ class ReasoningLimiter:
     def limit_for(
         self, sequence: EngineRequest, prompt: Prompt, chat: Chat | None, after: Constraint | None
     ) -> "ReasoningLimit | None":
-        """None where no thought can outrun the budget."""
+        """Return the limit for a prompt, or None if its reasoning cannot exceed the budget."""
         budget, reasoning = sequence.params.thinking_token_budget, self.format.reasoning
         if budget is None or reasoning is None or budget >= sequence.max_tokens:
             return None
@@ -102,7 +106,8 @@ class ReasoningLimiter:
         last_words = (
             ending.removesuffix(reasoning.close) if ending.endswith(reasoning.close) else ""
         )
-        # Where a reply is made of messages, the next could be another thought, or else a call.
+        # If a reply consists of messages, the next could be more reasoning. Opening the answer
+        # prevents that, but also prevents a call, so with tools it is done only the second time.
         to_answer = bool(reasoning.reopen and not after)
         first, later = (
             last_words + (self.format.end_of_reasoning(to_answer=opens) or "")
@@ -116,7 +121,7 @@ class ReasoningLimiter:
 
 @dataclass(frozen=True, slots=True)
 class ReasoningLimit:
-    """Stands in for the engine, for the sequences of one prompt."""
+    """Wraps the engine for one prompt, and starts sequences whose reasoning is limited."""
 
     engine: Engine
     codec: Codec
@@ -124,9 +129,9 @@ class ReasoningLimit:
     format: ReasoningFormat
     span: ReasoningSpan
     closings: tuple[str, str]
-    """What ends the first thought, and what ends any later one."""
+    """The text that ends the first reasoning block, and the text that ends any later one."""
     constraint: Constraint | None
-    """The part of the request's own that follows the thought."""
+    """The part of the request's constraint that applies after the reasoning."""
 
     async def start(self, sequence: EngineRequest) -> DeltaStream:
         stream = await self.engine.start(replace(sequence, thought=self.span))
@@ -134,7 +139,7 @@ class ReasoningLimit:
 
 
 def _unfinished(marker: str, text: str) -> str:
-    """The longest end of the text with which the marker begins."""
+    """Return the longest suffix of the text that is a prefix of the marker."""
     if marker[0] not in text:
         return ""
     starts = (marker[:length] for length in range(len(marker) - 1, 0, -1))
@@ -142,6 +147,8 @@ def _unfinished(marker: str, text: str) -> str:
 
 
 class _LimitedStream(Mailbox):
+    """Relays a sequence until its reasoning exceeds the budget, then relays its continuation."""
+
     def __init__(self, limit: ReasoningLimit, sequence: EngineRequest, stream: DeltaStream) -> None:
         super().__init__()
         self._limit = limit
@@ -184,7 +191,7 @@ class _LimitedStream(Mailbox):
             self.put(error)
 
     async def _closed(self, delta: Delta, kept: int) -> Delta:
-        """The delta's first tokens, and then the closing."""
+        """Return the delta's first `kept` tokens, followed by the closing text."""
         sequence = self._sequence
         closing, self._closing = self._closing, self._limit.closings[1]
         self._meter.admits(closing)
@@ -202,7 +209,7 @@ class _LimitedStream(Mailbox):
         return delta
 
     async def _score(self, token_id: int) -> list[Score]:
-        """Logprobs are the raw model's, so a token that it is made to choose gets its true one."""
+        """Get the real logprob of an inserted token, by forcing the engine to generate it."""
         params = self._sequence.params
         forced = GenerationParams(
             temperature=0,
@@ -223,7 +230,7 @@ class _LimitedStream(Mailbox):
         sequence, produced = self._sequence, len(self._answer)
         changes = {
             "min_tokens": max(sequence.params.min_tokens - produced, 0),
-            # Another server's cache can be fetched only once, and is here now.
+            # Another server's cache can be fetched only once, and the first sequence did that.
             "kv_transfer_params": {},
             "ec_transfer_params": {},
         }

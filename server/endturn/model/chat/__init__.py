@@ -1,1 +1,1 @@
-"""A checkpoint's chat template, and what rendering it reveals."""
+"""A checkpoint's chat template, and the probes that learn about it by rendering samples."""

@@ -1,4 +1,4 @@
-"""A chat renderer that is written in Python, behind the interface of a Jinja template."""
+"""Wrap a chat renderer that is written in Python in the interface of a Jinja template."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,9 +18,9 @@ from endturn.model.chat.template import (
 )
 
 Renderer = Callable[[Sequence[Message], Mapping[str, Any]], str | list[int]]
-"""From messages and the arguments of `apply_chat_template`, to the prompt's text or ids."""
+"""Takes messages and the arguments of `apply_chat_template`, and returns text or token ids."""
 
-# A function does not list what it reads, so these are tried, and those that show are kept.
+# A function does not declare its variables, so these are tried to see which change the prompt.
 _CANDIDATES: dict[str, tuple[object, ...]] = {
     "enable_thinking": (True, False),
     "thinking": (True, False),
@@ -46,7 +46,7 @@ class PythonTemplate(ChatTemplate):
             ) from None
         shown = {name: self._renderings(name, values) for name, values in _CANDIDATES.items()}
         self.variables = {name for name, texts in shown.items() if len(texts) > 1}
-        # A template's source is searched for the markup that it can write. Samples show as much.
+        # Other code searches a template's source for markup, so rendered samples stand in for it.
         written = [plain, samples.render_reasoning(self), *(samples.render_calls(self) or ())]
         written += sorted(set().union(*shown.values()))
         self.source = self.tool_source = "\n".join(filter(None, written))
@@ -58,7 +58,7 @@ class PythonTemplate(ChatTemplate):
         past = assistant(ANSWER, reasoning=samples.THOUGHT)
         texts = set()
         for value in values:
-            # Some variables show only while the model thinks, and only on a past thought.
+            # Some variables matter only with reasoning on, and only for past reasoning.
             reasoning_on = (
                 {} if name in ("thinking", "reasoning_effort") else {"enable_thinking": True}
             )
@@ -85,7 +85,7 @@ class PythonTemplate(ChatTemplate):
             "continue_final_message": continue_final_message,
         }
         prompt = self._renderer(messages, arguments)
-        # Some renderers close the last message whatever they are told.
+        # Some renderers ignore continue_final_message and close the last message anyway.
         if continue_final_message and prompt == self._closed(messages, arguments):
             raise ValueError(f"the tokenizer mode {self._name} has no continue_final_message.")
         if isinstance(prompt, str):

@@ -1,4 +1,9 @@
-"""Sample conversations that make a template show how it writes tool calls and reasoning."""
+"""The sample conversations with which templates are probed.
+
+Their texts are sentinels: words that no template contains or rewrites, so they can be found in the
+output. Fixed samples show how calls and reasoning are written. Generated ones show whether a shape
+of conversation is rendered intact.
+"""
 
 import itertools
 import re
@@ -13,7 +18,7 @@ from endturn.model.chat.adapt.turns import SYSTEM_ROLES
 from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
 
 PREFIX = "qz"
-"""Every sample text begins so."""
+"""Every sentinel starts with this."""
 THOUGHT = "qzThought"
 RESULT = "qzResult"
 FOLLOW_UP = "qzFollowUp"
@@ -26,7 +31,7 @@ HARD_ARGUMENTS: tuple[dict[str, Any], ...] = (
     {KEYS[0]: "qz one, é: (two)", "count": 3, "exact": True, "near": {"tags": ["a", "b"]}},
     {KEYS[0]: "qz", KEYS[1]: "8001"},
 )
-"""For a round trip. They need no escapes, which many templates get wrong and models do not."""
+"""Values of every type, for a round trip. None needs escaping, which many templates get wrong."""
 
 _TEXT = {"type": "string", "description": "A sample."}
 _PARAMETERS = {"type": "object", "properties": dict.fromkeys(KEYS, _TEXT), "required": [KEYS[0]]}
@@ -34,18 +39,18 @@ TOOL = Tool(TOOL_NAMES[0], "A sample.", _PARAMETERS)
 TOOLS = [TOOL._replace(name=name).as_dict() for name in TOOL_NAMES]
 _TYPES = {"count": {"type": "integer"}, "exact": {"type": "boolean"}, "near": {"type": "object"}}
 SCHEMAS = {name: {"properties": dict.fromkeys(KEYS, _TEXT) | _TYPES} for name in TOOL_NAMES}
-"""To read the hard arguments by. Templates are shown less, since some fail on an object."""
+"""The schemas for parsing `HARD_ARGUMENTS`. `TOOLS` has less, as some templates fail on objects."""
 
 REASONING_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 _SENTINEL = re.compile(r"qz\d+(?:text|name\d+|value\d+)z")
-# A list or dict that was printed as Python prints it, or JSON that was encoded twice.
+# This matches a list or dict printed by Python's repr, or JSON that was encoded twice.
 _GARBLED = re.compile(r"""(?:'(?:text|key)': '|\\"key\\": \\")qz(\d+)""")
 
 
 def render(template: ChatTemplate, chat: Sequence[Message], **options: Any) -> str | None:
-    """Some templates refuse an assistant's turn that has no thought, not even an empty one."""
+    """Render a sample. If the template refuses it, retry with empty reasoning in each answer."""
     if (text := template.probe(chat, **options)) is not None:
         return text
     empty = {"reasoning_content": ""}
@@ -53,7 +58,7 @@ def render(template: ChatTemplate, chat: Sequence[Message], **options: Any) -> s
 
 
 def reasoning_turns() -> list[Message]:
-    """An answer with its reasoning, in each of the ways that templates read it."""
+    """Return an answer with reasoning, in each of the forms that templates read."""
     parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
     blocks = [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": ANSWER}]
     return [
@@ -70,7 +75,7 @@ def render_reasoning(template: ChatTemplate) -> str | None:
 
 
 def render_turn(template: ChatTemplate) -> str:
-    """All that follows a question: an answer, with its reasoning if the template shows that."""
+    """Render what follows a question: an answer, with reasoning if the template shows it."""
     text = render_reasoning(template) or render(template, [user(QUESTION), assistant(ANSWER)])
     return (text or "").rpartition(QUESTION)[2]
 
@@ -104,7 +109,7 @@ def call_shapes(counts: Sequence[int] = (2, 1)) -> Iterator[SampleCalls]:
 
 
 def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
-    """A turn of tool calls: as the last message, and followed by their results."""
+    """Render a turn of tool calls twice: as the last message, and followed by its results."""
     for calls in call_shapes():
         chat = [user(QUESTION), calls.turn()]
         text = render(template, chat, tools=TOOLS)
@@ -114,14 +119,14 @@ def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
 
 
 class TurnShape(NamedTuple):
-    """All that a template is likely to branch on in a message."""
+    """The features of a message that a template is likely to branch on."""
 
     role: Role
     has_text: bool = True
     calls: tuple[bool, ...] = ()
     """For each call, whether it has arguments."""
     answers: int = 0
-    """For a result, the place of its call in the latest turn of calls, or -1."""
+    """For a tool result, the index of its call in the latest turn of calls, or -1."""
     has_reasoning: bool = False
     has_image: bool = False
 
@@ -134,6 +139,7 @@ class ChatShape(NamedTuple):
 
 
 def turns_of(messages: Sequence[conversation.Message]) -> Iterator[TurnShape]:
+    """Yield the shape of each message of a real conversation."""
     places: dict[str, int] = {}
     called = answered = 0
     previous = ""
@@ -159,6 +165,7 @@ def turns_of(messages: Sequence[conversation.Message]) -> Iterator[TurnShape]:
 def render_shape(
     template: ChatTemplate, needs: TemplateRules, shape: ChatShape, variables: Mapping[str, Any]
 ) -> str | None:
+    """Adapt and render a sample of this shape. Return None if the template refuses it."""
     adapted = adapt(_conversation(shape.turns), [TOOL] if shape.has_tools else [], needs)
     return template.probe(
         adapted.messages,
@@ -169,7 +176,7 @@ def render_shape(
 
 
 def first_lost(text: str, turns: Sequence[TurnShape]) -> int | None:
-    """The first turn that is missing, garbled or out of place. Thoughts may be pruned."""
+    """Return the index of the first missing, garbled or moved turn. Reasoning may be missing."""
     text = text.lower()
     places = {found[0]: found.start() for found in _SENTINEL.finditer(text)}
     garbled = {int(index) for index in _GARBLED.findall(text)}
@@ -182,19 +189,20 @@ def first_lost(text: str, turns: Sequence[TurnShape]) -> int | None:
             return i
         if wanted and turn.role not in SYSTEM_ROLES:
             reached = places[wanted[0]]
-        elif wanted and places[wanted[0]] < reached:  # Moved to the top, it spoils the prefix.
+        # A late system message that is moved to the top would defeat the prefix cache.
+        elif wanted and places[wanted[0]] < reached:
             return i
     return None
 
 
 def _conversation(turns: Sequence[TurnShape]) -> list[conversation.Message]:
-    """A conversation of this shape, whose every text says where it stands."""
+    """Build a conversation of this shape, in which each text holds the index of its turn."""
     messages: list[conversation.Message] = []
     ids: list[str] = []
     for i, turn in enumerate(turns):
         if turn.role == "assistant" and not (i and turns[i - 1].role == "assistant"):
             ids = []
-        # Ids come short and long, as from clients.
+        # Clients send both short and long ids, so the sample has both.
         calls = tuple(
             PastCall(
                 f"c_{i}_{j}" + "-long" * (i % 4 > 1) * 6,

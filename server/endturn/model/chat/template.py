@@ -1,4 +1,4 @@
-"""A chat template, and what can be learnt about it by rendering samples."""
+"""Compile and render a Jinja chat template, as transformers does but with less work."""
 
 import functools
 import itertools
@@ -19,11 +19,11 @@ _PLAIN = frozenset({bool, int, str, list, dict})
 
 Message = dict[str, Any]
 
-# Sample texts that no template holds or rewrites.
+# These are sentinels: sample texts that no template contains or rewrites.
 QUESTION = "qzQuestion"
 ANSWER = "qzAnswer"
 
-# What the renderer supplies itself, and so a caller's chat_template_kwargs cannot.
+# The renderer supplies these variables, so chat_template_kwargs cannot set them.
 _RESERVED = {
     "messages",
     "tools",
@@ -46,13 +46,14 @@ def compile_template(source: str) -> jinja2.Template:
         raise SetupError(
             f"The chat template is not valid Jinja (line {error.lineno}): {error.message}"
         ) from None
-    compiled.globals = dict(compiled.globals)  # Jinja would flatten their chain at each render.
+    # Jinja would otherwise flatten this ChainMap on every render.
+    compiled.globals = dict(compiled.globals)
     _read_plain_values_directly(compiled.environment)
     return compiled
 
 
 class EncodedText(str):
-    """A prompt that was rendered straight to ids, which its text might not encode to again."""
+    """A prompt's text with its token ids, which tokenizing the text might not reproduce."""
 
     ids: list[int]
 
@@ -63,6 +64,12 @@ class EncodedText(str):
 
 
 class ChatTemplate:
+    """A Jinja chat template, which finds out whether each role's content is a string or parts.
+
+    `tool_source` is the second template that some checkpoints have for tool use. `apply` is the
+    `apply_chat_template` of a tokenizer that overrides it.
+    """
+
     def __init__(
         self,
         source: str,
@@ -72,23 +79,19 @@ class ChatTemplate:
         content_format: str = "auto",
         apply: Callable[..., str] | None = None,
     ) -> None:
-        """`tool_source` is the second template that some checkpoints keep for tool use.
-
-        `apply` is the `apply_chat_template` of a tokenizer that has its own.
-        """
         self.source = source
         self.tool_source = tool_source or source
         self._special_tokens = special_tokens
         used = _variables(source) | _variables(self.tool_source)
         self.variables = used - _RESERVED - set(special_tokens)
         self._apply = apply
-        # The two templates may read content in different forms, so each is probed for itself.
+        # The two templates may read content in different forms, so each is probed separately.
         self._for_tools: ChatTemplate | None = None
         if self.tool_source != source and content_format == "auto":
             self._for_tools = ChatTemplate(self.tool_source, special_tokens, apply=apply)
-        # Multimodal templates want content as a list of parts, and some tool templates loop over
-        # `tools` unasked. Settle on the first combination that shows a question.
-        # As in vLLM, a tool's result stays a string when the operator asks for parts.
+        # Multimodal templates want content as a list of parts, and some templates loop over `tools`
+        # even when there are none. Use the first combination that shows a question. As in vLLM, a
+        # tool result stays a string when the operator asks for parts.
         none: frozenset[str] = frozenset()
         forms = {"auto": (none, _ROLES), "string": (none,), "openai": (_ROLES - {"tool"},)}
         self.roles_with_parts = none
@@ -109,7 +112,7 @@ class ChatTemplate:
             self._probe_other_roles()
 
     def _probe_other_roles(self) -> None:
-        """A template may read a user's content in one form, and another role's in the other."""
+        """Find the content form of the other roles, which may differ from the user's."""
         question, system = user(QUESTION), {"role": "system", "content": ANSWER}
         result = {"role": "tool", "content": ANSWER, "tool_call_id": _ID, "name": "qz"}
         for roles, chats in (
@@ -117,17 +120,18 @@ class ChatTemplate:
             ({"assistant"}, [[question, assistant(ANSWER), question]]),
             ({"tool"}, [[question, call, result] for call in _forms_of_a_call()]),
         ):
-            for _ in range(2):  # If neither form shows it, this ends where it began.
+            for _ in range(2):  # If neither form works, the second toggle restores the first.
                 if any(self._shows(ANSWER, chat) for chat in chats):
                     break
                 self.roles_with_parts ^= roles
 
     def _shows(self, sample: str, messages: Sequence[Message]) -> bool:
         text = self.probe(messages) or ""
-        return sample in text and f"'text': '{sample}'" not in text  # Not a printed list.
+        # A printed list does not count.
+        return sample in text and f"'text': '{sample}'" not in text
 
     def names_role(self, role: str) -> bool:
-        """Many templates print any role, though their model has only seen those that they name."""
+        """Whether the source names this role. A model has seen only the roles that are named."""
         return any(f"{mark}{role}{mark}" in self.source + self.tool_source for mark in "'\"")
 
     def render(
@@ -139,7 +143,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt text. A template is a program, so this can raise anything."""
+        """Return the prompt text. A template is a program, so this can raise anything."""
         if self._for_tools and (tools or self._would_drop_calls(messages)):
             return self._for_tools.render(
                 messages,
@@ -159,7 +163,8 @@ class ChatTemplate:
         }
         if self._apply:
             return self._apply(list(messages), tokenize=False, **arguments)
-        if not continue_final_message:  # transformers would only copy the messages first.
+        # In this case transformers would only add a copy of the messages.
+        if not continue_final_message:
             compiled = compile_template(arguments.pop("chat_template"))
             del arguments["continue_final_message"]
             context = {"documents": None, **self._special_tokens, **arguments}
@@ -173,7 +178,7 @@ class ChatTemplate:
         return "tool_calls" not in self.source and any("tool_calls" in m for m in messages)
 
     def probe(self, messages: Sequence[Message], **options: Any) -> str | None:
-        """Render a sample, or give None where the template refuses that shape."""
+        """Render a sample, or return None if the template refuses it."""
         try:
             return self.render(messages, **options)
         except Exception:
@@ -189,7 +194,7 @@ def assistant(content: str | None, **fields: Any) -> Message:
 
 
 def _read_plain_values_directly(environment: jinja2.Environment) -> None:
-    """The sandbox raises an exception for each `message.role`, and vets each `loop.first`."""
+    """Bypass the sandbox's slow lookup for dict keys and plain loop or namespace values."""
     sandboxed = type(environment).getattr
 
     def read(owner: Any, name: str) -> Any:

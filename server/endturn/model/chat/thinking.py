@@ -1,4 +1,4 @@
-"""The variables by which a template lets its model think more, less or not at all."""
+"""Find the template variables that switch a model's reasoning on or off, or set its effort."""
 
 import functools
 import re
@@ -28,7 +28,10 @@ class ReasoningSwitch(NamedTuple):
 
 
 class ThinkingControls:
-    """A name makes a variable a candidate. It is a control if the prompt changes with it."""
+    """The variables that control reasoning: switches, an effort level and a token budget.
+
+    A variable counts if its name suggests reasoning and the prompt changes with its value.
+    """
 
     def __init__(self, template: ChatTemplate, defaults: Mapping[str, Any]) -> None:
         self._template = template
@@ -50,14 +53,14 @@ class ThinkingControls:
         self._takes = functools.lru_cache(64)(self._probe_level)
 
     def describe(self) -> dict[str, str]:
-        """The variable that each kind of control goes by."""
+        """Return the name of the variable for each kind of control."""
         switch = self.switches[0].name if self.switches else None
         effort = self.effort or ", ".join(self._flags.values())
         kinds = {"switch": switch, "effort": effort, "budget": self.budget}
         return {kind: name for kind, name in kinds.items() if name}
 
     def for_switch(self, enabled: bool) -> dict[str, Any] | None:
-        """The variables that turn thinking on or off, or None if there are none."""
+        """Return the variables that turn reasoning on or off, or None if there are none."""
         if self.switches:
             name, on, off = self.switches[0]
             return {name: on if enabled else off}
@@ -68,7 +71,7 @@ class ThinkingControls:
         return None
 
     def for_effort(self, level: str, *, enabled: bool) -> dict[str, Any] | None:
-        """The variables that set this level, or None if it would not reach the prompt."""
+        """Return the variables that set this effort level, or None if it would have no effect."""
         if self.effort:
             is_taken = len(level) <= _MAX_LEVEL_LENGTH and self._takes(level, enabled)
             return {self.effort: level} if is_taken else None
@@ -81,6 +84,7 @@ class ThinkingControls:
         return None
 
     def _on_or_off(self, name: str, off: object, *, is_off: bool, on: object) -> dict[str, Any]:
+        """Use a graded variable as a switch. If its default is already on, that is kept."""
         if is_off:
             return {name: off}
         return {name: on} if self._render({}) == self._render({name: off}) else {}
@@ -94,7 +98,7 @@ class ThinkingControls:
         return None
 
     def _probe_level(self, level: str, enabled: bool) -> bool:
-        """Templates raise on a level that they lack, or quietly use another."""
+        """Whether the template knows this level. If not, it raises or silently uses another."""
         assert self.effort
         text = self._render({self.effort: level}, enabled=enabled)
         if text is None or text != self._render({self.effort: _NO_LEVEL}, enabled=enabled):

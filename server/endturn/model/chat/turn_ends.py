@@ -1,7 +1,7 @@
-"""Find the tokens that end a turn by watching what a chat template writes around samples.
+"""Find the tokens that end a turn, from what a chat template writes around sample messages.
 
-Stopping early is as bad as running on: a token may close one message inside a turn, or one tool
-call of several. So each candidate is weighed by where else the template puts it.
+Stopping early is as bad as running on: a token may close only one message inside a turn, or one
+tool call of several. So each candidate is checked against the other places where it appears.
 """
 
 import os
@@ -13,7 +13,7 @@ from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, assistan
 
 
 class _Markers:
-    """Reads the added tokens that stand in a stretch of rendered text."""
+    """Finds the added tokens in a stretch of rendered text."""
 
     def __init__(self, added_tokens: Collection[str]) -> None:
         # Runs of spaces and newlines are added tokens in some vocabularies, but never markers.
@@ -30,6 +30,7 @@ class _Markers:
 
 
 def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> list[str]:
+    """Return the added tokens with which the model ends an answer or a turn of calls."""
     markers = _Markers(added_tokens)
     chat = [user(QUESTION), assistant(ANSWER)]
     answered = samples.render(template, chat)
@@ -37,8 +38,8 @@ def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> lis
     after_answer = [t for t in markers.between(answered, ANSWER) if t not in inside_turn]
     after_question = markers.between(answered, QUESTION, ANSWER)
 
-    # A token that also closes the user's message is the general end of a turn. Where nothing
-    # follows an answer, the model yields by opening the next user message.
+    # A token that also closes the user's message is the general end of a turn. If no token follows
+    # an answer, the model ends its turn by opening the next user message.
     before_follow_up = markers.between(
         samples.render(template, [*chat, user(samples.FOLLOW_UP)]), ANSWER, samples.FOLLOW_UP
     )
@@ -78,6 +79,7 @@ def find_end_strings(template: ChatTemplate) -> tuple[str, ...]:
 def _with_tool_call_ends(
     template: ChatTemplate, markers: _Markers, ends: list[str], after_answer: list[str]
 ) -> list[str]:
+    """Adjust `ends` so that they also stop a turn of tool calls, but not between two calls."""
     rendered = samples.render_calls(template)
     if rendered is None:
         return ends

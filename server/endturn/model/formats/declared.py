@@ -1,4 +1,4 @@
-"""Formats that a checkpoint states itself, in its tokenizer's `response_template`."""
+"""Read the formats that a checkpoint declares in its tokenizer's `response_template`."""
 
 import json
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ def load(spec: dict[str, Any]) -> ResponseTemplate:
 
 
 def declared_tools(template: ResponseTemplate) -> ToolFormat | DelegatedTools | None:
-    """A named format that the template reads, since that can be enforced, or else itself."""
+    """Return the matching named format, which a grammar can enforce, or else a delegate."""
     field = template.fields.get("tool_calls")
     if field is None or field.open_re is None:
         return None
@@ -96,6 +96,7 @@ def declared_reasoning(template: ResponseTemplate) -> ReasoningFormat | None:
 
 
 def _reads(template: ResponseTemplate, syntax: CallSyntax) -> bool:
+    """Whether the response template parses a sample call that is written in this syntax."""
     name, key, value = samples.TOOL_NAMES[0], samples.KEYS[0], samples.ARGUMENTS[0]
     text = syntax.sketch().replace("{...}", json.dumps({key: value})).replace("...", value)
     text = text.replace(INDEX, "0").replace(NAME, name).replace(KEY, key)

@@ -1,4 +1,4 @@
-"""A parser from elsewhere, which reads the part of a reply whose format we do not know."""
+"""The interface to an external parser, used for formats that endturn cannot read itself."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,36 +23,38 @@ class Step(NamedTuple):
 
 
 class DelegateParse(Protocol):
-    """The reading of one reply. Either method may raise anything."""
+    """The parsing of one reply. Either method may raise anything."""
 
     def step(self, text: str, *, last: bool) -> Step:
-        """What is certain after one more piece of the reply."""
+        """Take the next piece of the reply, and return what is certain so far."""
 
     def whole(self, text: str) -> tuple[str, ParsedCalls]:
-        """The answer and the calls of the finished reply."""
+        """Parse the finished reply into its answer and its calls."""
 
 
 class DelegateParser(Protocol):
     def start(self, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]) -> DelegateParse:
-        """`variables` are those that the chat template was given."""
+        """Begin a reply. `variables` are those that the chat template was given."""
 
     def calls_tag(self, tools: Tools, *, required: bool, parallel: bool) -> dict[str, Any] | None:
-        """A structural tag for calls, or for free text and calls. None if it has none."""
+        """Return a structural tag for calls, or for text and calls, or None if there is none."""
 
 
 @dataclass(frozen=True, slots=True)
 class Delegate:
+    """An external parser, and how it behaves with this checkpoint."""
+
     parser: DelegateParser
     sample_turn: str
-    """A turn as the template writes it. Text that a parser drops is framing if it stands here."""
+    """A turn as the template writes it. Text that a parser drops is only markup if it is here."""
     reads_reasoning: bool
     leaks_calls: bool
-    """It streams the start of a call as content, so an answer beside tools must wait."""
+    """The parser streams the start of a call as content, so with tools the answer is held."""
 
 
 @dataclass(frozen=True, slots=True)
 class DelegatedTools:
-    """Stands for a `ToolFormat` where the delegate reads the calls."""
+    """Takes the place of a `ToolFormat` when an external parser reads the calls."""
 
     name: str
     parser: DelegateParser
@@ -60,6 +62,6 @@ class DelegatedTools:
 
 
 def other_words(text: str, known: str) -> list[str]:
-    """The words of a text that a sample does not have. Markers count by the words in them."""
+    """Return the words of `text`, including those inside markers, that `known` lacks."""
     words = set(re.findall(r"\w+", known))
     return [word for word in re.findall(r"\w+", text) if word not in words]

@@ -1,4 +1,4 @@
-"""Choose a checkpoint's formats from what its template shows, what it declares, and the flags."""
+"""Choose a checkpoint's formats from its template, its `response_template` and the flags."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -50,10 +50,12 @@ def detect_format(
     tool_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> OutputFormat:
-    """What survives a round trip comes first, then what is declared, then what is mentioned.
+    """Return the checkpoint's formats for tool calls and reasoning.
 
-    A format's own name overrides that. So does an alias, unless the template shows only some other
-    format: vLLM may mean more by the name than we do. Any other name is left to the caller.
+    A format that survives a round trip through the template wins, then a declared one, then one
+    that the template mentions. A flag with a format's own name overrides all three. So does an
+    alias, unless the template shows a different format, since vLLM's name may cover more than ours.
+    Any other name is left for the caller to resolve.
     """
     spec = tokenizer.response_template
     if template is None:
@@ -138,7 +140,7 @@ def _with_known_framing(framing: Framing, reasoning: ReasoningFormat | None) -> 
 def _derive_tools(
     probes: list[CallProbe], prompt: str
 ) -> tuple[ToolFormat | None, CallProbe | None]:
-    """A template may garble a shape that it does not refuse, so the calls must read back."""
+    """Return the first syntax whose calls read back, as templates may garble a shape silently."""
     for probe in probes:
         syntax = probe.syntax()
         if syntax and probe.round_trips(ToolFormat(DERIVED, (syntax,))):
@@ -147,6 +149,7 @@ def _derive_tools(
 
 
 def _with_other_syntaxes(syntax: CallSyntax, probe: CallProbe, prompt: str) -> ToolFormat:
+    """Add the variants that the prompt describes or that a matching named format lists."""
     syntaxes = [syntax]
     if not syntax.is_marked and not syntax.open.strip():
         syntaxes.append(replace(syntax, open="[", separator=", ", close="]"))
@@ -154,7 +157,7 @@ def _with_other_syntaxes(syntax: CallSyntax, probe: CallProbe, prompt: str) -> T
     if not described and trigger and words(trigger)[0] not in prompt:
         described = bare_example(prompt)
     if described and described.trigger(described.open) != trigger:
-        # What is bare may be no more than a record of past calls, and not what the model writes.
+        # Unmarked calls may be only how past calls are recorded, not what the model writes.
         syntaxes.insert(len(syntaxes) if syntax.is_marked else 0, described)
     for known in TOOL_FORMATS:
         if (known.syntax.is_marked or not syntaxes[0].is_marked) and probe.round_trips(known):
@@ -173,7 +176,7 @@ def _choose_tools(
 
 
 def _asked_for(prompt: str, *, renders_calls: bool) -> ToolFormat | None:
-    """A template that renders no sound calls may still tell the model how to write them."""
+    """Return the format that the prompt asks for, for a template whose calls do not read back."""
     described = marked_example(prompt)
     if not (described or renders_calls) and (mentioned := _mentioned(prompt)):
         return replace(mentioned, source="prompt")
@@ -184,7 +187,7 @@ def _asked_for(prompt: str, *, renders_calls: bool) -> ToolFormat | None:
 
 
 def _mentioned(prompt: str) -> ToolFormat | None:
-    """Several formats share their first marker, so the one that lacks fewest of its own wins."""
+    """Return the named format whose markers best match the prompt. Several share a first one."""
 
     def fit(format: ToolFormat) -> tuple[int, int]:
         tags = {word for word in words(format.syntax.sketch()) if word[0] == "<"}

@@ -1,11 +1,11 @@
-"""Markup as a row of atoms, so that texts are compared and matched without cutting a marker."""
+"""Split markup into atoms (markers, words, characters), so that no match cuts a marker in two."""
 
 import functools
 import re
 from collections.abc import Iterable
 
 NAME, ID, INDEX, KEY, TYPE = SLOTS = "{name}", "{id}", "{index}", "{key}", "{type}"
-"""What stands in a marker for the parts that vary."""
+"""The slots, which stand for the variable parts of a marker."""
 
 SLOT = re.compile("|".join(map(re.escape, SLOTS)))
 MARKER = re.compile(r"""<[^\s<>={"']+>|\[[/|]?[A-Z][A-Z_ ]+\]|\[\|\w+\|\]|◁/?\w+▷""")
@@ -14,18 +14,18 @@ _ATOM = rf"""{SLOT.pattern}|{MARKER.pattern}|</?[^\s<>={{"']*|[^\W\d]+|\d+|."""
 
 @functools.lru_cache(maxsize=1024)
 def words(marker: str) -> tuple[str, ...]:
-    """What a reply must have of a marker. Models vary the whitespace in between."""
+    """Return the atoms of a marker without its whitespace, which models vary."""
     return tuple(atom for atom in re.findall(_ATOM, marker) if atom.strip())
 
 
 def pieces(text: str) -> list[str]:
-    """The text, cut before each marker."""
+    """Split the text before each marker."""
     return [piece for piece in re.split(f"(?={MARKER.pattern})", text) if piece]
 
 
 @functools.lru_cache(maxsize=1024)
 def beginnings(*texts: str) -> re.Pattern[str]:
-    """Finds any of the texts, or the start of one where the input ends."""
+    """Return a regex for any of the texts, or for the start of one at the end of the input."""
     options = []
     for text in filter(None, texts):
         rest = "".join(rf"(?:{re.escape(character)}|\Z)" for character in text[1:])
@@ -34,7 +34,7 @@ def beginnings(*texts: str) -> re.Pattern[str]:
 
 
 class Lexer:
-    """Knows a checkpoint's added tokens for markers, beside whatever looks like one."""
+    """Splits text into atoms. Added tokens count as markers, as does text that looks like one."""
 
     def __init__(self, added_tokens: Iterable[str]) -> None:
         # Some vocabularies add runs of spaces, numbers or plain words.
@@ -52,7 +52,7 @@ class Lexer:
         return any(map(self.is_marker, self.atoms(text)))
 
     def units(self, text: str) -> list[str]:
-        """Atoms, but a word between two markers makes one tag with them."""
+        """Return the atoms, with a word between two markers joined to them as one tag."""
         atoms, found = self.atoms(text), []
         while atoms:
             is_tag = len(atoms) > 2 and atoms[1].isidentifier()
@@ -69,7 +69,7 @@ class Lexer:
 
 
 def shared(first: list[str], second: list[str]) -> list[str]:
-    """The atoms that both begin with. Two numbers that differ count the calls."""
+    """Return the common prefix of two lists of atoms. Numbers that differ become `INDEX`."""
     found = []
     for one, other in zip(first, second, strict=False):
         if one != other and not all(atom.isdecimal() or atom == INDEX for atom in (one, other)):

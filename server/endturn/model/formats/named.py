@@ -1,7 +1,7 @@
-"""What the names of --tool-call-parser and --reasoning-parser stand for.
+"""The formats that --tool-call-parser and --reasoning-parser can name.
 
-No model needs an entry here. One applies where an operator names it, and adds the spellings that
-models are known to write although no template renders them.
+No model needs an entry here. An entry applies when an operator names it, and it adds the variants
+that models are known to write although no template renders them.
 """
 
 from dataclasses import replace
@@ -9,7 +9,7 @@ from dataclasses import replace
 from endturn.model.formats.reasoning import Framing, ReasoningFormat
 from endturn.model.formats.tool_format import CallSyntax, Json, Markup, ToolFormat
 
-# These are written with a full-width bar and a low block.
+# DeepSeek's markers contain a full-width bar and a low block.
 _CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = (
     f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
     for words in ("calls begin", "call begin", "sep", "call end", "calls end")
@@ -149,4 +149,4 @@ FRAMINGS = {
     ),
     "command": Framing("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
 }
-"""By the name of the reasoning format that each goes with."""
+"""The markers around an answer, by the name of the reasoning format that they go with."""

@@ -1,4 +1,4 @@
-"""All that is known of how a checkpoint writes its replies."""
+"""Everything that is known about how a checkpoint writes its replies."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,26 +13,26 @@ from endturn.model.formats.tool_format import ToolFormat
 class OutputFormat:
     tools: ToolFormat | DelegatedTools | None = None
     tools_refusal: str = ""
-    """When `tools` is None: why, and what to do."""
+    """If `tools` is None, the error message that says why and what to do."""
     overridden: str = ""
-    """The tool format that the template shows, where another is used."""
+    """The name of the tool format that the template shows, if a flag chose another."""
     reasoning: ReasoningFormat | None = None
     framing: Framing = field(default_factory=Framing)
     shows_tools: bool = True
     after_question: str = ""
     after_result: str = ""
-    """What the template writes from each kind of message up to the reply."""
+    """The text between a user message, or a tool result, and the start of the reply."""
     delegate: Delegate | None = None
-    """It reads delegated tools, and reasoning that has no markers."""
+    """The external parser for delegated tools, and for reasoning that has no markers."""
 
     @property
     def delegates_reasoning(self) -> bool:
         return self.reasoning is not None and not self.reasoning.close
 
     def end_of_reasoning(self, *, to_answer: bool = False) -> str | None:
-        """The text that makes a model leave its thought. None if that is not known.
+        """Return the text that makes the model stop reasoning, or None if it is not known.
 
-        With `to_answer` it opens the answer too, which may rule out a call.
+        With `to_answer` the text also opens the answer, which may rule out a call.
         """
         if self.reasoning is None or self.delegates_reasoning:
             return None
@@ -53,13 +53,13 @@ class OutputFormat:
         return bool(self.delegate or reopens) or self.reasoning_after(prompt) != "over"
 
     def reasoning_after(self, prompt: str) -> Literal["open", "possible", "over"]:
-        """How a prompt leaves the thought. Only the text of the reply's own turn counts."""
+        """Return the state of reasoning at the end of a prompt. Earlier turns do not count."""
         if self.reasoning is None or self.delegates_reasoning:
             return "over"
         opening, closing = self.reasoning.open.strip(), self.reasoning.close.strip()
         if prompt.rstrip().endswith(opening):
             return "open"
-        # A marker that closes any message says nothing about a thought.
+        # A marker that closes every message does not show that the reasoning is over.
         if prompt.rstrip().endswith(closing) and closing not in self.framing.closes:
             return "over"
         if not self.after_question or (self.after_result and prompt.endswith(self.after_result)):

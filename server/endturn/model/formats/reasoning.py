@@ -1,4 +1,4 @@
-"""How a thought and an answer are set apart, as plain data."""
+"""The markers around a model's reasoning and around its answer, as plain data."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ class ReasoningFormat:
     name: str
     open: str
     close: str
-    """Both are empty where a delegate tells the thought from the answer."""
+    """`open` and `close` are empty if an external parser finds the reasoning."""
     aliases: tuple[str, ...] = ()
-    """vLLM's names for it."""
+    """vLLM's names for this format."""
     reopen: str = ""
-    """What stands between a thought and the next message, where a reply is made of messages."""
+    """The text that starts the next message, if a reply consists of several messages."""
     before_close: str = ""
-    """The whitespace that the template ends a thought with."""
+    """The whitespace that the template writes before `close`."""
     source: str = "flag"
 
 
@@ -25,10 +25,10 @@ class Framing:
     answer_open: str = ""
     answer_close: str = ""
     turn_close: str = ""
-    """What follows both an answer and calls, up to the end token."""
+    """The text between an answer, or calls, and the end token."""
     other_opens: tuple[str, ...] = ()
     other_closes: tuple[str, ...] = ()
-    """These are read, and never enforced."""
+    """Variants that the parser accepts and that a grammar never enforces."""
 
     @property
     def opens(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""What a tool's schema says about a value that a model wrote as bare text."""
+"""Use a tool's schema to give a type to a value that the model wrote as bare text."""
 
 import ast
 import json
@@ -20,7 +20,7 @@ _DECODER = json.JSONDecoder(parse_int=float, parse_constant=_refuse)
 
 
 def as_json(text: str) -> str | None:
-    """The text if all of it is one JSON value."""
+    """Return the text if it is exactly one JSON value."""
     try:
         _DECODER.decode(text)
     except (ValueError, RecursionError):
@@ -29,7 +29,7 @@ def as_json(text: str) -> str | None:
 
 
 def retyped(arguments: str, schema: Schema) -> str:
-    """Another parser's arguments, with each value a string or not as the schema has it."""
+    """Quote or unquote each value in an external parser's arguments, to match the schema."""
     if not (as_json(arguments) or "").startswith("{"):
         raise ValueError("the arguments are not a JSON object")
     members = dict(_members(arguments))
@@ -41,7 +41,7 @@ def retyped(arguments: str, schema: Schema) -> str:
 
 
 def _members(text: str) -> Iterator[tuple[str, str]]:
-    """An object's values as they were written, so that no number loses digits."""
+    """Yield an object's keys with the source text of each value, so that no number loses digits."""
     at = 0
     while key := _MEMBER.match(text, at):
         at = _DECODER.raw_decode(text, key.end())[1]
@@ -54,13 +54,13 @@ def _retyped(value: str, options: list[Schema]) -> str:
     text = json.loads(value)
     if "string" not in types_of(options):
         return as_literal(text) or value
-    # Their grammars allow whitespace around a value, which their parsers then keep.
+    # The grammars of external parsers allow whitespace around a value, and the parsers keep it.
     listed = [word for option in options for word in option.get("enum", ())]
     return quoted(text.strip()) if text not in listed and text.strip() in listed else value
 
 
 def options_of(key: str, parents: list[Schema], root: Schema) -> list[Schema]:
-    """The branches of a member's schema. A caller's schema can be of any shape."""
+    """Return the alternatives of a member's schema, or `[{}]` if it is missing or malformed."""
     try:
         found = [parent.get("properties", {}).get(key, parent.get("items")) for parent in parents]
         options = alternatives({"anyOf": found}, root) if any(found) else []
@@ -71,7 +71,7 @@ def options_of(key: str, parents: list[Schema], root: Schema) -> list[Schema]:
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The branches of a schema, through its unions and its references to definitions."""
+    """Return the branches of a schema, following its unions and references."""
     found: list[Schema] = []
     seen, pending = set(), [schema]
     for option in pending:  # The list grows as branches are opened.
@@ -89,7 +89,7 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
 
 
 def is_plain_text(options: list[Schema]) -> bool:
-    """Whether a value can only be null or a string of no set shape, and so needs no quotes."""
+    """Whether a value can only be null or a free-form string, and so needs no quotes."""
     shaped = any("pattern" in option or "format" in option for option in options)
     return not shaped and types_of(options) <= {"string", "null"}
 
@@ -106,6 +106,7 @@ def types_of(options: list[Schema]) -> set[str]:
 
 
 def typed(value: str, options: list[Schema]) -> str:
+    """Convert bare text to JSON of a type that the schema's alternatives allow."""
     types = types_of(options)
     literal = as_json(PYTHON_WORDS.get(value.strip(), value))
     if literal == "null" and "null" in types:
@@ -116,7 +117,7 @@ def typed(value: str, options: list[Schema]) -> str:
 
 
 def as_literal(text: str) -> str | None:
-    """The JSON for a text that is one value of JSON's or Python's."""
+    """Return the JSON for a text that is one JSON or Python literal, or else None."""
     try:
         return as_json(text) or json.dumps(
             ast.literal_eval(text), ensure_ascii=False, allow_nan=False

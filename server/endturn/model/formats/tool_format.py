@@ -1,4 +1,4 @@
-"""A tool-call format as plain data. One parser and one grammar builder read it."""
+"""A tool-call format as plain data, which the parser and the grammar builder both read."""
 
 import re
 from dataclasses import dataclass
@@ -21,26 +21,26 @@ class CallEvent(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Json:
-    """Arguments as one object."""
+    """Arguments written as one JSON object."""
 
     quote: str = ""
-    """If set, keys are bare, and strings stand unescaped between two of these."""
+    """If set, keys are unquoted, and strings stand unescaped between two of these markers."""
 
 
 @dataclass(frozen=True, slots=True)
 class Python:
-    """Arguments as `key=literal`, with commas between."""
+    """Arguments written as `key=literal`, separated by commas."""
 
 
 @dataclass(frozen=True, slots=True)
 class Markup:
-    """Arguments as tagged text, in which "1" and 1 look the same."""
+    """Arguments written in tags, where the string "1" and the number 1 look the same."""
 
     before_key: str
     before_value: str
-    """It may have a slot for the value's type."""
+    """May contain the slot for the value's type."""
     after_value: str
-    """It may have a slot for the key."""
+    """May contain the slot for the key."""
     separator: str = ""
     types: tuple[tuple[str, str], ...] = ()
     """JSON Schema's types, each with the word that fills the slot."""
@@ -48,9 +48,9 @@ class Markup:
     item: str = ""
     """If set, objects and lists are markup too, and this is the key of a list's items."""
     nesting: str = ""
-    """What stands before the first member of such a value."""
+    """The text before the first member of a nested object or list."""
     has_cdata: bool = False
-    """A string may be wrapped as XML's character data."""
+    """Whether a string may be wrapped in an XML CDATA section."""
 
 
 Arguments = Json | Python | Markup
@@ -68,17 +68,17 @@ class Envelope(NamedTuple):
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """Calls are `open`, then `head`, arguments and `tail` for each, then `close`."""
+    """One way to write calls: `open`, then `head`, arguments and `tail` for each, then `close`."""
 
     head: str
     tail: str = ""
     arguments: Arguments = Json()
     open: str = ""
     separator: str | None = ""
-    """None where a turn holds only one call."""
+    """The text between two calls, or None if a turn holds only one call."""
     close: str = ""
     lead: tuple[str, ...] = ()
-    """The framing of an empty answer, where the template writes one before calls."""
+    """The markers of an empty answer, if the template writes one before calls."""
 
     @cached_property
     def envelope(self) -> Envelope | None:
@@ -89,7 +89,7 @@ class CallSyntax:
         return Envelope(head[1], tail[2], name[1], head[3], frozenset(keys))
 
     def sketch(self) -> str:
-        """One call, for a person to read."""
+        """Return an outline of one call, with "..." for the values."""
         match self.arguments:
             case Markup(before_key, before_value, after_value):
                 arguments = f"{before_key}{KEY}{before_value}...{after_value}"
@@ -100,18 +100,18 @@ class CallSyntax:
         return self.open + self.head + arguments + self.tail + self.close
 
     def trigger(self, opener: str) -> str:
-        """The fixed text that calls begin with. Empty if any answer might begin so."""
+        """Return the fixed text that starts calls, or "" if an answer might start the same way."""
         fixed = SLOT.split(opener + (self.envelope.before if self.envelope else self.head))[0]
         return fixed.strip() if len(re.sub(r"""[\s\[{"',;]""", "", fixed)) > 2 else ""
 
     @property
     def is_marked(self) -> bool:
-        """Otherwise calls are told from an answer only by standing at its start."""
+        """Whether a marker starts the calls. If not, they count only at the start of a reply."""
         return bool(self.trigger(self.open))
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
-        """What may stand before the first call. Models leave out what they can."""
+        """The texts accepted before the first call, since models often omit part of `open`."""
         others = (self.open.rstrip().removesuffix("["), "", self.separator or "")
         usable = [o for o in others if self.trigger(o) or not (self.is_marked or o.strip())]
         return tuple({words(opener): opener for opener in (self.open, *usable)}.values())
@@ -121,12 +121,12 @@ class CallSyntax:
 class ToolFormat:
     name: str
     syntaxes: tuple[CallSyntax, ...]
-    """All are read, and a grammar enforces the first."""
+    """The parser accepts all of these, and a grammar enforces the first."""
     aliases: tuple[str, ...] = ()
-    """vLLM's names for it."""
+    """vLLM's names for this format."""
     source: str = "flag"
     outranks_template: bool = False
-    """Models write its first spelling, although their templates render another."""
+    """Whether models write the first syntax even though their templates render another."""
 
     @property
     def syntax(self) -> CallSyntax:

@@ -1,4 +1,4 @@
-"""Text to token ids, such that a caller's text can never act as a control token."""
+"""Tokenize prompts so that a caller's text can never act as a control token."""
 
 import itertools
 import logging
@@ -26,11 +26,12 @@ _MIN_CACHED_LENGTH = 2048
 
 
 class Codec:
-    """A template mixes its own control tokens with the caller's text in one string.
+    """Tokenizes and decodes text, and escapes the control tokens in a caller's text.
 
-    To tell them apart, each control token that the caller spelt is broken with a random wedge. The
-    tokenizer then fails to match it, and its normalizer removes the wedge, so the ids are exactly
-    those of the plain text.
+    A template mixes its own control tokens with the caller's text in one string. To tell them
+    apart, a random number (the wedge) is inserted into each control token that the caller wrote.
+    The tokenizer then does not match the token, and its normalizer removes the wedge, so the ids
+    are exactly those of the plain text.
     """
 
     def __init__(self, checkpoint: Checkpoint, cache_bytes: int = 0) -> None:
@@ -42,19 +43,19 @@ class Codec:
         added: dict[int, AddedToken] = self.tokenizer.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
         self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
-        """The model's may be larger, or smaller."""
+        """The tokenizer's vocabulary size. The model's may be larger or smaller."""
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.special_texts = _any_of([token for token in added.values() if token.special])
         self.is_byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
-        """If so, a token stands for the same bytes wherever it is."""
+        """Whether a token stands for the same bytes wherever it appears."""
         self.whole_texts: dict[int, str] = {}
-        """The text of each such token met so far that splits no character."""
+        """A cache of the text of byte-level tokens that hold only whole characters."""
 
         ends = {token.id for token in checkpoint.end_tokens}
         structural = [t for i, t in added.items() if t.special or i in ends]
         written = _text_written_by_template(checkpoint)
         markup = [t for t in added.values() if t.content.strip() and t.content in written]
-        # A model writes markup such as a thinking tag itself, and templates look for it there.
+        # Past replies keep markup such as <think>: the model wrote it, and templates look for it.
         self._in_replies = _any_of(structural)
         self._elsewhere = _any_of(structural + markup)
         self._in_json = _any_of(structural + markup, lambda text: to_json(text).decode()[1:-1])
@@ -62,7 +63,7 @@ class Codec:
         self._unwedging = _remover_of(self._wedge, self.tokenizer, structural + markup)
         self._pieces = PieceEncoder(self.tokenizer, markup, cache_bytes) if cache_bytes else None
         if self._pieces and markup and not self._pieces.can_cut:
-            log.info("This tokenizer cannot safely be given pieces, so prompts are encoded whole.")
+            log.info("Prompts cannot be split safely for this tokenizer, so tokens are not cached.")
 
     def escape_messages(self, messages: list[Message]) -> list[Message]:
         if not self._may_need_escaping(messages):
@@ -76,10 +77,10 @@ class Codec:
         return self._escape(value, self._elsewhere) if self._may_need_escaping(value) else value
 
     def _may_need_escaping(self, value: Any) -> bool:
-        """Few conversations do, and one search of their JSON is far quicker than a walk."""
+        """Search the value's JSON for control tokens, which is far quicker than walking it."""
         try:
             return self._in_json.search(to_json(value).decode()) is not None
-        except ValueError:  # Half a surrogate pair, or nesting that is too deep.
+        except ValueError:  # It has half a surrogate pair, or is nested too deeply.
             return True
 
     def _escape(self, value: Any, controls: re.Pattern[str]) -> Any:
@@ -104,10 +105,10 @@ class Codec:
     def encode_tail(
         self, text: str, limit: int, *, add_special_tokens: bool, salt: str | None = None
     ) -> list[int]:
-        """All ids of a text that fits `limit`; of a far longer one, just over `limit` last ids.
+        """Tokenize a text. Of one far over `limit`, return just over `limit` ids from the end.
 
-        Tokenising costs a hundred times the text's size in memory, which a prompt that will be
-        refused or truncated does not deserve.
+        Tokenizing takes a hundred times the text's size in memory, which would be wasted on a
+        prompt that will be refused or truncated.
         """
         if isinstance(text, EncodedText):
             opening = self.encode("", add_special_tokens=add_special_tokens)
@@ -122,7 +123,7 @@ class Codec:
             window *= 2
 
     def _without_wedges(self, ids: list[int]) -> list[int]:
-        """Encode anew each stretch between added tokens in which a renderer encoded a wedge."""
+        """Tokenize again each stretch between added tokens in which a renderer left a wedge."""
         clean: list[int] = []
         for _, group in itertools.groupby(ids, self._added_ids.__contains__):
             stretch = list(group)
@@ -133,7 +134,7 @@ class Codec:
     def encode_all(
         self, text: str, *, add_special_tokens: bool, salt: str | None = None
     ) -> list[int]:
-        """For counting, so the text may be far longer than the context."""
+        """Tokenize a whole text, even one far longer than the context, as counting requires."""
         ids = self.encode_tail(
             text, self._max_tokens, add_special_tokens=add_special_tokens, salt=salt
         )
@@ -145,9 +146,9 @@ class Codec:
     def join_around(self, texts: Sequence[str], placeholders: Sequence[str]) -> str:
         """Join the texts with a placeholder between each two, for an engine to find by its ids.
 
-        A placeholder need not be a token. Then it could merge with its neighbours, and vLLM would
-        look for it by decoding the prompt and encoding it again, which turns a caller's words
-        into control tokens. A caller could also spell it. Such a prompt is encoded here, in parts.
+        A placeholder need not be a token, so it could merge with its neighbours. vLLM would then
+        search for it by decoding and tokenizing the prompt again, which turns a caller's words into
+        control tokens. A caller could also write it. Such a prompt is tokenized here, in parts.
         """
         pairs = list(itertools.zip_longest(texts, placeholders, fillvalue=""))
         whole = "".join(text + placeholder for text, placeholder in pairs)
@@ -164,13 +165,13 @@ class Codec:
         return EncodedText(whole, ids)
 
     def _encode_differently(self, text: str) -> list[int]:
-        """Spell the text in ids other than the usual ones."""
+        """Tokenize the text to ids other than its usual ones, if that is possible."""
         usual = self.encode(text)
         cuts = (self.encode(text[:i]) + self.encode(text[i:]) for i in range(1, len(text)))
         return next((ids for ids in cuts if ids != usual), usual)
 
     def encode_head(self, text: str, limit: int) -> list[int]:
-        """All ids of a text that fits `limit`; of a far longer one, just over `limit` first ids."""
+        """Tokenize a text. Of one far over `limit`, return just over `limit` ids from the start."""
         window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
         while True:
             ids = self.encode(text[:window])
@@ -202,7 +203,7 @@ def _text_written_by_template(checkpoint: Checkpoint) -> str:
 
 def _any_of(tokens: list[AddedToken], escape: Callable[[str], str] = str) -> re.Pattern[str]:
     texts = sorted({escape(t.content) for t in tokens if len(t.content) > 1}, key=len, reverse=True)
-    # Grouped by their first two characters, thousands of reserved tokens stay quick to rule out.
+    # Grouping by the first two characters keeps the regex fast with thousands of reserved tokens.
     tails: dict[str, list[str]] = {}
     for text in texts:
         tails.setdefault(text[:2], []).append(re.escape(text[2:]))
@@ -211,10 +212,11 @@ def _any_of(tokens: list[AddedToken], escape: Callable[[str], str] = str) -> re.
 
 
 def _remover_of(wedge: str, original: Tokenizer, controls: list[AddedToken]) -> Tokenizer:
+    """Return a copy of the tokenizer whose normalizer removes the wedge."""
     tokenizer = Tokenizer.from_str(original.to_str())
     steps = [normalizers.Replace(wedge, ""), tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-    # A token that is matched after normalisation would be whole again by then.
+    # A token that is matched after normalization would have lost its wedge by then.
     tokenizer.add_tokens(
         [
             AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)

@@ -1,6 +1,6 @@
-"""Tokenizers over tiktoken or SentencePiece, rebuilt as the fast kind that everything else uses.
+"""Convert tiktoken and SentencePiece tokenizers to the fast tokenizers that endturn uses.
 
-A copy is checked against its original, since one that differs would spoil prompts unnoticed.
+Each copy is checked against its original, since a difference would corrupt prompts unnoticed.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ _SAMPLES = (
 
 
 def from_own_class(original: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """The copy of a checkpoint's own Python tokenizer."""
+    """Convert a tokenizer that is the checkpoint's own Python class."""
     encoding = _tiktoken_of(original)
     if encoding is None:
         raise SetupError(
@@ -48,7 +48,7 @@ def from_own_class(original: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase
 
 
 def from_mistral(original: Any) -> PreTrainedTokenizerBase:
-    """The copy of a tokenizer of mistral-common, whether Tekken or SentencePiece."""
+    """Convert a mistral-common tokenizer, whether Tekken or SentencePiece."""
     pieces: list[str] = original.vocab()
     added = {i: _special(text) for i, text in enumerate(pieces) if original.is_special(i)}
     if encoding := _tiktoken_of(original):
@@ -65,7 +65,7 @@ def from_mistral(original: Any) -> PreTrainedTokenizerBase:
 
 
 def _tiktoken_of(owner: object) -> Any:
-    # Each class names the attribute as it likes, and tiktoken need not be installed.
+    # The attribute's name differs between classes, and tiktoken may not be installed.
     return next((held for held in vars(owner).values() if hasattr(held, "_mergeable_ranks")), None)
 
 

@@ -4,8 +4,10 @@ from tokenizers import Tokenizer
 
 
 class Frame:
-    """Found once, so that texts can be cut as lists of ids. The tokenizer's own cutting keeps each
-    piece that it cuts off, and pairs every piece of one text with every piece of the other.
+    """Adds a tokenizer's special tokens to lists of ids, so that texts can be truncated as ids.
+
+    The tokenizer's own truncation is costly: it keeps every piece that it cuts off, and pairs each
+    piece of one text with each piece of the other.
     """
 
     def __init__(self, tokenizer: Tokenizer, texts: int, add_special_tokens: bool = True) -> None:
@@ -18,7 +20,7 @@ class Frame:
         self.size = len(self._places) - texts
 
     def around(self, *texts: list[int]) -> tuple[list[int], list[int]]:
-        """The ids, and the type of each."""
+        """Return the ids with the special tokens added, and the token type of each."""
         ids: list[int] = []
         types: list[int] = []
         for text, token_id, token_type in self._places:

@@ -1,11 +1,11 @@
-"""A checkpoint's tokenizer as a fast one, and whatever renders its chats in place of Jinja."""
+"""Load a checkpoint's tokenizer as a fast tokenizer, with any chat renderer that it brings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import transformers  # Its classes are named at their use, since most of them load torch.
+import transformers  # Importing its classes by name would load torch.
 from tokenizers import AddedToken, Tokenizer, models
 from transformers import PreTrainedTokenizerBase
 
@@ -19,10 +19,10 @@ from endturn.model.tokenizer.conversion import from_own_class
 class Tokenization:
     tokenizer: PreTrainedTokenizerBase
     mode: str = "hf"
-    """As vLLM's --tokenizer-mode names it."""
+    """The value of vLLM's --tokenizer-mode."""
     renderer: Renderer | None = None
     apply_template: Callable[..., str] | None = None
-    """Set where the checkpoint's own class prepares what its Jinja template is given."""
+    """Set if the checkpoint's own class prepares the input of its Jinja template."""
     config: Mapping[str, Any] | None = None
     """The model's settings as vLLM read them, for a checkpoint with no config.json."""
     is_partial: bool = False
@@ -39,7 +39,7 @@ def load_tokenizer(folder: Path, source: Source) -> Tokenization:
             f"The tokenizer of '{source.name}' is Python code of its own. "
             "Allow it to run with --trust-remote-code."
         )
-    # Beside a class of the checkpoint's own, tokenizer.json says all we need.
+    # If there is a tokenizer.json, the checkpoint's own class is not needed.
     plain = _has_own_class(folder) and not needs_own_code(folder)
     kind = transformers.PreTrainedTokenizerFast if plain else transformers.AutoTokenizer
     try:
@@ -65,7 +65,7 @@ def as_fast(original: PreTrainedTokenizerBase) -> Tokenization:
 
 
 def load_added_tokens(folder: Path) -> Tokenization:
-    """What tokenizer_config.json says, which is enough to find the end tokens."""
+    """Build a partial tokenizer from tokenizer_config.json, enough to find the end tokens."""
     stated = read_json(folder / "tokenizer_config.json")
     added = {int(i): token for i, token in stated.get("added_tokens_decoder", {}).items()}
     backend = Tokenizer(models.BPE({token["content"]: i for i, token in added.items()}, []))
@@ -86,9 +86,9 @@ def load_added_tokens(folder: Path) -> Tokenization:
 
 
 def _with_processor_template(folder: Path, own: Any) -> Any:
-    """Put the processor's template, which knows images, before the tokenizer's `own`.
+    """Prefer the processor's template, which renders images, to the tokenizer's `own`.
 
-    The tokenizer's stays for chats with tools, as in vLLM, if it reads tools at all.
+    As in vLLM, the tokenizer's template is kept for chats with tools, if it reads tools at all.
     """
     files = (folder / "processor_config.json", folder / "chat_template.json")
     theirs = next(filter(None, (read_json(file).get("chat_template") for file in files)), None)

@@ -1,7 +1,7 @@
-"""Tokenise only what is new in a prompt.
+"""Tokenize only the part of a prompt that has not been seen before.
 
-A tokenizer first splits its text at added tokens, and no later step looks across one. So a text
-that is cut just before such a token has the same ids as the whole, and its pieces can be cached.
+A tokenizer first splits its text at added tokens, and no later step looks across one. So cutting a
+text just before such a token does not change its ids, and the pieces can be cached.
 """
 
 import re
@@ -13,24 +13,25 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from endturn.core.cache import Cache
 
-# Under this length, a piece costs more to look up and keep than it saves.
+# A shorter piece costs more to cache than to tokenize.
 _MIN_PIECE_LENGTH = 256
-# What starts otherwise could be stripped by the token before it, or run on from that one's word.
+# A token with another first character could be stripped by, or extend, the token before it.
 _OPENERS = tuple(string.punctuation.replace("_", ""))
 
 
 class PieceEncoder:
+    """Cuts a prompt before those `candidates` where that is always safe, and caches the pieces."""
+
     def __init__(
         self, tokenizer: Tokenizer, candidates: Iterable[AddedToken], max_bytes: int
     ) -> None:
-        """It cuts before those of the `candidates` at which that is always safe."""
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         normalizer = tokenizer.normalizer
         normalizes = normalizer is not None and not (
             isinstance(normalizer, normalizers.Sequence) and len(normalizer) == 0
         )
         cuts = {
-            # Such a token takes the spaces before it, which must then stay in its piece.
+            # An lstrip token absorbs the spaces before it, so no cut may separate them.
             re.escape(t.content) + (rf"(?<!\s{re.escape(t.content)})" if t.lstrip else "")
             for t in candidates
             if t.content.startswith(_OPENERS)
@@ -40,7 +41,7 @@ class PieceEncoder:
         self.can_cut = bool(cuts)
         self._cuts = re.compile("|".join(sorted(cuts)) or "(?!)")
         self._cache: Cache[list[int]] = Cache("tokens", max_bytes)
-        # With one object for each id, neither keeping pieces nor joining them makes integers.
+        # Sharing one int object for each id saves allocations in caching and joining pieces.
         self._ids = list(range(max(tokenizer.get_vocab().values()) + 1))
 
     def encode(self, tokenizer: Tokenizer, text: str, salt: str | None) -> list[int]:

@@ -1,1 +1,1 @@
-"""Reshape a conversation into one that its template renders whole."""
+"""Reshape a conversation so that its chat template neither refuses it nor drops any of it."""

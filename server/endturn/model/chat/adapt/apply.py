@@ -1,4 +1,4 @@
-"""From a conversation to the dicts that its template is given."""
+"""Apply a template's rules to a conversation, and produce the dicts that the template reads."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from endturn.model.chat.adapt.turns import fill_gaps, merge_runs, place_system, 
 class Adapted(NamedTuple):
     messages: list[dict[str, Any]]
     paths: list[str]
-    """For each message, where it began in the caller's body."""
+    """For each message, the path in the request body that it came from."""
     tools: list[dict[str, Any]]
     used: list[tuple[Rule, str]]
 
@@ -30,6 +30,7 @@ def adapt(
     needs: TemplateRules,
     write_calls: CallWriter = as_json_lines,
 ) -> Adapted:
+    """Return the messages and tools in the shape that the template takes, with the rules used."""
     applied, names = AppliedRules(needs), {}
     if Rule.SKIP_EMPTY in needs.rules:
         messages = list(skip_empty(messages, applied))
@@ -41,7 +42,7 @@ def adapt(
             messages = list(reshape_calls(messages, applied, write_calls))
             messages = list(
                 merge_runs(messages, applied, roles=("user",))
-            )  # Results may be so now.
+            )  # Tool results may have become user messages.
         messages = list(fill_gaps(messages, applied))
     written = [_write(message, names, needs, applied) for message in messages]
     paths = [message.path for message in messages]
@@ -54,7 +55,7 @@ def _write(
     content, path = message.content, message.path
     written: dict[str, Any] = {"role": message.role, "content": content}
     as_part = message.reasoning and applied.use(Rule.THOUGHT_AS_PART, path)
-    if as_part or not isinstance(content, str):  # Images reach the engine by another way.
+    if as_part or not isinstance(content, str):  # The engine gets the pixels separately.
         parts = [{"type": "thinking", "thinking": message.reasoning}] if as_part else []
         written["content"] = parts + [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}

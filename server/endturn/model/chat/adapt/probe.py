@@ -1,4 +1,7 @@
-"""Find the adaptations that a template needs, by rendering samples under each in turn."""
+"""Find the adaptation rules that a template needs, by rendering samples with each in turn.
+
+A sample chat is written as a string of `_TURNS` keys, such as "user call result".
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -43,8 +46,8 @@ _REASONING_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
 
 
 def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> TemplateRules:
-    """Each step builds on the rules before it. `variables` are the operator's defaults."""
-    probe = _Probe(template, variables)
+    """Return the rules that a template needs, given the operator's default `variables`."""
+    probe = _Probe(template, variables)  # Each step below builds on the rules found so far.
     probe.choose(["user answer user"], Rule.EMPTY_THOUGHT)
     probe.choose(["user user"], Rule.MERGE_USERS)
     probe.choose(["user answer answer user"], Rule.MERGE_ASSISTANTS)
@@ -61,7 +64,7 @@ def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> Template
 def shows_images(
     template: ChatTemplate, needs: TemplateRules, variables: Mapping[str, Any], *, has_tools: bool
 ) -> bool:
-    """Whether the template writes something for a user's image. One for tools may differ."""
+    """Whether the template renders a user's image. Its variant for tools may differ."""
     probe = _Probe(template, variables, has_tools=has_tools)
     probe.needs = needs
     return _shows_image(probe, "user{}")
@@ -92,7 +95,7 @@ class _Probe:
         self.needs = self.needs.plus(*rules)
 
     def choose(self, chats: Sequence[str], *options: Rule | Iterable[Rule]) -> bool:
-        """Add the first option that keeps the most chats, which may be none. True if all are."""
+        """Add the first option, if any, that keeps the most chats intact. True if all are kept."""
         best, most = self.needs, -1
         for option in ((), *options):
             needs = self.needs.plus(*([option] if isinstance(option, Rule) else option))
@@ -112,7 +115,7 @@ def _probe_calls(probe: _Probe) -> None:
     steps = ["user call result call result"]
     if not probe.choose(steps, *CALL_SHAPES):
         probe.add(Rule.CALLS_AS_TEXT)
-        # A template that prints any role does not mean that its model knows this one.
+        # A template may print any role, even one that its model was never trained on.
         probe.add(*([] if probe.template.names_role("tool") else [Rule.RESULTS_AS_USER]))
         probe.choose(steps, Rule.RESULTS_AS_USER)
     elif _names_tool_by_id(probe):
@@ -133,7 +136,7 @@ def _probe_calls(probe: _Probe) -> None:
 
 
 def _names_tool_by_id(probe: _Probe) -> bool:
-    """It writes a call's id where the name belongs, or makes up such an id for the call alone."""
+    """Whether the template writes a call's id in place of its name, or invents such an id."""
     named = probe.needs.plus(Rule.NAMED_IDS)
     if not probe.keeps("user call"):
         return probe.keeps("user call", named)
@@ -143,7 +146,7 @@ def _names_tool_by_id(probe: _Probe) -> bool:
 
 
 def _labels_results(probe: _Probe) -> bool:
-    """Otherwise the model can pair results with calls only by their order."""
+    """Whether a result shows which call it answers. If not, only their order pairs them."""
     return probe.render("user calls result result2") != probe.render("user calls result2 result")
 
 
@@ -161,7 +164,7 @@ def _probe_system(probe: _Probe) -> None:
     late = ["user answer {} user", "system user answer {} user", "user call result {}", "user {}"]
 
     def takes_late(role: str) -> bool:
-        # Some templates cue the reply only after a user's message.
+        # Some templates add the generation prompt only after a user message.
         cue = probe.render("user").rpartition("textz")[2].strip()[-6:]
         is_cued = probe.render(f"user answer {role}").strip().endswith(cue)
         return is_cued and all(probe.keeps(chat.format(role)) for chat in late)
@@ -175,7 +178,7 @@ def _probe_system(probe: _Probe) -> None:
 
 
 def _probe_reasoning(probe: _Probe) -> None:
-    """Templates read a thought under many names, and one may differ for calls and answers."""
+    """Find the field in which the template reads past reasoning, for calls and for answers."""
     mentioned = _REASONING_FIELD.findall(probe.template.source + probe.template.tool_source)
     others = sorted(set(mentioned) - set(probe.needs.reasoning_fields))
     for chat, is_open in (("user reasoning+call result", True), ("user reasoning+answer", False)):
@@ -190,7 +193,7 @@ def _shows_reasoning(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[Te
     def shows(needs: TemplateRules) -> bool:
         text = probe.render(chat, needs, is_open=is_open)
         is_printed = re.search(rf"""thinking['"]: ['"]{THOUGHT}""", text)
-        # Parts that are merely joined would make the thought a piece of the answer.
+        # A template that just joins the parts would make the reasoning part of the answer.
         without = probe.render(chat.replace("reasoning+", ""), needs, is_open=is_open)
         is_bare = "".join(text.replace(THOUGHT, "").split()) == "".join(without.split())
         if is_printed or (is_bare and Rule.THOUGHT_AS_PART in needs.rules):

@@ -1,4 +1,4 @@
-"""The adaptations, and which of them one template needs."""
+"""The rules that adapt a conversation to a chat template."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from enum import Enum
 
 
 class Rule(Enum):
+    """One way to reshape a conversation. Users see its name and its description."""
+
     DEVELOPER_AS_SYSTEM = "a developer message becomes a system message"
     JOIN_SYSTEM = "the opening system messages become one"
     SYSTEM_AS_USER = "the opening system message heads the first user message"
@@ -38,7 +40,7 @@ class Rule(Enum):
     FILL_SCHEMAS = "a tool's schema gets the usual keys that it lacks, empty"
     DEFAULTS_AS_TEXT = "in a tool's schema, the default of a choice goes as text"
     TYPES_AS_ANY_OF = "in a tool's schema, a list of types becomes anyOf"
-    # These two depend on no template.
+    # These two apply to every template.
     FILL_IDS = "a missing or repeated call id is replaced"
     WRAP_ARGUMENTS = "arguments that are no JSON object go as the text of one argument"
 
@@ -46,7 +48,7 @@ class Rule(Enum):
     def label(self) -> str:
         return self.name.lower()
 
-    __hash__ = object.__hash__  # Enum's own is Python code, and each message asks for several.
+    __hash__ = object.__hash__  # Enum's hash is slow Python code, called for every message.
 
 
 CALL_SHAPES = tuple(
@@ -64,6 +66,8 @@ CALL_SHAPES = tuple(
 
 @dataclass(frozen=True, slots=True)
 class TemplateRules:
+    """The rules that one template needs."""
+
     rules: frozenset[Rule] = frozenset()
     reasoning_fields: tuple[str, ...] = ("reasoning", "reasoning_content", "thinking")
     """The keys under which a message carries its reasoning."""
@@ -76,14 +80,14 @@ class TemplateRules:
 
 
 class AppliedRules:
-    """The rules in force for one conversation, and where each was used."""
+    """The rules in force for one conversation, and the paths at which each was used."""
 
     def __init__(self, needs: TemplateRules) -> None:
         self.rules = needs.rules
         self.used: list[tuple[Rule, str]] = []
 
     def use(self, rule: Rule, path: str) -> bool:
-        """Whether the rule is in force. If so, it counts as used on this message."""
+        """Return whether the rule is in force, and if so record its use at `path`."""
         if rule not in self.rules:
             return False
         self.used.append((rule, path))

@@ -1,4 +1,4 @@
-"""The rules about past tool calls and their results."""
+"""Apply the rules about past tool calls, their ids, their results and tool schemas."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from endturn.model.chat.adapt.turns import join
 _NO_RESULT = "[This call has no result.]"
 
 CallWriter = Callable[[Sequence[tuple[str, dict[str, Any]]]], str]
-"""From the names and arguments of a turn's calls, to their text."""
+"""Writes a turn's calls, given as names and arguments, as text."""
 
 _SHORT = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -33,7 +33,7 @@ def as_json_lines(calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
 
 
 def arguments_of(call: PastCall, path: str, applied: AppliedRules) -> dict[str, Any]:
-    """A model may have written anything, and the client sends that back ever after."""
+    """Return a call's arguments as a dict. A model may have written text that is not JSON."""
     if not isinstance(text := call.arguments, str):
         return text
     try:
@@ -49,6 +49,7 @@ def arguments_of(call: PastCall, path: str, applied: AppliedRules) -> dict[str, 
 def reshape_calls(
     messages: Sequence[Message], applied: AppliedRules, write_calls: CallWriter
 ) -> Iterator[Message]:
+    """Pair each turn of calls with its results, and apply the rules to each such step."""
     answers = (i for i, m in enumerate(messages) if m.role == "assistant" and not m.tool_calls)
     last_answer = max(answers, default=-1)
     at = 0
@@ -73,10 +74,13 @@ def reshape_calls(
 
 
 def normalize_ids(messages: Iterable[Message], applied: AppliedRules) -> Iterator[Message]:
-    """An id depends only on what precedes it, so it is the same at every turn."""
+    """Give each call a unique id in the template's form, and give its result the same id.
+
+    An id depends only on earlier messages, so it stays the same as the conversation grows.
+    """
     taken: set[str] = set()
     waiting: defaultdict[str, deque[str]] = defaultdict(deque)
-    """From an id as it was sent, to those of the calls that await a result."""
+    """Maps an id as sent to the new ids of the calls that still await a result."""
     turn: deque[str] = deque()
     previous = ""
     for message in messages:
@@ -96,7 +100,7 @@ def normalize_ids(messages: Iterable[Message], applied: AppliedRules) -> Iterato
         elif message.role == "tool":
             old = message.tool_call_id
             while not message.tool_call_id and turn and not waiting[old]:
-                old = turn.popleft()  # Without an id, it answers the first call that waits.
+                old = turn.popleft()  # A result without an id answers the first open call.
             if queue := waiting[old]:
                 new = queue.popleft()
             else:
@@ -108,7 +112,7 @@ def normalize_ids(messages: Iterable[Message], applied: AppliedRules) -> Iterato
 
 
 def write_tool(tool: Tool, applied: AppliedRules) -> dict[str, Any]:
-    """Only the prompt changes. A grammar is built from the schema as it was sent."""
+    """Return a tool as the template needs it. Grammars still use the schema as it was sent."""
     if not SCHEMA_RULES.isdisjoint(applied.rules):
         tool = tool._replace(parameters=_reshape(tool.schema, tool.path, applied))
     return tool.as_dict()
@@ -122,7 +126,7 @@ def _step(
     *,
     is_old: bool,
 ) -> Iterator[Message]:
-    """An assistant's calls, and the results that follow them."""
+    """Reshape one assistant turn of calls and the results that follow it."""
     path = turn.path
     if len(turn.tool_calls) > 1:
         turn = _in_order_of(results, turn, applied)
@@ -163,7 +167,7 @@ def _step(
 
 
 def _in_order_of(results: list[Message], turn: Message, applied: AppliedRules) -> Message:
-    """The calls move and the results stay, so images keep the order in which they were sent."""
+    """Sort the calls to match their results. Moving the results would reorder their images."""
     places = {result.tool_call_id: i for i, result in enumerate(results)}
     calls = tuple(sorted(turn.tool_calls, key=lambda call: places.get(call.id, len(places))))
     if calls == turn.tool_calls:
@@ -194,7 +198,7 @@ def _new_id(call: PastCall, taken: set[str], path: str, applied: AppliedRules) -
         rule, new = Rule.SHORT_IDS, _short(new)
     while not new or new in taken:
         new = f"functions.{call.name}:{index}" if rule is Rule.NAMED_IDS else _digest(str(index))
-        index += len(taken) or 1  # Long strides, so that no choice of ids makes the search long.
+        index += len(taken) or 1  # Long strides keep the search short for any ids sent.
     taken.add(new)
     if new != call.id:
         applied.used.append((rule, path))

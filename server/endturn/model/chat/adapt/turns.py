@@ -1,4 +1,4 @@
-"""The rules about roles and their order."""
+"""Apply the rules about roles, their order and images."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ _MERGES = {"user": Rule.MERGE_USERS, "assistant": Rule.MERGE_ASSISTANTS}
 
 
 def skip_empty(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Message]:
-    """The last message stays, since the reply follows from it."""
+    """Drop empty messages, except the last one, which the reply responds to."""
     for message in messages[:-1]:
         holds_something = message.content or message.tool_calls or message.role == "tool"
         if holds_something or not applied.use(Rule.SKIP_EMPTY, message.path):
@@ -20,6 +20,7 @@ def skip_empty(messages: Sequence[Message], applied: AppliedRules) -> Iterator[M
 
 
 def place_system(messages: Sequence[Message], applied: AppliedRules) -> list[Message]:
+    """Convert or join system and developer messages, as the template needs."""
     placed = [
         m._replace(role="system")
         if m.role == "developer" and applied.use(Rule.DEVELOPER_AS_SYSTEM, m.path)
@@ -46,6 +47,7 @@ def merge_runs(
     applied: AppliedRules,
     roles: Collection[str] = ("user", "assistant"),
 ) -> Iterator[Message]:
+    """Merge consecutive messages of one role, as the template needs."""
     for role, group in itertools.groupby(messages, lambda m: m.role):
         run = list(group)
         if len(run) > 1 and role in roles and applied.use(_MERGES[role], run[1].path):
@@ -55,7 +57,7 @@ def merge_runs(
 
 
 def fill_gaps(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Message]:
-    """Add the turns that a template demands and nobody took."""
+    """Insert the user and assistant turns that the template requires and the chat lacks."""
     start = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
     yield from messages[:start]
     rest, path = messages[start:], messages[min(start, len(messages) - 1)].path
@@ -94,10 +96,10 @@ def join(*contents: Content, separator: str = "\n\n") -> Content:
 
 
 def images_as_text(messages: Sequence[Message], mark: str, *, in_place: bool) -> list[Message]:
-    """Write `mark` into the text for each image, on a line of its own.
+    """Replace each image with `mark` on a line of its own, for a template without images.
 
-    These models were trained with the image before the question, so a message's images go first.
-    Text between two images says which is which, so there they keep their places.
+    Such models were trained with the image before the question, so a message's images go first. If
+    text stands between two images, it may say which is which, so the order is kept.
     """
     written = []
     for message in messages:

@@ -1,4 +1,4 @@
-"""Find the markers around a thought and around an answer."""
+"""Derive the markers around a model's reasoning and around its answer."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _OPPOSITES = (("begin", "end"), ("start", "end"), ("BEGIN", "END"), ("START", "E
 
 
 def rendered_reasoning(turns: TurnRenderer) -> tuple[ReasoningFormat, str] | None:
-    """The format of a thought that the template renders, and what opens the answer after it."""
+    """Return the reasoning format that the template renders, and the marker opening the answer."""
     for text, prompt in _reasoning_samples(turns):
         before, _, after = text.partition(THOUGHT)
         between = after.partition(PREFIX)[0]
@@ -42,7 +42,7 @@ def rendered_reasoning(turns: TurnRenderer) -> tuple[ReasoningFormat, str] | Non
 
 
 def _reasoning_samples(turns: TurnRenderer) -> Iterator[tuple[str, str]]:
-    """Renderings with a thought first, each with its prompt. Some keep one only beside calls."""
+    """Yield turns that start with reasoning, and their prompts. Some show it only beside calls."""
     for variables in ({}, samples.THINKING_ON):
         for turn in samples.reasoning_turns():
             if _starts_with_reasoning(text := turns.answer(turn, variables=variables)):
@@ -55,12 +55,12 @@ def _reasoning_samples(turns: TurnRenderer) -> Iterator[tuple[str, str]]:
 
 def _starts_with_reasoning(text: str) -> bool:
     before, found, _ = text.partition(THOUGHT)
-    # A template that does not know a shape may print it as it is.
+    # A template that does not know a form of content may print it raw.
     return bool(found) and PREFIX not in before and not before.endswith(("': '", '": "'))
 
 
 def _last_tag(turns: TurnRenderer, before: str, following: str) -> str:
-    """The opening marker, where the prompt has it too."""
+    """Return the last tag in `before`. It is the opening marker if the prompt has it too."""
     atoms = turns.lexer.atoms(before)
     markers = [i for i, atom in enumerate(atoms) if turns.lexer.is_marker(atom)]
     if not markers:
@@ -72,6 +72,7 @@ def _last_tag(turns: TurnRenderer, before: str, following: str) -> str:
 
 
 def _first_tag(turns: TurnRenderer, between: str, open: str) -> str:
+    """Return the closing marker, which is the text after the reasoning up to its first tag."""
     lexer, text = turns.lexer, between.strip()
     atoms = lexer.atoms(text)
     first = next((i for i, atom in enumerate(atoms) if lexer.is_marker(atom)), None)
@@ -83,7 +84,7 @@ def _first_tag(turns: TurnRenderer, between: str, open: str) -> str:
 
 
 def _reopening(turns: TurnRenderer, header: str, rest: str) -> str:
-    """The start of what follows a thought, as far as it repeats the end of the turn's header."""
+    """Return the text after the reasoning that repeats the end of the turn's header."""
     atoms = turns.lexer.atoms(rest)
     starts = ("".join(atoms[:size]) for size in range(len(atoms), 0, -1))
     return next((s for s in starts if turns.lexer.has_marker(s) and header.endswith(s.strip())), "")
@@ -98,7 +99,10 @@ def _reads_back(format: ReasoningFormat, answer_open: str, text: str) -> bool:
 
 
 def mentioned_reasoning(turns: TurnRenderer, *first: ReasoningFormat) -> ReasoningFormat | None:
-    """Many templates render no thought, and name its markers only to open one or cut one out."""
+    """Find reasoning markers in the template's source or the vocabulary.
+
+    Many templates render no past reasoning, and use its markers only to open or to remove it.
+    """
     text = turns.template.source + turns.template.tool_source
     for known in (*first, *REASONING_FORMATS):
         if known.open.strip() in text or (known.close in text and not known.reopen):
@@ -114,7 +118,7 @@ def mentioned_reasoning(turns: TurnRenderer, *first: ReasoningFormat) -> Reasoni
 
 
 def without_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
-    """A turn without the empty thought that a template may start it with."""
+    """Remove the empty reasoning block with which a template may start a turn."""
     if not (reasoning and reasoning.close):
         return text
     before, found, rest = text.partition(reasoning.close)
@@ -130,13 +134,14 @@ def up_to_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
 def rendered_framing(
     turns: TurnRenderer, reasoning: ReasoningFormat | None, after_reasoning: str
 ) -> Framing:
+    """Return the markers that the template writes around an answer."""
     before, found, after = turns.answer(assistant(ANSWER)).partition(ANSWER)
     if not found:
         return Framing()
     header = up_to_reasoning(turns.prompt(), reasoning)
     alone = without_reasoning(turns.after_prompt(before, header), reasoning).lstrip()
     opens = list(dict.fromkeys(filter(None, (after_reasoning, alone))))
-    # With no end token in sight, what follows an answer belongs to the next message.
+    # If no end token follows an answer, the text after it belongs to the next message.
     close = turns.until_end(after).rstrip() if turns.has_end(after) else ""
     close = close if turns.lexer.has_marker(close) else ""
     turn_close = ""
@@ -150,7 +155,8 @@ def rendered_framing(
 
     source = turns.template.source
     tag = reasoning and _ANSWER_TAG.search(source)
-    # An instruction may ask for tags that no past answer has. Those of a tool's result are not it.
+    # The prompt may ask for answer tags that past answers lack. Tags that wrap a tool result do not
+    # count.
     if (
         tag
         and f"</{tag[1]}>" in source

@@ -1,4 +1,4 @@
-"""Find how calls are spelt: what one call and the next have in common belongs to each call."""
+"""Derive the syntax of tool calls, from rendered calls or from an example in the prompt."""
 
 import json
 import re
@@ -23,13 +23,14 @@ from endturn.model.formats.tool_format import (
 )
 
 _LAST_VALUE = "qzValueLast"
-_STRAY_INDENT = re.compile(r"(?<=>) {2,}")  # The template's own, which no model was taught.
+# This indentation leaks from the template. Models do not write it.
+_STRAY_INDENT = re.compile(r"(?<=>) {2,}")
 _TYPED = {"string": "a", "integer": 7, "number": 0.5, "boolean": True, "null": None}
 _TYPED |= {"array": ["a"], "object": {"a": 1}}
 
 _NAME = rf"""["']name["']\s*:(?!\s*["']{PREFIX})"""
 _ARGUMENTS = r"""["'](arguments|parameters)["']\s*:"""
-# The definitions of the sample tools look like an example, but for their names.
+# The definitions of the sample tools look like example calls, so `_NAME` excludes their names.
 _OBJECT = rf"\{{\{{?\s*(?:{_NAME}[^{{}}]{{1,60}}?{_ARGUMENTS}|{_ARGUMENTS}[^{{}}]{{1,60}}?{_NAME})"
 _MARKED = re.compile(
     rf"((?:{MARKER.pattern})(?:\s|\\n)*|\b[A-Za-z_]{{4,}}(?=\[))(\[\s*)?{_OBJECT}",
@@ -39,7 +40,7 @@ _KEYWORD_CALLS = re.compile(r"\[\w+\(\w+=")
 
 @dataclass(frozen=True, slots=True)
 class CallProbe:
-    """Sample calls in one of the shapes that templates take."""
+    """Renders sample calls in one shape, and derives their syntax from the output."""
 
     turns: TurnRenderer
     reasoning: ReasoningFormat | None
@@ -47,6 +48,7 @@ class CallProbe:
     shape: SampleCalls
 
     def syntax(self) -> CallSyntax | None:
+        """Render two calls. Text that both have belongs to each call, and the rest to the list."""
         first, second = ({KEYS[0]: value, KEYS[1]: _LAST_VALUE} for value in ARGUMENTS)
         lead, text = self._render(first, second)
         for name, call_id in zip(TOOL_NAMES, samples.CALL_IDS, strict=True):
@@ -89,11 +91,11 @@ class CallProbe:
             return False
         found = [(name, json.loads(arguments)) for name, arguments in calls]
         wanted = list(zip(TOOL_NAMES, sent, strict=False))
-        # As JSON, since in Python 1 == True.
+        # They are compared as JSON because 1 == True in Python.
         return json.dumps(found, sort_keys=True) == json.dumps(wanted, sort_keys=True)
 
     def _render(self, *arguments: dict[str, Any]) -> tuple[tuple[str, ...], str]:
-        """The framing before the calls, and the calls as the model would write them."""
+        """Return the markers before the calls, and the calls as the model would write them."""
         turns, framing = self.turns, self.framing
         text = turns.calls(self.shape, self.shape.turn(arguments))
         header = up_to_reasoning(turns.prompt(tools=samples.TOOLS), self.reasoning)
@@ -112,7 +114,7 @@ class CallProbe:
         return tuple(lead), (text.lstrip() if is_layout else text.lstrip("\n")).rstrip()
 
     def _style(self, text: str) -> tuple[Arguments, str] | None:
-        """How arguments are written, and a pattern for those of one sample call."""
+        """Return the style of the arguments, and a regex for the arguments of one sample call."""
         found = re.search(
             f"(.*?){KEYS[0]}(.*?){ARGUMENTS[0]}(.*?){KEYS[1]}.*?{_LAST_VALUE}(.*)", text, re.DOTALL
         )
@@ -120,7 +122,7 @@ class CallProbe:
             return None
         before, assign, between, after = found.groups()
         members = f"{KEYS[0]}.*?{_LAST_VALUE}"
-        if re.search(r'"\{\s*\\"\Z', before):  # JSON in a string, as the API has it.
+        if re.search(r'"\{\s*\\"\Z', before):  # This is JSON inside a string, as in the API.
             return Json(), rf'"\{{\s*\\"{members}\\"\s*\}}"'
         opening = re.search(r"""\{\s*["']?\Z""", before)
         if opening and (colon := re.fullmatch(r"""["']?\s*:\s*(\S+)""", assign)):
@@ -166,20 +168,20 @@ class CallProbe:
 def call_probes(
     turns: TurnRenderer, reasoning: ReasoningFormat | None, framing: Framing
 ) -> list[CallProbe]:
-    """One for each shape of calls that the template renders, the most faithful first."""
+    """Return a probe for each shape of call that the template renders, with garbled ones last."""
     sound: list[CallProbe] = []
     garbled: list[CallProbe] = []
     for shape in samples.call_shapes():
         text = turns.calls(shape, shape.turn())
         if all(value in text for value in ARGUMENTS[: shape.size]):
-            # An object was printed as Python does, or a JSON text was encoded again.
+            # Garbled means that a dict was printed by Python's repr, or JSON was encoded twice.
             is_garbled = f"'{KEYS[0]}':" in text or f'\\"{KEYS[0]}' in text
             (garbled if is_garbled else sound).append(CallProbe(turns, reasoning, framing, shape))
     return sound + garbled
 
 
 def marked_example(prompt: str) -> CallSyntax | None:
-    """From an example of a call in JSON, after a marker."""
+    """Derive a syntax from the prompt's example of a JSON call that follows a marker."""
     if not (found := _MARKED.search(prompt)):
         return None
     marker = found[1].replace("\\n", "\n")
@@ -193,7 +195,7 @@ def marked_example(prompt: str) -> CallSyntax | None:
 
 
 def bare_example(prompt: str) -> CallSyntax | None:
-    """From an example of calls that are the whole answer."""
+    """Derive a syntax from the prompt's example of calls that make up the whole answer."""
     if _KEYWORD_CALLS.search(prompt):
         return CallSyntax("{name}(", ")", Python(), open="[", separator=", ", close="]")
     found = re.search(_OBJECT, prompt)

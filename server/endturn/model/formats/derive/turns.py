@@ -1,4 +1,4 @@
-"""Cut what a model would write out of a rendered chat."""
+"""Render sample turns, and cut out the part that the model itself would write."""
 
 import re
 from collections.abc import Collection
@@ -18,14 +18,14 @@ class TurnRenderer:
         self.added_tokens = added_tokens
         self.lexer = Lexer(added_tokens)
         self._end = re.compile("|".join(re.escape(t) for t in end_tokens if t.strip()) or "(?!)")
-        # Some templates end every chat with a message of their own, which is no part of a turn.
+        # Some templates append a message of their own to every chat. It is not part of a turn.
         self._closing = ""
         following = "".join(self._end.split(self.render(), maxsplit=1)[1:]).strip()
         if self.has_end(following) and self.until_end(following).strip():
             self._closing = following
 
     def render(self, *messages: Message, **options: Any) -> str:
-        """All that follows a question. Empty if the template refuses."""
+        """Return the text that follows a question, or "" if the template refuses."""
         text = render(self.template, [user(QUESTION), *messages], **options) or ""
         return text.rpartition(QUESTION)[2].replace(self._closing, "") if QUESTION in text else ""
 
@@ -33,7 +33,7 @@ class TurnRenderer:
         return self.render(add_generation_prompt=True, **options)
 
     def answer(self, turn: Message, **options: Any) -> str:
-        """Some renderers take no chat that ends with the assistant."""
+        """Render an assistant turn, adding a user message if the renderer needs one after it."""
         alone = self.render(turn, **options)
         return alone or self.render(turn, user(FOLLOW_UP), **options).partition(FOLLOW_UP)[0]
 
@@ -49,7 +49,7 @@ class TurnRenderer:
         return self._end.split(text, maxsplit=1)[0]
 
     def after_prompt(self, text: str, prompt: str) -> str:
-        """A turn without its header, which is what it shares with the generation prompt."""
+        """Remove a turn's header, which is the text that it shares with the generation prompt."""
         lexer = self.lexer
         atoms = lexer.atoms(text.partition(PREFIX)[0])
         places = [i for i, atom in enumerate(atoms) if atom.strip()]

@@ -1,4 +1,4 @@
-"""Read arguments that are written as keywords or as markup, and write a JSON object."""
+"""Convert a call's arguments, written as keywords or as markup, to a JSON object."""
 
 import json
 import re
@@ -23,10 +23,11 @@ _KEYWORD = re.compile(r"[\w.$-]*")
 _CDATA_OPEN, _CDATA_CLOSE = "<![CDATA[", "]]>"
 
 Closer = Callable[[], Reading[bool]]
-"""Passes what ends a row of members, if that stands here."""
+"""Consumes the marker that ends a list of members, and returns whether it was there."""
 
 
 def read_keywords(cursor: Cursor, write: Write, schema: Schema) -> Reading[None]:
+    """Read `key=literal` pairs, and write them as a JSON object."""
     before = "{"
     while True:
         yield from cursor.spaces()
@@ -50,6 +51,8 @@ def read_keywords(cursor: Cursor, write: Write, schema: Schema) -> Reading[None]
 
 @dataclass(frozen=True, slots=True)
 class MarkupReader:
+    """Reads arguments in tags, and writes them as JSON with the types that the schema gives."""
+
     cursor: Cursor
     write: Write
     style: Markup
@@ -108,7 +111,7 @@ class MarkupReader:
         return word not in ("null", "None")
 
     def _literal(self, close: str, closer: Closer) -> Reading[bool]:
-        """A value in brackets or quotes is read as such, since its strings may hold any marker."""
+        """Try to read a bracketed or quoted value as JSON, since its strings may hold markers."""
         cursor, start = self.cursor, self.cursor.position
         parts: list[str] = []
         yield from cursor.spaces()
@@ -158,7 +161,7 @@ class MarkupReader:
         raise MalformedError
 
     def _closes(self, close: str, closer: Closer) -> Reading[bool]:
-        """A closing marker is text, unless another member or the end of them all follows."""
+        """Consume a closing marker, but only if another member or the end of the list follows."""
         cursor, start = self.cursor, self.cursor.position
         if not (yield from cursor.marker(close)):
             return False

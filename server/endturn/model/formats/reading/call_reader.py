@@ -1,4 +1,4 @@
-"""Read the calls that stand at a place in a reply, and report each while it arrives."""
+"""Read the tool calls at the current position of a reply, and report them as they arrive."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -41,7 +41,7 @@ class CallReader:
         self._has_begun = False
 
     def read(self, *, at_start: bool) -> Reading[bool]:
-        """False if no call stands here. One that proves not to be sound is written as text."""
+        """Return False if no call starts here. A call that turns out malformed becomes text."""
         cursor, start = self._cursor, self._cursor.position
         for syntax in self._format.syntaxes:
             for opener in syntax.openers:
@@ -65,7 +65,7 @@ class CallReader:
                     break
                 if self._has_begun:
                     self._report(CallEvent("abandon"))
-                # What was read is not searched again: a marker in its strings is no call.
+                # This text is not searched again, since a marker inside its strings is not a call.
                 self._write_text(cursor.since(start))
                 return True
             self._report(CallEvent("end"))
@@ -94,7 +94,8 @@ class CallReader:
         self._write("" if self._has_begun or self._unsent else "{}")
 
     def _set_name(self, name: object, syntax: CallSyntax) -> None:
-        # Without a marker, only a tool's name tells a call from an answer, which must not wait.
+        # Without a marker, only a known name shows that this is a call. An answer must not be held
+        # back.
         if self._name or not isinstance(name, str):
             raise MalformedError
         if not (name in self._schemas or syntax.is_marked):
@@ -115,7 +116,7 @@ class CallReader:
         cursor, style = self._cursor, syntax.arguments
         schema = self._schemas.get(self._name, {})
         yield from cursor.spaces()
-        if (yield from cursor.peek()) == "{":  # A grammar falls back on JSON in every style.
+        if (yield from cursor.peek()) == "{":  # A grammar may fall back to JSON in any style.
             quote = style.quote if isinstance(style, Json) else ""
             yield from LiteralReader(cursor, self._write, quote).value()
         elif isinstance(style, Json):

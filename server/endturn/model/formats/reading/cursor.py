@@ -1,7 +1,7 @@
-"""A place in a text that is still arriving.
+"""A position in a text that is still arriving.
 
-Readers are generators that yield when they need more text. None can see where one piece ends and
-the next begins, so every split of a reply reads the same.
+Readers are generators that yield when they need more text. They cannot see the boundaries between
+pieces, so a reply reads the same however it is split.
 """
 
 import re
@@ -21,7 +21,7 @@ _MAX_SLOT_LENGTH = 256
 
 
 class MalformedError(Exception):
-    """The text is not what it began as."""
+    """The text began like a call or a value, but is not a valid one."""
 
 
 class Cursor:
@@ -35,12 +35,12 @@ class Cursor:
         self._copying: tuple[re.Pattern[str], Write] | None = None
 
     def push(self, piece: str) -> bool:
-        """Add text, and say whether the reader has to look at it."""
+        """Add text, and return whether the reader must be resumed to look at it."""
         if self._at:
             self._spent.append(self._text[: self._at])
             self._spent_length += self._at
             self._text, self._at = self._text[self._at :], 0
-        if self._copying and not self._copying[0].search(piece):  # Nearly every token.
+        if self._copying and not self._copying[0].search(piece):  # This is the usual case.
             self._spent.append(piece)
             self._spent_length += len(piece)
             self._copying[1](piece)
@@ -87,7 +87,7 @@ class Cursor:
         return True
 
     def run(self, characters: re.Pattern[str], limit: int = 1 << 30) -> Reading[str]:
-        """As many characters of a class as stand here."""
+        """Consume and return the longest run of a character class."""
         parts = []
         while True:
             found = characters.match(self._text, self._at, self._at + limit)
@@ -101,7 +101,7 @@ class Cursor:
         return self.run(_SPACES)
 
     def copy_until(self, stop: re.Pattern[str], write: Write) -> Reading[bool]:
-        """Pass text on as it comes. False if the reply ends before `stop` is found."""
+        """Write text as it arrives, up to `stop`. Return False if the reply ends first."""
         while True:
             found = stop.search(self._text, self._at)
             write(self.advance((found.start() if found else len(self._text)) - self._at))
@@ -119,9 +119,9 @@ class Cursor:
         names: Collection[str] = (),
         may_end: bool = False,
     ) -> Reading[bool]:
-        """Pass a marker and fill its slots, or else stay.
+        """Consume a marker and fill its slots. If it is not here, return False and do not move.
 
-        `may_end` lets the reply stop inside it: an end token never arrives as text.
+        `may_end` lets the reply stop inside the marker, since an end token never arrives as text.
         """
         start, expected = self.position, words(marker)
         for i, word in enumerate(expected):

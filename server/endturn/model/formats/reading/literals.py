@@ -1,4 +1,4 @@
-"""Read a value of JSON's or Python's, and write it as JSON while it arrives.
+"""Read a JSON or Python literal, and write it as JSON while it arrives.
 
 Valid JSON comes out as it was written, so no number loses digits.
 """
@@ -30,7 +30,7 @@ class LiteralReader:
     cursor: Cursor
     write: Write
     quote: str = ""
-    """A marker that strings stand between, unescaped."""
+    """A marker that delimits strings, whose content is not escaped."""
     is_python: bool = False
 
     def value(self, depth: int = 0) -> Reading[None]:
@@ -107,7 +107,7 @@ class LiteralReader:
         raise MalformedError
 
     def _closes(self, quote: str) -> Reading[bool]:
-        """Where templates do not escape a quote, it ends a string only if a value can end there."""
+        """Consume a quote if a value can end there. Some templates do not escape inner quotes."""
         start = self.cursor.position
         if not (yield from self.cursor.take(quote)):
             return False

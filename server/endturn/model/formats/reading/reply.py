@@ -1,4 +1,4 @@
-"""Sort a reply, piece by piece, into its thought, its answer and its calls."""
+"""Split a reply, piece by piece, into its reasoning, its answer and its tool calls."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _LOOK_BACK = 16
 
 @dataclass(slots=True)
 class ReaderOutput:
-    """What a reader has found, for its owner to take away."""
+    """What a reader has found so far. Its owner empties the lists."""
 
     reasoning: list[str] = field(default_factory=list)
     content: list[str] = field(default_factory=list)
@@ -26,7 +26,7 @@ class ReaderOutput:
 
 
 class ReplyReader:
-    """A reply is one or more messages, each a thought, or an answer that may hold calls."""
+    """Reads a reply as a series of messages, each either reasoning or an answer with any calls."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class ReplyReader:
             elif reasoning and (yield from cursor.marker(reasoning.open)):
                 self.in_reasoning = True
             elif reasoning and not reasoning.reopen and (yield from cursor.marker(reasoning.close)):
-                reasoning = None  # Some models decline to think by closing a thought unopened.
+                reasoning = None  # Some models skip reasoning by writing only its closing marker.
             elif not (yield from self._any_of(self._closes)):
                 yield from self._answer()
 
@@ -79,12 +79,12 @@ class ReplyReader:
         while (yield from cursor.copy_until(beginnings(words(reasoning.close)[0]), write)):
             if (yield from cursor.marker(reasoning.close)):
                 self.in_reasoning = False
-                write("\n")  # It parts this thought from any next one.
+                write("\n")  # This separates it from any later reasoning.
                 return
             write(cursor.advance())
 
     def _answer(self) -> Reading[None]:
-        """Up to the end of its message."""
+        """Read an answer and its calls, up to the end of the message."""
         cursor, calls = self._cursor, self._calls
         if calls and (yield from calls.read(at_start=True)):
             pass
@@ -102,7 +102,7 @@ class ReplyReader:
                 self._write(cursor.advance())
 
     def _code(self, before: str) -> Reading[None]:
-        """Markers are text in a fenced block, and at the start of a span in backticks."""
+        """Copy a fenced block, or the start of a backtick span, in which markers are plain text."""
         cursor, write = self._cursor, self._write
         character = yield from cursor.peek()
         fence = yield from cursor.run(_FENCES[character])
