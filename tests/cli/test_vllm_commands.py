@@ -165,7 +165,7 @@ def test_every_variable_of_the_front_end_is_classified():
 def test_docs_name_every_flag_and_variable_that_is_not_honoured():
     from endturn.engines.vllm.startup.flags import REFUSED, UNUSABLE
 
-    page = (Path(__file__).parents[2] / "docs/start/from-vllm.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/vllm-compatibility.md").read_text()
     names = [*vllm_flags.RULES, *vllm_variables.RULES, *vllm_variables.LIMITS, *REFUSED, *UNUSABLE]
     assert [name for name in names if f"`{name}`" not in page] == []
 
