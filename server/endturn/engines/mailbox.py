@@ -30,7 +30,7 @@ class Mailbox:
         return output
 
     async def aclose(self) -> None:
-        self.put = _discard  # A listener holds its whole request in memory.
+        self.put = lambda _: None  # A listener holds its whole request in memory.
 
     def _keep(self, output: Delta | Exception) -> None:
         pending = self._pending
@@ -42,7 +42,3 @@ class Mailbox:
             if pending.scores and output.scores:
                 pending.scores += output.scores
         self._ready.set()
-
-
-def _discard(_: Delta | Exception) -> None:
-    pass

@@ -11,7 +11,7 @@ from endturn.upstreams.transport import json_object, malformed
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class UpstreamCall:
     id: str
     name: str
     fragments: list[str] = field(default_factory=list)
@@ -48,13 +48,13 @@ class CallQueue:
 
     def __init__(self) -> None:
         self._stream = CallStream()
-        self._waiting: deque[Call] = deque()
+        self._waiting: deque[UpstreamCall] = deque()
         self._ids: set[str] = set()
         self._text: list[str] = []
         self._reasoning: list[str] = []
 
-    def add(self, id: str, name: str) -> Call:
-        self._waiting.append(call := Call(id, name))
+    def add(self, id: str, name: str) -> UpstreamCall:
+        self._waiting.append(call := UpstreamCall(id, name))
         return call
 
     def pass_on(self, chunk: Chunk) -> None:
@@ -87,7 +87,7 @@ class CallQueue:
             call.is_closed = True
             self._settle(chunk, waiting.popleft(), cut_off=cut_off and not waiting)
 
-    def _send(self, chunk: Chunk, call: Call) -> None:
+    def _send(self, chunk: Chunk, call: UpstreamCall) -> None:
         if not self._stream.is_open:
             is_usable = call.id and call.id not in self._ids
             self._ids.add(id := call.id if is_usable else f"call_{secrets.token_hex(12)}")
@@ -95,7 +95,7 @@ class CallQueue:
         self._stream.extend(chunk, "".join(call.fragments[call.sent :]))
         call.sent = len(call.fragments)
 
-    def _settle(self, chunk: Chunk, call: Call, *, cut_off: bool) -> None:
+    def _settle(self, chunk: Chunk, call: UpstreamCall, *, cut_off: bool) -> None:
         arguments = call.arguments
         if call.name and (call.is_whole or not (arguments.strip() or cut_off)):
             self._stream.end(chunk)

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from endturn.core.errors import EngineError
 from endturn.engines.base import EngineRequest
 from endturn.engines.transformers.paths import batch
-from endturn.engines.transformers.row import Row
 from endturn.engines.transformers.sampler import Sampler
-from endturn.engines.transformers.scheduler import Scheduler
+from endturn.engines.transformers.scheduler import ScheduledRow, Scheduler
 from tests.engines.transformers.compare import GREEDY, greedy
 from tests.engines.transformers.tiny import write_text_model
 from tests.support.models import write_tiny
@@ -42,7 +41,7 @@ def run(model, path="fast", fails=lambda positions: False):
     requests = [
         EngineRequest(p, GREEDY, n, frozenset()) for p, n in zip(PROMPTS, LENGTHS, strict=True)
     ]
-    answers = {Row(request, Sampler(request, None), None): [] for request in requests}
+    answers = {ScheduledRow(request, Sampler(request, None), None): [] for request in requests}
     scheduler.waiting.extend(answers)
 
     def hook(_, arguments, options):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from endturn.core.errors import SetupError
-from endturn.engines.transformers.loading import Settings, load_for_task, load_generator
+from endturn.engines.transformers.loading import Settings, load_model
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
 from tests.engines.transformers.tiny import write_text_model
@@ -32,9 +32,9 @@ def cut_short(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
-def complaint(folder, load=load_generator):
+def complaint(folder):
     with pytest.raises(SetupError) as caught:
-        load(load_checkpoint(Source(str(folder))), "auto")
+        load_model(load_checkpoint(Source(str(folder))), Settings())
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -66,12 +66,9 @@ def test_encoder_needs_every_tensor_but_its_pooler(tmp_path):
     (tmp_path / "pooling").mkdir()
     (tmp_path / "pooling/config.json").write_text('{"pooling_mode": "mean"}')
 
-    def load_encoder(checkpoint, dtype):
-        return load_for_task(checkpoint, Settings(dtype))
-
-    assert load_encoder(load_checkpoint(Source(str(tmp_path))), "auto").pooler is not None
+    assert load_model(load_checkpoint(Source(str(tmp_path))), Settings()).pooler is not None
     remove(tmp_path, "query.weight")
-    assert "query.weight is missing" in complaint(tmp_path, load_encoder)
+    assert "query.weight is missing" in complaint(tmp_path)
 
 
 def test_shard_that_is_cut_short_or_absent_is_named(tmp_path):

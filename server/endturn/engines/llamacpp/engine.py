@@ -1,17 +1,16 @@
 """The `Engine` protocol over a private llama-server."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Self
 
 from PIL.Image import Image
 
 from endturn.core.errors import RequestError
-from endturn.engines.base import Capabilities, Delta, EngineRequest
-from endturn.engines.llamacpp.command import Settings
+from endturn.engines.base import Capabilities, EngineRequest
+from endturn.engines.llamacpp.command import Settings, command_line
 from endturn.engines.llamacpp.process import LlamaServer
-from endturn.engines.llamacpp.run import Run
+from endturn.engines.llamacpp.run import SequenceRun
 from endturn.engines.llamacpp.sampling import conflict_in
 from endturn.engines.llamacpp.slots import Slots
 from endturn.engines.llamacpp.token_filter import TokenFilter
@@ -29,8 +28,6 @@ PARAMS = frozenset(
         *("structured_outputs", "logprobs", "top_logprobs", "repetition_detection"),
     }
 )
-
-_Deliver = Callable[[Delta], None]
 
 
 class LlamaCppEngine:
@@ -50,7 +47,7 @@ class LlamaCppEngine:
 
     @classmethod
     async def launch(cls, checkpoint: Checkpoint, model: Gguf, settings: Settings) -> Self:
-        server = await LlamaServer.launch(model, settings)
+        server = await LlamaServer.start(partial(command_line, model, settings))
         # It rounds a slot's length up, and caps it at what the model was trained for.
         length = min(settings.context_length, await server.slot_length())
         return cls(server, checkpoint, settings, length)
@@ -59,7 +56,10 @@ class LlamaCppEngine:
         matcher = await self._grammars.matcher(sequence.grammar, sequence.stop_ids)
         self.check_health()
         token_filter = TokenFilter(sequence, matcher, self._checkpoint.vocab_size)
-        return _Stream(partial(self._generate, sequence, token_filter))
+        stream = _Stream()
+        # Generation has its own task, so that a slow reader holds no slot.
+        stream.task = asyncio.create_task(self._generate(sequence, token_filter, stream))
+        return stream
 
     async def attach_images(
         self, ids: list[int], images: list[Image], _: object
@@ -76,30 +76,23 @@ class LlamaCppEngine:
         await self._server.aclose()
 
     async def _generate(
-        self, sequence: EngineRequest, token_filter: TokenFilter, deliver: _Deliver
+        self, sequence: EngineRequest, token_filter: TokenFilter, stream: Mailbox
     ) -> None:
-        async with self._slots.hold(sequence) as slot:
-            self.check_health()
-            self._running += 1
-            try:
-                await Run(self._server, slot, sequence, token_filter, deliver).to_the_end()
-            finally:
-                self._running -= 1
+        try:
+            async with self._slots.hold(sequence) as slot:
+                self.check_health()
+                self._running += 1
+                try:
+                    await SequenceRun(self._server, slot, sequence, token_filter, stream).generate()
+                finally:
+                    self._running -= 1
+        except Exception as error:
+            stream.put(error)
 
 
 class _Stream(Mailbox):
-    """Generates in a task of its own, so that a slow reader holds no slot."""
-
-    def __init__(self, generate: Callable[[_Deliver], Coroutine[None, None, None]]) -> None:
-        super().__init__()
-        self._task = asyncio.create_task(self._run(generate))
-
-    async def _run(self, generate: Callable[[_Deliver], Coroutine[None, None, None]]) -> None:
-        try:
-            await generate(lambda delta: self.put(delta))  # `put` changes once someone listens.
-        except Exception as error:
-            self.put(error)
+    task: asyncio.Task[None]
 
     async def aclose(self) -> None:
-        self._task.cancel()
+        self.task.cancel()
         await super().aclose()

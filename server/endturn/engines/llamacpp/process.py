@@ -16,8 +16,6 @@ import aiohttp
 
 from endturn.core.errors import EngineError, SetupError, UnavailableError, first_line
 from endturn.engines.base import STOP_SIGNALS
-from endturn.engines.llamacpp.command import Settings, command_line
-from endturn.model.gguf import Gguf
 
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 1
@@ -30,10 +28,6 @@ class LlamaServer:
         self.events = 0
         """How many it has sent, reports on a prompt's progress included."""
         weakref.finalize(self, process.kill)  # For a script that exits without closing it.
-
-    @classmethod
-    async def launch(cls, model: Gguf, settings: Settings) -> Self:
-        return await cls.start(lambda port: command_line(model, settings, port))
 
     @classmethod
     async def start(cls, command_for: Callable[[int], list[str]]) -> Self:

@@ -8,7 +8,6 @@ slot's cache makes that cheap.
 import asyncio
 import math
 import random
-from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -16,31 +15,32 @@ from pydantic_core import to_json
 
 from endturn.core.errors import EngineError
 from endturn.engines.base import Delta, EngineRequest, Finish, Score
+from endturn.engines.history import LoopDetector, finish_reason
 from endturn.engines.llamacpp.process import LlamaServer
-from endturn.engines.llamacpp.sampling import steady_for, to_request
+from endturn.engines.llamacpp.sampling import to_request, tokens_until_change
 from endturn.engines.llamacpp.slots import Slot
 from endturn.engines.llamacpp.token_filter import TokenFilter
-from endturn.engines.loops import LoopDetector
+from endturn.engines.mailbox import Mailbox
 
 # Whatever follows a token that the filter turns down is wasted, and this bounds the waste.
 _LONGEST_STRIDE = 32
 _SEEDS = 2**32 - 1  # Its seeds have 32 bits, and the highest means none.
 
 
-class Run:
+class SequenceRun:
     def __init__(
         self,
         server: LlamaServer,
         slot: Slot | None,
         sequence: EngineRequest,
         token_filter: TokenFilter,
-        deliver: Callable[[Delta], None],
+        mailbox: Mailbox,
     ) -> None:
         self._server = server
         self._slot = slot
         self._sequence = sequence
         self._filter = token_filter
-        self._deliver = deliver
+        self._mailbox = mailbox
         # With the same seed in each request, each would begin with the same draw.
         self._seeds = random.Random(sequence.seed)
         self._answer: list[int] = []
@@ -48,11 +48,11 @@ class Run:
         self._cached_tokens: int | None = None
         self._finish: Finish | None = None
 
-    async def to_the_end(self) -> None:
+    async def generate(self) -> None:
         stride = 1
         while not self._finish:
-            count = steady_for(self._sequence, self._answer)
-            if await self._request(min(count, stride) if self._filter.may_object else count):
+            count = tokens_until_change(self._sequence, self._answer)
+            if await self._request(min(count, stride) if self._filter.may_reject else count):
                 stride = min(2 * stride, _LONGEST_STRIDE)
             else:
                 await self._request(1, masked=True)
@@ -77,10 +77,10 @@ class Run:
                 if event["tokens_predicted"] != received:
                     raise EngineError("llama-server left a token out of its answer.")
                 # After an illegal token we read on, so that this slot is free for the next request.
-                if legal and token_filter.may_object:
+                if legal and token_filter.may_reject:
                     legal = token_filter.accept(event["tokens"][0], masked=masked)
                 if legal:
-                    self._take(event)
+                    self._emit(event)
                 if self._finish:
                     break
         if not received:
@@ -96,19 +96,14 @@ class Run:
             request |= {"id_slot": slot.number, "cache_prompt": is_ours}
         return to_json(request)
 
-    def _take(self, event: dict[str, Any]) -> None:
+    def _emit(self, event: dict[str, Any]) -> None:
         sequence, [token] = self._sequence, event["tokens"]
         self._answer.append(token)
-        if token in sequence.stop_ids:
-            self._finish = "stop"
-        elif len(self._answer) == sequence.max_tokens:
-            self._finish = "length"
-        elif self._loops and self._loops.loops_with(token):
-            self._finish = "repetition"
+        self._finish = finish_reason(sequence, token, len(self._answer), self._loops)
         scores = None
         if sequence.logprobs is not None:
             scores = [_score(event["completion_probabilities"][0], sequence.logprobs)]
-        self._deliver(Delta([token], self._finish, scores, None, self._cached_tokens or 0))
+        self._mailbox.put(Delta([token], self._finish, scores, None, self._cached_tokens or 0))
 
 
 def _score(chosen: dict[str, Any], alternatives: int) -> Score:

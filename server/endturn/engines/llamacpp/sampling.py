@@ -31,7 +31,7 @@ def conflict_in(params: GenerationParams) -> Conflict | None:
     return None
 
 
-def steady_for(sequence: EngineRequest, answer: list[int]) -> int:
+def tokens_until_change(sequence: EngineRequest, answer: list[int]) -> int:
     """For how many more tokens one request's settings stay right."""
     params, produced = sequence.params, len(answer)
     if params.presence_penalty or _top_p_may_change(params, answer):

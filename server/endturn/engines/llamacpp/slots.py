@@ -8,9 +8,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from endturn.engines.base import EngineRequest
+from endturn.engines.history import shared_length
 
 # As in llama-server, a slot is preferred once it holds this share of the prompt.
 _USEFUL_SHARE = 0.1
@@ -50,9 +50,8 @@ class Slots:
                 self._free.append(slot)
 
     def _choose(self, scope: str, ids: list[int]) -> Slot:
-        def shared_length(slot: Slot) -> int:
-            pairs = zip(slot.prompt_ids if slot.scope == scope else (), ids, strict=False)
-            return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        def reusable(slot: Slot) -> int:
+            return shared_length(slot.prompt_ids, ids) if slot.scope == scope else 0
 
-        best = max(self._free, key=shared_length)
-        return best if shared_length(best) > _USEFUL_SHARE * len(ids) else self._free[0]
+        best = max(self._free, key=reusable)
+        return best if reusable(best) > _USEFUL_SHARE * len(ids) else self._free[0]

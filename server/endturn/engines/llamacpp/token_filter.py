@@ -6,12 +6,12 @@ do: they lack xgrammar's constructs, and one that fails to parse is silently dro
 """
 
 import math
-from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from endturn.engines.base import EngineRequest, dead_end
+from endturn.engines.history import BanTracker
 from endturn.grammar.matcher import Matcher
 
 
@@ -20,24 +20,17 @@ class TokenFilter:
         self._sequence = sequence
         self._vocab_size = vocab_size
         self._matcher = matcher
-        self._ngram_size = sequence.params.no_repeat_ngram_size
-        self._history = list(sequence.prompt_ids)
-        self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-        if self._ngram_size:
-            for end in range(len(self._history)):
-                self._followers[self._ngram_before(end)].add(self._history[end])
-        self.may_object = bool(matcher or self._ngram_size or sequence.banned_runs)
+        self._bans = BanTracker(sequence)
+        self.may_reject = bool(matcher or self._bans.is_active)
 
     def accept(self, token: int, *, masked: bool) -> bool:
         """Take the token if it is legal. One that was drawn under the full mask has to be."""
         # The matcher alone would take a special token inside a string. Only its mask refuses one.
-        if not masked and (token in self._completions() or not self._grammar_mask()[token]):
+        if not masked and (token in self._bans.banned_next() or not self._grammar_mask()[token]):
             return False
         if self._matcher and not self._matcher.accept(token):
             raise dead_end()
-        if self._ngram_size:
-            self._followers[self._ngram_before(len(self._history))].add(token)
-        self._history.append(token)
+        self._bans.append(token)
         return True
 
     def fixed_bans(self, produced: int) -> list[int]:
@@ -47,7 +40,7 @@ class TokenFilter:
         """Every token that may not come next."""
         allowed = self._allowed(produced) & self._grammar_mask()
         narrowed = allowed.copy()
-        narrowed[list(self._completions())] = False
+        narrowed[list(self._bans.banned_next())] = False
         # As on the other engines, these bans give way when they would leave nothing.
         return _banned(narrowed if narrowed.any() else allowed)
 
@@ -64,20 +57,6 @@ class TokenFilter:
         if produced < params.min_tokens:
             allowed[list(sequence.stop_ids)] = False
         return allowed
-
-    def _completions(self) -> set[int]:
-        """The tokens that would repeat an n-gram or complete a banned word."""
-        history, end = self._history, len(self._history)
-        produced = end - len(self._sequence.prompt_ids)
-        words = {
-            last
-            for *head, last in self._sequence.banned_runs
-            if len(head) <= produced and history[-len(head) :] == head
-        }
-        return words.union(self._followers.get(self._ngram_before(end), ()))
-
-    def _ngram_before(self, end: int) -> tuple[int, ...]:
-        return tuple(self._history[max(end - self._ngram_size + 1, 0) : end])
 
 
 def _banned(allowed: NDArray[np.bool_]) -> list[int]:

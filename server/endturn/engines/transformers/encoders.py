@@ -1,6 +1,4 @@
 """Embeddings and scores from a transformers encoder."""
-# MERGED: A model on a thread of its own, at which requests take turns.
-# MERGED: Speech to tokens, with a transformers encoder and decoder.
 
 import asyncio
 import math
@@ -16,21 +14,35 @@ from transformers import AutoFeatureExtractor
 
 from endturn.core.errors import EngineError, SetupError, first_line
 from endturn.engines.base import Capabilities, Clip, Encoded, Score
-from endturn.engines.transformers.loading import Settings, context_length, load_for_task
+from endturn.engines.logits import GREEDY_TEMPERATURE
+from endturn.engines.transformers.loading import Settings, context_length, load_model
 from endturn.engines.transformers.paths.forward import cache_name
+from endturn.engines.transformers.sampler import score
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import read_json
 from endturn.model.heads import Embedder
 
 T = TypeVar("T")
 
+# Each takes the states to pool, and the position of the first of them in the input.
+_POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "mean": lambda states, _: states.mean(dim=0),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(dim=0) / math.sqrt(len(states)),
+    "weightedmean": lambda states, first: _weighted_mean(states, first),
+    "max": lambda states, _: states.amax(dim=0),
+    "cls": lambda states, _: states[0],
+    "lasttoken": lambda states, _: states[-1],
+}
+# Requests take turns by the batch, so this bounds how long a small one waits for a large one.
+_BATCH_TOKENS = 4096
 
-class ThreadedModel:
+
+class _ThreadedModel:
     name = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.capabilities = Capabilities(frozenset(), context_length(checkpoint, settings))
-        self._model = load_for_task(checkpoint, settings)
+        self._model = load_model(checkpoint, settings)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
         self._waiting = 0
         self._steps = 0
@@ -57,25 +69,7 @@ class ThreadedModel:
             self._steps += 1
 
 
-def _weighted_mean(states: Tensor, first: int) -> Tensor:
-    weights = torch.arange(first + 1, first + 1 + len(states), device=states.device)
-    return (states * weights[:, None]).sum(dim=0) / weights.sum()
-
-
-# Each takes the states to pool, and the position of the first of them in the input.
-_POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "mean": lambda states, _: states.mean(dim=0),
-    "mean_sqrt_len_tokens": lambda states, _: states.sum(dim=0) / math.sqrt(len(states)),
-    "weightedmean": _weighted_mean,
-    "max": lambda states, _: states.amax(dim=0),
-    "cls": lambda states, _: states[0],
-    "lasttoken": lambda states, _: states[-1],
-}
-# Requests take turns by the batch, so this bounds how long a small one waits for a large one.
-_BATCH_TOKENS = 4096
-
-
-class TransformersPooling(ThreadedModel):
+class TransformersPooling(_ThreadedModel):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         embedder = checkpoint.head if isinstance(checkpoint.head, Embedder) else None
         super().__init__(checkpoint, settings)
@@ -88,10 +82,10 @@ class TransformersPooling(ThreadedModel):
 
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
         vectors: dict[int, list[float]] = {}
-        for places in _batches(inputs, self._batch_tokens):
-            results = await self._step(self._run, [inputs[place] for place in places])
-            vectors.update(zip(places, results, strict=True))
-        return [vectors[place] for place in range(len(inputs))]
+        for indexes in _batches(inputs, self._batch_tokens):
+            results = await self._step(self._run, [inputs[index] for index in indexes])
+            vectors.update(zip(indexes, results, strict=True))
+        return [vectors[index] for index in range(len(inputs))]
 
     def _run(self, batch: list[Encoded]) -> list[list[float]]:
         width, device = len(batch[0].ids), self._model.device
@@ -117,9 +111,55 @@ class TransformersPooling(ThreadedModel):
         return (nn.functional.normalize(vectors) if normalize else vectors).tolist()
 
 
+class TransformersSpeech(_ThreadedModel):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        self._features = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
+        self._slots = asyncio.Semaphore(self.capabilities.max_sequences)  # Each holds a cache.
+
+    async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
+        """A token a step, so that clips take turns and an abandoned one ends at once."""
+        steps, tokens = self._decode(clip), []
+        async with self._slots:
+            while token := await self._step(lambda: next(steps, None)):
+                tokens.append(token)
+        return tokens
+
+    def _decode(self, clip: Clip) -> Iterator[tuple[int, Score]]:
+        model, rate = self._model, self._features.sampling_rate
+        features = self._features(clip.samples, sampling_rate=rate, return_tensors="pt")
+        encoded = model.get_encoder()(features.input_features.to(model.device, model.dtype))
+        generator = None if clip.seed is None else torch.Generator().manual_seed(clip.seed)
+        banned = torch.tensor(list(clip.banned), dtype=torch.long)
+        ids, cache = clip.prompt_ids, None
+        for _ in range(clip.max_tokens):
+            output = model(
+                encoder_outputs=encoded,
+                decoder_input_ids=torch.tensor([ids], device=model.device),
+                use_cache=True,
+                **{cache_name(model): cache},
+            )
+            logits = output.logits[0, -1].float().cpu()
+            allowed = logits.log_softmax(0).index_fill(0, banned, -torch.inf)
+            if clip.temperature < GREEDY_TEMPERATURE:
+                chosen = int(allowed.argmax())
+            else:
+                weights = (allowed / clip.temperature).softmax(0)
+                chosen = int(weights.multinomial(1, generator=generator))
+            yield chosen, score(logits[None], [chosen], clip.alternatives)[0]
+            if chosen == clip.stop_id:
+                return
+            ids, cache = [chosen], output[cache_name(model)]
+
+
 def _pool(states: Tensor, source: Encoded, modes: tuple[str, ...]) -> Tensor:
     kept = states[source.unpooled : len(source.ids)]
     return torch.cat([_POOLERS[mode](kept, source.unpooled) for mode in modes])
+
+
+def _weighted_mean(states: Tensor, first: int) -> Tensor:
+    weights = torch.arange(first + 1, first + 1 + len(states), device=states.device)
+    return (states * weights[:, None]).sum(dim=0) / weights.sum()
 
 
 def _dense(folder: Path) -> nn.Module:
@@ -139,56 +179,8 @@ def _dense(folder: Path) -> nn.Module:
 
 def _batches(inputs: list[Encoded], tokens: int) -> Iterator[list[int]]:
     """Places of inputs of similar length, longest first, so that little is padding."""
-    places = sorted(range(len(inputs)), key=lambda place: -len(inputs[place].ids))
-    while places:
-        count = max(tokens // len(inputs[places[0]].ids), 1)
-        yield places[:count]
-        places = places[count:]
-
-
-# Below it, dividing by the temperature overflows.
-_GREEDY = 1e-5
-
-
-class TransformersSpeech(ThreadedModel):
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
-        self._features = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
-        self._places = asyncio.Semaphore(self.capabilities.max_sequences)  # Each holds a cache.
-
-    async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
-        """A token a step, so that clips take turns and an abandoned one ends at once."""
-        steps, tokens = self._decode(clip), []
-        async with self._places:
-            while token := await self._step(lambda: next(steps, None)):
-                tokens.append(token)
-        return tokens
-
-    def _decode(self, clip: Clip) -> Iterator[tuple[int, Score]]:
-        model, rate = self._model, self._features.sampling_rate
-        features = self._features(clip.samples, sampling_rate=rate, return_tensors="pt")
-        heard = model.get_encoder()(features.input_features.to(model.device, model.dtype))
-        generator = None if clip.seed is None else torch.Generator().manual_seed(clip.seed)
-        banned = torch.tensor(list(clip.banned), dtype=torch.long)
-        ids, cache = clip.prompt_ids, None
-        for _ in range(clip.max_tokens):
-            output = model(
-                encoder_outputs=heard,
-                decoder_input_ids=torch.tensor([ids], device=model.device),
-                use_cache=True,
-                **{cache_name(model): cache},
-            )
-            logprobs = output.logits[0, -1].float().log_softmax(0).cpu()
-            allowed = logprobs.index_fill(0, banned, -torch.inf)
-            if clip.temperature < _GREEDY:
-                chosen = int(allowed.argmax())
-            else:
-                weights = (allowed / clip.temperature).softmax(0)
-                chosen = int(weights.multinomial(1, generator=generator))
-            values, others = logprobs.topk(clip.alternatives)
-            top = list(zip(others.tolist(), values.tolist(), strict=True))
-            rank = int((logprobs >= logprobs[chosen]).sum())
-            yield chosen, Score(float(logprobs[chosen]), rank, top)
-            if chosen == clip.stop_id:
-                return
-            ids, cache = [chosen], output[cache_name(model)]
+    indexes = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].ids))
+    while indexes:
+        count = max(tokens // len(inputs[indexes[0]].ids), 1)
+        yield indexes[:count]
+        indexes = indexes[count:]

@@ -12,44 +12,26 @@ from PIL.Image import Image
 from endturn.core.errors import UnavailableError, first_line
 from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.transformers.loading import Settings, context_length, load_generator
-from endturn.engines.transformers.paths.choice import choose_path
-from endturn.engines.transformers.paths.trial import TRIAL_TEXT
-from endturn.engines.transformers.row import Row
+from endturn.engines.transformers.loading import Settings, context_length, load_model
+from endturn.engines.transformers.paths.choice import TRIAL_TEXT, choose_path
 from endturn.engines.transformers.sampler import Sampler
-from endturn.engines.transformers.scheduler import Outputs, Scheduler
+from endturn.engines.transformers.scheduler import Outputs, ScheduledRow, Scheduler
 from endturn.engines.transformers.vision import Vision
 from endturn.grammar.compiler import GrammarCompiler
 from endturn.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-PARAMS = {
-    "allowed_token_ids",
-    "bad",
-    "bad_token_ids",
-    "cache_salt",
-    "embedding_bias",
-    "frequency_penalty",
-    "logit_bias",
-    "logprobs",
-    "min_p",
-    "min_tokens",
-    "no_repeat_ngram_size",
-    "presence_penalty",
-    "prompt_logprobs",
-    "repetition_detection",
-    "repetition_penalty",
-    "seed",
-    "structured_outputs",
-    "temperature",
-    "top_k",
-    "top_logprobs",
-    "top_p",
-    "top_p_decay",
-    "top_p_min",
-    "top_p_reset_ids",
-}
+PARAMS = frozenset(
+    {
+        *("temperature", "min_p", "top_k", "top_p", "seed", "min_tokens"),
+        *("top_p_decay", "top_p_min", "top_p_reset_ids"),
+        *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
+        *("logit_bias", "embedding_bias", "bad", "bad_token_ids", "allowed_token_ids"),
+        *("structured_outputs", "logprobs", "top_logprobs", "repetition_detection"),
+        *("prompt_logprobs", "cache_salt"),
+    }
+)
 
 
 class TransformersEngine:
@@ -73,7 +55,7 @@ class TransformersEngine:
         self._scheduler = loaded.result()
         self._vision = vision = Vision(checkpoint, self._scheduler.model)
         self.capabilities = Capabilities(
-            frozenset(PARAMS),
+            PARAMS,
             context,
             vision.works,
             why_no_images=vision.problem,
@@ -107,11 +89,8 @@ class TransformersEngine:
         await asyncio.to_thread(self._thread.join)
 
     def _load(self, settings: Settings) -> Scheduler:
-        checkpoint = self._checkpoint
-        model, path = choose_path(
-            lambda: load_generator(checkpoint, settings.dtype, settings.gpu),
-            checkpoint.tokenizer.encode(TRIAL_TEXT),
-        )
+        trial_ids = self._checkpoint.tokenizer.encode(TRIAL_TEXT)
+        model, path = choose_path(lambda: load_model(self._checkpoint, settings), trial_ids)
         with torch.inference_mode():
             return Scheduler(
                 model,
@@ -149,7 +128,7 @@ class _Stream(Mailbox):
         self, sequence: EngineRequest, sampler: Sampler, open_streams: set["_Stream"]
     ) -> None:
         super().__init__()
-        self.row = Row(sequence, sampler, self)
+        self.row = ScheduledRow(sequence, sampler, self)
         self._open_streams = open_streams
         open_streams.add(self)
 

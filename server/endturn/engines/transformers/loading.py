@@ -50,28 +50,17 @@ def is_multimodal(checkpoint: Checkpoint) -> bool:
     )
 
 
-def load_generator(checkpoint: Checkpoint, dtype: str, gpu: int | None = None) -> PreTrainedModel:
-    auto_class = AutoModelForImageTextToText if is_multimodal(checkpoint) else AutoModelForCausalLM
-    return _load(auto_class, checkpoint, dtype, gpu=gpu)
-
-
-def load_for_task(checkpoint: Checkpoint, settings: Settings) -> PreTrainedModel:
+def load_model(checkpoint: Checkpoint, settings: Settings) -> PreTrainedModel:
+    """Load the model for the checkpoint's task, or raise a `SetupError` that names the fault."""
+    generator = AutoModelForImageTextToText if is_multimodal(checkpoint) else AutoModelForCausalLM
     auto_class, unused = {
+        "generate": (generator, ()),
         # We pool the hidden states ourselves, and many checkpoints are saved without a pooler.
         "embed": (AutoModel, ("pooler.",)),
         "score": (AutoModelForSequenceClassification, ()),
         "transcribe": (AutoModelForSpeechSeq2Seq, ()),
     }[checkpoint.task]
-    return _load(auto_class, checkpoint, settings.dtype, unused, settings.gpu)
-
-
-def _load(
-    auto_class: Any,
-    checkpoint: Checkpoint,
-    dtype: str,
-    unused: tuple[str, ...] = (),
-    gpu: int | None = None,
-) -> PreTrainedModel:
+    dtype, gpu = settings.dtype, settings.gpu
     if dtype not in ("auto", *_DTYPES):
         raise SetupError(f"dtype '{dtype}' is not auto or one of {', '.join(_DTYPES)}.")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from endturn.engines.history import shared_length
 from endturn.engines.transformers.paths.batch import KeyValues
 
 _MAX_PROMPTS = 32
@@ -23,7 +24,7 @@ class PrefixCache:
     def longest_prefix(self, ids: list[int], salt: str) -> KeyValues:
         """The KV of the longest known start of `ids`. The last token is left to give logits."""
         head = ids[:-1]
-        matches = [(_shared_length(e.ids, head), e) for e in self._entries if e.salt == salt]
+        matches = [(shared_length(e.ids, head), e) for e in self._entries if e.salt == salt]
         length, entry = max(matches, key=lambda match: match[0], default=(0, None))
         if entry is None or length == 0:
             return []
@@ -44,8 +45,3 @@ class PrefixCache:
 
     def clear(self) -> None:
         self._entries.clear()
-
-
-def _shared_length(one: list[int], other: list[int]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))

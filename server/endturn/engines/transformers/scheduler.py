@@ -3,7 +3,6 @@
 A row fails only by what it does alone. When rows fail together, as when memory runs out, the
 youngest go back to wait.
 """
-# MERGED: How many rows may run at once. Only a failure tells how many the memory really holds.
 
 import logging
 from collections import deque
@@ -13,55 +12,78 @@ from transformers import PreTrainedModel
 
 from endturn.core.cache import scoped_salt
 from endturn.core.errors import EngineError, RequestError, first_line
-from endturn.engines.base import Delta
-from endturn.engines.transformers.paths.batch import Batch, Solo
-from endturn.engines.transformers.paths.choice import Path
-from endturn.engines.transformers.paths.plain import Plain
+from endturn.engines.base import Delta, EngineRequest, Score
+from endturn.engines.history import LoopDetector, finish_reason
+from endturn.engines.mailbox import Mailbox
+from endturn.engines.transformers.paths.batch import DecodeBatch, SoloSequence
+from endturn.engines.transformers.paths.choice import ForwardPath
+from endturn.engines.transformers.paths.plain import PlainSequence
 from endturn.engines.transformers.prefixes import PrefixCache
-from endturn.engines.transformers.row import Row
-
-_STEPS_PER_ROW = 16
-
-
-class RowLimit:
-    """Cut when a batch fails, and raised slowly, since the shortage may pass."""
-
-    def __init__(self, maximum: int) -> None:
-        self.rows = self._maximum = maximum
-        self._good_steps = 0
-
-    def lower_to(self, rows: int) -> None:
-        self.rows, self._good_steps = rows, 0
-
-    def count_good_step(self) -> None:
-        self._good_steps += 1
-        if self.rows < self._maximum and self._good_steps % _STEPS_PER_ROW == 0:
-            self.rows += 1
-
-    def reset(self) -> None:
-        self.rows = self._maximum
-
+from endturn.engines.transformers.sampler import Sampler, score
 
 log = logging.getLogger(__name__)
 
-Outputs = list[tuple[Row, Delta | Exception]]
-
 # Prompt tokens read in one step, so that running streams keep flowing beside a long prompt.
 _PREFILL_BUDGET = 256
+_STEPS_PER_ROW = 16
+
+
+class ScheduledRow:
+    def __init__(self, sequence: EngineRequest, sampler: Sampler, mailbox: Mailbox) -> None:
+        self.sequence = sequence
+        self.mailbox = mailbox
+        """Belongs to the event loop, not to this thread."""
+        self.tokens = list(sequence.prompt_ids)
+        self.solo: SoloSequence | PlainSequence | None = None
+        self.cached_tokens = 0
+        self.prompt_scores: list[Score] | None = None if sequence.prompt_logprobs is None else []
+        self.done = False
+        """Set by either thread, to have the row dropped at the next step."""
+        self._sampler = sampler
+        self._loops = LoopDetector.of(sequence.params)
+
+    def restart(self) -> None:
+        """Give up the cache. The tokens so far are read in again later."""
+        self.solo = None
+        if self.prompt_scores:
+            self.prompt_scores = []
+
+    def score_prompt(self, logits: Tensor, start: int) -> None:
+        """Take the logits of the prompt's tokens from `start` on."""
+        following = self.tokens[start + 1 : start + 1 + len(logits)]
+        if following and self.prompt_scores is not None:
+            alternatives = self.sequence.prompt_logprobs or 0
+            self.prompt_scores += score(logits[: len(following)], following, alternatives)
+
+    def advance(self, logits: Tensor) -> Delta:
+        sequence = self.sequence
+        token = self._sampler.choose(logits, self.tokens)
+        self.tokens.append(token)
+        produced = len(self.tokens) - len(sequence.prompt_ids)
+        finish = finish_reason(sequence, token, produced, self._loops)
+        if finish:
+            self.done = True
+        wanted = sequence.logprobs
+        scores = None if wanted is None else score(logits[None], [token], wanted)
+        prompt_scores, self.prompt_scores = self.prompt_scores, None
+        return Delta([token], finish, scores, prompt_scores, self.cached_tokens)
+
+
+Outputs = list[tuple[ScheduledRow, Delta | Exception]]
 
 
 class Scheduler:
     def __init__(
-        self, model: PreTrainedModel, path: Path, *, max_rows: int, cache_bytes: int
+        self, model: PreTrainedModel, path: ForwardPath, *, max_rows: int, cache_bytes: int
     ) -> None:
-        self.waiting: deque[Row] = deque()
+        self.waiting: deque[ScheduledRow] = deque()
         """The one structure that another thread may touch, and only to append."""
         self.model = model
-        self._batches = path == "fast"
-        self._batch = Batch(model)
-        self._running: list[Row] = []
+        self._is_batched = path == "fast"
+        self._batch = DecodeBatch(model)
+        self._running: list[ScheduledRow] = []
         self._outputs: Outputs = []
-        self._limit = RowLimit(1 if path == "serial" else max_rows)
+        self._limit = _RowLimit(1 if path == "serial" else max_rows)
         self._max_cells = cache_bytes // self._bytes_per_token()
         self._prefixes = PrefixCache(self._max_cells // 8)
 
@@ -87,7 +109,7 @@ class Scheduler:
         if len(kept) == len(self._running):
             return
         self._running = [self._running[i] for i in kept]
-        if self._batches:
+        if self._is_batched:
             try:
                 self._batch.keep(kept)
             except Exception as error:
@@ -99,7 +121,7 @@ class Scheduler:
 
     def _decode(self) -> None:
         rows = self._running
-        if not self._batches:
+        if not self._is_batched:
             for row in rows:
                 self._decode_alone(row)
         else:
@@ -116,7 +138,7 @@ class Scheduler:
                 self._advance(row, row_logits)
         self._limit.count_good_step()
 
-    def _decode_alone(self, row: Row) -> None:
+    def _decode_alone(self, row: ScheduledRow) -> None:
         try:
             if row.solo:
                 self._advance(row, row.solo.feed(row.tokens[-1:])[-1])
@@ -125,7 +147,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         budget = _PREFILL_BUDGET
-        ready: list[Row] = []
+        ready: list[ScheduledRow] = []
         while self.waiting:
             row = self.waiting[0]
             if row.done:
@@ -150,32 +172,36 @@ class Scheduler:
                 self._advance(row, logits)
         self._join([row for row in ready if not row.done])
 
-    def _begin(self, row: Row) -> Solo | Plain:
-        if not self._batches:
-            return Plain(self.model)
+    def _begin(self, row: ScheduledRow) -> SoloSequence | PlainSequence:
+        if not self._is_batched:
+            return PlainSequence(self.model)
         # A cached prefix has no logits to score with, and ids do not tell two images apart.
         if row.prompt_scores is not None or row.sequence.media:
-            return Solo(self.model, [])
-        solo = Solo(self.model, self._prefixes.longest_prefix(row.tokens, _salt_of(row)))
+            return SoloSequence(self.model, [])
+        solo = SoloSequence(self.model, self._prefixes.longest_prefix(row.tokens, _salt_of(row)))
         if len(row.tokens) == len(row.sequence.prompt_ids):
             row.cached_tokens = solo.length
         return solo
 
-    def _prefill(self, row: Row, solo: Solo | Plain, budget: int) -> Tensor:
+    def _prefill(
+        self, row: ScheduledRow, solo: SoloSequence | PlainSequence, budget: int
+    ) -> Tensor:
         """Read more of the row's tokens, and give the logits that follow them."""
         start, media = solo.length, row.sequence.media
-        divisible = self._batches and not media
+        divisible = self._is_batched and not media
         ids = row.tokens[start : start + budget] if divisible else row.tokens
         logits = solo.feed(ids, all_logits=row.prompt_scores is not None, media=media)
         row.score_prompt(logits, start)
-        if isinstance(solo, Solo) and divisible and solo.length == len(row.tokens):
+        if isinstance(solo, SoloSequence) and divisible and solo.length == len(row.tokens):
             self._prefixes.add(row.tokens[:], _salt_of(row), solo.key_values())
         return logits[-1]
 
-    def _join(self, rows: list[Row]) -> None:
-        if rows and self._batches:
+    def _join(self, rows: list[ScheduledRow]) -> None:
+        if rows and self._is_batched:
             try:
-                self._batch.extend([r.solo.key_values() for r in rows if isinstance(r.solo, Solo)])
+                self._batch.extend(
+                    [r.solo.key_values() for r in rows if isinstance(r.solo, SoloSequence)]
+                )
             except Exception as error:
                 if together := len(self._running) + len(rows) // 2:
                     self._back_off(together, error)
@@ -187,18 +213,18 @@ class Scheduler:
                 row.solo = None
         self._running += rows
 
-    def _advance(self, row: Row, logits: Tensor) -> None:
+    def _advance(self, row: ScheduledRow, logits: Tensor) -> None:
         try:
             self._outputs.append((row, row.advance(logits)))
         except Exception as error:
             self._fail(row, error)
 
-    def _fits(self, rows: list[Row]) -> bool:
+    def _fits(self, rows: list[ScheduledRow]) -> bool:
         """Padding makes every row as costly as the longest. A lone row always runs."""
         cells = len(rows) * max((len(row.tokens) for row in rows), default=0)
         return len(rows) <= 1 or (len(rows) <= self._limit.rows and cells <= self._max_cells)
 
-    def _requeue(self, rows: list[Row]) -> None:
+    def _requeue(self, rows: list[ScheduledRow]) -> None:
         for row in reversed(rows):
             row.restart()
             self.waiting.appendleft(row)
@@ -208,7 +234,7 @@ class Scheduler:
         self._limit.lower_to(rows)
         self._prefixes.clear()
 
-    def _fail(self, row: Row, error: Exception) -> None:
+    def _fail(self, row: ScheduledRow, error: Exception) -> None:
         if not isinstance(error, RequestError):
             log.error("A model step failed.", exc_info=error)
             error = EngineError(f"The model failed: {first_line(error)}")
@@ -216,13 +242,32 @@ class Scheduler:
         self._outputs.append((row, error))
 
     def _bytes_per_token(self) -> int:
-        if self._batches:
-            solo = Solo(self.model, [])
+        if self._is_batched:
+            solo = SoloSequence(self.model, [])
             solo.feed([0])
             return sum(keys.nbytes + values.nbytes for keys, values in solo.key_values())
         config = self.model.config.get_text_config()
         return int(2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize)
 
 
-def _salt_of(row: Row) -> str:
+class _RowLimit:
+    """Cut when a batch fails, and raised slowly, since the shortage may pass."""
+
+    def __init__(self, maximum: int) -> None:
+        self.rows = self._maximum = maximum
+        self._good_steps = 0
+
+    def lower_to(self, rows: int) -> None:
+        self.rows, self._good_steps = rows, 0
+
+    def count_good_step(self) -> None:
+        self._good_steps += 1
+        if self.rows < self._maximum and self._good_steps % _STEPS_PER_ROW == 0:
+            self.rows += 1
+
+    def reset(self) -> None:
+        self.rows = self._maximum
+
+
+def _salt_of(row: ScheduledRow) -> str:
     return scoped_salt(row.sequence.routing.cache_scope, row.sequence.params.cache_salt)

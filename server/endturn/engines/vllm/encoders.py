@@ -14,7 +14,7 @@ from endturn.core.errors import EngineError
 from endturn.core.objections import unsupported_error
 from endturn.engines.base import Clip, Encoded, Score
 from endturn.engines.vllm import private
-from endturn.engines.vllm.stream import scores_of, translate
+from endturn.engines.vllm.stream import scores_of, translate_error
 
 
 async def pool(llm: AsyncLLM, source: Encoded, request_id: str) -> list[float]:
@@ -66,4 +66,4 @@ async def _last(outputs: AsyncGenerator[Any]) -> Any:
         async with aclosing(outputs):
             return [output async for output in outputs][-1]
     except Exception as error:
-        raise translate(error) from error
+        raise translate_error(error) from error

@@ -12,22 +12,42 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.loggers import StatLoggerBase
 
 from endturn.core.concurrency import cancel_all, gather
 from endturn.core.errors import RequestError, SetupError, first_line
-from endturn.core.request import Routing
+from endturn.core.request import NO_ROUTING, Routing
 from endturn.engines.base import Clip, Encoded, EngineRequest, Score
 from endturn.engines.vllm import encoders, private
 from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.capabilities import capabilities_of, native_bans
 from endturn.engines.vllm.grammar import blanks_special_tokens
-from endturn.engines.vllm.heartbeat import Heartbeat
 from endturn.engines.vllm.prompts import to_prompt
 from endturn.engines.vllm.reasoning import native_budget
 from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
 from endturn.engines.vllm.startup.group import Member
-from endturn.engines.vllm.stream import PublicPath, Stream, translate
+from endturn.engines.vllm.stream import PublicPath, Stream, translate_error
+
+
+class Heartbeat(StatLoggerBase):  # type: ignore[misc]
+    """Counts reports of statistics. They also come from steps of a long prefill; tokens do not."""
+
+    def __init__(self, member: Member | None) -> None:
+        self._beats = 0
+        self._member = member
+
+    def total(self) -> int:
+        if self._member is None:
+            return self._beats
+        self._member.beats[self._member.index] = self._beats
+        return sum(self._member.beats)
+
+    def record(self, *_: Any, **__: Any) -> None:
+        self._beats += 1
+
+    def log_engine_initialized(self) -> None:
+        pass
 
 
 class VllmEngine:
@@ -150,14 +170,14 @@ class VllmEngine:
         return rendered["prompt_token_ids"], rendered
 
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
-        return await gather(encoders.pool(self._llm, each, self._next_id()) for each in inputs)
+        return await gather(encoders.pool(self._llm, each, self._unused_id()) for each in inputs)
 
     async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
-        return await encoders.transcribe(self._llm, clip, self._next_id())
+        return await encoders.transcribe(self._llm, clip, self._unused_id())
 
     def check_health(self) -> None:
         if self._llm.errored:
-            raise translate(EngineDeadError())
+            raise translate_error(EngineDeadError())
 
     def progress(self) -> int | None:
         beats = self._heartbeat.total()
@@ -168,10 +188,7 @@ class VllmEngine:
         self._llm.shutdown()
         self._adapters.close()
 
-    def _next_id(self) -> str:
-        return f"endturn-{next(self._numbers)}"
-
-    def _unused_id(self, routing: Routing) -> str:
+    def _unused_id(self, routing: Routing = NO_ROUTING) -> str:
         """The caller's own, which some KV connectors read, unless an abort would then hit two."""
         request_id = routing.request_id
         while not request_id or request_id in self._open_ids:

@@ -25,7 +25,7 @@ _NGRAM_TOKENS_AT_ONCE = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class LogitsBatch:
     """The sequences of one step, with an entry in each array for each row of logits."""
 
     token_ids: Tensor
@@ -85,14 +85,14 @@ class _Table:
         rows = async_tensor_h2d(self.host[slots], device=device)
         self._values[async_tensor_h2d(slots, device=device)] = rows
 
-    def width(self, batch: Batch) -> int:
+    def width(self, batch: LogitsBatch) -> int:
         return int(self._widths[batch.host_slots].max())
 
-    def read(self, batch: Batch) -> Tensor:
+    def read(self, batch: LogitsBatch) -> Tensor:
         values: Tensor = self._values[batch.slots, : self.width(batch)]
         return values
 
-    def find(self, batch: Batch) -> tuple[Tensor, Batch] | None:
+    def find(self, batch: LogitsBatch) -> tuple[Tensor, LogitsBatch] | None:
         """Return the rows whose list starts with a positive number, and the batch of those rows."""
         host_rows = np.flatnonzero(self.host[batch.host_slots, 0])
         if not len(host_rows):
@@ -122,7 +122,7 @@ class BatchedBans:
         for table in (self._settings, self._run_tokens, self._run_countdowns):
             table.upload()
 
-    def apply(self, logits: Tensor, batch: Batch) -> None:
+    def apply(self, logits: Tensor, batch: LogitsBatch) -> None:
         if not (found := self._settings.find(batch)):
             return
         rows, batch = found
@@ -136,7 +136,7 @@ class BatchedBans:
         # A row with nothing left would be sampled from NaNs.
         logits[rows] = torch.where(allowed.amax(dim=1, keepdim=True) > NEVER, allowed, chosen)
 
-    def _run_completions(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def _run_completions(self, batch: LogitsBatch) -> tuple[Tensor, Tensor, Tensor]:
         """Return rows, their tokens, and whether each token would complete a banned run."""
         tokens, following = self._run_tokens.read(batch), self._run_countdowns.read(batch) - 1
         differs = (following > 0) & (batch.look_back(following.clamp(min=1)) != tokens)
@@ -145,7 +145,7 @@ class BatchedBans:
         rows = _count_to(len(tokens), tokens)[:, None]
         return rows, tokens, (following == 0) & (differences == 0)
 
-    def _ngram_completions(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def _ngram_completions(self, batch: LogitsBatch) -> tuple[Tensor, Tensor, Tensor]:
         """Return rows, their tokens, and whether each token would repeat an n-gram."""
         sizes = self._settings.read(batch)[:, 1]
         host_sizes = self._settings.host[batch.host_slots, 1]
@@ -205,7 +205,7 @@ class BatchedNarrowing:
         for table in (self._scaling, self._filters, self._reset_ids):
             table.upload()
 
-    def apply(self, logits: Tensor, batch: Batch) -> None:
+    def apply(self, logits: Tensor, batch: LogitsBatch) -> None:
         if found := self._scaling.find(batch):
             rows, scaled = found
             logits[rows] = self._scale(logits[rows], scaled)
@@ -213,7 +213,7 @@ class BatchedNarrowing:
             rows, filtered = found
             logits[rows] = self._filter(logits[rows], filtered)
 
-    def _scale(self, logits: Tensor, batch: Batch) -> Tensor:
+    def _scale(self, logits: Tensor, batch: LogitsBatch) -> Tensor:
         temperature, min_p = self._scaling.read(batch).split(1, dim=1)
         # With the best logit at 0, a small temperature cannot overflow upwards. The clamp keeps a
         # row that has no legal token from turning into NaNs.
@@ -221,7 +221,7 @@ class BatchedNarrowing:
         logits.sub_(best).div_(temperature)
         return logits.masked_fill_(logits < min_p.log(), NEVER)
 
-    def _filter(self, logits: Tensor, batch: Batch) -> Tensor:
+    def _filter(self, logits: Tensor, batch: LogitsBatch) -> Tensor:
         vocab_size = logits.shape[1]
         _, top_k, top_p, decay, floor = self._filters.read(batch).unbind(dim=1)
         top_k = top_k.clamp(max=vocab_size).masked_fill(top_k <= 0, vocab_size).int()
@@ -231,7 +231,7 @@ class BatchedNarrowing:
         filtered: Tensor = keep_best(logits, top_k, top_p)
         return filtered
 
-    def _steps_since_reset(self, batch: Batch, vocab_size: int) -> Tensor:
+    def _steps_since_reset(self, batch: LogitsBatch, vocab_size: int) -> Tensor:
         # A row whose prompt is still being read is shorter than its prompt.
         longest = int((batch.host_lengths - batch.host_prompt_lengths).max())
         if longest <= 0 or not self._reset_ids.width(batch):

@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
-from endturn.engines.vllm.logits_batch import Batch, BatchedBans, BatchedNarrowing
+from endturn.engines.vllm.logits_batch import BatchedBans, BatchedNarrowing, LogitsBatch
 from endturn.engines.vllm.sampling import bans_in, narrowing_in
 
 
@@ -75,7 +75,7 @@ class NarrowingProcessor(_Processor):
         return True  # This also places it after the penalties.
 
 
-def _batch_of(requests: list[_Request], device: torch.device) -> Batch:
+def _batch_of(requests: list[_Request], device: torch.device) -> LogitsBatch:
     prompt_lengths = np.array([len(request.prompt) for request in requests])
     lengths = prompt_lengths + [len(request.answer) for request in requests]
     token_ids = np.zeros((len(requests), lengths.max()), np.int32)
@@ -85,4 +85,4 @@ def _batch_of(requests: list[_Request], device: torch.device) -> Batch:
     tokens, slots, ends, starts = (
         async_tensor_h2d(array, device=device) for array in (token_ids, *on_host)
     )
-    return Batch(tokens, slots, ends, starts, *on_host)
+    return LogitsBatch(tokens, slots, ends, starts, *on_host)

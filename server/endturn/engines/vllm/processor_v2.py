@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import (
     LogitsProcRequestState,
 )
 
-from endturn.engines.vllm.logits_batch import Batch, BatchedBans, BatchedNarrowing
+from endturn.engines.vllm.logits_batch import BatchedBans, BatchedNarrowing, LogitsBatch
 from endturn.engines.vllm.sampling import bans_in, narrowing_in
 
 
@@ -42,7 +42,7 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         if not self._in_use[ctx.idx_mapping_np].any():
             return logits
         states = self._states
-        batch = Batch(
+        batch = LogitsBatch(
             token_ids=states.all_token_ids.gpu,
             slots=ctx.idx_mapping,
             lengths=ctx.pos + 1,

@@ -1,5 +1,4 @@
 """An `EngineRequest`'s prompt, in the form that vLLM takes."""
-# MERGED: The text by which vLLM's processor finds an image's place in a prompt.
 
 from typing import Any
 

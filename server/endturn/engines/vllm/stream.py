@@ -40,7 +40,7 @@ class Stream(Mailbox):
                 raise output
             self.put(self._delta(output))
         except Exception as error:
-            self.put(translate(error))
+            self.put(translate_error(error))
 
     def _delta(self, output: RequestOutput) -> Delta:
         completion, sequence = output.outputs[0], self._sequence
@@ -78,7 +78,7 @@ class PublicPath:
         try:
             await yield_to_loop()  # vLLM checks a request before it first waits.
             if stream.failure:
-                raise translate(stream.failure)
+                raise translate_error(stream.failure)
         except BaseException:
             await stream.aclose()
             raise
@@ -115,7 +115,7 @@ def scores_of(ids: list[int], places: list[Mapping[int, Logprob]], count: int) -
     return scores
 
 
-def translate(error: Exception) -> RequestError:
+def translate_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, VLLMClientError):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from endturn.core.concurrency import gather
 from endturn.core.params import MAX_LOGPROBS, GenerationParams
 from endturn.engines.base import Delta, EngineRequest, Score
+from endturn.engines.history import BanTracker
 from endturn.generation.prepare.parameters import beam_width
 from endturn.generation.run.pacing import Starter
 
@@ -25,29 +26,6 @@ class _Beam:
     logprob: float = 0.0
 
 
-class _Bans:
-    """Beams are ranked by raw logprobs, which show no ban, so the bans are applied here."""
-
-    def __init__(self, sequence: EngineRequest) -> None:
-        self.tokens = {token: -math.inf for token, bias in sequence.bias.items() if bias <= _BAN}
-        self._runs = sequence.banned_runs
-        self._ngram_size = sequence.params.no_repeat_ngram_size
-        self._prompt = sequence.prompt_ids
-
-    def __bool__(self) -> bool:
-        return bool(self.tokens or self._runs or self._ngram_size)
-
-    def completions(self, answer: tuple[int, ...]) -> set[int]:
-        """The tokens that would complete a banned word or repeat an n-gram."""
-        found = {run[-1] for run in self._runs if answer[1 - len(run) :] == run[:-1]}
-        if size := self._ngram_size:
-            history = [*self._prompt, *answer]
-            tail = history[len(history) - size + 1 :]
-            ends = range(size - 1, len(history))
-            found.update(history[end] for end in ends if history[end - size + 1 : end] == tail)
-        return found
-
-
 async def search(
     engine: Starter, sequence: EngineRequest, has_stop_string: Callable[[list[int]], bool]
 ) -> list[Delta]:
@@ -56,7 +34,9 @@ async def search(
     width = beam_width(params)
     # With this many, every beam still has `width` continuations that do not end it.
     wanted = max(2 * width, width + len(sequence.stop_ids), params.top_logprobs)
-    bans = _Bans(sequence)
+    # Beams are ranked by raw logprobs, which show no ban, so the bans are applied here.
+    banned = {token: -math.inf for token, bias in sequence.bias.items() if bias <= _BAN}
+    bans = BanTracker(sequence)
     step = EngineRequest(
         prompt_ids=sequence.prompt_ids,
         params=GenerationParams(
@@ -64,8 +44,8 @@ async def search(
         ),
         max_tokens=1,
         stop_ids=frozenset(),
-        bias=bans.tokens,  # So that the chosen token is allowed, even if no likely one is.
-        logprobs=MAX_LOGPROBS if bans else min(wanted, MAX_LOGPROBS),
+        bias=banned,  # So that the chosen token is allowed, even if no likely one is.
+        logprobs=MAX_LOGPROBS if banned or bans.is_active else min(wanted, MAX_LOGPROBS),
         adapter=sequence.adapter,
         routing=sequence.routing,
     )
@@ -83,7 +63,8 @@ async def search(
     ended: list[_Beam] = []
     for length in range(1, sequence.max_tokens + 1):
         held_back = sequence.stop_ids if length <= params.min_tokens else frozenset()
-        candidates = _candidates(live, deltas, params.beam_search_diversity_rate, held_back, bans)
+        illegal = held_back.union(banned)
+        candidates = _candidates(live, deltas, params.beam_search_diversity_rate, illegal, bans)
         live = []
         for place, beam in enumerate(candidates):
             if not (length == sequence.max_tokens or has_ended(beam)):
@@ -95,11 +76,11 @@ async def search(
         ended = sorted(ended, key=rating, reverse=True)[:width]
 
         optimistic = params.early_stopping == "never" and params.length_penalty > 0
-        hope = max(
+        best_live = max(
             (rating(b, sequence.max_tokens if optimistic else None) for b in live), default=0
         )
         full = len(ended) == width
-        if not live or (full and (params.early_stopping is True or hope <= rating(ended[-1]))):
+        if not live or (full and (params.early_stopping is True or best_live <= rating(ended[-1]))):
             break
         prompts = [[*sequence.prompt_ids, *beam.ids] for beam in live]
         deltas = await gather([_one_token(engine, replace(step, prompt_ids=p)) for p in prompts])
@@ -120,8 +101,8 @@ def _candidates(
     beams: list[_Beam],
     deltas: list[Delta],
     diversity_rate: float,
-    held_back: frozenset[int],
-    bans: _Bans,
+    illegal: frozenset[int],
+    bans: BanTracker,
 ) -> list[_Beam]:
     """Every continuation, in the order in which they compete for a place."""
     ranked = []
@@ -130,8 +111,8 @@ def _candidates(
             continue
         [chosen] = delta.scores
         scored = [(t, Score(lp, i + 1, chosen.top)) for i, (t, lp) in enumerate(chosen.top)]
-        legal = [pair for pair in scored if pair[0] not in bans.tokens and pair[0] not in held_back]
-        completions = bans.completions(beam.ids)
+        legal = [pair for pair in scored if pair[0] not in illegal]
+        completions = bans.banned_next(beam.ids)
         # As in sampling, words and n-grams give way when they would leave nothing.
         free = [pair for pair in legal if pair[0] not in completions] or legal
         for sibling, (token_id, score) in enumerate(free or [(delta.token_ids[0], chosen)]):

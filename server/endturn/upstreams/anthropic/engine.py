@@ -7,13 +7,11 @@ from endturn.core.chunk import Usage
 from endturn.core.conversation import Chat, Tool
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import Objections, unsupported_error
-from endturn.core.params import is_empty
 from endturn.core.request import JsonFormat, Request
 from endturn.upstreams.anthropic.reader import MessagesReader
 from endturn.upstreams.anthropic.schemas import enforceable
 from endturn.upstreams.anthropic.turns import conversation_fields
-from endturn.upstreams.base import RemoteEngine
-from endturn.upstreams.hints import Hints
+from endturn.upstreams.base import Hints, RemoteEngine, without_empty
 from endturn.upstreams.transport import Json
 
 # The API has no sampling fields: not even temperature, top_p or top_k.
@@ -21,7 +19,7 @@ ANTHROPIC_PARAMS = frozenset({"max_tokens", "stop"})
 ANTHROPIC_URL = "https://api.anthropic.com"
 
 _VERSION = "2026-10-21"
-# The API demands a limit, and refuses one above the model's own.
+# The API requires a limit, and refuses one above the model's own.
 _DEFAULTS = {"max_tokens": 4096}
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
@@ -63,11 +61,11 @@ class AnthropicEngine(RemoteEngine):
             "tools": [_tool(tool, hints, objections) for tool in chat.tools],
             "tool_choice": _tool_choice(chat) if chat.tools else None,
             "thinking": _thinking(chat),
-            "output_config": {name: value for name, value in output.items() if value},
+            "output_config": without_empty(output),
             **_hint_fields(hints),
         }
-        hints.name_the_rest()
-        return "messages", {name: value for name, value in body.items() if not is_empty(value)}
+        hints.report_unused()
+        return "messages", without_empty(body)
 
     def reader(self, request: Request, usage: Usage) -> MessagesReader:
         return MessagesReader(usage)

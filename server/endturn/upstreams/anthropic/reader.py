@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from endturn.core.chunk import PAUSED, Chunk, FinishReason, Usage
-from endturn.upstreams.tool_calls import Call, CallQueue
+from endturn.upstreams.tool_calls import CallQueue, UpstreamCall
 from endturn.upstreams.transport import Json, UpstreamError, text_in
 
 _FINISHES: Mapping[str, FinishReason] = {
@@ -26,8 +26,8 @@ class MessagesReader:
         self._used: Json = {}
         self._ending: Json = {}
         self._queue = CallQueue()
-        self._calls: dict[int, Call] = {}
-        self._thoughts: dict[int, Json] = {}
+        self._calls: dict[int, UpstreamCall] = {}
+        self._reasoning: dict[int, Json] = {}
 
     def feed(self, event: Json) -> list[Chunk]:
         match event["type"]:
@@ -38,9 +38,9 @@ class MessagesReader:
             case "content_block_delta":
                 return self._extend(event["index"], event["delta"])
             case "content_block_stop":
-                thought = self._thoughts.pop(event["index"], {})
-                if thought.get("signature") or thought.get("data"):
-                    return [Chunk(0, "", [], signed_reasoning=[thought])]
+                block = self._reasoning.pop(event["index"], {})
+                if block.get("signature") or block.get("data"):
+                    return [Chunk(0, "", [], signed_reasoning=[block])]
             case "message_delta":
                 self._ending = event["delta"]
                 self._count(event.get("usage"))
@@ -54,18 +54,18 @@ class MessagesReader:
             if block.get("input"):  # Gateways that do not stream arguments put them here.
                 call.extend(json.dumps(block["input"], ensure_ascii=False))
         elif block["type"] in ("thinking", "redacted_thinking"):
-            self._thoughts[index] = dict(block)
-        return self._words(block)
+            self._reasoning[index] = dict(block)
+        return self._text_chunks(block)
 
     def _extend(self, index: int, delta: Json) -> list[Chunk]:
         if call := self._calls.get(index):
             call.extend(delta.get("partial_json") or "")
-        elif thought := self._thoughts.get(index):
+        elif block := self._reasoning.get(index):
             for field in delta.keys() & {"thinking", "signature"}:
-                thought[field] = (thought.get(field) or "") + delta[field]
-        return self._words(delta)
+                block[field] = (block.get(field) or "") + delta[field]
+        return self._text_chunks(delta)
 
-    def _words(self, piece: Json) -> list[Chunk]:
+    def _text_chunks(self, piece: Json) -> list[Chunk]:
         text, thinking = text_in(piece, "text"), text_in(piece, "thinking")
         self._queue.pass_on(chunk := Chunk(0, text, [], reasoning=thinking))
         return [chunk] if chunk.text or chunk.reasoning or chunk.call_deltas else []

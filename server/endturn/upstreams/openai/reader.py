@@ -1,6 +1,4 @@
 """OpenAI's stream, chat or completions, as chunks."""
-# MERGED: OpenAI's two shapes of logprobs, as scored tokens.
-# MERGED: A request's usage, from reports that may each cover only one of its choices.
 
 import json
 import re
@@ -10,59 +8,8 @@ from dataclasses import dataclass, field
 
 from endturn.core.chunk import Chunk, FinishReason, ScoredToken, Token, Usage
 from endturn.core.params import GenerationParams
-from endturn.upstreams.tool_calls import Call, CallQueue
+from endturn.upstreams.tool_calls import CallQueue, UpstreamCall
 from endturn.upstreams.transport import Json, UpstreamError, text_in
-
-
-def scored_tokens(logprobs: Json) -> Iterator[tuple[Token, list[Token]]]:
-    """Each token with its alternatives, from the best down."""
-    # The shape does not follow from the route: llama-server uses the chat one on both.
-    for entry in logprobs.get("content") or ():
-        yield _from_entry(entry), _ranked(list(map(_from_entry, entry.get("top_logprobs") or ())))
-    for i, text in enumerate(logprobs.get("tokens") or ()):
-        top = logprobs["top_logprobs"][i] if logprobs.get("top_logprobs") else None
-        alternatives = [_token(*pair) for pair in (top or {}).items()]
-        yield _token(text, logprobs["token_logprobs"][i]), _ranked(alternatives)
-
-
-def _from_entry(entry: Json) -> Token:
-    return _token(entry["token"], entry["logprob"], entry.get("bytes"))
-
-
-def _token(text: str, logprob: float | None, raw: list[int] | None = None) -> Token:
-    # The wire has no ids or ranks, and only prompt_logprobs would show them.
-    return Token(id=-1, text=text, bytes=bytes(raw or text.encode()), logprob=logprob, rank=0)
-
-
-def _ranked(tokens: list[Token]) -> list[Token]:
-    possible = [token for token in tokens if token.logprob is not None]
-    return sorted(possible, key=lambda token: -(token.logprob or 0))
-
-
-class Tally:
-    """OpenAI reports once, after all the choices. llama-server reports each one as it ends."""
-
-    def __init__(self, usage: Usage, choices_per_prompt: int) -> None:
-        self._usage = usage
-        self._n = choices_per_prompt
-        self._reports: dict[int, Json] = {}
-        self._is_running_total = False
-
-    def add(self, report: Json, last_finished: int | None) -> None:
-        self._is_running_total |= last_finished is None
-        self._reports[0 if self._is_running_total else last_finished or 0] = report
-        choices = self._reports.values()
-        prompts = {index // self._n: report for index, report in self._reports.items()}.values()
-        usage = self._usage
-        usage.prompt_tokens = sum(r.get("prompt_tokens") or 0 for r in prompts)
-        usage.cached_tokens = sum(_detail(r, "prompt", "cached_tokens") for r in prompts)
-        usage.completion_tokens = sum(r.get("completion_tokens") or 0 for r in choices)
-        usage.reasoning_tokens = sum(_detail(r, "completion", "reasoning_tokens") for r in choices)
-
-
-def _detail(report: Json, side: str, name: str) -> int:
-    return (report.get(f"{side}_tokens_details") or {}).get(name) or 0
-
 
 _FINISHES: Mapping[str, FinishReason] = {
     "stop": "stop",
@@ -84,7 +31,7 @@ class _Choice:
     """What a choice has gathered and not yet passed on."""
 
     queue: CallQueue = field(default_factory=CallQueue)
-    calls: dict[tuple[int | None, str], Call] = field(default_factory=dict)
+    calls: dict[tuple[int | None, str], UpstreamCall] = field(default_factory=dict)
     """By index and id. With no id it is that index's latest, and with neither the very latest."""
     prompt_token_ids: list[int] | None = None
     offset: int = 0
@@ -103,7 +50,7 @@ class OpenAIReader:
         self._params = params
         self._end_tokens = end_tokens
         self._on_reasoning_key = on_reasoning_key
-        self._tally = Tally(usage, params.n)
+        self._tally = _UsageTally(usage, params.n)
         self._last_finished: int | None = None
         self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
 
@@ -149,7 +96,7 @@ class OpenAIReader:
 
     def _score(self, choice: _Choice, logprobs: Json) -> list[ScoredToken]:
         scored = []
-        for token, top in scored_tokens(logprobs):
+        for token, top in _scored_tokens(logprobs):
             scored.append(ScoredToken(token, top[: self._params.top_logprobs], choice.offset))
             choice.offset += len(token.text)
         return scored
@@ -169,18 +116,68 @@ class OpenAIReader:
             chunk.text = chunk.text.removesuffix(self._end_tokens[stop])
 
 
+class _UsageTally:
+    """OpenAI reports once, after all the choices. llama-server reports each one as it ends."""
+
+    def __init__(self, usage: Usage, choices_per_prompt: int) -> None:
+        self._usage = usage
+        self._n = choices_per_prompt
+        self._reports: dict[int, Json] = {}
+        self._is_running_total = False
+
+    def add(self, report: Json, last_finished: int | None) -> None:
+        self._is_running_total |= last_finished is None
+        self._reports[0 if self._is_running_total else last_finished or 0] = report
+        choices = self._reports.values()
+        prompts = {index // self._n: report for index, report in self._reports.items()}.values()
+        usage = self._usage
+        usage.prompt_tokens = sum(r.get("prompt_tokens") or 0 for r in prompts)
+        usage.cached_tokens = sum(_detail(r, "prompt", "cached_tokens") for r in prompts)
+        usage.completion_tokens = sum(r.get("completion_tokens") or 0 for r in choices)
+        usage.reasoning_tokens = sum(_detail(r, "completion", "reasoning_tokens") for r in choices)
+
+
+def _detail(report: Json, side: str, name: str) -> int:
+    return (report.get(f"{side}_tokens_details") or {}).get(name) or 0
+
+
+def _scored_tokens(logprobs: Json) -> Iterator[tuple[Token, list[Token]]]:
+    """Each token with its alternatives, from the best down."""
+    # The shape does not follow from the route: llama-server uses the chat one on both.
+    for entry in logprobs.get("content") or ():
+        yield _from_entry(entry), _ranked(list(map(_from_entry, entry.get("top_logprobs") or ())))
+    for i, text in enumerate(logprobs.get("tokens") or ()):
+        top = logprobs["top_logprobs"][i] if logprobs.get("top_logprobs") else None
+        alternatives = [_token(*pair) for pair in (top or {}).items()]
+        yield _token(text, logprobs["token_logprobs"][i]), _ranked(alternatives)
+
+
+def _from_entry(entry: Json) -> Token:
+    return _token(entry["token"], entry["logprob"], entry.get("bytes"))
+
+
+def _token(text: str, logprob: float | None, raw: list[int] | None = None) -> Token:
+    # The wire has no ids or ranks, and only prompt_logprobs would show them.
+    return Token(id=-1, text=text, bytes=bytes(raw or text.encode()), logprob=logprob, rank=0)
+
+
+def _ranked(tokens: list[Token]) -> list[Token]:
+    possible = [token for token in tokens if token.logprob is not None]
+    return sorted(possible, key=lambda token: -(token.logprob or 0))
+
+
 def _texts_of(parts: list[Json]) -> tuple[str, str]:
-    """The answer and the thought in content that is a list, as Mistral's reasoning models send."""
-    text = thought = ""
+    """Split a list of content parts, as Mistral's models send, into answer and reasoning."""
+    text = reasoning = ""
     for part in parts:
         if part["type"] == "text":
             text += part["text"]
         elif part["type"] == "thinking":
             inner = part["thinking"]
-            thought += inner if isinstance(inner, str) else _texts_of(inner)[0]
+            reasoning += inner if isinstance(inner, str) else _texts_of(inner)[0]
         else:
             raise UpstreamError("The upstream answered with content that is not text.")
-    return text, thought
+    return text, reasoning
 
 
 def _extend_call(choice: _Choice, fragment: Json) -> None:

@@ -5,7 +5,7 @@ import torch
 
 from endturn.engines.transformers.cpu.fused import fuse_layers
 from endturn.engines.transformers.cpu.linear import pack_linear_layers
-from endturn.engines.transformers.paths.batch import Solo
+from endturn.engines.transformers.paths.batch import SoloSequence
 from tests.engines.transformers.tiny import make_text_model
 
 
@@ -43,6 +43,6 @@ def test_only_equal_layers_are_fused(model_type, settings, quirk, count):
 
     pack_linear_layers(model)
     assert len(fuse_layers(model)) == count
-    solo = Solo(model, [])
+    solo = SoloSequence(model, [])
     logits = [solo.feed(part, all_logits=True) for part in (ids[:5], ids[5:39], ids[39:])]
     torch.testing.assert_close(torch.cat(logits), expected, rtol=0, atol=1e-3)

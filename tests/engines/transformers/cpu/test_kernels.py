@@ -5,8 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from endturn.engines.transformers.cpu.kernels import half_width, onednn, plain, works
-from endturn.engines.transformers.cpu.tuning import Tuning, choose, tune
+from endturn.engines.transformers.cpu.kernels import (
+    Tuning,
+    choose,
+    half_width,
+    onednn,
+    plain,
+    tune,
+    works,
+)
 
 on_x86 = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="it needs AVX2"

@@ -33,6 +33,17 @@ _TRIAL_TOKENS = 4
 _TRIAL_SCALE = 0.02
 
 
+def fuse_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Replace `forward` in each layer that is shown to compute the same, and list those."""
+    fused = []
+    with torch.inference_mode():
+        for layer, (arguments, options) in _layer_calls(model).items():
+            if replacement := _replacement(layer, arguments, options):
+                layer.forward = replacement
+                fused.append(layer)
+    return fused
+
+
 class _FusedLayer:
     """RMS norm, rotary attention, RMS norm and SwiGLU, over a layer's packed linear layers."""
 
@@ -102,22 +113,6 @@ def _rms_norm(module: Any, weight: Tensor | None = None) -> Callable[[Tensor], T
     gain = (module.weight if weight is None else weight).detach() * root
     floor = torch.tensor(module.variance_epsilon**0.5 * root)
     return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
-
-
-def fuse_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Replace `forward` in each layer that is shown to compute the same, and list those."""
-    fused = []
-    with torch.inference_mode():
-        for layer, (arguments, options) in _layer_calls(model).items():
-            if replacement := _replacement(layer, arguments, options):
-                layer.forward = replacement
-                fused.append(layer)
-    return fused
-
-
-def unfuse_layers(layers: list[nn.Module]) -> None:
-    for layer in layers:
-        del layer.forward
 
 
 def _layer_calls(model: PreTrainedModel) -> dict[nn.Module, tuple[Any, Any]]:

@@ -2,9 +2,14 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -21,6 +26,18 @@ _FLOAT16_TOP_EXPONENT = 15
 _FLOAT16_UNDERFLOW = 2.0**-25
 _MAX_SCALE = 2.0**64  # The bias is scaled too, and must stay finite.
 _CACHED_BLOCK = 2**16
+
+# A lone sequence, a batch and a prompt: the rows that are measured, and the most they stand for.
+_ROWS = (1, 16, 256)
+_MAX_LONE_ROWS, _MAX_BATCH_ROWS = 2, 48
+_ROUNDS = 3
+# A prompt is bound by arithmetic and not by memory, so a few weights tell as much as all.
+_PROMPT_WEIGHTS = 4
+_MAX_SHARE_OF_MEMORY = 0.25
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+Timings = dict[Kernel, list[float]]
+"""Seconds for each of `_ROWS`."""
 
 
 def plain(weight: Tensor, bias: Tensor | None) -> Multiply:
@@ -51,11 +68,6 @@ def half_width(weight: Tensor, bias: Tensor | None) -> Multiply | None:
     return lambda input: multiply(input, packed).mul_(unscale)
 
 
-def _largest(tensor: Tensor) -> float:
-    low, high = tensor.aminmax()
-    return max(-float(low), float(high))
-
-
 def works(kernel: Kernel) -> bool:
     """These operators are private to torch, so any release or build may drop or change them."""
     weight, bias, input = torch.randn(16, 32).half().float(), torch.randn(16), torch.randn(2, 3, 32)
@@ -66,3 +78,82 @@ def works(kernel: Kernel) -> bool:
         log.info("This torch has no usable %s kernel: %s", kernel.__name__, first_line(error))
         return False
     return True
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    lone: Kernel
+    batch: Kernel
+    prompt: Kernel
+
+    def prepare(self, weight: Tensor, bias: Tensor | None) -> Multiply:
+        kernels = self.lone, self.batch, self.prompt
+        prepared = {kernel: kernel(weight, bias) or plain(weight, bias) for kernel in set(kernels)}
+        lone, batch, prompt = (prepared[kernel] for kernel in kernels)
+        width = weight.shape[1]
+
+        def multiply(input: Tensor) -> Tensor:
+            rows = input.numel() // width
+            if rows <= _MAX_LONE_ROWS:
+                return lone(input)
+            return batch(input) if rows <= _MAX_BATCH_ROWS else prompt(input)
+
+        return multiply
+
+
+def tune(sample: list[Tensor], model_bytes: int) -> Tuning:
+    timings = _measure([plain, *filter(works, [onednn, half_width])], sample)
+    tuning = choose(timings, has_room=model_bytes <= _MAX_SHARE_OF_MEMORY * _memory())
+    log.info(
+        "Linear kernels for %s rows: %s. Milliseconds on a sample: %s.",
+        "/".join(map(str, _ROWS)),
+        "/".join(kernel.__name__ for kernel in (tuning.lone, tuning.batch, tuning.prompt)),
+        ", ".join(
+            f"{kernel.__name__} " + "/".join(f"{1e3 * each:.1f}" for each in seconds)
+            for kernel, seconds in timings.items()
+        ),
+    )
+    return tuning
+
+
+def choose(timings: Timings, *, has_room: bool) -> Tuning:
+    """Each kernel in use holds a copy of the weights, so at most one is used beside `plain`."""
+    if not has_room:
+        best = min(timings, key=lambda kernel: math.prod(timings[kernel]))
+        return Tuning(best, best, best)
+    best = min(timings, key=lambda kernel: math.prod(map(min, timings[kernel], timings[plain])))
+    pairs = zip(timings[best], timings[plain], strict=True)
+    return Tuning(*(best if tuned < untuned else plain for tuned, untuned in pairs))
+
+
+def _measure(kernels: list[Kernel], sample: list[Tensor]) -> Timings:
+    """The kernels take turns, so that each finds its weights out of the cache, as a step does."""
+    prepared: dict[Kernel, list[Multiply]] = {}
+    for kernel in kernels:
+        multiplies = [multiply for weight in sample if (multiply := kernel(weight, None))]
+        if len(multiplies) == len(sample):
+            prepared[kernel] = multiplies
+    timings = {kernel: [math.inf] * len(_ROWS) for kernel in prepared}
+    for size, rows in enumerate(_ROWS):
+        weights = sample if rows <= _MAX_BATCH_ROWS else sample[:_PROMPT_WEIGHTS]
+        inputs = [torch.randn(rows, 1, weight.shape[1]) for weight in weights]
+        for kernel in [*prepared] * _ROUNDS:
+            start = time.thread_time()  # Other programs may be busy.
+            for multiply, input in zip(prepared[kernel], inputs, strict=False):
+                multiply(input)
+            timings[kernel][size] = min(timings[kernel][size], time.thread_time() - start)
+    return timings
+
+
+def _memory() -> int:
+    """What is free, or a container's limit if that is less."""
+    limits = [psutil.virtual_memory().available]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # No limit reads "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _largest(tensor: Tensor) -> float:
+    low, high = tensor.aminmax()
+    return max(-float(low), float(high))

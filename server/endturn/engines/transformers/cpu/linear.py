@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from endturn.engines.transformers.cpu.tuning import Tuning, tune
+from endturn.engines.transformers.cpu.kernels import Tuning, tune
 
 # How many weights the kernels are measured on: 128 MiB, which is more than most CPUs can cache.
 _SAMPLE_SIZE = 2**25

@@ -60,7 +60,7 @@ def _contents(cache: Cache) -> KeyValues:
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
-class Solo:
+class SoloSequence:
     """One sequence, until it joins a batch."""
 
     def __init__(self, model: PreTrainedModel, prefix: KeyValues) -> None:
@@ -88,7 +88,7 @@ class Solo:
         return _contents(self._cache)
 
 
-class Batch:
+class DecodeBatch:
     """Sequences that each take one token a step. A method that fails leaves them as they were."""
 
     def __init__(self, model: PreTrainedModel) -> None:

@@ -6,36 +6,45 @@ only in long sequences. A short trial then catches what no rule foresaw.
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from endturn.engines.transformers.cpu.fused import fuse_layers, unfuse_layers
+from endturn.core.errors import SetupError, first_line
+from endturn.engines.transformers.cpu.fused import fuse_layers
 from endturn.engines.transformers.cpu.linear import pack_linear_layers
-from endturn.engines.transformers.paths.forward import takes
-from endturn.engines.transformers.paths.rope import varying_rope_types
-from endturn.engines.transformers.paths.trial import Trial
+from endturn.engines.transformers.paths.batch import DecodeBatch, SoloSequence
+from endturn.engines.transformers.paths.forward import takes, varying_rope_types
+from endturn.engines.transformers.paths.plain import PlainSequence
 
 log = logging.getLogger(__name__)
 
-Path = Literal["fast", "plain", "serial"]
+ForwardPath = Literal["fast", "plain", "serial"]
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # By name, since older releases have no DummyLayer. It stands in where a layer shares another's KV.
 _CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
-_DESCRIPTIONS: dict[Path, str] = {
+_DESCRIPTIONS: dict[ForwardPath, str] = {
     "fast": "batching, prefix reuse and chunked prefill",
     "plain": "no batching or prefix reuse",
     "serial": "one sequence at a time",
 }
+# Real words, since a trained model magnifies rounding errors on nonsense.
+TRIAL_TEXT = "The old ferry left the harbour at six in the morning"
+_TRIAL_TOKENS = 8
+_SHARED_TOKENS = 3
+_TRIAL_WINDOW = 4
 
 
 def choose_path(
     load: Callable[[], PreTrainedModel], trial_ids: list[int]
-) -> tuple[PreTrainedModel, Path]:
+) -> tuple[PreTrainedModel, ForwardPath]:
     model = load()
-    trial = Trial(model, trial_ids)
+    trial = _Trial(model, trial_ids)
     packed = pack_linear_layers(model)
     path, reason = _fastest(model, trial)
     if packed and path == "serial":
@@ -52,26 +61,27 @@ def choose_path(
     return model, path
 
 
-def _fastest(model: PreTrainedModel, trial: Trial) -> tuple[Path, str | None]:
-    objection = _objection(model, trial.cache) or trial.check_batched(model)
-    if objection is None:
+def _fastest(model: PreTrainedModel, trial: "_Trial") -> tuple[ForwardPath, str | None]:
+    reason = _why_not_fast(model, trial.cache) or trial.check_batched(model)
+    if reason is None:
         return "fast", None
     if fault := trial.check_interleaved(model):
         return "serial", fault
-    return "plain", objection
+    return "plain", reason
 
 
-def _fuse(model: PreTrainedModel, trial: Trial) -> None:
+def _fuse(model: PreTrainedModel, trial: "_Trial") -> None:
     if not (layers := fuse_layers(model)):
         return
     if fault := trial.check_batched(model):
         log.info("The model's layers are not fused, because %s.", fault)
-        unfuse_layers(layers)
+        for layer in layers:
+            del layer.forward
     else:
         log.info("%d of the model's layers are fused.", len(layers))
 
 
-def _objection(model: PreTrainedModel, cache: Any) -> str | None:
+def _why_not_fast(model: PreTrainedModel, cache: Any) -> str | None:
     """The fast path moves keys and values between columns, and takes them for the whole state."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - _LAYER_TYPES:
@@ -87,3 +97,74 @@ def _objection(model: PreTrainedModel, cache: Any) -> str | None:
     if not takes(model, "position_ids"):
         return "it takes no position ids"
     return None
+
+
+class _Trial:
+    """Each check says what went wrong, or gives None."""
+
+    def __init__(self, model: PreTrainedModel, ids: list[int]) -> None:
+        *self._prompt, self._last = ((ids or [0]) * _TRIAL_TOKENS)[:_TRIAL_TOKENS]
+        try:
+            with torch.inference_mode(), _narrow_window(model):
+                sequence = PlainSequence(model)
+                prefill = sequence.feed(self._prompt, all_logits=True)
+                self._expected = torch.cat([prefill, sequence.feed([self._last])]).float()
+        except Exception as error:
+            raise SetupError(f"transformers cannot run this model: {first_line(error)}") from error
+        self.cache = sequence.cache
+        """The kind that the model makes for itself."""
+
+    def check_batched(self, model: PreTrainedModel) -> str | None:
+        return self._check(model, self._batched, "in a batch")
+
+    def check_interleaved(self, model: PreTrainedModel) -> str | None:
+        return self._check(model, self._interleaved, "beside another sequence")
+
+    def _check(
+        self, model: PreTrainedModel, run: Callable[[PreTrainedModel], Tensor], how: str
+    ) -> str | None:
+        try:
+            with torch.inference_mode(), _narrow_window(model):
+                errors = (run(model).float() - self._expected).square().mean(dim=-1).sqrt()
+        except Exception as error:
+            return f"a trial {how} failed ({first_line(error)})"
+        # Rounding may spoil about half of the digits that the dtype has.
+        tolerance = 3 * torch.finfo(model.dtype).eps ** 0.5 * self._expected.std(dim=-1)
+        return None if (errors <= tolerance).all() else f"a trial {how} gave other logits"
+
+    def _batched(self, model: PreTrainedModel) -> Tensor:
+        """The prompt in two chunks, then a step beside its own start, which is padded."""
+        solo = SoloSequence(model, [])
+        head = solo.feed(self._prompt[:_SHARED_TOKENS], all_logits=True)
+        start = solo.key_values()
+        solo = SoloSequence(model, start)
+        tail = solo.feed(self._prompt[_SHARED_TOKENS:], all_logits=True)
+        batch = DecodeBatch(model)
+        batch.extend([start, solo.key_values()])
+        step = batch.step([self._prompt[_SHARED_TOKENS], self._last])
+        return torch.cat([head, step[:1], tail[1:], step[1:]])
+
+    def _interleaved(self, model: PreTrainedModel) -> Tensor:
+        """A model that keeps state in its modules mixes up sequences that take turns."""
+        sequence = PlainSequence(model)
+        prefill = sequence.feed(self._prompt, all_logits=True)
+        PlainSequence(model).feed([self._last] * _SHARED_TOKENS)
+        return torch.cat([prefill, sequence.feed([self._last])])
+
+
+@contextmanager
+def _narrow_window(model: PreTrainedModel) -> Iterator[None]:
+    """Bring a sliding window within the trial's reach.
+
+    Without `layer_types`, a model may leave the window to its own cache and not to its mask.
+    """
+    config = model.config.get_text_config()
+    window = vars(config).get("sliding_window")
+    if not window or getattr(config, "layer_types", None):
+        yield
+        return
+    config.sliding_window = _TRIAL_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window

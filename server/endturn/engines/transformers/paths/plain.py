@@ -11,12 +11,12 @@ from endturn.engines.transformers.paths.forward import (
     cache_name,
     logits_inputs,
     media_inputs,
+    rope_switches,
     takes,
 )
-from endturn.engines.transformers.paths.rope import rope_switches
 
 
-class Plain:
+class PlainSequence:
     def __init__(self, model: PreTrainedModel) -> None:
         self.cache: Any = None
         """Stays None if the model returns none. Every step then reads the whole sequence."""

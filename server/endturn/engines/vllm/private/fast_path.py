@@ -14,7 +14,7 @@ from vllm.v1.metrics.stats import IterationStats
 
 from endturn.engines.base import Delta, EngineRequest
 from endturn.engines.vllm.private import expect_attributes, expect_parameters, expect_tested_release
-from endturn.engines.vllm.stream import Stream, translate
+from endturn.engines.vllm.stream import Stream, translate_error
 
 # vLLM finds an output's logprobs by its position in the step's list, so this keeps the place of
 # each output that we take. No request has its id, so vLLM passes over it as it does an aborted one.
@@ -83,7 +83,7 @@ class FastPath:
             await self._llm.abort(arguments["request_id"])
             raise
         except Exception as error:
-            raise translate(error) from error
+            raise translate_error(error) from error
         return _PushedStream(sequence, collector, self)
 
     def add(self, request_id: str, stream: Stream) -> None:

@@ -20,8 +20,8 @@ from endturn.engines.vllm import private
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 6
-_TICK = 0.1
+_SHUTDOWN_GRACE_SECONDS = 6
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,21 +39,8 @@ FrontEnd = Callable[[socket.socket, Member], None]
 
 
 def group_size(args: AsyncEngineArgs, wanted: int | None) -> int:
-    size = wanted or default_size(args)
+    size = wanted or _default_size(args)
     return size if size > 1 and _shared_engine() else 1
-
-
-def _shared_engine() -> Any:
-    return private.load("shared_engine", "one front-end process serves every request")
-
-
-def default_size(args: AsyncEngineArgs) -> int:
-    """One front end for each data-parallel rank that this node balances, as in `vllm serve`."""
-    if args.data_parallel_external_lb or args.data_parallel_rank is not None:
-        return 1
-    if args.data_parallel_hybrid_lb or args.data_parallel_start_rank is not None:
-        return int(args.data_parallel_size_local or 1)
-    return int(args.data_parallel_size)
 
 
 def run_group(
@@ -72,6 +59,19 @@ def run_group(
             return 1
         engine.shutdown()
         return 0
+
+
+def _shared_engine() -> Any:
+    return private.load("shared_engine", "one front-end process serves every request")
+
+
+def _default_size(args: AsyncEngineArgs) -> int:
+    """One front end for each data-parallel rank that this node balances, as in `vllm serve`."""
+    if args.data_parallel_external_lb or args.data_parallel_rank is not None:
+        return 1
+    if args.data_parallel_hybrid_lb or args.data_parallel_start_rank is not None:
+        return int(args.data_parallel_size_local or 1)
+    return int(args.data_parallel_size)
 
 
 def _supervise(
@@ -105,13 +105,13 @@ def _supervise(
             break
         if len(running) < len(members) and not draining:  # One was told to stop, so all do.
             drain()
-        wait([member.sentinel for member in running], timeout=_TICK)
+        wait([member.sentinel for member in running], timeout=_POLL_SECONDS)
     if not running and not any(member.exitcode for member in members):
         return True
 
     log.error("A process of the group has failed. Exiting.")
     _signal_all(members, FAIL_SIGNAL)
-    deadline = time.monotonic() + _FAREWELL_SECONDS
+    deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
     for member in members:
         member.join(max(deadline - time.monotonic(), 0))
     return False

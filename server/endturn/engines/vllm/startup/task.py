@@ -1,5 +1,4 @@
 """Keep vLLM's task the same as the checkpoint's, which decides the routes that endturn offers."""
-# MERGED: Make vLLM pool an embedder's tokens as its checkpoint says, or stop the start.
 
 import copy
 
@@ -14,6 +13,11 @@ from endturn.model.heads import Embedder
 
 _CONVERT = {"embed": "embed", "score": "classify"}
 _SCORE_TYPE = {"embed": "bi-encoder", "score": "cross-encoder"}
+_POOLING_TYPES: dict[tuple[str, ...], SequencePoolingType] = {
+    ("mean",): "MEAN",
+    ("cls",): "CLS",
+    ("lasttoken",): "LAST",
+}
 _WHAT_POOLS = (
     "endturn takes the task from the checkpoint's files: an embedder has sentence-transformers' "
     "modules.json, and a reranker is a sequence classifier with one label."
@@ -50,20 +54,6 @@ def refuse_unasked_pooling(args: AsyncEngineArgs, config: VllmConfig) -> None:
         )
 
 
-def _conflict(flag: str, task: Task) -> SetupError:
-    return SetupError(
-        f"{flag} gives vLLM another task than this checkpoint's, which is to {task}. "
-        f"{_WHAT_POOLS} Remove the flag, or serve such a checkpoint."
-    )
-
-
-_TYPES: dict[tuple[str, ...], SequencePoolingType] = {
-    ("mean",): "MEAN",
-    ("cls",): "CLS",
-    ("lasttoken",): "LAST",
-}
-
-
 def set_pooling(args: AsyncEngineArgs, embedder: Embedder) -> None:
     """Name the mode, since vLLM takes the architecture's default for one that it cannot read.
 
@@ -75,9 +65,16 @@ def set_pooling(args: AsyncEngineArgs, embedder: Embedder) -> None:
             "vLLM cannot do. Use --engine transformers."
         )
     config = args.pooler_config = args.pooler_config or PoolerConfig()
-    config.seq_pooling_type = config.seq_pooling_type or _TYPES.get(embedder.modes)
+    config.seq_pooling_type = config.seq_pooling_type or _POOLING_TYPES.get(embedder.modes)
     if not config.seq_pooling_type:
         raise SetupError(
             f"This checkpoint's pooling is {' and '.join(embedder.modes)}, and vLLM runs only one "
             "of mean, cls and lasttoken. Use --engine transformers."
         )
+
+
+def _conflict(flag: str, task: Task) -> SetupError:
+    return SetupError(
+        f"{flag} gives vLLM another task than this checkpoint's, which is to {task}. "
+        f"{_WHAT_POOLS} Remove the flag, or serve such a checkpoint."
+    )

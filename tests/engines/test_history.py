@@ -1,16 +1,32 @@
-"""`repetition_detection` cuts where vLLM's does, and each dialect says so."""
+"""The rules that read a sequence's history: bans, and `repetition_detection`."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endturn.core.params import RepetitionDetection
-from endturn.engines.loops import LoopDetector
+from endturn.core.params import GenerationParams, RepetitionDetection
+from endturn.engines.base import EngineRequest
+from endturn.engines.history import BanTracker, LoopDetector
+from endturn.engines.logits import NEVER, Bans
 from tests.support.models import CAT, force
 from tests.support.server import refusal
 
 LOOPING = {"repetition_detection": {"max_pattern_size": 2, "min_count": 3}, **force(CAT)}
 HI = [{"role": "user", "content": "Hi"}]
+TOKENS = st.lists(st.integers(0, 2), max_size=10)
+RUNS = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=4).map(tuple), max_size=4)
+
+
+@given(prompt=TOKENS, answer=TOKENS, branch=TOKENS, size=st.integers(0, 4), runs=RUNS)
+def test_beams_and_llamacpp_ban_what_the_other_engines_ban(prompt, answer, branch, size, runs):
+    params = GenerationParams(no_repeat_ngram_size=size)
+    tracker = BanTracker(EngineRequest(prompt, params, 99, frozenset(), banned_runs=tuple(runs)))
+    for token in answer:
+        tracker.append(token)
+    history = torch.tensor(prompt + answer + branch, dtype=torch.long)
+    logits = Bans(size, runs).apply(torch.zeros(4), history, len(prompt))
+    assert tracker.banned_next(branch) == {token for token in range(4) if logits[token] == NEVER}
 
 
 @given(st.lists(st.integers(0, 2), max_size=40), st.integers(0, 3), st.integers(2, 4))
