@@ -15,7 +15,7 @@ PARIS = "The capital of France is Paris."
 
 @contextmanager
 def peer(*command):
-    """Its URL, once it is healthy."""
+    """Start the server, and give its URL once it is healthy."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]

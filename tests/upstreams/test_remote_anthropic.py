@@ -186,7 +186,7 @@ def test_paused_turn_is_an_answer_though_the_connection_stays_open(to_anthropic,
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_signed_thoughts_go_round_unchanged(to_anthropic, upstream, stream):
+def test_signed_reasoning_is_sent_back_unchanged(to_anthropic, upstream, stream):
     thoughts = [
         {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"},
         {"type": "redacted_thinking", "data": "eHl6"},

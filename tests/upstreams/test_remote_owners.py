@@ -1,4 +1,4 @@
-"""An upstream's cache tells no key of another's prompts, and its tokens of no hidden reasoning."""
+"""An upstream's cache reveals no other key's prompts, and its tokens no hidden reasoning."""
 
 import pytest
 

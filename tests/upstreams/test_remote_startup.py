@@ -81,8 +81,8 @@ def test_operators_settings_reach_the_upstream(upstream, stale_checkpoint):
 
 
 def test_upstream_that_is_down_fails_requests_and_not_the_start(upstream):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))  # The port stays ours, and refuses connections.
-        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))  # The port stays ours, and refuses connections.
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
         with pytest.raises(UpstreamError, match="connection to the upstream failed"):
             ask_once(upstream, model=ModelOptions().model, base_url=url, upstream_retries=0)

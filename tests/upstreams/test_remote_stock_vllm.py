@@ -15,7 +15,7 @@ from tests.upstreams.upstream import relay
 
 pytestmark = pytest.mark.slow
 
-# This one's check needs a tokenizer that adds a BOS.
+# This parameter's check needs a tokenizer that adds a BOS.
 CHECKED = sorted(VLLM_PARAMS - {"add_special_tokens", "thinking_token_budget"})
 
 

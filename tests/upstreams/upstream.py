@@ -12,7 +12,7 @@ from tests.support.server import Server
 
 KEY = "sk-upstream-0123456789"
 BREAK, HANG = object(), object()
-"""Among a stream's events: drop the connection, or wait until the other side does."""
+"""Markers among a stream's events: drop the connection, or wait until the client drops it."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class MockUpstream(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def will(self, *replies):
-        """Each is a `Status` or a list of events. After the last, it says hello."""
+        """Queue answers, each a `Status` or a list of events. Later requests get a hello."""
         self.script.extend(replies)
 
     @property

@@ -56,17 +56,17 @@ class BanTracker:
 
 
 class LoopDetector:
-    """Tells when an answer ends in `min_count` copies of one pattern.
+    """Detects an answer that ends in `min_count` copies of a pattern: `repetition_detection`.
 
-    That is so when the last `size * (min_count - 1)` tokens each equal the one `size` before. Only
-    the earlier places of a new token can extend such a run, so no other size is looked at.
+    In such an answer, each of the last `size * (min_count - 1)` tokens equals the one `size` before
+    it. So only the distances to a new token's earlier positions are tried as sizes.
     """
 
     def __init__(self, rule: RepetitionDetection, min_tokens: int) -> None:
         self._rule = rule
         self._min_tokens = min_tokens
         self._length = 0
-        self._places: defaultdict[int, deque[int]] = defaultdict(deque)
+        self._positions: defaultdict[int, deque[int]] = defaultdict(deque)
         self._runs: dict[int, int] = {}
 
     @classmethod
@@ -75,14 +75,14 @@ class LoopDetector:
         return cls(rule, params.min_tokens) if rule else None
 
     def loops_with(self, token: int) -> bool:
-        """Take the answer's next token."""
-        rule, places = self._rule, self._places[token]
+        """Add the answer's next token, and return whether the answer then ends in a loop."""
+        rule, positions = self._rule, self._positions[token]
         self._length = here = self._length + 1
-        while places and here - places[0] > rule.max_pattern_size:
-            places.popleft()
-        sizes = (here - place for place in places if here - place >= rule.min_pattern_size)
+        while positions and here - positions[0] > rule.max_pattern_size:
+            positions.popleft()
+        sizes = (here - earlier for earlier in positions if here - earlier >= rule.min_pattern_size)
         self._runs = {size: self._runs.get(size, 0) + 1 for size in sizes}
-        places.append(here)
+        positions.append(here)
         return here >= self._min_tokens and any(
             run >= size * (rule.min_count - 1) for size, run in self._runs.items()
         )

@@ -1,7 +1,7 @@
 """The sampling steps that vLLM lacks: their settings, and what each does to one row of logits.
 
-The transformers engine applies them as they are here. `vllm/logits_batch.py` applies the same
-rules to a whole batch.
+The transformers engine calls this code directly. `vllm/logits_batch.py` applies the same rules
+to a whole batch.
 """
 
 from collections.abc import Sequence
@@ -45,12 +45,12 @@ class Bans:
             runs = answer.new_tensor([run for run in self.runs if len(run) == length])
             _count_completions(hits, runs, answer)
         allowed = logits.masked_fill(hits > 0, NEVER)
-        # A row with nothing left would be sampled from NaNs.
+        # If every token is banned, the bans are skipped, because sampling would give NaNs.
         return torch.where(allowed.max() > NEVER, allowed, logits)
 
 
 def _count_completions(hits: Tensor, runs: Tensor, history: Tensor) -> None:
-    """Count each run's last token, where the tokens before it are how the history ends."""
+    """Add 1 to `hits` at each run's last token if the history ends with the rest of the run."""
     tail = history[len(history) - (runs.shape[1] - 1) :]
     begun = (runs[:, :-1] == tail).all(dim=1)
     hits.index_add_(0, runs[:, -1].long(), begun.to(hits.dtype))
@@ -58,7 +58,7 @@ def _count_completions(hits: Tensor, runs: Tensor, history: Tensor) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Narrowing:
-    """Temperature, min_p, top_k and a top_p that may decay, in vLLM's order."""
+    """Applies temperature, min_p, top_k and a top_p that may decay, in vLLM's order."""
 
     temperature: float
     min_p: float

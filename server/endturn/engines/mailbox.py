@@ -1,4 +1,4 @@
-"""A stream of deltas that an engine pushes."""
+"""The `DeltaStream` that every local engine returns."""
 
 import asyncio
 
@@ -6,7 +6,10 @@ from endturn.engines.base import Delta, Listener
 
 
 class Mailbox:
-    """A reader either pulls with `next`, or listens, which spares waking a task for each token."""
+    """Passes deltas from an engine, which calls `put`, to one reader.
+
+    The reader either pulls with `next`, or calls `listen`, which avoids waking a task per token.
+    """
 
     def __init__(self) -> None:
         self._pending: Delta | Exception | None = None
@@ -14,7 +17,7 @@ class Mailbox:
         self.put: Listener = self._keep
 
     def listen(self, listener: Listener) -> None:
-        """The listener runs inside the loop that serves every sequence, so it must not raise."""
+        """Push all outputs to `listener`. It must not raise: its caller serves every sequence."""
         self.put = listener
         if (pending := self._pending) is not None:
             self._pending = None
@@ -30,7 +33,7 @@ class Mailbox:
         return output
 
     async def aclose(self) -> None:
-        self.put = lambda _: None  # A listener holds its whole request in memory.
+        self.put = lambda _: None  # A listener would keep its whole request in memory.
 
     def _keep(self, output: Delta | Exception) -> None:
         pending = self._pending

@@ -1,4 +1,4 @@
-"""Another server as an engine: what each wire format supplies."""
+"""What each remote engine implements, and what they share to write a request."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
@@ -10,6 +10,7 @@ from endturn.core.params import is_empty
 from endturn.core.request import Request
 from endturn.upstreams.transport import Json, Upstream
 
+# The hints that a paid service acts on, and that are therefore reported if they are not forwarded.
 _ACTED_ON = frozenset(
     {
         *("user", "safety_identifier", "metadata", "service_tier", "speed"),
@@ -29,16 +30,16 @@ _SAME_AS = {
 
 class EventReader(Protocol):
     def feed(self, event: Json) -> list[Chunk]:
-        """What the event adds to the choices. It also brings the usage up to date."""
+        """Return what the event adds to the choices, and update the usage."""
 
 
 class RemoteEngine(ABC):
-    """One wire format. It takes whole requests, where a local engine takes token ids."""
+    """Speaks one API to an upstream. It takes whole requests, where a local engine takes ids."""
 
     name: str
     params: frozenset[str]
     features: frozenset[str]
-    """What it carries besides sampling parameters, messages and tools, by the chat API's names."""
+    """The chat API's fields that it forwards, besides sampling parameters, messages and tools."""
     defaults: Mapping[str, Any] = {}
     takes_prompts = True
     """Whether it continues a plain prompt, as well as a chat."""
@@ -49,13 +50,13 @@ class RemoteEngine(ABC):
 
     @abstractmethod
     def write(self, request: Request, objections: Objections) -> tuple[str, Json]:
-        """The route and the body for a request that has only our `params` and `features`."""
+        """Return the route and the body for a request that uses only `params` and `features`."""
 
     @abstractmethod
     def reader(self, request: Request, usage: Usage) -> EventReader: ...
 
     def check_health(self) -> None:  # noqa: B027
-        """An upstream that is down fails requests, and restarting this server would not help."""
+        """Do nothing. If the upstream is down, restarting this server would not help."""
 
     def progress(self) -> int | None:
         return None  # A stalled request has its own timeout.
@@ -65,7 +66,10 @@ class RemoteEngine(ABC):
 
 
 class Hints:
-    """An engine takes those that it forwards, and the rest are named."""
+    """A request's hints: fields such as `user` that change nothing on a local engine.
+
+    A remote engine takes the hints that it forwards, and reports the rest as ignored.
+    """
 
     def __init__(self, objections: Objections, *, forwards: bool = True) -> None:
         self._objections = objections
@@ -79,7 +83,7 @@ class Hints:
         return self._left.get(name, ("", None))[1]
 
     def take(self, name: str, among: Container[Any] | None = None) -> Any:
-        """None if it was not given, or is not `among` the values that the upstream has."""
+        """Remove and return a hint. Return None if it is absent, or not `among` these values."""
         value = self.peek(name)
         if value is None or not self._forwards or (among is not None and value not in among):
             return None

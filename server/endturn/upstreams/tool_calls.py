@@ -1,4 +1,4 @@
-"""An upstream's tool calls, passed on one at a time and as early as that allows."""
+"""Streams an upstream's tool calls one at a time, each as early as possible."""
 
 import json
 import secrets
@@ -12,6 +12,8 @@ from endturn.upstreams.transport import json_object, malformed
 
 @dataclass(eq=False, slots=True)
 class UpstreamCall:
+    """A tool call as it arrives, with its arguments in fragments."""
+
     id: str
     name: str
     fragments: list[str] = field(default_factory=list)
@@ -40,10 +42,10 @@ class UpstreamCall:
 
 
 class CallQueue:
-    """Upstreams may interleave calls with each other and with text, which Messages cannot.
+    """Puts interleaved calls and text in order, since the Messages API cannot interleave them.
 
-    The first call streams, and all else waits until it is whole. One that never is becomes
-    content, as on a local engine.
+    The first call streams, and all else waits until its arguments are complete. A call that never
+    completes becomes content, as on a local engine.
     """
 
     def __init__(self) -> None:
@@ -58,12 +60,12 @@ class CallQueue:
         return call
 
     def pass_on(self, chunk: Chunk) -> None:
-        """Give the chunk what it can have by now."""
+        """Add what can be sent so far to the chunk, and hold back text that has to wait."""
         if self._waiting:
             self._advance(chunk, cut_off=False)
 
     def finish(self, chunk: Chunk) -> None:
-        """The same for the chunk that has the finish reason."""
+        """Add all that is left to the chunk that has the finish reason."""
         for call in self._waiting:
             call.is_closed = True
         self._advance(chunk, cut_off=chunk.finish_reason in ("length", "content_filter"))
@@ -79,7 +81,7 @@ class CallQueue:
             chunk.text = chunk.reasoning = ""
         while waiting:
             call = waiting[0]
-            if call.name and (call.fragments or call.is_closed):  # By then its name is complete.
+            if call.name and (call.fragments or call.is_closed):  # The name is complete by then.
                 self._send(chunk, call)
             is_awaited = len(waiting) > 1 or self._text or self._reasoning
             if not (call.is_closed or (is_awaited and call.name and call.is_whole)):

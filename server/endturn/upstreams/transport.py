@@ -1,4 +1,4 @@
-"""One POST to another server, retried until it answers, and read as events."""
+"""Sends a POST to another server, retries it until it is answered, and reads its events."""
 
 import asyncio
 import base64
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 _CONNECT_SECONDS = 10
-# A body that is read to its end leaves a connection to reuse, but some gateways never end it.
+# Reading a body to its end lets the connection be reused, but some gateways never end it.
 _DRAIN_SECONDS = 0.1
 _FIRST_PAUSE = 0.5
 # A caller is better served by an error than by a longer wait.
@@ -32,7 +32,7 @@ _LONGEST_PAUSE = 30
 # The other 4xx are about our key, URL or model name, which a caller cannot put right.
 _CALLERS_FAULT = (400, 413, 422)
 _STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429}
-# Servers share no code for it.
+# Servers have no common error code for a prompt that is too long.
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|prompt is too long|maximum (context|model) length"
 )
@@ -60,7 +60,7 @@ class UpstreamBusyError(UpstreamError):
 
 
 class Events:
-    """An answer, which begins once `opening` is done."""
+    """The events of one response. The `opening` task ends when the first one arrives."""
 
     def __init__(self, opening: Coroutine[Any, Any, tuple[Json, AsyncGenerator[Json]]]) -> None:
         self.opening = asyncio.create_task(opening)
@@ -83,6 +83,8 @@ class Events:
 
 
 class Upstream:
+    """An HTTP client for one server, with retries, and with its secrets kept out of errors."""
+
     def __init__(
         self, url: httpx.URL, headers: Mapping[str, str], key: str, timeout: float, retries: int
     ) -> None:
@@ -94,7 +96,7 @@ class Upstream:
         self._timeout = timeout
         self._retries = retries
         self._client = httpx.AsyncClient(
-            # httpx logs its URLs, so the login travels apart.
+            # httpx logs its URLs, so the login is passed separately.
             base_url=url.copy_with(userinfo=b"", query=None),
             auth=(url.username, url.password) if url.userinfo else None,
             params=url.params,
@@ -108,7 +110,7 @@ class Upstream:
         return Events(self._open(route, body))
 
     async def _open(self, route: str, body: bytes) -> tuple[Json, AsyncGenerator[Json]]:
-        """Waits for the first event, since some servers send their refusals as one."""
+        """Retry until the first event arrives, since some servers send a refusal as an event."""
         attempt = 0
         while True:
             headers = httpx.Headers()
@@ -128,7 +130,7 @@ class Upstream:
             attempt += 1
 
     async def model_names(self) -> list[str]:
-        """The models that it lists, or none if it will not say."""
+        """Return the models that the upstream lists, or nothing if it does not answer."""
         with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
             response = await self._client.get("models", timeout=_CONNECT_SECONDS)
             return [self._redact(model["id"]) for model in response.json()["data"]]
@@ -138,7 +140,7 @@ class Upstream:
         await self._client.aclose()
 
     async def _exchange(self, route: str, body: bytes, seen: httpx.Headers) -> AsyncGenerator[Json]:
-        """The events of one attempt. `seen` learns the response's headers."""
+        """Yield the events of one attempt, and copy the response's headers into `seen`."""
         with self._translating():
             async with self._client.stream("POST", route, content=body) as response:
                 seen.update(response.headers)
@@ -171,7 +173,7 @@ class Upstream:
         try:
             yield
         except (httpx.ReadTimeout, httpx.WriteTimeout):
-            # It may still be generating, and a retry would be paid for twice.
+            # There is no retry: the upstream may still be generating, and would charge twice.
             reason = f"The upstream was silent for {self._timeout:g} s (--upstream-timeout)."
             raise UpstreamTimeoutError(reason) from None
         except SSEError:
@@ -192,7 +194,8 @@ class Upstream:
             reason = f"The upstream refused the request: {said}"
             return RequestError(ALIASES.get(param, param) or None, reason, code="upstream_refused")
         log.warning("The upstream reported status %d.", status)
-        if status in (401, 403):  # Their messages quote parts of a key, which no search would find.
+        # Such messages quote parts of the key, which `_redact` would miss.
+        if status in (401, 403):
             return UpstreamError(f"The upstream denied this server's key (status {status}).")
         kind = UpstreamBusyError if status == 429 else UpstreamError
         transient = status in (408, 409, 429) or status >= 500
@@ -213,7 +216,10 @@ def malformed() -> UpstreamError:
 
 
 def json_object(text: str, *, finite: bool = False) -> Json | None:
-    """Logprobs may be -Infinity, which is not JSON. What goes on to a caller must be `finite`."""
+    """Parse a JSON object, or return None.
+
+    Logprobs may be -Infinity, which is not JSON, so text for a caller must be `finite`.
+    """
     try:
         value = from_json(text, allow_inf_nan=not finite)
     except ValueError:
@@ -230,19 +236,20 @@ def text_in(piece: Json, field: str) -> str:
 
 
 def _error_in(text: str) -> Json:
-    """The error object, of which there are several shapes. A proxy's page is just a message."""
+    """Return the error object of any known shape. Other text, such as HTML, becomes its message."""
     body = json_object(text) or {}
     error = body.get("error") or body.get("detail") or body or text.strip()
     return error if isinstance(error, dict) else {"message": error}
 
 
 def _status_of(error: Json) -> int:
-    """An error event comes under a 200."""
+    """Infer the status of an error event, whose response had status 200."""
     code = error.get("code")
     return code if isinstance(code, int) else _STATUS_OF_TYPE.get(str(error.get("type")), 500)
 
 
 def _pause(attempt: int, headers: httpx.Headers) -> float:
+    """Return the seconds before a retry: what the headers ask for, or an exponential backoff."""
     with suppress(ValueError):
         return max(0.0, float(headers.get("retry-after-ms", "")) / 1000)
     retry_after = headers.get("retry-after", "")

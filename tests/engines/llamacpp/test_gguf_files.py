@@ -58,7 +58,7 @@ def test_metadata_is_enough_for_end_tokens_and_defaults(tiny_checkpoint, tmp_pat
     metadata = {"tokenizer.ggml.eot_token_id": 7, "general.sampling.temp": 0.7}
     path = convert(tiny_checkpoint, tmp_path / "model.gguf", metadata=metadata)
     with path.open("r+b") as file:
-        file.truncate(3 * 2**20)  # The weights go.
+        file.truncate(3 * 2**20)  # This cuts off the weights.
     checkpoint = load_checkpoint(Source(str(path)))
     assert [token.id for token in checkpoint.end_tokens] == [models.END_OF_TURN, 7]
     assert checkpoint.sampling_defaults == {"temperature": 0.7}

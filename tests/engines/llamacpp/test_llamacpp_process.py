@@ -162,7 +162,7 @@ def test_option_that_cannot_apply_is_refused_by_name(tiny_gguf, given, message):
 
 @pytest.mark.parametrize("flags", [["--load-mode=mlock"], ["-lm", "none"], ["--no-mmap"], ["-dio"]])
 def test_each_builds_way_to_set_the_load_mode_reaches_it(tiny_gguf, tmp_path, flags):
-    program = tmp_path / "llama-server"  # No one build takes them all.
+    program = tmp_path / "llama-server"  # No single build takes all the flags.
     program.write_text('#!/bin/sh\necho "$@" > "$0.arguments"\n')
     program.chmod(0o755)
     with pytest.raises(SetupError, match="llama-server exited"):

@@ -37,14 +37,14 @@ def test_field_cases_hold(server, name):
     assert result.returncode == 0, result.stdout
 
 
-# That one needs a tokenizer that adds something, and is tested on a SentencePiece file.
+# That parameter needs a tokenizer that adds tokens, and is tested on a SentencePiece file.
 @pytest.mark.parametrize("name", sorted(EFFECTS.keys() - {"add_special_tokens"}))
 def test_parameter_takes_effect_or_is_refused(server, name):
     check_effect(server, name)
 
 
 def test_it_lacks_only_two_parameters_that_the_transformers_engine_has(server):
-    possible = supported_over(frozenset(PARAMS)) - {"thinking_token_budget"}  # It needs thoughts.
+    possible = supported_over(PARAMS) - {"thinking_token_budget"}  # It needs a reasoning model.
     assert possible - supported(server) == {"cache_salt", "prompt_logprobs"}
 
 

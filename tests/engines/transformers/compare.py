@@ -1,4 +1,4 @@
-"""Hold the engine against `model.generate`."""
+"""Compares the engine with `model.generate`."""
 
 import asyncio
 import random
@@ -43,7 +43,7 @@ def run_staggered(name, sequences, settings):
 
 def assert_equals_generate(name, model, lengths, settings):
     chance = random.Random(0)
-    opening = [chance.randrange(100, 9000) for _ in range(6)]  # For the prefix cache to find.
+    opening = [chance.randrange(100, 9000) for _ in range(6)]  # The prefix cache should find this.
     prompts = [opening + [chance.randrange(100, 9000) for _ in range(n)] for n in lengths]
     sequences = [EngineRequest(p, GREEDY, chance.randint(8, 20), frozenset()) for p in prompts]
     expected = [greedy(model, s.prompt_ids, s.max_tokens) for s in sequences]

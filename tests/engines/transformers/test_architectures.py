@@ -1,4 +1,4 @@
-"""Any architecture says what `generate` says, on the fastest path that can run it."""
+"""Every architecture matches `generate`, on the fastest path that can run it."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Rows that join and leave a running batch say what each would have said alone."""
+"""Rows that join and leave a running batch generate what each would have generated alone."""
 
 from transformers import AutoModelForCausalLM
 

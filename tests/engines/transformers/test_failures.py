@@ -36,7 +36,7 @@ def expected(model):
 
 @torch.inference_mode()
 def run(model, path="fast", fails=lambda positions: False):
-    """Each answer, or its error. The model fails between two layers, with its cache uneven."""
+    """Return each answer or its error. A failure comes between layers, so the cache is uneven."""
     scheduler = Scheduler(model, path, max_rows=8, cache_bytes=2**30)
     requests = [
         EngineRequest(p, GREEDY, n, frozenset()) for p, n in zip(PROMPTS, LENGTHS, strict=True)
@@ -71,7 +71,7 @@ def test_steps_that_fail_together_lose_nothing(model, expected, room, unlucky):
 @pytest.mark.parametrize("path", ["fast", "plain"])
 @pytest.mark.parametrize("position", [19, 23], ids=["in prefill", "in a step"])
 def test_row_that_cannot_run_fails_alone(model, expected, path, position):
-    """Only the third gets as far as position 20, and only its prompt ends at 19."""
+    """Only the third row reaches position 20, and only its prompt ends at 19."""
 
     def fails(positions):
         return positions.max() == position and (position > 19 or positions.numel() == 20)

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImage
 from tests.support.models import SMOL, VOCAB_SIZE
 
 WINDOW = 16
-# Each applies where a config has such a field.
+# Each setting applies only to a config that has such a field.
 _TEXT = {
     "vocab_size": VOCAB_SIZE,
     "vocab_size_per_layer_input": VOCAB_SIZE,
@@ -64,7 +64,7 @@ def make_text_model(model_type, **settings):
 
 
 def write_text_model(out, model_type, **settings):
-    """Gives the model as transformers loads it."""
+    """Write the model, and return it as transformers loads it."""
     return _write(out, AutoModelForCausalLM, _config(model_type, _TEXT, **settings))
 
 

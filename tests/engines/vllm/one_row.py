@@ -39,7 +39,7 @@ def random_logits(rng, sequences):
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     logits = torch.randn(len(sequences), VOCAB_SIZE, generator=generator)
     for row, sequence in zip(logits, sequences, strict=True):
-        row *= sequence.params.temperature or 1  # Or a low temperature would leave one token.
+        row *= sequence.params.temperature or 1  # Unscaled, a low temperature leaves one token.
         if rng.random() < 0.3:  # A grammar leaves few tokens, and the bans may cover them all.
             row[rng.randint(1, 3) :] = NEVER
     return logits

@@ -18,7 +18,7 @@ PROMPT = [models.CAT, models.DOG]
 
 
 def write_adapter(folder, checkpoint, seed):
-    """Gives the best logprob of the model with the adapter merged into it."""
+    """Return the best logprob of the model with the adapter merged into it."""
     folder.mkdir(parents=True)
     torch.manual_seed(seed)
     down, up = torch.randn(8, 128), torch.randn(64, 8)

@@ -33,7 +33,7 @@ def test_metrics_count_each_request_once_and_sigterm_drains_both(group):
         async with session.post("/v1/completions", json=long_stream(2)) as reply:
             return outcome_of(await reply.text())
 
-    for asleep in front_ends(group):  # So that the other one must take the connections.
+    for asleep in front_ends(group):  # The other front end must then take the connections.
         asleep.suspend()
         assert run_all(group, [ask] * 10) == [(" cat cat", "length")] * 10
         asleep.resume()

@@ -1,4 +1,4 @@
-"""Most tokens go past vLLM's output processor, whose other work must still be done."""
+"""Most tokens bypass vLLM's output processor, whose other work must still be done."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice

@@ -1,4 +1,4 @@
-"""What decides whether a module may reach into the installed vLLM."""
+"""The checks that decide whether a module may use the installed vLLM's private parts."""
 
 import importlib
 import pkgutil

@@ -76,7 +76,7 @@ def test_checkpoint_is_served(kind, tmp_path):
 
 
 def opening(server, text):
-    """Random weights would otherwise open a thought, and never close it."""
+    """Random weights would otherwise start reasoning and never stop."""
     token_id = server.http.post("/tokenize", json={"prompt": text}).json()["tokens"][-1]
     return {"max_tokens": 200, **force(token_id)}
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from endturn.core.errors import SetupError, UnknownFlagError
 from endturn.model.gguf import Gguf
 
-# These decide where and how fast the model runs. llama-server's other flags set what endturn sets
-# itself, or what it would override in each request.
+# The flags that an operator may pass on. They decide where and how fast the model runs. The others
+# set what endturn sets itself, at start-up or in each request.
 _PASSED_ON = (
     *("--threads", "-t", "--threads-batch", "-tb", "--cpu-mask", "-C", "--cpu-range", "-Cr"),
     *("--cpu-strict", "--prio", "--poll", "--numa"),
-    # A build has either the first two, or the older ones that they replaced.
+    # A build has either --load-mode, or the older flags that it replaced.
     *("--load-mode", "-lm", "--mlock", "--mmap", "--no-mmap"),
     *("--direct-io", "-dio", "--no-direct-io", "-ndio"),
     *("--batch-size", "-b", "--ubatch-size", "-ub", "--flash-attn", "-fa", "--no-repack"),
@@ -35,19 +35,21 @@ _FLAG = re.compile(r"--?[a-zA-Z]")
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """How to run llama-server."""
+
     program: str
     context_length: int
     slots: int
     flags: Sequence[str] = ()
     separates_caches: bool = False
-    """A sequence may reuse only what its own cache scope has left in a slot."""
+    """If set, a sequence may reuse only what its own cache scope left in a slot."""
 
 
 def find_program(named: str | None) -> str:
     if found := shutil.which(Path(named or "llama-server").expanduser()):
         return found
     if named:
-        raise SetupError(f"--llama-server: '{named}' is not a program.")
+        raise SetupError(f"--llama-server: '{named}' is not a program. Check its path.")
     raise SetupError(
         "A GGUF model needs llama-server, which is not on PATH. Install it with "
         "'brew install llama.cpp' or 'conda install -c conda-forge llama.cpp', "
@@ -56,7 +58,7 @@ def find_program(named: str | None) -> str:
 
 
 def checked_flags(words: Sequence[str]) -> list[str]:
-    """The operator's flags as llama-server takes them, which is never with an equals sign."""
+    """Refuse unknown flags, and split `--flag=value`, which llama-server does not accept."""
     checked = []
     for word in words:
         if not _FLAG.match(word):
@@ -77,12 +79,12 @@ def command_line(model: Gguf, settings: Settings, port: int) -> list[str]:
         "--host": "127.0.0.1",
         "--port": port,
         "--parallel": settings.slots,
-        # It is divided among the slots, so that no sequence can run another out of room.
+        # llama-server divides this among the slots, so no sequence can use another's room.
         "--ctx-size": settings.context_length * settings.slots,
         # An abandoned request keeps its thread for a moment.
         "--threads-http": 2 * settings.slots + 2,
         "--override-kv": f"tokenizer.ggml.model=str:{_vocab_override(model)}",
-        # No template is used there, but one that it cannot parse would keep it from starting.
+        # Its template is never used, but one that it cannot parse would stop its start.
         "--chat-template": "chatml",
     }
     if not {"--log-verbosity", "-lv"}.intersection(settings.flags):
@@ -92,16 +94,16 @@ def command_line(model: Gguf, settings: Settings, port: int) -> list[str]:
         *(str(word) for pair in values.items() for word in pair),
         *("--no-jinja", "--no-context-shift", "--no-webui", "--no-slots", "--offline"),
         *settings.flags,
-        # That cache restores a prompt for whoever sends its start. The last such flag counts.
+        # The RAM cache restores a prompt for any caller with its prefix. The last flag wins.
         *(("--cache-ram", "0") if settings.separates_caches else ()),
     ]
 
 
 def _vocab_override(model: Gguf) -> str:
-    """A kind of vocabulary under which every token of this one spells whole characters.
+    """Return a vocabulary type under which llama-server sees only whole characters.
 
     llama-server never sends the id of a token that ends inside a character, and fails a request
-    whose text is not UTF-8. Told the wrong kind, it leaves byte tokens undecoded and does neither.
+    whose text is not UTF-8. Given the wrong type, it leaves byte tokens undecoded and does neither.
     The ids and the logits are the same, and we never read its text.
     """
     return "llama" if model.is_byte_level else "rwkv"

@@ -31,6 +31,8 @@ PARAMS = frozenset(
 
 
 class LlamaCppEngine:
+    """Runs each sequence in a slot of llama-server, and checks the tokens that it samples."""
+
     name = "llamacpp"
 
     def __init__(
@@ -48,7 +50,7 @@ class LlamaCppEngine:
     @classmethod
     async def launch(cls, checkpoint: Checkpoint, model: Gguf, settings: Settings) -> Self:
         server = await LlamaServer.start(partial(command_line, model, settings))
-        # It rounds a slot's length up, and caps it at what the model was trained for.
+        # llama-server rounds a slot's length up, and caps it at the model's trained context.
         length = min(settings.context_length, await server.slot_length())
         return cls(server, checkpoint, settings, length)
 
@@ -64,7 +66,7 @@ class LlamaCppEngine:
     async def attach_images(
         self, ids: list[int], images: list[Image], _: object
     ) -> tuple[list[int], Any]:
-        raise RequestError("messages", "the llamacpp engine takes no images.")
+        raise RequestError("messages", "the llamacpp engine takes no images. Remove them.")
 
     def check_health(self) -> None:
         self._server.check_health()

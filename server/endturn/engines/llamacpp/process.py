@@ -1,4 +1,4 @@
-"""A llama-server process that only we can reach, and its HTTP API."""
+"""A llama-server process that only this server can reach, and its HTTP API."""
 
 import asyncio
 import json
@@ -22,12 +22,14 @@ _EXIT_SECONDS = 1
 
 
 class LlamaServer:
+    """Starts, calls and stops one llama-server, on a loopback port with a secret key."""
+
     def __init__(self, process: subprocess.Popen[bytes], http: aiohttp.ClientSession) -> None:
         self._process = process
         self._http = http
         self.events = 0
-        """How many it has sent, reports on a prompt's progress included."""
-        weakref.finalize(self, process.kill)  # For a script that exits without closing it.
+        """The number of events received so far, including reports of prefill progress."""
+        weakref.finalize(self, process.kill)  # A script may exit without closing the server.
 
     @classmethod
     async def start(cls, command_for: Callable[[int], list[str]]) -> Self:
@@ -37,9 +39,9 @@ class LlamaServer:
         http = aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
             headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
-            # An idle connection would hold one of its threads.
+            # An idle connection would hold one of llama-server's threads.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(),  # The server's watchdog is what notices a stall.
+            timeout=aiohttp.ClientTimeout(),  # Our watchdog detects stalls.
         )
         server = cls(process, http)
         try:
@@ -59,7 +61,7 @@ class LlamaServer:
             return list((await response.json())["tokens"])
 
     async def complete(self, body: bytes) -> AsyncGenerator[dict[str, Any]]:
-        """A completion's events, short of the closing one. Closing this cancels the work."""
+        """Yield a completion's events, except the last. Closing the generator cancels the work."""
         try:
             async with self._http.post("/completion", data=body) as response:
                 if not response.ok:
@@ -74,10 +76,10 @@ class LlamaServer:
                     if event["stop"]:
                         return
                     yield event
-            cause = "its answer broke off"
+            cause = "its answer ended early"
         except aiohttp.ClientError as error:
             cause = first_line(error)
-        await self._wait_for_exit()  # Its sockets close just before it can be seen to be dead.
+        await self._wait_for_exit()  # The process's sockets close just before its exit is visible.
         self.check_health()
         raise _failure(cause)
 
@@ -86,7 +88,7 @@ class LlamaServer:
             raise UnavailableError(f"llama-server has exited with status {status}.")
 
     async def aclose(self) -> None:
-        self._process.kill()  # It has nothing to save.
+        self._process.kill()  # llama-server has no state to save.
         await self._http.close()
         await self._wait_for_exit()
 
@@ -107,10 +109,10 @@ class LlamaServer:
 
 
 def _spawn(command: list[str], key: str) -> subprocess.Popen[bytes]:
-    # These variables are flags by another name, and would get past the check on those.
+    # LLAMA_ARG_* variables act as flags, and would bypass `checked_flags`.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
-    # systemd and Slurm signal every process, and this one must go on while requests drain. It sets
-    # its own handlers, but it keeps the mask that it inherits.
+    # systemd and Slurm signal every process, but llama-server must run while requests drain. It
+    # installs its own handlers, but it keeps the signal mask that it inherits.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(

@@ -1,7 +1,7 @@
-"""One sequence, as however many llama-server requests it takes.
+"""Generates one sequence with as many llama-server requests as it needs.
 
-Most take one. Another follows, with the answer so far in its prompt, when llama.cpp stops on a
-token that we do not, when a setting has to change, or when the filter turns a token down. The
+Most need one. Another follows, with the answer so far in its prompt, when llama.cpp stops on a
+token that we do not, when a setting has to change, or when the token filter rejects a token. The
 slot's cache makes that cheap.
 """
 
@@ -22,9 +22,10 @@ from endturn.engines.llamacpp.slots import Slot
 from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.engines.mailbox import Mailbox
 
-# Whatever follows a token that the filter turns down is wasted, and this bounds the waste.
+# Tokens generated after a rejected one are wasted, so a filtered request asks for at most this
+# many.
 _LONGEST_STRIDE = 32
-_SEEDS = 2**32 - 1  # Its seeds have 32 bits, and the highest means none.
+_SEEDS = 2**32 - 1  # llama.cpp's seeds have 32 bits, and the highest means no seed.
 
 
 class SequenceRun:
@@ -41,7 +42,7 @@ class SequenceRun:
         self._sequence = sequence
         self._filter = token_filter
         self._mailbox = mailbox
-        # With the same seed in each request, each would begin with the same draw.
+        # Each request gets its own seed, because equal seeds would repeat the first draw.
         self._seeds = random.Random(sequence.seed)
         self._answer: list[int] = []
         self._loops = LoopDetector.of(sequence.params)
@@ -59,8 +60,9 @@ class SequenceRun:
                 stride = 1
 
     async def _request(self, count: int, *, masked: bool = False) -> bool:
-        """Whether the token filter took every token."""
-        if masked or self._sequence.params.allowed_token_ids:  # These list most of the vocabulary.
+        """Ask for `count` tokens, and return whether the token filter accepted them all."""
+        # Such a body lists most of the vocabulary, so it is built off the event loop.
+        if masked or self._sequence.params.allowed_token_ids:
             body = await asyncio.to_thread(self._body, count, masked)
         else:
             body = self._body(count, masked)
@@ -72,7 +74,7 @@ class SequenceRun:
                         self._cached_tokens = progress["cache"]
                     continue
                 received += 1
-                if self._slot:  # It has read our prompt, so nothing of another scope's is left.
+                if self._slot:  # The slot has read our prompt, which replaced any other scope's.
                     self._slot.scope = self._sequence.routing.cache_scope
                 if event["tokens_predicted"] != received:
                     raise EngineError("llama-server left a token out of its answer.")
@@ -109,7 +111,7 @@ class SequenceRun:
 def _score(chosen: dict[str, Any], alternatives: int) -> Score:
     top = [(other["id"], _logprob(other)) for other in chosen["top_logprobs"]]
     logprob = _logprob(chosen)
-    # It gives no rank, so that of a token outside the top is a lower bound.
+    # llama-server gives no rank, so for a token outside `top` this is a lower bound.
     rank = 1 + sum(other > logprob for _, other in top)
     return Score(logprob, rank, top[:alternatives])
 

@@ -1,4 +1,4 @@
-"""Our parameters in llama-server's terms, for the next stretch of an answer."""
+"""Translates sampling parameters into a llama-server request for an answer's next tokens."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ _ALWAYS = {
     "stream": True,
     "return_progress": True,
     "response_fields": ["stop"],  # The closing event would repeat the prompt and every setting.
-    # A GGUF's metadata can switch this on, and it replaces all other samplers.
+    # A GGUF's metadata can switch mirostat on, and it replaces all other samplers.
     "mirostat": 0,
 }
 
@@ -24,7 +24,8 @@ def conflict_in(params: GenerationParams) -> Conflict | None:
         reason = "the llamacpp engine cannot score a prompt, so it cannot go with logprobs."
         return Conflict(("echo",), reason)
     for name in ("frequency_penalty", "presence_penalty"):
-        # llama.cpp has one window for all three, and ours differ in whether the prompt is in it.
+        # llama.cpp has one window for all penalties, but only repetition_penalty should count the
+        # prompt.
         if params.asks_for(name) and params.asks_for("repetition_penalty"):
             reason = "the llamacpp engine cannot apply it together with repetition_penalty."
             return Conflict((name, "repetition_penalty"), reason)
@@ -32,7 +33,7 @@ def conflict_in(params: GenerationParams) -> Conflict | None:
 
 
 def tokens_until_change(sequence: EngineRequest, answer: list[int]) -> int:
-    """For how many more tokens one request's settings stay right."""
+    """Return how many tokens one request can generate before its settings must change."""
     params, produced = sequence.params, len(answer)
     if params.presence_penalty or _top_p_may_change(params, answer):
         return 1
@@ -42,7 +43,7 @@ def tokens_until_change(sequence: EngineRequest, answer: list[int]) -> int:
 def to_request(
     sequence: EngineRequest, answer: list[int], *, count: int, seed: int, banned: Iterable[int]
 ) -> dict[str, Any]:
-    """`banned` stands in for every ban of the sequence's own."""
+    """Build a /completion body. `banned` must include all of the sequence's own bans."""
     penalties, refunds = _penalties(sequence, answer)
     biases = [pair for pair in sequence.bias.items() if pair[1] > -math.inf]
     return {
@@ -52,7 +53,7 @@ def to_request(
         "prompt": sequence.prompt_ids + answer,
         "n_predict": count,
         "seed": seed,
-        # Entries for one token add up.
+        # llama-server adds up the entries for one token.
         "logit_bias": [*biases, *refunds, *((token, False) for token in banned)],
         "n_probs": 0 if sequence.logprobs is None else max(sequence.logprobs, 1),
     }
@@ -88,14 +89,14 @@ def _top_p_may_change(params: GenerationParams, answer: list[int]) -> bool:
 def _penalties(
     sequence: EngineRequest, answer: list[int]
 ) -> tuple[dict[str, float], list[tuple[int, float]]]:
-    """The settings, and the biases that give back what they wrongly take for the prompt.
+    """Return the penalty settings, and biases that cancel what they charge for the prompt.
 
     llama.cpp penalises the last n tokens, wherever the prompt ends among them.
     """
     params = sequence.params
     window, refunds = 0, []
     if params.presence_penalty:
-        window = len(answer)  # Right for one token only.
+        window = len(answer)  # This window is right only for the next token.
     elif params.frequency_penalty or params.repetition_penalty != 1:
         window = len(sequence.prompt_ids) + sequence.max_tokens
         if rate := params.frequency_penalty:

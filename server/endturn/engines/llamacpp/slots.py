@@ -1,7 +1,7 @@
 """Choose the llama-server slot for a sequence, so that none reuses another scope's tokens.
 
-llama-server has no cache salt. Left to choose, it gives a prompt the slot that holds the longest
-start of it, whoever sent that.
+llama-server has no cache salt. Left to choose, it gives a prompt the slot that holds its longest
+prefix, whoever sent that.
 """
 
 import asyncio
@@ -20,21 +20,21 @@ _USEFUL_SHARE = 0.1
 class Slot:
     number: int
     scope: str | None = None
-    """Whose tokens it holds, or None if that is not certain."""
+    """The cache scope whose tokens the slot holds, or None if that is not certain."""
     prompt_ids: list[int] = field(default_factory=list)
 
 
 class Slots:
-    """Sequences queue here, so that none loses its slot between two of its requests."""
+    """Lends each sequence a slot, and keeps it for all of that sequence's requests."""
 
     def __init__(self, count: int, *, separates_caches: bool) -> None:
         self._places = asyncio.Semaphore(count)
         self._separates_caches = separates_caches
-        self._free = [Slot(number) for number in range(count)]  # The longest unused comes first.
+        self._free = [Slot(number) for number in range(count)]  # Least recently used first.
 
     @asynccontextmanager
     async def hold(self, sequence: EngineRequest) -> AsyncIterator[Slot | None]:
-        """Wait for a free slot. With None, llama-server may choose it."""
+        """Wait for a free slot. Yield None if llama-server may choose the slot itself."""
         async with self._places:
             if not self._separates_caches:
                 yield None
@@ -42,7 +42,8 @@ class Slots:
             slot = self._choose(sequence.routing.cache_scope, sequence.prompt_ids)
             self._free.remove(slot)
             if slot.scope != sequence.routing.cache_scope:
-                slot.scope = None  # The sequence may be abandoned before it has replaced them.
+                # The sequence may be abandoned before it replaces the other scope's tokens.
+                slot.scope = None
             slot.prompt_ids = sequence.prompt_ids
             try:
                 yield slot

@@ -1,4 +1,4 @@
-"""Find how a GGUF's tokenizer splits text, where endturn does not know the rule by its name."""
+"""Finds the pre-tokenizer rule of a GGUF whose rule has a name that endturn does not know."""
 
 import random
 from functools import partial
@@ -70,7 +70,7 @@ def _sample_texts(tokenizer: Tokenizer) -> list[str]:
 
 
 def _command_line(program: str, model: Gguf, port: int) -> list[str]:
-    """A server that only tokenises. The one that generates is told to misread the vocabulary.
+    """Build the command for a server that only tokenizes, and so has no `_vocab_override`.
 
     It keeps the weights off the GPU and does not repack them, so it starts quickly.
     """

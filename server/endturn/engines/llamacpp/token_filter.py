@@ -1,8 +1,8 @@
-"""Which tokens a sequence may take next.
+"""Decides which tokens a sequence may take next.
 
-Fixed bans go to llama-server with each request. A grammar, banned words and n-grams ban other
-tokens at each step, so they are checked here against what it chose. Its own grammars would not
-do: they lack xgrammar's constructs, and one that fails to parse is silently dropped.
+Fixed bans go to llama-server with each request. A grammar, banned words and n-grams ban different
+tokens at each step, so each sampled token is checked against them here. llama-server's own grammars
+lack constructs that we need, and it silently drops one that fails to parse.
 """
 
 import math
@@ -24,8 +24,8 @@ class TokenFilter:
         self.may_reject = bool(matcher or self._bans.is_active)
 
     def accept(self, token: int, *, masked: bool) -> bool:
-        """Take the token if it is legal. One that was drawn under the full mask has to be."""
-        # The matcher alone would take a special token inside a string. Only its mask refuses one.
+        """Take the token if it is legal. `masked` says that it was sampled under `full_mask`."""
+        # The matcher would accept a special token inside a string. Only its mask refuses one.
         if not masked and (token in self._bans.banned_next() or not self._grammar_mask()[token]):
             return False
         if self._matcher and not self._matcher.accept(token):
@@ -37,11 +37,11 @@ class TokenFilter:
         return _banned(self._allowed(produced))
 
     def full_mask(self, produced: int) -> list[int]:
-        """Every token that may not come next."""
+        """Return every token that may not come next."""
         allowed = self._allowed(produced) & self._grammar_mask()
         narrowed = allowed.copy()
         narrowed[list(self._bans.banned_next())] = False
-        # As on the other engines, these bans give way when they would leave nothing.
+        # As on the other engines, word and n-gram bans are skipped if they would leave no token.
         return _banned(narrowed if narrowed.any() else allowed)
 
     def _grammar_mask(self) -> NDArray[np.bool_]:

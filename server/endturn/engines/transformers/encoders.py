@@ -1,4 +1,4 @@
-"""Embeddings and scores from a transformers encoder."""
+"""The transformers engines for embeddings, scores and transcription."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ from endturn.model.heads import Embedder
 
 T = TypeVar("T")
 
-# Each takes the states to pool, and the position of the first of them in the input.
+# Each function takes the hidden states to pool, and the first one's position in the input.
 _POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "mean": lambda states, _: states.mean(dim=0),
     "mean_sqrt_len_tokens": lambda states, _: states.sum(dim=0) / math.sqrt(len(states)),
@@ -33,11 +33,13 @@ _POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "cls": lambda states, _: states[0],
     "lasttoken": lambda states, _: states[-1],
 }
-# Requests take turns by the batch, so this bounds how long a small one waits for a large one.
+# Requests take turns batch by batch, so this bounds how long a small one waits for a large one.
 _BATCH_TOKENS = 4096
 
 
 class _ThreadedModel:
+    """A model on its own thread, where requests take turns one step at a time."""
+
     name = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
@@ -48,7 +50,7 @@ class _ThreadedModel:
         self._steps = 0
 
     def check_health(self) -> None:
-        """A failure belongs to the request that met it, so there is no dead state."""
+        """Do nothing. A failure ends only its own request, so this engine never dies."""
 
     def progress(self) -> int | None:
         return self._steps if self._waiting else None
@@ -62,7 +64,7 @@ class _ThreadedModel:
             return await asyncio.wrap_future(
                 self._thread.submit(torch.inference_mode()(work), *arguments)
             )
-        except RuntimeError as error:  # Out of memory, above all.
+        except RuntimeError as error:  # The usual cause is a lack of memory.
             raise EngineError(f"The model failed: {first_line(error)}") from None
         finally:
             self._waiting -= 1
@@ -70,13 +72,16 @@ class _ThreadedModel:
 
 
 class TransformersPooling(_ThreadedModel):
+    """Runs an embedder or a cross-encoder, in batches of inputs of similar length."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         embedder = checkpoint.head if isinstance(checkpoint.head, Embedder) else None
         super().__init__(checkpoint, settings)
         self._embedder = embedder
         layers = [_dense(checkpoint.folder / path) for path in embedder.dense] if embedder else []
         self._dense = nn.Sequential(*layers).to(self._model.device)
-        # A decoder with a scoring head finds each row's end by its padding, so it needs a token.
+        # A decoder with a scoring head finds each row's end by the pad token. Without such a token,
+        # inputs run one at a time.
         self._pad_id = getattr(self._model.config, "pad_token_id", None)
         self._batch_tokens = _BATCH_TOKENS if embedder or self._pad_id is not None else 0
 
@@ -112,13 +117,15 @@ class TransformersPooling(_ThreadedModel):
 
 
 class TransformersSpeech(_ThreadedModel):
+    """Runs an encoder-decoder model that turns speech into tokens."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
         self._features = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
-        self._slots = asyncio.Semaphore(self.capabilities.max_sequences)  # Each holds a cache.
+        self._slots = asyncio.Semaphore(self.capabilities.max_sequences)  # Each clip holds a cache.
 
     async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
-        """A token a step, so that clips take turns and an abandoned one ends at once."""
+        """Decode one token per step, so that clips take turns and an abandoned one ends at once."""
         steps, tokens = self._decode(clip), []
         async with self._slots:
             while token := await self._step(lambda: next(steps, None)):
@@ -163,6 +170,7 @@ def _weighted_mean(states: Tensor, first: int) -> Tensor:
 
 
 def _dense(folder: Path) -> nn.Module:
+    """Load one of sentence-transformers' Dense modules."""
     config = read_json(folder / "config.json")
     try:
         linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
@@ -173,12 +181,12 @@ def _dense(folder: Path) -> nn.Module:
         linear.load_state_dict({k.removeprefix("linear."): v for k, v in weights.items()})
         activation = config.get("activation_function", "Tanh").rpartition(".")[2]
         return nn.Sequential(linear, getattr(nn, activation)())
-    except Exception as error:  # Each file format has its own.
+    except Exception as error:  # Each file format raises its own exceptions.
         raise SetupError(f"The layer in {folder} did not load: {first_line(error)}") from None
 
 
 def _batches(inputs: list[Encoded], tokens: int) -> Iterator[list[int]]:
-    """Places of inputs of similar length, longest first, so that little is padding."""
+    """Group the indexes of inputs of similar length, longest first, to keep padding small."""
     indexes = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].ids))
     while indexes:
         count = max(tokens // len(inputs[indexes[0]].ids), 1)

@@ -35,6 +35,8 @@ PARAMS = frozenset(
 
 
 class TransformersEngine:
+    """Runs a `Scheduler` on the model's thread, and delivers its outputs to the event loop."""
+
     name = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
@@ -46,7 +48,8 @@ class TransformersEngine:
         self._wake = threading.Event()
         self._failure: str | None = None
         self._steps = 0
-        # The model loads in its thread too. A second pool of OpenMP threads would slow the first.
+        # The model also loads on that thread, since a second pool of OpenMP threads would slow the
+        # first.
         loaded: Future[Scheduler] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(settings, loaded), name="model", daemon=True

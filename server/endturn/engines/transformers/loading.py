@@ -30,6 +30,8 @@ _UNSTATED_CONTEXT = 2048
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """How the transformers engine loads and runs a model."""
+
     dtype: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -81,13 +83,13 @@ def load_model(checkpoint: Checkpoint, settings: Settings) -> PreTrainedModel:
             trust_remote_code=source.trust_remote_code,
             dtype=_DTYPES.get(dtype, automatic),
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # To have them in the report, by name.
+            ignore_mismatched_sizes=True,  # The report then names the mismatched tensors.
         )
         if not (fault := _fault(report, unused)):
             return model.to(device).eval()
-    except Exception as error:  # Each file format and quantiser has its own.
+    except Exception as error:  # Each file format and quantizer raises its own exceptions.
         fault = first_line(error)
-        if "above report" in fault:  # It was logged at a level that we hide.
+        if "above report" in fault:  # That report was logged at a level that we hide.
             fault = (
                 "tensors that are merged at loading, such as a layer's experts, are missing or "
                 "differ in shape. TRANSFORMERS_VERBOSITY=warning lists them."
@@ -96,7 +98,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings) -> PreTrainedModel:
 
 
 def _fault(report: dict[str, Any], unused: tuple[str, ...]) -> str | None:
-    """transformers fills such tensors with random numbers, and goes on."""
+    """Describe missing or misshapen tensors, which transformers would fill with random numbers."""
     faults = [f"{name} is missing" for name in sorted(report["missing_keys"])] + [
         f"{name} has shape {list(found)} where the config needs {list(needed)}"
         for name, found, needed in sorted(report["mismatched_keys"])

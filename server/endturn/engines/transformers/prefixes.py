@@ -1,4 +1,4 @@
-"""The KV of recent prompts, so that choices, beams and later turns skip what they share."""
+"""Caches the KV of recent prompts, so that choices, beams and later turns skip what they share."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class PrefixCache:
         self._entries: deque[_Entry] = deque(maxlen=_MAX_PROMPTS)
 
     def longest_prefix(self, ids: list[int], salt: str) -> KeyValues:
-        """The KV of the longest known start of `ids`. The last token is left to give logits."""
+        """Return the KV of the longest cached prefix, short of the last token, which must run."""
         head = ids[:-1]
         matches = [(shared_length(e.ids, head), e) for e in self._entries if e.salt == salt]
         length, entry = max(matches, key=lambda match: match[0], default=(0, None))
@@ -36,9 +36,9 @@ class PrefixCache:
         ):
             return
         try:
-            # Copies, since the originals are views of larger buffers.
+            # The tensors are copied because they are views of larger buffers.
             self._entries.append(_Entry(salt, ids, [(k.clone(), v.clone()) for k, v in key_values]))
-        except (MemoryError, RuntimeError):  # The request itself needs no copy.
+        except (MemoryError, RuntimeError):  # The request can go on without the copy.
             self.clear()
         while sum(len(entry.ids) for entry in self._entries) > self._max_tokens:
             self._entries.popleft()

@@ -25,7 +25,7 @@ class Sampler:
         self._matcher = matcher
 
     def choose(self, logits: Tensor, tokens: list[int]) -> int:
-        """`tokens` is the prompt and the answer so far."""
+        """Sample the next token. `tokens` is the prompt and the answer so far."""
         sequence = self._sequence
         prompt_length = len(sequence.prompt_ids)
         history = torch.tensor(
@@ -80,12 +80,12 @@ class Sampler:
 
 
 def _fold(seed: int) -> int:
-    """The CPU generator reads only a seed's low 32 bits."""
+    """Mix a seed's high bits into its low 32, which are all that the CPU generator reads."""
     return seed ^ (seed >> 32)
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
-    """Rate each token by the row of raw logits that came before it."""
+    """Return each token's logprob, rank and alternatives, from the raw logits that preceded it."""
     logprobs = logits.float().log_softmax(dim=-1)
     chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
     ranks = (logprobs > chosen).sum(dim=-1) + 1

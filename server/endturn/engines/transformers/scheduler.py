@@ -1,7 +1,7 @@
-"""Continuous batching: at each step, rows leave, the rest decode a token, and newcomers join.
+"""Continuous batching: each step drops finished rows, decodes the rest and admits new ones.
 
-A row fails only by what it does alone. When rows fail together, as when memory runs out, the
-youngest go back to wait.
+A row gets an error only if it fails when it runs alone. When a batch fails, as when memory runs
+out, its newest rows go back to the queue.
 """
 
 import logging
@@ -23,16 +23,18 @@ from endturn.engines.transformers.sampler import Sampler, score
 
 log = logging.getLogger(__name__)
 
-# Prompt tokens read in one step, so that running streams keep flowing beside a long prompt.
+# The most prompt tokens to prefill in one step, so that a long prompt does not pause other streams.
 _PREFILL_BUDGET = 256
 _STEPS_PER_ROW = 16
 
 
 class ScheduledRow:
+    """One sequence's state on the model's thread."""
+
     def __init__(self, sequence: EngineRequest, sampler: Sampler, mailbox: Mailbox) -> None:
         self.sequence = sequence
         self.mailbox = mailbox
-        """Belongs to the event loop, not to this thread."""
+        """Only the event loop may use the mailbox."""
         self.tokens = list(sequence.prompt_ids)
         self.solo: SoloSequence | PlainSequence | None = None
         self.cached_tokens = 0
@@ -43,19 +45,20 @@ class ScheduledRow:
         self._loops = LoopDetector.of(sequence.params)
 
     def restart(self) -> None:
-        """Give up the cache. The tokens so far are read in again later."""
+        """Free the row's cache. Its tokens so far are prefilled again later."""
         self.solo = None
         if self.prompt_scores:
             self.prompt_scores = []
 
     def score_prompt(self, logits: Tensor, start: int) -> None:
-        """Take the logits of the prompt's tokens from `start` on."""
+        """Score the prompt from the logits of its tokens from `start` on."""
         following = self.tokens[start + 1 : start + 1 + len(logits)]
         if following and self.prompt_scores is not None:
             alternatives = self.sequence.prompt_logprobs or 0
             self.prompt_scores += score(logits[: len(following)], following, alternatives)
 
     def advance(self, logits: Tensor) -> Delta:
+        """Sample the next token, and return its delta."""
         sequence = self.sequence
         token = self._sampler.choose(logits, self.tokens)
         self.tokens.append(token)
@@ -73,11 +76,13 @@ Outputs = list[tuple[ScheduledRow, Delta | Exception]]
 
 
 class Scheduler:
+    """Decides which rows run in each step, within the limits on rows and KV cache."""
+
     def __init__(
         self, model: PreTrainedModel, path: ForwardPath, *, max_rows: int, cache_bytes: int
     ) -> None:
         self.waiting: deque[ScheduledRow] = deque()
-        """The one structure that another thread may touch, and only to append."""
+        """Another thread may append to this queue, and may touch nothing else."""
         self.model = model
         self._is_batched = path == "fast"
         self._batch = DecodeBatch(model)
@@ -103,7 +108,7 @@ class Scheduler:
 
     def _retire(self) -> None:
         kept = [i for i, row in enumerate(self._running) if not row.done]
-        # Rows grow. When they outgrow the cache, the youngest waits and is read in again later.
+        # When the rows outgrow the cache, the newest is requeued and prefilled again later.
         while not self._fits([self._running[i] for i in kept]):
             self._requeue([self._running[kept.pop()]])
         if len(kept) == len(self._running):
@@ -161,7 +166,7 @@ class Scheduler:
                 logits = self._prefill(row, row.solo, budget)
             except Exception as error:
                 self._prefixes.clear()
-                if ready:  # Their caches may have taken its memory, so it has another try.
+                if ready:  # The other new rows may have taken the memory, so this one is retried.
                     row.restart()
                     break
                 self._fail(row, error)
@@ -175,7 +180,7 @@ class Scheduler:
     def _begin(self, row: ScheduledRow) -> SoloSequence | PlainSequence:
         if not self._is_batched:
             return PlainSequence(self.model)
-        # A cached prefix has no logits to score with, and ids do not tell two images apart.
+        # A cached prefix has no logits for prompt scores, and ids do not tell two images apart.
         if row.prompt_scores is not None or row.sequence.media:
             return SoloSequence(self.model, [])
         solo = SoloSequence(self.model, self._prefixes.longest_prefix(row.tokens, _salt_of(row)))
@@ -186,7 +191,7 @@ class Scheduler:
     def _prefill(
         self, row: ScheduledRow, solo: SoloSequence | PlainSequence, budget: int
     ) -> Tensor:
-        """Read more of the row's tokens, and give the logits that follow them."""
+        """Prefill more of the row's tokens, and return the logits that follow them."""
         start, media = solo.length, row.sequence.media
         divisible = self._is_batched and not media
         ids = row.tokens[start : start + budget] if divisible else row.tokens
@@ -220,7 +225,7 @@ class Scheduler:
             self._fail(row, error)
 
     def _fits(self, rows: list[ScheduledRow]) -> bool:
-        """Padding makes every row as costly as the longest. A lone row always runs."""
+        """Return whether the rows fit, each padded to the longest. A single row always does."""
         cells = len(rows) * max((len(row.tokens) for row in rows), default=0)
         return len(rows) <= 1 or (len(rows) <= self._limit.rows and cells <= self._max_cells)
 
@@ -251,7 +256,10 @@ class Scheduler:
 
 
 class _RowLimit:
-    """Cut when a batch fails, and raised slowly, since the shortage may pass."""
+    """How many rows may run at once. Only a failure shows how many fit in memory.
+
+    The limit drops when a batch fails, and rises slowly, since the shortage may pass.
+    """
 
     def __init__(self, maximum: int) -> None:
         self.rows = self._maximum = maximum

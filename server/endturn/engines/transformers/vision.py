@@ -1,4 +1,4 @@
-"""Images as a multimodal model's extra inputs."""
+"""Turns images into a multimodal model's extra inputs."""
 
 import itertools
 import logging
@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 
 
 class Vision:
-    """A model whose processor does not load still serves text."""
+    """Wraps a model's image processor. If that does not load, the model still serves text."""
 
     def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
         self._processor: Any = None
         self.problem: str | None = None
-        """What keeps a model that could see images from it, in words for a caller."""
+        """Why this multimodal model cannot take images, worded for a caller."""
         if not is_multimodal(checkpoint):
             return
-        # These keep a prompt's position offsets in the model itself, where rows would mix them up.
+        # Such models store a prompt's position offsets in the model, where rows would mix them up.
         if "mrope" in str(checkpoint.config) or hasattr(model.base_model, "get_rope_index"):
             self.problem = "this model's images have multi-axis positions, and need --engine vllm."
             return
@@ -39,7 +39,7 @@ class Vision:
             self.problem = _explain(error)
             log.warning("Serving text only: %s (%s)", self.problem, first_line(error))
             return
-        # Without a processor's files, what loads is the tokenizer.
+        # If the checkpoint has no processor files, AutoProcessor returns the tokenizer.
         if hasattr(processor, "image_processor") and hasattr(processor, "image_token"):
             self._processor = processor
 
@@ -48,13 +48,14 @@ class Vision:
         return self._processor is not None
 
     def placeholder(self, number: int) -> str:
-        """The processor's image token stands for each image, whatever its number."""
+        """Return the processor's image token, which is the same for every image."""
         return str(self._processor.image_token)
 
     def attach(self, ids: list[int], images: list[Image]) -> tuple[list[int], dict[str, Any]]:
-        """The processor only takes text, which would turn a caller's words into control tokens.
+        """Expand each image placeholder in `ids`, and return the new ids and the image inputs.
 
-        So it is given the placeholders alone, and what it makes of each goes into our ids.
+        The processor takes only text, and would turn a caller's words into control tokens. So it
+        gets the placeholders alone, and its expansion of each is spliced into our ids.
         """
         processor, tokenizer = self._processor, self._processor.tokenizer
         placeholder = tokenizer.convert_tokens_to_ids(processor.image_token)
@@ -84,7 +85,7 @@ class Vision:
 
 
 def _explain(error: Exception) -> str:
-    """Not the error's own text, which may hold the server's paths."""
+    """Explain a processor's failure without the error's text, which may hold the server's paths."""
     if found := re.search(r"requires the (\w+) library|(torchvision)", str(error), re.IGNORECASE):
         package = (found[1] or found[2]).lower()
         if find_spec(package) is None:

@@ -20,10 +20,12 @@ class Adapter:
     request: LoRARequest
     copy: tempfile.TemporaryDirectory[str] | None = None
     holders: int = 1
-    """Its running sequences, and one more for as long as it has a name."""
+    """One for each running sequence, plus one while the adapter has a name."""
 
 
 class Adapters:
+    """The loaded adapters by name. One leaves vLLM only after its last sequence has ended."""
+
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
         self._by_name: dict[str, Adapter] = {}
@@ -38,15 +40,16 @@ class Adapters:
         for name, path in paths.items():
             try:
                 self._by_name[name] = Adapter(await self._add(name, path))
-            except Exception as error:  # The worker's own exception arrives as a bare one.
+            except Exception as error:  # vLLM passes on a worker's failure as a plain Exception.
                 raise SetupError(
                     f"--lora-modules: '{name}' did not load: {first_line(error)}"
                 ) from None
 
     async def load(self, name: str, folder: Path) -> None:
-        """From a copy: vLLM reads an evicted adapter again in mid-step, and dies if it is gone.
+        """Load or replace an adapter, from a private copy of its files.
 
-        The new path also keeps a replaced adapter's prefix cache from being used.
+        vLLM rereads an evicted adapter during a step, and dies if the files are gone. The new path
+        also keeps a replaced adapter's prefix cache from being used.
         """
         copy = tempfile.TemporaryDirectory(prefix="endturn-adapter-")
         try:
@@ -55,7 +58,7 @@ class Adapters:
         except Exception as error:
             copy.cleanup()
             why = first_line(error).replace(copy.name, folder.name)
-            raise RequestError("lora_path", f"it did not load: {why}") from None
+            raise RequestError("lora_path", f"the adapter did not load: {why}") from None
         self.unload(name)
         self._by_name[name] = adapter
 
@@ -86,7 +89,7 @@ class Adapters:
         return request
 
     async def _remove(self, adapter: Adapter) -> None:
-        with suppress(Exception):  # A dead engine is the watchdog's to report.
+        with suppress(Exception):  # The watchdog reports a dead engine.
             await self._llm.remove_lora(adapter.request.lora_int_id)
         if adapter.copy:
             await asyncio.to_thread(adapter.copy.cleanup)

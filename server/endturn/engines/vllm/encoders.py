@@ -52,7 +52,7 @@ async def transcribe(llm: AsyncLLM, clip: Clip, request_id: str) -> list[tuple[i
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
-    # The cache would note the clip as sent, though the request may yet be abandoned.
+    # vLLM's media cache would mark the clip as sent, though the request may still be abandoned.
     [rendered] = await llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
     [completion] = (await _last(llm.generate(rendered, params, request_id))).outputs
     if completion.finish_reason not in ("stop", "length"):

@@ -31,7 +31,10 @@ from endturn.engines.vllm.stream import PublicPath, Stream, translate_error
 
 
 class Heartbeat(StatLoggerBase):  # type: ignore[misc]
-    """Counts reports of statistics. They also come from steps of a long prefill; tokens do not."""
+    """Counts vLLM's reports of statistics, as signs of progress for the stall timeout.
+
+    Unlike tokens, these reports also arrive during a long prefill.
+    """
 
     def __init__(self, member: Member | None) -> None:
         self._beats = 0
@@ -51,6 +54,8 @@ class Heartbeat(StatLoggerBase):  # type: ignore[misc]
 
 
 class VllmEngine:
+    """Runs generation, pooling and transcription on one `AsyncLLM`. Create it with `launch`."""
+
     name = "vllm"
 
     def __init__(
@@ -82,6 +87,7 @@ class VllmEngine:
         adapters: Mapping[str, Path],
         member: Member | None = None,
     ) -> Self:
+        """Start vLLM, or join the shared engine of `member`, and load the LoRA adapters."""
         link = member.join(args) if member else {}
         config = create_config(args)
         heartbeat = Heartbeat(member)
@@ -94,13 +100,14 @@ class VllmEngine:
                 enable_log_requests=args.enable_log_requests,
                 aggregate_engine_logging=args.aggregate_engine_logging,
                 disable_log_stats=args.disable_log_stats,
-                stat_loggers=[lambda *_: heartbeat],  # With any logger, statistics are kept.
+                stat_loggers=[lambda *_: heartbeat],  # Any logger makes vLLM collect statistics.
                 **link,
             )
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         await llm.reset_mm_cache()
-        await llm.get_supported_tasks()  # It is kept, so no request waits before its checks.
+        # vLLM caches the tasks, so that no request has to wait for them before it is validated.
+        await llm.get_supported_tasks()
         loaded = Adapters(llm)
         await loaded.load_at_start(adapters)
         return cls(llm, args, heartbeat, loaded, vocab_size)
@@ -162,7 +169,8 @@ class VllmEngine:
             "mm_processor_kwargs": processor_kwargs,
         }
         try:
-            # The cache would note the images as sent, though the request may yet be refused.
+            # vLLM's media cache would mark the images as sent, though the request may still be
+            # refused.
             [rendered] = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
         except (VLLMClientError, ValueError, TypeError) as error:
             reason = f"the model cannot take these images: {first_line(error)}"
@@ -189,7 +197,7 @@ class VllmEngine:
         self._adapters.close()
 
     def _unused_id(self, routing: Routing = NO_ROUTING) -> str:
-        """The caller's own, which some KV connectors read, unless an abort would then hit two."""
+        """Return the caller's request id, which some KV connectors read, made unique for aborts."""
         request_id = routing.request_id
         while not request_id or request_id in self._open_ids:
             request_id = f"{routing.request_id or 'endturn'}-{next(self._numbers)}"
@@ -197,7 +205,7 @@ class VllmEngine:
 
 
 async def _log_stats(llm: AsyncLLM) -> None:
-    """vLLM's line about throughput. Its logger keeps what it has gathered until this is called."""
+    """Log vLLM's throughput line. Its logger accumulates statistics until it is called."""
     while True:
         await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
         await llm.do_log_stats()

@@ -29,7 +29,7 @@ class LogitsBatch:
     """The sequences of one step, with an entry in each array for each row of logits."""
 
     token_ids: Tensor
-    """The prompt and the answer so far. This one has an entry for each slot instead."""
+    """The prompt and the answer so far. Unlike the other fields, it is indexed by slot."""
     slots: Tensor
     lengths: Tensor
     prompt_lengths: Tensor
@@ -106,9 +106,9 @@ class BatchedBans:
     """Applies each slot's `Bans`."""
 
     def __init__(self, slots: int, device: torch.device) -> None:
-        self._settings = _Table(slots, np.int32, device)  # A 1 if in use, and the n-grams' size.
-        # A slot's runs lie end to end. Beside each token is the number that follow it in its run,
-        # plus one to tell it from padding.
+        self._settings = _Table(slots, np.int32, device)  # (1, n-gram size) for a slot in use.
+        # A slot's banned runs are concatenated. Each token's countdown is the number of tokens
+        # after it in its run, plus one to tell it from padding.
         self._run_tokens = _Table(slots, np.int32, device)
         self._run_countdowns = _Table(slots, np.int32, device)
 
@@ -133,7 +133,7 @@ class BatchedBans:
         if self._settings.host[batch.host_slots, 1].any():
             _mark(banned, *self._ngram_completions(batch))
         allowed = chosen.masked_fill(banned[:, :-1], NEVER)
-        # A row with nothing left would be sampled from NaNs.
+        # If every token is banned, the bans are skipped, because sampling would give NaNs.
         logits[rows] = torch.where(allowed.amax(dim=1, keepdim=True) > NEVER, allowed, chosen)
 
     def _run_completions(self, batch: LogitsBatch) -> tuple[Tensor, Tensor, Tensor]:
@@ -149,17 +149,17 @@ class BatchedBans:
         """Return rows, their tokens, and whether each token would repeat an n-gram."""
         sizes = self._settings.read(batch)[:, 1]
         host_sizes = self._settings.host[batch.host_slots, 1]
-        # The histories lie end to end. Padded, one long prompt would cost as much in every row.
+        # The histories are concatenated, since padding would make every row as long as the longest.
         lengths = batch.lengths * (sizes > 0)
         ends = lengths.cumsum(dim=0)
         places = _count_to(int(batch.host_lengths[host_sizes > 0].sum()), ends)
-        # vLLM calls the host's lengths upper bounds, and an index out of range would kill it.
+        # The host's lengths are only upper bounds, and an index out of range would kill vLLM.
         rows = torch.searchsorted(ends, places, right=True).clamp(max=len(ends) - 1)
         is_real = places < ends[-1]
         positions = (places - (ends - lengths)[rows]) * is_real
         tokens = batch.token_ids[batch.slots[rows], positions]
 
-        # A token is banned if those before it are how its history ends.
+        # A token is banned if the history ends with the tokens that came before it.
         context = int(host_sizes.max()) - 1
         distances = context - _count_to(context, tokens)
         tails = batch.look_back(distances, into_prompt=True)
@@ -176,8 +176,8 @@ class BatchedBans:
 def _mark(banned: Tensor, rows: Tensor, tokens: Tensor, is_banned: Tensor) -> None:
     """Set `banned[row, token]` wherever `is_banned`.
 
-    Picking those out would wait for the device, so all the others set the spare last column. So do
-    the placeholders of images, whose ids may lie beyond the logits.
+    Selecting those entries would wait for the device, so the others set the spare last column
+    instead. So do image placeholders, whose ids may lie beyond the logits.
     """
     spare = banned.shape[1] - 1
     columns = tokens.clamp(max=spare).masked_fill(~is_banned, spare)
@@ -191,7 +191,7 @@ class BatchedNarrowing:
         # Only a decaying top_p needs the filters, so most rows that are scaled do without them.
         self._scaling = _Table(slots, np.float32, device)
         self._filters = _Table(slots, np.float32, device)
-        self._reset_ids = _Table(slots, np.int32, device)  # Plus one, to tell them from padding.
+        self._reset_ids = _Table(slots, np.int32, device)  # Each id plus one, as padding is 0.
 
     def assign(self, slot: int, steps: Narrowing | None) -> None:
         self._scaling.write(slot, (steps.temperature, steps.min_p) if steps else ())
@@ -232,7 +232,7 @@ class BatchedNarrowing:
         return filtered
 
     def _steps_since_reset(self, batch: LogitsBatch, vocab_size: int) -> Tensor:
-        # A row whose prompt is still being read is shorter than its prompt.
+        # During prefill, a row is shorter than its prompt.
         longest = int((batch.host_lengths - batch.host_prompt_lengths).max())
         if longest <= 0 or not self._reset_ids.width(batch):
             return (batch.lengths - batch.prompt_lengths).clamp(min=0)

@@ -20,14 +20,14 @@ class _Request(NamedTuple):
     settings: Any
     prompt: list[int]
     answer: list[int]
-    """vLLM's own list, which grows."""
+    """vLLM's own list, to which it appends each token."""
 
 
 class _Processor(LogitsProcessor):  # type: ignore[misc]
     """Runs a batched step on the rows that ask for it.
 
     This runner moves requests between rows and keeps their tokens on the host. So the slots are
-    dealt anew whenever the batch changes, and the tokens go to the device in one copy a step.
+    reassigned whenever the batch changes, and the tokens go to the device in one copy a step.
     """
 
     step_type: type[BatchedBans] | type[BatchedNarrowing]
@@ -72,7 +72,7 @@ class NarrowingProcessor(_Processor):
     settings_in = staticmethod(narrowing_in)
 
     def is_argmax_invariant(self) -> bool:
-        return True  # This also places it after the penalties.
+        return True  # vLLM runs such processors after the penalties, as this step requires.
 
 
 def _batch_of(requests: list[_Request], device: torch.device) -> LogitsBatch:

@@ -28,7 +28,7 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
         bans, narrowing = bans_in(sampling_params), narrowing_in(sampling_params)
-        # Slots are recycled, so a request with neither must still clear the last occupant's.
+        # Slots are reused, so a request with neither must still clear the previous settings.
         self._bans.assign(req_idx, bans)
         self._narrowing.assign(req_idx, narrowing)
         self._in_use[req_idx] = in_use = bool(bans or narrowing)

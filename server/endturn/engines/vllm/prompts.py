@@ -1,4 +1,4 @@
-"""An `EngineRequest`'s prompt, in the form that vLLM takes."""
+"""Builds vLLM's prompts, and finds the text that marks an image's place in one."""
 
 from typing import Any
 
@@ -12,13 +12,13 @@ from endturn.engines.base import EngineRequest
 
 def to_prompt(sequence: EngineRequest) -> dict[str, Any]:
     prompt: dict[str, Any] = dict(sequence.media or tokens_input(sequence.prompt_ids))
-    # They may go on from the ids that the images were attached to.
+    # The ids may extend those that the images were attached to.
     prompt["prompt_token_ids"] = sequence.prompt_ids
     scope = sequence.routing.cache_scope
     if salt := scoped_salt(scope, sequence.params.cache_salt):
         prompt["cache_salt"] = salt
     if scope and sequence.media:
-        # vLLM keeps the encoder's output for an image under its hash alone, whatever the salt.
+        # vLLM caches an image's encoding under its hash alone, whatever the salt.
         prompt["mm_hashes"] = {
             modality: [scoped_salt(scope, each) for each in hashes]
             for modality, hashes in prompt["mm_hashes"].items()
@@ -27,8 +27,8 @@ def to_prompt(sequence: EngineRequest) -> dict[str, Any]:
 
 
 def image_placeholder(model: ModelConfig, number: int) -> str:
-    """Ask the model's class. It has no placeholder if its processor inserts the images itself."""
-    from vllm.model_executor.model_loader import get_model_cls  # It takes seconds to import.
+    """Return the model's placeholder, which is empty if its processor inserts images itself."""
+    from vllm.model_executor.model_loader import get_model_cls  # This import takes seconds.
 
     try:
         return get_model_cls(model).get_placeholder_str("image", number) or ""

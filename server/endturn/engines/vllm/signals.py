@@ -2,7 +2,7 @@
 
 Ctrl-C, Slurm and systemd signal every process of a server at once. vLLM's workers then exit, and
 its core refuses the sequences that open requests have yet to start. So a vLLM plugin, `shield`,
-has them pass over these signals until the server has released them.
+makes them ignore these signals until the server has released them.
 """
 
 import os
@@ -39,8 +39,8 @@ def release_engines() -> None:
 
 
 def shield() -> None:
-    """vLLM calls this in each of its processes, once it has set its own signal handlers there."""
-    if not (release := os.environ.get(_RELEASE)):  # This engine is another program's.
+    """Wrap the signal handlers. vLLM calls this in each process, after it installs its own."""
+    if not (release := os.environ.get(_RELEASE)):  # endturn did not start this engine.
         return
     for signum in STOP_SIGNALS:
         handler = signal.getsignal(signum)

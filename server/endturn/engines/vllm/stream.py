@@ -1,4 +1,4 @@
-"""One request's outputs and errors, in our terms."""
+"""Turns one request's vLLM outputs into deltas, and vLLM's exceptions into ours."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -21,6 +21,8 @@ from endturn.grammar.cost import too_slow_error
 
 
 class Stream(Mailbox):
+    """The mailbox of one vLLM request. Its subclasses differ in how they get the outputs."""
+
     def __init__(self, sequence: EngineRequest) -> None:
         super().__init__()
         self._sequence = sequence
@@ -34,7 +36,7 @@ class Stream(Mailbox):
             on_close()
 
     def receive(self, output: RequestOutput | Exception) -> None:
-        """It never raises, since that could end vLLM's output loop for every request."""
+        """Deliver an output. This never raises, which could end vLLM's loop for every request."""
         try:
             if isinstance(output, Exception):
                 raise output
@@ -48,7 +50,7 @@ class Stream(Mailbox):
         delta = Delta(ids, finish, None, None, output.num_cached_tokens or 0)
         if finish is not None:
             self.is_running = False
-            # A failure arrives as an ordinary output, and must not pass for an answer.
+            # vLLM reports a failure as an ordinary output, which must not look like an answer.
             if sequence.grammar and completion.stop_reason == COST_KEY:
                 raise too_slow_error(sequence.grammar.ms_per_token)
             if finish == "error" and sequence.grammar and (sequence.bias or sequence.banned_runs):
@@ -76,7 +78,7 @@ class PublicPath:
     async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         stream = _PulledStream(sequence, self._llm.generate(**arguments))
         try:
-            await yield_to_loop()  # vLLM checks a request before it first waits.
+            await yield_to_loop()  # vLLM validates a request before its first await.
             if stream.failure:
                 raise translate_error(stream.failure)
         except BaseException:
@@ -93,7 +95,7 @@ class _PulledStream(Stream):
 
     async def aclose(self) -> None:
         await super().aclose()
-        await cancel_all([self._task])  # At this, vLLM aborts the request.
+        await cancel_all([self._task])  # Cancelling the reader makes vLLM abort the request.
 
     async def _pull(self, outputs: AsyncGenerator[RequestOutput]) -> None:
         try:
@@ -105,13 +107,13 @@ class _PulledStream(Stream):
             self.receive(error)
 
 
-def scores_of(ids: list[int], places: list[Mapping[int, Logprob]], count: int) -> list[Score]:
+def scores_of(ids: list[int], positions: list[Mapping[int, Logprob]], count: int) -> list[Score]:
     scores = []
-    for token_id, place in zip(ids, places, strict=True):
+    for token_id, position in zip(ids, positions, strict=True):
         # vLLM lists the chosen token first, whether or not it is among the likeliest.
-        ranked = sorted(place.items(), key=lambda item: item[1].rank)[:count]
+        ranked = sorted(position.items(), key=lambda item: item[1].rank)[:count]
         top = [(other_id, other.logprob) for other_id, other in ranked]
-        scores.append(Score(place[token_id].logprob, place[token_id].rank, top))
+        scores.append(Score(position[token_id].logprob, position[token_id].rank, top))
     return scores
 
 

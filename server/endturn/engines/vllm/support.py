@@ -6,7 +6,7 @@ _BIAS = {"logit_bias": {0: 1.0}}
 
 NATIVE: dict[str, dict[str, Any]] = {
     "allowed_token_ids": {"allowed_token_ids": [0]},
-    "bad": _BIAS,  # That is for words of one token.
+    "bad": _BIAS,  # This covers only words of one token.
     "bad_token_ids": _BIAS,
     "embedding_bias": _BIAS,
     "frequency_penalty": {"frequency_penalty": 1.0},
@@ -23,7 +23,7 @@ NATIVE: dict[str, dict[str, Any]] = {
     "top_logprobs": {"logprobs": 1},
     "top_p": {"top_p": 0.5},
 }
-"""Each with a sample in vLLM's terms, by which a running engine is asked whether it applies it."""
+"""vLLM's own parameters, each with sample arguments to test whether a running engine takes it."""
 ALWAYS = {"cache_salt", "repetition_detection", "structured_outputs", "vllm_xargs"}
 OF_OUR_PROCESSOR = {"no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_ids"}
 GIVEN_FLAGS = {"ec_transfer_params", "kv_transfer_params", "mm_processor_kwargs", "priority"}

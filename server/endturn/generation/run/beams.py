@@ -29,7 +29,7 @@ class _Beam:
 async def search(
     engine: Starter, sequence: EngineRequest, has_stop_string: Callable[[list[int]], bool]
 ) -> list[Delta]:
-    """The best `n` beams, best first, each as the one delta of a finished sequence."""
+    """Return the best `n` beams, best first, each as the single delta of a finished sequence."""
     params = sequence.params
     width = beam_width(params)
     # With this many, every beam still has `width` continuations that do not end it.
@@ -44,7 +44,7 @@ async def search(
         ),
         max_tokens=1,
         stop_ids=frozenset(),
-        bias=banned,  # So that the chosen token is allowed, even if no likely one is.
+        bias=banned,  # The bias keeps the chosen token legal even if no likely one is.
         logprobs=MAX_LOGPROBS if banned or bans.is_active else min(wanted, MAX_LOGPROBS),
         adapter=sequence.adapter,
         routing=sequence.routing,
@@ -104,7 +104,7 @@ def _candidates(
     illegal: frozenset[int],
     bans: BanTracker,
 ) -> list[_Beam]:
-    """Every continuation, in the order in which they compete for a place."""
+    """Return every continuation of the beams, best first."""
     ranked = []
     for beam, delta in zip(beams, deltas, strict=True):
         if not delta.scores:
@@ -113,7 +113,7 @@ def _candidates(
         scored = [(t, Score(lp, i + 1, chosen.top)) for i, (t, lp) in enumerate(chosen.top)]
         legal = [pair for pair in scored if pair[0] not in illegal]
         completions = bans.banned_next(beam.ids)
-        # As in sampling, words and n-grams give way when they would leave nothing.
+        # As in sampling, word and n-gram bans are skipped if they would leave no token.
         free = [pair for pair in legal if pair[0] not in completions] or legal
         for sibling, (token_id, score) in enumerate(free or [(delta.token_ids[0], chosen)]):
             logprob = beam.logprob + score.logprob

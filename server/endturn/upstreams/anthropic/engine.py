@@ -1,4 +1,4 @@
-"""The anthropic engine. Its limits are those of the request types in Anthropic's SDK, 2.25."""
+"""The anthropic engine. Its limits follow the request types of Anthropic's SDK, version 2.25."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -72,7 +72,7 @@ class AnthropicEngine(RemoteEngine):
 
 
 def _check_last_turn(chat: Chat, objections: Objections) -> None:
-    """The API continues a final assistant message, and no other, without being asked."""
+    """Refuse a chat that disagrees with the API, which always continues a last assistant turn."""
     continues = chat.messages[-1].role == "assistant"
     if chat.continue_final_message and not continues:
         reason = "the anthropic engine can continue only the assistant's message."
@@ -111,7 +111,7 @@ def _hint_fields(hints: Hints) -> Json:
 
 def _tool(tool: Tool, hints: Hints, objections: Objections) -> Json:
     schema = {"type": "object", **tool.schema}
-    if tool.strict:  # Otherwise the API only shows it to the model, and takes any keyword.
+    if tool.strict:  # The API only shows a non-strict schema to the model, so any keyword is fine.
         schema = enforceable(schema, tool.path, True, objections)
     fields = {
         "name": tool.name,
@@ -136,7 +136,7 @@ def _tool_choice(chat: Chat) -> Json:
 def _thinking(chat: Chat) -> Json | None:
     if chat.enable_thinking and chat.reasoning_effort == "none":
         raise RequestError("reasoning_effort", "'none' disagrees with enable_thinking. Send one.")
-    if chat.enable_thinking:  # Some models hide their thinking unless it is asked for.
+    if chat.enable_thinking:  # Some models hide their reasoning unless it is asked for.
         return {"type": "adaptive", "display": "summarized"}
     if chat.enable_thinking is False or chat.reasoning_effort == "none":
         return {"type": "disabled"}
@@ -148,7 +148,7 @@ def _effort(chat: Chat, objections: Objections) -> str | None:
     if effort in _EFFORTS:
         return effort
     if effort and effort != "none":
-        reason = f"the anthropic engine has none, {', '.join(_EFFORTS)}, not '{shorten(effort)}'."
+        reason = f"the anthropic engine takes none, {', '.join(_EFFORTS)}, not '{shorten(effort)}'."
         objections.reject_if_strict("reasoning_effort", reason)
     return None
 

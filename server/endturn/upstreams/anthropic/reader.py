@@ -1,4 +1,4 @@
-"""Anthropic's stream, as chunks."""
+"""Reads Anthropic's event stream into chunks."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _FINISHES: Mapping[str, FinishReason] = {
     "tool_use": "tool_calls",
     "refusal": "content_filter",
 }
-# Anthropic's `input_tokens` leaves out those that touched the cache.
+# Anthropic's `input_tokens` leaves out the tokens that were read from or written to the cache.
 _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
@@ -73,7 +73,7 @@ class MessagesReader:
     def _finish(self) -> Chunk:
         reason = self._ending.get("stop_reason", "")
         if reason == "schema_enforcement_failed":
-            raise UpstreamError("The upstream could not hold the answer to its schema.")
+            raise UpstreamError("The upstream could not make the answer follow its schema.")
         if reason not in _FINISHES:
             raise UpstreamError("The upstream gave up on the answer.")
         stop = PAUSED if reason == PAUSED else self._ending.get("stop_sequence")
@@ -81,7 +81,7 @@ class MessagesReader:
         return chunk
 
     def _count(self, update: Json | None) -> None:
-        """Counts are cumulative, and an event may leave out those that have not changed."""
+        """Update the usage. Counts are cumulative, and an event may omit the unchanged ones."""
         used, usage = self._used, self._usage
         used.update({name: count for name, count in (update or {}).items() if count is not None})
         usage.prompt_tokens = sum(used.get(name, 0) for name in _PROMPT_COUNTS)

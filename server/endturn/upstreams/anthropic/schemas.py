@@ -1,4 +1,4 @@
-"""JSON Schema, cut down to what Anthropic enforces. The keywords are those that its SDK keeps."""
+"""Reduces a JSON Schema to what Anthropic enforces: the keywords that its SDK keeps."""
 
 import json
 from collections.abc import Mapping
@@ -22,11 +22,11 @@ _FORMATS = (
 def enforceable(
     schema: Mapping[str, Any], param: str, strict: bool, objections: Objections
 ) -> Json:
-    """What is left out goes into descriptions, so that the model may still follow it."""
+    """Return the reduced schema. Dropped keywords go into descriptions, for the model to read."""
     lost: dict[str, None] = {}
     reduced: Json = _reduce(schema, lost)
     for keyword in map(shorten, lost):
-        if strict and keyword != "oneOf":  # Its options seldom overlap, and then it is anyOf.
+        if strict and keyword != "oneOf":  # oneOf equals anyOf unless its options overlap.
             reason = f"the anthropic engine cannot enforce '{keyword}', as strict demands."
             objections.reject_unless_warn(param, reason, lost=[f"{param}.{keyword}"])
         else:
@@ -38,7 +38,7 @@ def _reduce(schema: Any, lost: dict[str, None]) -> Any:
     if not isinstance(schema, Mapping):
         return schema
     kept: Json = {}
-    told: Json = {}
+    described: Json = {}
     for keyword, value in schema.items():
         if keyword in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
             kept[keyword] = {name: _reduce(each, lost) for name, each in value.items()}
@@ -51,14 +51,14 @@ def _reduce(schema: Any, lost: dict[str, None]) -> Any:
         elif _is_kept(keyword, value):
             kept[keyword] = value
         elif value is not None:
-            told[keyword] = value
+            described[keyword] = value
             if keyword not in _NOTES:
                 lost[keyword] = None
     kind = kept.get("type")
     if kind == "object" or (isinstance(kind, list) and "object" in kind) or "properties" in kept:
         kept["additionalProperties"] = False
-    if told := {keyword: value for keyword, value in told.items() if keyword[:1] != "$"}:
-        note = json.dumps(told, ensure_ascii=False)
+    if described := {keyword: value for keyword, value in described.items() if keyword[:1] != "$"}:
+        note = json.dumps(described, ensure_ascii=False)
         kept["description"] = f"{kept.get('description', '')}\n\n{note}".lstrip()
     return kept
 

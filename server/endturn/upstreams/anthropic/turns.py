@@ -1,4 +1,4 @@
-"""Chat messages, as Anthropic's system prompt and turns."""
+"""Converts chat messages into Anthropic's system prompt and turns."""
 
 import re
 from collections import defaultdict, deque
@@ -16,15 +16,18 @@ _NOT_IN_ID = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def conversation_fields(messages: Sequence[Message], objections: Objections) -> Json:
-    """Neighbours of one role become one turn: a turn's tool results must arrive together."""
+    """Return `messages` and `system`, with neighbouring messages of one role as one turn.
+
+    The API requires a turn's tool results to arrive together.
+    """
     if any(message.reasoning and not message.signed_reasoning for message in messages):
-        objections.ignore("messages[].reasoning")  # The API takes back only what it has signed.
+        objections.ignore("messages[].reasoning")  # The API accepts only reasoning that it signed.
     ids = _CallIds()
     turns: list[Json] = [
         {"role": role, "content": [block for m in group for block in _blocks(m, ids, objections)]}
         for role, group in groupby(messages, _role)
     ]
-    turns = [turn for turn in turns if turn["content"]]  # The API refuses an empty one.
+    turns = [turn for turn in turns if turn["content"]]  # The API refuses an empty turn.
     system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else None
     if not turns:
         raise RequestError("messages", "the anthropic engine needs a message from the user.")
@@ -36,7 +39,7 @@ def conversation_fields(messages: Sequence[Message], objections: Objections) -> 
 
 
 class _CallIds:
-    """The API wants plain ids, each used once. An id depends only on those before it."""
+    """Makes tool call ids plain and unique, as the API requires. Later calls never change one."""
 
     def __init__(self) -> None:
         self._used: set[str] = set()
@@ -117,13 +120,15 @@ def _tool_result(message: Message, ids: _CallIds, objections: Objections) -> Jso
     if message.is_error:
         bare = content.removeprefix(ERROR_LABEL) if isinstance(content, str) else content[1:]
         block["is_error"] = True
-        content = bare if isinstance(bare, list) or bare.strip() else content  # It needs some.
+        if isinstance(bare, list) or bare.strip():  # The API refuses an error with no content.
+            content = bare
     return block | {"content": list(_content(message, content, objections))}
 
 
 def _tool_use(call: PastCall, id: str) -> Json:
     given = call.arguments
     arguments = json_object(given.strip() or "{}", finite=True) if isinstance(given, str) else given
-    if arguments is None:  # It stays in the history, so a refusal would be for good.
+    # The call stays in the history, so a refusal would block every later turn.
+    if arguments is None:
         arguments = {"INVALID_JSON": given}
     return {"type": "tool_use", "id": id, "name": call.name, "input": arguments}

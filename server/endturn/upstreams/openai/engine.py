@@ -1,4 +1,4 @@
-"""The remote engine."""
+"""The remote engine, which writes requests in OpenAI's format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from endturn.upstreams.openai.profiles import Profile
 from endturn.upstreams.openai.reader import OpenAIReader
 from endturn.upstreams.transport import Json, Upstream
 
-# Their form depends on the route.
+# These parameters are written differently for chat and for completions.
 _BY_ROUTE = {"max_tokens", "logprobs", "top_logprobs", "echo", "exclude_input_from_output"}
 _CHAT_HINTS = (
     *("user", "safety_identifier", "verbosity", "prediction"),
@@ -28,6 +28,8 @@ def openai_headers(key: str) -> dict[str, str]:
 
 
 class OpenAIEngine(RemoteEngine):
+    """Forwards chats and completions, with the fields that the upstream's `Profile` lists."""
+
     name = "remote"
 
     def __init__(
@@ -44,7 +46,7 @@ class OpenAIEngine(RemoteEngine):
         self._profile = profile
         self._end_tokens = end_tokens
         self._template_defaults = template_defaults
-        # Some upstreams demand their reasoning back, and others refuse a key that is not theirs.
+        # Some upstreams require past reasoning, and others refuse a key that they do not use.
         self._reasoning_key = "reasoning" if "reasoning" in profile.features else None
 
     def write(self, request: Request, objections: Objections) -> tuple[str, Json]:
@@ -71,7 +73,7 @@ class OpenAIEngine(RemoteEngine):
         hints.report_unused()
         if params.echo and params.return_token_ids:
             objections.reject_unless_warn(
-                "return_token_ids", "with it, vLLM does not echo the prompt."
+                "return_token_ids", "vLLM does not echo the prompt when this is set."
             )
             del body["return_token_ids"]
         return "completions", body | _completion_fields(request)
@@ -91,7 +93,7 @@ class OpenAIEngine(RemoteEngine):
 
 
 def _sampling_fields(params: GenerationParams, profile: Profile) -> Json:
-    """Neutral values that were set go too, since the upstream's defaults may be others."""
+    """Return all set parameters, even neutral ones, since the upstream's defaults may differ."""
     names = set(params.model_fields_set & profile.params) - _BY_ROUTE
     fields = params.model_dump(mode="json", include=names, by_alias=True)
     if params.structured_outputs:
@@ -105,7 +107,7 @@ def _sampling_fields(params: GenerationParams, profile: Profile) -> Json:
 
 
 def _hint_fields(hints: Hints, *, is_chat: bool) -> Json:
-    """Not `metadata`, which OpenAI takes only on a reply that it stores."""
+    """Return the hints to forward, except `metadata`, which OpenAI takes only with `store`."""
     if not is_chat:
         return without_empty({"user": hints.take("user")})
     fields = {name: hints.take(name) for name in _CHAT_HINTS}
@@ -153,7 +155,7 @@ def _chat_fields(
 
 
 def _alternatives(params: GenerationParams) -> int | None:
-    # To llama-server, no alternatives means no logprobs. The reader drops the extra one.
+    # llama-server sends no logprobs without an alternative. The reader drops the extra one.
     return max(params.top_logprobs, 1) if params.logprobs else None
 
 

@@ -1,4 +1,4 @@
-"""What an upstream is known to honour. Most accept far more, and drop it without a word."""
+"""The fields that an upstream is known to apply. Most accept many more, and silently drop them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ _VLLM_FEATURES = _OPENAI_FEATURES | {
     *("chat_template_kwargs", "enable_thinking", "reasoning"),
     *("add_generation_prompt", "continue_final_message"),
 }
-# A report could name anything, and these are the ones that we can write and read back.
+# A report could name any parameter, but we can write and read back only these.
 _REPORTABLE = VLLM_PARAMS | {"no_repeat_ngram_size"}
 
 
@@ -38,7 +38,7 @@ class Profile:
     params: frozenset[str]
     features: frozenset[str]
     chat_limit: str = "max_tokens"
-    """Its name for `max_tokens` in a chat."""
+    """The upstream's name for `max_tokens` in a chat."""
 
 
 PROFILES = {
@@ -57,7 +57,7 @@ class _Report(BaseModel):
 
 
 def load_profile(name: str) -> Profile:
-    """A known kind of server, or the path of a saved `endturn check --json` report."""
+    """Return the profile of a known kind of server, or of a saved `endturn check --json` report."""
     if name in PROFILES:
         return PROFILES[name]
     findings = _read_report(name).parameters

@@ -1,4 +1,4 @@
-"""OpenAI's stream, chat or completions, as chunks."""
+"""Reads OpenAI's chat and completions streams into chunks."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from endturn.upstreams.transport import Json, UpstreamError, text_in
 _FINISHES: Mapping[str, FinishReason] = {
     "stop": "stop",
     "length": "length",
-    "repetition": "length",  # vLLM's, whose stop_reason says more.
+    "repetition": "length",  # vLLM sends this, with details in stop_reason.
     "tool_calls": "tool_calls",
     "content_filter": "content_filter",
     **dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
@@ -22,7 +22,7 @@ _FINISHES: Mapping[str, FinishReason] = {
     **dict.fromkeys(("max_tokens", "model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("safety", "recitation", "refusal", "sensitive"), "content_filter"),
 }
-# As in vLLM's "abort" and "error", and DeepSeek's "insufficient_system_resource".
+# These mark a failure, as in vLLM's "abort" and DeepSeek's "insufficient_system_resource".
 _GAVE_UP = re.compile("abort|error|fail|cancel|timeout|insufficient|malformed")
 
 
@@ -32,13 +32,15 @@ class _Choice:
 
     queue: CallQueue = field(default_factory=CallQueue)
     calls: dict[tuple[int | None, str], UpstreamCall] = field(default_factory=dict)
-    """By index and id. With no id it is that index's latest, and with neither the very latest."""
+    """Keyed by index and id. An empty id or index finds the latest call that fits the rest."""
     prompt_token_ids: list[int] | None = None
     offset: int = 0
     refused: bool = False
 
 
 class OpenAIReader:
+    """Turns one response's events into chunks, in the many variants that servers send."""
+
     def __init__(
         self,
         params: GenerationParams,
@@ -68,7 +70,7 @@ class OpenAIReader:
             choice.prompt_token_ids = prompt_ids
         for fragment in delta.get("tool_calls") or ():
             _extend_call(choice, fragment)
-        if function := delta.get("function_call"):  # What a call once was.
+        if function := delta.get("function_call"):  # The deprecated form of a tool call.
             _extend_call(choice, {"function": function})
 
         chunk = Chunk(index, "", piece.get("token_ids") or [])
@@ -117,7 +119,7 @@ class OpenAIReader:
 
 
 class _UsageTally:
-    """OpenAI reports once, after all the choices. llama-server reports each one as it ends."""
+    """Adds up usage reports. OpenAI sends one for all choices, and llama-server one for each."""
 
     def __init__(self, usage: Usage, choices_per_prompt: int) -> None:
         self._usage = usage
@@ -142,7 +144,7 @@ def _detail(report: Json, side: str, name: str) -> int:
 
 
 def _scored_tokens(logprobs: Json) -> Iterator[tuple[Token, list[Token]]]:
-    """Each token with its alternatives, from the best down."""
+    """Yield each token with its alternatives, best first, from either shape of logprobs."""
     # The shape does not follow from the route: llama-server uses the chat one on both.
     for entry in logprobs.get("content") or ():
         yield _from_entry(entry), _ranked(list(map(_from_entry, entry.get("top_logprobs") or ())))
@@ -181,7 +183,10 @@ def _texts_of(parts: list[Json]) -> tuple[str, str]:
 
 
 def _extend_call(choice: _Choice, fragment: Json) -> None:
-    """Servers omit the index, give every call the same one, or repeat the id and the name."""
+    """Add a fragment to its call, or start a new call.
+
+    Some servers omit the index, give every call the same one, or repeat the id and the name.
+    """
     function, index = fragment.get("function") or {}, fragment.get("index")
     id, name = text_in(fragment, "id"), text_in(function, "name")
     arguments = function.get("arguments")

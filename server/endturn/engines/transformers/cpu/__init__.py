@@ -1,1 +1,1 @@
-"""Faster layers for float32 on a CPU, where a step is reading weights and calling operators."""
+"""Faster float32 layers for CPUs, where reading weights and calling operators dominate a step."""

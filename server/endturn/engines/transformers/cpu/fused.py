@@ -1,6 +1,6 @@
-"""The commonest decoder layer, in a third of the operations that transformers' code takes.
+"""Runs the most common decoder layer in a third of the operations of transformers' code.
 
-Weights sweep the processor's caches, so each small operation between two multiplies runs cold.
+Each multiply evicts the CPU's caches, so every small operation between two of them is slow.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,13 @@ from transformers import Cache, PreTrainedModel
 
 from endturn.engines.transformers.cpu.kernels import Multiply
 
-# Any other part may serve inputs that a trial lacks, such as images.
+# A layer with any other submodule is not fused. It may handle inputs that the trial lacks, such as
+# images.
 _PARTS = {
     *("self_attn", "input_layernorm", "q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"),
     *("mlp", "post_attention_layernorm", "gate_proj", "up_proj", "down_proj", "act_fn"),
 }
-# A layer made of these has no threshold, clamp or choice that only other inputs would reach.
+# These operations have no threshold, clamp or branch that the trial's input could miss.
 _SMOOTH_OPERATIONS = {
     *("linear", "_linear_pointwise", "linear_dynamic_fp16", "scaled_dot_product_attention"),
     *("add", "mul", "mul_", "neg", "pow", "mean", "rsqrt", "silu", "dropout"),
@@ -29,12 +30,12 @@ _SMOOTH_OPERATIONS = {
 }
 _TOLERANCE = 1e-4
 _TRIAL_TOKENS = 4
-# As small as embeddings are, so that the residual does not hide what the layer adds.
+# Trial inputs are as small as embeddings, so that the residual does not hide what the layer adds.
 _TRIAL_SCALE = 0.02
 
 
 def fuse_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Replace `forward` in each layer that is shown to compute the same, and list those."""
+    """Replace `forward` in each layer whose fused form gives equal output. Return those layers."""
     fused = []
     with torch.inference_mode():
         for layer, (arguments, options) in _layer_calls(model).items():
@@ -64,7 +65,7 @@ class _FusedLayer:
             query, key = attention.q_norm, attention.k_norm
             weights = [query.weight.expand(heads, 1, size), key.weight.expand(kv_heads, 1, size)]
             self._head_norm = _rms_norm(query, torch.cat(weights))
-        # A product with this swaps a head's halves and negates one.
+        # Multiplying by this matrix swaps a head's halves and negates one, as `rotate_half` does.
         first, second = torch.eye(size).chunk(2, dim=1)
         self._quarter_turn = torch.cat([-second, first], dim=1)
 
@@ -74,7 +75,7 @@ class _FusedLayer:
         attention_mask: Tensor | None,
         position_embeddings: tuple[Tensor, Tensor],
         cache: Cache | None = None,
-        past_key_values: Cache | None = None,  # Its name in older releases.
+        past_key_values: Cache | None = None,  # The name of `cache` in older releases.
         is_causal: bool | None = None,
         **_: Any,
     ) -> Tensor:
@@ -102,13 +103,13 @@ class _FusedLayer:
             return scaled_dot_product_attention(
                 query, key, value, mask, is_causal=causal, scale=self._scale, enable_gqa=True
             ).transpose(1, 2)
-        # With one token a row, the query heads that share a key head can pass for its tokens.
+        # With one token per row, the query heads that share a key head can be treated as tokens.
         grouped = query.view(rows, self._heads[1], -1, size)
         return scaled_dot_product_attention(grouped, key, value, mask, scale=self._scale)
 
 
 def _rms_norm(module: Any, weight: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-    """Four operations, where `torch.rms_norm` takes seven on a CPU."""
+    """Return an RMS norm of four operations. `torch.rms_norm` takes seven on a CPU."""
     root = module.weight.shape[-1] ** 0.5
     gain = (module.weight if weight is None else weight).detach() * root
     floor = torch.tensor(module.variance_epsilon**0.5 * root)
@@ -116,7 +117,7 @@ def _rms_norm(module: Any, weight: Tensor | None = None) -> Callable[[Tensor], T
 
 
 def _layer_calls(model: PreTrainedModel) -> dict[nn.Module, tuple[Any, Any]]:
-    """What the model passes to each of its decoder layers."""
+    """Run the model once, and return the arguments that each decoder layer was called with."""
     calls = {}
 
     def record(layer: nn.Module, arguments: Any, options: Any) -> None:
@@ -144,12 +145,14 @@ def _replacement(layer: nn.Module, arguments: Any, options: Any) -> _FusedLayer 
             expected = layer(states, *arguments[1:], **options)
         error = fused(states, *arguments[1:], **options) - expected
     except Exception:
-        return None  # It has other attributes, shapes or arguments.
+        return None  # The layer has other attributes, shapes or arguments.
     is_close = error.norm() <= _TOLERANCE * (expected - states).norm()
     return fused if is_close and operations.names <= _SMOOTH_OPERATIONS else None
 
 
 class _Operations(TorchFunctionMode):
+    """Records the names of the torch functions that run inside it."""
+
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()

@@ -1,4 +1,9 @@
-"""Ways to multiply by a weight. All compute in float32, and differ only in rounding."""
+"""Kernels that multiply by a weight, and a benchmark that picks the fastest on this CPU.
+
+All compute in float32 and differ only in rounding. None wins everywhere. On an Intel Xeon, oneDNN
+loses to torch's own multiply at one row and wins at 16, and half-width weights win at both but lose
+on a long prompt.
+"""
 
 import logging
 import math
@@ -19,7 +24,7 @@ log = logging.getLogger(__name__)
 
 Multiply = Callable[[Tensor], Tensor]
 Kernel = Callable[[Tensor, Tensor | None], Multiply | None]
-"""Takes a linear layer's weight and bias, and gives None if it cannot hold them."""
+"""Prepares a linear layer's weight and bias, or returns None if it cannot store them exactly."""
 
 _TYPICAL_ROWS = 16
 _FLOAT16_TOP_EXPONENT = 15
@@ -27,17 +32,17 @@ _FLOAT16_UNDERFLOW = 2.0**-25
 _MAX_SCALE = 2.0**64  # The bias is scaled too, and must stay finite.
 _CACHED_BLOCK = 2**16
 
-# A lone sequence, a batch and a prompt: the rows that are measured, and the most they stand for.
+# The row counts that are timed, for a lone sequence, a batch and a prompt.
 _ROWS = (1, 16, 256)
 _MAX_LONE_ROWS, _MAX_BATCH_ROWS = 2, 48
 _ROUNDS = 3
-# A prompt is bound by arithmetic and not by memory, so a few weights tell as much as all.
+# A prompt is bound by arithmetic, not memory, so timing a few weights is enough.
 _PROMPT_WEIGHTS = 4
 _MAX_SHARE_OF_MEMORY = 0.25
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 Timings = dict[Kernel, list[float]]
-"""Seconds for each of `_ROWS`."""
+"""Each kernel's seconds for each of `_ROWS`."""
 
 
 def plain(weight: Tensor, bias: Tensor | None) -> Multiply:
@@ -51,7 +56,7 @@ def onednn(weight: Tensor, bias: Tensor | None) -> Multiply:
 
 
 def half_width(weight: Tensor, bias: Tensor | None) -> Multiply | None:
-    """FBGEMM reads float16 weights, which is half the bytes, and widens them in registers.
+    """Use FBGEMM, which reads float16 weights (half the bytes) and widens them in registers.
 
     Scaled to the top of its range, float16 holds a bfloat16 weight exactly unless that is 2**32
     times smaller than the largest.
@@ -69,7 +74,7 @@ def half_width(weight: Tensor, bias: Tensor | None) -> Multiply | None:
 
 
 def works(kernel: Kernel) -> bool:
-    """These operators are private to torch, so any release or build may drop or change them."""
+    """Test a kernel. It uses private operators, which any build of torch may drop or change."""
     weight, bias, input = torch.randn(16, 32).half().float(), torch.randn(16), torch.randn(2, 3, 32)
     try:
         multiply = kernel(weight, bias)
@@ -82,6 +87,8 @@ def works(kernel: Kernel) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
+    """The kernel to use for each size of input."""
+
     lone: Kernel
     batch: Kernel
     prompt: Kernel
@@ -102,6 +109,7 @@ class Tuning:
 
 
 def tune(sample: list[Tensor], model_bytes: int) -> Tuning:
+    """Time the usable kernels on a sample of the model's weights, and choose among them."""
     timings = _measure([plain, *filter(works, [onednn, half_width])], sample)
     tuning = choose(timings, has_room=model_bytes <= _MAX_SHARE_OF_MEMORY * _memory())
     log.info(
@@ -117,7 +125,7 @@ def tune(sample: list[Tensor], model_bytes: int) -> Tuning:
 
 
 def choose(timings: Timings, *, has_room: bool) -> Tuning:
-    """Each kernel in use holds a copy of the weights, so at most one is used beside `plain`."""
+    """Pick at most one kernel besides `plain`, because each holds a copy of the weights."""
     if not has_room:
         best = min(timings, key=lambda kernel: math.prod(timings[kernel]))
         return Tuning(best, best, best)
@@ -127,7 +135,7 @@ def choose(timings: Timings, *, has_room: bool) -> Tuning:
 
 
 def _measure(kernels: list[Kernel], sample: list[Tensor]) -> Timings:
-    """The kernels take turns, so that each finds its weights out of the cache, as a step does."""
+    """Time the kernels in turn, so that each finds its weights uncached, as in a real step."""
     prepared: dict[Kernel, list[Multiply]] = {}
     for kernel in kernels:
         multiplies = [multiply for weight in sample if (multiply := kernel(weight, None))]
@@ -138,7 +146,7 @@ def _measure(kernels: list[Kernel], sample: list[Tensor]) -> Timings:
         weights = sample if rows <= _MAX_BATCH_ROWS else sample[:_PROMPT_WEIGHTS]
         inputs = [torch.randn(rows, 1, weight.shape[1]) for weight in weights]
         for kernel in [*prepared] * _ROUNDS:
-            start = time.thread_time()  # Other programs may be busy.
+            start = time.thread_time()  # Wall time would count other programs' work.
             for multiply, input in zip(prepared[kernel], inputs, strict=False):
                 multiply(input)
             timings[kernel][size] = min(timings[kernel][size], time.thread_time() - start)
@@ -146,10 +154,10 @@ def _measure(kernels: list[Kernel], sample: list[Tensor]) -> Timings:
 
 
 def _memory() -> int:
-    """What is free, or a container's limit if that is less."""
+    """Return the free memory, or the container's limit if that is less."""
     limits = [psutil.virtual_memory().available]
     for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # No limit reads "max".
+        with suppress(OSError, ValueError):  # The file holds "max" if there is no limit.
             limits.append(int(Path(path).read_text()))
     return min(limits)
 

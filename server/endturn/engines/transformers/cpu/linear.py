@@ -14,7 +14,7 @@ _SAMPLE_SIZE = 2**25
 
 
 class Pack:
-    """Layers that read the same input, such as query, key and value, as one multiply."""
+    """Runs layers that read the same input, such as query, key and value, as one multiply."""
 
     def __init__(self, layers: list[nn.Linear], tuning: Tuning) -> None:
         biases = [layer.bias for layer in layers if layer.bias is not None]
@@ -47,7 +47,7 @@ class _PackedLinear(nn.Module):
 
 
 def pack_linear_layers(model: PreTrainedModel) -> bool:
-    """Whether any layer was replaced."""
+    """Pack the linear layers of a float32 model on a CPU. Return whether any was replaced."""
     on_cpu = model.device.type == "cpu" and model.dtype == torch.float32
     if not (on_cpu and (groups := _packable(model))):
         return False
@@ -61,8 +61,10 @@ def pack_linear_layers(model: PreTrainedModel) -> bool:
 
 
 def _packable(model: PreTrainedModel) -> list[list[str]]:
-    """A packed weight cannot be read directly. The layers that a model lets tensor parallelism
-    split are the ones that it only ever calls, and siblings split by column share their input.
+    """Group the names of the layers that can be packed together.
+
+    A packed weight cannot be read directly, so only the layers in the tensor-parallel plan qualify:
+    the model only ever calls those. Siblings that the plan splits by column share their input.
     """
     plan = model.tp_plan
     groups: defaultdict[object, list[str]] = defaultdict(list)
@@ -91,5 +93,5 @@ def _weight_of(layers: list[nn.Linear]) -> Tensor:
 
 
 def _stack(tensors: list[nn.Parameter] | list[Tensor]) -> Tensor:
-    """A lone one is not copied, since the output layer may share it with the embedding."""
+    """Concatenate tensors. A single one is not copied, since the embedding may share it."""
     return (torch.cat(list(tensors)) if tensors[1:] else tensors[0]).detach()

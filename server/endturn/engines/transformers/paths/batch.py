@@ -1,4 +1,4 @@
-"""The fast path: a prompt is read alone, then decodes beside others in one left-padded cache."""
+"""The fast path: a prompt is prefilled alone, then decodes with others in a left-padded cache."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _SPARE_COLUMNS = 128
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
-    """Appends into spare columns, where `DynamicLayer` copies itself whole at every step.
+    """A layer's KV cache that appends into spare columns. `DynamicLayer` copies at every step.
 
     It keeps every token even under a sliding window, which the attention mask enforces.
     """
@@ -61,7 +61,7 @@ def _contents(cache: Cache) -> KeyValues:
 
 
 class SoloSequence:
-    """One sequence, until it joins a batch."""
+    """Prefills one sequence in its own cache, before it joins a batch."""
 
     def __init__(self, model: PreTrainedModel, prefix: KeyValues) -> None:
         self._model = model
@@ -71,7 +71,7 @@ class SoloSequence:
     def feed(
         self, ids: list[int], *, all_logits: bool = False, media: Media | None = None
     ) -> Tensor:
-        """The logits after the last token, or after each, shaped [tokens, vocabulary]."""
+        """Return the logits after the last token, or after each, as [tokens, vocabulary]."""
         model = self._model
         output = model(
             input_ids=torch.tensor([ids], device=model.device),
@@ -89,7 +89,7 @@ class SoloSequence:
 
 
 class DecodeBatch:
-    """Sequences that each take one token a step. A method that fails leaves them as they were."""
+    """Sequences that each decode one token per step. A method that fails leaves them unchanged."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -112,7 +112,7 @@ class DecodeBatch:
         self._lengths = lengths
 
     def keep(self, rows: list[int]) -> None:
-        """Drop the other rows, and the columns that are now all padding."""
+        """Drop the other rows, and the columns that are then all padding."""
         lengths = [self._lengths[row] for row in rows]
         width = max(lengths, default=0)
         kept = _contents(self._cache) if rows else []

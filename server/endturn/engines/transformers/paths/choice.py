@@ -1,7 +1,7 @@
-"""Choose the fastest way to run a model that gives the logits of the plain one.
+"""Chooses the fastest way to run a model that still gives the logits of the plain path.
 
-Rules admit only what the fast path was written for, because sparse attention and the like show
-only in long sequences. A short trial then catches what no rule foresaw.
+Rules first exclude what the fast path was not written for, because features such as sparse
+attention show only in long sequences. A short trial then catches what the rules miss.
 """
 
 import gc
@@ -26,14 +26,15 @@ log = logging.getLogger(__name__)
 ForwardPath = Literal["fast", "plain", "serial"]
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
-# By name, since older releases have no DummyLayer. It stands in where a layer shares another's KV.
+# These are names because older releases have no DummyLayer, the cache of a layer that shares
+# another's KV.
 _CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 _DESCRIPTIONS: dict[ForwardPath, str] = {
     "fast": "batching, prefix reuse and chunked prefill",
     "plain": "no batching or prefix reuse",
     "serial": "one sequence at a time",
 }
-# Real words, since a trained model magnifies rounding errors on nonsense.
+# The trial uses real words, since a trained model magnifies rounding errors on nonsense.
 TRIAL_TEXT = "The old ferry left the harbour at six in the morning"
 _TRIAL_TOKENS = 8
 _SHARED_TOKENS = 3
@@ -43,12 +44,13 @@ _TRIAL_WINDOW = 4
 def choose_path(
     load: Callable[[], PreTrainedModel], trial_ids: list[int]
 ) -> tuple[PreTrainedModel, ForwardPath]:
+    """Load and optimize the model, and return it with the fastest path that passes the trial."""
     model = load()
     trial = _Trial(model, trial_ids)
     packed = pack_linear_layers(model)
     path, reason = _fastest(model, trial)
     if packed and path == "serial":
-        # Even the plain path went wrong, which packing may have caused. It cannot be undone.
+        # Even the plain path failed. Packing may be the cause, and only a reload undoes it.
         log.info("Loading the model again without packed linear layers: %s.", reason)
         del model
         gc.collect()
@@ -82,7 +84,10 @@ def _fuse(model: PreTrainedModel, trial: "_Trial") -> None:
 
 
 def _why_not_fast(model: PreTrainedModel, cache: Any) -> str | None:
-    """The fast path moves keys and values between columns, and takes them for the whole state."""
+    """Return why the fast path cannot run this model, or None.
+
+    That path moves keys and values between columns, and assumes that they are the whole state.
+    """
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - _LAYER_TYPES:
         return f"it has {' and '.join(sorted(others))} layers"
@@ -100,7 +105,10 @@ def _why_not_fast(model: PreTrainedModel, cache: Any) -> str | None:
 
 
 class _Trial:
-    """Each check says what went wrong, or gives None."""
+    """Compares ways of running a model with the unmodified model, on a few tokens.
+
+    Each check returns what went wrong, or None.
+    """
 
     def __init__(self, model: PreTrainedModel, ids: list[int]) -> None:
         *self._prompt, self._last = ((ids or [0]) * _TRIAL_TOKENS)[:_TRIAL_TOKENS]
@@ -112,7 +120,7 @@ class _Trial:
         except Exception as error:
             raise SetupError(f"transformers cannot run this model: {first_line(error)}") from error
         self.cache = sequence.cache
-        """The kind that the model makes for itself."""
+        """The cache that the model made for itself."""
 
     def check_batched(self, model: PreTrainedModel) -> str | None:
         return self._check(model, self._batched, "in a batch")
@@ -130,10 +138,10 @@ class _Trial:
             return f"a trial {how} failed ({first_line(error)})"
         # Rounding may spoil about half of the digits that the dtype has.
         tolerance = 3 * torch.finfo(model.dtype).eps ** 0.5 * self._expected.std(dim=-1)
-        return None if (errors <= tolerance).all() else f"a trial {how} gave other logits"
+        return None if (errors <= tolerance).all() else f"a trial {how} gave different logits"
 
     def _batched(self, model: PreTrainedModel) -> Tensor:
-        """The prompt in two chunks, then a step beside its own start, which is padded."""
+        """Prefill the prompt in two chunks, then decode it in a batch with its padded prefix."""
         solo = SoloSequence(model, [])
         head = solo.feed(self._prompt[:_SHARED_TOKENS], all_logits=True)
         start = solo.key_values()
@@ -145,7 +153,7 @@ class _Trial:
         return torch.cat([head, step[:1], tail[1:], step[1:]])
 
     def _interleaved(self, model: PreTrainedModel) -> Tensor:
-        """A model that keeps state in its modules mixes up sequences that take turns."""
+        """Alternate two sequences, which a model that keeps state in its modules mixes up."""
         sequence = PlainSequence(model)
         prefill = sequence.feed(self._prompt, all_logits=True)
         PlainSequence(model).feed([self._last] * _SHARED_TOKENS)
@@ -154,9 +162,9 @@ class _Trial:
 
 @contextmanager
 def _narrow_window(model: PreTrainedModel) -> Iterator[None]:
-    """Bring a sliding window within the trial's reach.
+    """Shrink the sliding window, so that the trial's few tokens cross it.
 
-    Without `layer_types`, a model may leave the window to its own cache and not to its mask.
+    Without `layer_types`, a model may enforce the window in its own cache and not in its mask.
     """
     config = model.config.get_text_config()
     window = vars(config).get("sliding_window")

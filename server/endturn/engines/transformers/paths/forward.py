@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 Media = Mapping[str, Tensor]
-"""A prompt's images, as the processor gives them."""
+"""A prompt's images, as the processor returns them."""
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-# "dynamic" rescales only past max_position_embeddings, where the served context ends.
+# These RoPE types do not depend on a sequence's length. "dynamic" rescales only past
+# max_position_embeddings, where the served context ends.
 _FIXED_ROPE_TYPES = {"default", "dynamic", "linear", "llama3", "proportional", "yarn"}
 
 
@@ -22,17 +23,17 @@ def takes(model: PreTrainedModel, argument: str) -> bool:
 
 
 def cache_name(model: PreTrainedModel) -> str:
-    """The argument, and the field of the output. Newer releases call it `cache` in every model."""
+    """Return the cache's name in `forward` and in its output. Newer releases use `cache`."""
     return next((n for n in ("cache", "cache_params") if takes(model, n)), "past_key_values")
 
 
 def logits_inputs(model: PreTrainedModel, *, all_logits: bool) -> dict[str, int]:
-    """Keeping 0 means keeping all."""
+    """Return the argument that selects the last token's logits or, with 0, those of all tokens."""
     return {"logits_to_keep": 0 if all_logits else 1} if takes(model, "logits_to_keep") else {}
 
 
 def media_inputs(model: PreTrainedModel, media: Media | None, length: int) -> dict[str, Tensor]:
-    """For `length` tokens, which include the answer so far when a sequence is read in again."""
+    """Return the image inputs for `length` tokens, which after a restart include the answer."""
     inputs = {}
     for name, tensor in (media or {}).items():
         if name in TOKEN_TYPES:
@@ -43,20 +44,20 @@ def media_inputs(model: PreTrainedModel, media: Media | None, length: int) -> di
 
 
 def varying_rope_types(model: PreTrainedModel) -> set[str]:
-    """Those that depend on it, and those that are unknown here."""
+    """Return the model's RoPE types that depend on a sequence's length, or that are unknown."""
     return {
         rope.get("rope_type", "default") for rope in _rope_parameters(model)
     } - _FIXED_ROPE_TYPES
 
 
 def rope_switches(model: PreTrainedModel) -> set[int]:
-    """The lengths past which every token, however early, is rotated by other frequencies."""
+    """Return the lengths past which all tokens, even early ones, get other RoPE frequencies."""
     longropes = [rope for rope in _rope_parameters(model) if rope.get("rope_type") == "longrope"]
     return {rope["original_max_position_embeddings"] for rope in longropes}
 
 
 def _rope_parameters(model: PreTrainedModel) -> list[dict[str, Any]]:
-    """A config has one set, or one for each type of layer."""
+    """Return the config's RoPE settings: one set, or one for each type of layer."""
     parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
 

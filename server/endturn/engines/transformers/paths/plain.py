@@ -19,7 +19,7 @@ from endturn.engines.transformers.paths.forward import (
 class PlainSequence:
     def __init__(self, model: PreTrainedModel) -> None:
         self.cache: Any = None
-        """Stays None if the model returns none. Every step then reads the whole sequence."""
+        """Stays None if the model returns no cache. Every step then reads the whole sequence."""
         self._model = model
         self._switches = rope_switches(model)
         self._ids: list[int] = []
@@ -32,7 +32,7 @@ class PlainSequence:
     def feed(
         self, ids: list[int], *, all_logits: bool = False, media: Media | None = None
     ) -> Tensor:
-        """The logits after the last token, or after each, shaped [tokens, vocabulary]."""
+        """Return the logits after the last token, or after each, as [tokens, vocabulary]."""
         model, name = self._model, cache_name(self._model)
         if any(self.length <= switch < self.length + len(ids) for switch in self._switches):
             self.cache = None

@@ -1,6 +1,6 @@
-"""All that reaches into vLLM's private parts. No module here is imported except through `load`.
+"""The code that uses vLLM's private parts. Import these modules only through `load`.
 
-Each has a `check` that raises if vLLM is not as it expects, and each has a public way round.
+Each has a `check` that raises if vLLM is not as it expects, and its callers have a fallback.
 """
 
 import functools
@@ -26,7 +26,10 @@ class UntestedReleaseError(Exception):
 
 @functools.cache
 def load(name: str, instead: str) -> ModuleType | None:
-    """A module of this package, or None, with one warning, if it does not fit this vLLM."""
+    """Import and check a module of this package. If it does not fit this vLLM, return None.
+
+    The first failure logs a warning that ends with `instead`, which says what happens without it.
+    """
     try:
         module = importlib.import_module(f"{__name__}.{name}")
         module.check()
@@ -40,8 +43,8 @@ def load(name: str, instead: str) -> ModuleType | None:
 
 
 def expect_tested_release() -> None:
-    """Raise on any other release or nightly, where the same names could mean something else."""
-    release = vllm.__version__.partition("+")[0]  # What follows names a build, such as cu129.
+    """Raise on a release outside `TESTED`, where the same names could mean something else."""
+    release = vllm.__version__.partition("+")[0]  # The suffix names a build, such as cu129.
     if release not in TESTED:
         tested = ", ".join(TESTED)
         raise UntestedReleaseError(f"endturn is tested on {tested} and not on vLLM {release}")
@@ -52,8 +55,8 @@ def expect_parameters(
 ) -> None:
     """Raise unless the function takes these arguments by position, these by name, and no others.
 
-    None stands for a parameter of any name. `also` has the optional parameters that are known to
-    do no harm, which a release may lack. An unknown one could change what the others mean.
+    None stands for a parameter of any name. `also` lists the harmless optional parameters,
+    which a release may lack. An unknown one could change what the others mean.
     """
     signature = inspect.signature(function)
     names = list(signature.parameters)

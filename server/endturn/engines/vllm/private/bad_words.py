@@ -1,7 +1,7 @@
 """Hands banned words to vLLM as token ids, for an engine that runs without our logits processor.
 
-vLLM's public `bad_words` takes text. It leaves out a word's spelling after a space whenever that
-has another number of tokens, so the word could still be written.
+vLLM's public `bad_words` takes text. It skips a word's form with a leading space if that form has
+a different number of tokens, so the word could still be written.
 """
 
 from vllm import envs
@@ -31,7 +31,7 @@ def hand_over(sequence: EngineRequest, params: SamplingParams) -> None:
 
 
 def _check_limits(sequence: EngineRequest) -> None:
-    """Refuse what is too much for the sampler's buffers, since that would kill the engine."""
+    """Refuse more words than the sampler's buffers hold, since they would kill the engine."""
     runs = sequence.banned_runs
     counts = {"spellings": len(runs), "tokens": sum(map(len, runs))}
     for variable, unit in _LIMITS.items():

@@ -2,7 +2,7 @@
 
 vLLM makes them while it builds the engine's config, so that code runs here on stand-ins. Each
 stand-in allows whatever some model or GPU allows, so that no command is refused that could start.
-The run ends before `VllmConfig`, whose own checks follow changes by the model and the platform.
+The run ends before `VllmConfig`, whose checks depend on what the model and the platform change.
 """
 
 import logging
@@ -26,17 +26,17 @@ from vllm.v1.executor import ray_utils
 
 from endturn.engines.vllm.private import expect_attributes, expect_tested_release
 
-# These settings are checked against the serving machine's devices, files or ranks.
+# vLLM checks these against the serving machine's devices, files or ranks, so they are left out.
 _OF_THE_MACHINE = (
     *("kda_prefill_backend", "enable_mamba_cache_stochastic_rounding", "logging_config"),
     *("mm_encoder_fp8_scale_path", "mm_encoder_fp8_scale_save_path", "device_ids"),
 )
-# AWQ and GPTQ checkpoints accept this name, though it is no method's own.
+# AWQ and GPTQ checkpoints accept this name, though vLLM does not list it as a method.
 _QUANTIZATION_ALIASES = ("marlin",)
 
 
 def check() -> None:
-    # A stand-in that no longer fits could refuse a command that is right.
+    # On another release, a stand-in might not fit and could refuse a valid command.
     expect_tested_release()
     expect_attributes(KVConnectorFactory, "_registry")
 
@@ -62,12 +62,14 @@ class _NeedsModelError(Exception):
 
 
 class _UnreadModel:
+    """A stand-in for the model's config that stops the check at its first use."""
+
     def __getattr__(self, name: str) -> NoReturn:
         raise _NeedsModelError
 
 
 class _LargestGpu(UnspecifiedPlatform):  # type: ignore[misc]
-    """It has the largest default batch, which some limits must stay within."""
+    """A stand-in GPU with the largest default batch size, which some limits must not exceed."""
 
     device_type = "cpu"
 
@@ -81,7 +83,7 @@ class _LargestGpu(UnspecifiedPlatform):  # type: ignore[misc]
         return True
 
     def check_and_update_eplb_config(self, parallel_config: Any) -> None:
-        """Which transport balances the experts depends on the machine."""
+        """Accept any transport for expert balancing, since that depends on the machine."""
 
 
 @contextmanager
@@ -152,7 +154,7 @@ def _check_fields(kind: type, values: Mapping[str, Any]) -> None:
 
 
 def _check_names(args: Any, parts: SimpleNamespace) -> None:
-    """Look up the names that vLLM's parser leaves open, since a plugin can add to them."""
+    """Check the names that vLLM's parser does not, because a plugin can add to them."""
     replace(parts.kernel_config)  # Flags were assigned to this config after its validation.
     names = {
         "--load-format": (parts.load_config.load_format, model_loader._LOAD_FORMAT_TO_MODEL_LOADER)
@@ -160,7 +162,7 @@ def _check_names(args: Any, parts: SimpleNamespace) -> None:
     if args.quantization:
         methods = [*QUANTIZATION_METHODS, *_QUANTIZATION_ALIASES]
         names["--quantization"] = args.quantization.lower(), methods
-    # With a dot, it names a class that may exist only on the serving machine.
+    # A name with a dot is a class, which may exist only on the serving machine.
     if (executor := args.distributed_executor_backend) and "." not in executor:
         names["--distributed-executor-backend"] = executor, get_args(DistributedExecutorBackend)
     transfer = args.kv_transfer_config

@@ -38,12 +38,12 @@ def check() -> None:
 
 class _HeadlessArgs(AsyncEngineArgs):  # type: ignore[misc]
     def create_engine_config(self, usage_context: Any) -> VllmConfig:
-        # Otherwise vLLM takes --data-parallel-start-rank to mean that this node balances requests.
+        # Without `headless`, --data-parallel-start-rank would make this node balance requests.
         return super().create_engine_config(usage_context, headless=True)
 
 
 def run(args: AsyncEngineArgs) -> None:
-    """Return if the engine fails. A signal makes it drain and exit, and a second one exit now."""
+    """Run the engine, and return if it fails. One signal drains and exits, a second exits now."""
     args = copy.copy(args)
     args.__class__ = _HeadlessArgs
     config = create_config(args)
@@ -53,7 +53,8 @@ def run(args: AsyncEngineArgs) -> None:
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: sys.exit(0))
 
-    if parallel.node_rank_within_dp > 0:  # Only workers: their scheduler is on another node.
+    # This node has only workers. Their scheduler is on another node.
+    if parallel.node_rank_within_dp > 0:
         _run_workers(config)
         return
     engines = CoreEngineProcManager(
@@ -64,7 +65,7 @@ def run(args: AsyncEngineArgs) -> None:
         False,
         get_tcp_uri(parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port),
         Executor.get_class(config),
-        True,  # The head tells progress from the statistics.
+        True,  # Collect statistics, from which the head node detects progress.
     )
     try:
         engines.monitor_engine_liveness()
@@ -81,7 +82,7 @@ def _run_workers(config: VllmConfig) -> None:
     try:
         ended.wait()
     except SystemExit:
-        # Workers cannot tell whether requests are open, so they stay for as long as any may be.
+        # Workers cannot tell whether requests are open, so they wait out the shutdown timeout.
         ended.wait(config.shutdown_timeout)
         executor.shutdown()
         raise

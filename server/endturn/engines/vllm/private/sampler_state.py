@@ -1,4 +1,4 @@
-"""What our logits processor uses of the V2 model runner. A miss there would kill the engine."""
+"""Checks the parts of the V2 runner that our logits processor uses. A mismatch would kill vLLM."""
 
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p, apply_top_k_top_p_pytorch

@@ -45,23 +45,26 @@ def check() -> None:
 
 
 class SharedEngine:
+    """Starts vLLM's engine cores and `size` front-end processes that connect to them."""
+
     def __init__(
         self, args: AsyncEngineArgs, size: int, listener: socket.socket, front_end: FrontEnd
     ) -> None:
         args._api_process_count, args._api_process_rank = size, -1
         config = create_config(args)
         # vLLM unlinks the socket files when this object is collected. The engine needs them for
-        # as long as it runs, since it connects anew to a front end that was slow to start.
+        # as long as it runs, since it reconnects to a front end that was slow to start.
         self._sockets = sockets = bind_engine_zmq_listeners(config, size)
         shared = Namespace(
             front_end=front_end,
             beats=multiprocessing.get_context("spawn").RawArray("q", size),
             max_num_queued_reqs=args.max_num_queued_reqs,
         )
-        executor, collects_stats = Executor.get_class(config), True  # They are the heartbeat.
+        # `Heartbeat` counts the statistics.
+        executor, collects_stats = Executor.get_class(config), True
         with launch_core_engines(config, executor, collects_stats, sockets.addresses) as launch:
             coordinator = launch.coordinator
-            # Kept, since it ends the processes when it is collected.
+            # The manager ends its processes when it is garbage-collected, so it is kept.
             self._manager = APIServerProcessManager(
                 *("", listener, shared, size, sockets.inputs, sockets.outputs),
                 target_server_fn=_run_member,
@@ -78,11 +81,11 @@ class SharedEngine:
             self._monitor.start()
 
     def is_alive(self) -> bool:
-        """Whether all of the engine's local cores are."""
+        """Return whether all of the engine's local cores are alive."""
         return self._monitor is None or self._monitor.is_alive()
 
     def is_coordinated(self) -> bool:
-        """Whether the coordinator of data-parallel ranks, if there is one, is alive."""
+        """Return whether the coordinator of data-parallel ranks, if there is one, is alive."""
         return self._coordinator is None or bool(self._coordinator.proc.is_alive())
 
     def shutdown(self) -> None:

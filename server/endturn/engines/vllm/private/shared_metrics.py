@@ -16,7 +16,7 @@ class _Earlier(Collector):
         self._collectors = list(collectors)
 
     def describe(self) -> list[Metric]:
-        return []  # It claims no names, so the next engine can register the same ones.
+        return []  # With no names claimed here, the next engine can register the same ones.
 
     def collect(self) -> Iterator[Metric]:
         for collector in self._collectors:
@@ -24,6 +24,7 @@ class _Earlier(Collector):
 
 
 def keep_earlier_series() -> None:
+    """Move vLLM's collectors into one of ours, which the next engine will not unregister."""
     earlier = [
         collector
         for collector in REGISTRY._collector_to_names

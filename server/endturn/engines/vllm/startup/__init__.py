@@ -1,1 +1,1 @@
-"""From flags to vLLM's processes."""
+"""Reads vLLM's flags, checks the model against them, and starts vLLM's processes."""

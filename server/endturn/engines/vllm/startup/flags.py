@@ -17,8 +17,7 @@ from endturn.engines.vllm import private
 
 log = logging.getLogger(__name__)
 
-# These flags of the engine rely on vLLM's own front end. Without it, they would change answers or
-# keep the server from giving any.
+# These engine flags rely on vLLM's own front end. Here they would change answers or prevent any.
 REFUSED = {
     "--default-mm-loras": "images would run without their adapter. Remove it, serve the adapter "
     "with --lora-modules, and name it as the request's model.",
@@ -29,7 +28,7 @@ REFUSED = {
     "--skip-tokenizer-init": "the engine needs the tokenizer for grammars and to end a sequence. "
     "Remove it. A prompt can be token ids without it.",
 }
-# These only prepare the engine for a route or a request field that endturn lacks.
+# These flags only prepare the engine for a route or a request field that endturn lacks.
 UNUSABLE = {
     "--enable-sleep-mode": "/sleep and /wake_up are not served.",
     "--weight-transfer-config": "the routes that update weights are not served.",
@@ -37,21 +36,21 @@ UNUSABLE = {
     "--enable-elastic-ep": "/scale_elastic_ep is not served.",
     "--enable-fault-tolerance": "the /v1/fault_tolerance routes are not served.",
     "--io-processor-plugin": "/pooling is not served.",
-    "--enable-prompt-embeds": "a request cannot bring embeddings.",
-    "--enable-mm-embeds": "a request cannot bring embeddings.",
-    "--enable-trace-replay": "a request cannot bring tokens to replay.",
+    "--enable-prompt-embeds": "a request cannot contain embeddings.",
+    "--enable-mm-embeds": "a request cannot contain embeddings.",
+    "--enable-trace-replay": "a request cannot contain tokens to replay.",
     "--enable-return-routed-experts": "replies do not list experts.",
 }
 
 
 def flag_nargs() -> dict[str, int | str | None]:
-    """How many values each of the engine's flags takes, in argparse's terms."""
+    """Return how many values each of the engine's flags takes, as argparse's `nargs`."""
     return {flag: action.nargs for flag, action in _parser()._option_string_actions.items()}
 
 
 def parse_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> AsyncEngineArgs:
-    """`settings` are those that endturn has parsed."""
-    # The constructor acts on its values, such as the model's name, so none may come later.
+    """Build the engine's arguments from its flags and the `settings` that endturn parsed."""
+    # The constructor acts on values such as the model's name, so all must be merged first.
     values = read_flags(flags) | dict(settings)
     for warning in _unusable(values):
         log.warning("%s", warning)
@@ -85,25 +84,26 @@ def naming_refusals(names: Collection[str]) -> Iterator[None]:
 
 
 def read_flags(flags: Sequence[str]) -> dict[str, Any]:
-    """Unlike `AsyncEngineArgs` itself, this needs no GPU and never looks for the model."""
+    """Parse and check the flags. Unlike `AsyncEngineArgs`, this needs no GPU and no model."""
     parser = _parser()
     known = parser._option_string_actions
 
     def is_off_already(flag: str) -> bool:
-        # What a config file's `false` becomes, for a switch that has no negative form.
+        # A config file's `false` becomes --no-FLAG, even for a switch that has no negative form.
         switch = known.get(flag.replace("--no-", "--", 1))
         return flag not in known and switch is not None and switch.nargs == 0
 
     try:
         parsed = parser.parse_args([flag for flag in flags if not is_off_already(flag)])
-    except IndexError:  # vLLM reaches past the end for the value of a dotted key.
+    except IndexError:  # vLLM reads past the last argument if a dotted key has no value.
         raise SetupError(f"{flags[-1]} needs a value.") from None
     except (argparse.ArgumentError, SetupError) as error:
         if not str(error).startswith("unrecognized arguments: "):
             raise SetupError(str(error)) from None
         flag = str(error).split()[2].partition("=")[0]
         if not flag.startswith("-"):
-            raise SetupError(f"'{flag}' belongs to no flag, and the model is named.") from None
+            reason = f"'{flag}' belongs to no flag, and the model is already named. Remove it."
+            raise SetupError(reason) from None
         raise UnknownFlagError(flag, " or of vLLM's engine", known) from None
     for flag, reason in REFUSED.items():
         if getattr(parsed, _name(flag), None):
@@ -119,7 +119,7 @@ def read_flags(flags: Sequence[str]) -> dict[str, Any]:
 
 
 def import_reasoning_parser(path: str) -> None:
-    """What --reasoning-parser-plugin does in vLLM's front end."""
+    """Import a --reasoning-parser-plugin, as vLLM's own front end does."""
     ReasoningParserManager.import_reasoning_parser(path)
 
 
@@ -133,13 +133,13 @@ def _unusable(values: Mapping[str, Any]) -> list[str]:
 
 
 def _describe(error: ValidationError, names: Collection[str]) -> str:
-    """Word the first problem, led by its flag if the config's field has one."""
+    """Describe the first problem, starting with the flag of the config's field if it has one."""
     problem = error.errors()[0]
     reason = first_line(ValueError(problem["msg"].removeprefix("Value error, ")))
     if not problem["loc"]:
         return reason
     field = str(problem["loc"][0])
-    if type(problem["input"]) in (int, float):  # Text could be a secret.
+    if type(problem["input"]) in (int, float):  # A string is not shown, as it could be a secret.
         reason += f" (got {problem['input']})"
     if error.title == "SpeculativeConfig":  # Many of its keys are named like flags.
         return f"--speculative-config.{field}: {reason}"
@@ -156,7 +156,7 @@ def _name(flag: str) -> str:
 def _parser() -> Any:
     parser = FlexibleArgumentParser(prog="endturn serve", exit_on_error=False)
     parser.error = _refuse
-    # Where vLLM finds no device, it cannot so much as work out its flags' defaults.
+    # Without a device type, vLLM cannot compute its flags' defaults.
     device = current_platform.device_type
     current_platform.device_type = device or "cpu"
     try:

@@ -1,4 +1,4 @@
-"""Several front-end processes on one engine."""
+"""Runs several front-end processes on one shared engine."""
 
 import logging
 import os
@@ -30,9 +30,9 @@ class Member:
 
     index: int
     beats: MutableSequence[int]
-    """Shared. The engine may be busy for the others while this one hears nothing from it."""
+    """Each member's heartbeat count, in shared memory. The engine may be busy with the others."""
     join: Callable[[AsyncEngineArgs], dict[str, Any]]
-    """Marks the engine's settings, and gives the extra arguments of `AsyncLLM`."""
+    """Sets this member's rank in the engine's arguments, and returns those for `AsyncLLM`."""
 
 
 FrontEnd = Callable[[socket.socket, Member], None]
@@ -46,15 +46,15 @@ def group_size(args: AsyncEngineArgs, wanted: int | None) -> int:
 def run_group(
     args: AsyncEngineArgs, size: int, listener: socket.socket, front_end: FrontEnd
 ) -> int:
-    """Run the engine and `size` front ends until they have drained or one fails. The exit code."""
+    """Run the engine and `size` front ends until they drain or one fails. Return the exit code."""
     with tempfile.TemporaryDirectory(prefix="endturn-metrics-") as metrics_folder:
-        # prometheus-client reads this at import, which in the spawned processes is still to come.
+        # prometheus-client reads this variable when each spawned process imports it.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
         try:
             engine = _shared_engine().SharedEngine(args, size, listener, front_end)
         except RuntimeError as error:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
-        listener.close()  # Or clients would still connect after the front ends had gone.
+        listener.close()  # Left open, it would accept clients after the front ends had exited.
         if not _supervise(engine.front_ends, engine.is_alive, engine.is_coordinated):
             return 1
         engine.shutdown()
@@ -66,7 +66,7 @@ def _shared_engine() -> Any:
 
 
 def _default_size(args: AsyncEngineArgs) -> int:
-    """One front end for each data-parallel rank that this node balances, as in `vllm serve`."""
+    """Return one front end per data-parallel rank that this node balances, as `vllm serve` does."""
     if args.data_parallel_external_lb or args.data_parallel_rank is not None:
         return 1
     if args.data_parallel_hybrid_lb or args.data_parallel_start_rank is not None:
@@ -79,7 +79,7 @@ def _supervise(
     engine_is_alive: Callable[[], bool],
     is_coordinated: Callable[[], bool],
 ) -> bool:
-    """Whether the group ended well."""
+    """Pass signals on to the members and wait for them. Return whether all exited cleanly."""
     draining = signalled = False
 
     def drain() -> None:

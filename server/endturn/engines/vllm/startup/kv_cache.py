@@ -1,7 +1,7 @@
-"""The least KV cache with which vLLM starts a model, worked out before any weight loads.
+"""Estimates the smallest KV cache with which vLLM starts a model, before any weight loads.
 
-vLLM refuses to start unless its cache holds one sequence of the whole context. It counts that from
-the loaded layers. This counts from its reading of the config, and errs on the high side.
+vLLM refuses to start unless its cache holds one sequence of the whole context. It computes that
+from the loaded layers. This module computes it from the config, and errs on the high side.
 """
 
 import copy
@@ -15,12 +15,12 @@ from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE
 from endturn.engines.vllm.startup.config import USAGE
 from endturn.engines.vllm.startup.flags import naming_refusals
 
-# With layer counts closer than this, vLLM pads the rarer kind of layer up to the commoner.
+# If two kinds of layer have counts within this ratio, vLLM pads the smaller count to the larger.
 _CLOSE_COUNTS = 1.5
 
 
 def context_cache_bytes(args: AsyncEngineArgs) -> int:
-    """The bytes that one whole context takes on each of the model's GPUs. An encoder takes none."""
+    """Return the bytes that one whole context takes on each GPU. An encoder takes none."""
     with naming_refusals(vars(args)):
         model = copy.deepcopy(args).create_model_config()
     # With --max-model-len -1, vLLM shortens the context until it fits.
@@ -31,17 +31,17 @@ def context_cache_bytes(args: AsyncEngineArgs) -> int:
     # A KV connector can make vLLM keep every layer's whole context, as the flag does.
     if len(counts) > 1 and (args.disable_hybrid_kv_cache_manager or args.kv_transfer_config):
         counts, widths = {None: sum(counts.values())}, {None: max(widths.values())}
-    numbers = 0
+    values = 0
     for window, count in _padded(counts).items():
         tokens = min(window + _tokens_in_flight(args), context) if window else context
-        numbers += math.ceil(count / args.pipeline_parallel_size) * widths[window] * tokens
-    return numbers * int(STR_DTYPE_TO_TORCH_DTYPE.get(args.kv_cache_dtype, model.dtype).itemsize)
+        values += math.ceil(count / args.pipeline_parallel_size) * widths[window] * tokens
+    return values * int(STR_DTYPE_TO_TORCH_DTYPE.get(args.kv_cache_dtype, model.dtype).itemsize)
 
 
 def _attention_layers(
     model: ModelConfig, tensor_parallel_size: int
 ) -> tuple[dict[int | None, int], dict[int | None, int]]:
-    """By sliding window: how many layers have it, and the numbers that one keeps for a token."""
+    """Return, by sliding window, the number of layers and the values that one stores per token."""
     window = None if model.disable_sliding_window else model.get_sliding_window() or None
     total = model.get_total_num_hidden_layers()
     kinds = getattr(model.hf_text_config, "layer_types", None) or ["sliding_attention"] * total
@@ -63,14 +63,14 @@ def _attention_layers(
 
 
 def _padded(counts: dict[int | None, int]) -> dict[int | None, int]:
-    """vLLM deals the layers into groups of one size, and fills the last with empty layers."""
+    """Round the counts up as vLLM does, which fills groups of one size with empty layers."""
     fewest, most = min(counts.values(), default=1), max(counts.values(), default=1)
     size = most if most < _CLOSE_COUNTS * fewest else fewest
     return {window: math.ceil(count / size) * size for window, count in counts.items()}
 
 
 def _tokens_in_flight(args: AsyncEngineArgs) -> int:
-    """A window's cache also holds the batches that are scheduled and not yet finished."""
+    """Return the tokens of the unfinished batches, which a sliding window's cache also holds."""
     defaults, _ = args.get_batch_defaults(args.tensor_parallel_size * args.pipeline_parallel_size)
     batch = args.max_num_batched_tokens or defaults[USAGE]
     return int(batch * (args.pipeline_parallel_size + 1))

@@ -1,4 +1,4 @@
-"""Keep vLLM's task the same as the checkpoint's, which decides the routes that endturn offers."""
+"""Makes vLLM's task and pooling match the checkpoint's, which decide the routes that are served."""
 
 import copy
 
@@ -45,7 +45,7 @@ def set_task(args: AsyncEngineArgs, task: Task) -> None:
 
 
 def refuse_unasked_pooling(args: AsyncEngineArgs, config: VllmConfig) -> None:
-    """Stop where vLLM takes a checkpoint for a pooling model that endturn would offer for chat."""
+    """Stop the start if vLLM would run a checkpoint as a pooling model while we offer chat."""
     model = config.model_config
     if model.runner_type == "pooling" and args.runner != "pooling":
         raise SetupError(
@@ -55,9 +55,9 @@ def refuse_unasked_pooling(args: AsyncEngineArgs, config: VllmConfig) -> None:
 
 
 def set_pooling(args: AsyncEngineArgs, embedder: Embedder) -> None:
-    """Name the mode, since vLLM takes the architecture's default for one that it cannot read.
+    """Set the embedder's pooling type, unless --pooler-config has one, or stop the start.
 
-    What the operator set in --pooler-config stays.
+    Left alone, vLLM uses the architecture's default for a type that it cannot read.
     """
     if embedder.text.default_prompt and not embedder.include_prompt:
         raise SetupError(

@@ -1,4 +1,4 @@
-"""vLLM starts without a linear layer's weight, and serves whatever that memory held."""
+"""Refuses a checkpoint that lacks tensors. vLLM would start, and use uninitialized memory."""
 
 import copy
 import re
@@ -28,7 +28,7 @@ def refuse_missing_tensors(config: ModelConfig, stored: Set[str]) -> None:
 
 
 def _absent_parameters(config: ModelConfig, stored: Set[str]) -> set[str]:
-    """Compare with transformers' own text model, if it has one that knows every stored name."""
+    """Return the tensors that transformers' text model lacks, if it knows every stored name."""
     if config.quantization or config.is_multimodal_model:
         return set()
     kind = getattr(transformers, config.architecture, None)

@@ -1,4 +1,4 @@
-"""vLLM's tokenizer modes: the tokenizers and chat renderers that it keeps in Python."""
+"""vLLM's tokenizer modes: the tokenizers and chat renderers that it implements in Python."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ from endturn.model.tokenizer.loading import Tokenization, as_fast
 
 
 def open_mode(mode: str, model: Source, tokenizer: Source) -> Tokenization:
-    """The tokenizer and renderer that `vllm serve --tokenizer-mode MODE` would use."""
+    """Return the tokenizer and renderer that `vllm serve --tokenizer-mode MODE` would use."""
     known = ["auto", *sorted(TokenizerRegistry.tokenizers)]
     if mode not in known:
         raise SetupError(
@@ -56,12 +56,12 @@ def _model_config(mode: str, model: Source, tokenizer: Source) -> ModelConfig:
         tokenizer_mode=mode,
         trust_remote_code=model.trust_remote_code,
         hf_token=model.token,
-        language_model_only=True,  # Or the renderer would set up a second image processor.
+        language_model_only=True,  # This keeps the renderer from loading an image processor.
     )
 
 
 def _location(source: Source) -> str:
-    # Not our copy of a Hub model's small files, since vLLM also goes by the names of the weights.
+    # Our copy of a Hub model's small files will not do, since vLLM also reads the weights' names.
     return str(Path(source.name).expanduser()) if source.is_folder else source.name
 
 
@@ -83,7 +83,7 @@ def _open(mode: str, config: ModelConfig, source: Source) -> Tokenization:
     kind = RENDERER_REGISTRY.load_renderer_cls(mode)
     if issubclass(kind, HfRenderer):
         return tokenization
-    # A whole VllmConfig would need the engine's hardware, which `inspect` does without.
+    # A whole VllmConfig would need the engine's hardware, and `inspect` must run without it.
     settings = SimpleNamespace(
         model_config=config, parallel_config=SimpleNamespace(_api_process_rank=0)
     )
@@ -94,7 +94,7 @@ def _open(mode: str, config: ModelConfig, source: Source) -> Tokenization:
 def _render(
     renderer: Any, messages: Sequence[Message], arguments: Mapping[str, Any]
 ) -> str | list[int]:
-    """Hand over a chat as vLLM's own front end does, since each detail can reach the prompt."""
+    """Render a chat with the arguments of vLLM's own front end, since each can alter the prompt."""
     kwargs = dict(arguments)
     if tools := kwargs["tools"]:
         kwargs["tools"] = [_as_declared(tool["function"]) for tool in tools]
@@ -108,13 +108,13 @@ def _render(
 
 
 def _as_declared(function: Mapping[str, Any]) -> Any:
-    # A missing description has become an empty one, for the sake of Jinja templates.
+    # The server made a missing description empty for Jinja templates. This undoes that.
     declared = {**function, "description": function.get("description") or None}
     return ChatCompletionToolsParam(function=declared).model_dump()
 
 
 def _as_sent(message: Message) -> Message:
-    """In OpenAI's form, and a copy, since renderers edit what they are given."""
+    """Return a copy of the message in OpenAI's form, since renderers edit what they are given."""
     sent = {key: message[key] for key in message.keys() - {"thinking", "reasoning_content"}}
     if "tool_calls" in sent:
         sent["tool_calls"] = [
