@@ -140,9 +140,9 @@ def test_thinking_and_calls_are_put_together(to_anthropic, upstream):
         deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in pieces]
         return block(index, {"type": "tool_use", "id": id, "name": "weather", "input": {}}, *deltas)
 
-    thought = {"type": "thinking_delta", "thinking": "Two cities."}
+    reasoning = {"type": "thinking_delta", "thinking": "Two cities."}
     events = [
-        *block(0, {"type": "thinking", "thinking": ""}, thought),
+        *block(0, {"type": "thinking", "thinking": ""}, reasoning),
         *use(1, "a", '{"city": ', '"Oslo"}'),
         *use(2, "b", '{"city": "Rome"}'),
     ]
@@ -187,7 +187,7 @@ def test_paused_turn_is_an_answer_though_the_connection_stays_open(to_anthropic,
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_signed_reasoning_is_sent_back_unchanged(to_anthropic, upstream, stream):
-    thoughts = [
+    signed = [
         {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"},
         {"type": "redacted_thinking", "data": "eHl6"},
     ]
@@ -195,7 +195,7 @@ def test_signed_reasoning_is_sent_back_unchanged(to_anthropic, upstream, stream)
         {"type": "thinking_delta", "thinking": "Hm."},
         {"type": "signature_delta", "signature": "c2ln"},
     ]
-    events = [*block(0, {"type": "thinking", "thinking": ""}, *deltas), *block(1, thoughts[1])]
+    events = [*block(0, {"type": "thinking", "thinking": ""}, *deltas), *block(1, signed[1])]
     upstream.will(anthropic_stream(*events, *block(2, text("Yes."))))
     sdk, fields, hi = messages_of(to_anthropic), {"model": "large", "max_tokens": 9}, PREFILLED[0]
     if stream:
@@ -204,7 +204,7 @@ def test_signed_reasoning_is_sent_back_unchanged(to_anthropic, upstream, stream)
     else:
         message = sdk.create(messages=[hi], **fields)
     sdk.create(messages=[hi, {"role": "assistant", "content": message.content}, hi], **fields)
-    assert upstream.body["messages"][1]["content"] == [*thoughts, text("Yes.")]
+    assert upstream.body["messages"][1]["content"] == [*signed, text("Yes.")]
 
 
 def test_unsigned_reasoning_is_named(to_anthropic, upstream):

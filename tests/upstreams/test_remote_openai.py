@@ -145,8 +145,8 @@ def test_done_ends_the_answer(to_openai, upstream, after):
 
 
 def test_content_may_be_a_list_of_parts(to_openai, upstream):
-    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
-    upstream.will(openai_stream(piece("stop", content=[thought, {"type": "text", "text": "Yes"}])))
+    part = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
+    upstream.will(openai_stream(piece("stop", content=[part, {"type": "text", "text": "Yes"}])))
     message = to_openai.chat().choices[0].message
     assert (message.reasoning, message.content) == ("Hm", "Yes")
 

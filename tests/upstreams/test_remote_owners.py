@@ -42,9 +42,9 @@ def test_hits_are_not_reported_from_an_upstream_that_takes_no_salt(upstream, eng
 @pytest.mark.parametrize("stream", [False, True])
 def test_hidden_reasoning_is_not_in_an_upstreams_tokens(upstream, to_vllm, stream):
     scored = {"content": [{"token": "hush", "logprob": -1.0}]}
-    thought = piece(reasoning="hush", logprobs=scored)
-    thought["choices"][0]["token_ids"] = [987654]
-    upstream.will(openai_stream(thought, piece("stop", content="Hello")))
+    reasoning = piece(reasoning="hush", logprobs=scored)
+    reasoning["choices"][0]["token_ids"] = [987654]
+    upstream.will(openai_stream(reasoning, piece("stop", content="Hello")))
     asked = {"logprobs": True, "return_token_ids": True, "stream": stream}
     reply = to_vllm.post_chat(include_reasoning=False, **asked)
     assert "Hello" in reply.text

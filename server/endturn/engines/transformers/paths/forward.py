@@ -45,9 +45,8 @@ def media_inputs(model: PreTrainedModel, media: Media | None, length: int) -> di
 
 def varying_rope_types(model: PreTrainedModel) -> set[str]:
     """Return the model's RoPE types that depend on a sequence's length, or that are unknown."""
-    return {
-        rope.get("rope_type", "default") for rope in _rope_parameters(model)
-    } - _FIXED_ROPE_TYPES
+    types = {rope.get("rope_type", "default") for rope in _rope_parameters(model)}
+    return types - _FIXED_ROPE_TYPES
 
 
 def rope_switches(model: PreTrainedModel) -> set[int]:
