@@ -87,16 +87,16 @@ class SampleCalls(NamedTuple):
     needs: TemplateRules
 
     def turn(self, arguments: Sequence[dict[str, Any]] = ()) -> Message:
-        return self._written(arguments)[0]
+        return self._written(arguments, RESULT)[0]
 
-    def results(self) -> list[Message]:
-        return self._written(())[1:]
+    def results(self, text: str = RESULT) -> list[Message]:
+        return self._written((), text)[1:]
 
-    def _written(self, arguments: Sequence[dict[str, Any]]) -> list[Message]:
+    def _written(self, arguments: Sequence[dict[str, Any]], result: str) -> list[Message]:
         arguments = arguments or [{KEYS[0]: value} for value in ARGUMENTS]
         calls = tuple(map(PastCall, CALL_IDS[: self.size], TOOL_NAMES, arguments))
         turn = conversation.Message("assistant", tool_calls=calls)
-        results = (conversation.Message("tool", RESULT, tool_call_id=call.id) for call in calls)
+        results = (conversation.Message("tool", result, tool_call_id=call.id) for call in calls)
         return adapt([turn, *results], [], self.needs).messages
 
 

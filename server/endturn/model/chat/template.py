@@ -16,7 +16,6 @@ from endturn.core.errors import SetupError
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN = frozenset({bool, int, str, list, dict})
 
-
 Message = dict[str, Any]
 
 # These are sentinels: sample texts that no template contains or rewrites.
@@ -127,8 +126,8 @@ class ChatTemplate:
 
     def _shows(self, sample: str, messages: Sequence[Message]) -> bool:
         text = self.probe(messages) or ""
-        # A printed list does not count.
-        return sample in text and f"'text': '{sample}'" not in text
+        is_printed_list = f"'text': '{sample}'" in text
+        return sample in text and not is_printed_list
 
     def names_role(self, role: str) -> bool:
         """Whether the source names this role. A model has seen only the roles that are named."""

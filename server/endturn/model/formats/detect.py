@@ -91,10 +91,10 @@ def detect_format(
     refusal = "" if tools else _NOT_UNDERSTOOD
     if not shows_tools:
         tools, refusal = None, f"this model's chat template would drop the tools. {_OTHER_TEMPLATE}"
-    called = [probe.shape.turn(), *probe.shape.results()] if probe else []
-    answered = (
-        turns.render(*called, tools=samples.TOOLS, add_generation_prompt=True) if probe else ""
-    )
+    answered = ""
+    if probe:
+        called = probe.shape.turn(), *probe.shape.results()
+        answered = turns.render(*called, tools=samples.TOOLS, add_generation_prompt=True)
     return OutputFormat(
         tools=tools,
         tools_refusal=refusal,
