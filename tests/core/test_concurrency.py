@@ -20,5 +20,5 @@ def test_a_schema_is_not_read_for_a_caller_who_has_left():
         await cancel_all([task])
         left.set()
 
-    asyncio.run(leave())  # It waits for the thread.
+    asyncio.run(leave())  # asyncio.run waits for the thread.
     assert read == [({"type": "null"}, [])]

@@ -1,4 +1,4 @@
-"""What a conversation brings again at every turn, kept so that it is worked out only once."""
+"""An LRU cache for work that a conversation repeats at every turn, such as tokenizing."""
 
 import hashlib
 import threading
@@ -12,12 +12,12 @@ ValueT = TypeVar("ValueT")
 
 _QUERIES = Counter("endturn_cache_queries", "Tokens or images looked up.", ["cache"])
 _HITS = Counter("endturn_cache_hits", "Tokens or images that were found.", ["cache"])
-# A key, and its places in the cache's tables.
+# The approximate overhead of an entry: its key, and its slots in the cache's tables.
 _ENTRY_BYTES = 512
 
 
 def scoped_salt(scope: str, salt: str = "") -> str:
-    """Combine an owner's cache scope with the caller's own salt. With no scope, that is unchanged.
+    """Combine an owner's cache scope with the caller's salt. With no scope, return the salt.
 
     No two pairs give the same result, so no choice of salt reaches another scope's entries.
     """
@@ -25,9 +25,9 @@ def scoped_salt(scope: str, salt: str = "") -> str:
 
 
 class Cache(Generic[ValueT]):
-    """Bounded in bytes, and safe in threads.
+    """A thread-safe LRU cache whose limit is in bytes.
 
-    A hit shows in a reply's timing, so requests with different salts share nothing.
+    A hit shows in a reply's timing, so requests with different salts share no entries.
     """
 
     def __init__(self, name: str, max_bytes: int) -> None:
@@ -45,12 +45,13 @@ class Cache(Generic[ValueT]):
                 return None
 
     def put(self, salt: str | None, key: Hashable, value: ValueT, size: int) -> None:
-        """`size` is that of the key and the value."""
+        """Store the value if it fits. `size` is the bytes of the key and the value together."""
         size += _ENTRY_BYTES + len((salt or "").encode())
         if size <= self._entries.maxsize:
             with self._lock:
                 self._entries[salt, key] = value, size
 
     def count(self, queries: int, hits: int) -> None:
+        """Add to the cache's Prometheus counters."""
         self._queries.inc(queries)
         self._hits.inc(hits)

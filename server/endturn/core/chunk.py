@@ -1,4 +1,4 @@
-"""The one stream of output that every dialect translates from."""
+"""A model's output in pieces, which every dialect translates into its own reply format."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 CallStep = Literal["begin", "arguments", "end", "abandon"]
 LOOP = "repetition_detected"
-"""vLLM's `stop_reason` for a choice that `repetition_detection` cut."""
+"""vLLM's `stop_reason` for a choice that `repetition_detection` ended."""
 PAUSED = "pause_turn"
-"""The `stop_reason` of a turn that an upstream paused, and will go on with if it is sent back."""
+"""The `stop_reason` of a turn that an upstream paused. Sending the turn back resumes it."""
 
 
 class Token(NamedTuple):
@@ -21,10 +21,12 @@ class Token(NamedTuple):
 
 
 class ScoredToken(NamedTuple):
+    """A token with its logprob, and the likeliest tokens at its position."""
+
     token: Token
     alternatives: list[Token]
     offset: int
-    """Where its text starts in the choice's text."""
+    """Where the token's text starts in the choice's text."""
 
 
 class ToolCall(NamedTuple):
@@ -35,7 +37,7 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CallDelta:
-    """A step of a call that is still being written: `begin`, any `arguments`, then one ending.
+    """One step of a streamed tool call: `begin`, any `arguments`, then `end` or `abandon`.
 
     After `end`, the fragments add up to the arguments of the call with this id in `tool_calls`.
     After `abandon` there is no such call: it was malformed or cut off, and its text is content.
@@ -43,7 +45,7 @@ class CallDelta:
 
     kind: CallStep
     index: int
-    """Its place among the choice's calls that have begun."""
+    """The call's position among the choice's calls that have begun."""
     id: str
     name: str
     arguments: str = ""
@@ -52,7 +54,7 @@ class CallDelta:
 
 @dataclass(slots=True)
 class Chunk:
-    """What one choice gained. A whole choice is the sum of its chunks."""
+    """The new output of one choice. `join_chunks` adds a choice's chunks up to the whole."""
 
     index: int
     text: str
@@ -69,9 +71,9 @@ class Chunk:
     transfer_params: dict[str, Any] | None = None
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
     call_deltas: list[CallDelta] | None = None
-    """Calls as the model writes them. They are also in the last chunk's `tool_calls`."""
+    """Tool calls as the model writes them. The last chunk's `tool_calls` has them whole."""
     signed_reasoning: list[dict[str, Any]] | None = None
-    """Anthropic's thinking blocks, each whole once it has ended. `reasoning` has had their text."""
+    """Anthropic's finished thinking blocks. Their text has already come in `reasoning`."""
 
     @property
     def has_looped(self) -> bool:
@@ -79,7 +81,7 @@ class Chunk:
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
-    """One choice's chunks, as one."""
+    """Merge one choice's chunks into a single chunk."""
     first, last = chunks[0], chunks[-1]
     if first is last:
         return first
@@ -112,4 +114,4 @@ class Usage:
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     cache_write_tokens: int = 0
-    """Those of the prompt that an upstream charged for storing."""
+    """The prompt tokens that an upstream charged for writing to its cache."""

@@ -1,4 +1,4 @@
-"""Concurrent work that takes turns, and never outlives its caller."""
+"""asyncio helpers for work that shares the event loop and never outlives its caller."""
 
 import asyncio
 import threading
@@ -12,14 +12,16 @@ _abandoned: ContextVar[threading.Event] = ContextVar("abandoned")
 
 
 def yield_to_loop() -> Awaitable[None]:
-    """Let the other ready tasks run. Open streams get their tokens out, and a burst of requests
-    goes through each stage together, while that stage's code is in the processor's cache.
+    """Let the other ready tasks run.
+
+    Open streams can then send their tokens. A burst of requests also goes through each stage
+    together, while that stage's code is in the CPU's cache.
     """
     return asyncio.sleep(0)
 
 
 async def in_thread(work: Callable[..., T], *arguments: object) -> T:
-    """`asyncio.to_thread` for work that calls `stop_if_abandoned` as it goes."""
+    """Like `asyncio.to_thread`, but `work` can call `stop_if_abandoned` to be cancellable."""
     abandoned = threading.Event()
 
     def run() -> T:
@@ -33,13 +35,13 @@ async def in_thread(work: Callable[..., T], *arguments: object) -> T:
 
 
 def stop_if_abandoned() -> None:
-    """Raises in a thread whose caller has been cancelled."""
+    """Raise `CancelledError` if this thread's `in_thread` caller has been cancelled."""
     if (abandoned := _abandoned.get(None)) and abandoned.is_set():
         raise asyncio.CancelledError
 
 
 async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """`asyncio.gather` that leaves nothing running, and raises a plain error, not a group."""
+    """Like `asyncio.gather`, but cancel the rest when one fails. The error is not a group."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
@@ -48,6 +50,7 @@ async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def cancel_all(tasks: list[asyncio.Task[T]]) -> None:
+    """Cancel the tasks and wait until they have ended."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""A conversation, as every dialect hands it over. Only templates and upstreams see dicts."""
+"""The conversation that every dialect translates into. Only templates and upstreams use dicts."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,27 +13,29 @@ ERROR_LABEL = "Error: "
 class ImagePart(NamedTuple):
     url: str
     path: str
-    """Where it stands in the caller's body, for errors."""
+    """Its path in the request body, for error messages."""
 
 
 Part = str | ImagePart
 Content = str | list[Part]
-"""One string, as most templates need, unless there are images."""
+"""A list only if there are images. Text alone is one string, which most templates need."""
 
 
 class CacheMark(NamedTuple):
-    """Anthropic's `cache_control`, and where in a message the prefix that it caches ends."""
+    """Anthropic's `cache_control`, with the place in a message where the cached prefix ends."""
 
     end: int | None
-    """An index into the content, or None for after all of the message."""
+    """An index into the content, or None for the end of the whole message."""
     control: Any
 
 
 class PastCall(NamedTuple):
+    """A tool call that the assistant made earlier in the conversation."""
+
     id: str
     name: str
     arguments: str | dict[str, Any]
-    """As the caller sent them. Text need not be valid JSON."""
+    """The arguments as the caller sent them. A string need not be valid JSON."""
 
     @property
     def arguments_text(self) -> str:
@@ -41,7 +43,7 @@ class PastCall(NamedTuple):
         return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
 
     def as_dict(self, arguments: object) -> dict[str, Any]:
-        """In OpenAI's chat shape."""
+        """Convert to OpenAI's chat format."""
         function = {"name": self.name, "arguments": arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -50,15 +52,15 @@ class Message(NamedTuple):
     role: Role
     content: Content = ""
     path: str = "messages"
-    """Where it stands in the caller's body, for errors."""
+    """Its path in the request body, for error messages."""
     name: str = ""
     reasoning: str = ""
     tool_calls: tuple[PastCall, ...] = ()
     tool_call_id: str = ""
     is_error: bool = False
-    """It is the result of a call that failed, and its content begins with `ERROR_LABEL`."""
+    """Whether this is the result of a failed call. The content then begins with `ERROR_LABEL`."""
     signed_reasoning: tuple[dict[str, Any], ...] = ()
-    """Anthropic's thinking blocks, which only Anthropic can check, or read if they are redacted."""
+    """Anthropic's thinking blocks. Only Anthropic can verify them, or read redacted ones."""
     cache_marks: tuple[CacheMark, ...] = ()
 
     @property
@@ -79,7 +81,7 @@ class Tool(NamedTuple):
         return self.parameters or {"type": "object", "properties": {}}
 
     def as_dict(self) -> dict[str, Any]:
-        """In OpenAI's chat shape."""
+        """Convert to OpenAI's chat format."""
         function = {"name": self.name, "description": self.description, "parameters": self.schema}
         strict = {"strict": True} if self.strict else {}
         return {"type": "function", "function": function | strict}
@@ -87,6 +89,8 @@ class Tool(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Chat:
+    """The messages, tools and template settings from which a chat prompt is rendered."""
+
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
@@ -106,7 +110,7 @@ class Chat:
 
 
 def place_marks(parts: Sequence[Part], marks: Sequence[CacheMark]) -> tuple[CacheMark, ...]:
-    """Marks that count `parts`, as marks in what `join_parts` makes of them."""
+    """Convert marks that index `parts` into marks that index `join_parts(parts)`."""
     texts = [part for part in parts if isinstance(part, str)] if marks else []
     if len(texts) < len(parts):
         return tuple(marks)
@@ -115,7 +119,7 @@ def place_marks(parts: Sequence[Part], marks: Sequence[CacheMark]) -> tuple[Cach
 
 
 def join_parts(parts: Iterable[Part | None]) -> Content:
-    """None stands for a part that was objected to."""
+    """Join text parts into one string, unless there are images. None is a dropped part."""
     kept = [part for part in parts if part is not None]
     texts = [part for part in kept if isinstance(part, str)]
     return "\n".join(texts) if len(texts) == len(kept) else kept

@@ -1,4 +1,4 @@
-"""The failures that endturn explains to people. Anything else is a bug."""
+"""The errors that endturn explains to its users. Any other exception is a bug."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ class SetupError(Exception):
     """A command cannot run. The message is one line that says what to do."""
 
     model: str | None = None
-    """Which of several it is about."""
+    """The model that the error is about, when several are served."""
 
     def __str__(self) -> str:
         return f"Model '{self.model}': {self._reason()}" if self.model else self._reason()
@@ -18,10 +18,12 @@ class SetupError(Exception):
 
 
 class UnknownFlagError(SetupError):
+    """A flag is neither endturn's nor the engine's. The message suggests the nearest one."""
+
     def __init__(self, flag: str, owners: str, known: Iterable[str] = (), advice: str = "") -> None:
         super().__init__()
         self.known = list(known)
-        """To suggest from. The command adds its own flags."""
+        """The flags to suggest from. The command adds its own."""
         self._flag, self._owners, self._advice = flag, owners, advice
 
     def _reason(self) -> str:
@@ -35,7 +37,7 @@ class RequestError(Exception):
     status = 400
     code = "invalid_value"
     retry_after = 1
-    """Seconds, for a failure that may pass."""
+    """The seconds to wait before a retry, if the failure is temporary."""
 
     def __init__(self, param: str | None, reason: str, *, code: str | None = None) -> None:
         super().__init__(param, reason)
@@ -71,34 +73,34 @@ class UnavailableError(EngineError):
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence to append to a message, or nothing when no known name is close."""
+    """Return a suggestion to append to a message, or '' if no known name is close."""
     by_lower = {each.lower(): each for each in known}
     close = difflib.get_close_matches(shorten(name).lower(), by_lower, n=1, cutoff=cutoff)
     return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
 
 
 def missing(param: str | None, name: str, present: Iterable[str]) -> RequestError:
-    """The field `name` is required, and may be misspelt as one of those that are `present`."""
+    """Build the error for a missing field, with a hint if a `present` key resembles it."""
     hint = did_you_mean(name, present).replace("Did you mean", "Is it misspelt as")
     return RequestError(param, f"is required.{hint}", code="missing_parameter")
 
 
 def misspelt(name: str, known: Iterable[str]) -> str | None:
-    """The known name that this one is a slip of the fingers from, or differs from only in style."""
+    """Return the known name that `name` is a typo of, ignoring case, '_' and '-'."""
     from rapidfuzz.distance import OSA
 
     def letters(text: str) -> str:
         return text.lower().replace("_", "").replace("-", "")
 
     typed = letters(shorten(name))
-    slips = 2 if len(typed) >= 9 else 1 if len(typed) >= 4 else 0
-    distances = [(OSA.distance(typed, letters(each), score_cutoff=slips), each) for each in known]
-    distance, nearest = min(distances, default=(slips + 1, ""))
-    return nearest if distance <= slips else None
+    max_edits = 2 if len(typed) >= 9 else 1 if len(typed) >= 4 else 0
+    distances = [(OSA.distance(typed, letters(k), score_cutoff=max_edits), k) for k in known]
+    distance, nearest = min(distances, default=(max_edits + 1, ""))
+    return nearest if distance <= max_edits else None
 
 
 def shorten(text: str, limit: int = 80) -> str:
-    """Callers' text is quoted back to them, and can be of any length."""
+    """Truncate text for a message. What a caller sent can be of any length."""
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 

@@ -1,4 +1,4 @@
-"""The one place that decides between refusing a field and serving the request without it."""
+"""The `--on-unsupported` policy: refuse a field, or serve the request without it."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
@@ -11,58 +11,64 @@ POLICIES: tuple[Policy, ...] = get_args(Policy)
 
 
 class Objections:
-    """What a request asked for and will not get. Each is refused, or named to the caller.
+    """Collects the fields of one request that cannot take effect, and applies the policy.
 
-    "error" refuses all but `ignore`, and "warn" refuses nothing. "auto" refuses only where going
-    on would give an answer that the caller did not ask for.
+    Each field is either refused with a `RequestError` or added to `ignored`, which the caller sees
+    in X-Endturn-Ignored. "auto" refuses only where going on would give an answer that the caller
+    did not ask for. "error" refuses every field not passed to `ignore`. "warn" refuses none.
     """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.ignored: list[str] = []
         self.client_names: dict[str, str] = {}
-        """The caller's name for a field, where it is not ours."""
+        """Maps our name for a field to the caller's, where the two differ."""
         self.optional: set[str] = set()
-        """Fields that this request leaves to the server, which are named and never refused."""
+        """Fields that this request leaves up to the server. `reject_if_strict` only lists them."""
         self.hints: dict[str, Any] = {}
-        """The body's labels and hints by path. They mean nothing here, but may to an upstream."""
+        """The body's labels and hints, by path. Only an upstream has a use for them."""
+
+    @classmethod
+    def silent(cls) -> "Objections":
+        """Return an instance that refuses nothing, for work whose objections nobody reads."""
+        return cls("warn")
 
     def reject_unless_warn(self, param: str, reason: str, *, lost: Iterable[str] = ()) -> None:
-        """It would change the answer. `lost` are the fields to name, if not just `param`."""
+        """Refuse a field that would change the answer. Under "warn", list `lost` or `param`."""
         if self.policy == "warn":
             self.ignored += map(self._client_name, list(lost) or [param])
             return
-        if "--" not in reason:  # Otherwise it names a better way out already.
+        if "--" not in reason:  # A reason that names a flag already gives a better way out.
             reason += " Remove it, or start the server with --on-unsupported warn."
         raise unsupported_error(param, reason)
 
     def reject_if_strict(self, param: str, reason: str) -> None:
-        """The answer is as good without it, or agents send it unasked."""
+        """Refuse only under "error": the answer is as good without it, or agents always send it."""
         if self.policy == "error" and param not in self.optional:
             self.reject_unless_warn(param, reason)
         self.ignore(param)
 
     def unknown(self, param: str, reason: str, *, matters: bool = True) -> None:
-        """It `matters` if it is a misspelling, or is known elsewhere to change the answer."""
+        """Report an unknown field. It `matters` if it is a typo or changes answers elsewhere."""
         if self.policy == "error" or (matters and self.policy == "auto"):
             raise RequestError(param, reason, code="unknown_parameter")
         self.ignore(param)
 
     def ignore(self, param: str) -> None:
-        """Name a field that is never worth a refusal."""
+        """List a field as ignored, under every policy."""
         self.ignored.append(self._client_name(param))
 
     def strip(
         self, params: GenerationParams, names: Iterable[str], reason: str
     ) -> GenerationParams:
-        """Object to each of these parameters that is asked for, and go on without them."""
+        """Call `reject_unless_warn` for each of `names` that is set, and reset it to neutral."""
         asked = [name for name in names if params.asks_for(name)]
         for name in asked:
             self.reject_unless_warn(name, reason)
         return params.model_copy(update={name: NEUTRAL[name] for name in asked})
 
     def rename_param(self, error: RequestError) -> RequestError:
-        """The same error, under the name that the caller used."""
+        """Change the error's `param` to the name that the caller used."""
         if error.param:
             error.param = self._client_name(error.param)
         return error
@@ -73,5 +79,5 @@ class Objections:
 
 
 def unsupported_error(param: str | None, reason: str) -> RequestError:
-    """Refused in every mode, since without the field there is no prompt to answer."""
+    """Build the error for an unsupported field. Raised directly, it applies under every policy."""
     return RequestError(param, reason, code="unsupported_parameter")

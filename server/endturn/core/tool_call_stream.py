@@ -1,4 +1,4 @@
-"""A choice's tool calls as they are written, in fragments that any client can take."""
+"""Streams a choice's tool calls in fragments that are safe for every client."""
 
 import re
 
@@ -11,16 +11,16 @@ _UNDECIDED = re.compile(rf"{_HIGH}{_LOW}|\\\\|((?:{_HIGH})?\\(?:u[0-9a-fA-F]{{0,
 
 
 def mend_surrogates(json_text: str) -> str:
-    """Half a surrogate pair becomes U+FFFD. JSON can spell one, but UTF-8 cannot hold it."""
+    """Replace each lone surrogate with U+FFFD. JSON can escape one, but UTF-8 cannot encode it."""
     return _HALF_PAIR.sub(lambda found: "\ufffd" if found[1] else found[0], json_text)
 
 
 class CallStream:
-    """Puts the steps of one call after another into chunks.
+    """Turns the text of consecutive tool calls into `CallDelta`s, and adds them to chunks.
 
-    A fragment cannot be taken back, and some clients run a call as soon as its arguments parse.
-    So a call is not shown before its first key, and a closing brace waits for `end`: the fragments
-    of an abandoned call are never JSON.
+    A fragment cannot be taken back, and some clients run a call as soon as its arguments parse. So
+    nothing is sent before the first key, and a closing brace is held until `end`. The fragments of
+    an abandoned call therefore never form valid JSON.
     """
 
     def __init__(self) -> None:
@@ -74,9 +74,9 @@ class CallStream:
 
 
 def split_steps(chunk: Chunk) -> tuple[list[CallDelta], list[CallDelta]]:
-    """The steps of a call that an earlier chunk began, and those that follow this chunk's text.
+    """Split the call deltas into those that continue an earlier call and those after the text.
 
-    A call that began and was abandoned within the chunk is left out, as no client has seen it.
+    A call that began and was abandoned within the chunk is left out, since no client has seen it.
     """
     steps = chunk.call_deltas or []
     first = next((i for i, step in enumerate(steps) if step.kind == "begin"), len(steps))
@@ -85,7 +85,7 @@ def split_steps(chunk: Chunk) -> tuple[list[CallDelta], list[CallDelta]]:
 
 
 def _ready_length(text: str) -> int:
-    """All but a last brace, or an escape that may yet prove to be half of a pair."""
+    """Return how much can be sent: all but a final brace or a possible half surrogate pair."""
     visible = text.rstrip()
     if not visible or visible.endswith("}"):
         return max(len(visible) - 1, 0)

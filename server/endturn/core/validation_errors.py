@@ -1,4 +1,4 @@
-"""pydantic's findings, in the words of requests, configs and flags alike."""
+"""Rewords pydantic's validation errors, for requests, config files and flags."""
 
 from collections.abc import Iterable
 
@@ -11,6 +11,7 @@ _NEEDS_OBJECT = ("model_type", "model_attributes_type", "dict_type")
 
 
 def path_of(steps: Iterable[str | int]) -> str:
+    """Format the steps as a path, such as `messages[0].content`."""
     written = (f"[{step}]" if isinstance(step, int) else f".{shorten(step)}" for step in steps)
     return "".join(written).removeprefix(".")
 
@@ -18,7 +19,7 @@ def path_of(steps: Iterable[str | int]) -> str:
 def rule_of(
     detail: ErrorDetails, *, an_object: str = "be a JSON object", quote: bool = True
 ) -> str:
-    """What the value must be, and if it is short, what it was."""
+    """Say what the value must be and, if it is a string or a number, what it was."""
     rule = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if detail["type"] in _NEEDS_OBJECT:
         rule = f"must {an_object}"
@@ -29,7 +30,7 @@ def rule_of(
 
 
 def explain(error: ValidationError, prefix: str = "", *, secret: str | None = None) -> SetupError:
-    """For a setting. Values under the key `secret` are not quoted."""
+    """Build the error for an invalid setting. Values under the key `secret` are not quoted."""
     detail = error.errors(include_url=False)[0]
     steps = detail["loc"] or [detail.get("ctx", {}).get("at", "")]
     rule = rule_of(

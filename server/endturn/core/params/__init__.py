@@ -1,4 +1,4 @@
-"""The sampling parameters: their declarations, and all that follows from those."""
+"""The generation parameters, and the types from which request schemas are built."""
 
 from endturn.core.params.declarations import (
     ALIASES,

@@ -10,17 +10,17 @@ _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "maxItems", "maxLength")
 def describe_parameters() -> list[dict[str, Any]]:
     schemas = GenerationParams.model_json_schema()["properties"]
     entries = []
-    for name, about in PARAM_INFO.items():
+    for name, info in PARAM_INFO.items():
         forms = [f for f in schemas[name].get("anyOf", [schemas[name]]) if f.get("type") != "null"]
         entries.append(
             {
                 "name": name,
-                "aliases": list(about.aliases),
+                "aliases": list(info.aliases),
                 "type": " or ".join(_type_name(form) for form in forms),
                 "range": {key: form[key] for form in forms for key in _BOUNDS if key in form},
                 "default": NEUTRAL[name],
-                "needs": about.needs,
-                "description": about.description,
+                "needs": info.needs,
+                "description": info.description,
             }
         )
     return entries

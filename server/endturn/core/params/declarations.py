@@ -1,7 +1,7 @@
 """Every sampling parameter, declared once.
 
 The request schemas, the OpenAPI page, `GET /v1/parameters` and the table in the docs all follow
-from `GenerationParams`. A parameter's default is its neutral value: the one that asks for nothing.
+from `GenerationParams`. A parameter's default is its neutral value, which has no effect.
 """
 
 from collections.abc import Mapping
@@ -33,16 +33,16 @@ from endturn.core.params.types import (
     Situation,
     Text,
     TokenId,
+    check_msgpack,
+    check_reserved_keys,
     early_stopping_mode,
-    few_biases,
     is_empty,
+    limit_biases,
     listed,
     none_if_minus_one,
     none_if_off,
-    packable,
     refusal_at,
-    sparse,
-    unreserved,
+    sparse_biases,
     zero_if_off,
 )
 
@@ -59,8 +59,14 @@ class StructuredOutputs(RequestModel):
 
 
 class GenerationParams(RequestModel):
+    """The validated parameters of a request that generates text.
+
+    Each field has a type, a range and a `ParamInfo`. The bodies of the generating routes inherit
+    from this class, so a parameter declared here is accepted on all of them.
+    """
+
     RENAMED: ClassVar[Mapping[str, str]] = {}
-    """A dialect's own aliases, each with the parameter that it stands for."""
+    """A dialect's own aliases, each mapped to the parameter that it stands for."""
 
     # Length
     max_tokens: Annotated[
@@ -69,8 +75,8 @@ class GenerationParams(RequestModel):
         Number,
         AfterValidator(none_if_minus_one),
         ParamInfo(
-            "The most tokens to generate. -1 is the rest of the context, and so is unset, "
-            "except that `/v1/completions` then gives 16.",
+            "The most tokens to generate. -1 allows the rest of the context. That is also the "
+            "default, except on `/v1/completions`, where the default is 16.",
             aliases=("max_completion_tokens", "max_new_tokens"),
             default="replaced",
             by="server",
@@ -81,7 +87,7 @@ class GenerationParams(RequestModel):
         Field(ge=0),
         Number,
         ParamInfo(
-            "Nothing stops the answer before this many tokens.",
+            "The fewest tokens to generate before the answer may stop.",
             aliases=("min_length",),
             not_with={"grammar"},
         ),
@@ -92,7 +98,7 @@ class GenerationParams(RequestModel):
         Number,
         AfterValidator(none_if_minus_one),
         ParamInfo(
-            "A thought is closed after this many tokens, and the answer follows. -1 is no limit.",
+            "Ends the reasoning after this many tokens, and the answer follows. -1 is no limit.",
             aliases=("thinking_budget_tokens",),
             default="replaced",
             not_with={"beams"},
@@ -113,7 +119,7 @@ class GenerationParams(RequestModel):
         Field(ge=0, le=1),
         Number,
         ParamInfo(
-            "Drops tokens less likely than this fraction of the best one.",
+            "Drops tokens less likely than this fraction of the likeliest one.",
             default="replaced",
             not_with={"beams"},
         ),
@@ -149,13 +155,13 @@ class GenerationParams(RequestModel):
         float,
         Field(gt=0, le=1),
         Number,
-        ParamInfo("The floor under a decaying `top_p`.", needs="top_p_decay"),
+        ParamInfo("The lowest value that `top_p` decays to.", needs="top_p_decay"),
     ] = 1e-6
     top_p_reset_ids: Annotated[
         tuple[TokenId, ...],
         Field(max_length=64),
         Listed,
-        ParamInfo("Tokens that restore a decaying `top_p`.", needs="top_p_decay", token_ids=True),
+        ParamInfo("Tokens that reset a decayed `top_p`.", needs="top_p_decay", token_ids=True),
     ] = ()
     seed: Annotated[
         int | None,
@@ -205,12 +211,12 @@ class GenerationParams(RequestModel):
         Field(ge=0, le=128),
         Number,
         ParamInfo(
-            "No run of this many tokens occurs twice, the prompt included.", default="replaced"
+            "Bans repeating any n-gram of this size, including the prompt's.", default="replaced"
         ),
     ] = 0
     logit_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-100, le=100), Number]],
-        BeforeValidator(few_biases),
+        BeforeValidator(limit_biases),
         ParamInfo(
             "Added to the logits of the given token ids, each from -100 to 100.",
             token_ids=True,
@@ -220,7 +226,7 @@ class GenerationParams(RequestModel):
     ] = Field(default_factory=dict)
     embedding_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-1e30, le=1e30), Number]],
-        BeforeValidator(sparse, json_schema_input_type=list[float] | dict[str, float]),
+        BeforeValidator(sparse_biases, json_schema_input_type=list[float] | dict[str, float]),
         ParamInfo(
             "Added to the logits: a list indexed by token id, or a map like `logit_bias`.",
             token_ids=True,
@@ -232,7 +238,7 @@ class GenerationParams(RequestModel):
         Field(max_length=128),
         Listed,
         ParamInfo(
-            "Words whose tokens, with or without a leading space, are never generated.",
+            "Bans the token sequences of these words, with or without a leading space.",
             aliases=("bad_words",),
             default="added to",
         ),
@@ -254,7 +260,7 @@ class GenerationParams(RequestModel):
     structured_outputs: Annotated[
         StructuredOutputs | None,
         ParamInfo(
-            "Constrains the answer by one of `json`, `json_object`, `regex`, `choice`, "
+            "Constrains the answer with one of `json`, `json_object`, `regex`, `choice`, "
             "`grammar` and `structural_tag`.",
             aliases=("guided_decoding",),
             not_with={"beams"},
@@ -286,7 +292,7 @@ class GenerationParams(RequestModel):
         ),
     ] = None
     ignore_eos: Annotated[
-        bool, ParamInfo("Switches the model's end tokens off.", not_with={"grammar"}, by="server")
+        bool, ParamInfo("Generates past the model's end tokens.", not_with={"grammar"}, by="server")
     ] = False
     include_stop_str_in_output: Annotated[
         bool, ParamInfo("Keeps the text of the `stop` or `stop_token_ids` match.", by="server")
@@ -295,8 +301,8 @@ class GenerationParams(RequestModel):
         RepetitionDetection | None,
         AfterValidator(none_if_off),
         ParamInfo(
-            "Cuts the reply once it ends in `min_count` copies of a pattern of `min_pattern_size` "
-            "to `max_pattern_size` tokens.",
+            "Stops a reply that loops: one that ends in `min_count` copies of a pattern of "
+            "`min_pattern_size` to `max_pattern_size` tokens.",
             default="replaced",
             not_with={"beams"},
         ),
@@ -308,7 +314,7 @@ class GenerationParams(RequestModel):
         Field(ge=1, le=MAX_CHOICES),
         Number,
         ParamInfo(
-            "Choices to return for each prompt.",
+            "The number of choices to return for each prompt.",
             aliases=("num_return_sequences",),
             not_with={"one message"},
             by="server",
@@ -319,13 +325,14 @@ class GenerationParams(RequestModel):
         Field(ge=1, le=MAX_CHOICES),
         Number,
         ParamInfo(
-            "Samples this many and returns the `n` with the best mean logprob.", by="logprobs"
+            "Samples this many choices, and returns the `n` with the best mean logprob.",
+            by="logprobs",
         ),
     ] = None
     use_beam_search: Annotated[
         bool,
         ParamInfo(
-            "Searches instead of sampling, `beam_width`, `best_of` or `n` wide.",
+            "Uses beam search instead of sampling. The width is `beam_width`, `best_of` or `n`.",
             not_with={"images", "stream"},
             by="logprobs",
         ),
@@ -335,7 +342,7 @@ class GenerationParams(RequestModel):
         Field(ge=1, le=MAX_LOGPROBS // 2),
         Number,
         ParamInfo(
-            "Beams to keep. Above 1, it turns beam search on.",
+            "The number of beams to keep. A value above 1 turns beam search on.",
             aliases=("num_beams",),
             not_with={"images", "stream"},
             by="logprobs",
@@ -346,7 +353,7 @@ class GenerationParams(RequestModel):
         Field(ge=-10, le=10),
         Number,
         ParamInfo(
-            "A beam's score is its logprob over its length to this power.",
+            "A beam's score is its logprob divided by its length to this power.",
             needs="use_beam_search",
             by="logprobs",
         ),
@@ -355,8 +362,8 @@ class GenerationParams(RequestModel):
         bool | Literal["never"],
         BeforeValidator(early_stopping_mode),
         ParamInfo(
-            "Once enough beams have ended: `true` stops, `false` goes on while a better one is "
-            "likely, `never` while one is possible.",
+            "What to do once enough beams have ended. `true` stops, `false` continues while a "
+            "better beam is likely, and `never` continues while one is possible.",
             needs="use_beam_search",
             by="logprobs",
         ),
@@ -366,7 +373,7 @@ class GenerationParams(RequestModel):
         Field(ge=0, le=1000),
         Number,
         ParamInfo(
-            "A beam's k-th best continuation competes with (k - 1) times this off its logprob.",
+            "For ranking, subtracts (k - 1) times this from a beam's k-th best logprob.",
             needs="use_beam_search",
             by="logprobs",
         ),
@@ -376,7 +383,7 @@ class GenerationParams(RequestModel):
     add_special_tokens: Annotated[
         bool | None,
         ParamInfo(
-            "Adds the tokenizer's BOS and the like. Unset, it does so for text completions.",
+            "Adds the tokenizer's special tokens, such as BOS. On by default for text completions.",
             by="server",
         ),
     ] = None
@@ -385,7 +392,7 @@ class GenerationParams(RequestModel):
         Field(ge=-1),
         Number,
         ParamInfo(
-            "Keeps k of the prompt's tokens; -1 keeps as many as fit beside the answer.",
+            "Truncates the prompt to this many tokens. -1 keeps as many as fit with the answer.",
             not_with={"images"},
             by="server",
         ),
@@ -393,7 +400,7 @@ class GenerationParams(RequestModel):
     truncation_side: Annotated[
         Literal["left", "right"],
         ParamInfo(
-            "The end at which the prompt is cut.", needs="truncate_prompt_tokens", by="server"
+            "The side of the prompt that is cut off.", needs="truncate_prompt_tokens", by="server"
         ),
     ] = "left"
     cache_salt: Annotated[
@@ -432,14 +439,14 @@ class GenerationParams(RequestModel):
         int,
         Field(ge=0, le=MAX_LOGPROBS),
         Number,
-        ParamInfo("Also returns this many likeliest tokens at each place.", needs="logprobs"),
+        ParamInfo("Also returns this many likeliest tokens per position.", needs="logprobs"),
     ] = 0
     prompt_logprobs: Annotated[
         int | None,
         Field(ge=0, le=MAX_LOGPROBS),
         Number,
         ParamInfo(
-            "Returns the prompt's logprobs, with this many likeliest tokens at each place.",
+            "Returns the prompt's logprobs, with this many likeliest tokens per position.",
             not_with={"images", "one message"},
         ),
     ] = None
@@ -462,13 +469,15 @@ class GenerationParams(RequestModel):
         Field(ge=-INT32 - 1, le=INT32),
         Number,
         ParamInfo(
-            "The lowest is served first.", flag="--scheduling-policy priority", matters=False
+            "Requests with a lower value are served first.",
+            flag="--scheduling-policy priority",
+            matters=False,
         ),
     ] = 0
     kv_transfer_params: Annotated[
         EngineJson,
         ParamInfo(
-            "For the KV connector, in disaggregated prefill. The reply has the connector's answer.",
+            "Passed to the KV connector for disaggregated prefill. Its answer is in the reply.",
             flag="--kv-transfer-config",
             not_with={"beams"},
         ),
@@ -476,7 +485,9 @@ class GenerationParams(RequestModel):
     ec_transfer_params: Annotated[
         EngineJson,
         ParamInfo(
-            "The same for the encoder cache.", flag="--ec-transfer-config", not_with={"beams"}
+            "Like `kv_transfer_params`, for the encoder cache.",
+            flag="--ec-transfer-config",
+            not_with={"beams"},
         ),
     ] = Field(default_factory=dict)
     mm_processor_kwargs: Annotated[
@@ -486,10 +497,10 @@ class GenerationParams(RequestModel):
     vllm_xargs: Annotated[
         dict[str, Scalar | Items[Scalar]],
         Field(max_length=256),
-        AfterValidator(packable),
-        AfterValidator(unreserved),
+        AfterValidator(check_msgpack),
+        AfterValidator(check_reserved_keys),
         ParamInfo(
-            "Handed as it is to the operator's logits processors and other plugins.",
+            "Passed unchanged to the operator's logits processors and other plugins.",
             not_with={"beams"},
         ),
     ] = Field(default_factory=dict)
@@ -501,7 +512,7 @@ class GenerationParams(RequestModel):
     apply_batched_logits_processor: Annotated[
         bool,
         ParamInfo(
-            "It switches on a Python callback.", instead="Use logit_bias or structured_outputs."
+            "It turns on a Python callback.", instead="Use logit_bias or structured_outputs."
         ),
     ] = False
     logits_processor: Annotated[
@@ -510,7 +521,7 @@ class GenerationParams(RequestModel):
     lookahead_config: Annotated[
         Any,
         ParamInfo(
-            "Speculation is set for a whole engine.",
+            "Speculative decoding is set for the whole engine.",
             instead="Start the server with --speculative-config.",
         ),
     ] = None
@@ -519,15 +530,13 @@ class GenerationParams(RequestModel):
         ParamInfo("Replies are never padded.", instead="To set the end token, use end_id."),
     ] = None
     return_context_logits: Annotated[
-        bool,
-        ParamInfo("It returns a vocabulary of floats a token.", instead="Use prompt_logprobs."),
+        bool, ParamInfo("It returns all logits for every token.", instead="Use prompt_logprobs.")
     ] = False
     return_encoder_output: Annotated[
-        bool,
-        ParamInfo("A generating model here has no encoder.", instead="Serve an embedding model."),
+        bool, ParamInfo("Only decoder models generate here.", instead="Serve an embedding model.")
     ] = False
     return_generation_logits: Annotated[
-        bool, ParamInfo("It returns a vocabulary of floats a token.", instead="Use top_logprobs.")
+        bool, ParamInfo("It returns all logits for every token.", instead="Use top_logprobs.")
     ] = False
 
     @model_validator(mode="wrap")
@@ -535,7 +544,7 @@ class GenerationParams(RequestModel):
     def _fold_aliases(
         cls, data: Any, handler: ModelWrapValidatorHandler[Any], info: ValidationInfo
     ) -> Any:
-        """Rename aliases. A `dict` given as the context learns each name's spelling."""
+        """Replace aliases with our names. A `dict` context receives the names the caller used."""
         if not isinstance(data, dict):
             return handler(data)
         client_names = info.context if info.context is not None else {}
@@ -559,12 +568,12 @@ class GenerationParams(RequestModel):
     def _requires(cls, name: str) -> bool:
         return name in cls.model_fields and cls.model_fields[name].is_required()
 
-    if TYPE_CHECKING:  # Aliases and lists are accepted, which the field types do not show.
+    if TYPE_CHECKING:  # The constructor also takes aliases and lists, unlike the field types.
 
         def __init__(self, **values: Any) -> None: ...
 
     def asks_for(self, name: str) -> bool:
-        """Whether the parameter is off its neutral value."""
+        """Return whether the parameter differs from its neutral value."""
         return bool(getattr(self, name) != NEUTRAL[name])
 
     @property
@@ -581,10 +590,10 @@ PARAM_INFO: Mapping[str, ParamInfo] = {
     for name, field in GenerationParams.model_fields.items()
 }
 ALIASES: Mapping[str, str] = {
-    alias: name for name, about in PARAM_INFO.items() for alias in about.aliases
+    alias: name for name, info in PARAM_INFO.items() for alias in info.aliases
 }
 NEUTRAL: Mapping[str, Any] = dict(GenerationParams())
 NOT_WITH: Mapping[Situation, tuple[str, ...]] = {
-    situation: tuple(name for name, about in PARAM_INFO.items() if situation in about.not_with)
+    situation: tuple(name for name, info in PARAM_INFO.items() if situation in info.not_with)
     for situation in get_args(Situation)
 }
