@@ -15,7 +15,7 @@ def agent_server():
 
 @pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
-    """Tools in Hermes' format, and a thought that the prompt opens unless it is switched off."""
+    """A server with Hermes' tool format, whose prompt opens the reasoning unless that is off."""
     template = (ROOT / "server/endturn/model/templates/chatml-tools.jinja").read_text() + (
         "{%- if reasoning_effort %}{{- 'Effort: ' ~ reasoning_effort ~ '\\n' }}{% endif %}"
         "{%- if add_generation_prompt %}"

@@ -1,4 +1,4 @@
-"""Agents compact on this error: Codex and opencode on its code, Claude Code on its words."""
+"""Agents compact on a context overflow. Codex and opencode match its code, Claude Code its text."""
 
 import pytest
 

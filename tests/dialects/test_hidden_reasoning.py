@@ -6,7 +6,7 @@ from tests.generation.run.test_reasoning_budget import write_thinker
 from tests.support.models import CAT, force
 from tests.support.server import Server, refusal
 
-# It thinks of cats until its tokens run out, so any cat in the reply is a leak.
+# The model reasons about cats until its tokens run out, so any cat in the reply is a leak.
 HIDDEN = {"include_reasoning": False, "temperature": 0, **force(CAT)}
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -55,7 +55,7 @@ def test_answer_and_counts_remain(thinker):
     assert reply.usage.completion_tokens_details.reasoning_tokens >= 2
 
 
-def test_reply_that_cannot_think_keeps_its_logprobs(thinker):
+def test_reply_that_cannot_reason_keeps_its_logprobs(thinker):
     [choice] = thinker.chat(enable_thinking=False, logprobs=True, **HIDDEN).choices
     assert [entry.token for entry in choice.logprobs.content] == [" cat"] * 8
 

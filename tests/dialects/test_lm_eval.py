@@ -40,7 +40,7 @@ def score(folder, kind, **arguments):
 
 
 def test_log_likelihoods_equal_the_harnesss_own(server, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")  # Or it reports each load to its makers.
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")  # Otherwise each load is reported online.
     own = score(tmp_path, "hf", pretrained=SMOL, dtype="float32")
     url = f"{server.url}/v1/completions"
     served = score(tmp_path, "local-completions", model=server.model, base_url=url, tokenizer=SMOL)

@@ -25,7 +25,7 @@ hints_of = cache(get_type_hints)
 
 
 def within(annotation, is_wanted):
-    """The types of one sort, through unions and lists."""
+    """Find the wanted types in an annotation, looking inside unions and lists."""
     if is_wanted(annotation):
         return [annotation]
     return [found for part in get_args(annotation) for found in within(part, is_wanted)]
@@ -49,7 +49,7 @@ def classified_by(model):
 
 
 def is_judged_whole(model, hints):
-    """A kind that we lack is refused or named by its type, and our own output is taken back."""
+    """Whether the keys go unchecked: an unsupported type, or our own output sent back."""
     tags = {k: get_args(v)[0] for k, v in hints.items() if get_origin(v) is Literal}
     return getattr(model.model_construct(**tags), "allows_unknown_keys", False)
 

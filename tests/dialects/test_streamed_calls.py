@@ -25,7 +25,7 @@ def asking(script):
 
 
 def over_chat(server, script, max_tokens=400):
-    """Each call's fragments, the text, and why it ended."""
+    """Stream a chat. Return each call's fragments, the text, and the finish reason."""
     tools, calls, text = [TOOLS["chat/completions"]], [], ""
     for chunk in server.chat(asking(script), tools=tools, max_tokens=max_tokens, stream=True):
         [choice] = chunk.choices
@@ -86,7 +86,7 @@ def test_broken_call_never_parses_and_its_text_follows(stream, script, limit, ex
         json.loads("".join(fragments))
 
 
-def test_sound_call_after_a_broken_one_has_its_own_place(stream):
+def test_valid_call_after_a_broken_one_has_its_own_index(stream):
     (_, sound), _, reason = stream(call('{"text": "one two" oops}') + call('{"text": "a"}'))
     assert (json.loads("".join(sound)), reason) == ({"text": "a"}, "tool_calls")
 

@@ -137,7 +137,7 @@ def test_reasoning_settings_reach_the_template(scripted, tokenizer, fields, endi
     assert tokenizer.decode(ids).endswith(ending)
 
 
-def test_grammar_waits_for_the_end_of_a_real_models_thought(tmp_path, tokenizer):
+def test_grammar_waits_for_the_end_of_a_real_models_reasoning(tmp_path, tokenizer):
     from tests.support.models import SMOL
     from tests.support.server import Server
 

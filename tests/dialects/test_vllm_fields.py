@@ -14,7 +14,7 @@ from endturn.dialects.completions import CompletionBody
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
 from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.unknown_fields import LACKING
+from endturn.dialects.unknown_fields import VLLM_ONLY
 from endturn.dialects.validation import validate
 from endturn.http.routes.tokens import TokenizeBody
 from tests.support.server import refusal, require_vllm
@@ -23,7 +23,7 @@ STRICT = {"X-Endturn-On-Unsupported": "error"}
 
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
-# vLLM's class, ours, and the least that a request must have.
+# Each row has vLLM's class, ours, and the smallest valid request.
 REQUESTS = [
     ("openai.chat_completion", "ChatCompletionRequest", ChatBody, CHAT),
     ("openai.completion", "CompletionRequest", CompletionBody, {"prompt": "Hi"}),
@@ -71,7 +71,7 @@ def test_false_or_zero_is_applied_or_refused_unless_it_is_vllms_default(module, 
         ("/v1/messages", "parallel_tool_calls"),
     ],
 )
-def test_switch_that_is_on_by_default_cannot_be_turned_off_in_vain(
+def test_switch_that_is_on_by_default_is_refused_where_false_has_no_effect(
     transformers_server, path, field
 ):
     reply = transformers_server.http.post(path, json={**CHAT, "max_tokens": 1, field: False})
@@ -82,11 +82,11 @@ def test_switch_that_is_on_by_default_cannot_be_turned_off_in_vain(
 @pytest.mark.parametrize(("module", "name", "ours"), [row[:3] for row in (*REQUESTS, SPEECH)])
 def test_each_field_works_or_has_a_reason(module, name, ours):
     theirs = vllm_class(module, name)
-    known = {*ours.model_fields, *ours.HINTS, *ours.UNSUPPORTED, *ALIASES, *LACKING}
+    known = {*ours.model_fields, *ours.HINTS, *ours.UNSUPPORTED, *ALIASES, *VLLM_ONLY}
     assert theirs.model_fields.keys() - known - getattr(ours, "RENAMED", {}).keys() == set()
 
 
-def test_lacking_field_is_refused_with_its_reason_unless_it_is_neutral(transformers_server):
+def test_unsupported_field_is_refused_with_its_reason_unless_it_is_neutral(transformers_server):
     reply = transformers_server.post_chat(headers=STRICT, stream_interval=4)
     assert refusal(reply) == (400, "unsupported_parameter", "stream_interval")
     assert "--stream-interval" in reply.text

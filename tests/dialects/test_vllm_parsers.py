@@ -33,7 +33,7 @@ def server(case, tmp_path_factory):
 
 
 def script(case, kind):
-    """The message that has the engine write a case's reply, which it ends itself."""
+    """Return the message that makes the engine write a case's reply, and then end it."""
     output = outputs(case)[kind]
     return say(output["text"].removesuffix(max(END_TOKENS, key=output["text"].endswith))), output
 
@@ -43,7 +43,7 @@ def test_the_log_names_the_format(server, case):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_chat_has_the_thought_the_answer_and_the_calls(server, case, stream):
+def test_chat_has_the_reasoning_the_answer_and_the_calls(server, case, stream):
     message, output = script(case, "reasoning")
     assert turn(server, message, stream) == (output["reasoning"], output["content"], [], "stop")
 

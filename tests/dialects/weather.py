@@ -19,5 +19,5 @@ def call_text(city):
     )
 
 
-# A thought that the prompt has opened, a remark, and two calls.
+# This reply has reasoning that the prompt opened, then a remark and two calls.
 BUSY_TURN = f"Hm.\n</think>\n\nLet me look.\n{call_text('Paris')}\n{call_text('Madrid')}"

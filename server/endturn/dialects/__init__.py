@@ -1,1 +1,1 @@
-"""Each API's JSON to one `Request`, and `Chunk`s back to its bytes. Nothing here does I/O."""
+"""Translates each API's JSON into a `Request`, and `Chunk`s into its reply. It does no I/O."""

@@ -10,7 +10,7 @@ class AdapterBody(Body):
 
 
 class LoadAdapterBody(AdapterBody):
-    """`model` names the base model, where several take adapters."""
+    """If several models take adapters, `model` names the base model."""
 
     lora_path: str = Field(min_length=1)
     load_inplace: bool = False

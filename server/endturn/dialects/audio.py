@@ -1,4 +1,4 @@
-"""The fields of a transcription or a translation, and the forms of its reply."""
+"""The request and the reply formats of `/v1/audio/transcriptions` and `/translations`."""
 
 import html
 import math
@@ -9,19 +9,19 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from endturn.core.objections import Objections
-from endturn.core.params.types import Listed
+from endturn.core.params import Listed
 from endturn.core.request import Speech, Transcript
 from endturn.dialects.base import Body
 from endturn.dialects.unknown_fields import UnsupportedField, ignorable
 
-_SAMPLING = "speech is sampled by temperature and seed alone."
-_SPEAKERS = "speakers are not told apart."
-_USAGE = "only a reply that is not streamed has usage."
+_SAMPLING = "speech supports only temperature and seed for sampling."
+_SPEAKERS = "speaker identification is not supported."
+_USAGE = "a streamed transcript has no usage."
 _JSON, _TEXT = "application/json", "text/plain; charset=utf-8"
 
 
 class TranscriptionBody(Body):
-    """It comes as a form, in which every value is text."""
+    """A transcription request. It is sent as a form, so its values arrive as text."""
 
     TASK = "transcribe"
     VERB: ClassVar[Literal["transcribe", "translate"]] = "transcribe"
@@ -33,19 +33,17 @@ class TranscriptionBody(Body):
         **dict.fromkeys(
             ("known_speaker_names", "known_speaker_references"), UnsupportedField(_SPEAKERS)
         ),
-        "chunking_strategy": ignorable("a recording is cut at its pauses.", "auto"),
-        "hotwords": UnsupportedField("put them in prompt."),
-        "ignore_eos": UnsupportedField("a transcript ends where the model ends it.", 0),
-        "include": UnsupportedField("verbose_json has each segment's avg_logprob."),
+        "chunking_strategy": ignorable("a recording is always split at its pauses.", "auto"),
+        "hotwords": UnsupportedField("put these words in 'prompt' instead."),
+        "ignore_eos": UnsupportedField("a transcript always ends at the model's end token.", 0),
+        "include": UnsupportedField("use verbose_json, which has each segment's avg_logprob."),
         "include_stop_str_in_output": ignorable("a transcript has no stop strings.", 0),
-        "length_penalty": ignorable("it acts only in a beam search.", 1),
-        "max_completion_tokens": UnsupportedField("the whole recording is written down."),
+        "length_penalty": ignorable("it applies only to beam search.", 1),
+        "max_completion_tokens": UnsupportedField("the whole recording is always transcribed."),
         "stream_continuous_usage_stats": ignorable(_USAGE, 0),
         "stream_include_usage": ignorable(_USAGE, 0),
-        "to_language": UnsupportedField("translations are into English.", "en"),
-        "transcript_mode": UnsupportedField(
-            "Whisper has one style of transcript. Steer it with prompt."
-        ),
+        "to_language": UnsupportedField("translations are always into English.", "en"),
+        "transcript_mode": UnsupportedField("Whisper has no modes. Set a style with 'prompt'."),
         "vllm_xargs": ignorable("the operator's logits processors get no arguments from speech."),
     }
 
@@ -61,20 +59,19 @@ class TranscriptionBody(Body):
     def to_speech(self, objections: Objections) -> Speech:
         is_timed = self.response_format not in ("json", "text")
         if "word" in self.timestamp_granularities:
-            objections.reject_unless_warn(
-                "timestamp_granularities", "segments have times, and words not."
-            )
+            reason = "word timestamps are not supported. Use 'segment'."
+            objections.reject_unless_warn("timestamp_granularities", reason)
         elif self.timestamp_granularities and not is_timed:
-            reason = "it needs the response_format verbose_json."
+            reason = "it needs response_format 'verbose_json'."
             objections.reject_unless_warn("timestamp_granularities", reason)
         if self.stream and is_timed:
-            objections.reject_unless_warn("stream", "it needs the response_format json or text.")
+            objections.reject_unless_warn("stream", "it needs response_format 'json' or 'text'.")
         return Speech(
             self.file, self.VERB, self.language, self.prompt, self.temperature, self.seed, is_timed
         )
 
     def reply(self, transcript: Transcript) -> tuple[bytes, str]:
-        """The content and its media type."""
+        """Return the transcript in the requested format, and its media type."""
         if self.response_format == "text":
             return f"{transcript.text}\n".encode(), _TEXT
         if self.response_format in ("srt", "vtt"):
@@ -98,7 +95,7 @@ class TranslationBody(TranscriptionBody):
 
 
 def _subtitles(transcript: Transcript, *, is_vtt: bool) -> str:
-    def clock(seconds: float) -> str:
+    def timestamp(seconds: float) -> str:
         minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
         text = f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
         return text if is_vtt else text.replace(".", ",")
@@ -106,7 +103,7 @@ def _subtitles(transcript: Transcript, *, is_vtt: bool) -> str:
     cues = ["WEBVTT\n\n"] if is_vtt else []
     for number, segment in enumerate(transcript.segments, start=1):
         text = " ".join(segment.text.split())  # A blank line would end the cue.
-        times = f"{clock(segment.start)} --> {clock(segment.end)}"
+        times = f"{timestamp(segment.start)} --> {timestamp(segment.end)}"
         cues.append(
             f"{times}\n{html.escape(text, quote=False)}\n\n"
             if is_vtt

@@ -1,4 +1,4 @@
-"""The requests that store a file and make a batch of it."""
+"""The requests that upload a file and create a batch from it."""
 
 from typing import Annotated, Literal
 
@@ -14,7 +14,7 @@ class Lifetime(DialectModel):
 
 
 class FileBody(DialectModel):
-    """It comes as a form."""
+    """A file upload, which is sent as a form."""
 
     file: bytes
     purpose: Literal["batch"] = "batch"

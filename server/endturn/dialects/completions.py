@@ -1,4 +1,4 @@
-"""`POST /v1/completions`."""
+"""The request and the reply of `POST /v1/completions`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, cast
@@ -10,7 +10,7 @@ from endturn.core.objections import Objections
 from endturn.core.params import MAX_LOGPROBS, Items, refusal_at
 from endturn.core.reply import Reply
 from endturn.core.request import Request
-from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt
+from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, prompt_details
 from endturn.dialects.unknown_fields import WITHOUT_A_CHAT, UnsupportedField
 
 TokenIds = Items[Annotated[int, Field(strict=True, ge=0)]]
@@ -21,7 +21,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 def as_batch(prompts: Prompts) -> list[str] | list[list[int]]:
-    """One prompt or several, as a list of them."""
+    """Return a list of prompts, whether one or several were given."""
     is_single = isinstance(prompts, str) or not prompts or isinstance(prompts[0], int)
     return cast("list[str] | list[list[int]]", [prompts] if is_single else prompts)
 
@@ -31,9 +31,7 @@ class CompletionBody(OpenAIBody):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **OpenAIBody.UNSUPPORTED,
         **WITHOUT_A_CHAT,
-        "suffix": UnsupportedField(
-            "write the model's own fill-in-the-middle tokens into the prompt instead."
-        ),
+        "suffix": UnsupportedField("put the model's fill-in-the-middle tokens in the prompt."),
         "messages": UnsupportedField("it belongs to /v1/chat/completions."),
     }
 
@@ -42,7 +40,7 @@ class CompletionBody(OpenAIBody):
     @model_validator(mode="before")
     @classmethod
     def _split_logprobs(cls, data: Any) -> Any:
-        """On this route, `logprobs` is the number of alternatives."""
+        """On this route, a number in `logprobs` also sets `top_logprobs`."""
         count = data.get("logprobs") if isinstance(data, dict) else None
         if count is None or isinstance(count, bool) or count == "":
             return data
@@ -65,7 +63,7 @@ class CompletionWriter(OpenAIWriter):
 
     def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
         logprobs = None if chunk.logprobs is None else _logprobs(chunk.logprobs)
-        return {"text": chunk.text, "logprobs": logprobs, **about_prompt(chunk)}
+        return {"text": chunk.text, "logprobs": logprobs, **prompt_details(chunk)}
 
 
 def _logprobs(tokens: list[ScoredToken]) -> dict[str, Any]:

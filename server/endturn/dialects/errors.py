@@ -1,4 +1,4 @@
-"""An error as each dialect writes it."""
+"""Formats a `RequestError` as OpenAI's or Anthropic's error body."""
 
 from typing import Any
 

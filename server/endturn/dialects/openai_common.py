@@ -1,4 +1,4 @@
-"""What OpenAI's chat and completions routes have in common."""
+"""The request fields and the reply writer that OpenAI's chat and completions routes share."""
 
 import secrets
 import time
@@ -16,7 +16,7 @@ from endturn.core.reply import Reply
 from endturn.core.request import JsonFormat, Request
 from endturn.dialects.base import GenerationBody, event
 from endturn.dialects.errors import openai_error
-from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
+from endturn.dialects.unknown_fields import GUIDED_KINDS, DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 OPENAI_HINTS = frozenset(
@@ -29,7 +29,7 @@ OPENAI_HINTS = frozenset(
 
 class PaddingOptions(DialectModel):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
-        "include_obfuscation": ignorable("events are not padded.")
+        "include_obfuscation": ignorable("stream events are never padded.")
     }
 
 
@@ -55,9 +55,7 @@ class ResponseFormat(DialectModel):
             given = required(self.json_schema, field)
             return JsonFormat(given.definition, given.strict)
         if self.json_schema:
-            objections.reject_unless_warn(
-                field, "it does nothing unless the type is 'json_schema'."
-            )
+            objections.reject_unless_warn(field, "it needs the type 'json_schema'.")
         return JsonFormat({"type": "object"}) if self.type == "json_object" else None
 
 
@@ -65,10 +63,7 @@ class OpenAIBody(GenerationBody):
     HINTS = OPENAI_HINTS
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         "store": ignorable("only /v1/responses stores its replies."),
-        **{
-            f"guided_{kind}": UnsupportedField(f"it is now structured_outputs.{kind}.")
-            for kind in ("json", "regex", "choice", "grammar")
-        },
+        **{f"guided_{k}": UnsupportedField(f"use structured_outputs.{k}.") for k in GUIDED_KINDS},
     }
 
     stream_options: StreamOptions = StreamOptions()
@@ -79,7 +74,7 @@ class OpenAIBody(GenerationBody):
     ) -> Request:
         options = self.stream_options
         if not self.stream and (options.include_usage or options.continuous_usage_stats):
-            objections.reject_if_strict("stream_options", "it does nothing without stream.")
+            objections.reject_if_strict("stream_options", "it applies only when stream is true.")
         return Request(
             prompts,
             self,
@@ -91,10 +86,12 @@ class OpenAIBody(GenerationBody):
 
 
 class OpenAIWriter(ABC):
+    """Writes a chat or completions reply, whole or as events. A subclass formats each choice."""
+
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
     PLAIN_CHOICE: ClassVar[bytes]
-    """A choice that has only text, with slots for its index and that text as JSON."""
+    """The JSON of a text-only choice, with `%` placeholders for its index and its text."""
 
     def __init__(self, body: OpenAIBody, model: str, reply: Reply, reply_id: str) -> None:
         self._usage = reply.usage
@@ -116,42 +113,45 @@ class OpenAIWriter(ABC):
 
     @abstractmethod
     def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
-        """The dialect's own part of a choice: its text and its logprobs."""
+        """Return the dialect's own fields of a choice: its text and its logprobs."""
 
     def whole(self, choices: list[Chunk]) -> dict[str, Any]:
         written = [self._choice(chunk, first=True, streamed=False) for chunk in choices]
-        return {**self._head, "choices": written, **self._beside(choices[0]), **self._used()}
+        extra = self._extra_fields(choices[0])
+        return {**self._head, "choices": written, **extra, "usage": self._token_usage()}
 
     def prompt_fields(self, chunk: Chunk) -> dict[str, Any]:
-        """What the dialect says about the prompt beside the choices."""
+        """Return the fields about the prompt that go at the reply's top level."""
         return {}
 
     def events(self, chunk: Chunk) -> bytes:
         first = chunk.index not in self._begun
         if self._is_plain and not (
             first or chunk.finish_reason or chunk.reasoning or chunk.call_deltas
-        ):  # Nearly every token takes this path.
+        ):  # Nearly every token takes this fast path.
             text = chunk.text
             if not text:
                 return b""
             return self._plain_event % (chunk.index, encode_basestring_ascii(text).encode())
         self._begun.add(chunk.index)
         choice = self._choice(chunk, first=first, streamed=True)
-        used = self._used() if self._options.continuous_usage_stats else {}
-        return event({**self._head, "choices": [choice], **self._beside(chunk), **used})
+        usage = {"usage": self._token_usage()} if self._options.continuous_usage_stats else {}
+        return event({**self._head, "choices": [choice], **self._extra_fields(chunk), **usage})
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"  # Load testers would take an empty chunk for the first token.
 
     def last_events(self) -> bytes:
         wanted = self._options.include_usage
-        usage = event({**self._head, "choices": [], **self._used()}) if wanted else b""
+        usage = (
+            event({**self._head, "choices": [], "usage": self._token_usage()}) if wanted else b""
+        )
         return usage + b"data: [DONE]\n\n"
 
     def error_event(self, error: RequestError) -> bytes:
         return event(openai_error(error))
 
-    def _beside(self, chunk: Chunk) -> dict[str, Any]:
+    def _extra_fields(self, chunk: Chunk) -> dict[str, Any]:
         return self.prompt_fields(chunk) | (chunk.transfer_params or {})
 
     def _choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
@@ -168,21 +168,19 @@ class OpenAIWriter(ABC):
             choice["perf_metrics"] = chunk.perf_metrics
         return choice
 
-    def _used(self) -> dict[str, Any]:
+    def _token_usage(self) -> dict[str, Any]:
         usage = self._usage
         return {
-            "usage": {
-                "prompt_tokens": usage.prompt_tokens,
-                "completion_tokens": usage.completion_tokens,
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            }
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 
-def about_prompt(chunk: Chunk) -> dict[str, Any]:
-    """vLLM's `prompt_token_ids` and `prompt_logprobs`, where they were asked for."""
+def prompt_details(chunk: Chunk) -> dict[str, Any]:
+    """Return vLLM's `prompt_token_ids` and `prompt_logprobs`, if they were requested."""
     fields: dict[str, Any] = {}
     if chunk.prompt_token_ids is not None:
         fields["prompt_token_ids"] = chunk.prompt_token_ids
@@ -191,15 +189,8 @@ def about_prompt(chunk: Chunk) -> dict[str, Any]:
     return fields
 
 
-def _by_token_id(scored: ScoredToken) -> dict[int, dict[str, Any]]:
-    return {
-        token.id: {"logprob": token.logprob, "rank": token.rank, "decoded_token": token.text}
-        for token in (scored.token, *scored.alternatives)
-    }
-
-
 def content_logprobs(tokens: list[ScoredToken]) -> list[dict[str, Any]]:
-    """The shape that chat and Responses share."""
+    """Convert logprobs to the format that chat and Responses share."""
     return [
         {
             "token": token.text,
@@ -212,3 +203,10 @@ def content_logprobs(tokens: list[ScoredToken]) -> list[dict[str, Any]]:
         }
         for token, alternatives, _ in tokens
     ]
+
+
+def _by_token_id(scored: ScoredToken) -> dict[int, dict[str, Any]]:
+    return {
+        token.id: {"logprob": token.logprob, "rank": token.rank, "decoded_token": token.text}
+        for token in (scored.token, *scored.alternatives)
+    }

@@ -1,5 +1,4 @@
-"""Rerank requests as vLLM, Cohere and Jina take them, and vLLM's score request."""
-# MERGED: The embeddings request, and what it shares with scoring.
+"""The embeddings, rerank and score requests. Rerank takes vLLM's, Cohere's and Jina's formats."""
 
 import secrets
 import time
@@ -24,11 +23,13 @@ from endturn.dialects.unknown_fields import (
 
 
 class PoolingBody(Body):
+    """The fields that the embeddings, rerank and score requests share."""
+
     HINTS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **WITHOUT_A_CHAT,
-        "messages": UnsupportedField("the input is text."),
-        "mm_processor_kwargs": UnsupportedField("the input is text."),
+        "messages": UnsupportedField("the input must be text."),
+        "mm_processor_kwargs": UnsupportedField("the input must be text."),
     }
 
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
@@ -40,9 +41,9 @@ class PoolingBody(Body):
     priority: int = 0
 
     def object_to_rest(self, objections: Objections) -> None:
-        """Of these, only what happens anyway can be asked for."""
+        """Report the declared fields whose values cannot take effect."""
         if self.truncation_side == "left":
-            objections.reject_unless_warn("truncation_side", "an input keeps its start.")
+            objections.reject_unless_warn("truncation_side", "inputs are truncated on the right.")
         if self.priority:
             objections.reject_if_strict("priority", "it applies to generation only.")
 
@@ -83,10 +84,10 @@ class ScoringBody(PoolingBody):
 
     def to_pairs(self, objections: Objections) -> Pairs:
         self.object_to_rest(objections)
-        queries, documents = map(_as_list, self._sides(objections))
+        queries, documents = map(_as_list, self._queries_and_documents(objections))
         if len(queries) not in (1, len(documents)):
-            reason = f"there are {len(documents)} for {len(queries)} queries."
-            raise RequestError("documents", f"{reason} Send one query, or one for each.")
+            reason = f"there are {len(documents)} documents for {len(queries)} queries."
+            raise RequestError("documents", f"{reason} Send one query, or one per document.")
         instruction = {"instruction": self.instruction} if self.instruction else {}
         return Pairs(
             queries,
@@ -98,7 +99,7 @@ class ScoringBody(PoolingBody):
         )
 
     @abstractmethod
-    def _sides(self, objections: Objections) -> tuple[Texts, Texts]: ...
+    def _queries_and_documents(self, objections: Objections) -> tuple[Texts, Texts]: ...
 
     @abstractmethod
     def reply(self, model: str, scores: list[float], tokens: int) -> dict[str, Any]: ...
@@ -110,8 +111,8 @@ class ScoringBody(PoolingBody):
 class RerankBody(ScoringBody):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **ScoringBody.UNSUPPORTED,
-        "rank_fields": UnsupportedField("a document is ranked by its text.", ["text"]),
-        "max_chunks_per_doc": ignorable("a document is read as one piece.", 1),
+        "rank_fields": UnsupportedField("a document is ranked only by its 'text'.", ["text"]),
+        "max_chunks_per_doc": ignorable("documents are not split into chunks.", 1),
     }
 
     query: str
@@ -119,7 +120,7 @@ class RerankBody(ScoringBody):
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
 
-    def _sides(self, objections: Objections) -> tuple[Texts, Texts]:
+    def _queries_and_documents(self, objections: Objections) -> tuple[Texts, Texts]:
         return self.query, self.documents
 
     def reply(self, model: str, scores: list[float], tokens: int) -> dict[str, Any]:
@@ -138,7 +139,7 @@ class RerankBody(ScoringBody):
 
 
 class ScoreBody(ScoringBody):
-    """vLLM has had several names for each side."""
+    """A score request. It accepts each name that vLLM has used for queries and documents."""
 
     queries: Texts | None = None
     text_1: Texts | None = None
@@ -148,7 +149,7 @@ class ScoreBody(ScoringBody):
     text_2: Texts | None = None
     data_2: Texts | None = None
 
-    def _sides(self, objections: Objections) -> tuple[Texts, Texts]:
+    def _queries_and_documents(self, objections: Objections) -> tuple[Texts, Texts]:
         first = self._one_of("queries", "text_1", "data_1")
         second = self._one_of("documents", "items", "text_2", "data_2")
         objections.client_names |= {"query": first, "documents": second}
@@ -157,7 +158,7 @@ class ScoreBody(ScoringBody):
     def _one_of(self, *names: str) -> str:
         given = [name for name in names if getattr(self, name) is not None]
         if not given:
-            reason = f"is required, or else {' or '.join(names[1:])}."
+            reason = f"is required. It can also be sent as {' or '.join(names[1:])}."
             raise RequestError(names[0], reason, code="missing_parameter")
         if given[1:]:
             raise RequestError(given[1], f"is another name for '{given[0]}'. Send one of them.")

@@ -1,4 +1,4 @@
-"""The requests of `/tokenize` and `/detokenize`, as vLLM has them."""
+"""The requests of `/tokenize` and `/detokenize`, in vLLM's format."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -15,9 +15,7 @@ from endturn.dialects.unknown_fields import UnsupportedField
 
 class TokenizeBody(Body, Conversation):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
-        "mm_processor_kwargs": UnsupportedField(
-            "images are counted with the server's own settings."
-        ),
+        "mm_processor_kwargs": UnsupportedField("images are counted with the server's settings."),
         "response_format": UnsupportedField("it does not change the prompt."),
     }
 

@@ -1,7 +1,8 @@
-"""Sort the fields of a body that its schema does not declare."""
-# MERGED: Fields that change the answer on other servers or routes. Clients bring them along.
-# Any field that is not here is served and named, so only those that matter are listed.
-# MERGED: The fields of vLLM's requests that endturn lacks, each with its reason.
+"""Decides what happens to the fields of a request that its schema does not declare.
+
+A field that is in none of the tables here, and is not a typo, is by default ignored and listed in
+X-Endturn-Ignored. So the tables of other servers' fields hold only those that change the answer.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -11,17 +12,21 @@ from endturn.core.errors import did_you_mean, misspelt, shorten
 from endturn.core.objections import Objections
 from endturn.core.params import ALIASES, PARAM_INFO, GenerationParams, RequestModel, is_empty
 
+# A typo check compares a field with every known name, so only this many fields get one.
+_MAX_TYPO_CHECKS = 256
+_LONG_NAME = 9
+
 
 class UnsupportedField(NamedTuple):
-    """A field that is known, and that endturn cannot apply."""
+    """A known field that endturn cannot apply. The `reason` is shown in the error."""
 
     reason: str
     neutral: Any = None
     """A value that asks for what endturn does anyway."""
     matters: bool = True
-    """Without it, the caller would not get the answer that was asked for."""
+    """Whether ignoring the field would give an answer that the caller did not ask for."""
     on_by_default: bool = False
-    """It is a switch for which `false` is a request too. A neutral value of True implies this."""
+    """Whether this is a switch that `false` turns off. A neutral value of True implies it."""
 
     @property
     def false_asks_for_something(self) -> bool:
@@ -29,41 +34,41 @@ class UnsupportedField(NamedTuple):
 
 
 def ignorable(reason: str, neutral: Any = None) -> UnsupportedField:
+    """Declare an unsupported field without which the answer is just as good."""
     return UnsupportedField(reason, neutral, matters=False)
 
 
 class DialectModel(RequestModel):
-    """A piece of a request that knows more fields than it acts on."""
+    """A request schema that also lists the fields that it recognises but does not apply."""
 
     HINTS: ClassVar[frozenset[str]] = frozenset()
-    """Labels and hints, which ask for no change in the answer."""
+    """Labels and hints. They are accepted silently, since they do not change the answer."""
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {}
-    """Fields of the dialect that endturn lacks, each with its reason."""
+    """The dialect's fields that endturn cannot apply."""
     CLIENT_NAMES: ClassVar[Mapping[str, str]] = {}
-    """The dialect's names for the internal request's fields, to use in errors."""
+    """Maps the internal request's field names to the dialect's, for errors."""
     NO_PLACE_FOR: ClassVar[tuple[str, ...]] = ()
-    """Parameters that this route refuses, and so are never suggested."""
+    """Parameters that this route refuses. They are never suggested for a typo."""
 
     @property
     def allows_unknown_keys(self) -> bool:
-        """Whether it is our own earlier output, to which SDKs add keys of their own."""
+        """Whether to skip the check, as for our own earlier output, to which SDKs add keys."""
         return False
 
 
-def _of(
-    owner: str, fields: Mapping[str, Any], use: Mapping[str, str]
+def _belonging_to(
+    owner: str, fields: Mapping[str, Any], use: Mapping[str, str] | None = None
 ) -> dict[str, UnsupportedField]:
-    """`fields` have their neutral values, and those in `use` have our counterpart."""
+    """Build a table of foreign fields. `fields` gives neutral values, `use` our equivalents."""
+    advice = {name: f" Use {ours}." for name, ours in (use or {}).items()}
     return {
-        name: UnsupportedField(
-            f"It is {owner}." + (f" Use {use[name]}." if name in use else ""), fields.get(name)
-        )
-        for name in (*fields, *use)
+        name: UnsupportedField(f"It belongs to {owner}.{advice.get(name, '')}", fields.get(name))
+        for name in (*fields, *advice)
     }
 
 
-_LLAMA_CPP = _of(
-    "llama.cpp's",
+_LLAMA_CPP = _belonging_to(
+    "llama.cpp",
     {
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
         **dict.fromkeys(("n_probs", "n_indent", "min_keep", "t_max_predict_ms"), 0),
@@ -87,8 +92,8 @@ _LLAMA_CPP = _of(
         "return_tokens": "return_token_ids",
     },
 )
-_SGLANG = _of(
-    "SGLang's",
+_SGLANG = _belonging_to(
+    "SGLang",
     {
         **dict.fromkeys(("custom_logit_processor", "custom_params", "session_params")),
         **dict.fromkeys(("stop_regex", "return_hidden_states", "return_routed_experts")),
@@ -109,110 +114,87 @@ _SGLANG = _of(
         "top_logprobs_num": "top_logprobs",
     },
 )
-# Its sampling fields are all declared as parameters. These are its server's.
-_TENSORRT_LLM = _of(
-    "TensorRT-LLM's",
+# TensorRT-LLM's sampling fields are all declared as parameters. These are its server's fields.
+_TENSORRT_LLM = _belonging_to(
+    "TensorRT-LLM",
     {**dict.fromkeys(("disaggregated_params", "prompt_token_ids")), "prompt_ignore_length": 0},
     {"lora_request": "the adapter's name as model"},
 )
+GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 _ACTIVATIONS = ("normalize", "activation", "softmax")
-_EARLIER_VLLM = _of(
-    "from an earlier vLLM",
+_EARLIER_VLLM = _belonging_to(
+    "an earlier vLLM",
     {
         **dict.fromkeys(("logits_processors", "guided_whitespace_pattern")),
         **dict.fromkeys(_ACTIVATIONS, True),
     },
     {
-        **{
-            f"guided_{k}": f"structured_outputs.{k}" for k in ("json", "regex", "choice", "grammar")
-        },
+        **{f"guided_{kind}": f"structured_outputs.{kind}" for kind in GUIDED_KINDS},
         **dict.fromkeys(_ACTIVATIONS, "use_activation"),
     },
 )
 _CHAT_SWITCHES = ("add_generation_prompt", "enable_thinking", "parallel_tool_calls")
 WITHOUT_A_CHAT: Mapping[str, UnsupportedField] = dict.fromkeys(
-    _CHAT_SWITCHES, UnsupportedField("it applies to a chat.", matters=False, on_by_default=True)
+    _CHAT_SWITCHES, UnsupportedField("it applies only to chat.", matters=False, on_by_default=True)
 )
-"""For a route that takes plain text, whose answer these switches could not change."""
-# Each is looked up only on a route that lacks it.
-_OTHER_ROUTES = {
-    **_of(
-        "for /v1/chat/completions",
-        {
-            **dict.fromkeys(("messages", "tools", "functions", "function_call", "audio")),
-            **dict.fromkeys(("continue_final_message", "documents", "chat_template_kwargs")),
-            **dict.fromkeys(_CHAT_SWITCHES, True),
-            "modalities": ["text"],
-            "response_format": {"type": "text"},
-            "tool_choice": "auto",
-        },
-        {},
-    ),
-    **_of("for /v1/completions", dict.fromkeys(("prompt", "suffix")), {}),
-    **_of(
-        "for /v1/responses",
-        dict.fromkeys(
-            (
-                *("input", "instructions", "text", "max_output_tokens"),
-                *("previous_response_id", "conversation"),
-            )
-        ),
-        {},
-    ),
-    **_of(
-        "for /v1/messages",
-        dict.fromkeys(("system", "stop_sequences", "output_config", "output_format")),
-        {},
-    ),
+"""The chat switches, for routes that take plain text and so cannot be affected by them."""
+_CHAT_FIELDS = {
+    **dict.fromkeys(("messages", "tools", "functions", "function_call", "audio")),
+    **dict.fromkeys(("continue_final_message", "documents", "chat_template_kwargs")),
+    **dict.fromkeys(_CHAT_SWITCHES, True),
+    "modalities": ["text"],
+    "response_format": {"type": "text"},
+    "tool_choice": "auto",
 }
-FOREIGN: Mapping[str, UnsupportedField] = {
+_RESPONSES_FIELDS = {
+    **dict.fromkeys(("input", "instructions", "text", "max_output_tokens")),
+    **dict.fromkeys(("previous_response_id", "conversation")),
+}
+_MESSAGES_FIELDS = dict.fromkeys(("system", "stop_sequences", "output_config", "output_format"))
+_FOREIGN: Mapping[str, UnsupportedField] = {
     **_LLAMA_CPP,
     **_SGLANG,
     **_TENSORRT_LLM,
     **_EARLIER_VLLM,
-    **_OTHER_ROUTES,
+    **_belonging_to("/v1/chat/completions", _CHAT_FIELDS),
+    **_belonging_to("/v1/completions", dict.fromkeys(("prompt", "suffix"))),
+    **_belonging_to("/v1/responses", _RESPONSES_FIELDS),
+    **_belonging_to("/v1/messages", _MESSAGES_FIELDS),
 }
-
+"""Fields of other servers and routes. One is looked up only if the route does not declare it."""
 
 _RENDER = "it belongs to vLLM's /render routes. Use /tokenize."
 _HARMONY = "conversations are sent and returned as items only."
-_FLOATS = "vectors are little-endian float32."
+_FLOATS = "vectors are always little-endian float32."
 
-LACKING: Mapping[str, UnsupportedField] = {
+VLLM_ONLY: Mapping[str, UnsupportedField] = {
     "chat_template": UnsupportedField(
-        "a template is a program. Give it to the server's --chat-template."
+        "a template is code, so only the operator can set it, with --chat-template."
     ),
     "embed_dtype": UnsupportedField(_FLOATS, "float32"),
     "enable_response_messages": UnsupportedField(_HARMONY),
     "endianness": UnsupportedField(_FLOATS, "native"),
-    "logprob_token_ids": UnsupportedField(
-        "only the likeliest tokens are scored. Use top_logprobs."
-    ),
-    "media_io_kwargs": UnsupportedField(
-        "endturn reads images itself, and takes no audio or video."
-    ),
+    "logprob_token_ids": UnsupportedField("chosen tokens cannot be scored. Use top_logprobs."),
+    "media_io_kwargs": UnsupportedField("endturn loads images itself, and no audio or video."),
     "mm_payload": ignorable(_RENDER, "tensors"),
     "padding": UnsupportedField("inputs are never padded.", "do_not_pad"),
     "previous_input_messages": UnsupportedField(_HARMONY),
-    "prompt_embeds": UnsupportedField("a prompt is text or token ids."),
+    "prompt_embeds": UnsupportedField("a prompt must be text or token ids."),
     "return_mm_kwargs": ignorable(_RENDER, True),
-    "return_prompt_text": UnsupportedField("use return_token_ids, and /detokenize for their text."),
+    "return_prompt_text": UnsupportedField("use return_token_ids, then /detokenize."),
     "return_token_offsets": UnsupportedField(_RENDER),
     "return_weight_versions": UnsupportedField("the weights never change while endturn runs."),
-    "routed_experts_prompt_start": UnsupportedField("the experts' routing is not returned.", 0),
-    "stream_interval": ignorable("it is set for a whole server, with --stream-interval.", 1),
+    "routed_experts_prompt_start": UnsupportedField("expert routing is not returned.", 0),
+    "stream_interval": ignorable("it is set for the whole server, with --stream-interval.", 1),
     "watermarking": UnsupportedField(
-        "it is set for a whole server, with --watermark-config.", on_by_default=True
+        "it is set for the whole server, with --watermark-config.", on_by_default=True
     ),
 }
+"""The fields of vLLM's requests that endturn does not support."""
 
 
-# Each is compared with every known name. Later ones are named without that.
-_MOST_COMPARED = 256
-_LONG_NAME = 9
-
-
-def object_to_extras(body: RequestModel, objections: Objections) -> None:
+def check_unknown_fields(body: RequestModel, objections: Objections) -> None:
+    """Report every undeclared field of the body, at any depth, to `objections`."""
     for count, (prefix, owner, name, value) in enumerate(_extras(body, "")):
         param = prefix + shorten(name)
         if is_empty(value):
@@ -221,39 +203,41 @@ def object_to_extras(body: RequestModel, objections: Objections) -> None:
             objections.hints[param] = value
             continue
         own = owner.UNSUPPORTED.get(name) if isinstance(owner, DialectModel) else None
-        lacking = own or (None if prefix else LACKING.get(name))
-        foreign = None if prefix else FOREIGN.get(name)
-        known = lacking or foreign
-        # UIs send their switches unasked, and turning off what is off already changes nothing.
+        unsupported = own or (None if prefix else VLLM_ONLY.get(name))
+        foreign = None if prefix else _FOREIGN.get(name)
+        known = unsupported or foreign
+        # UIs send all their switches, and `false` changes nothing for one that is already off.
         is_off = value is False and not (
             known.false_asks_for_something
             if known
-            else count < _MOST_COMPARED and _misspells_a_switch_that_is_on(type(owner), name)
+            else count < _MAX_TYPO_CHECKS and misspelt(name, _default_on_switches(type(owner)))
         )
-        if (own and is_off and own.neutral is None) or (lacking and value == lacking.neutral):
+        if (own and is_off and own.neutral is None) or (
+            unsupported and value == unsupported.neutral
+        ):
             continue
         if is_off or objections.policy == "warn":
             objections.ignore(param)
-        elif lacking and lacking.matters:
-            objections.reject_unless_warn(param, lacking.reason)
-        elif lacking:
-            objections.reject_if_strict(param, lacking.reason)
+        elif unsupported and unsupported.matters:
+            objections.reject_unless_warn(param, unsupported.reason)
+        elif unsupported:
+            objections.reject_if_strict(param, unsupported.reason)
         elif foreign:
             reason = f"unknown parameter. {foreign.reason}"
             objections.unknown(param, reason, matters=value != foreign.neutral)
-        elif count < _MOST_COMPARED:
-            _object_to_unknown(param, owner, name, value, objections)
+        elif count < _MAX_TYPO_CHECKS:
+            _report_unknown(param, owner, name, value, objections)
         else:
             objections.unknown(param, "unknown parameter.", matters=False)
 
 
-def _object_to_unknown(
+def _report_unknown(
     param: str, owner: RequestModel, name: str, value: Any, objections: Objections
 ) -> None:
     usable = _usable_names(type(owner))
     meant = misspelt(name, usable)
     hint = f" Did you mean '{meant}'?" if meant else did_you_mean(name, usable, cutoff=0.8)
-    # Beside the field that it resembles, it is some other field.
+    # If the request also sets the field that this one resembles, it is probably not a typo.
     given = {*owner.model_fields_set, *(owner.model_extra or ())}
     is_typo = meant is not None and (
         usable[meant] not in given or _disagrees(name, value, getattr(owner, usable[meant], None))
@@ -261,13 +245,9 @@ def _object_to_unknown(
     objections.unknown(param, f"unknown parameter.{hint}", matters=is_typo)
 
 
-def _misspells_a_switch_that_is_on(kind: type[RequestModel], name: str) -> bool:
-    return misspelt(name, _switches_not_off(kind)) is not None
-
-
 @cache
-def _switches_not_off(kind: type[RequestModel]) -> list[str]:
-    """The names of the switches that are on by default, or whose default the model decides."""
+def _default_on_switches(kind: type[RequestModel]) -> list[str]:
+    """Return the switches that are on by default, or whose default the model decides."""
     fields = kind.model_fields
     switches = {key for key, field in fields.items() if field.annotation in (bool, bool | None)}
     return [
@@ -278,33 +258,34 @@ def _switches_not_off(kind: type[RequestModel]) -> list[str]:
 
 
 def _disagrees(name: str, value: Any, other: Any) -> bool:
-    """Long names are not alike by chance, so two numbers under them are meant for one field."""
+    """Return whether two numbers conflict. Long names are not alike by chance."""
     are_numbers = {type(value), type(other)} <= {int, float}
     return len(name) >= _LONG_NAME and are_numbers and value != other
 
 
 @cache
 def _usable_names(kind: type[RequestModel]) -> dict[str, str]:
-    """Each name that can take effect here, with the field that it sets."""
+    """Map each name that can take effect in this schema to the field that it sets."""
     names = {field.alias or key: key for key, field in kind.model_fields.items()}
-    barred: set[str] = set()
+    refused: set[str] = set()
     if issubclass(kind, GenerationParams):
         names |= {**ALIASES, **kind.RENAMED}
-        barred |= {name for name, about in PARAM_INFO.items() if about.instead}
+        refused |= {name for name, info in PARAM_INFO.items() if info.instead}
     if issubclass(kind, DialectModel):
         names |= {hint: hint for hint in kind.HINTS}
-        barred.update(kind.NO_PLACE_FOR)
-    return {name: field for name, field in names.items() if field not in barred}
+        refused.update(kind.NO_PLACE_FOR)
+    return {name: field for name, field in names.items() if field not in refused}
 
 
 def _extras(shape: RequestModel, prefix: str) -> Iterator[tuple[str, RequestModel, str, Any]]:
+    """Yield the path prefix, owner, name and value of each undeclared field."""
     if isinstance(shape, DialectModel) and shape.allows_unknown_keys:
         return
     for name, value in (shape.__pydantic_extra__ or {}).items():
         yield prefix, shape, name, value
     fields = shape.__dict__
     for name in shape.__pydantic_fields_set__:
-        if type(value := fields.get(name)) is str:  # Most are, and asking pydantic's class is slow.
+        if type(value := fields.get(name)) is str:  # isinstance is slow on pydantic's classes.
             continue
         if isinstance(value, RequestModel):
             yield from _extras(value, f"{prefix}{name}.")

@@ -1,4 +1,4 @@
-"""JSON as a dialect's schema, with one plain cause for each refusal."""
+"""Validates a JSON body against its schema, and reports one clear cause if it is invalid."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -9,36 +9,37 @@ from pydantic_core import ErrorDetails
 from endturn.core.errors import RequestError, missing
 from endturn.core.objections import Objections
 from endturn.core.validation_errors import path_of, rule_of
-from endturn.dialects.unknown_fields import DialectModel, object_to_extras
+from endturn.dialects.unknown_fields import DialectModel, check_unknown_fields
 
 ShapeT = TypeVar("ShapeT", bound=DialectModel)
 T = TypeVar("T")
 
 
 def validate(shape: type[ShapeT], data: dict[str, Any], objections: Objections) -> ShapeT:
+    """Parse `data` as `shape`, and report its undeclared fields to `objections`."""
     try:
         body = shape.model_validate(data, context=objections.client_names)
     except ValidationError as error:
-        # A union reports each of its branches. The one that got furthest is what was meant.
+        # A union reports an error for each branch. The caller meant the one that got furthest.
         details = error.errors(include_url=False)[:16]
         located = [(_locate(detail, data, objections.client_names), detail) for detail in details]
         same_field = [pair for pair in located if pair[0][:1] == located[0][0][:1]]
         path, detail = max(same_field, key=lambda pair: (len(pair[0]), _is_about_value(pair[1])))
         raise _refusal(path, detail) from None
-    object_to_extras(body, objections)
+    check_unknown_fields(body, objections)
     objections.client_names |= shape.CLIENT_NAMES
     return body
 
 
 def required(value: T | None, param: str) -> T:
-    """For a field that only some values of its siblings call for."""
+    """Return the value, or refuse the request. Use it where other fields make one required."""
     if value is None:
         raise RequestError(param, "is required.", code="missing_parameter")
     return value
 
 
 def _locate(detail: ErrorDetails, data: Any, client_names: Mapping[str, str]) -> list[str | int]:
-    """An error's place in the JSON, without the names that pydantic gives to union branches."""
+    """Return an error's path in the JSON, without pydantic's names for union branches."""
     if detail["type"] == "refusal_at":
         return [detail["ctx"]["at"]]
     path: list[str | int] = []
@@ -59,7 +60,7 @@ def _is_about_value(detail: ErrorDetails) -> bool:
 
 def _refusal(path: list[str | int], detail: ErrorDetails) -> RequestError:
     param = path_of(path) or None
-    kind, value = detail["type"], detail["input"]
-    if kind == "missing":
-        return missing(param, str(path[-1]), [k for k in list(value)[:64] if k != path[-1]])
+    if detail["type"] == "missing":
+        present = [key for key in list(detail["input"])[:64] if key != path[-1]]
+        return missing(param, str(path[-1]), present)
     return RequestError(param, rule_of(detail))

@@ -40,7 +40,7 @@ def serve(project, name, turns):
 
 
 def finish(command, project, server, turns):
-    """The agent has a home of its own, and none of the developer's keys or settings."""
+    """Run the agent in its own home folder, without the developer's keys or settings."""
     path = f"{MODULES / '.bin'}{os.pathsep}{os.environ['PATH']}"
     result = subprocess.run(
         ["sh", "-c", command],

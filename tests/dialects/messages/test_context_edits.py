@@ -1,4 +1,4 @@
-"""`context_management`: each edit must give the prompt of a conversation that was edited so."""
+"""`context_management`: each edit gives the same prompt as a conversation edited by hand."""
 
 import pytest
 
@@ -68,7 +68,7 @@ def test_edit_rescues_a_prompt_that_is_too_long(scripted):
     assert post(scripted, "messages", long, USES).status_code == 200
 
 
-def test_thoughts_are_cleared_by_turn(scripted):
+def test_reasoning_is_cleared_by_turn(scripted):
     answer = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]
     question = {"role": "user", "content": say("Done.")}
     turns = [question, {"role": "assistant", "content": answer}] * 3 + [question]

@@ -40,7 +40,7 @@ def test_answer_and_why_it_ended(server, stream, fields, expected):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_thought_remark_and_calls_are_blocks_of_their_own(scripted, stream):
+def test_reasoning_text_and_calls_are_separate_blocks(scripted, stream):
     message = send(scripted, say(BUSY_TURN), stream, tools=[MESSAGES_TOOL])
     thought, remark, *calls = message.content
     assert (thought.thinking, remark.text, message.stop_reason) == (
@@ -91,7 +91,7 @@ def test_errors_have_anthropics_shape(transformers_server, fields, code, words):
     assert words in body["error"]["message"]
 
 
-def test_billing_block_leaves_two_conversations_their_prefix(transformers_server):
+def test_billing_block_does_not_break_a_shared_prefix(transformers_server):
     def usage(label):
         billing = f"x-anthropic-billing-header: cc_version=2.1; cch={label};"
         system = [{"type": "text", "text": t} for t in (billing, "Answer as a ferryman would.")]

@@ -5,43 +5,25 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from endturn.core.conversation import Chat, Tool
+from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
 from endturn.core.params import NOT_WITH, Items
 from endturn.core.reply import Reply
 from endturn.core.request import Request
-from endturn.dialects.chat.messages import CACHE_HINTS, ChatMessage
-from endturn.dialects.chat.tools import Mode, ToolChoice, TypedTool, functions_among, select
+from endturn.dialects.chat.messages import ChatMessage
+from endturn.dialects.chat.tools import ChatTool, ChatToolChoice, ToolMode, tool_fields
 from endturn.dialects.chat.writer import ChatWriter
 from endturn.dialects.openai_common import OpenAIBody
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
-from endturn.dialects.validation import required
-
-
-class Function(DialectModel):
-    name: str = Field(min_length=1)
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class ChatTool(TypedTool):
-    HINTS = CACHE_HINTS
-
-    function: Function | None = None
-
-    def to_tool(self, path: str) -> Tool:
-        spec = required(self.function, f"{path}.function")
-        return Tool(spec.name, spec.description, spec.parameters, spec.strict, path)
 
 
 class Conversation(DialectModel):
-    """The fields that decide a chat's prompt."""
+    """The fields that determine a chat's prompt."""
 
     messages: Items[ChatMessage] = Field(min_length=1)
     tools: Items[ChatTool] = Field(default_factory=list)
-    tool_choice: Mode | ToolChoice = "auto"
+    tool_choice: ToolMode | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
@@ -55,14 +37,14 @@ class Conversation(DialectModel):
             raise RequestError(
                 "continue_final_message", "cannot be combined with add_generation_prompt."
             )
-        tools = [tool.to_tool(path) for path, tool in functions_among(self.tools, objections)]
+        tools = [tool.to_tool(f"tools[{i}]", objections) for i, tool in enumerate(self.tools)]
         documents = {"documents": self.documents} if self.documents else {}
         return Chat(
             messages=[
                 message.to_message(f"messages[{i}]", objections)
                 for i, message in enumerate(self.messages)
             ],
-            **select(tools, self.tool_choice),
+            **tool_fields([tool for tool in tools if tool], self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning_effort or None,
             enable_thinking=self.enable_thinking,
@@ -80,8 +62,8 @@ class ChatBody(OpenAIBody, Conversation):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **OpenAIBody.UNSUPPORTED,
         "audio": UnsupportedField("endturn generates text only."),
-        "function_call": UnsupportedField("it is now tool_choice."),
-        "functions": UnsupportedField("it is now tools."),
+        "function_call": UnsupportedField("it is deprecated. Use tool_choice."),
+        "functions": UnsupportedField("it is deprecated. Use tools."),
         "moderation": UnsupportedField("endturn runs no moderation model."),
         "prompt": UnsupportedField("it belongs to /v1/completions."),
         "web_search_options": ignorable("endturn runs no tools itself."),

@@ -1,4 +1,4 @@
-"""Chat messages as clients really send them."""
+"""Chat messages, in all the forms that clients send."""
 
 from typing import Any, get_args
 
@@ -26,6 +26,7 @@ CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 
 def known_role(role: str, path: str, objections: Objections) -> Role:
+    """Return the role. An unknown role is reported, and read as 'user' if that is allowed."""
     if role in ROLES:
         return role
     hint = did_you_mean(role, ROLES) or f" Use one of {', '.join(ROLES)}."
@@ -50,18 +51,17 @@ class ChatPart(DialectModel):
 
     @property
     def allows_unknown_keys(self) -> bool:
-        # A part of another kind is refused whole, which says more than naming one of its keys.
+        # A part of another type is refused as a whole, which is clearer than naming its keys.
         return self.type not in ("text", "image_url")
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.type not in ("text", "refusal", "image_url"):
-            objections.reject_unless_warn(
-                path, f"a part of type '{shorten(self.type)}' cannot be read."
-            )
+            reason = f"a part of type '{shorten(self.type)}' is not supported."
+            objections.reject_unless_warn(path, reason)
             return None
         value = required(getattr(self, self.type), f"{path}.{self.type}")
         for other in self.model_fields_set & {"text", "image_url"} - {self.type}:
-            objections.reject_unless_warn(f"{path}.{other}", "it belongs in a part of its own.")
+            objections.reject_unless_warn(f"{path}.{other}", "it belongs in a separate part.")
         if self.type == "image_url":
             return ImagePart(getattr(value, "url", value), path)
         return str(value)
@@ -97,27 +97,27 @@ class ChatMessage(DialectModel):
         return self.role == "assistant"
 
     def to_message(self, path: str, objections: Objections) -> Message:
-        # `function_call` and this role are what `tool_calls` and `tool` were once called.
+        # The role `function` and `function_call` are the old names of `tool` and `tool_calls`.
         role = "tool" if self.role == "function" else known_role(self.role, path, objections)
         content, marks = self._content(path, objections)
         if self.cache_control:
             marks += (CacheMark(None, self.cache_control),)
-        thought = self.reasoning or self.reasoning_content or ""
+        reasoning = self.reasoning or self.reasoning_content or ""
         calls = [PastCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
         if self.function_call:
             calls.append(PastCall("", self.function_call.name, self.function_call.arguments))
         if self.audio:
-            objections.reject_unless_warn(
-                f"{path}.audio", "a model here cannot hear a past answer."
-            )
-        if role != "assistant" and (calls or thought):
+            objections.reject_unless_warn(f"{path}.audio", "audio messages are not supported.")
+        if role != "assistant" and (calls or reasoning):
             for field in ("tool_calls", "function_call", "reasoning", "reasoning_content"):
                 if getattr(self, field):
                     reason = "only an assistant's message can have it."
                     objections.reject_unless_warn(f"{path}.{field}", reason)
-            calls, thought = [], ""
-        name, answers = self.name or "", self.tool_call_id or ""
-        return Message(role, content, path, name, thought, tuple(calls), answers, cache_marks=marks)
+            calls, reasoning = [], ""
+        name, call_id = self.name or "", self.tool_call_id or ""
+        return Message(
+            role, content, path, name, reasoning, tuple(calls), call_id, cache_marks=marks
+        )
 
     def _content(self, path: str, objections: Objections) -> tuple[Content, tuple[CacheMark, ...]]:
         if self.role in ("system", "developer", "user"):

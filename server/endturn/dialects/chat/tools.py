@@ -1,39 +1,45 @@
-"""The forms of `tool_choice`."""
-# MERGED: A request's list of tools, of which only functions can be used.
+"""A chat request's `tools` and `tool_choice`. Only function tools can be used."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
 
 from endturn.core.conversation import Tool
 from endturn.core.errors import RequestError, did_you_mean, shorten
 from endturn.core.objections import Objections
 from endturn.core.params import Items
+from endturn.dialects.chat.messages import CACHE_HINTS
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField
 from endturn.dialects.validation import required
 
+ToolMode = Literal["auto", "none", "required"]
 
-class TypedTool(DialectModel):
+
+class Function(DialectModel):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class ChatTool(DialectModel):
+    HINTS = CACHE_HINTS
+
     type: str = "function"
+    function: Function | None = None
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return self.type != "function"  # It is refused whole.
+        return self.type != "function"  # A tool of another type is refused as a whole.
 
-
-ToolT = TypeVar("ToolT", bound=TypedTool)
-
-
-def functions_among(tools: Sequence[ToolT], objections: Objections) -> Iterator[tuple[str, ToolT]]:
-    """Each function tool, with its path in the request."""
-    for i, tool in enumerate(tools):
-        if tool.type == "function":
-            yield f"tools[{i}]", tool
-        else:
-            reason = f"only function tools can be used, not '{shorten(tool.type)}'."
-            objections.reject_unless_warn(f"tools[{i}].type", reason)
-
-
-Mode = Literal["auto", "none", "required"]
+    def to_tool(self, path: str, objections: Objections) -> Tool | None:
+        if self.type != "function":
+            reason = f"only function tools can be used, not '{shorten(self.type)}'."
+            objections.reject_unless_warn(f"{path}.type", reason)
+            return None
+        spec = required(self.function, f"{path}.function")
+        return Tool(spec.name, spec.description, spec.parameters, spec.strict, path)
 
 
 class FunctionName(DialectModel):
@@ -46,7 +52,7 @@ class ToolName(DialectModel):
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return True  # It may be the tool's whole definition.
+        return True  # Clients may send the tool's whole definition.
 
 
 class AllowedTools(DialectModel):
@@ -54,9 +60,9 @@ class AllowedTools(DialectModel):
     tools: Items[ToolName]
 
 
-class ToolChoice(DialectModel):
+class ChatToolChoice(DialectModel):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
-        "custom": UnsupportedField("custom tools are served on /v1/responses.")
+        "custom": UnsupportedField("custom tools work only on /v1/responses.")
     }
 
     type: Literal["function", "allowed_tools"] = "function"
@@ -64,8 +70,8 @@ class ToolChoice(DialectModel):
     allowed_tools: AllowedTools | None = None
 
 
-def select(tools: list[Tool], choice: Mode | ToolChoice) -> dict[str, Any]:
-    """The fields of a `Chat` that say what the model is shown, and what it must do."""
+def tool_fields(tools: list[Tool], choice: ToolMode | ChatToolChoice) -> dict[str, Any]:
+    """Return the `Chat` fields that say which tools the model sees, and which it must call."""
     if isinstance(choice, str):
         return {"tools": tools, "tool_choice": choice}
     if choice.type == "function":

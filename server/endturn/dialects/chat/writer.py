@@ -7,7 +7,12 @@ from typing import Any
 from endturn.core.chunk import Chunk
 from endturn.core.reply import Reply
 from endturn.core.tool_call_stream import split_steps
-from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, about_prompt, content_logprobs
+from endturn.dialects.openai_common import (
+    OpenAIBody,
+    OpenAIWriter,
+    content_logprobs,
+    prompt_details,
+)
 
 
 class ChatWriter(OpenAIWriter):
@@ -28,7 +33,7 @@ class ChatWriter(OpenAIWriter):
             }
         elif chunk.text or first:
             message["content"] = chunk.text
-        if chunk.reasoning:  # Clients are split between the two names.
+        if chunk.reasoning:  # Some clients read one name, and some the other.
             message["reasoning"] = message["reasoning_content"] = chunk.reasoning
         if streamed:
             calls = self._fragments(chunk) if chunk.call_deltas else []
@@ -42,10 +47,10 @@ class ChatWriter(OpenAIWriter):
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
     def prompt_fields(self, chunk: Chunk) -> dict[str, Any]:
-        return about_prompt(chunk)
+        return prompt_details(chunk)
 
     def _fragments(self, chunk: Chunk) -> list[dict[str, Any]]:
-        """One entry for each call, since some clients keep only the last with an index."""
+        """Return one entry per call. Some clients keep only the last entry with each index."""
         entries: list[dict[str, Any]] = []
         for step in chain(*split_steps(chunk)):
             if step.kind == "begin":

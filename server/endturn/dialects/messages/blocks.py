@@ -1,4 +1,4 @@
-"""Anthropic's content blocks, and what a model reads of each."""
+"""Anthropic's content blocks, converted into the text and images that the model sees."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from endturn.dialects.messages.tools import ToolChange
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
-# A block of any other type is our own earlier output, or is refused whole.
+# The types whose unknown keys are reported. Any other is our own output, or is refused as a whole.
 _CHECKED = frozenset(
     {
         *("text", "image", "document", "search_result"),
@@ -22,7 +22,7 @@ _CHECKED = frozenset(
 )
 
 
-class Source(DialectModel):
+class BlockSource(DialectModel):
     type: str = "base64"
     media_type: str = "image/png"
     data: str = ""
@@ -32,6 +32,8 @@ class Source(DialectModel):
 
 
 class Block(DialectModel):
+    """A content block. Which fields apply depends on its `type`."""
+
     HINTS = frozenset({"caller", "toolset_name", "encrypted_content"})
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         "transformations": ignorable(
@@ -42,11 +44,11 @@ class Block(DialectModel):
     type: str = Field("text", examples=["text", "image", "tool_use", "tool_result", "thinking"])
     cache_control: Any = None
     text: str | None = None
-    source: Source | str | None = None
+    source: BlockSource | str | None = None
     title: str = ""
     context: str = ""
     citations: Any = None
-    """On a text, the labels of a past answer. On a document, a request for such labels."""
+    """On a text block, a past answer's citations. On a document, a request for citations."""
     thinking: str = ""
     signature: str = ""
     data: str = ""
@@ -68,49 +70,49 @@ class Block(DialectModel):
 
     @property
     def is_unreadable(self) -> bool:
-        """A PDF, or another document that is not sent as text."""
-        is_text = isinstance(self.source, Source) and self.source.type in ("text", "content")
+        """Whether this is a PDF, or another document that is not sent as text."""
+        is_text = isinstance(self.source, BlockSource) and self.source.type in ("text", "content")
         return self.type == "document" and not is_text
 
     def to_parts(self, path: str, objections: Objections) -> list[Part]:
         if self.type == "text":
             return [required(self.text, f"{path}.text")]
         if self.type not in ("image", "document", "search_result"):
-            reason = f"a block of type '{shorten(self.type)}' cannot be read here."
+            reason = f"a block of type '{shorten(self.type)}' is not supported here."
             objections.reject_unless_warn(path, reason)
             return []
         source = required(self.source, f"{path}.source")
-        if isinstance(source, Source) and source.type == "file":
-            objections.reject_unless_warn(path, "endturn has no files. Send the content itself.")
+        if isinstance(source, BlockSource) and source.type == "file":
+            objections.reject_unless_warn(path, "file ids work only in batches. Send the content.")
             return []
         if self.type != "image":
             return self._quoted(source, path, objections)
-        if isinstance(source, Source):
+        if isinstance(source, BlockSource):
             source = source.url or f"data:{source.media_type};base64,{source.data}"
         return [ImagePart(source, path)]
 
-    def _quoted(self, source: Source | str, path: str, objections: Objections) -> list[Part]:
-        """Between tags, so that the model can tell it from the caller's own words."""
-        about = {"Title": self.title, "Context": self.context}
+    def _quoted(self, source: BlockSource | str, path: str, objections: Objections) -> list[Part]:
+        """Wrap a document or search result in tags, to set it apart from the caller's words."""
+        labels = {"Title": self.title, "Context": self.context}
         if self.type == "search_result" and isinstance(source, str):
-            about["Source"] = source
-            parts = parts_of(located(self.content, f"{path}.content"), objections)
-        elif isinstance(source, Source) and source.type == "text":
+            labels["Source"] = source
+            parts = parts_of(with_paths(self.content, f"{path}.content"), objections)
+        elif isinstance(source, BlockSource) and source.type == "text":
             parts = [source.data]
-        elif isinstance(source, Source) and source.type == "content":
-            parts = parts_of(located(source.content, f"{path}.source.content"), objections)
+        elif isinstance(source, BlockSource) and source.type == "content":
+            parts = parts_of(with_paths(source.content, f"{path}.source.content"), objections)
         else:
             reason = "only plain text can be read. Send the text in a source of type 'text'."
             objections.reject_unless_warn(path, reason)
             return []
         if isinstance(self.citations, dict) and self.citations.get("enabled"):
-            objections.reject_if_strict(f"{path}.citations", "answers carry no citations.")
-        head = [f"{label}: {value}" for label, value in about.items() if value]
+            objections.reject_if_strict(f"{path}.citations", "citations are not generated.")
+        head = [f"{label}: {value}" for label, value in labels.items() if value]
         return ["\n".join([f"<{self.type}>", *head]), *parts, f"</{self.type}>"]
 
 
-def located(content: str | list[Block] | Block, path: str) -> list[tuple[str, Block]]:
-    """Each block with its path. A string is short for one text block."""
+def with_paths(content: str | list[Block] | Block, path: str) -> list[tuple[str, Block]]:
+    """Pair each block with its path. A string stands for one text block."""
     if isinstance(content, list):
         return [(f"{path}[{i}]", block) for i, block in enumerate(content)]
     return [(path, Block(text=content) if isinstance(content, str) else content)]

@@ -1,5 +1,4 @@
 """The Messages request."""
-# MERGED: Anthropic's `thinking.budget_tokens`, as `thinking_token_budget`.
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -16,26 +15,10 @@ from endturn.dialects.base import SingleChoiceBody
 from endturn.dialects.messages.blocks import Block
 from endturn.dialects.messages.context_edits import ContextManagement
 from endturn.dialects.messages.tools import MessagesTool, ToolSet
-from endturn.dialects.messages.turns import History, Turn
+from endturn.dialects.messages.turns import History, MessagesTurn
 from endturn.dialects.messages.writer import MessagesWriter
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
-
-_OURS, _THEIRS = "thinking_token_budget", "thinking.budget_tokens"
-
-
-def with_budget(
-    params: GenerationParams, budget: int | None, objections: Objections
-) -> GenerationParams:
-    if budget is None:
-        return params
-    limit = None if budget < 0 else budget
-    if _OURS in params.model_fields_set and params.thinking_token_budget != limit:
-        raise RequestError(_THEIRS, f"disagrees with '{_OURS}'. Send one of them.")
-    objections.client_names[_OURS] = _THEIRS
-    objections.optional.add(_OURS)  # Anthropic requires it, so a refusal would bar thinking.
-    return params.model_copy(update={_OURS: limit})
-
 
 _TOOL_CHOICES: Mapping[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
@@ -43,10 +26,10 @@ _TOOL_CHOICES: Mapping[str, Literal["auto", "none", "required"]] = {
     "any": "required",
     "tool": "required",
 }
-_NO_BILLING = "endturn bills nobody."
+_NO_BILLING = "endturn does no billing."
 
 
-class ToolChoice(DialectModel):
+class MessagesToolChoice(DialectModel):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -60,23 +43,25 @@ class Thinking(DialectModel):
     budget_tokens: int | None = None
 
 
-class OutputFormat(DialectModel):
+class MessagesOutputFormat(DialectModel):
     type: Literal["json_schema"] = "json_schema"
     definition: dict[str, Any] = Field(alias="schema")
 
 
 class OutputConfig(DialectModel):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
-        "task_budget": ignorable("the model is not told of it. Use max_tokens.")
+        "task_budget": ignorable("the model is not told the budget. Use max_tokens.")
     }
 
     effort: str | None = None
-    format: OutputFormat | None = None
+    format: MessagesOutputFormat | None = None
 
 
 class Resumption(DialectModel):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
-        "token": UnsupportedField("no turn is held. Send its start as a final assistant message.")
+        "token": UnsupportedField(
+            "turns are not saved. Send the start as a final assistant message."
+        )
     }
 
     type: Literal["enabled", "disabled"] = "disabled"
@@ -94,12 +79,12 @@ class MessagesBody(SingleChoiceBody):
         "billing_policy": ignorable(_NO_BILLING),
         "compaction": UnsupportedField("endturn writes no summaries. Ask the model for one."),
         "container": UnsupportedField("endturn runs no code, and has no skills."),
-        "diagnostics": ignorable("usage says how much of the prompt was cached."),
+        "diagnostics": ignorable("see 'usage' for how much of the prompt was cached."),
         "fallback_credit_token": ignorable(_NO_BILLING),
         "fallbacks": ignorable("there is no other model to fall back on."),
         "inference_geo": ignorable("the model runs where this server does."),
         "mcp_servers": ignorable("endturn calls no MCP server."),
-        "server_timeout_minutes": ignorable("a request ends by max_tokens, not by the clock."),
+        "server_timeout_minutes": ignorable("max_tokens limits a request, and time does not."),
     }
     RENAMED: ClassVar[Mapping[str, str]] = {"stop_sequences": "stop"}
     CLIENT_NAMES: ClassVar[Mapping[str, str]] = {
@@ -109,10 +94,10 @@ class MessagesBody(SingleChoiceBody):
     }
     NO_PLACE_FOR = (*SingleChoiceBody.NO_PLACE_FOR, "logprobs", "top_logprobs")
 
-    messages: Items[Turn] = Field(min_length=1)
+    messages: Items[MessagesTurn] = Field(min_length=1)
     system: str | Items[Block] = ""
     tools: Items[MessagesTool] = Field(default_factory=list)
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: MessagesToolChoice = MessagesToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -126,8 +111,7 @@ class MessagesBody(SingleChoiceBody):
 
     def to_request(self, objections: Objections) -> Request:
         chat, format = self.to_chat(objections), self.output_config.format
-        params = self.params_for_one_choice(objections)
-        params = with_budget(params, self.thinking.budget_tokens, objections)
+        params = self._with_budget(self.params_for_one_choice(objections), objections)
         return Request(
             [chat], params, self.stream, JsonFormat(format.definition) if format else None
         )
@@ -136,16 +120,16 @@ class MessagesBody(SingleChoiceBody):
         return MessagesWriter(model, reply, reply_id)
 
     def to_chat(self, objections: Objections) -> Chat:
-        if self.thread is not None:  # At this code, the SDK resends the whole conversation.
+        if self.thread is not None:  # This error code makes the SDK resend the whole conversation.
             reason = "threads are not stored. Send the whole conversation as messages."
             raise RequestError("thread", reason, code="thread_unsupported_request")
         if self.resumption and self.resumption.type == "enabled":
-            objections.reject_if_strict("resumption", "no turn is held for later.")
+            objections.reject_if_strict("resumption", "turns are not saved for later.")
         tools = ToolSet(self.tools, objections)
         history = History(tools, objections)
         history.read(self.system, self.messages)
         if not history.messages:
-            raise RequestError("messages", "none of them has anything for the model to read.")
+            raise RequestError("messages", "no message has any content for the model to read.")
         prefilled = history.messages[-1].role == self.messages[-1].role == "assistant"
         choice = self._choice(tools, objections)
         return Chat(
@@ -155,13 +139,25 @@ class MessagesBody(SingleChoiceBody):
             named_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             reasoning_effort=history.effort or self.output_config.effort or None,
-            enable_thinking=self._thinks(objections),
+            enable_thinking=self._enable_thinking(objections),
             template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
         )
 
-    def _choice(self, tools: ToolSet, objections: Objections) -> ToolChoice:
+    def _with_budget(self, params: GenerationParams, objections: Objections) -> GenerationParams:
+        """Apply `thinking.budget_tokens` as `thinking_token_budget`."""
+        if (budget := self.thinking.budget_tokens) is None:
+            return params
+        ours, theirs = "thinking_token_budget", "thinking.budget_tokens"
+        limit = None if budget < 0 else budget
+        if ours in params.model_fields_set and params.thinking_token_budget != limit:
+            raise RequestError(theirs, f"disagrees with '{ours}'. Send one of them.")
+        objections.client_names[ours] = theirs
+        objections.optional.add(ours)  # Anthropic requires it, so a refusal would block reasoning.
+        return params.model_copy(update={ours: limit})
+
+    def _choice(self, tools: ToolSet, objections: Objections) -> MessagesToolChoice:
         choice = self.tool_choice
         if choice.type == "tool":
             name = required(choice.name, "tool_choice.name")
@@ -173,18 +169,16 @@ class MessagesBody(SingleChoiceBody):
             objections.reject_unless_warn("tool_choice.name", "it needs the type 'tool'.")
         return choice
 
-    def _thinks(self, objections: Objections) -> bool | None:
+    def _enable_thinking(self, objections: Objections) -> bool | None:
         thinking = self.thinking
-        if thinking.display != "summarized":  # A thought that is not shown could not come back.
+        if thinking.display != "summarized":  # Clients could not send hidden reasoning back.
             objections.ignore("thinking.display")
         if thinking.type == "between_tools":
-            objections.reject_if_strict(
-                "thinking.type", "a model thinks in every turn, or in none."
-            )
+            objections.reject_if_strict("thinking.type", "reasoning is on for all turns or none.")
             return None
         if thinking.type != "adaptive":
             return thinking.type == "enabled"
-        # It lets the model think and does not demand it, so the template's own setting outranks it.
+        # "adaptive" allows reasoning but does not demand it, so chat_template_kwargs wins.
         is_set = not self.chat_template_kwargs.keys().isdisjoint(("enable_thinking", "thinking"))
         if is_set or "thinking" not in self.model_fields_set:
             return None

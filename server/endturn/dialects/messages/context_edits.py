@@ -1,4 +1,4 @@
-"""`context_management`: old thoughts and tool results, cleared before the model sees them."""
+"""`context_management`: clears old reasoning and tool results before the model sees them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,22 +16,23 @@ from endturn.dialects.validation import required
 
 _THINKING, _TOOL_USES = "clear_thinking_20251015", "clear_tool_uses_20250919"
 _CLEARED = "[This result was cleared to save room.]"
-# Each edit renders the conversation anew, and Anthropic has three kinds.
-_MOST_EDITS = 8
+# Each edit renders the conversation again, and Anthropic defines only three kinds.
+_MAX_EDITS = 8
 
 
 class Amount(DialectModel):
     type: Literal["input_tokens", "tool_uses", "thinking_turns", "all"]
     value: int | None = Field(None, ge=0)
 
-    def of(self, path: str, *units: str) -> int:
+    def value_in(self, path: str, *units: str) -> int:
+        """Return the value, or refuse the request if its type is not one of `units`."""
         if self.type not in units:
             raise RequestError(f"{path}.type", f"must be {' or '.join(map(repr, units))}.")
         return required(self.value, f"{path}.value")
 
 
 class Edit(DialectModel):
-    """The defaults are Anthropic's."""
+    """One rule for clearing old content. The defaults are Anthropic's."""
 
     type: str = Field(examples=[_THINKING, _TOOL_USES])
     keep: Amount | Literal["all"] | None = None
@@ -42,7 +43,7 @@ class Edit(DialectModel):
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return self.type not in (_THINKING, _TOOL_USES)  # It is left out whole.
+        return self.type not in (_THINKING, _TOOL_USES)  # Another type is skipped as a whole.
 
     @property
     def keeps_all(self) -> bool:
@@ -51,16 +52,16 @@ class Edit(DialectModel):
     async def apply(
         self, chat: Chat, path: str, count: TokenCounter
     ) -> tuple[Chat, dict[str, Any]]:
-        """The edited chat and Anthropic's report of it, which is empty if nothing changed."""
+        """Return the edited chat, and Anthropic's report, which is empty if nothing changed."""
         keep, least = self.keep if isinstance(self.keep, Amount) else None, 0
         if self.type == _THINKING:
-            kept = keep.of(f"{path}.keep", "thinking_turns") if keep else 1
+            kept = keep.value_in(f"{path}.keep", "thinking_turns") if keep else 1
             messages, cleared = _clear_thinking(chat.messages, kept)
         else:
-            kept = keep.of(f"{path}.keep", "tool_uses") if keep else 3
-            trigger = self.trigger.of(f"{path}.trigger", "input_tokens", "tool_uses")
+            kept = keep.value_in(f"{path}.keep", "tool_uses") if keep else 3
+            trigger = self.trigger.value_in(f"{path}.trigger", "input_tokens", "tool_uses")
             if self.clear_at_least:
-                least = self.clear_at_least.of(f"{path}.clear_at_least", "input_tokens")
+                least = self.clear_at_least.value_in(f"{path}.clear_at_least", "input_tokens")
             messages, cleared = self._clear_tool_uses(chat.messages, kept)
             if cleared and await self._size(chat, count) <= trigger:
                 cleared = 0
@@ -81,8 +82,8 @@ class Edit(DialectModel):
     def _clear_tool_uses(self, given: Sequence[Message], keep: int) -> tuple[list[Message], int]:
         messages, excluded, inputs = list(given), set(self.exclude_tools), self.clear_tool_inputs
         loses_input = set(inputs) if isinstance(inputs, list) else set()
-        uses: list[tuple[int, int, int]] = []  # The call's message, its place there, its result.
-        latest: dict[str, tuple[int, int]] = {}  # Some servers use an id anew in each turn.
+        uses: list[tuple[int, int, int]] = []  # Indexes of the message, its call and the result.
+        latest: dict[str, tuple[int, int]] = {}  # Some servers reuse call ids in each turn.
         for i, message in enumerate(messages):
             for j, call in enumerate(message.tool_calls):
                 latest[call.id] = (i, j)
@@ -101,10 +102,36 @@ class Edit(DialectModel):
         return messages, len(old)
 
 
+class ContextManagement(DialectModel):
+    edits: Items[Edit] = Field(default_factory=list, max_length=_MAX_EDITS)
+
+    async def apply(self, chat: Chat, count: TokenCounter | None, objections: Objections) -> Edited:
+        usable = {}
+        for i, edit in enumerate(self.edits):
+            path = f"context_management.edits[{i}]"
+            if edit.allows_unknown_keys:
+                reason = f"only {_THINKING} and {_TOOL_USES} apply, not '{shorten(edit.type)}'."
+                objections.reject_if_strict(path, reason)
+            elif edit.keeps_all:
+                # Nothing is cleared here, but the template decides which old reasoning it shows.
+                objections.ignore(path if len(self.edits) > 1 else "context_management")
+            elif count is None:
+                objections.reject_if_strict(path, "this engine has no tokenizer to count tokens.")
+            else:
+                usable[path] = edit
+        reports = []
+        if count:
+            counts = _CachedCounter(count)
+            for path, edit in usable.items():
+                chat, report = await edit.apply(chat, path, counts)
+                reports += [report] if report else []
+        return Edited(chat, reports)
+
+
 def _clear_thinking(given: Sequence[Message], keep: int) -> tuple[list[Message], int]:
-    """An assistant's turn lasts through its tool calls, until the user speaks after an answer."""
+    """Clear the reasoning of all but the last `keep` turns. A turn includes its tool calls."""
     messages = list(given)
-    turns: list[list[int]] = [[]]
+    turns: list[list[int]] = [[]]  # A new turn starts when the user speaks after an answer.
     for i, message in enumerate(messages):
         if message.role == "user" and messages[i - 1].role != "tool":
             turns.append([])
@@ -117,8 +144,8 @@ def _clear_thinking(given: Sequence[Message], keep: int) -> tuple[list[Message],
     return messages, len(old)
 
 
-class _Counts:
-    """Each version of the chat is counted once at most, and only if an edit needs it."""
+class _CachedCounter:
+    """Counts the tokens of each version of the chat at most once."""
 
     def __init__(self, count: TokenCounter) -> None:
         self._count = count
@@ -130,31 +157,3 @@ class _Counts:
                 return tokens
         self._known.append((chat, tokens := await self._count(chat)))
         return tokens
-
-
-class ContextManagement(DialectModel):
-    edits: Items[Edit] = Field(default_factory=list, max_length=_MOST_EDITS)
-
-    async def apply(self, chat: Chat, count: TokenCounter | None, objections: Objections) -> Edited:
-        usable = {}
-        for i, edit in enumerate(self.edits):
-            path = f"context_management.edits[{i}]"
-            if edit.allows_unknown_keys:
-                reason = f"only {_THINKING} and {_TOOL_USES} apply, not '{shorten(edit.type)}'."
-                objections.reject_if_strict(path, reason)
-            elif edit.keeps_all:
-                # Nothing is cleared here, but the template decides which old thoughts it shows.
-                objections.ignore(path if len(self.edits) > 1 else "context_management")
-            elif count is None:
-                objections.reject_if_strict(
-                    path, "this engine has no tokenizer to measure it with."
-                )
-            else:
-                usable[path] = edit
-        reports = []
-        if count:
-            counts = _Counts(count)
-            for path, edit in usable.items():
-                chat, report = await edit.apply(chat, path, counts)
-                reports += [report] if report else []
-        return Edited(chat, reports)

@@ -14,7 +14,7 @@ from endturn.dialects.unknown_fields import DialectModel
 from endturn.dialects.validation import required
 
 HOSTED_SEARCH = "tool_search_tool"
-"""How the types and names of Anthropic's own tool searches begin."""
+"""The prefix of the types and names of Anthropic's hosted tool searches."""
 
 
 class MessagesTool(DialectModel):
@@ -32,7 +32,7 @@ class MessagesTool(DialectModel):
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return self.type != "custom"  # It is left out whole.
+        return self.type != "custom"  # A tool of another type is skipped as a whole.
 
     def to_tool(self, path: str, objections: Objections) -> Tool | None:
         if self.type != "custom":
@@ -42,10 +42,10 @@ class MessagesTool(DialectModel):
         name = required(self.name, f"{path}.name")
         schema = required(self.input_schema, f"{path}.input_schema")
         if self.allowed_callers and "direct" not in self.allowed_callers:
-            objections.reject_if_strict(f"{path}.allowed_callers", "no code runs here to call it.")
+            objections.reject_if_strict(f"{path}.allowed_callers", "only 'direct' is supported.")
             return None
         description = self.description
-        for example in self.input_examples or ():  # Templates have no other place for them.
+        for example in self.input_examples or ():  # Templates have no field for examples.
             description += f"\nExample input: {to_json(example).decode()}"
         return Tool(name, description, schema, self.strict, path, cache_control=self.cache_control)
 
@@ -63,14 +63,17 @@ class ToolChange(DialectModel):
 
 
 class ToolSet:
-    """A tool that is loaded later is shown last, so the prompt's start stays in the cache."""
+    """Tracks which tools the model is shown, as the conversation loads and removes them.
+
+    A tool that is loaded later goes last, so that the start of the prompt stays cached.
+    """
 
     def __init__(self, offered: Sequence[MessagesTool], objections: Objections) -> None:
         self._objections = objections
         self._shown: dict[str, Tool] = {}
         self._hidden: dict[str, Tool] = {}
         self.left_out: set[str | None] = set()
-        # That search is not run here, so nothing would ever load a deferred tool.
+        # endturn does not run the hosted search, so nothing would ever load a deferred tool.
         shows_all = any(tool.type.startswith(HOSTED_SEARCH) for tool in offered)
         for i, given in enumerate(offered):
             if not (tool := given.to_tool(f"tools[{i}]", objections)):
@@ -89,19 +92,21 @@ class ToolSet:
         return list(self._shown.values())
 
     def show(self, name: str) -> bool:
-        """Whether there is such a tool."""
+        """Show the tool if it is hidden. Return whether it exists."""
         if tool := self._hidden.pop(name, None):
             self._shown[name] = tool
         return name in self._shown
 
     def load(self, name: str | None, param: str) -> bool:
+        """Like `show`, but report a name that no tool has."""
         if self.show(name := required(name, param)):
             return True
-        if name not in self.left_out:  # That has been named already.
+        if name not in self.left_out:  # A skipped tool has been reported already.
             self._objections.reject_unless_warn(param, f"no tool is named '{shorten(name)}'.")
         return False
 
     def change(self, kind: str, change: ToolChange, path: str) -> None:
+        """Apply a `tool_addition` or `tool_removal` block."""
         if change.allows_unknown_keys:
             self._objections.reject_if_strict(path, "endturn calls no MCP server.")
         elif kind == "tool_removal":

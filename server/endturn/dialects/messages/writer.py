@@ -23,6 +23,8 @@ _STOP_REASONS = {
 
 
 class MessagesWriter:
+    """Writes a Messages reply, whole or as a stream of content block events."""
+
     def __init__(self, model: str, reply: Reply, reply_id: str) -> None:
         self._usage = reply.usage
         self._stops = reply.params.stop
@@ -33,10 +35,9 @@ class MessagesWriter:
             "model": model,
         }
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
-        edits = reply.applied_edits
-        self._beside: Json = (
-            {} if edits is None else {"context_management": {"applied_edits": edits}}
-        )
+        self._extra_fields: Json = {}
+        if reply.applied_edits is not None:
+            self._extra_fields["context_management"] = {"applied_edits": reply.applied_edits}
         self._begun = False
         self._index = -1
         self._open: str | None = None
@@ -48,76 +49,72 @@ class MessagesWriter:
         if chunk.text or not (blocks or chunk.tool_calls):
             blocks.append(_block("text", chunk.text))
         blocks += [_tool_use(call, json.loads(call.arguments)) for call in chunk.tool_calls or ()]
-        message = {
-            **self._head,
-            "content": blocks,
-            **_ending(chunk, self._stops),
-            "usage": self._used(),
-        }
-        return message | self._beside | (chunk.transfer_params or {})
+        ending = _ending(chunk, self._stops)
+        message = {**self._head, "content": blocks, **ending, "usage": self._token_usage()}
+        return message | self._extra_fields | (chunk.transfer_params or {})
 
     def events(self, chunk: Chunk) -> bytes:
-        return b"".join(map(named_event, self._take(chunk)))
+        return b"".join(map(named_event, self._events_for(chunk)))
 
     def keep_alive(self) -> bytes:
         return self.events(Chunk(0, "", [])) + named_event({"type": "ping"})
 
     def last_events(self) -> bytes:
-        delta = {"type": "message_delta", "delta": self._ending, "usage": self._used()}
-        return named_event(delta | self._beside) + named_event({"type": "message_stop"})
+        delta = {"type": "message_delta", "delta": self._ending, "usage": self._token_usage()}
+        return named_event(delta | self._extra_fields) + named_event({"type": "message_stop"})
 
     def error_event(self, error: RequestError) -> bytes:
         return named_event(anthropic_error(error))
 
-    def _take(self, chunk: Chunk) -> Iterator[Json]:
+    def _events_for(self, chunk: Chunk) -> Iterator[Json]:
         if not self._begun:
             self._begun = True
-            message = {**self._head, "content": [], **self._ending, "usage": self._used()}
+            message = {**self._head, "content": [], **self._ending, "usage": self._token_usage()}
             yield {"type": "message_start", "message": message}
         earlier, later = split_steps(chunk) if chunk.call_deltas else ((), ())
-        yield from self._call(earlier)
+        yield from self._call_events(earlier)
         if chunk.reasoning:
             yield from self._extend("thinking", chunk.reasoning)
-        for thought in chunk.signed_reasoning or ():
-            yield from self._sign(thought)
+        for block in chunk.signed_reasoning or ():
+            yield from self._signature_events(block)
         if chunk.text or (chunk.finish_reason and self._index < 0 and not later):
             yield from self._extend("text", chunk.text)
-        yield from self._call(later)
+        yield from self._call_events(later)
         if chunk.finish_reason:
             self._ending = _ending(chunk, self._stops)
-            self._beside |= chunk.transfer_params or {}
-            yield from self._stop()
+            self._extra_fields |= chunk.transfer_params or {}
+            yield from self._stop_block()
 
-    def _call(self, steps: Sequence[CallDelta]) -> Iterator[Json]:
+    def _call_events(self, steps: Sequence[CallDelta]) -> Iterator[Json]:
         for step in steps:
             if step.kind == "begin":
-                yield from self._start(_tool_use(step, {}))
+                yield from self._start_block(_tool_use(step, {}))
             elif step.kind == "arguments":
                 yield self._delta({"type": "input_json_delta", "partial_json": step.arguments})
             else:
-                yield from self._stop()
+                yield from self._stop_block()
 
-    def _sign(self, thought: Json) -> Iterator[Json]:
-        if thought["type"] != "thinking":
-            yield from self._start(thought)
+    def _signature_events(self, block: Json) -> Iterator[Json]:
+        if block["type"] != "thinking":
+            yield from self._start_block(block)
         else:
             if self._open != "thinking":
-                yield from self._start(_block("thinking", ""))
-            yield self._delta({"type": "signature_delta", "signature": thought["signature"]})
-        yield from self._stop()
+                yield from self._start_block(_block("thinking", ""))
+            yield self._delta({"type": "signature_delta", "signature": block["signature"]})
+        yield from self._stop_block()
 
     def _extend(self, kind: str, text: str) -> Iterator[Json]:
         if self._open != kind:
-            yield from self._start(_block(kind, ""))
+            yield from self._start_block(_block(kind, ""))
         yield self._delta({"type": f"{kind}_delta", kind: text})
 
-    def _start(self, block: Json) -> Iterator[Json]:
-        yield from self._stop()
+    def _start_block(self, block: Json) -> Iterator[Json]:
+        yield from self._stop_block()
         self._index += 1
         self._open = block["type"]
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
-    def _stop(self) -> Iterator[Json]:
+    def _stop_block(self) -> Iterator[Json]:
         if self._open:
             self._open = None
             yield {"type": "content_block_stop", "index": self._index}
@@ -125,7 +122,7 @@ class MessagesWriter:
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
-    def _used(self) -> Json:
+    def _token_usage(self) -> Json:
         usage = self._usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens,
@@ -145,7 +142,8 @@ def _tool_use(call: ToolCall | CallDelta, arguments: Json) -> Json:
 
 
 def _ending(chunk: Chunk, stops: Sequence[str]) -> Json:
-    if chunk.has_looped:  # The SDKs' types allow no new stop_reason, but keep a new field.
+    """Return the fields that say why the message ended."""
+    if chunk.has_looped:  # The SDKs' types allow no new stop_reason, but do keep a new field.
         return {"stop_reason": "max_tokens", "stop_sequence": None, "stop_cause": chunk.stop_reason}
     if chunk.stop_reason in stops:
         return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_reason}
