@@ -1,4 +1,4 @@
-"""The store, against a plain dictionary, and its format against a file's first version."""
+"""Compares the store with a plain dictionary, and opens a file in the first format."""
 
 import asyncio
 import io

@@ -1,1 +1,1 @@
-"""What the server remembers between requests, in one SQLite file that its processes share."""
+"""Stored responses, files and batches, in one SQLite file that the server's processes share."""

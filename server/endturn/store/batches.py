@@ -1,4 +1,4 @@
-"""Stored batches, from their creation until some time after their end."""
+"""Stored batches. Each is kept from its creation until some time after it ends."""
 
 import fcntl
 import json
@@ -15,16 +15,18 @@ from endturn.store.files import FileStore
 from endturn.store.objects import Object, ObjectTable
 
 MODELS = "models"
-"""The field of a batch that has the fingerprint of each model that may answer it, by name."""
+"""The batch field that maps each model that may answer the batch to its fingerprint."""
 
 _WINDOW_SECONDS = 24 * 3600
 ENDED = ("completed", "failed", "expired", "cancelled")
-# A batch's results so far are in this folder under its id. Once it has ended, an empty file with
-# the id of its output file stays there until that has been fetched.
+# This folder holds each running batch's results so far, named by the batch's id. When a batch
+# ends, an empty marker named by its output file's id stays here until that file is fetched.
 _FOLDER = "batches"
 
 
 class BatchStore:
+    """Creates batches, moves them through their statuses, and deletes them when they expire."""
+
     def __init__(self, database: Database, max_bytes: int, max_age: float) -> None:
         self.files = FileStore(database, max_bytes, max_age)
         self.table = ObjectTable(database, "batches")
@@ -54,13 +56,13 @@ class BatchStore:
         return batch
 
     async def unfinished(self) -> list[tuple[bytes, Object]]:
-        """With their owners, from the oldest."""
+        """Return the batches that have not ended, with their owners, oldest first."""
         query = "SELECT owner, json FROM batches WHERE expires_at IS NULL ORDER BY number"
         rows = await self._database.read(lambda db: db.execute(query).fetchall())
         return [(owner, json.loads(text)) for owner, text in rows]
 
     def open_locked(self, name: str) -> BinaryIO:
-        """Open or create a file in the folder. Raises `BlockingIOError` if another has it open."""
+        """Open or create a file in the folder. Raise `BlockingIOError` if it is already locked."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         (path := self.folder / name).touch()
         file = path.open("r+b")
@@ -72,7 +74,7 @@ class BatchStore:
         return file
 
     async def reopen(self, owner: bytes, batch_id: str) -> Object | None:
-        """Return the batch if it is unfinished. Otherwise remove its needless file of results."""
+        """Return the batch if it is unfinished. Otherwise delete its leftover results file."""
         batch = await self.table.get(owner, batch_id)
         if batch and batch["status"] not in ENDED:
             return batch
@@ -82,37 +84,39 @@ class BatchStore:
     async def advance(
         self, owner: bytes, batch_id: str, counts: Object, models: Object
     ) -> Object | None:
+        """Record a batch's progress, and return the batch."""
+
         def change(_: Connection, batch: Object) -> None:
-            if counts != batch["request_counts"]:  # So whatever it waited for is over.
+            if counts != batch["request_counts"]:  # Progress means that any wait is over.
                 batch.pop("errors", None)
             batch.setdefault(MODELS, models)
             batch["request_counts"] = counts
             if batch["status"] == "validating":
-                _enter(batch, "in_progress")
+                _set_status(batch, "in_progress")
 
         return await self._change(owner, batch_id, change)
 
     async def explain_wait(self, owner: bytes, batch_id: str, code: str, reason: str) -> None:
-        """Tell the batch's caller why it is not going on."""
+        """Record in the batch's `errors` why it is waiting."""
         errors = errors_of(code, reason)
         await self._change(owner, batch_id, lambda _, batch: batch.update(errors=errors))
 
     async def cancel(self, owner: bytes, batch_id: str) -> Object | None:
         def change(_: Connection, batch: Object) -> None:
             if batch["status"] in ("validating", "in_progress"):
-                _enter(batch, "cancelling")
+                _set_status(batch, "cancelling")
 
         return await self._change(owner, batch_id, change)
 
     async def end(
         self, owner: bytes, batch_id: str, status: str, fields: Object, files: Mapping[str, Object]
     ) -> None:
-        """`files` are by the field that names each. They appear at once with the status."""
+        """Set the final status, and in the same transaction add `files`, keyed by batch field."""
 
         def change(db: Connection, batch: Object) -> None:
-            batch.pop("errors", None)  # It no longer waits.
+            batch.pop("errors", None)  # Drop the explanation of any wait.
             batch |= fields | {name: file["id"] for name, file in files.items()}
-            _enter(batch, "cancelled" if batch["status"] == "cancelling" else status)
+            _set_status(batch, "cancelled" if batch["status"] == "cancelling" else status)
             for file in files.values():
                 self.files.put(db, owner, file)
 
@@ -120,7 +124,7 @@ class BatchStore:
             (self.folder / output["id"]).touch()
         await self._change(owner, batch_id, change)
         (self.folder / batch_id).unlink(missing_ok=True)
-        await self.files.trim()  # Its input file may have been kept only for its sake.
+        await self.files.trim()  # An expired input file may have been kept only for this batch.
 
     def mark_fetched(self, file: Object) -> None:
         (self.folder / file["id"]).unlink(missing_ok=True)
@@ -153,12 +157,12 @@ def errors_of(code: str, message: str) -> Object:
 
 
 def has_unfetched_results(state_dir: Path) -> bool:
-    """Tell whether the store has results of a running batch, or an output file never fetched."""
+    """Return whether the store has a running batch's results, or an output file never fetched."""
     folder = state_dir / _FOLDER
     return any(path.stat().st_size for path in folder.glob("batch_*")) or any(
         (state_dir / "files" / mark.name).exists() for mark in folder.glob("file-*")
     )
 
 
-def _enter(batch: Object, status: str) -> None:
+def _set_status(batch: Object, status: str) -> None:
     batch |= {"status": status, f"{status}_at": int(time.time())}

@@ -1,4 +1,4 @@
-"""One process's connection to the file, on a thread of its own."""
+"""One process's connection to the SQLite file. Queries run on a dedicated thread."""
 
 import asyncio
 import logging
@@ -19,14 +19,14 @@ Job = Callable[[sqlite3.Connection], T]
 
 FILE_NAME = "endturn.sqlite3"
 _LOCK_SECONDS = 10
-# Writers wait while the log is emptied, so that gives up soon and is tried again later.
+# A checkpoint blocks writers, so it gives up quickly and is retried later.
 _CHECKPOINT_SECONDS = 0.25
 _PRAGMAS = (
     "journal_mode = WAL",  # Readers in other processes do not wait for a writer.
     "synchronous = NORMAL",  # A power cut may lose the last writes, but not harm the file.
     "journal_size_limit = 4194304",
     "secure_delete = ON",
-    "temp_store = MEMORY",  # Or what a statement deletes can pass through a temporary file.
+    "temp_store = MEMORY",  # Otherwise deleted text could pass through a temporary file.
 )
 
 
@@ -36,40 +36,42 @@ class StoreError(RequestError):
 
 
 def store_failed(error: OSError | sqlite3.Error) -> StoreError:
-    """Logs the failure in one line, and gives the error for the caller."""
+    """Log the failure in one line, and return the error to show the caller."""
     log.error("The store failed: %s.", error)
-    # An OSError's whole text has the server's paths.
+    # An OSError's full text would reveal the server's paths.
     reason = getattr(error, "strerror", None) or error
     return StoreError(None, f"The server's store failed: {reason}.")
 
 
 class Database:
+    """Opens and migrates the store, and runs each job in a transaction off the event loop."""
+
     def __init__(self, folder: str, owner_count: int = 1) -> None:
         self.folder = Path(folder).expanduser()
         self.owner_count = max(owner_count, 1)
-        """How many owners the server's keys stand for. Each is entitled to an equal share."""
+        """How many owners the server's API keys stand for. Each is entitled to an equal share."""
         with self._opening():
             self._connection = _connect(self.folder / FILE_NAME)
             self._transact("BEGIN IMMEDIATE", migrate)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="endturn-store")
 
     def adopt(self, owners: Mapping[bytes, bytes]) -> None:
-        """Gives all that each old owner stored to its new owner. It blocks, so call it at start."""
+        """Transfer each old owner's data to its new owner. This blocks, so call it at start-up."""
         with self._opening():
             self._transact("BEGIN IMMEDIATE", lambda db: change_owners(db, owners))
 
     async def read(self, job: Job[T]) -> T:
-        """The job sees one state of the file throughout."""
+        """Run the job on a consistent snapshot of the file."""
         return await self._run("BEGIN", job)
 
     async def write(self, job: Job[T]) -> T:
-        """Every process can read the changes once this returns."""
+        """Run the job and commit. Every process can read the changes once this returns."""
         return await self._run("BEGIN IMMEDIATE", job)
 
     async def checkpoint(self) -> bool:
-        """Empties the write-ahead log, which still has what was deleted.
+        """Empty the write-ahead log, which still holds deleted data.
 
-        Gives False if another connection was in the way. A failure raises `sqlite3.Error`.
+        Return False if another connection was in the way. A failure raises `sqlite3.Error`.
         """
         return await asyncio.wrap_future(self._thread.submit(_checkpoint, self._connection))
 
@@ -102,7 +104,7 @@ class Database:
 def _checkpoint(connection: sqlite3.Connection) -> bool:
     connection.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_SECONDS * 1000:.0f}")
     try:
-        # The first does most of the copying, and does not hold up other processes' writes.
+        # The passive checkpoint does most of the copying, without blocking other processes' writes.
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return not busy

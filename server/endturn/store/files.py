@@ -1,7 +1,7 @@
 """Stored files: the requests of batches, and their results.
 
-Files and batches share one bound. Below it, any owner can add more. Past it, only an owner that is
-within its equal share can, because nothing here is deleted to make room.
+Files and batches share one size limit. Below it, any owner can add more. Past it, only an owner
+that is within its equal share can, because nothing here is deleted to make room.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from endturn.core.errors import RequestError
 from endturn.store.database import Database, store_failed
 from endturn.store.objects import Object, ObjectTable
 
-# Content is written before its row. Without one for this long, its writer has been killed.
+# Content is written before its row. If it has no row after this long, its writer was killed.
 _ORPHAN_SECONDS = 3600
 _USAGE = "SELECT total(bytes), total(bytes * (owner = ?)) FROM usage WHERE kind = 'files'"
 _EXPIRED = """
@@ -30,6 +30,8 @@ _EXPIRED = """
 
 
 class FileStore:
+    """Keeps each file's content on disk, and its metadata in the database."""
+
     def __init__(self, database: Database, max_bytes: int, max_age: float) -> None:
         self.table = ObjectTable(database, "files")
         self._folder = database.folder / "files"
@@ -60,21 +62,22 @@ class FileStore:
         return file
 
     async def has_room(self, owner: bytes) -> bool:
-        """Tells whether the owner may begin work whose results will be stored."""
+        """Return whether the owner may begin work whose results will be stored."""
         return await self.table.database.read(lambda db: self._fits(db, owner, 0))
 
     def check_room(self, db: Connection, owner: bytes, param: str, size: int = 0) -> None:
-        """Refuses the request, in the name of `param`, unless the owner may add `size` bytes."""
+        """Raise an error about `param` unless the owner may add `size` bytes."""
         self._expire(db)
         if not self._fits(db, owner, size):
             reason = (
-                f"the stored files and batches would pass {self._max_bytes} bytes "
-                f"(--max-store-bytes), and this API key's would pass its share of {self._share}. "
-                "Delete some files."
+                f"the stored files and batches would exceed {self._max_bytes} bytes "
+                f"(--max-store-bytes), and this API key's would exceed its share of "
+                f"{self._share}. Delete some files."
             )
             raise RequestError(param, reason, code="limit_exceeded")
 
     def describe(self, name: str, purpose: str, lifetime: int | None) -> Object:
+        """Build the metadata of a new file, without storing it."""
         now = int(time.time())
         return {
             "id": f"file-{secrets.token_hex(12)}",
@@ -89,7 +92,7 @@ class FileStore:
 
     @contextmanager
     def writing(self, file: Object) -> Iterator[BinaryIO]:
-        """It blocks. The file is listed only after `put`."""
+        """Open the file's content for blocking writes. The file is listed only after `put`."""
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             with self.path(file).open("wb") as content:
@@ -107,7 +110,7 @@ class FileStore:
         self.table.put(db, owner, file, file["expires_at"])
 
     async def delete(self, owner: bytes, file_id: str) -> bool:
-        """Hides the file at once. Its content stays while an unfinished batch reads it."""
+        """Hide the file at once. Its content stays while an unfinished batch reads it."""
 
         def job(db: Connection) -> bool:
             if file := self.table.find(db, owner, file_id):
@@ -118,7 +121,7 @@ class FileStore:
         return await self.table.database.write(job)
 
     async def trim(self) -> None:
-        """Removes the files that have expired, and content that has no row."""
+        """Remove expired files, and content that has no row."""
         database = self.table.database
         await database.write(self._expire)
         rows = await database.read(lambda db: db.execute("SELECT id FROM files").fetchall())
@@ -145,5 +148,5 @@ class FileStore:
                     path.unlink()
 
     def _discard(self, file: Object) -> None:
-        with suppress(OSError):  # What stays is removed later, as an orphan.
+        with suppress(OSError):  # If this fails, `trim` removes the orphan later.
             self.path(file).unlink()

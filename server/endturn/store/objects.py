@@ -1,4 +1,4 @@
-"""A table of JSON objects, each of which only its owner can reach."""
+"""A table of JSON objects, each visible only to its owner and only until it expires."""
 
 import json
 import time
@@ -24,7 +24,7 @@ class ObjectTable:
     async def page(
         self, owner: bytes, after: str | None, count: int, order: str, purpose: str | None = None
     ) -> list[Object] | None:
-        """None if there is no `after`."""
+        """List the objects that follow the id `after`. Return None if that id is not found."""
         later, direction = (">", "ASC") if order == "asc" else ("<", "DESC")
         query = f"""
             SELECT json FROM {self.name} WHERE {_VISIBLE}
@@ -42,6 +42,7 @@ class ObjectTable:
         return await self.database.read(job)
 
     def find(self, db: Connection, owner: bytes, object_id: str) -> Object | None:
+        """Like `get`, but inside the caller's transaction."""
         query = f"SELECT json FROM {self.name} WHERE id = :id AND {_VISIBLE}"
         row = db.execute(query, {"id": object_id, "owner": owner, "now": time.time()}).fetchone()
         return json.loads(row[0]) if row else None

@@ -1,11 +1,11 @@
 """Stored responses, each with the conversation that led to it.
 
-A conversation costs only its new items, whether the caller names an earlier response or sends
-everything again. An item stays while any response has it, so a conversation outlives its first
-responses.
+A conversation takes space only for its new items, whether the caller names an earlier response or
+sends everything again. An item stays while any response uses it, so a conversation outlives its
+first responses.
 
-When the store is full, the owner that has the most loses its oldest response. So one that is alone
-can use it all, and none loses anything to an owner that has more.
+When the store is full, the owner that uses the most space loses its oldest response. So a lone
+owner can use the whole store, and no owner loses anything to one that uses more.
 """
 
 import time
@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
-from endturn.store.chunks import read_chunks, write_chunks
 from endturn.store.database import Database
-from endturn.store.schema import item_digest
+from endturn.store.schema import item_digest, read_chunks, write_chunks
 
 _CONVERSATION = """
     WITH RECURSIVE path(number, parent, depth) AS (
@@ -48,12 +47,12 @@ _OLDEST = """
 
 
 class NoRoomError(Exception):
-    """A response would fit only at the cost of owners that have less than its own."""
+    """A response would fit only by evicting owners that use less space than its own."""
 
 
 class StoredItem(NamedTuple):
     id: str | None
-    """By which it can be found. Only the server's own ids, which nobody can guess, are given."""
+    """The id to find the item by. Only the server's own ids, which are unguessable, are given."""
     json: bytes
 
 
@@ -66,14 +65,14 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ResponseStore:
-    """An `owner` reaches only what that owner stored. None stands for anything else."""
+    """Stores and finds responses. A lookup gives None for what is missing or another owner's."""
 
     database: Database
     max_bytes: int
     max_age: float
 
     async def add(self, owner: bytes, record: Record) -> None:
-        """Stores the response, or raises `NoRoomError` and changes nothing."""
+        """Store the response, or raise `NoRoomError` and change nothing."""
 
         def job(db: Connection) -> None:
             last_input, digest = _extend(db, owner, None, owner, record.input)
@@ -105,10 +104,10 @@ class ResponseStore:
         return await self.database.read(job)
 
     async def items(self, owner: bytes, ids: Sequence[str], max_bytes: int) -> list[bytes | None]:
-        """The list ends early, with the item that takes it past `max_bytes`."""
+        """Look up items by id. Stop after the one that takes their total size past `max_bytes`."""
 
         def job(db: Connection) -> list[bytes | None]:
-            self._expire(db)  # An item has no age of its own to go by.
+            self._expire(db)  # Items have no timestamp, so they expire only with their responses.
             found: list[bytes | None] = []
             size = 0
             for item_id in ids:
@@ -131,7 +130,7 @@ class ResponseStore:
         return await self.database.write(job)
 
     async def trim(self) -> None:
-        """Remove what is past the bounds."""
+        """Remove responses that are past the age limit or the size limit."""
         await self.database.write(self._trim)
 
     def _find(self, db: Connection, column: str, owner: bytes, response_id: str) -> Any:
@@ -158,7 +157,7 @@ class ResponseStore:
 def _extend(
     db: Connection, owner: bytes, last: int | None, digest: bytes, items: Sequence[StoredItem]
 ) -> tuple[int | None, bytes]:
-    """Put these after the item `last`, which has this digest. The same two, for the new end."""
+    """Append items after item `last`, which has `digest`. Return the same pair for the new end."""
     digests = []
     for item in items:
         digests.append(digest := item_digest(digest, item.json))
@@ -176,6 +175,7 @@ def _extend(
 
 
 def _remove(db: Connection, response_id: str, item: int | None) -> None:
+    """Delete a response, and each item of its conversation that nothing else uses."""
     db.execute("DELETE FROM responses WHERE id = ?", (response_id,))
     while item is not None:
         [parent] = db.execute("SELECT parent FROM items WHERE number = ?", (item,)).fetchone()

@@ -1,22 +1,37 @@
-"""The file's format. Its version is the number of migrations that it has had."""
+"""The SQLite file's format: its tables, its migrations, and how text is stored.
+
+The text of responses and items is stored so that deleting it leaves no copy. When SQLite moves a
+row between pages, it can leave a copy behind, which `secure_delete` does not clear. So the text is
+cut into chunks of one size, whose rows are never deleted or resized and so never move. A trigger
+overwrites a deleted text's chunks with zeros and lists them as free.
+"""
 
 import hashlib
 import secrets
 import sqlite3
 from collections.abc import Mapping
 
-from endturn.store.chunks import CHUNK_BYTES, read_chunks
+from pydantic_core import to_json
 
+# Eight chunks fill a page. This is part of the file's format.
+_CHUNK_BYTES = 496
 # A row's other columns and its index entries take about 200 bytes.
 _TEXT_ROW_BYTES = "length({row}.json) + 512 * json_array_length({row}.chunks) + 200"
 
+_TAKE_FREE_CHUNKS = """
+    DELETE FROM free_chunks WHERE position > (SELECT max(position) FROM free_chunks) - ?
+    RETURNING number
+"""
+_PUT_CHUNK = "INSERT INTO chunks VALUES (?1, ?2) ON CONFLICT (number) DO UPDATE SET data = ?2"
+_GET_CHUNKS = "SELECT data FROM json_each(?) JOIN chunks ON number = value ORDER BY key"
+
 
 def _keep_in_chunks(table: str) -> tuple[str, ...]:
-    """Gives the statements that let a table keep its text in chunks. They are part of format 3."""
+    """Return the statements that let a table keep its text in chunks. They are part of format 3."""
     return (
         f"ALTER TABLE {table} ADD COLUMN chunks TEXT NOT NULL DEFAULT '[]'",
         f"""CREATE TRIGGER free_chunks_of_{table} AFTER DELETE ON {table} BEGIN
-            UPDATE chunks SET data = zeroblob({CHUNK_BYTES})
+            UPDATE chunks SET data = zeroblob({_CHUNK_BYTES})
             WHERE number IN (SELECT value FROM json_each(old.chunks));
             INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
         END""",
@@ -24,7 +39,7 @@ def _keep_in_chunks(table: str) -> tuple[str, ...]:
 
 
 def _count_usage(kind: str, table: str, size: str) -> tuple[str, ...]:
-    """Gives the statements that keep a table's rows counted in `usage`. They are part of format 3.
+    """Return the statements that count a table's rows in `usage`. They are part of format 3.
 
     `size` is the SQL for a row's bytes, with `{row}` for the row.
     """
@@ -44,10 +59,11 @@ def _count_usage(kind: str, table: str, size: str) -> tuple[str, ...]:
     return add(table, source=f"FROM {table}"), *triggers
 
 
-# A released step never changes. A new format is one more step at the end.
+# A file's format version is the number of these steps that it has had. Never change a released
+# step: a new format is one more step at the end.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
-        # Conversations form a tree, in which those that begin alike share their first items.
+        # Items form a tree, so conversations that begin alike share their first items.
         """CREATE TABLE items (
             number INTEGER PRIMARY KEY,
             parent INTEGER,
@@ -77,7 +93,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             expires_at REAL NOT NULL,
             json TEXT NOT NULL
         )""",
-        # The results so far of one that has not ended are in the folder `batches`.
+        # An unfinished batch's results so far are in the folder `batches`.
         """CREATE TABLE batches (
             number INTEGER PRIMARY KEY,
             id TEXT NOT NULL UNIQUE,
@@ -106,7 +122,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         # because pages are seldom full.
         *_count_usage("files", "files", "max(json_extract({row}.json, '$.bytes'), 4096)"),
         *_count_usage("files", "batches", "2 * length({row}.json)"),
-        # This is the part of the SQLite file that does not count towards the bound on responses.
+        # This is the part of the SQLite file that does not count towards the limit on responses.
         *_count_usage("rows", "files", "2 * length({row}.json)"),
         *_count_usage("rows", "batches", "2 * length({row}.json)"),
         "CREATE INDEX responses_by_owner ON responses (owner, stored_at)",
@@ -117,7 +133,7 @@ VERSION = len(MIGRATIONS)
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    """Inside a transaction, so that of several processes only one does it."""
+    """Upgrade the file to `VERSION`. Call it in a transaction, so that only one process does."""
     [version] = connection.execute("PRAGMA user_version").fetchone()
     if version > VERSION:
         raise sqlite3.DatabaseError(
@@ -129,13 +145,30 @@ def migrate(connection: sqlite3.Connection) -> None:
     connection.execute(f"PRAGMA user_version = {VERSION}")
 
 
+def write_chunks(db: sqlite3.Connection, json: bytes) -> str:
+    """Store a JSON text, and return the value for its row's `chunks` column."""
+    starts = range(0, len(json), _CHUNK_BYTES)
+    numbers = sorted(number for [number] in db.execute(_TAKE_FREE_CHUNKS, (len(starts),)))
+    [last] = db.execute("SELECT coalesce(max(number), 0) FROM chunks").fetchone()
+    numbers += range(last + 1, last + 1 + len(starts) - len(numbers))
+    pieces = (json[start : start + _CHUNK_BYTES].ljust(_CHUNK_BYTES, b"\0") for start in starts)
+    db.executemany(_PUT_CHUNK, zip(numbers, pieces, strict=True))
+    return to_json(numbers).decode()
+
+
+def read_chunks(db: sqlite3.Connection, json: bytes, chunks: str) -> bytes:
+    """Return a row's text. Rows from before format 3 have it in their `json` column."""
+    # JSON has no zero bytes, so those at the end are padding.
+    return json or b"".join(data for [data] in db.execute(_GET_CHUNKS, (chunks,))).rstrip(b"\0")
+
+
 def item_digest(before: bytes, json: bytes) -> bytes:
-    """Gives an item's digest from its parent's, or from its owner if it has no parent."""
+    """Return an item's digest. `before` is its parent's digest, or its owner if it has none."""
     return hashlib.sha256(before + json).digest()
 
 
 def change_owners(db: sqlite3.Connection, owners: Mapping[bytes, bytes]) -> None:
-    """Gives all that each old owner has to its new owner."""
+    """Transfer everything that each old owner has to its new owner."""
     for old, new in owners.items():
         # An item's number is higher than its parent's, so parents come first.
         query = "SELECT number FROM items WHERE owner = ? ORDER BY number"
