@@ -1,1 +1,1 @@
-"""The measurements behind docs/project/performance.md. Run them on a quiet machine with `make bench`."""
+"""The measurements in docs/project/performance.md. Run `make bench` on a quiet machine."""

@@ -13,7 +13,7 @@ NAMES = (
     "large_requests",
     "soak",
 )
-# These generate few tokens, so its speed without a GPU does not matter.
+# These generate few tokens, so the official vLLM wheel's speed without a GPU does not matter.
 ON_THE_OFFICIAL_WHEEL = ("agent_turn",)
 
 for name in sys.argv[1:] or NAMES:

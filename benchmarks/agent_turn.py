@@ -1,4 +1,4 @@
-"""The API process's CPU for one more turn of a long conversation, beside stock vLLM's."""
+"""Compare the API process's CPU time with stock vLLM's, for one more turn of a long chat."""
 
 import itertools
 import secrets
@@ -18,19 +18,19 @@ CONTEXT = 131_072
 FLAGS = (*servers.ON_VLLM, "--max-model-len", CONTEXT, *servers.WITH_TOOLS)
 ENV = servers.ONE_CORE | {"VLLM_CPU_KVCACHE_SPACE": "2"}
 CHAT = "chat/completions"
-# Steps of 2 kB, for about 64,000 and 6,400 tokens.
+# This many steps of 2 kB make prompts of about 64,000 and 6,400 tokens.
 LONG, SHORT = 95, 1
 ROUNDS = 5
 
 
-class Run(NamedTuple):
+class TurnCost(NamedTuple):
     cpu_ms: float
     first_token_ms: float
     prompt_tokens: int
 
 
 class Agent:
-    """Each turn adds one short step, and asks for one token."""
+    """Simulates an agent. Each turn adds one short step, and asks for one token."""
 
     def __init__(self, target, route=CHAT, steps=LONG):
         self._target, self._route, self._name = target, route, secrets.token_hex(4)
@@ -50,12 +50,12 @@ class Agent:
 def measure(target, agents, turns):
     headers = {"Authorization": f"Bearer {servers.KEY}"}
     with target.awake(), httpx.Client(base_url=target.url, headers=headers, timeout=900) as http:
-        time.sleep(0.2)  # For the timers that came due in the pause.
+        time.sleep(0.2)  # Let the timers that came due during the pause run first.
         before = target.cpu_seconds()
         taken = [agent.turn(http) for agent in itertools.islice(itertools.cycle(agents), turns)]
         cpu = target.cpu_seconds() - before
     wait = statistics.median(seconds for seconds, _ in taken)
-    return Run(round(cpu / turns * 1000, 1), round(wait * 1000, 1), taken[-1][1])
+    return TurnCost(round(cpu / turns * 1000, 1), round(wait * 1000, 1), taken[-1][1])
 
 
 def later_turns(target, *, route=CHAT, steps=LONG, count=1):
@@ -69,18 +69,18 @@ def first_turns(target):
 
 
 def alternate(title, loads):
-    """The first load is the baseline."""
+    """Run the loads in alternating order, and report each against the first."""
     runs = {name: [] for name in loads}
     for i in range(ROUNDS):
         for name in sorted(loads, reverse=i % 2 == 1):
             runs[name].append(loads[name]())
-    for figure in Run._fields:
+    for figure in TurnCost._fields:
         report(f"{title}: {figure}", compare(runs, figure, next(iter(loads))))
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        # A short window of attention keeps the engine's first pass over a history short.
+        # A small attention window keeps the engine's prefill of a long history quick.
         shape = {"max_position_embeddings": CONTEXT, "sliding_window": 128}
         model = with_tools_template(write_tiny(Path(folder), "mistral", **shape))
         on_vllm = (model, "--engine", "vllm", *FLAGS)

@@ -1,4 +1,4 @@
-"""A coding agent's history, as each dialect's body."""
+"""Builds a coding agent's history as a request body for each dialect."""
 
 import json
 import sysconfig
@@ -40,7 +40,7 @@ def _source():
 
 
 def step(owner, i, size):
-    """A call that reads Python's own source. Two owners' steps never have the same text."""
+    """Make a tool call that reads Python's source. Two owners' steps never have the same text."""
     result = f"{owner}\n{_source()[i * 2000 : i * 2000 + size]}"
     arguments = {"path": f"{owner}/module_{i}.py"}
     return Step(f"call_{i}", f"Next I read module {i}.", f"tool_{i % 24}", arguments, result)

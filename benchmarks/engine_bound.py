@@ -1,4 +1,4 @@
-"""Throughput and time to first token beside stock vLLM, where the engine is the limit."""
+"""Compare throughput and time to first token with stock vLLM's, when the engine is the limit."""
 
 from benchmarks import servers
 from benchmarks.rounds import compare, in_turns, report
@@ -7,7 +7,7 @@ from tests.support.models import SMOL
 FLAGS = (*servers.ON_VLLM, "--max-model-len", 2048)
 ENV = servers.ONE_CORE
 LOAD = {"requests": 16, "clients": 16, "tokens": 16, "sentences": 1, "ignore_eos": True}
-# Many and short, since the difference to be found is smaller than a shared machine's noise.
+# There are many short rounds, since the difference is smaller than a shared machine's noise.
 ROUNDS = 30
 
 

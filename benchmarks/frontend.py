@@ -1,4 +1,4 @@
-"""The API process's CPU and memory, beside stock vLLM's, on a model that costs almost nothing."""
+"""Compare the API process's CPU and memory with stock vLLM's, on a nearly free model."""
 
 import asyncio
 import os
@@ -16,13 +16,13 @@ ENV = servers.ONE_CORE
 STREAMS = {"requests": 128, "clients": 64, "tokens": 256, "ignore_eos": True}
 SHORT = {"requests": 1000, "clients": 64, "tokens": 1, "stream": False}
 OPEN_STREAMS = 1000
-# The defaults share each write between about three tokens here. Compare `writes_per_token`.
+# By default, endturn sends about three tokens per write here. Check it in `writes_per_token`.
 MATCHING_INTERVAL = os.environ.get("STREAM_INTERVAL", "3")
 PLOT = Path("bench-reports/frontend.svg")
 
 
 def contenders(model):
-    """Servers on their default settings, and those that differ only in how they stream."""
+    """Return the servers on default settings, and variants that only stream differently."""
     ours = (model, "--engine", "vllm", *FLAGS)
     defaults = {
         "endturn": servers.endturn(*ours, **ENV),
@@ -51,7 +51,7 @@ def memory(target):
     with target.awake():
         drive(target, requests=4, clients=4, tokens=4, ignore_eos=True)
         grown = asyncio.run(growth())
-        drive(target, requests=1, clients=1, tokens=1)  # It waits out the abandoned streams.
+        drive(target, requests=1, clients=1, tokens=1)  # This waits for the aborts to finish.
     return {"median": round(grown / OPEN_STREAMS / 1024, 1)}
 
 
@@ -68,7 +68,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         defaults, variants = contenders(write_tiny(Path(folder)))
         with servers.side_by_side(defaults | variants) as everyone:
-            # First, since memory that an earlier load freed would be reused unseen.
+            # Memory goes first, since reuse of what an earlier load freed would hide growth.
             kib = report("kib_per_open_stream", {n: memory(t) for n, t in defaults.items()})
 
             runs = in_turns(everyone, 5, **STREAMS)

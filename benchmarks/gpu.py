@@ -32,7 +32,7 @@ QUESTIONS = (FRANCE, "Write a poem about the sea.", "How do I sort a list in Pyt
 class Plan:
     flags: tuple
     tolerance: float
-    """By how much two runs may differ in a token's logprob."""
+    """How much a token's logprob may differ between two runs."""
     tokens: int
     """The length of the answers that are compared or timed."""
     clients: int
@@ -109,7 +109,7 @@ def takes_effect(name, client):
 
 
 def shortfalls(client, **fields):
-    """How far each sampled token's logprob is below that of the likeliest one."""
+    """Return how far each sampled token's logprob is below that of the likeliest one."""
     scores = client.complete(**HOT | fields, logprobs=1, ignore_eos=True).choices[0].logprobs
     pairs = zip(scores.top_logprobs, scores.token_logprobs, strict=True)
     return [max(top.values()) - chosen for top, chosen in pairs]
@@ -122,7 +122,7 @@ def low_temperature_is_nearly_greedy(client):
 
 def nucleus_decays(client):
     decayed = shortfalls(client, top_p_decay=1e-6)
-    assert max(decayed[1:]) < 0.05, decayed  # The first token is free.
+    assert max(decayed[1:]) < 0.05, decayed  # The decay starts after the first token.
 
 
 def nucleus_resets(client):
@@ -148,7 +148,7 @@ CHECKS = {
 
 
 def all_hold_in_one_batch(client, copies):
-    """Rows then come and go at every step, where a race between host and device would show."""
+    """Run all checks at once. Batch rows then change at every step, exposing host/device races."""
     checks = [*CHECKS.values()] * copies
     with ThreadPoolExecutor(len(checks)) as pool:
         list(pool.map(lambda check: check(client), checks))
@@ -187,7 +187,7 @@ def verdict(check, *arguments):
 
 
 def throughput(target, plan, **fields):
-    """The median tokens a second over the rounds, after one that warms the server up."""
+    """Return the median tokens per second over the rounds, after one warm-up round."""
     load = {"requests": 2 * plan.clients, "clients": plan.clients, "tokens": plan.tokens}
     load |= {"sentences": 1, "ignore_eos": True, **fields}
     _, *runs = (drive(target, **load) for _ in range(plan.rounds + 1))

@@ -1,4 +1,4 @@
-"""What a large request costs, and how long it keeps others waiting."""
+"""Measure what a large request costs, and how long it keeps other requests waiting."""
 
 import json
 import tempfile

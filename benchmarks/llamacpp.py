@@ -1,4 +1,4 @@
-"""Tokens per second through endturn, beside a bare llama-server with the same settings."""
+"""Compare tokens per second through endturn with a bare llama-server on the same settings."""
 
 import tempfile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A closed loop of chat clients, and what it cost the server's API process."""
+"""Runs a closed loop of chat clients, and measures what it costs the server's API process."""
 
 import asyncio
 import itertools
@@ -14,7 +14,7 @@ from benchmarks.servers import KEY
 
 
 @dataclass
-class Run:
+class LoadResult:
     requests: int
     cpu_s: float = 0
     wall_s: float = 0
@@ -41,7 +41,7 @@ class Run:
 
     @property
     def writes_per_token(self):
-        """As the client saw them arrive."""
+        """Socket writes per token, counted as the client saw them arrive."""
         return round((len(self.gaps_s) + self.requests) / self.tokens, 2)
 
     @property
@@ -71,7 +71,7 @@ def session_for(target):
 
 
 def chat_body(target, tokens, *, stream=True, sentences=8, **fields):
-    """One of 900 prompts, so that a short run seldom finds its own in a prefix cache."""
+    """Build a request with one of 900 prompts, so that a short run seldom hits a prefix cache."""
     text = f"{secrets.randbelow(900) + 100} Tell me about the history of the sea. " * sentences
     return {
         "model": target.model,
@@ -85,7 +85,7 @@ def chat_body(target, tokens, *, stream=True, sentences=8, **fields):
 
 
 def drive(target, *, requests, clients, tokens, **fields):
-    run = Run(requests)
+    run = LoadResult(requests)
 
     async def client(session, turns):
         for _ in turns:

@@ -1,4 +1,4 @@
-"""The front-end figures as one picture: a bar for each median, and a dot for each round."""
+"""Plots the front-end figures: a bar for each median, and a dot for each round."""
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure

@@ -1,4 +1,4 @@
-"""Servers take turns under one load, so that a drift in the machine's speed falls on all."""
+"""Runs servers in turns under one load, so that a drift in machine speed affects them equally."""
 
 import json
 
@@ -8,7 +8,7 @@ from benchmarks.load import drive
 
 
 def in_turns(targets, rounds, **load):
-    """Each server's runs, one a round, after a short one that warms it up."""
+    """Return each server's runs, one per round, after a short warm-up run."""
     warm_up = load | {"requests": load["clients"], "tokens": min(load["tokens"], 16)}
     runs = {name: [] for name in targets}
     for i in range(rounds):
@@ -21,7 +21,7 @@ def in_turns(targets, rounds, **load):
 
 
 def compare(runs, figure, baseline):
-    """Each server's figure, and the median over rounds of its ratio to the baseline's."""
+    """Return each server's figure, and the median of its per-round ratio to the baseline's."""
     rounds = {name: [getattr(run, figure) for run in each] for name, each in runs.items()}
     ratios = {name: np.divide(values, rounds[baseline]) for name, values in rounds.items()}
     return {
@@ -36,7 +36,7 @@ def compare(runs, figure, baseline):
 
 
 def _bootstrap(values):
-    """An interval for their median."""
+    """Return a 95% confidence interval for the median."""
     resampled = np.random.default_rng(0).choice(values, (10_000, len(values)))
     return np.percentile(np.median(resampled, axis=1), (2.5, 97.5)).round(3).tolist()
 

@@ -1,4 +1,4 @@
-"""endturn and its peers, each on a free loopback port."""
+"""Starts endturn and the servers that it is compared with, each on a free loopback port."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ from tests.support.server import ENDTURN, environment, free_port
 KEY = "benchmark"
 ON_VLLM = ("--dtype", "float32", "--enforce-eager", "--api-key", KEY)
 WITH_TOOLS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
-# For the engine. The other of two cores is for the front end and the clients.
+# The engine gets one of two cores. The front end and the clients get the other.
 ONE_CORE = {"OMP_NUM_THREADS": "1"}
 # The CPU build's own `vllm` command is broken, and only `serve` starts the Rust front end.
 _VLLM_COMMAND = (
@@ -29,7 +29,7 @@ _VLLM_COMMAND = (
 
 
 class Target:
-    """A server's processes. `front_end` is the program that serves HTTP, if a child does."""
+    """Runs a server's processes. If a child process serves HTTP, `front_end` is its program."""
 
     def __init__(self, command, model, env=None, front_end=None):
         port = free_port()
@@ -74,7 +74,7 @@ class Target:
     def cpu_seconds(self):
         if sys.platform != "linux":
             return sum(self.process.cpu_times()[:2])
-        # The id of its CPU clock, as clock_getcpuclockid makes it. /proc counts in steps of 10 ms.
+        # /proc counts in steps of 10 ms, so build the CPU clock's id as clock_getcpuclockid does.
         return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def resident_bytes(self):
@@ -113,12 +113,12 @@ def stock_vllm(model, *flags, **env):
 
 
 def vllm_serve(model, *flags):
-    """The command itself, which works only in the official wheel."""
+    """Run the `vllm serve` command, which works only in the official wheel."""
     return Target([Path(sys.executable).with_name("vllm"), "serve", model, *flags], model)
 
 
 def rust_if_any(model, *flags, **env):
-    """vLLM's Rust front end, which must be of the engine's release.
+    """Run vLLM's Rust front end, if there is one. It must be from the engine's release.
 
     The official wheel has it. For another build, set VLLM_RS to that wheel's vllm/vllm-rs.
     """

@@ -1,4 +1,4 @@
-"""What the soak sends. Each kind raises unless its answer is right, whatever the weights."""
+"""The soak test's requests. Each raises on a wrong answer, whatever the model's weights are."""
 
 import json
 import re
@@ -22,7 +22,7 @@ def messages(rng):
 
 
 def new_schema(rng):
-    """One never sent before, in which even random tokens soon come to an end."""
+    """Build a schema never sent before, under which even random tokens soon reach the end."""
     values = [
         {"type": "boolean"},
         {"type": "integer", "minimum": 0, "maximum": rng.randint(1, 10**4)},

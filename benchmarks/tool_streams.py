@@ -1,4 +1,4 @@
-"""The API process's CPU for a streamed token when tools are offered, and inside a call."""
+"""Measure the API process's CPU per streamed token when tools are offered, and inside a call."""
 
 import tempfile
 from pathlib import Path
@@ -17,7 +17,7 @@ TOOLS = conversation.chat([])["tools"][:2]
 
 
 def write_caller(folder):
-    """A model whose next token follows from its last: it opens a call and never closes it."""
+    """Write a model that opens a tool call and never closes it. Each token decides the next."""
     write_tiny(folder, vocab_size=VOCAB_SIZE + len(OPENING), tie_word_embeddings=False)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(list(OPENING))

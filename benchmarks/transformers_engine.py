@@ -1,13 +1,13 @@
-"""The transformers engine's tokens per second, beside both modes of `transformers serve`."""
+"""Compare the transformers engine's tokens per second with both modes of `transformers serve`."""
 
 from benchmarks import servers
 from benchmarks.rounds import compare, in_turns, report
 from tests.support.models import SMOL
 
 FLOAT32 = ("--dtype", "float32")
-# Left to itself, that mode takes most of the machine's memory for its cache.
+# By default, continuous batching takes most of the machine's memory for its cache.
 BATCHING = ("--continuous-batching", "--cb-max-memory-percent", 0.25)
-# That server cannot ignore the end token, so answers are cut well before the model would end them.
+# `transformers serve` has no ignore_eos, so answers are cut well before the model would end them.
 LOAD = {"tokens": 48, "sentences": 1}
 
 

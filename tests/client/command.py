@@ -1,4 +1,4 @@
-"""`endturn check`, run as a user runs it."""
+"""Runs `endturn check` as a user does."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ def check(*args):
 
 
 def report_on(chat, model="mock"):
-    """The JSON report on a server that answers with `chat(body)`."""
+    """Return the JSON report on a server that answers with `chat(body)`."""
     with serving(chat_api(chat, [model])) as url:
         result = check(url, "--json")
     assert result.returncode in (0, 1), result.stderr
@@ -22,6 +22,6 @@ def report_on(chat, model="mock"):
 
 
 def having(report, *verdicts):
-    """The parameters with one of these verdicts, and their evidence."""
+    """Map the parameters that have one of these verdicts to their evidence."""
     found = report["parameters"].items()
     return {name: each["evidence"] for name, each in found if each["verdict"] in verdicts}

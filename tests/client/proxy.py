@@ -1,4 +1,4 @@
-"""Servers with a chosen flaw, made by standing in front of a correct one."""
+"""Proxies that add a chosen flaw to a correct server."""
 
 import json
 import threading
@@ -40,7 +40,7 @@ def serving(answer):
 
 
 def chat_api(chat, models=("mock",), prefix="/v1"):
-    """Routes around `chat(body) -> httpx.Response`."""
+    """Build an API whose chat route is `chat(body) -> httpx.Response`."""
 
     def answer(request):
         if request.url.path == f"{prefix}/models":
@@ -53,7 +53,7 @@ def chat_api(chat, models=("mock",), prefix="/v1"):
 
 
 class Upstream:
-    """A real server. Replies that cannot vary are kept, which makes most checks nearly free."""
+    """Forwards to a real server. Replies that cannot vary are cached, which makes checks fast."""
 
     def __init__(self, url, model):
         self.url = url

@@ -123,7 +123,7 @@ def test_swallowed_fields_are_told_from_admitted_ones():
 
 
 @pytest.mark.parametrize("name", ["stream", "max_tokens", "temperature", "seed"])
-def test_refusing_a_field_that_probes_lean_on_spoils_no_other(name):
+def test_refusing_a_field_that_probes_rely_on_spoils_no_other(name):
     report = report_on(lambda body: error(400, "no") if name in body else parrot(body))
     assert having(report, "refused").keys() == {name} - {"stream"}
 

@@ -30,7 +30,7 @@ PARAMETERS = [
     "top_logprobs",
     "response_format",
 ]
-# A kind of probe each, among those that the proxy can mostly answer from its kept replies.
+# One field for each kind of probe, chosen so that the proxy can mostly answer from its cache.
 QUICK = {"top_k", "n", "logit_bias", "stop", "min_tokens", "logprobs"}
 
 
@@ -57,13 +57,13 @@ def test_everything_works_on_a_correct_server(upstream):
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in PARAMETERS],
 )
-def test_only_the_stripped_field_is_accused(upstream, name):
+def test_only_the_stripped_field_is_reported_ignored(upstream, name):
     report = report_on(lambda body: upstream(without(body, name)), upstream.model)
     assert accused(report).keys() == {name}, accused(report)
     assert report["parameters"][name]["verdict"] == "ignored"
 
 
-def test_a_server_stuck_on_greedy_is_accused_of_temperature_alone(upstream):
+def test_a_server_stuck_on_greedy_has_only_temperature_reported_ignored(upstream):
     def chat(body):
         return upstream({**body, "temperature": 0, "seed": 1})
 
@@ -86,7 +86,7 @@ def test_a_fixed_seed_is_told_from_greedy_decoding(upstream):
 
 
 @pytest.mark.slow
-def test_a_server_that_never_repeats_itself_exactly_is_not_accused(upstream):
+def test_a_server_that_never_repeats_itself_exactly_has_nothing_reported_ignored(upstream):
     serial = itertools.count()
 
     def chat(body):

@@ -1,1 +1,1 @@
-"""Tools that know other servers over HTTP only."""
+"""`endturn check` and `endturn bench`, which reach any server only over HTTP."""

@@ -1,44 +1,45 @@
-"""HTTP: find the API behind a URL, send a chat request, and sort out the ways that it fails."""
+"""Finds the API behind a URL, sends it requests, and classifies the ways that they fail."""
 
 import ipaddress
 import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from http import HTTPStatus
 
 import httpx
 from httpx_sse import EventSource
 from pydantic import BaseModel, ValidationError
 
-from endturn.client.reply import Chunk, Reply, assemble, read_events
+from endturn.client.reply import ProbeReply, ReplyEvent, assemble, read_events
 from endturn.core.errors import SetupError, first_line, shorten
 
-TIMEOUT = httpx.Timeout(120, connect=10)
-RETRY_PAUSES = (1, 4)
-LONGEST_PAUSE = 20
+_TIMEOUT = httpx.Timeout(120, connect=10)
+_RETRY_PAUSES = (1, 4)
+_MAX_PAUSE = 20
 
 
 class RefusedError(Exception):
-    """The server turned the request down for what it contains."""
+    """The server refused the request because of its content."""
 
 
 class NoAnswerError(Exception):
-    """The request failed in a way that says nothing about what it contains."""
+    """The request failed for a reason that says nothing about its content."""
 
 
-class Listed(BaseModel):
+class _ListedModel(BaseModel):
     id: str
 
 
-class ModelList(BaseModel):
-    data: list[Listed]
+class _ModelList(BaseModel):
+    data: list[_ListedModel]
 
 
-class Problem(BaseModel):
-    """OpenAI nests the explanation under `error`; FastAPI's own is `detail`."""
+class _ErrorBody(BaseModel):
+    """An error reply. OpenAI nests the explanation under `error`, and FastAPI uses `detail`."""
 
-    error: "Problem | str | None" = None
+    error: "_ErrorBody | str | None" = None
     message: str | None = None
     detail: str | None = None
 
@@ -47,38 +48,43 @@ class Problem(BaseModel):
 
 
 class Endpoint:
+    """An OpenAI-compatible API at one base URL."""
+
     def __init__(self, http: httpx.Client, base: httpx.URL, api_key: str | None) -> None:
         self._http = http
         self._base = base
         self._api_key = api_key
-        self.url = public(base)
-        self.admitted: set[str] = set()  # Fields that the server says it ignored.
+        # The URL is printed, and its password or query string may hold a key.
+        self.url = str(base.copy_with(userinfo=b"", query=None, fragment=None))
+        self.ignored_fields: set[str] = set()  # Fields that the server says it ignored.
 
+    @cached_property
     def models(self) -> list[str]:
-        """The names on offer; none where the server has no such list."""
+        """The model names that the server lists, or none if it has no list."""
         try:
             with self._open("GET", "models") as response:
-                return [model.id for model in ModelList.model_validate_json(response.read()).data]
+                return [model.id for model in _ModelList.model_validate_json(response.read()).data]
         except (RefusedError, NoAnswerError):
             return []
 
-    def chat(self, body: Mapping[str, object], limit: int) -> Reply:
-        """Hangs up on a stream that goes past `limit` tokens."""
+    @property
+    def model_listing(self) -> str:
+        return shorten(self.printable(", ".join(self.models)), 200)
+
+    def chat(self, body: Mapping[str, object], limit: int) -> ProbeReply:
+        """Send a chat request. Close a stream that goes past `limit` tokens."""
         with self._open("POST", "chat/completions", body) as response:
-            self.admitted.update(
-                re.findall(r"[\w.]+", response.headers.get("x-endturn-ignored", ""))
-            )
+            ignored = response.headers.get("x-endturn-ignored", "")
+            self.ignored_fields.update(re.findall(r"[\w.]+", ignored))
             if "text/event-stream" in response.headers.get("content-type", ""):
-                chunks = list(read_events(EventSource(response).iter_sse(), limit))
+                events = list(read_events(EventSource(response).iter_sse(), limit))
             else:
-                chunks = [Chunk.model_validate_json(response.read())]
-        if errors := [chunk for chunk in chunks if chunk.error]:
-            raise NoAnswerError(
-                f"the reply is an error: {self._explain(errors[0].model_dump_json())}"
-            )
-        if not any(chunk.choices for chunk in chunks):
+                events = [ReplyEvent.model_validate_json(response.read())]
+        if errors := [event.model_dump_json(include={"error"}) for event in events if event.error]:
+            raise NoAnswerError(f"the reply is an error: {self._quote(errors[0])}")
+        if not any(event.choices for event in events):
             raise NoAnswerError("the reply has no choices")
-        return assemble(chunks)
+        return assemble(events)
 
     def printable(self, text: str) -> str:
         return printable(text, self._api_key)
@@ -101,52 +107,49 @@ class Endpoint:
                 f"Cannot reach {self.url} ({first_line(error)}). Is the server running there?"
             ) from error
         except httpx.HTTPError as error:
-            raise NoAnswerError(
-                f"the request failed: {self._explain(first_line(error))}"
-            ) from error
+            raise NoAnswerError(f"the request failed: {self._quote(first_line(error))}") from error
         except ValidationError as error:
             raise NoAnswerError("the reply is not JSON in OpenAI's format") from error
 
     def _send(self, request: httpx.Request) -> httpx.Response:
-        for pause in RETRY_PAUSES:
+        """Send the request, with a retry after a pause if it is rate-limited."""
+        for pause in _RETRY_PAUSES:
             response = self._http.send(request, stream=True)
             if response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
                 return response
             response.close()
             asked = response.headers.get("retry-after", "")
-            time.sleep(min(int(asked), LONGEST_PAUSE) if asked.isdecimal() else pause)
+            time.sleep(min(int(asked), _MAX_PAUSE) if asked.isdecimal() else pause)
         return self._http.send(request, stream=True)
 
     def _failure(self, response: httpx.Response) -> Exception:
         response.read()
         status = response.status_code
-        said = f"HTTP {status}: {self._explain(response.text) or 'no explanation'}"
+        summary = f"HTTP {status}: {self._quote(response.text) or 'no explanation'}"
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             advice = "Check --api-key." if self._api_key else "Pass --api-key."
-            return SetupError(f"{self.url} denies access ({said}). {advice}")
+            return SetupError(f"{self.url} denies access ({summary}). {advice}")
         if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
-            return RefusedError(said)
+            return RefusedError(summary)
         if response.has_redirect_location:
-            return NoAnswerError(
-                f"HTTP {status}: moved to {self._explain(response.headers['location'])}"
-            )
-        return NoAnswerError(said)
+            summary = f"HTTP {status}: moved to {self._quote(response.headers['location'])}"
+        return NoAnswerError(summary)
 
-    def _explain(self, body: str) -> str:
+    def _quote(self, body: str) -> str:
         return quote(body, self._api_key)
 
 
 def printable(text: str, key: str | None) -> str:
-    """A server's words, without the key and with nothing that a terminal would obey."""
+    """Make a server's text safe to print: hide the key, and escape control characters."""
     text = text.replace(key, "[key]") if key else text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def quote(body: str, key: str | None) -> str:
-    """The explanation in an error's body, on one line."""
+    """Return the explanation in an error's body, as one short printable line."""
     with suppress(ValidationError):
-        body = str(Problem.model_validate_json(body)) or body
-    # Shortened last: a key that is cut in two could no longer be found.
+        body = str(_ErrorBody.model_validate_json(body)) or body
+    # Truncation comes last, because a key that is cut in two could not be found and hidden.
     return shorten(printable(" ".join(body.split()), key), 200)
 
 
@@ -160,15 +163,18 @@ def authorization(key: str | None) -> dict[str, str]:
 def connect(address: str, api_key: str | None) -> Iterator[Endpoint]:
     # Servers drop a connection after a 500, which would fail the next probe if it were reused.
     limits = httpx.Limits(max_keepalive_connections=0)
-    with httpx.Client(headers=authorization(api_key), timeout=TIMEOUT, limits=limits) as http:
-        first, *others = (Endpoint(http, base, api_key) for base in bases(address))
-        if others and not first.models():
-            first = next((other for other in others if other.models()), first)
-        yield first
+    with httpx.Client(headers=authorization(api_key), timeout=_TIMEOUT, limits=limits) as http:
+        yield find_api(http, base_urls(address), api_key)
 
 
-def bases(address: str) -> list[httpx.URL]:
-    """Where the API may be, likeliest first, for a URL as people type it."""
+def find_api(http: httpx.Client, candidates: list[httpx.URL], api_key: str | None) -> Endpoint:
+    """Return the first candidate that lists models, or the first of all if none does."""
+    endpoints = [Endpoint(http, base, api_key) for base in candidates]
+    return next((endpoint for endpoint in endpoints if endpoint.models), endpoints[0])
+
+
+def base_urls(address: str) -> list[httpx.URL]:
+    """Return the API's possible base URLs for an address as people type it, likeliest first."""
     address = address.strip()
     try:
         url = httpx.URL(address if "://" in address else f"//{address}")
@@ -177,7 +183,7 @@ def bases(address: str) -> list[httpx.URL]:
     if not url.host or url.scheme not in ("", "http", "https") or (url.port or 0) > 65535:
         raise SetupError("That is not an HTTP address. Give one like http://localhost:8000.")
     if not url.scheme:
-        url = url.copy_with(scheme="http" if is_local(url) else "https")
+        url = url.copy_with(scheme="http" if _is_local(url) else "https")
 
     path = url.path.rstrip("/")
     root = path.removesuffix("/chat/completions")
@@ -185,16 +191,11 @@ def bases(address: str) -> list[httpx.URL]:
     return [url.copy_with(path=each) for each in ([root] if exact else [f"{root}/v1", root])]
 
 
-def is_local(url: httpx.URL) -> bool:
-    """Whether the address looks like one that is served without TLS."""
+def _is_local(url: httpx.URL) -> bool:
+    """Return whether the address looks like one that is served without TLS."""
     if url.port:
         return url.port != 443
     try:
         return ipaddress.ip_address(url.host).is_private
     except ValueError:
         return "." not in url.host
-
-
-def public(url: httpx.URL) -> str:
-    """A password or a query string may hold a key."""
-    return str(url.copy_with(userinfo=b"", query=None, fragment=None))

@@ -1,16 +1,16 @@
-"""A chat completion, streamed or whole, reduced to what the probes compare."""
+"""Reads a chat completion, streamed or whole, into what `endturn check`'s probes compare."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from httpx_sse import ServerSentEvent
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import AliasPath, BaseModel, Field, JsonValue
 
-# Far above the average of any tokenizer, for servers that send many tokens in one event.
-CHARS_PER_TOKEN = 12
+# This limits servers that send many tokens per event. It is far above any tokenizer's average.
+_CHARS_PER_TOKEN = 12
 
 
-class Message(BaseModel):
+class _Message(BaseModel):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -20,50 +20,44 @@ class Message(BaseModel):
         return (self.reasoning or self.reasoning_content or "") + (self.content or "")
 
 
-class TokenLogprob(BaseModel):
+class _TokenLogprob(BaseModel):
     top_logprobs: list[JsonValue] | None = None
 
 
-class Logprobs(BaseModel):
-    content: list[TokenLogprob] | None = None
-
-
-class Choice(BaseModel):
+class _ReplyChoice(BaseModel):
     index: int | None = None
-    message: Message | None = None
-    delta: Message | None = None
-    logprobs: Logprobs | None = None
+    message: _Message | None = None
+    delta: _Message | None = None
+    scores: list[_TokenLogprob] | None = Field(
+        None, validation_alias=AliasPath("logprobs", "content")
+    )
     finish_reason: str | None = None
 
     @property
-    def said(self) -> Message:
-        return self.delta or self.message or Message()
+    def output(self) -> _Message:
+        return self.delta or self.message or _Message()
 
 
-class Usage(BaseModel):
-    completion_tokens: int | None = None
+class ReplyEvent(BaseModel):
+    """One event of a stream. A whole reply is read as a single event."""
 
-
-class Chunk(BaseModel):
-    """One event of a stream. A whole reply reads as a stream of one."""
-
-    choices: list[Choice] = Field(default_factory=list)
-    usage: Usage | None = None
+    choices: list[_ReplyChoice] = Field(default_factory=list)
+    tokens: int | None = Field(None, validation_alias=AliasPath("usage", "completion_tokens"))
     error: JsonValue = None
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
-    text: str  # Reasoning and answer: sampling shows in both.
+class ProbeReply:
+    text: str  # The reasoning and the answer, since sampling affects both.
     answer: str
-    finish: str | None  # None when we hung up.
-    tokens: int | None  # As the server counts them, if it does.
+    finish: str | None  # None if we closed the stream early.
+    tokens: int | None  # The server's count, if it gave one.
     choices: int
     alternatives: tuple[int, ...]  # The length of top_logprobs, for each token with a logprob.
 
     @property
     def stopped(self) -> bool:
-        """Whether it ended before any limit, the server's or ours."""
+        """Whether the reply ended before any length limit, the server's or ours."""
         return self.finish not in (None, "length")
 
     @property
@@ -72,15 +66,16 @@ class Reply:
         return self.tokens or len(self.text) // 3 + 1
 
 
-def assemble(chunks: list[Chunk]) -> Reply:
-    choices = [choice for chunk in chunks for choice in chunk.choices]
+def assemble(events: list[ReplyEvent]) -> ProbeReply:
+    """Join the events into the reply's first choice, and count the choices."""
+    choices = [choice for event in events for choice in event.choices]
     first = [choice for choice in choices if not choice.index]
     finishes = [choice.finish_reason for choice in first if choice.finish_reason]
-    counts = [chunk.usage.completion_tokens for chunk in chunks if chunk.usage]
-    rows = [row for choice in first if choice.logprobs for row in choice.logprobs.content or ()]
-    return Reply(
-        text="".join(choice.said.text for choice in first),
-        answer="".join(choice.said.content or "" for choice in first),
+    counts = [event.tokens for event in events if event.tokens is not None]
+    rows = [row for choice in first for row in choice.scores or ()]
+    return ProbeReply(
+        text="".join(choice.output.text for choice in first),
+        answer="".join(choice.output.content or "" for choice in first),
         finish=finishes[-1] if finishes else None,
         tokens=counts[-1] if counts else None,
         choices=len({choice.index or 0 for choice in choices}),
@@ -88,15 +83,15 @@ def assemble(chunks: list[Chunk]) -> Reply:
     )
 
 
-def read_events(messages: Iterable[ServerSentEvent], limit: int) -> Iterator[Chunk]:
-    """The events of a stream, until it ends or is plainly past `limit` tokens."""
+def read_events(messages: Iterable[ServerSentEvent], limit: int) -> Iterator[ReplyEvent]:
+    """Yield a stream's events, until it ends or is clearly past `limit` tokens."""
     characters = 0
-    for events, data in enumerate(filter(None, (each.data.strip() for each in messages)), 1):
+    for count, data in enumerate(filter(None, (each.data.strip() for each in messages)), 1):
         if data == "[DONE]":
             return
-        chunk = Chunk.model_validate_json(data)
-        yield chunk
-        characters += sum(len(choice.said.text) for choice in chunk.choices)
+        event = ReplyEvent.model_validate_json(data)
+        yield event
+        characters += sum(len(choice.output.text) for choice in event.choices)
         # The role, the finish reason and the usage may each take an event of their own.
-        if events > limit + 3 or characters > limit * CHARS_PER_TOKEN:
+        if count > limit + 3 or characters > limit * _CHARS_PER_TOKEN:
             return

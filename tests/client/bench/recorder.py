@@ -1,4 +1,4 @@
-"""A server that records what it is sent and answers as a test says, and the command to run."""
+"""A mock server that records its requests, and a helper that runs `endturn bench`."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ async def stream(request, *pieces):
 
 
 async def answer(request, body):
-    """Seven tokens for each choice, in two events."""
+    """Answer with seven tokens for each choice, in two events."""
     indexes = range(body.get("n", 1))
     if not body.get("stream"):
         choices = [{"index": i, "text": "Hi", "finish_reason": "stop"} for i in indexes]

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 from aiohttp import web
 
-from endturn.client.bench.sender import Reply
+from endturn.client.bench.sender import ReplyTimer
 from tests.client.bench import recorder as mock
 from tests.client.bench.recorder import DONE, bench, event, stream, text, usage
 from tests.support import server as real
@@ -43,7 +43,7 @@ def test_a_real_server_is_measured_on_both_routes(tiny_checkpoint, tmp_path):
 
 
 def test_time_per_token_divides_by_usage_however_events_and_reads_are_cut():
-    reply = Reply()
+    reply = ReplyTimer()
     role = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
     later = text("b c d e", 0) + text("b c", 1, "stop")
     pieces = [role, text("a", 0) + text("a", 1) + later[:9], later[9:], text("", 0, "length")]

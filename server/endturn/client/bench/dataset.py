@@ -1,11 +1,10 @@
-"""JSON Lines and CSV files as records, each with its line number."""
-# MERGED: A data set's records as rows: a prompt, and the sampling settings that come with it.
+"""Reads a JSON Lines or CSV data set into rows: a prompt, and its own sampling settings."""
 
 import ast
 import csv
 import itertools
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,94 +18,13 @@ from endturn.core.errors import SetupError, did_you_mean, shorten
 from endturn.core.params import Items, RequestModel, is_empty
 from endturn.core.validation_errors import explain
 
-Record = tuple[int, dict[str, Any]]
+_Record = tuple[int, dict[str, Any]]
+_JSON_FORMATS, _CSV_FORMATS = ("jsonl", "ndjson"), ("csv", "tsv")
 _DELIMITERS = ",;\t|"
-_TITLE_LINES = 10
+_HEADER_SEARCH_LINES = 10
 
 
-def column_key(name: str) -> str:
-    """Spreadsheets pad and capitalise their headings."""
-    return name.strip().casefold()
-
-
-def read_records(path: Path, file_format: str, prompts: Collection[str]) -> Iterator[Record]:
-    """`prompts` are the keys of the columns that may hold the prompt."""
-    kind = (file_format or path.suffix).strip().lower().removeprefix(".")
-    if kind not in _READERS:
-        raise SetupError("only JSON Lines and CSV are read. Set format to jsonl or csv.")
-    try:
-        with path.expanduser().open(encoding="utf-8-sig", newline="") as file:
-            yield from _READERS[kind](file, prompts)
-    except OSError as error:
-        raise SetupError(f"{error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SetupError("this is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _json_lines(file: TextIO, _: Collection[str]) -> Iterator[Record]:
-    for number, line in enumerate(file, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise SetupError(
-                f"line {number} is not JSON ({error.msg}). Put one object on each line."
-            ) from None
-        if not isinstance(record, dict):
-            raise SetupError(f'line {number} must be an object, such as {{"prompt": "Hi"}}.')
-        yield number, {column_key(name): value for name, value in record.items()}
-
-
-def _table(file: TextIO, prompts: Collection[str]) -> Iterator[Record]:
-    csv.field_size_limit(2**31 - 1)  # The default is shorter than a long-context prompt.
-    top = list(itertools.islice(file, _TITLE_LINES))
-    skipped, delimiter = _find_header(top, prompts)
-    # A stop string may start with a space, so the header decides whether spaces are padding.
-    padded = f"{delimiter} " in "".join(top[skipped : skipped + 1])
-    lines = itertools.chain(top[skipped:], file)
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
-    number = skipped + 1
-    try:
-        header = _keys(next(rows, []))
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise SetupError(f"line {number} has two columns named '{twice[0]}'.")
-        number = skipped + rows.line_num + 1
-        for cells in rows:
-            if any(cells[len(header) :]):
-                raise SetupError(
-                    f"line {number} has {len(cells)} cells, and the header {len(header)}. "
-                    f"Put quotes around text that holds {delimiter!r}."
-                )
-            # Files that were joined repeat their header.
-            if "".join(cells).strip() and _keys(cells) != header:
-                yield number, dict(itertools.zip_longest(header, cells[: len(header)]))
-            number = skipped + rows.line_num + 1
-    except csv.Error as error:
-        raise SetupError(f"line {number} is not CSV ({error}). Check its quotes.") from None
-
-
-def _find_header(lines: list[str], prompts: Collection[str]) -> tuple[int, str]:
-    """The line and the delimiter that yield the prompt's column. Prose misleads a sniffer."""
-    for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
-        if any(name in prompts for name in _keys(next(csv.reader([line], delimiter=delimiter)))):
-            return index, delimiter
-    return 0, max(_DELIMITERS, key="".join(lines[:1]).count)
-
-
-def _keys(cells: Iterable[str]) -> list[str]:
-    return [column_key(cell) for cell in cells]
-
-
-_READERS: dict[str, Callable[[TextIO, Collection[str]], Iterator[Record]]] = {
-    "jsonl": _json_lines,
-    "ndjson": _json_lines,
-    "csv": _table,
-    "tsv": _table,
-}
-
-
-class Prompt(RequestModel):
+class RowPrompt(RequestModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, extra="ignore")
 
     prompt: str = ""
@@ -115,19 +33,19 @@ class Prompt(RequestModel):
     input_tokens: Items[NonNegativeInt] = []  # noqa: RUF012
 
 
-_ROLES = (*Prompt.model_fields, "n", "stop")
-"""Read from the column of the same name, unless `parser` names another."""
+_ROLES = (*RowPrompt.model_fields, "n", "stop")
+"""Each is read from the column of the same name, unless `parser` names another."""
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    prompt: Prompt
+class DatasetRow:
+    prompt: RowPrompt
     fields: Mapping[str, Any]
 
 
-def read_rows(path: Path, dataset: Dataset, chat: bool) -> tuple[list[Row], list[str]]:
-    """The rows, and a notice for each column that looks meant for the request but is not sent."""
-    mapped = {role: column_key(name) for role, name in dataset.parser.items() if name}
+def read_rows(path: Path, dataset: Dataset, chat: bool) -> tuple[list[DatasetRow], list[str]]:
+    """Return the rows, and a notice for each column that seems meant to be sent but is not."""
+    mapped = {role: _column_key(name) for role, name in dataset.parser.items() if name}
     known = [*_ROLES, *sampling.NAMES]
     if unknown := [role for role in mapped if role not in known]:
         raise SetupError(f"parser.{unknown[0]}: unknown key.{did_you_mean(unknown[0], known)}")
@@ -136,7 +54,7 @@ def read_rows(path: Path, dataset: Dataset, chat: bool) -> tuple[list[Row], list
     forms = [role for role in forms if role in mapped] or [r for r in forms if r in columns]
     prompts = [columns[role] for role in forms]
 
-    records = list(itertools.islice(read_records(path, dataset.format, prompts), dataset.samples))
+    records = list(itertools.islice(_read_records(path, dataset.format, prompts), dataset.samples))
     if not records:
         raise SetupError("it has no rows.")
     present = list(dict.fromkeys(name for _, record in records for name in record))
@@ -158,20 +76,20 @@ def read_rows(path: Path, dataset: Dataset, chat: bool) -> tuple[list[Row], list
     return [_row(record, sent, f"line {number}: ") for number, record in records], notices
 
 
-def _row(record: Mapping[str, Any], columns: Mapping[str, str], where: str) -> Row:
+def _row(record: Mapping[str, Any], columns: Mapping[str, str], where: str) -> DatasetRow:
     cells = {role: _decoded(role, record.get(name)) for role, name in columns.items()}
     try:
-        prompt = Prompt.model_validate({k: v for k, v in cells.items() if not is_empty(v)})
+        prompt = RowPrompt.model_validate({k: v for k, v in cells.items() if not is_empty(v)})
     except ValidationError as error:
         raise explain(error, where) from None
     if not (prompt.prompt or prompt.messages or prompt.input_tokens):
         raise SetupError(f"{where}the prompt is empty. Fill it in, or remove the row.")
     settings = {role: cell for role, cell in cells.items() if role in sampling.NAMES}
-    return Row(prompt, sampling.request_fields(settings, where))
+    return DatasetRow(prompt, sampling.request_fields(settings, where))
 
 
 def _decoded(role: str, cell: Any) -> Any:
-    """A cell holds a list or a map as JSON, or as pandas writes it. [END] is neither."""
+    """Parse a list or map in JSON or in pandas' notation. Text such as [END] stays text."""
     openers = {"prompt": (), "system": (), "stop": ("[",)}.get(role, ("[", "{"))
     if isinstance(cell, str) and cell.startswith(openers):
         for decode in json.loads, ast.literal_eval:
@@ -185,3 +103,77 @@ def _no_column(name: str, present: list[str]) -> str:
     if "input_tokens" in present and name == "prompt":
         advice = " To send input_tokens, set api_type to openai_completions."
     return f"it has no column '{name}', only {shorten(', '.join(map(repr, present)), 200)}.{advice}"
+
+
+def _read_records(path: Path, file_format: str, prompts: Collection[str]) -> Iterator[_Record]:
+    """Yield each record with its line number. `prompts` are the possible prompt columns."""
+    kind = (file_format or path.suffix).strip().lower().removeprefix(".")
+    if kind not in _JSON_FORMATS + _CSV_FORMATS:
+        raise SetupError("only JSON Lines and CSV are read. Set format to jsonl or csv.")
+    try:
+        with path.expanduser().open(encoding="utf-8-sig", newline="") as file:
+            yield from _read_csv(file, prompts) if kind in _CSV_FORMATS else _read_json_lines(file)
+    except OSError as error:
+        raise SetupError(f"{error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError("this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _read_json_lines(file: TextIO) -> Iterator[_Record]:
+    for number, line in enumerate(file, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise SetupError(
+                f"line {number} is not JSON ({error.msg}). Put one object on each line."
+            ) from None
+        if not isinstance(record, dict):
+            raise SetupError(f'line {number} must be an object, such as {{"prompt": "Hi"}}.')
+        yield number, {_column_key(name): value for name, value in record.items()}
+
+
+def _read_csv(file: TextIO, prompts: Collection[str]) -> Iterator[_Record]:
+    csv.field_size_limit(2**31 - 1)  # The default is shorter than a long-context prompt.
+    top = list(itertools.islice(file, _HEADER_SEARCH_LINES))
+    skipped, delimiter = _find_header(top, prompts)
+    # A stop string may start with a space, so the header decides whether spaces are padding.
+    padded = f"{delimiter} " in "".join(top[skipped : skipped + 1])
+    lines = itertools.chain(top[skipped:], file)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    number = skipped + 1
+    try:
+        header = _keys(next(rows, []))
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise SetupError(f"line {number} has two columns named '{twice[0]}'.")
+        number = skipped + rows.line_num + 1
+        for cells in rows:
+            if any(cells[len(header) :]):
+                raise SetupError(
+                    f"line {number} has {len(cells)} cells, but the header has {len(header)}. "
+                    f"Put quotes around text that holds {delimiter!r}."
+                )
+            # Concatenated files repeat their header.
+            if "".join(cells).strip() and _keys(cells) != header:
+                yield number, dict(itertools.zip_longest(header, cells[: len(header)]))
+            number = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise SetupError(f"line {number} is not CSV ({error}). Check its quotes.") from None
+
+
+def _column_key(name: str) -> str:
+    """Normalise a column's name, since spreadsheets pad and capitalise their headings."""
+    return name.strip().casefold()
+
+
+def _find_header(lines: list[str], prompts: Collection[str]) -> tuple[int, str]:
+    """Find the line and delimiter that give a prompt column. Prose misleads `csv.Sniffer`."""
+    for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
+        if any(name in prompts for name in _keys(next(csv.reader([line], delimiter=delimiter)))):
+            return index, delimiter
+    return 0, max(_DELIMITERS, key="".join(lines[:1]).count)
+
+
+def _keys(cells: Iterable[str]) -> list[str]:
+    return [_column_key(cell) for cell in cells]

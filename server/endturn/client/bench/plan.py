@@ -1,4 +1,4 @@
-"""A config, checked and with its data read, as everything that a run needs."""
+"""Checks a config and reads its data sets, to make the plan for one run."""
 
 import math
 import random
@@ -11,13 +11,12 @@ from typing import Any
 
 from endturn.client.bench import sampling
 from endturn.client.bench.config import Config, Dataset, Sampling, read_config
-from endturn.client.bench.dataset import Row, read_rows
-from endturn.client.bench.load import Load
-from endturn.client.bench.workload import Generated, Workload
+from endturn.client.bench.dataset import DatasetRow, read_rows
+from endturn.client.bench.workload import GeneratedRow, Load, Workload
 from endturn.core.errors import SetupError
 
 _GENERATED_ROWS = 100
-# MLCommons' defaults, so that a config means the same in both tools.
+# These are MLCommons' defaults, so that a config means the same in both tools.
 _MAX_TOKENS = 1024
 _OFFLINE_QPS = 10.0
 _SEED = 42
@@ -35,12 +34,12 @@ class Plan:
 
 
 def make_plan(path: Path | None, overrides: Mapping[str, Any]) -> Plan:
-    with _blaming(path):
+    with _errors_prefixed(path):
         config = read_config(path, overrides)
         notices = list(config.notices())
         if not config.endpoint_config.endpoints:
             raise SetupError("No endpoint is given. Pass --url, or set endpoint_config.endpoints.")
-        _check_filled("model_params.name", config.model_params.name)
+        _reject_placeholder("model_params.name", config.model_params.name)
         workload = _workload(config, notices)
         load = _load(config, len(workload.rows), notices)
         warmup = _warmup(config, load, workload, notices)
@@ -50,7 +49,7 @@ def make_plan(path: Path | None, overrides: Mapping[str, Any]) -> Plan:
 
 def _workload(config: Config, notices: list[str]) -> Workload:
     chat = config.endpoint_config.api_type == "openai"
-    rows: list[Row | Generated] = []
+    rows: list[DatasetRow | GeneratedRow] = []
     for i, dataset in enumerate(config.datasets):
         if dataset.type == "accuracy":
             notices.append(f"datasets[{i}] is skipped: accuracy is not scored.")
@@ -64,20 +63,22 @@ def _workload(config: Config, notices: list[str]) -> Workload:
     return Workload(rows, chat, stream, sampling.overlay({"max_tokens": _MAX_TOKENS}, fields))
 
 
-def _rows(dataset: Dataset, at: str, chat: bool, notices: list[str]) -> Sequence[Row | Generated]:
+def _rows(
+    dataset: Dataset, at: str, chat: bool, notices: list[str]
+) -> Sequence[DatasetRow | GeneratedRow]:
     override = dataset.generation_config_override
     fields = _fields(override, f"{at}.generation_config_override.", chat, notices)
     if dataset.prompt_tokens and not dataset.path:
-        return [Generated(dataset.prompt_tokens, fields)] * (dataset.samples or _GENERATED_ROWS)
+        return [GeneratedRow(dataset.prompt_tokens, fields)] * (dataset.samples or _GENERATED_ROWS)
     if dataset.prompt_tokens or not dataset.path:
         raise SetupError(f"{at}: give either a path, or prompt_tokens for generated prompts.")
-    _check_filled(f"{at}.path", str(dataset.path))
-    with _blaming(dataset.path):
+    _reject_placeholder(f"{at}.path", str(dataset.path))
+    with _errors_prefixed(dataset.path):
         rows, remarks = read_rows(dataset.path, dataset, chat)
     notices += remarks
     if not chat and not all(row.prompt.input_tokens for row in rows):
         notices.append(f"Rows of {dataset.path} without input_tokens go as text, with no template.")
-    return [Row(row.prompt, sampling.overlay(fields, row.fields)) for row in rows]
+    return [DatasetRow(row.prompt, sampling.overlay(fields, row.fields)) for row in rows]
 
 
 def _fields(section: Sampling, prefix: str, chat: bool, notices: list[str]) -> dict[str, Any]:
@@ -133,10 +134,10 @@ def _warmup(config: Config, load: Load, workload: Workload, notices: list[str]) 
 
 
 def _prompt_seed(config: Config, workload: Workload) -> int:
-    """With a fixed default, the same command run twice would measure the server's prefix cache."""
+    """Choose a seed. Generated prompts get a random one, or a rerun would hit the prefix cache."""
     if (seed := config.settings.runtime.dataloader_random_seed) is not None:
         return seed
-    generated = any(isinstance(row, Generated) for row in workload.rows)
+    generated = any(isinstance(row, GeneratedRow) for row in workload.rows)
     return random.getrandbits(32) if generated else _SEED
 
 
@@ -144,13 +145,13 @@ def _mode(config: Config) -> str | None:
     return config.benchmark_mode if config.type in (None, "submission") else config.type
 
 
-def _check_filled(key: str, value: str) -> None:
+def _reject_placeholder(key: str, value: str) -> None:
     if re.fullmatch(r"<.*>", value):
         raise SetupError(f"{key}: replace the placeholder {value}.")
 
 
 @contextmanager
-def _blaming(path: Path | None) -> Iterator[None]:
+def _errors_prefixed(path: Path | None) -> Iterator[None]:
     try:
         yield
     except SetupError as error:

@@ -1,4 +1,4 @@
-"""The report's format. Fields may be added within a version, and are never changed."""
+"""The format of report.json. Within a version, fields may be added but are never changed."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,7 +15,7 @@ Status = Literal["complete", "time_limit", "interrupted"]
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One request. Its times count from `start_ms`, which is when it was due."""
+    """The measurements of one request. Times count from `start_ms`, which is when it was due."""
 
     row: int
     outcome: str
@@ -37,13 +37,15 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Spread:
+    """The distribution of one measurement."""
+
     mean: float
     p50: float
     p90: float
     p99: float
     max: float
     percentiles: list[float]
-    """From p0 to p100."""
+    """Every percentile from p0 to p100."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,20 +104,20 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class _ReportFile:
     version: Literal[1]
     runs: list[Run]
 
 
-_REPORT = TypeAdapter(Report)
+_REPORT = TypeAdapter(_ReportFile)
 
 
 def as_json(runs: list[Run]) -> bytes:
-    return _REPORT.dump_json(Report(1, runs))
+    return _REPORT.dump_json(_ReportFile(1, runs))
 
 
 def read_runs(path: Path) -> list[Run]:
-    """From a report, or from the folder that holds one."""
+    """Read the runs from a report, or from the folder that holds one."""
     path = path / JSON_NAME if path.is_dir() else path
     try:
         return _REPORT.validate_json(path.read_bytes()).runs

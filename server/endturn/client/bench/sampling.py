@@ -1,4 +1,4 @@
-"""The one path from sampling settings, wherever they were given, to a request's fields."""
+"""Turns sampling settings from a config, a flag or a data set into a request's fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ NAMES = frozenset({*PARAM_INFO, *ALIASES, *_ON_THE_WIRE})
 
 
 def request_fields(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Check the settings. Other servers differ in aliases and neutral values, so both are kept."""
+    """Validate the settings. Aliases and neutral values are kept, since servers differ on them."""
     fields: dict[str, Any] = {}
     for key, value in settings.items():
         if is_empty(value):
@@ -29,7 +29,7 @@ def request_fields(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         checked = GenerationParams.model_validate(fields)
     except ValidationError as error:
         raise explain(error, prefix) from None
-    # A CSV cell is text whatever it stands for, and pandas writes 2 as 2.0.
+    # Use the parsed value, because a CSV cell is always text and pandas writes 2 as 2.0.
     return {
         name: getattr(checked, canonical(name)) if isinstance(value, str | float) else value
         for name, value in fields.items()
@@ -41,5 +41,5 @@ def canonical(name: str) -> str:
 
 
 def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, under whichever alias they name a field."""
+    """Merge settings. A later layer wins, even if it names the field by another alias."""
     return dict({canonical(item[0]): item for layer in layers for item in layer.items()}.values())

@@ -1,6 +1,4 @@
-"""Make requests, and keep a record of each."""
-# MERGED: Follow one reply, streamed or whole: when its text came, how it ended and what it
-# counted.
+"""Sends the benchmark's requests, times their replies, and records a sample for each."""
 
 import asyncio
 import itertools
@@ -13,21 +11,22 @@ import aiohttp
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from endturn.client.bench.load import Load, apply
 from endturn.client.bench.report import Sample
 from endturn.client.bench.target import Target
-from endturn.client.bench.workload import Call
+from endturn.client.bench.workload import BenchRequest, Load, apply_load
 from endturn.client.endpoint import authorization
 from endturn.core.errors import first_line
 
+_STALL_CHECK_SECONDS = 0.05
 
-class FailedError(Exception):
+
+class _FailedError(Exception):
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
         self.kind = kind
 
 
-# Typed dicts, since building a model for each token would double the cost of reading it.
+# Events are typed dicts, since building a model for each token would double the cost of reading it.
 class _Delta(TypedDict, total=False):
     content: Any
     reasoning: Any
@@ -36,7 +35,7 @@ class _Delta(TypedDict, total=False):
     tool_calls: Any
 
 
-class _Choice(TypedDict, total=False):
+class _EventChoice(TypedDict, total=False):
     index: int
     delta: _Delta | None
     text: str | None
@@ -48,15 +47,15 @@ class _PromptDetails(TypedDict, total=False):
     cached_tokens: int | None
 
 
-class Usage(TypedDict, total=False):
+class _TokenCounts(TypedDict, total=False):
     prompt_tokens: int | None
     completion_tokens: int | None
     prompt_tokens_details: _PromptDetails | None
 
 
 class _Event(TypedDict, total=False):
-    choices: list[_Choice] | None
-    usage: Usage | None
+    choices: list[_EventChoice] | None
+    usage: _TokenCounts | None
     error: Any
     object: str | None
 
@@ -64,57 +63,59 @@ class _Event(TypedDict, total=False):
 _parse = TypeAdapter(_Event).validator.validate_json
 
 
-class Reply:
+class ReplyTimer:
+    """Reads one reply, and notes when its text arrived, how it ended and its token counts."""
+
     __slots__ = ("_failing", "_rest", "finishes", "first", "gaps", "last", "usage")
 
     def __init__(self) -> None:
         self.first: dict[int, float] = {}
-        """By choice, when its first text came."""
+        """When each choice's first text arrived."""
         self.last: dict[int, float] = {}
         self.finishes: dict[int, str] = {}
         self.gaps = array("f")
-        self.usage: Usage = {}
+        self.usage: _TokenCounts = {}
         self._rest = b""
         self._failing = False
 
     def feed(self, data: bytes, now: float) -> None:
-        """Take a piece of an event stream, cut anywhere."""
+        """Read the next bytes of an event stream, which may be split anywhere."""
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
             if line.startswith(b"data:"):
                 if (payload := line[5:].strip()) and payload != b"[DONE]":
-                    self._take(payload, now)
+                    self._read_event(payload, now)
             elif line.startswith(b"event:"):
                 self._failing = line[6:].strip() == b"error"
-            elif line.startswith(b"error:"):  # llama.cpp's way
-                raise FailedError("stream_error", line[6:].decode(errors="replace"))
+            elif line.startswith(b"error:"):  # llama.cpp reports errors this way.
+                raise _FailedError("stream_error", line[6:].decode(errors="replace"))
 
     def feed_whole(self, body: bytes) -> None:
-        self._take(body, None)
+        self._read_event(body, None)
 
     def check(self, choices: int) -> None:
-        """Raise unless every choice that was asked for came to a proper end."""
+        """Raise unless every requested choice ended properly."""
         if not self.finishes or self.first.keys() - self.finishes.keys():
-            raise FailedError("cut_short", "the reply ended without a finish_reason")
+            raise _FailedError("cut_short", "the reply ended without a finish_reason")
         if bad := {"error", "abort"}.intersection(self.finishes.values()):
-            raise FailedError("aborted", f"the finish_reason is '{min(bad)}'")
+            raise _FailedError("aborted", f"the finish_reason is '{min(bad)}'")
         if len(self.finishes) != choices:
-            raise FailedError("wrong_choices", f"{len(self.finishes)} came where n is {choices}")
+            raise _FailedError("wrong_choices", f"n is {choices}, but got {len(self.finishes)}")
 
     def seconds_per_token(self) -> float | None:
-        """The mean time of the tokens after each choice's first, however events group them."""
+        """Return the mean time per token after each choice's first, however events group them."""
         later_tokens = (self.usage.get("completion_tokens") or 0) - len(self.finishes)
         spent = sum(self.last[index] - first for index, first in self.first.items())
         return spent / later_tokens if spent and later_tokens > 0 else None
 
-    def _take(self, payload: bytes, now: float | None) -> None:
+    def _read_event(self, payload: bytes, now: float | None) -> None:
         try:
             event: _Event = _parse(payload)
         except ValidationError:
             kind = "stream_error" if self._failing else "malformed"
-            raise FailedError(kind, payload.decode(errors="replace")) from None
+            raise _FailedError(kind, payload.decode(errors="replace")) from None
         if self._failing or event.get("error") or event.get("object") == "error":
-            raise FailedError("stream_error", payload.decode(errors="replace"))
+            raise _FailedError("stream_error", payload.decode(errors="replace"))
         if usage := event.get("usage"):
             self.usage = usage
         for choice in event.get("choices") or ():
@@ -123,7 +124,7 @@ class Reply:
             if now is not None and (has_text or choice.get("token_ids")):
                 if index not in self.first:
                     self.first[index] = now
-                elif now > self.last[index]:  # Events that come together are one delivery.
+                elif now > self.last[index]:  # Events that arrive together count as one.
                     self.gaps.append(now - self.last[index])
                 self.last[index] = now
             if reason := choice.get("finish_reason"):
@@ -132,12 +133,9 @@ class Reply:
                     self.last[index] = now
 
 
-_WATCH_SECONDS = 0.05
-
-
 def open_session(target: Target, timeout: float | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # Idle connections go before servers drop them (uvicorn at 5 s), which would fail a request.
+        # Close idle connections before a server does (uvicorn at 5 s), which would fail a request.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(total=timeout),
         cookie_jar=aiohttp.DummyCookieJar(),  # A balancer would pin all clients to one replica.
@@ -150,11 +148,15 @@ def open_session(target: Target, timeout: float | None) -> aiohttp.ClientSession
 
 
 class Sender:
-    def __init__(self, http: aiohttp.ClientSession, target: Target, calls: Iterator[Call]) -> None:
+    """Sends requests to the target's URLs in turn, and collects their measurements."""
+
+    def __init__(
+        self, http: aiohttp.ClientSession, target: Target, requests: Iterator[BenchRequest]
+    ) -> None:
         self._http = http
         self._target = target
         self._urls = itertools.cycle(target.urls)
-        self._calls = calls
+        self._requests = requests
         self.start = perf_counter()
         self.samples: list[Sample] = []
         self.gaps = array("f")
@@ -163,31 +165,31 @@ class Sender:
         self.messages: dict[str, str] = {}
         """The first message of each kind of error."""
         self.ignored: set[str] = set()
-        """What the server said that it ignored."""
+        """The values of X-Endturn-Ignored that the server sent."""
 
     async def run(self, load: Load) -> None:
         self.start = perf_counter()
         watch = asyncio.create_task(self._watch_for_stalls())
         try:
-            await apply(load, self._send, self.start)
+            await apply_load(load, self._send, self.start)
         finally:
             watch.cancel()
 
     async def _watch_for_stalls(self) -> None:
-        """A timer runs as late as a token is read. On a crowded machine, CPU time hides that."""
+        """Record how late a timer fires. Tokens are read as late, which CPU time does not show."""
         while True:
-            due = perf_counter() + _WATCH_SECONDS
-            await asyncio.sleep(_WATCH_SECONDS)
+            due = perf_counter() + _STALL_CHECK_SECONDS
+            await asyncio.sleep(_STALL_CHECK_SECONDS)
             self.stalls.append(max(perf_counter() - due, 0))
 
     async def _send(self, due: float | None) -> bool:
-        call, reply = next(self._calls), Reply()
+        request, reply = next(self._requests), ReplyTimer()
         sent = perf_counter()
         outcome = "ok"
         try:
-            await self._exchange(call, reply)
-            reply.check(call.choices)
-        except (FailedError, aiohttp.ClientError, OSError) as error:
+            await self._exchange(request, reply)
+            reply.check(request.choices)
+        except (_FailedError, aiohttp.ClientError, OSError) as error:
             outcome, message = _classify(error)
             self.failed += 1
             if outcome not in self.messages:
@@ -196,15 +198,15 @@ class Sender:
             outcome = "unfinished"
             raise
         finally:
-            self._record(call, reply, outcome, due or sent, sent)
+            self._record(request, reply, outcome, due or sent, sent)
         return outcome == "ok"
 
-    async def _exchange(self, call: Call, reply: Reply) -> None:
+    async def _exchange(self, request: BenchRequest, reply: ReplyTimer) -> None:
         url = next(self._urls)
-        async with self._http.post(url, data=call.body, allow_redirects=False) as response:
+        async with self._http.post(url, data=request.body, allow_redirects=False) as response:
             if response.status != 200:
-                said = await response.text(errors="replace")
-                raise FailedError(f"http_{response.status}", said or response.reason or "")
+                body = await response.text(errors="replace")
+                raise _FailedError(f"http_{response.status}", body or response.reason or "")
             if ignored := response.headers.get("X-Endturn-Ignored"):
                 self.ignored.add(self._target.quote(ignored))
             if response.content_type != "text/event-stream":
@@ -214,13 +216,15 @@ class Sender:
                 reply.feed(data, perf_counter())
             reply.feed(b"\n", perf_counter())
 
-    def _record(self, call: Call, reply: Reply, outcome: str, due: float, sent: float) -> None:
+    def _record(
+        self, request: BenchRequest, reply: ReplyTimer, outcome: str, due: float, sent: float
+    ) -> None:
         now, usage, per_token = perf_counter(), reply.usage, reply.seconds_per_token()
         if outcome == "ok":
             self.gaps.extend(reply.gaps)
         self.samples.append(
             Sample(
-                row=call.row,
+                row=request.row,
                 outcome=outcome,
                 start_ms=_ms(due - self.start),
                 lag_ms=_ms(sent - due),
@@ -237,7 +241,7 @@ class Sender:
 
 def _classify(error: Exception) -> tuple[str, str]:
     match error:
-        case FailedError():
+        case _FailedError():
             return error.kind, str(error)
         case aiohttp.ClientConnectorError():
             return "connect", first_line(error)

@@ -1,4 +1,4 @@
-"""A run's figures, and the reasons not to trust them."""
+"""Computes a run's summary figures, and warnings about when not to trust them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ def summarise(
     messages: Mapping[str, str],
     cpu_s: float,
 ) -> Summary:
-    """Rates and latencies are those of the requests that succeeded."""
+    """Summarise the samples. Rates and latencies count only the requests that succeeded."""
     outcomes = Counter(sample.outcome for sample in samples)
     good = [sample for sample in samples if sample.outcome == "ok"]
     seconds = max((sample.end_ms for sample in samples), default=0) / 1000
@@ -53,7 +53,7 @@ def summarise(
     )
 
 
-def doubts(
+def run_warnings(
     summary: Summary, samples: Sequence[Sample], setup: Setup, status: Status
 ) -> Iterator[str]:
     if status != "complete":
@@ -93,7 +93,7 @@ def doubts(
 
 
 def _total(counts: Sequence[int | None]) -> int | None:
-    """A sum with a part missing would pass for a slow server."""
+    """Sum the counts, or return None if one is missing: a partial sum looks like a slow server."""
     return None if None in counts else sum(filter(None, counts))
 
 

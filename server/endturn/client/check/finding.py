@@ -1,7 +1,8 @@
-"""What a probe concludes."""
+"""A probe's verdict on a parameter, with its evidence."""
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 
 
 class Verdict(StrEnum):
@@ -9,7 +10,7 @@ class Verdict(StrEnum):
     IGNORED = "ignored"
     REFUSED = "refused"
     INCONCLUSIVE = "inconclusive"
-    # These three are about the server's conduct, never about a parameter.
+    # These three describe how the server behaves in general, never a parameter.
     ENDS = "ends"
     RUNS_ON = "runs_on"
     SWALLOWED = "swallowed"
@@ -21,13 +22,6 @@ class Finding:
     evidence: str
 
 
-def works(evidence: str) -> Finding:
-    return Finding(Verdict.WORKS, evidence)
-
-
-def ignored(evidence: str) -> Finding:
-    return Finding(Verdict.IGNORED, evidence)
-
-
-def inconclusive(evidence: str) -> Finding:
-    return Finding(Verdict.INCONCLUSIVE, evidence)
+works = partial(Finding, Verdict.WORKS)
+ignored = partial(Finding, Verdict.IGNORED)
+inconclusive = partial(Finding, Verdict.INCONCLUSIVE)

@@ -1,4 +1,4 @@
-"""The outcome of a check, for people and for programs."""
+"""The result of `endturn check`, as a table or as JSON."""
 
 import json
 from collections import Counter

@@ -1,22 +1,24 @@
-"""The model under test: ask it something within the budget, and remember what is known of it."""
+"""Sends the probes' requests to the model under test, within a token budget."""
 
 import json
 from collections.abc import Mapping
 
 from endturn.client.check.finding import Finding, Verdict
 from endturn.client.endpoint import Endpoint, NoAnswerError, RefusedError
-from endturn.client.reply import Reply
+from endturn.client.reply import ProbeReply
 from endturn.core.errors import SetupError, did_you_mean, shorten
 
 Fields = Mapping[str, object]
 
 TOKEN_BUDGET = 3000
 CAPS = ("max_tokens", "max_completion_tokens")
-# Every prompt has a short answer, in case nothing else can stop the server.
+# Every prompt has a short answer, in case no parameter can stop the server.
 QUESTION = "What is the capital of France?"
 
 
-class Subject:
+class Prober:
+    """Sends requests, caches their replies, and holds the findings that later probes rely on."""
+
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.endpoint = endpoint
         self.model = model
@@ -25,11 +27,11 @@ class Subject:
         self.tokens = 0
         self._streams = True
         self._offered_cap = CAPS[0]
-        self._replies: dict[str, Reply] = {}
+        self._replies: dict[str, ProbeReply] = {}
         self._acceptance: dict[tuple[str, object], bool] = {}
 
-    def greet(self) -> None:
-        """Finds the plainest request that the server takes, so a later refusal is the probe's."""
+    def find_baseline(self) -> None:
+        """Find a plain request that the server accepts, so a later refusal is due to a probe."""
         refusals = []
         for self._streams in (True, False):
             for self._offered_cap in CAPS:
@@ -41,25 +43,28 @@ class Subject:
                     return
         raise refusals[0]
 
-    def honours(self, name: str) -> bool:
+    def is_working(self, name: str) -> bool:
         return name in self.findings and self.findings[name].verdict is Verdict.WORKS
 
     @property
     def cap(self) -> str | None:
         """The field that is known to limit a reply's length."""
-        return next(filter(self.honours, CAPS), None)
+        return next(filter(self.is_working, CAPS), None)
 
-    def ask(self, prompt: str, tokens: int, fields: Fields | None = None, take: int = 0) -> Reply:
-        """A reply of about `tokens` at most. A request is repeated only as a new `take`."""
+    def ask(
+        self, prompt: str, tokens: int, fields: Fields | None = None, repeat: int = 0
+    ) -> ProbeReply:
+        """Get a reply of about `tokens` at most. Only a new `repeat` number resends a request."""
         cap = {self.cap or self._offered_cap: tokens}
-        return self.send(prompt, tokens, {**cap, **(fields or {})}, take)
+        return self.send(prompt, tokens, {**cap, **(fields or {})}, repeat)
 
-    def send(self, prompt: str, limit: int, fields: Fields, take: int = 0) -> Reply:
+    def send(self, prompt: str, limit: int, fields: Fields, repeat: int = 0) -> ProbeReply:
+        """Like `ask`, but without adding a field that limits the length."""
         body = {"model": self.model, "messages": [{"role": "user", "content": prompt}], **fields}
-        # Until a cap is seen to work, the only brake is to hang up on a stream.
+        # Until a length limit is known to work, only closing a stream can stop a reply.
         if self._streams and not self.cap:
             body["stream"] = True
-        key = json.dumps([body, limit, take], sort_keys=True)
+        key = json.dumps([body, limit, repeat], sort_keys=True)
         if key not in self._replies:
             if self.tokens >= TOKEN_BUDGET:
                 raise NoAnswerError(f"the budget of {TOKEN_BUDGET} tokens is spent")
@@ -69,11 +74,11 @@ class Subject:
         return self._replies[key]
 
     def accepted(self, **fields: object) -> Fields:
-        """Those of the fields that a probe can lean on without being refused for them."""
+        """Return those of the fields that the server does not refuse."""
         return {name: value for name, value in fields.items() if self._accepts(name, value)}
 
-    def steady(self) -> Fields:
-        """Asks for the same reply every time, in two ways, since either may be ignored."""
+    def repeatable(self) -> Fields:
+        """Return fields that fix the reply. There are two, since either may be ignored."""
         return self.accepted(temperature=0, seed=1)
 
     def seeded(self, seed: int) -> Fields:
@@ -91,10 +96,9 @@ class Subject:
         return self._acceptance.setdefault((name, value), True)
 
 
-def meet(endpoint: Endpoint, model: str | None) -> Subject:
-    """A subject that has answered once, or an explanation of why there can be none."""
-    names = endpoint.models()
-    listing = shorten(endpoint.printable(", ".join(names)), 200)
+def open_prober(endpoint: Endpoint, model: str | None) -> Prober:
+    """Choose the model, and check that it answers a plain request."""
+    names, listing = endpoint.models, endpoint.model_listing
     if model is None:
         if not names:
             raise SetupError(f"{endpoint.url} lists no models. Check the URL, or pass --model.")
@@ -104,11 +108,11 @@ def meet(endpoint: Endpoint, model: str | None) -> Subject:
             )
         model = names[0]
 
-    subject = Subject(endpoint, model)
+    prober = Prober(endpoint, model)
     try:
-        subject.greet()
+        prober.find_baseline()
     except (RefusedError, NoAnswerError) as error:
-        # Servers take names that they do not list, so the list only explains a failure.
+        # Some servers accept names that they do not list, so the list only explains a failure.
         hint = ""
         if names and model not in names:
             hint = endpoint.printable(did_you_mean(model, names)) or f" It lists: {listing}"
@@ -116,4 +120,4 @@ def meet(endpoint: Endpoint, model: str | None) -> Subject:
             f"{endpoint.url} does not answer a plain chat request "
             f"for '{shorten(endpoint.printable(model))}' ({error}).{hint}"
         ) from error
-    return subject
+    return prober
