@@ -1,4 +1,4 @@
-"""The public surface, which programs may rely on. Running this adds what is new to the snapshot."""
+"""List the public surface that programs may rely on. Run this to add new parts to the snapshot."""
 
 import argparse
 import dataclasses
@@ -74,7 +74,7 @@ def _python():
         facts[f"python {name}"] = "class" if inspect.isclass(value) else type(value).__name__
         if dataclasses.is_dataclass(value):
             facts |= {f"python {name}.{f.name}": "field" for f in dataclasses.fields(value)}
-    # What a caller of `Model` reads, though it never imports these names.
+    # Callers of `Model` read these fields, though they never import the classes.
     facts |= {f"python Usage.{f.name}": "field" for f in dataclasses.fields(Usage)}
     for kind in (ToolCall, ScoredToken, Token):
         facts |= {f"python {kind.__name__}.{n}": f"field {i}" for i, n in enumerate(kind._fields)}
@@ -92,6 +92,6 @@ def _python():
 
 
 if __name__ == "__main__":
-    # What the snapshot has stays as it is, so a removal or a change goes on failing the test.
+    # Existing entries are kept as they are, so a removal or a change goes on failing the test.
     kept = json.loads(SNAPSHOT.read_bytes())
     SNAPSHOT.write_text(json.dumps(current() | kept, indent=0, sort_keys=True) + "\n")

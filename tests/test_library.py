@@ -83,6 +83,39 @@ def test_misspelt_option_is_named():
         endturn.Model(SMOL, max_model_length=8)
 
 
+def test_options_are_parsed_as_the_flags_are(tiny_checkpoint):
+    options = {"engine": "transformers", "add_stop_token": "<|im_start|>", "max_model_len": "1k"}
+    with endturn.Model(str(tiny_checkpoint), **options) as tiny:
+        # The first is the letter e, which is one of the stop token's characters.
+        answers = [tiny.complete("Hi", logit_bias={id: 100}, max_tokens=2) for id in (85, 1)]
+        assert [answer.finish_reason for answer in answers] == ["length", "stop"]
+        assert answers[0].text == "ee"
+        with pytest.raises(endturn.RequestError, match=r"1,?000"):
+            tiny.complete([DOG] * 1001)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": "long"}, "max_model_len: 'long' is not a positive count"),
+        ({"engine": "tgi"}, "engine: 'tgi' is not one of auto, vllm"),
+        ({"trust_remote_code": "maybe"}, "trust_remote_code: 'maybe' is neither true nor false"),
+        ({"dtype": ["half"]}, "dtype: takes one value"),
+    ],
+)
+def test_bad_value_of_an_option_is_named(options, message):
+    with pytest.raises(endturn.SetupError, match=message):
+        endturn.Model("/absent", **options)
+
+
+def test_reasoning_parser_plugin_is_loaded(tmp_path):
+    require_vllm()
+    (tmp_path / "plugin.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    with pytest.raises(endturn.SetupError, match="/absent"):
+        endturn.Model("/absent", reasoning_parser_plugin=str(tmp_path / "plugin.py"))
+    assert (tmp_path / "ran").exists()
+
+
 @pytest.mark.slow
 def test_script_runs_on_vllm(tmp_path, stale_checkpoint):
     require_vllm()

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from scripts import parameter_table, surface
+from scripts import flags_page, parameter_table, surface
 
 
 def test_nothing_released_is_removed_or_changed():
@@ -20,6 +20,10 @@ def test_additions_are_in_the_snapshot():
 def test_parameter_table_in_the_docs_is_current():
     page = parameter_table.PAGE.read_text()
     assert page == parameter_table.refreshed(page), "Run `make generated`."
+
+
+def test_page_of_flags_in_the_docs_is_current():
+    assert flags_page.PAGE.read_text() == flags_page.page(), "Run `make generated`."
 
 
 def modules_after(program):

@@ -35,7 +35,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Names load on first use, so that `import endturn` costs nothing."""
+    """Import a public name on first use, so that `import endturn` costs nothing."""
     if name not in _HOMES:
         raise AttributeError(f"module 'endturn' has no attribute '{name}'")
     return getattr(import_module(f"endturn.{_HOMES[name]}"), name)

@@ -1,17 +1,17 @@
-"""endturn from Python: the server's own code, without HTTP."""
+"""The Python interface, which runs the server's own code without HTTP."""
 
 import asyncio
+import shlex
 import threading
 import warnings
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from endturn.backends.models import Models, ServedModel, served_names
 from endturn.core.chunk import Chunk, Usage
 from endturn.core.errors import RequestError, SetupError, did_you_mean
 from endturn.core.objections import POLICIES, Objections, Policy
@@ -21,13 +21,13 @@ from endturn.dialects.base import GenerationBody
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.validation import validate
-from endturn.launch.backend import open_backend
-from endturn.launch.options import ENGINES, ModelOptions
+from endturn.launch.models import open_models
+from endturn.launch.options import MODEL_OPTIONS, ModelOptions
 from endturn.serving import reply_to
 
 T = TypeVar("T")
 Conversation = str | Sequence[Mapping[str, Any]]
-"""Messages in OpenAI's chat shape, or just the text of one from the user."""
+"""Messages in OpenAI's chat format, or just the text of one user message."""
 
 
 class IgnoredParameterWarning(UserWarning):
@@ -36,6 +36,8 @@ class IgnoredParameterWarning(UserWarning):
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A whole reply. `text` and `finish_reason` are those of its first choice."""
+
     choices: list[Chunk]
     usage: Usage
 
@@ -63,21 +65,17 @@ class Model:
         on_unsupported: Policy = "warn",
         **options: Any,
     ) -> None:
-        known = [field.name for field in fields(ModelOptions)]
-        for name in options.keys() - known:
-            raise SetupError(f"'{name}' is not an option.{did_you_mean(name, known)}")
-        if engine not in ENGINES or on_unsupported not in POLICIES:
-            raise SetupError(f"engine is one of {ENGINES}, and on_unsupported of {POLICIES}.")
+        wanted = _parse_options({"model": model, "engine": engine, **options})
+        if on_unsupported not in POLICIES:
+            choices = ", ".join(POLICIES)
+            raise SetupError(f"on_unsupported: '{on_unsupported}' is not one of {choices}.")
         self._defaults = _as_fields(defaults)
         self._policy = on_unsupported
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="endturn", daemon=True)
         self._thread.start()
         try:
-            chosen = ModelOptions(model, engine, **options)
-            self._backend = self._run(open_backend(chosen))
-            names = served_names(chosen.served_model_name, model)
-            self._models = Models(ServedModel(self._backend, names))
+            self._models = self._run(open_models([wanted]))
         except BaseException:
             self._loop.call_soon_threadsafe(self._loop.stop)
             raise
@@ -89,21 +87,22 @@ class Model:
         self.close()
 
     def close(self) -> None:
+        """Stop the engine and free its memory."""
         if not self._loop.is_closed():
-            self._run(self._backend.aclose())
+            self._run(self._models.aclose())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
     def supported_params(self) -> frozenset[str]:
-        """The names, aliases included, that take effect on this engine."""
-        supported = self._backend.supported
+        """Return the parameters, aliases included, that take effect on this engine."""
+        supported = self._models.resolve(None).backend.supported
         return frozenset(n for n in (*PARAM_INFO, *ALIASES) if ALIASES.get(n, n) in supported)
 
     def generate(
         self, conversation: Conversation, params: GenerationParams | None = None, **fields: Any
     ) -> Answer:
-        """`fields` are further fields of a chat request, such as `tools` or `response_format`."""
+        """Answer a conversation. `fields` are any fields of a chat request, such as `tools`."""
         return self._answer(ChatBody, self._chat(conversation, params, fields))
 
     def complete(
@@ -121,7 +120,7 @@ class Model:
         progress: bool = True,
         **fields: Any,
     ) -> list[Answer]:
-        """Answers in the order of the conversations. The first failure stops the rest."""
+        """Answer many conversations at once, keeping their order. A failure stops the rest."""
         if isinstance(conversations, str) or concurrency < 1:
             raise ValueError("Give a list of conversations, and a concurrency of 1 or more.")
         bodies = [self._chat(conversation, params, fields) for conversation in conversations]
@@ -149,7 +148,7 @@ class Model:
     def stream(
         self, conversation: Conversation, params: GenerationParams | None = None, **fields: Any
     ) -> Iterator[Chunk]:
-        """Chunks as they are generated. Leaving the loop early stops the generation."""
+        """Yield chunks as they are generated. Leaving the loop early stops the generation."""
         ignored: list[str] = []
         body = self._chat(conversation, params, fields) | {"stream": True}
         reply = self._run(self._start(ChatBody, body, ignored))
@@ -215,7 +214,20 @@ class Model:
         try:
             return future.result()
         finally:
-            future.cancel()  # After Ctrl-C, the engine must not go on with it.
+            future.cancel()  # After Ctrl-C, the engine must not go on with the job.
+
+
+def _parse_options(given: dict[str, Any]) -> ModelOptions:
+    """Parse each option as its flag is parsed. None leaves an option unset."""
+    flags = given.pop("engine_flags", None) or ()
+    known = [*MODEL_OPTIONS, "engine_flags"]
+    for name in given.keys() - known:
+        raise SetupError(f"'{name}' is not an option.{did_you_mean(name, known)}")
+    parsed = {
+        n: MODEL_OPTIONS[n].parse(n, value) for n, value in given.items() if value is not None
+    }
+    words = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
+    return ModelOptions(**parsed, engine_flags=words)
 
 
 def _as_fields(params: GenerationParams | None) -> dict[str, Any]:

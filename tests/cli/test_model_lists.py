@@ -1,10 +1,9 @@
 """`--also`, `models:` and named keys, as settings."""
 
-import re
-
 import pytest
 
 from endturn.core.errors import SetupError
+from tests.cli.reports import models_in
 from tests.support.server import require_vllm
 
 
@@ -15,11 +14,6 @@ def config(tmp_path):
         return "--config", tmp_path / "c.yaml"
 
     return write
-
-
-def models_in(output):
-    sections = re.findall(r"^Model \d+\n((?:  .*\n)+)", output, re.MULTILINE)
-    return [dict(re.findall(r"  --(\S+) +(.*)", section)) for section in sections]
 
 
 def test_flags_are_the_first_models_but_for_those_of_the_machine(dry_run):
@@ -84,15 +78,15 @@ def test_shares_of_one_gpu_must_fit(dry_run, config):
         ("models: [a, {dtype: half}]", r"models\[1\]: each model is a name"),
         ("models: [[a]]", r"models\[0\]: each model is a name"),
         ("models: [{model: a, dtype: half, dtype: auto}]", "'dtype' is set twice"),
-        ("models: [a, {model: b, dtype: tiny}]", r"models\[1\]: dtype: invalid choice"),
+        ("models: [a, {model: b, dtype: tiny}]", r"models\[1\]: dtype: 'tiny' is not one of"),
         ("models: [a, {model: b, port: 1}]", "Model 'b': --port is the server's"),
         ("models: [a, {model: b, max-images: 1}]", "Model 'b': --max-images is the server's"),
         ("models: [a, {model: b, models: [c]}]", "Model 'b': --models is the server's"),
         ("models: [a, {model: b, dtpye: half}]", "Model 'b': --dtpye .* Did you mean '--dtype'"),
         ("models: [a, {model: b, engine: remote}]", "Model 'b': --engine remote needs --base-url"),
         ("models: [a, {model: b, devices: [0, 1]}]", "Model 'b': --devices: several GPUs need"),
-        ("models: [a, {model: b, runtime-lora-dir: x}]", "'b': --runtime-lora-dir needs --engine"),
-        ("models: [a, b]\nmax-model-len: 8", "--max-model-len is no flag of the server's"),
+        ("models: [a, {model: b, runtime-lora-dir: x}]", "'b': --runtime-lora-dir does not apply"),
+        ("models: [a, b]\nmax-model-len: 8", "--max-model-len is set for each model"),
         ("models: [a, b]\napi-server-count: 2", "applies to a server with one model"),
         ("runtime-lora-dir: x\napi-server-count: 2", "needs one front end"),
         ("also: b", "--also adds to a first model"),

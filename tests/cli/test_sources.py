@@ -54,7 +54,7 @@ def test_vllms_keys_pass_through_with_flags_last(settings):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("port: eighty", "port: invalid int value"),
+        ("port: eighty", "port: 'eighty' is not a port"),
         ("port: 1\nPORT: 2", "'port' is set twice"),
         ("port: [1, 2]", "takes one value"),
         ("port = 1", "flag-name: value"),
@@ -154,6 +154,6 @@ def test_model_never_becomes_a_key(settings, text, keys, model):
 
 
 def test_broken_line_is_not_quoted(settings):
-    with pytest.raises(SetupError, match="line 1 is not YAML") as refused:
+    with pytest.raises(SetupError, match="line 1 is not valid YAML") as refused:
         settings("api-key: SESAME: x")
     assert "SESAME" not in str(refused.value)

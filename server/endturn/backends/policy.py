@@ -1,24 +1,35 @@
 """The settings that a local backend applies to every request."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
 from endturn.generation.prepare.images import ImagePolicy
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """What the operator has decided for every request."""
+    """What the operator has decided for every request.
+
+    The first three fields are computed. Each other one is a copy of the model's option of the same
+    name, or of the option that its metadata names.
+    """
 
     sampling_defaults: Mapping[str, Any]
-    template_kwargs: Mapping[str, Any]
+    default_sources: Mapping[str, str]
+    """For each sampling default, whether it is the "checkpoint"'s or the "operator"'s."""
+    images: ImagePolicy
     grammar_timeout: float
     max_tool_grammar_bytes: int
     token_cache_bytes: int
-    images: ImagePolicy
-    max_logprobs: int
-    trusts_processor_kwargs: bool = False
-    default_sources: Mapping[str, str] = field(default_factory=dict)
-    """For each sampling default, whose it is."""
-    grammar_ms_per_token: int | None = None
+    template_kwargs: Mapping[str, Any] = field(metadata={"from": "default_chat_template_kwargs"})
+    max_logprobs: int = field(metadata={"from": "max_logprobs_per_request"})
+    trusts_processor_kwargs: bool = field(metadata={"from": "trust_request_mm_kwargs"})
+    grammar_ms_per_token: int | None = field(metadata={"from": "max_grammar_ms_per_token"})
+
+    @classmethod
+    def from_options(cls, options: object, **computed: Any) -> Self:
+        sources = {f.name: f.metadata.get("from", f.name) for f in fields(cls)}
+        return cls(
+            **{n: getattr(options, s) for n, s in sources.items() if n not in computed}, **computed
+        )

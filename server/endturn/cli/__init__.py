@@ -1,1 +1,1 @@
-"""The `endturn` command: one file per subcommand, and the wiring of the layers below."""
+"""The `endturn` command, with a file or a folder for each subcommand."""

@@ -30,11 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("endpoint").add_argument
     add("--url", action="append", help="such as http://localhost:8000; several take turns")
-    add("--model", help="default: the only one listed")
+    add("--model", help="the model to call (default: the only one listed)")
     add("--api-key", metavar="KEY", help="sent as a bearer token")
-    add("--api", choices=_API_TYPES, help="default: chat")
-    add("--stream", action=argparse.BooleanOptionalAction, help="default: stream")
-    add("--request-timeout", type=float, metavar="SECONDS", help="default: none")
+    add("--api", choices=_API_TYPES, help="the route to call (default: chat)")
+    add("--stream", action=argparse.BooleanOptionalAction, help="stream the replies (the default)")
+    add("--request-timeout", type=float, metavar="SECONDS", help="for one request (default: none)")
 
     group = parser.add_argument_group("requests")
     add = group.add_mutually_exclusive_group().add_argument
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-tokens", type=int, metavar="N", help=f"generate prompts (default: {_TOKENS})")
     add = group.add_argument
     add("--column", metavar="NAME", help="the column of --dataset that holds the prompt")
-    add("--max-tokens", type=int, metavar="N", help=f"default: {_TOKENS}")
+    add("--max-tokens", type=int, metavar="N", help=f"in each answer (default: {_TOKENS})")
     add("--param", action="append", metavar="NAME=VALUE", help="such as ignore_eos=true")
     add("--seed", type=int, help="for the prompts and the arrivals, not for sampling")
 
@@ -129,7 +129,7 @@ def _defaults() -> dict[str, Any]:
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags, as the config's keys."""
+    """Return the flags as dotted keys of the config."""
     if args.column and not args.dataset:
         raise SetupError("--column names a column of --dataset, which is not given.")
     if args.duration is not None and args.duration <= 0:
@@ -162,6 +162,7 @@ def _overrides(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _loads(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Return the config's keys for each run that --rate or --concurrency asks for."""
     patterns = [{"type": "poisson", "target_qps": rate} for rate in args.rate or ()]
     patterns += [{"type": "concurrency", "target_concurrency": n} for n in args.concurrency or ()]
     return [{"type": "online", "settings.load_pattern": pattern} for pattern in patterns] or [{}]

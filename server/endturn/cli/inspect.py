@@ -7,8 +7,9 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from endturn.cli.config.flags import add_checkpoint_flags
-from endturn.launch.options import ModelOptions
+from endturn.cli.config.flags import add_flags, by_subject
+from endturn.core.options import pick
+from endturn.launch.options import CHECKPOINT, MODEL_OPTIONS, ModelOptions
 
 if TYPE_CHECKING:
     from endturn.model.formats import OutputFormat
@@ -20,23 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a Hub name, a folder, a .gguf file or repo:quant"
     )
     parser.add_argument("--json", action="store_true", default=False, help="print JSON")
-    parser.add_argument(
-        "--trust-remote-code", action="store_true", help="run the checkpoint's own tokenizer"
-    )
-    add_checkpoint_flags(parser)
-
-
-def _formats(format: "OutputFormat") -> dict[str, Any]:
-    """The formats as data, each with its source."""
-    tools = format.tools and {
-        "source": format.tools.source,
-        "spellings": [
-            asdict(each) | {"style": type(each.arguments).__name__.lower()}
-            for each in getattr(format.tools, "syntaxes", ())
-        ],
-    }
-    reasoning = format.reasoning and asdict(format.reasoning)
-    return {"tools": tools, "reasoning": reasoning, "answer": asdict(format.framing)}
+    add_flags(parser, by_subject(MODEL_OPTIONS)[CHECKPOINT])
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,9 +32,9 @@ def run(args: argparse.Namespace) -> int:
     from endturn.model.chat.thinking import ThinkingControls
     from endturn.model.end_tokens import corrected_eos_ids
 
-    given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
+    options = ModelOptions(**pick(vars(args), ModelOptions))
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, and a checkpoint's code may print.
-        checkpoint = open_checkpoint(ModelOptions(**given), allow_partial=True)
+        checkpoint = open_checkpoint(options, allow_partial=True)
     if checkpoint.is_partial:
         print(
             "The checkpoint's own tokenizer was not run, so what it adds to the template is "
@@ -95,15 +80,27 @@ def run(args: argparse.Namespace) -> int:
         "Adaptations": [f"{rule}: {meaning}" for rule, meaning in needs.items()] or "none",
     }
     if checkpoint.head:
-        rows = {name: rows[name] for name in ("Model", "Context length")} | {
-            "Task": checkpoint.task
-        }
+        rows = {name: rows[name] for name in ("Model", "Context length")}
+        rows["Task"] = checkpoint.task
     print(table(rows))
     if correction and not checkpoint.head:
         and_convert = " and convert the checkpoint again" if checkpoint.gguf else ""
         print(
             "\nThe configs miss a stop token, so other servers may run past the end of a turn."
-            f"\nTo cure that, put this in generation_config.json{and_convert}:"
+            f"\nTo fix that, put this in generation_config.json{and_convert}:"
             f'\n\n  "eos_token_id": {correction}'
         )
     return 0
+
+
+def _formats(format: "OutputFormat") -> dict[str, Any]:
+    """Return the formats as data, each with its source."""
+    tools = format.tools and {
+        "source": format.tools.source,
+        "spellings": [
+            asdict(each) | {"style": type(each.arguments).__name__.lower()}
+            for each in getattr(format.tools, "syntaxes", ())
+        ],
+    }
+    reasoning = format.reasoning and asdict(format.reasoning)
+    return {"tools": tools, "reasoning": reasoning, "answer": asdict(format.framing)}

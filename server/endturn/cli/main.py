@@ -18,6 +18,8 @@ COMMANDS = {"serve": serve, "batch": batch, "inspect": inspect, "check": check, 
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises a `SetupError` where argparse would print the whole usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"{message}. See '{self.prog} --help'.")
 
@@ -36,15 +38,15 @@ def build_parser() -> Parser:
 def main() -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # One text gains nothing from a pool of threads, and waking them costs.
+    # We tokenize one text at a time, so a pool of threads only adds the cost of waking them.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     collect_rarely()
     set_up_logging()
     # As in vLLM, --max_model_len is --max-model-len.
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in sys.argv[1:]]
     try:
-        if argv[:1] == ["serve"]:  # It passes on what it does not know, so it parses for itself.
-            # As a container's first process, we would ignore it until the model had loaded.
+        if argv[:1] == ["serve"]:  # serve and batch parse for themselves, to pass on unknown flags.
+            # Without a handler, a container's first process would ignore SIGTERM while it loads.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             return serve.run(argv[1:], Parser)
         if argv[:1] in (["batch"], ["run-batch"]):

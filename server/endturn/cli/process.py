@@ -1,20 +1,26 @@
-"""Settings of the process that the engine's processes inherit."""
-# MERGED: Our log goes to standard error, bare, since a request's line is JSON already.
-# MERGED: How often this process looks for cyclic garbage.
-# MERGED: A mistake that swapping vLLM's image for ours would otherwise hide.
+"""Set up this process: its log, garbage collection, signals and limit on open files."""
 
 import gc
 import json
 import logging
+import os
 import resource
 import signal
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
+log = logging.getLogger(__name__)
+
+# Idle connections take descriptors too, so the limit goes well past the admitted requests.
+_WANTED_FILES = 2**16
+_FILES_OF_OUR_OWN = 256
+# Lines go to standard error with no prefix, since a request's line is JSON already.
 _HANDLER = logging.StreamHandler()
 
 
@@ -23,7 +29,7 @@ class LogSettings:
     level: str = "INFO"
     request_level: str = "NOTSET"
     quiet_paths: tuple[str, ...] = ()
-    """Requests for these are logged only if something went wrong."""
+    """Requests for these paths are logged only if something went wrong."""
 
 
 def set_up_logging(settings: LogSettings | None = None) -> None:
@@ -42,19 +48,13 @@ def set_up_logging(settings: LogSettings | None = None) -> None:
 
 
 def collect_rarely() -> None:
-    """At Python's own rate, collections add seconds to start-up and rescan every open request."""
+    """Collect garbage less often. Python's rate slows start-up and rescans every open request."""
     gc.set_threshold(10_000)
 
 
-log = logging.getLogger(__name__)
-
-# Idle connections take descriptors too, so the limit goes well past the admitted requests.
-_WANTED_FILES = 2**16
-_FILES_OF_OUR_OWN = 256
-
-
 def prepare_process(max_concurrent_requests: int) -> None:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # From a lost terminal, or a log rotation.
+    """Ignore SIGHUP and raise the limit on open files. The engine's processes inherit both."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A lost terminal or a log rotation sends it.
     needed = max_concurrent_requests + _FILES_OF_OUR_OWN
     if (limit := _raise_file_limit(max(2 * needed, _WANTED_FILES))) < needed:
         log.warning(
@@ -63,6 +63,25 @@ def prepare_process(max_concurrent_requests: int) -> None:
             limit,
             max_concurrent_requests,
         )
+
+
+def unused_cache_mounts(environ: Mapping[str, str]) -> list[str]:
+    """Return a warning for each cache mounted under /root, where only vLLM's image would look."""
+    if Path.home() == Path("/root") or "HF_HOME" in environ:
+        return []
+    return [
+        f"{mount.mountpoint} is mounted, but the cache is in {Path.home() / '.cache'}. "
+        "Mount it there, or build the image with --target as-root."
+        for mount in psutil.disk_partitions(all=True)
+        if mount.mountpoint.startswith("/root/.cache")
+    ]
+
+
+def exit_now(code: int) -> NoReturn:
+    """Exit without running exit handlers, which would wait for a stuck engine's threads."""
+    with suppress(OSError):
+        sys.stderr.flush()
+    os._exit(code)
 
 
 def _raise_file_limit(wanted: int) -> int:
@@ -74,15 +93,3 @@ def _raise_file_limit(wanted: int) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
         return limit
     return soft
-
-
-def unused_cache_mounts(environ: Mapping[str, str]) -> list[str]:
-    """vLLM's image runs as root, so its users mount the cache where our user does not look."""
-    if Path.home() == Path("/root") or "HF_HOME" in environ:
-        return []
-    return [
-        f"{mount.mountpoint} is mounted, but the cache is in {Path.home() / '.cache'}. "
-        "Mount it there, or build the image with --target as-root."
-        for mount in psutil.disk_partitions(all=True)
-        if mount.mountpoint.startswith("/root/.cache")
-    ]

@@ -1,4 +1,4 @@
-"""What `serve` and `inspect` tell a person about a model."""
+"""Format the tables that `serve` and `inspect` print about a model."""
 
 import json
 import os
@@ -47,22 +47,18 @@ def format_rows(format: OutputFormat) -> dict[str, str | list[str]]:
     ]
     if isinstance(tools, ToolFormat):
         calls.append(_printable(tools.syntax.sketch()))
-    thought = [f"{reasoning.name}, {_SOURCES[reasoning.source]}" if reasoning else "none"]
+    reasoning_lines = [f"{reasoning.name}, {_SOURCES[reasoning.source]}" if reasoning else "none"]
     if reasoning and reasoning.close:
-        thought.append(_printable(f"{reasoning.open}...{reasoning.close}"))
-    rows: dict[str, str | list[str]] = {"Tool calls": calls, "Reasoning": thought}
+        reasoning_lines.append(_printable(f"{reasoning.open}...{reasoning.close}"))
+    rows: dict[str, str | list[str]] = {"Tool calls": calls, "Reasoning": reasoning_lines}
     if framing.answer_open or framing.answer_close or framing.turn_close:
         closing = framing.answer_close + framing.turn_close
         rows["Answer"] = _printable(f"{framing.answer_open}...{closing}")
     return rows
 
 
-def _printable(text: str) -> str:
-    """A checkpoint could spell terminal escapes."""
-    return repr(text)[1:-1]
-
-
 def describe_server(models: Models, settings: ServerSettings, url: str) -> str:
+    """Return the start-up summary: a table for each model, and a curl command that calls it."""
     flags = f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else ""
     if settings.api_keys:
         owner = "VLLM" if os.environ.get("VLLM_API_KEY") in settings.api_keys else "ENDTURN"
@@ -98,3 +94,8 @@ def _describe_model(model: ServedModel) -> dict[str, str | list[str]]:
             {k: v for k, v in defaults.items() if v is not None}
         )
     return rows
+
+
+def _printable(text: str) -> str:
+    """Escape control characters, with which a checkpoint could take over the terminal."""
+    return repr(text)[1:-1]

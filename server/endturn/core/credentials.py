@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from endturn.core.config_file import expanded
 from endturn.core.errors import SetupError
 
-# What a shell, Kubernetes, Windows or a template leaves behind when it fills nothing in.
+# This matches a variable that a shell, Kubernetes, Windows or a template has not filled in.
 _UNFILLED = re.compile(
     r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|^\$[A-Za-z_]\w*$|\$[A-Z_]{3}[A-Z\d_]*$|^%\w+%$|^\$\{"
 )
@@ -17,7 +17,7 @@ _NOT_KEYS = {"~", "null", "none", "nil", "undefined", "true", "false", "yes", "n
 
 def read_secret(text: str, environ: Mapping[str, str], where: str) -> str:
     """Return the secret that the text stands for. `where` names the setting in an error."""
-    secret: str = expanded(text.strip(), environ, f" {where}").strip()
+    secret: str = expanded(text.strip(), environ, where).strip()
     if not secret:  # An unset variable in a start script must not leave the server open.
         problem = "is empty. Give one, or remove the setting."
     elif not all(expanded(part, environ).strip() for part in re.findall(r"\$\{[^}]*\}", text)):

@@ -1,1 +1,1 @@
-"""From what an operator typed to a running generator. Shared by the command and by Python."""
+"""Turn options into running models. The command and the Python interface both use this."""

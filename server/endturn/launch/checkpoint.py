@@ -1,4 +1,4 @@
-"""The checkpoint and the sampling defaults, with the operator's corrections."""
+"""Open a checkpoint and work out its sampling defaults, with the operator's overrides."""
 
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,8 @@ _MAY_HAVE_DEFAULTS = [name for name, about in PARAM_INFO.items() if about.defaul
 
 
 def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Checkpoint:
+    """Read a model's small files. With `allow_partial`, untrusted code is skipped, not refused."""
+
     def source(name: str, revision: str | None) -> Source:
         return Source(
             name, revision, options.trust_remote_code, options.download_dir, options.hf_token
@@ -47,10 +49,11 @@ def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Ch
 
 
 def adapter_folders(options: ModelOptions) -> dict[str, Path]:
+    """Fetch the LoRA adapters, and return each one's folder by its name."""
     folders: dict[str, Path] = {}
     for name, location in options.lora_modules:
         if name in folders:
-            raise SetupError(f"--lora-modules: two adapters are named '{name}'.")
+            raise SetupError(f"--lora-modules: two adapters are named '{name}'. Rename one.")
         source = Source(location, cache_dir=options.download_dir, token=options.hf_token)
         folders[name] = fetch_small_files(source, ["adapter_model.*"], ["adapter_*"]).resolve()
         if not (folders[name] / "adapter_config.json").is_file():
@@ -59,7 +62,7 @@ def adapter_folders(options: ModelOptions) -> dict[str, Path]:
 
 
 def checkpoint_defaults(checkpoint: Checkpoint, options: ModelOptions) -> dict[str, Any]:
-    """As in `vllm serve`: the checkpoint's own, none for "vllm", or those of another folder."""
+    """Return the sampling defaults that --generation-config picks, as `vllm serve` does."""
     if options.generation_config == "auto":
         return dict(checkpoint.sampling_defaults)
     if options.generation_config == "vllm":
@@ -71,6 +74,7 @@ def checkpoint_defaults(checkpoint: Checkpoint, options: ModelOptions) -> dict[s
 
 
 def operator_defaults(options: ModelOptions) -> dict[str, Any]:
+    """Return --sampling-defaults, validated and under the parameters' main names."""
     for name in options.sampling_defaults:
         if ALIASES.get(name, name) not in _MAY_HAVE_DEFAULTS:
             hint = did_you_mean(name, _MAY_HAVE_DEFAULTS)

@@ -1,21 +1,24 @@
 """Choose and start an engine. Each is imported only once chosen, since imports take seconds."""
 
 import logging
+from dataclasses import fields
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from endturn.core.errors import SetupError, UnknownFlagError
+from endturn.core.errors import SetupError
+from endturn.core.options import TORCH_ENGINES
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import find_program
 from endturn.launch.gpu import has_gpu
-from endturn.launch.llamacpp import check_llamacpp_options, start_llamacpp
-from endturn.launch.options import LORA_OPTIONS, ModelOptions
+from endturn.launch.llamacpp import start_llamacpp
+from endturn.launch.options import ModelOptions
 from endturn.launch.vllm import start_vllm
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
 
 if TYPE_CHECKING:
     from endturn.engines.transformers.loading import Settings
+    from endturn.engines.vllm.startup.group import Member
 
 log = logging.getLogger(__name__)
 
@@ -23,26 +26,26 @@ _INSTALL_VLLM = "Install it with: pip install 'vllm>=0.32,<0.37'"
 
 
 def engine_without_probing(options: ModelOptions) -> str:
-    """What the options say, whatever is installed. It is "auto" if that depends on a GPU."""
+    """Return the engine that the options ask for, or "auto" if that depends on a GPU."""
     is_gguf = Source(options.model).is_gguf
-    if options.engine == "llamacpp" or (options.engine == "auto" and is_gguf):
-        check_llamacpp_options(options, is_gguf)
-        return "llamacpp"
-    if is_gguf and options.engine in ("vllm", "transformers"):
+    if options.engine == "llamacpp" and not is_gguf:
+        raise SetupError(
+            f"--engine llamacpp needs a .gguf file or repo:quant, and '{options.model}' is neither."
+        )
+    if is_gguf and options.engine in TORCH_ENGINES:
         raise SetupError(f"A GGUF model needs --engine llamacpp, not {options.engine}.")
-    if options.llama_server:
-        raise SetupError("--llama-server applies to the llamacpp engine, which runs GGUF models.")
-    return options.engine
+    return "llamacpp" if is_gguf and options.engine == "auto" else options.engine
 
 
 def choose_engine(options: ModelOptions) -> str:
+    """Return the engine that will run the model here, and refuse one that is not installed."""
     name = engine_without_probing(options)
     if name == "llamacpp":
-        find_program(options.llama_server)  # Before gigabytes are downloaded.
+        find_program(options.llama_server)  # This fails before gigabytes are downloaded.
     has_vllm = find_spec("vllm") is not None
     if name == "vllm" and not has_vllm:
         raise SetupError(f"--engine vllm needs the vllm extra. {_INSTALL_VLLM}")
-    if name not in ("auto", "vllm", "transformers"):
+    if name not in ("auto", *TORCH_ENGINES):
         return name
     is_on_gpu = has_gpu(for_vllm=has_vllm and name != "transformers")
     if name != "auto":
@@ -54,31 +57,22 @@ def choose_engine(options: ModelOptions) -> str:
     return "vllm" if has_vllm else "transformers"
 
 
-async def start_engine(name: str, checkpoint: Checkpoint, options: ModelOptions) -> Engine:
+async def start_engine(
+    name: str, checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
+) -> Engine:
     if name == "llamacpp":
         return await start_llamacpp(checkpoint, options)
     if name == "vllm":
-        return await start_vllm(checkpoint, options)
+        return await start_vllm(checkpoint, options, member)
     from endturn.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(checkpoint, transformers_settings(options))
 
 
-def refuse_vllm_options(name: str, options: ModelOptions) -> None:
-    options.refuse(LORA_OPTIONS, f"needs --engine vllm, and this is the {name} engine.")
-    if len(options.devices) > 1:
-        raise SetupError(
-            f"--devices: several GPUs need --engine vllm, and this is the {name} engine."
-        )
-    if options.engine_flags:
-        flag = options.engine_flags[0].partition("=")[0]
-        advice = " vLLM's own flags need --engine vllm."
-        raise UnknownFlagError(flag, f" or of the {name} engine", advice=advice)
-
-
 def transformers_settings(options: ModelOptions) -> "Settings":
     from endturn.engines.transformers.loading import Settings
 
-    sizes = ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")
-    given = {name: size for name in sizes if (size := getattr(options, name) or 0) > 0}
-    return Settings(options.dtype, gpu=next(iter(options.devices), None), **given)
+    # An option that is unset or -1 leaves the engine's own default.
+    given = {f.name: getattr(options, f.name, None) for f in fields(Settings)}
+    sizes = {name: size for name, size in given.items() if isinstance(size, int) and size > 0}
+    return Settings(options.dtype, gpu=next(iter(options.devices), None), **sizes)

@@ -1,28 +1,19 @@
-"""A digest of everything in a model's options that can change its answers."""
+"""Compute a digest of everything in a model's options that can change its answers."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from endturn.core.errors import SetupError
-from endturn.launch.options import ModelOptions
-from endturn.launch.upstreams import REMOTE_ENGINES
+from endturn.core.options import REMOTE_ENGINES
+from endturn.launch.options import MODEL_OPTIONS, ModelOptions
 from endturn.model.files import Source, fetch_small_files
 
-# These are limits, secrets, names and matters of speed. Any other option counts, a new one too.
-_NEUTRAL_OPTIONS = {
-    *("served_model_name", "download_dir", "hf_token", "devices", "llama_server", "group_member"),
-    *("grammar_timeout", "max_grammar_ms_per_token", "max_tool_grammar_bytes"),
-    *("max_logprobs_per_request", "max_audio_seconds", "allowed_media_domains"),
-    *("max_images", "max_image_bytes", "max_image_pixels", "runtime_lora_dir", "max_runtime_loras"),
-    *("token_cache_bytes", "image_cache_bytes", "max_num_seqs", "kv_cache_memory_bytes"),
-    *("upstream_key_env", "upstream_timeout", "upstream_retries", "separates_caches"),
-}
-# An engine's own flag is neutral if its name has one of these parts, or is one of the short ones.
+# An engine's own flag changes no answer if its name has one of these parts, or is one of the short
+# flags below.
 _NEUTRAL_FLAG_PARTS = (
     *("memory", "offload", "swap-space", "block-size", "gpu-blocks", "prefix-caching", "prefill"),
     *("parallel", "distributed", "device", "eager", "compilation", "cudagraph", "optimization"),
@@ -31,7 +22,7 @@ _NEUTRAL_FLAG_PARTS = (
     *("threads", "gpu-layers", "tensor-split", "split-mode", "main-gpu", "mmap", "mlock"),
 )
 _NEUTRAL_SHORT_FLAGS = ("-tp", "-pp", "-dp", "-ep", "-cc", "-ngl", "-t", "-tb", "-b", "-ub")
-# Logs and results that are kept beside a checkpoint are no part of it.
+# Only these files count, since people keep logs and results in a checkpoint's folder too.
 _CHECKPOINT_FILES = (
     *("*config*.json", "modules.json", "*tokens*.json", "tokenizer*", "tekken.json", "vocab*"),
     *("merges.txt", "chat_template*", "*.model", "*.tiktoken", "*.safetensors", "*.bin"),
@@ -42,14 +33,12 @@ _SAMPLE_BYTES = 2**16
 
 
 def fingerprint(options: ModelOptions) -> str:
-    """This loads no model. Defaults are left out, so a release may add an option."""
-    unset = ModelOptions()
-    given: dict[str, Any] = {
-        field.name: value
-        for field in fields(options)
-        if field.name not in _NEUTRAL_OPTIONS
-        and (value := getattr(options, field.name)) not in (getattr(unset, field.name), [])
-    }
+    """Return the digest, without loading the model.
+
+    Options at their defaults are left out, so a release that adds an option keeps the digest.
+    """
+    given = {n: value for n, value in options.given().items() if MODEL_OPTIONS[n].changes_answers}
+    given |= {n: _on_disk(v) or v for n, v in given.items() if MODEL_OPTIONS[n].type.is_path}
     if options.engine not in REMOTE_ENGINES:  # Every local engine runs the same model.
         given.pop("engine", None)
     given["model"] = _checkpoint(options.model, options.revision, options)
@@ -57,15 +46,13 @@ def fingerprint(options: ModelOptions) -> str:
     given["lora_modules"] = {n: _checkpoint(at, None, options) for n, at in options.lora_modules}
     if options.tokenizer:
         given["tokenizer"] = _checkpoint(options.tokenizer, options.tokenizer_revision, options)
-    for name in given.keys() & {"chat_template", "generation_config", "reasoning_parser_plugin"}:
-        given[name] = _on_disk(given[name]) or given[name]
-    if options.base_url:  # A login or a query may hold a secret, which can be replaced.
+    if options.base_url:  # A login or a query may hold a secret, which changes no answer.
         given["base_url"] = options.base_url.partition("?")[0].rpartition("@")[2].rstrip("/")
     return _digest(given)
 
 
 def joint_fingerprint(models: Iterable[ModelOptions]) -> str:
-    """The names count here, since they decide which model answers a request."""
+    """Return one digest of several models. Their names count, since a name picks the model."""
     return _digest([(fingerprint(each), list(each.served_model_name)) for each in models])
 
 
@@ -87,17 +74,18 @@ def _flags_that_count(words: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _checkpoint(name: str, revision: str | None, options: ModelOptions) -> Any:
-    """What the name stands for today: the files at a path, or a commit on the Hub."""
+    """Return what the name stands for at present: the files at a path, or a commit on the Hub."""
     if found := _on_disk(name):
         return found
     source = Source(name, revision, cache_dir=options.download_dir, token=options.hf_token)
     if options.engine not in REMOTE_ENGINES and not source.is_gguf:
-        with suppress(SetupError):  # Loading the model reports it.
+        with suppress(SetupError):  # Loading the model reports the error.
             return name, fetch_small_files(source).name
     return name
 
 
 def _on_disk(name: str) -> tuple[str, dict[str, str]] | None:
+    """Return a path and a digest of each of its files, or None if the name is not a path."""
     with suppress(OSError, ValueError, RuntimeError):  # A template's text is not even a valid path.
         path = Path(name).expanduser().resolve(strict=True)
         files = [f for each in _CHECKPOINT_FILES for f in path.glob(each) if f.is_file()]
@@ -107,7 +95,7 @@ def _on_disk(name: str) -> tuple[str, dict[str, str]] | None:
 
 
 def _sample(path: Path) -> str:
-    """Weights take too long to read whole, and training changes them throughout."""
+    """Hash evenly spaced pieces of a file. Weights are large, and training changes all of them."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

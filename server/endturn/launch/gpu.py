@@ -15,15 +15,15 @@ _NVIDIA_SMI_SECONDS = 10
 
 
 def has_gpu(*, for_vllm: bool) -> bool:
-    """Whether the engine can use a GPU. One that is visible and unusable is a `SetupError`."""
+    """Whether the engine can use a GPU. A visible but unusable GPU raises `SetupError`."""
     import torch
 
     # vLLM's compatibility libraries load only in new processes, and CUDA does not survive a fork.
-    asks_apart = for_vllm and (
+    needs_new_process = for_vllm and (
         os.environ.get(_COMPATIBILITY, "").strip().lower() in ("1", "true")
         or os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "fork"
     )
-    fault = _fault_in_new_process() if asks_apart else _fault()
+    fault = _fault_in_new_process() if needs_new_process else _fault()
     if fault is None:
         return True
     if not torch.cuda.device_count():  # This asks NVML, which works with a driver of any age.
@@ -37,7 +37,7 @@ def has_gpu(*, for_vllm: bool) -> bool:
 
 
 def _fault() -> str | None:
-    """Why CUDA cannot be used in this process, or None if it can."""
+    """Return why CUDA cannot be used in this process, or None if it can."""
     import torch
 
     asked_nvml = os.environ.pop(_ASK_NVML, None)
@@ -48,11 +48,11 @@ def _fault() -> str | None:
         os.environ[_ASK_NVML] = asked_nvml
     if is_available:
         return None
-    return _gist(str(caught[-1].message)) if caught else "CUDA finds no device"
+    return _short_reason(str(caught[-1].message)) if caught else "CUDA finds no device"
 
 
 def _fault_in_new_process() -> str | None:
-    """The same, in a process that starts as those of vLLM's engine do."""
+    """Return why CUDA cannot be used in a process that starts as vLLM's do, or None if it can."""
     from endturn.engines.vllm.startup import flags  # noqa: F401  # vLLM sets LD_LIBRARY_PATH.
 
     command = [sys.executable, "-P", "-c", "import torch; torch.cuda.init()"]
@@ -60,11 +60,11 @@ def _fault_in_new_process() -> str | None:
     if done.returncode == 0:
         return None
     reason = done.stderr.rpartition("Error: ")[2].strip()
-    return _gist(reason) or f"the check exited with status {done.returncode}"
+    return _short_reason(reason) or f"the check exited with status {done.returncode}"
 
 
-def _gist(message: str) -> str:
-    """torch's message, without its advice and the place in its source."""
+def _short_reason(message: str) -> str:
+    """Return torch's message without its advice and the place in its source."""
     line = message.removeprefix("CUDA initialization: ").partition("\n")[0]
     return line.partition(" Please update")[0].partition(" (Triggered internally")[0]
 

@@ -1,33 +1,18 @@
-"""Our options as llama.cpp's."""
+"""Start llama.cpp from a model's options."""
 
 import logging
 
-from endturn.core.errors import SetupError
 from endturn.engines.base import Engine
 from endturn.engines.llamacpp.command import Settings, checked_flags, find_program
-from endturn.launch.options import LORA_OPTIONS, ModelOptions
+from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_NOT_APPLICABLE = {
-    "dtype": "a GGUF file's precision is fixed",
-    "kv_cache_memory_bytes": "its cache holds --max-num-seqs times --max-model-len tokens",
-    "devices": "it has its own --device",
-    **dict.fromkeys(LORA_OPTIONS, "adapters need --engine vllm"),
-}
-# llama.cpp allocates every slot's whole context at once, and often runs on a laptop.
+# These defaults are small because llama.cpp allocates every slot's whole context at once, and often
+# runs on a laptop.
 _SLOTS = 4
 _CONTEXT = 8192
-
-
-def check_llamacpp_options(options: ModelOptions, is_gguf: bool) -> None:
-    if not is_gguf:
-        raise SetupError(
-            f"--engine llamacpp needs a .gguf file or repo:quant, and '{options.model}' is neither."
-        )
-    for name, reason in _NOT_APPLICABLE.items():
-        options.refuse([name], f"does not apply to the llamacpp engine: {reason}.")
 
 
 async def start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engine:

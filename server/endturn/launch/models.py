@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend
@@ -14,16 +15,19 @@ from endturn.launch.gpu_memory import share_memory
 from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.vllm import load_parser_plugin
 
+if TYPE_CHECKING:
+    from endturn.engines.vllm.startup.group import Member
 
-async def open_models(wanted: Sequence[ModelOptions]) -> Models:
-    """One after another, since vLLM sizes its cache by the memory that it sees come and go."""
+
+async def open_models(wanted: Sequence[ModelOptions], member: "Member | None" = None) -> Models:
+    """Start the models one after another, since vLLM sizes its cache by watching free memory."""
     is_one = len(wanted) == 1
     opened: list[ServedModel] = []
     try:
         for options in wanted if is_one else share_memory(wanted):
             with about_model(None if is_one else options.model):
                 load_parser_plugin(options)
-                opened.append(_served(await open_backend(options), options))
+                opened.append(_served(await open_backend(options, member), options))
     except SetupError:
         release_engines()
         await Models(*opened).aclose()

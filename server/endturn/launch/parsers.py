@@ -1,6 +1,7 @@
-"""What --tool-call-parser and --reasoning-parser name: a format of ours, or a parser of vLLM's."""
-# MERGED: Decide how much of a reply vLLM's parsers read. Ours are faster, and can always be
-# enforced.
+"""Resolve --tool-call-parser and --reasoning-parser to a format of ours or a parser of vLLM's.
+
+vLLM's parsers read as little of a reply as possible, since ours are faster and can be enforced.
+"""
 
 import logging
 import re
@@ -45,11 +46,14 @@ def check_parser_names(options: ModelOptions) -> None:
 
 
 def with_named_parsers(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
-    """A name that is not ours gets the format found in the checkpoint, or else vLLM's parser."""
+    """Return the checkpoint with the parsers that the options name.
+
+    A name that is not ours gets the format found in the checkpoint, or else vLLM's parser.
+    """
     check_parser_names(options)
     format, foreign = checkpoint.format, _foreign_names(options)
     if foreign and find_spec("vllm"):
-        format = with_vllm_parsers(checkpoint, foreign.get(_TOOLS), foreign.get(_REASONING))
+        format = _with_vllm_parsers(checkpoint, foreign.get(_TOOLS), foreign.get(_REASONING))
     else:
         for flag, name in foreign.items():
             if _found(flag, format) is None:
@@ -90,7 +94,7 @@ def _announce(flag: str, name: str, format: OutputFormat) -> None:
         log.warning("%s %s: the chat template shows %s. %s", flag, name, format.overridden, advice)
 
 
-def with_vllm_parsers(
+def _with_vllm_parsers(
     checkpoint: Checkpoint, tools: str | None, reasoning: str | None
 ) -> OutputFormat:
     format, template = checkpoint.format, checkpoint.template
@@ -99,7 +103,7 @@ def with_vllm_parsers(
     calls = rendered[0].rpartition(QUESTION)[2] if rendered else ""
     if reasoning:
         format = format.with_reasoning(_reasoning_for(reasoning, checkpoint, turn))
-    if not format.shows_tools or _is_sure(format):
+    if not format.shows_tools or _is_reliable(format):
         tools = None
     reasoning = reasoning if format.delegates_reasoning else None
     if not (tools or reasoning):
@@ -112,7 +116,7 @@ def with_vllm_parsers(
 
 
 def _reasoning_for(name: str, checkpoint: Checkpoint, turn: str) -> ReasoningFormat:
-    """Where two markers are all there is to it, we split the reply ourselves."""
+    """Return the format for a reasoning parser of vLLM's. We read it if it is just two markers."""
     shown = checkpoint.format.reasoning
     if shown and shown.source == "template":
         return shown
@@ -133,8 +137,11 @@ def _answer_follows(marker: str, turn: str) -> bool:
     return bool(re.search(rf"{samples.THOUGHT}\s*{re.escape(marker.strip())}\s*{ANSWER}", turn))
 
 
-def _is_sure(format: OutputFormat) -> bool:
-    """Many templates render bare JSON, whatever their models write."""
+def _is_reliable(format: OutputFormat) -> bool:
+    """Whether the detected tool format can be trusted over the flag.
+
+    Bare JSON cannot, since many templates render it whatever their models write.
+    """
     tools = format.tools
     if not isinstance(tools, ToolFormat):
         return tools is not None
@@ -143,7 +150,7 @@ def _is_sure(format: OutputFormat) -> bool:
 
 
 def _leaks(parser: VllmParser, prompt: str, calls: str, turn: str) -> bool:
-    """True unless the start of a sample call is seen to stay out of the streamed answer."""
+    """Whether the parser may stream the start of a call as answer text, judged by a sample call."""
     start = calls.removeprefix(prompt).partition(samples.ARGUMENTS[0])[0]
     try:
         content = parser.start(prompt, samples.TOOLS, {}).step(start, last=False).content

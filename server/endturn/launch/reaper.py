@@ -1,7 +1,7 @@
 """A small process that kills the processes that the server started, once the server is gone.
 
 A server that is killed cannot clean up, and vLLM's processes would keep the GPU. The reaper
-notices by the end of a pipe that only the server holds.
+learns of its death when a pipe closes that only the server holds.
 """
 
 import json
@@ -18,20 +18,20 @@ from pathlib import Path
 import psutil
 
 _POLL_SECONDS = 1
-# It first frees the others' shared memory.
+# This process is spared, because it frees the others' shared memory and then exits.
 _ENDS_BY_ITSELF = "multiprocessing.resource_tracker"
 
 
 @contextmanager
 def reaping(*folders: str) -> Iterator[None]:
-    """No process that is started in the block outlives it, however it ends.
+    """Kill every process started in the block once the block ends, however it ends.
 
-    Nor do the `folders`, except one that has a file named `keep`.
+    The `folders` are deleted too, except any that holds a file named `keep`.
     """
     # A shell's `>(gzip)` is our child too, and so is whatever a script began before its `exec`.
     inherited = [process.pid for process in psutil.Process().children(recursive=True)]
     command = [sys.executable, "-P", __file__, str(os.getpid()), json.dumps(inherited), *folders]
-    # In a session of its own, it survives a signal to the server's process group.
+    # In a session of its own, the reaper survives a signal to the server's process group.
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
 

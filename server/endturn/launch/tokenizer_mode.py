@@ -19,11 +19,14 @@ def open_tokenizer_mode(
     folder: Path,
     config: Mapping[str, Any],
 ) -> Tokenization | None:
-    """None for an ordinary checkpoint. `folder` holds the tokenizer's files."""
+    """Open vLLM's tokenizer and renderer for a checkpoint that needs them, or return None.
+
+    `folder` holds the tokenizer's files.
+    """
     is_mistral = (folder / "tekken.json").is_file() or any(folder.glob("tokenizer.model.v*"))
     has_hf_files = any(folder.glob("tokenizer*.json"))
     if mode == "auto" and is_mistral and not has_hf_files:
-        mode = "mistral"  # Nothing else knows its BOS, its EOS or its chat format.
+        mode = "mistral"  # Only this mode knows the checkpoint's BOS, EOS and chat format.
     if mode == "hf" and config:
         return None
     vllm = find_spec("vllm")
@@ -35,7 +38,7 @@ def open_tokenizer_mode(
             "installed. Install the vllm extra, or name a tokenizer.json with --tokenizer."
         )
     is_native = not config or (is_mistral and (folder / "params.json").is_file())
-    # Off vLLM, a checkpoint's own template holds, whatever else happens to be installed.
+    # On transformers, a checkpoint's own template is used whether or not vLLM is installed.
     keeps_own = engine == "transformers" and _has_template(folder)
     is_picked = not keeps_own and _is_singled_out(config, Path(vllm.origin).parent)
     if mode == "auto" and not (is_native or is_picked):
@@ -46,7 +49,7 @@ def open_tokenizer_mode(
 
 
 def fallback_template(engine: str, tokenizer: Source, config: Mapping[str, Any]) -> str | None:
-    """Read vLLM's template for this type of model. They suit only vLLM's image processors."""
+    """Read vLLM's template for this type of model, which suits only vLLM's image processors."""
     vllm, model_type = find_spec("vllm"), config.get("model_type", "")
     if engine not in ("auto", "vllm") or vllm is None or vllm.origin is None:
         return None

@@ -1,12 +1,14 @@
-"""A backend on another server, from the options that can apply to one."""
-# MERGED: Which key goes to an upstream. One that the operator did not name goes to no third
-# party.
+"""Open a backend that forwards to another server, and decide which key that server is sent.
+
+A key that the operator did not name goes only to its provider, to the URL in the provider's
+variable, or to this machine.
+"""
 
 import ipaddress
 import logging
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import httpx
@@ -14,10 +16,10 @@ import httpx
 from endturn.backends.remote import RemoteBackend
 from endturn.core.credentials import read_secret
 from endturn.core.errors import SetupError, shorten
+from endturn.core.options import flag_of
 from endturn.generation.prepare.images import ImagePolicy
 from endturn.launch.checkpoint import open_checkpoint
-from endturn.launch.engines import refuse_vllm_options
-from endturn.launch.options import DEFAULT_MODEL, ModelOptions
+from endturn.launch.options import CHECKPOINT, DEFAULT_MODEL, MODEL_OPTIONS, ModelOptions
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
 from endturn.upstreams.anthropic.engine import ANTHROPIC_URL, AnthropicEngine, anthropic_headers
@@ -28,26 +30,23 @@ from endturn.upstreams.transport import Upstream
 
 log = logging.getLogger(__name__)
 
-REMOTE_ENGINES = ("remote", "anthropic")
 
-_OF_UPSTREAMS = ("base_url", "upstream", "upstream_key_env", "upstream_timeout", "upstream_retries")
-_OF_ANY_UPSTREAM = {
-    *("model", "engine", "sampling_defaults", "base_url", "upstream_timeout", "upstream_retries"),
-    *("allowed_media_domains", "max_images", "max_image_bytes", "max_image_pixels"),
-    *("served_model_name", "image_cache_bytes", "upstream_key_env", "max_logprobs_per_request"),
-    "separates_caches",
-}
-# Of a checkpoint, only its end tokens are used.
-_OF_CHECKPOINTS = {
-    *("tokenizer", "tokenizer_revision", "trust_remote_code", "download_dir", "hf_token"),
-    *("tokenizer_mode", "add_stop_token", "remove_stop_token"),
+class _Provider(NamedTuple):
+    key_variable: str
+    url_variable: str
+    host: str
+
+
+_PROVIDERS = {
+    "remote": _Provider("OPENAI_API_KEY", "OPENAI_BASE_URL", "api.openai.com"),
+    "anthropic": _Provider("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "api.anthropic.com"),
 }
 
 
 async def open_remote(
     options: ModelOptions, sampling_defaults: Mapping[str, Any], images: ImagePolicy
 ) -> RemoteBackend:
-    check_remote_options(options)
+    """Connect to the upstream. The options have passed `check_remote_options`."""
     engine, checkpoint = (_anthropic if options.engine == "anthropic" else _remote)(options)
     try:
         for name in sampling_defaults.keys() - engine.params:
@@ -64,13 +63,11 @@ async def open_remote(
 
 
 def check_remote_options(options: ModelOptions) -> None:
-    """All that needs neither the upstream nor a checkpoint."""
-    refuse_vllm_options(options.engine, options)
+    """Check the URL, the key, and the options that depend on what the upstream supports."""
     if options.base_url:
         _url(options.base_url)
-        warn_of_withheld_key(options)
+        _warn_of_withheld_key(options)
     if options.engine == "anthropic":
-        _allow_only(options, _OF_ANY_UPSTREAM)
         if not upstream_key(options) and not options.base_url:
             raise SetupError("--engine anthropic needs a key in ANTHROPIC_API_KEY.")
         return
@@ -78,18 +75,21 @@ def check_remote_options(options: ModelOptions) -> None:
         raise SetupError("--engine remote needs --base-url, such as http://localhost:8001/v1.")
     upstream_key(options)
     profile = load_profile(options.upstream)
-    _allow_only(
-        options, {*_OF_ANY_UPSTREAM, *_OF_CHECKPOINTS, "upstream", "default_chat_template_kwargs"}
-    )
-    if "chat_template_kwargs" not in profile.features:
-        options.refuse(["default_chat_template_kwargs"], "needs --upstream vllm.")
+    if options.default_chat_template_kwargs and "chat_template_kwargs" not in profile.features:
+        raise SetupError("--default-chat-template-kwargs needs --upstream vllm.")
     if "stop_token_ids" not in profile.params:
-        options.refuse(_OF_CHECKPOINTS, "needs an --upstream that takes stop_token_ids.")
+        _refuse_checkpoint_options(options, "needs an --upstream that takes stop_token_ids.")
 
 
-def refuse_upstream_options(options: ModelOptions) -> None:
-    """For a local engine."""
-    options.refuse(_OF_UPSTREAMS, "needs --engine remote or --engine anthropic.")
+def upstream_key(options: ModelOptions) -> str:
+    """Return the key to send, or an empty string for none."""
+    variable = options.upstream_key_env or _PROVIDERS[options.engine].key_variable
+    if variable == "none" or _is_withheld(options):
+        return ""
+    key = os.environ.get(variable, "").strip()
+    if options.upstream_key_env and not key:  # The value is not quoted: it may be the key itself.
+        raise SetupError("--upstream-key-env must name a variable that is set, or be 'none'.")
+    return key and read_secret(key, os.environ, variable)
 
 
 def _anthropic(options: ModelOptions) -> tuple[RemoteEngine, None]:
@@ -118,19 +118,22 @@ def _remote(options: ModelOptions) -> tuple[RemoteEngine, Checkpoint | None]:
 
 
 def _named_checkpoint(options: ModelOptions) -> Checkpoint | None:
-    """The upstream's name for its model is never looked up on the Hub: it could be anything."""
+    """Open the checkpoint whose end tokens go with each request, if the operator named one.
+
+    The upstream's name for its model is never looked up on the Hub, where it could be anything.
+    """
     if Source(options.model).is_folder:
         return open_checkpoint(options)
     if options.tokenizer:
         named = replace(options, model=options.tokenizer, revision=options.tokenizer_revision)
         return open_checkpoint(named)
-    options.refuse(_OF_CHECKPOINTS, "needs the checkpoint. Name it with --tokenizer.")
+    _refuse_checkpoint_options(options, "needs the checkpoint. Name it with --tokenizer.")
     log.info("To add the model's end tokens to each request, name its checkpoint with --tokenizer.")
     return None
 
 
 async def _confirm_default_model(upstream: Upstream) -> None:
-    """The name may have been typed or left out, so the upstream is asked whether it fits."""
+    """Check that the upstream has our default model, since the operator may have named none."""
     names = await upstream.model_names()
     if not names:
         log.warning("The upstream lists no models. It will be asked for %s.", DEFAULT_MODEL)
@@ -151,40 +154,18 @@ def _url(text: str) -> httpx.URL:
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        # It is not quoted, since it may hold a password.
+        # The URL is not quoted, since it may hold a password.
         raise SetupError("--base-url must be a URL such as http://localhost:8001/v1.")
     return url
 
 
-def _allow_only(options: ModelOptions, names: Collection[str]) -> None:
-    others = [field.name for field in fields(options) if field.name not in names]
-    options.refuse(others, f"does not apply to the {options.engine} engine.")
+def _refuse_checkpoint_options(options: ModelOptions, reason: str) -> None:
+    for name in options.given():
+        if MODEL_OPTIONS[name].subject == CHECKPOINT:
+            raise SetupError(f"{flag_of(name)} {reason}")
 
 
-class _Provider(NamedTuple):
-    key_variable: str
-    url_variable: str
-    host: str
-
-
-_PROVIDERS = {
-    "remote": _Provider("OPENAI_API_KEY", "OPENAI_BASE_URL", "api.openai.com"),
-    "anthropic": _Provider("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "api.anthropic.com"),
-}
-
-
-def upstream_key(options: ModelOptions) -> str:
-    """The key to send, or an empty string for none."""
-    variable = options.upstream_key_env or _PROVIDERS[options.engine].key_variable
-    if variable == "none" or _is_withheld(options):
-        return ""
-    key = os.environ.get(variable, "").strip()
-    if options.upstream_key_env and not key:  # It is not quoted, since it may be the key itself.
-        raise SetupError("--upstream-key-env must name a variable that is set, or be 'none'.")
-    return key and read_secret(key, os.environ, variable)
-
-
-def warn_of_withheld_key(options: ModelOptions) -> None:
+def _warn_of_withheld_key(options: ModelOptions) -> None:
     variable = _PROVIDERS[options.engine].key_variable
     if os.environ.get(variable, "").strip() and _is_withheld(options):
         log.warning(
@@ -195,6 +176,7 @@ def warn_of_withheld_key(options: ModelOptions) -> None:
 
 
 def _is_withheld(options: ModelOptions) -> bool:
+    """Whether the key in the provider's usual variable must be kept from this upstream."""
     if options.upstream_key_env or not options.base_url:
         return False
     provider, url = _PROVIDERS[options.engine], httpx.URL(options.base_url)

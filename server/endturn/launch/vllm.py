@@ -1,4 +1,4 @@
-"""Our options as vLLM's."""
+"""Turn a model's options into vLLM's arguments, and start its engine."""
 
 import os
 from importlib.util import find_spec
@@ -9,23 +9,18 @@ from endturn.backends.models import served_names
 from endturn.core.errors import SetupError
 from endturn.grammar.constraint import COMPILED_CACHE_MIB
 from endturn.launch.checkpoint import adapter_folders
-from endturn.launch.options import ModelOptions
+from endturn.launch.options import MODEL_OPTIONS, ModelOptions
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
 from endturn.model.heads import Embedder
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.engine import VllmEngine
-
-# Ours that vLLM must see as well.
-_FORWARDED = (
-    *("revision", "tokenizer", "tokenizer_revision", "tokenizer_mode", "download_dir", "hf_token"),
-    *("dtype", "max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "trust_remote_code"),
-    "reasoning_parser_plugin",
-)
+    from endturn.engines.vllm.startup.group import Member
 
 
 def vllm_flag_nargs() -> dict[str, int | str | None]:
+    """Return how many values each of vLLM's engine flags takes, or nothing without vLLM."""
     if find_spec("vllm") is None:
         return {}
     from endturn.engines.vllm.startup.flags import flag_nargs
@@ -41,7 +36,7 @@ def check_vllm_flags(options: ModelOptions, *, is_headless: bool) -> list[str]:
 
 
 def load_parser_plugin(options: ModelOptions) -> None:
-    """Before the checkpoint is opened, which is when a parser's name is looked up."""
+    """Run --reasoning-parser-plugin. Call this before `open_checkpoint` looks up parser names."""
     if not (path := options.reasoning_parser_plugin):
         return
     if find_spec("vllm") is None or not Path(path).is_file():
@@ -52,6 +47,7 @@ def load_parser_plugin(options: ModelOptions) -> None:
 
 
 def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
+    """Return vLLM's `AsyncEngineArgs`, after setting the variables that vLLM reads on import."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_XGRAMMAR_CACHE_MB", str(COMPILED_CACHE_MIB))
     # A fork would inherit our listening socket, our threads and any CUDA state.
@@ -73,13 +69,22 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     return args
 
 
+async def start_vllm(
+    checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
+) -> "VllmEngine":
+    args = vllm_arguments(checkpoint, options)
+    from endturn.engines.vllm.engine import VllmEngine
+
+    return await VllmEngine.launch(args, checkpoint.vocab_size, adapter_folders(options), member)
+
+
 def _settings(options: ModelOptions) -> dict[str, Any]:
-    """Those of our options that vLLM must see, by its names for them."""
+    """Return the options that vLLM must see, under its names for them."""
     if options.devices and any(flag.startswith("--device-ids") for flag in options.engine_flags):
         raise SetupError("--devices and --device-ids are the same setting. Give one.")
     is_folder = Source(options.model).is_folder
     names = served_names(options.served_model_name, options.model)
-    settings = {name: getattr(options, name) for name in _FORWARDED}
+    settings = {name: getattr(options, name) for name, o in MODEL_OPTIONS.items() if o.forwarded}
     settings |= {
         "model": str(Path(options.model).expanduser()) if is_folder else options.model,
         # This labels the metrics. Left unset, vLLM would show a folder as we spell it.
@@ -88,12 +93,3 @@ def _settings(options: ModelOptions) -> dict[str, Any]:
         "device_ids": list(options.devices) or None,
     }
     return {name: value for name, value in settings.items() if value is not None}
-
-
-async def start_vllm(checkpoint: Checkpoint, options: ModelOptions) -> "VllmEngine":
-    args = vllm_arguments(checkpoint, options)
-    from endturn.engines.vllm.engine import VllmEngine
-
-    return await VllmEngine.launch(
-        args, checkpoint.vocab_size, adapter_folders(options), options.group_member
-    )

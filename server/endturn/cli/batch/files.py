@@ -1,5 +1,4 @@
 """Read from and write to what `-i` and `-o` may name: a file, a URL or a pipe."""
-# MERGED: The file that a run appends its results to, until they are delivered.
 
 import fcntl
 import os
@@ -19,7 +18,7 @@ _TIMEOUT = 600
 
 
 def is_plain(name: str) -> bool:
-    """A file that can be read again, or that does not exist yet."""
+    """Whether the name is an ordinary path, existing or not, as opposed to a URL or a pipe."""
     path = Path(name).expanduser()
     if name == "-" or _is_url(name) or name.startswith(("/dev/std", "/dev/fd/")):
         return False
@@ -28,42 +27,16 @@ def is_plain(name: str) -> bool:
 
 @contextmanager
 def open_input(name: str, staging: str | None) -> Iterator[BinaryIO]:
+    """Open the requests. A URL or a pipe is first copied to a temporary file in `staging`."""
     with explained("-i"):
         file = Path(name).expanduser().open("rb") if is_plain(name) else _staged(name, staging)
     with file:
         yield file
 
 
-def send(name: str, lines: Callable[[], Iterable[bytes]], stdout: int) -> None:
-    """Write the results to a URL or a pipe."""
-    if _is_url(name):
-        headers = {"Content-Length": str(sum(map(len, lines())))}  # Object stores take no chunks.
-        httpx.put(name, content=lines(), headers=headers, timeout=_TIMEOUT).raise_for_status()
-        return
-    is_stdout = name in ("-", "/dev/stdout")
-    with os.fdopen(stdout, "wb") if is_stdout else Path(name).expanduser().open("wb") as pipe:
-        pipe.writelines(lines())
-
-
-def _staged(name: str, staging: str | None) -> BinaryIO:
-    file = tempfile.TemporaryFile(dir=staging)  # noqa: SIM115
-    if _is_url(name):
-        with httpx.stream("GET", name, timeout=_TIMEOUT, follow_redirects=True) as reply:
-            file.writelines(reply.raise_for_status().iter_bytes())
-    else:
-        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as pipe:
-            shutil.copyfileobj(pipe, file)
-    file.flush()
-    return file
-
-
-def _is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
-
-
 @contextmanager
 def explained(flag: str) -> Iterator[None]:
-    """A URL is not quoted, since a signed one is a secret."""
+    """Turn a failed read or write into a `SetupError`. It quotes no URL, which may be signed."""
     try:
         yield
     except httpx.HTTPStatusError as error:
@@ -73,7 +46,9 @@ def explained(flag: str) -> Iterator[None]:
 
 
 class Output:
-    """It is the file that `-o` names, or a temporary one that stands in for a URL or a pipe.
+    """The file that a run appends its results to, until they are delivered.
+
+    It is the file that `-o` names, or a temporary one that stands in for a URL or a pipe.
 
     Under `--overwrite`, results go to a file beside it until a line has succeeded. A mistyped
     model then costs nothing, even if only its upstream can tell that the name is wrong.
@@ -81,12 +56,12 @@ class Output:
 
     file: BinaryIO
     path: Path
-    """Where `file` is."""
+    """The path of `file`."""
 
     def __init__(
         self, name: str, source: BinaryIO, staging: str | None, job_id: str, *, overwrite: bool
     ) -> None:
-        """A later run finds the temporary file by its `job_id`."""
+        """Open and lock the file. A later run finds a temporary file again by its `job_id`."""
         self._name = name
         self._is_plain = is_plain(name)
         self._open_files = ExitStack()
@@ -121,9 +96,9 @@ class Output:
             self.path = self.path.replace(self._target)
 
     def deliver(self, lines: Callable[[], Iterable[bytes]], stdout: int) -> None:
-        """A file is replaced in one step, so that it holds every result at every moment."""
+        """Write the results in order. A file is replaced in one step, so none is ever missing."""
         if not self._is_plain:
-            send(self._name, lines, stdout)
+            _send(self._name, lines, stdout)
             return
         ordered = self.path.with_name(f".{self.path.name}.ordered")
         try:
@@ -166,3 +141,30 @@ class Output:
         file = cast(BinaryIO, self._open_files.enter_context(path.open(mode)))
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self.file, self.path = file, path
+
+
+def _send(name: str, lines: Callable[[], Iterable[bytes]], stdout: int) -> None:
+    """Write the results to a URL or a pipe."""
+    if _is_url(name):
+        headers = {"Content-Length": str(sum(map(len, lines())))}  # Object stores require it.
+        httpx.put(name, content=lines(), headers=headers, timeout=_TIMEOUT).raise_for_status()
+        return
+    is_stdout = name in ("-", "/dev/stdout")
+    with os.fdopen(stdout, "wb") if is_stdout else Path(name).expanduser().open("wb") as pipe:
+        pipe.writelines(lines())
+
+
+def _staged(name: str, staging: str | None) -> BinaryIO:
+    file = tempfile.TemporaryFile(dir=staging)  # noqa: SIM115
+    if _is_url(name):
+        with httpx.stream("GET", name, timeout=_TIMEOUT, follow_redirects=True) as reply:
+            file.writelines(reply.raise_for_status().iter_bytes())
+    else:
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as pipe:
+            shutil.copyfileobj(pipe, file)
+    file.flush()
+    return file
+
+
+def _is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))

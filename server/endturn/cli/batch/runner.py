@@ -1,4 +1,4 @@
-"""Load the models, run the lines that are not done yet, and show how far that is."""
+"""Load the models, run the lines that are not done yet, and show the progress."""
 
 import asyncio
 import hashlib
@@ -18,6 +18,8 @@ from endturn.batches.requests import InputError, Line, Requests, Survey
 from endturn.batches.results import ForeignResultsError, OtherSettingsError, Outcome
 from endturn.cli.batch import files
 from endturn.cli.batch.files import Output
+from endturn.cli.config.commands import BatchOptions
+from endturn.cli.process import exit_now
 from endturn.core.concurrency import cancel_all
 from endturn.core.errors import RequestError, SetupError
 from endturn.http.app import create_app
@@ -31,19 +33,16 @@ from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 
+# The summary names at most this many fields that did not take effect.
 _MOST_NAMES = 32
 
 
 @dataclass(frozen=True, slots=True)
-class BatchRunner:
+class BatchRunner(BatchOptions):
+    """Runs one file of requests through the server's own routes, without a socket."""
+
     models: tuple[ModelOptions, ...]
     settings: ServerSettings
-    input_file: str = ""
-    output_file: str = ""
-    overwrite: bool = False
-    output_tmp_dir: str | None = None
-    max_inflight: int | None = None
-    enable_metrics: bool = False
 
     def run(self) -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -59,9 +58,7 @@ class BatchRunner:
                 self.output_file, source, self.output_tmp_dir, job_id, overwrite=self.overwrite
             ) as output:
                 code = self._run_job(self._open_job(requests, survey, output, fingerprint), output)
-        if code:
-            os._exit(code)  # Exit handlers would wait for a busy engine's threads.
-        return 0
+        return exit_now(code) if code else 0
 
     def _open_job(
         self, requests: Requests, survey: Survey, output: Output, fingerprint: str
@@ -120,8 +117,8 @@ class BatchRunner:
         if output.spares_earlier:
             raise unfinished or RequestError(None, "Every line was refused.")
         if unfinished and not results.completed and not files.is_plain(self.output_file):
-            raise unfinished  # Nothing but errors must not replace what a URL holds.
-        # What there is goes out even if lines are missing, since this disk may not last.
+            raise unfinished  # Results that are all errors must not replace what a URL holds.
+        # The results are delivered even if lines are missing, since this disk may not last.
         try:
             with files.explained("-o"):
                 output.deliver(results.in_order, stdout)
@@ -145,7 +142,7 @@ class BatchRunner:
             ignored.update(n for n in outcome.ignored if n in ignored or len(ignored) < _MOST_NAMES)
             return outcome
 
-        # Twice what the engines run, so that a place that comes free is filled at once.
+        # Twice as many lines as the engines run are in flight, so a free slot is filled at once.
         enough = 2 * sum(model.backend.max_sequences for model in state.models)
         concurrency = min(self.max_inflight or enough, self.settings.limits.max_concurrent_requests)
         running = asyncio.create_task(job.run(send, concurrency))
@@ -164,7 +161,7 @@ class BatchRunner:
 
 async def _show_progress(job: Job) -> None:
     results = job.results
-    interval = 0.2 if sys.stderr.isatty() else 10  # In a log, every update stays.
+    interval = 0.2 if sys.stderr.isatty() else 10  # A log keeps every update.
     with tqdm(total=job.total, initial=job.total - job.remaining, unit=" lines") as bar:
         try:
             while True:

@@ -1,1 +1,1 @@
-"""The settings of `serve`, from flags, variables and a file, in our spelling or vLLM's."""
+"""Read the settings of `serve` and `batch` from flags, variables and a config file."""

@@ -10,7 +10,7 @@ from endturn.core.errors import SetupError
 
 KEY_FLAGS = ("--api-key", "--named-api-key")
 
-# A bare key that ends in base64's padding must not pass for a name.
+# A bare key that ends in base64's padding must not be read as a name.
 _PAIR = re.compile(r"([\w.@-]{1,64})=(?!=*$)(.*)", re.ASCII | re.DOTALL)
 _ANOTHER_PAIR = re.compile(r"[,;][\w.@-]+=[^=]")
 _FORM = "takes NAME=KEY, where a name has up to 64 letters, digits and _.@-, and a key is given."
@@ -63,7 +63,7 @@ def check_distinct(settings: Mapping[str, Any]) -> None:
 def _pair(text: str, environ: Mapping[str, str], where: str) -> tuple[str, str]:
     text = text.strip()
     # A variable may also hold the name, or the whole pair.
-    found = _PAIR.fullmatch(text) or _PAIR.fullmatch(expanded(text, environ, f" {where}").strip())
+    found = _PAIR.fullmatch(text) or _PAIR.fullmatch(expanded(text, environ, where).strip())
     if not found:
         raise SetupError(f"{where}: {_FORM}")
     name, key = found[1], read_access_key(found[2], environ, f"{where}: {found[1]}")

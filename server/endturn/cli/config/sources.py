@@ -1,4 +1,4 @@
-"""Settings from flags, `ENDTURN_*` variables and a YAML file, in that order of precedence.
+"""Gather the settings from flags, `ENDTURN_*` variables and a YAML file, in that precedence.
 
 The variables and the file are rewritten as flags, so one parser checks all three. vLLM's own
 variables fill what is left.
@@ -6,40 +6,29 @@ variables fill what is left.
 
 import argparse
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from endturn.cli.config.argv import full_name, sort_words, with_dashes
+from endturn.cli.config.flags import Extend
 from endturn.cli.config.keys import KEY_FLAGS, check_distinct, keys_as_words, read_keys
 from endturn.cli.config.vllm_flags import RULES
 from endturn.cli.config.vllm_variables import from_vllm_variables
-from endturn.core.config_file import expanded
+from endturn.core.config_file import expanded, read_yaml
 from endturn.core.errors import SetupError, did_you_mean
+from endturn.core.options import values
 
 _PREFIX = "ENDTURN_"
-_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Reads every scalar as the text that was typed. Unlike BaseLoader, it follows merges (<<)."""
-
-    yaml_constructors = yaml.SafeLoader.yaml_constructors | {
-        f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_scalar
-        for kind in ("null", "bool", "int", "float", "timestamp")
-    }
 
 
 def gather_settings(
     parser: argparse.ArgumentParser, argv: list[str], environ: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The settings that were given, by name.
+    """Return the settings that were given, by name.
 
-    `engine_flags` holds those that we do not know, and `warnings` those that have no effect.
+    `engine_flags` holds the flags that are not ours, and `warnings` names those with no effect.
     `models` and `also` hold the settings of further models, each in the same form.
     """
     command = sort_words(parser, argv)
@@ -47,6 +36,11 @@ def gather_settings(
     settings = _from_environment(parser, environ) | given | read_keys(given, environ)
     if "config" in settings:
         from_file = _from_file(parser, Path(settings["config"]).expanduser(), environ)
+        if command.before_model and from_file.keys() & {"model", "models"}:
+            raise SetupError(
+                f"{command.before_model} is followed by a word that it does not take. Remove the "
+                "word, or if it is a model to serve, put it right after 'serve'."
+            )
         # vLLM's parser also lets the last of two equal flags win.
         passed_on = [*from_file["engine_flags"], *passed_on]
         settings = from_file | settings
@@ -113,48 +107,21 @@ def _from_file(
     parser: argparse.ArgumentParser, path: Path, environ: Mapping[str, str]
 ) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
-        root, entries = yaml.compose(content), yaml.safe_load(content) or {}
-    except yaml.MarkedYAMLError as error:  # Its full text quotes the line, which may hold a key.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        # A key that begins with * or ! is quoted in the problem too, as an alias or a tag.
-        problem = re.sub(r""" (['"])(?!<).{2,}\1""", "", str(error.problem))
-        raise SetupError(f"--config {path}: line {line} is not YAML: {problem}.") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise SetupError(f"--config {path}: {' '.join(str(error).split())}") from None
-    except ValueError:
-        reason = "a value looks like a date or a number, and is not one. Put it in quotes."
-        raise SetupError(f"--config {path}: {reason}") from None
+        entries, as_typed = (content or {} for content in read_yaml(path))
+    except SetupError as error:
+        raise SetupError(f"--config {path}: {error}") from None
     if not isinstance(entries, dict):
         raise SetupError(f"{path} must hold lines of the form 'flag-name: value'.")
-    _refuse_repeats(root, path)
-    as_typed = yaml.load(content, _TextLoader) or {}
     settings = _from_mapping(parser, entries, as_typed, str(path), environ)
     if "config" in settings:
         raise SetupError(f"{path}: a config file cannot name another.")
     return settings
 
 
-def _refuse_repeats(mapping: yaml.Node | None, path: Path) -> None:
-    pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else []
-    for flag, count in Counter(_flag(key.value) for key, _ in pairs).items():
-        if count > 1:
-            raise SetupError(f"{path}: '{flag[2:]}' is set twice.")
-    for key, value in pairs:
-        if _flag(key.value) == "--models" and isinstance(value, yaml.SequenceNode):
-            for entry in value.value:
-                _refuse_repeats(entry, path)
-        if _flag(key.value) == "--named-api-key" and isinstance(value, yaml.MappingNode):
-            for name, count in Counter(name.value for name, _ in value.value).items():
-                if count > 1:
-                    way_out = "To give it several keys, write a list."
-                    raise SetupError(f"{path}: {key.value}: '{name}' is set twice. {way_out}")
-
-
 def _from_entry(
     parser: argparse.ArgumentParser, entry: Any, typed: Any, where: str, environ: Mapping[str, str]
 ) -> dict[str, Any]:
-    """One of several models: its name, or a mapping of its flags."""
+    """Return the settings of one of several models, from its name or a mapping of its flags."""
     if isinstance(typed, str):
         entry = typed = {"model": typed}
     settings = (
@@ -172,7 +139,10 @@ def _from_mapping(
     path: str,
     environ: Mapping[str, str],
 ) -> dict[str, Any]:
-    """`as_typed` is the same with every value as text."""
+    """Return the settings in a mapping of flags. `as_typed` has the same values as text."""
+    for flag, count in Counter(map(_flag, entries)).items():
+        if count > 1:
+            raise SetupError(f"{path}: '{flag[2:]}' is set twice, in two spellings. Keep one.")
     settings: dict[str, Any] = {}
     passed_on: list[str] = []
     dotted: list[str] = []
@@ -196,7 +166,7 @@ def _from_mapping(
             continue
         if value is None or value == []:
             continue
-        written, value = value, expanded(value, environ, f" {where}")
+        written, value = value, expanded(value, environ, where)
         if value != written and value in ("true", "false"):
             value = value == "true"
         is_ours = name in parser._option_string_actions
@@ -222,19 +192,21 @@ def _flag(key: object) -> str:
 
 
 def _as_words(parser: argparse.ArgumentParser, flag: str, value: Any, *, where: str) -> list[str]:
+    """Rewrite the value of a variable or a config key as words of a command line."""
     action = parser._option_string_actions.get(flag)
     may_be_switch = action is None or action.nargs == "?"
     if (may_be_switch and isinstance(value, bool)) or (action and action.nargs == 0):
-        word = str(value).strip().lower()
-        if word not in _YES + _NO:
-            raise SetupError(f"{where}: '{value}' is neither true nor false.")
+        try:
+            is_on = values.boolean(str(value))
+        except argparse.ArgumentTypeError as error:
+            raise SetupError(f"{where}: {error}.") from None
         negated = f"--no-{flag[2:]}"
         can_negate = action is None or negated in action.option_strings
-        return [flag] if word in _YES else [negated] * can_negate
+        return [flag] if is_on else [negated] * can_negate
     items = value if isinstance(value, list) else [value]
     texts = [json.dumps(v, default=str) if isinstance(v, dict) else str(v) for v in items]
     if action is None:
         return [flag, *texts]
-    if not isinstance(action, argparse._AppendAction) and len(texts) != 1:
+    if not isinstance(action, Extend) and len(texts) != 1:
         raise SetupError(f"{where}: takes one value, not a list.")
     return [f"{flag}={text}" for text in texts]

@@ -1,7 +1,8 @@
-"""Every flag of `vllm serve` that is not simply passed to its engine."""
-# MERGED: What endturn does about a setting of vLLM's front end that it has no counterpart for.
-# One that would guard the server or change replies stops the start. One that only permits
-# something, which a caller is then refused by name, or only shapes the log, gets a warning.
+"""What endturn does about each flag of vLLM's front end that it has no counterpart for.
+
+A flag that would guard the server or change replies stops the start. A flag gets only a warning if
+it shapes the log, or if it permits something that callers are then refused by name.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +13,15 @@ from endturn.core.errors import SetupError
 
 @dataclass(frozen=True, slots=True)
 class FlagRule:
+    """Says which values of a flag or variable of vLLM's pass, get a warning or are refused."""
+
     reason: str
     same: tuple[str, ...] = ()
     """The values, in lower case, under which vLLM behaves as endturn does."""
     is_refused: Callable[[str], bool] = lambda _: False
 
     def apply(self, name: str, value: Any) -> list[str]:
-        """The warning, if there is one."""
+        """Return the warning for this value, if there is one, or refuse the value."""
         text = str(value).strip().lower()
         if text in self.same:
             return []
@@ -36,7 +39,7 @@ def stop(reason: str, *same: str) -> FlagRule:
 
 
 def stop_below(least: int, reason: str) -> FlagRule:
-    """For a limit that is fixed here. To vLLM, 0 or less is no limit."""
+    """Refuse a limit below the one that is fixed in endturn. To vLLM, 0 or less is no limit."""
 
     def is_tighter(text: str) -> bool:
         return not text.removeprefix("-").isdecimal() or 0 < int(text) < least
@@ -45,28 +48,9 @@ def stop_below(least: int, reason: str) -> FlagRule:
 
 
 def stop_unless_loosened(default: int, reason: str) -> FlagRule:
-    """For a limit that endturn does not have."""
+    """Refuse a value below vLLM's default, for a limit that endturn does not have."""
     return stop_below(default, f"{reason} A value below vLLM's own {default} is refused.")
 
-
-# These are flags of ours too, with vLLM's meaning.
-HONOURED = (
-    *("--help", "--config", "--model", "--revision", "--download-dir", "--hf-token"),
-    *("--tokenizer", "--tokenizer-revision", "--tokenizer-mode", "--trust-remote-code"),
-    *("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs"),
-    *("--tool-call-parser", "--reasoning-parser", "--reasoning-parser-plugin"),
-    *("--generation-config", "--override-generation-config", "--lora-modules"),
-    *("--dtype", "--max-model-len", "--max-num-seqs", "--kv-cache-memory-bytes"),
-    *("--host", "--port", "--uds", "--root-path", "--served-model-name", "--shutdown-timeout"),
-    *("--api-server-count", "--headless", "--enable-force-include-usage"),
-    "--sse-keep-alive-interval",
-    *("--api-key", "--allowed-media-domains", "--trust-request-mm-kwargs"),
-    *("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
-    *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--ssl-cert-reqs", "--ssl-ciphers"),
-    *("--enable-ssl-refresh", "--disable-fastapi-docs"),
-    *("--log-level", "--uvicorn-log-level", "--disable-uvicorn-access-log"),
-    "--disable-access-log-for-endpoints",
-)
 
 _NO_TEXT_IN_LOG = "prompts and answers are never logged."
 _NO_GRPC = "endturn serves HTTP only."

@@ -1,11 +1,10 @@
-"""The variables that vLLM's front end reads. Those of its engine reach the engine by themselves."""
+"""Honour or refuse the variables of vLLM's front end. The engine reads its own variables."""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any
 
-from endturn.cli.config.flags import DEFAULTS
 from endturn.cli.config.vllm_flags import (
     FIXED_TOKENIZE_LIMIT,
     stop,
@@ -15,15 +14,18 @@ from endturn.cli.config.vllm_flags import (
 )
 from endturn.core.credentials import read_access_key
 from endturn.core.errors import SetupError
+from endturn.core.options import flag_of
+from endturn.http.settings import ServerSettings
 from endturn.launch.options import ModelOptions
 from endturn.model.files import Source
 
 _STEP_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 _DEFAULT_STEP_SECONDS = "300"
+_MAX_IMAGES = ModelOptions().max_images
 _OFF = ("0", "false")
 _HARMONY = "prompts come from the checkpoint's chat template."
 
-# Our limit, and its units in one of the variable's. Where several bound one, the lowest holds.
+# Each variable sets this limit of ours, times this factor. If several set one, the lowest holds.
 LIMITS = {
     "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": ("max_body_bytes", 1),
     "VLLM_MAX_N_SEQUENCES": ("max_sequences_per_request", 1),
@@ -32,7 +34,7 @@ LIMITS = {
     "VLLM_MAX_IMAGE_PIXELS": ("max_image_pixels", 1),
     "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES": ("max_image_pixels", 1 / 4),
     "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": ("max_image_bytes", 2**20),
-    "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB": ("max_image_bytes", 2**20 / DEFAULTS["max_images"]),
+    "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB": ("max_image_bytes", 2**20 / _MAX_IMAGES),
 }
 RULES = {
     "VLLM_MAX_TOKENIZE_TOKENS": FIXED_TOKENIZE_LIMIT,
@@ -60,13 +62,13 @@ RULES = {
 
 
 def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that they add to `ours`, which win, and their `warnings`."""
+    """Return the settings that the variables add to `ours`, which win, and their `warnings`."""
     given = {name: text for name, text in environ.items() if text}
     _refuse_endpoint_plugins(given.get("VLLM_PLUGINS", "").split(","))
     settings: dict[str, Any] = {}
     warnings = [w for name in RULES if name in given for w in RULES[name].apply(name, given[name])]
     if "VLLM_API_KEY" in environ and ours.keys().isdisjoint({"api_key", "named_api_key"}):
-        # One key, as in vLLM. Split at a comma, each half would open the server.
+        # As in vLLM, this is one key. If it were split at commas, each part would open the server.
         settings["api_key"] = [read_access_key(environ["VLLM_API_KEY"], environ, "VLLM_API_KEY")]
     if "VLLM_ENABLE_RESPONSES_API_STORE" in given and "store" not in ours:
         settings["store"] = given["VLLM_ENABLE_RESPONSES_API_STORE"].strip().lower() not in _OFF
@@ -75,7 +77,7 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
             continue
         count = _whole_number(name, given[name])
         if count < 1 and limit.startswith(("max_body", "max_image")):  # To vLLM, that is no limit.
-            flag = "--" + limit.replace("_", "-")
+            flag = flag_of(limit)
             warnings.append(f"{name} has no effect: there is always a limit. Raise {flag}.")
         else:
             bound = max(int(count * scale), 0)
@@ -84,8 +86,8 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
 
 
 def default_stall_timeout(models: Sequence[ModelOptions], environ: Mapping[str, str]) -> float:
-    """Where vLLM may run, this is no less than it allows a step, in which kernels may compile."""
-    seconds: float = DEFAULTS["stall_timeout"]
+    """Return the default, raised to vLLM's limit for a step, in which kernels may compile."""
+    seconds = ServerSettings().stall_timeout
     if not any(map(_may_run_on_vllm, models)):
         return seconds
     step = _whole_number(_STEP_TIMEOUT, environ.get(_STEP_TIMEOUT) or _DEFAULT_STEP_SECONDS)
@@ -106,7 +108,7 @@ def _whole_number(name: str, text: str) -> int:
 
 
 def _refuse_endpoint_plugins(allowed: list[str]) -> None:
-    """vLLM hands its app to those that the variable names, and one might guard it."""
+    """Refuse plugins that extend vLLM's HTTP app, since one of them might be a guard."""
     for name in filter(None, allowed):
         if entry_points(group="vllm.endpoint_plugins", name=name):
             raise SetupError(f"VLLM_PLUGINS: '{name}' extends vLLM's HTTP server. Remove it.")

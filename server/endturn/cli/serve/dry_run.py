@@ -1,46 +1,50 @@
-"""`serve --dry-run`: what a start would check before it needs the model, the network or a port.
+"""`serve --dry-run`: print the settings, and make the checks that need no model, network or port.
 
-People run it away from the serving machine, so a file or program that is missing here is a note.
+People run it away from the serving machine, so a missing file or program is a note, not an error.
 """
-# MERGED: Where a command will not do what it does under `vllm serve`.
-# MERGED: Hide the secrets in a setting's text: by the name that they go under, or their place
-# in a URL.
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from endturn.backends.models import served_names
-from endturn.cli.config.argv import split_options
+from endturn.cli.config.argv import split_flags
 from endturn.cli.serve.runner import ServerRunner
 from endturn.core.errors import SetupError
-from endturn.engines.llamacpp.command import checked_flags, find_program
+from endturn.core.options import REMOTE_ENGINES, declared, flag_of
+from endturn.core.options.values import FILE
+from endturn.engines.llamacpp.command import find_program
 from endturn.http.settings import ServerSettings
 from endturn.http.transport.listening import check_tls_flags, tls_context
-from endturn.launch.checkpoint import operator_defaults
-from endturn.launch.engines import engine_without_probing, refuse_vllm_options
+from endturn.launch.checks import check_options
+from endturn.launch.engines import engine_without_probing
 from endturn.launch.gpu_memory import check_given_shares
-from endturn.launch.options import ModelOptions, about_model, flag_of
+from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.parsers import check_parser_names
-from endturn.launch.upstreams import REMOTE_ENGINES, check_remote_options, refuse_upstream_options
 from endturn.launch.vllm import check_vllm_flags
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.files import refuse_url
 
-_FLAG_OF_FIELD = {"named_api_keys": "named_api_key", "api_keys": "api_key"}
-_TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+_HIDDEN = "<hidden>"
+_NAME = (
+    r"(?:(?:secret|passw|credential)[\w-]*|key|key[_-]id|token|auth|authorization|sig|signature)"
+)
+_SECRET_FLAG = re.compile(rf"{_NAME}\+?$", re.IGNORECASE)
+_IN_JSON = re.compile(rf'({_NAME}"\s*:\s*)(?:"(?:\\.|[^"\\])*"|\[[^\]]*\]|[\w.+-]+)', re.IGNORECASE)
+_IN_QUERY = re.compile(rf'({_NAME}=)[^&"\s]+', re.IGNORECASE)
+_USER_AND_PASSWORD = re.compile(r'(?<=://)[^"]*@')
 
 
 def report(runner: ServerRunner, given: Mapping[str, Any]) -> str:
-    """Raises the error that a start would."""
+    """Return the report, or raise the error that a start would raise."""
     models, settings = runner.models, runner.settings
     level = runner.log_settings.level.lower()
     shown: dict[str, Any] = {"api_server_count": runner.process_count, "log_level": level}
+    shown["api_key"] = given.get("api_key") and _HIDDEN
+    shown["named_api_key"] = [f"{name}={_HIDDEN}" for name, _ in settings.named_api_keys]
     shown |= _values(settings) | _values(settings.limits)
     sections: dict[str, list[str]] = {"Settings": _lines(shown)}
     notes: list[str] = []
@@ -57,7 +61,7 @@ def report(runner: ServerRunner, given: Mapping[str, Any]) -> str:
             notes += [f"Model {i}: {note}" for note in _check_model(runner, options)]
     if len(models) > 1 and find_spec("vllm"):
         check_given_shares(m for m in models if engine_without_probing(m) in ("auto", "vllm"))
-    sections["Differences from vllm serve"] = differences(given, models[0], settings)
+    sections["Differences from vllm serve"] = list(_differences(runner, given))
     sections["Notes"] = [
         *notes,
         *_check_tls(settings),
@@ -68,36 +72,25 @@ def report(runner: ServerRunner, given: Mapping[str, Any]) -> str:
 
 
 def _check_model(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
-    yield from _check_engine(runner, options)
-    yield from _check_parsers(options)
-    yield from _check_template(options.chat_template)
-    yield from _missing_folders(options)
-
-
-def _check_engine(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
-    operator_defaults(options)
-    refuse_url(options.tokenizer or "")
-    if options.engine in REMOTE_ENGINES:
-        runner.check_engine(options.engine)
-        check_remote_options(options)
-        yield "The upstream was not contacted."
-        return
-    refuse_upstream_options(options)
-    for name in (options.model, *(location for _, location in options.lora_modules)):
-        refuse_url(name)
-    engine = engine_without_probing(options)
+    """Yield notes on one model: after `check_options`, on what a start finds out by loading it."""
+    engine = check_options(options)
     if engine != "auto":
         runner.check_engine(engine)
-    if engine == "transformers":
-        refuse_vllm_options(engine, options)
+    if engine in REMOTE_ENGINES:
+        yield "The upstream was not contacted."
     elif engine == "llamacpp":
-        checked_flags(options.engine_flags)
         try:
             find_program(options.llama_server)
         except SetupError as error:
             yield str(error)
-    else:
+    elif engine != "transformers":
         yield from _check_vllm(runner, options)
+    if options.reasoning_parser_plugin:
+        yield "--reasoning-parser-plugin was not run, so the parsers' names were not checked."
+    else:
+        check_parser_names(options)
+    yield from _check_template(options.chat_template)
+    yield from _missing_folders(options)
 
 
 def _check_vllm(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
@@ -113,13 +106,6 @@ def _check_vllm(runner: ServerRunner, options: ModelOptions) -> Iterator[str]:
         )
     elif options.engine_flags or options.engine == "vllm":
         yield from check_vllm_flags(options, is_headless=runner.process_count == 0)
-
-
-def _check_parsers(options: ModelOptions) -> Iterator[str]:
-    if options.reasoning_parser_plugin:
-        yield "--reasoning-parser-plugin was not run, so the parsers' names were not checked."
-    else:
-        check_parser_names(options)
 
 
 def _check_template(argument: str | None) -> Iterator[str]:
@@ -139,7 +125,8 @@ def _check_template(argument: str | None) -> Iterator[str]:
 
 def _check_tls(settings: ServerSettings) -> list[str]:
     check_tls_flags(settings)
-    paths = {flag_of(name): getattr(settings, name) for name in _TLS_FILES}
+    names = [name for name, option in declared(ServerSettings).items() if option.type is FILE]
+    paths = {flag_of(name): getattr(settings, name) for name in names}
     notes = [_missing(flag, path) for flag, path in paths.items() if path and not _exists(path)]
     if not notes:
         tls_context(settings)
@@ -147,12 +134,11 @@ def _check_tls(settings: ServerSettings) -> list[str]:
 
 
 def _missing_folders(options: ModelOptions) -> Iterator[str]:
-    # Any other name may be on the Hub.
     sources = [("MODEL", options.model), ("--tokenizer", options.tokenizer or "")]
     sources += [("--lora-modules", path) for _, path in options.lora_modules]
     for flag, name in sources:
         is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(".gguf")
-        if is_path and not _exists(name):
+        if is_path and not _exists(name):  # Any other name may be on the Hub.
             yield _missing(flag, name)
     if options.runtime_lora_dir and not _exists(options.runtime_lora_dir):
         yield _missing("--runtime-lora-dir", options.runtime_lora_dir)
@@ -164,7 +150,7 @@ def _missing_folders(options: ModelOptions) -> Iterator[str]:
 def _exists(path: str) -> bool:
     try:
         return Path(path).expanduser().exists()
-    except (OSError, RuntimeError):  # Another user's folder, or another machine's user.
+    except (OSError, RuntimeError):  # The folder is unreadable, or ~user is unknown here.
         return False
 
 
@@ -173,46 +159,34 @@ def _missing(flag: str, path: str) -> str:
 
 
 def _values(group: Any) -> dict[str, Any]:
-    rows: dict[str, Any] = {}
-    for field in fields(group):
-        value = getattr(group, field.name)
-        if field.name == "named_api_keys":
-            value = [f"{name}={HIDDEN}" for name, _ in value]
-        elif value and not field.repr and field.name != "base_url":
-            value = HIDDEN
-        if field.name not in ("limits", "engine_flags", "separates_caches"):
-            rows[_FLAG_OF_FIELD.get(field.name, field.name)] = value
+    """Return a dataclass's options by name. A secret URL is shown, since `_redact` cleans it."""
+    rows = {}
+    for name, option in declared(type(group)).items():
+        value = getattr(group, name)
+        rows[name] = _HIDDEN if value and option.secret and option.type.metavar != "URL" else value
     return rows
 
 
 def _lines(rows: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{flag_of(name):<32}{redact(name, value if isinstance(value, str) else json.dumps(value))}"
-        for name, value in sorted(rows.items())
-        if value or type(value) in (int, float)
-    ]
+    shown = {name: value for name, value in rows.items() if value or type(value) in (int, float)}
+    texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in shown.items()}
+    return [f"{flag_of(name):<32}{_redact(name, text)}" for name, text in sorted(texts.items())]
 
 
 def _engine_flags(words: Sequence[str]) -> Iterator[str]:
-    for option in split_options(words)[1]:
-        given = option.words if option.attached is None else [option.attached, *option.words]
-        yield " ".join((option.flag, *(redact(option.flag, word) for word in given)))
+    for typed in split_flags(words)[1]:
+        given = typed.words if typed.attached is None else [typed.attached, *typed.words]
+        yield " ".join((typed.flag, *(_redact(typed.flag, word) for word in given)))
 
 
-def differences(
-    given: Mapping[str, Any], options: ModelOptions, settings: ServerSettings
-) -> list[str]:
-    """`given` holds the settings that the operator made, by name."""
-    found = list(given["warnings"])
+def _differences(runner: ServerRunner, given: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the ways in which this command will not do what it does under `vllm serve`."""
+    options, settings = runner.models[0], runner.settings
+    yield from given["warnings"]
     if given.keys().isdisjoint({"model", "models"}):
-        found.append("No model is named, and endturn's default is not vLLM's.")
-    is_headless = given.get("headless") or given.get("api_server_count") == 0
-    return found if is_headless else [*found, *_of_the_api(given, options, settings)]
-
-
-def _of_the_api(
-    given: Mapping[str, Any], options: ModelOptions, settings: ServerSettings
-) -> Iterator[str]:
+        yield "No model is named, and endturn's default is not vLLM's."
+    if runner.process_count == 0:  # The rest is about the API, which a headless engine lacks.
+        return
     if given.keys().isdisjoint({"host", "default_host", "uds"}):
         yield "Only this machine can connect. vLLM listens on every interface: --host 0.0.0.0."
     if settings.api_keys:
@@ -235,19 +209,9 @@ def _of_the_api(
     yield "A turn also ends at tokens that only the chat template knows. See 'endturn inspect'."
 
 
-HIDDEN = "<hidden>"
-
-_NAME = (
-    r"(?:(?:secret|passw|credential)[\w-]*|key|key[_-]id|token|auth|authorization|sig|signature)"
-)
-_SECRET_FLAG = re.compile(rf"{_NAME}\+?$", re.IGNORECASE)
-_IN_JSON = re.compile(rf'({_NAME}"\s*:\s*)(?:"(?:\\.|[^"\\])*"|\[[^\]]*\]|[\w.+-]+)', re.IGNORECASE)
-_IN_QUERY = re.compile(rf'({_NAME}=)[^&"\s]+', re.IGNORECASE)
-_USER_AND_PASSWORD = re.compile(r'(?<=://)[^"]*@')
-
-
-def redact(flag: str, text: str) -> str:
+def _redact(flag: str, text: str) -> str:
+    """Hide the secrets in a setting's text, found by their names or their place in a URL."""
     if "." in flag and _SECRET_FLAG.search(flag):
-        return HIDDEN
-    text = _USER_AND_PASSWORD.sub(f"{HIDDEN}@", text)
-    return _IN_QUERY.sub(rf"\1{HIDDEN}", _IN_JSON.sub(rf'\1"{HIDDEN}"', text))
+        return _HIDDEN
+    text = _USER_AND_PASSWORD.sub(f"{_HIDDEN}@", text)
+    return _IN_QUERY.sub(rf"\1{_HIDDEN}", _IN_JSON.sub(rf'\1"{_HIDDEN}"', text))

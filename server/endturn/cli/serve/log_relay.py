@@ -19,13 +19,16 @@ from typing import Any
 
 _PIECE_BYTES = 2**16
 _HELD_BYTES = 2**23
-# For the last lines to get out.
+# The time that the last lines get to be written at exit.
 _LAST_SECONDS = 2
 
 
 @contextmanager
 def relaying_output() -> Iterator[None]:
-    """Not to a file, which does not block, nor a terminal, which is a person's to pause."""
+    """Send standard output and error through a relay during the block.
+
+    A file needs none, since it does not block. A terminal gets none, so that a person can pause it.
+    """
     sys.stdout, sys.stderr = _never_failing(1), _never_failing(2)
     shared = os.path.sameopenfile(1, 2)  # Then one pipe keeps their lines in order.
     with ExitStack() as relays:
@@ -36,6 +39,8 @@ def relaying_output() -> Iterator[None]:
 
 
 class _Output(io.FileIO):
+    """A file whose writes never raise."""
+
     def write(self, data: Any) -> int:
         with suppress(OSError):  # On a full disk, a progress bar would fail the model's load.
             return super().write(data)
@@ -70,12 +75,16 @@ def _relay(descriptors: tuple[int, ...]) -> Iterator[None]:
             os.dup2(target, descriptor)
         with suppress(subprocess.TimeoutExpired):  # Another process may still hold the pipe.
             relay.wait(_LAST_SECONDS / 4)
-        if not select.select([], [target], [], 0)[1]:  # What is said at exit would block it.
+        if not select.select([], [target], [], 0)[
+            1
+        ]:  # The pipe is full, so writes at exit would block.
             for descriptor in descriptors:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 class _Relay:
+    """The relay process: one thread reads standard input, and another writes it out."""
+
     def __init__(self) -> None:
         self._pieces: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._taken = 0
@@ -107,5 +116,5 @@ class _Relay:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends when its last writer has.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The relay ends after its last writer.
     _Relay().run()

@@ -1,17 +1,22 @@
 """Run the server: in this process, as a group of front ends around one vLLM engine, or headless."""
 
 import logging
-import os
 import socket
 import sys
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from endturn.cli.process import LogSettings, collect_rarely, prepare_process, set_up_logging
+from endturn.cli.process import (
+    LogSettings,
+    collect_rarely,
+    exit_now,
+    prepare_process,
+    set_up_logging,
+)
 from endturn.cli.serve.log_relay import relaying_output
 from endturn.cli.serve.temporary_store import keeping_results, temporary_folder
 from endturn.cli.summary import describe_server
@@ -21,8 +26,9 @@ from endturn.http import lifecycle
 from endturn.http.auth import Access
 from endturn.http.settings import ServerSettings
 from endturn.http.state import ServerState
-from endturn.http.transport.listening import base_url, release_address, tls_context
+from endturn.http.transport.listening import base_url, tls_context
 from endturn.launch.checkpoint import open_checkpoint
+from endturn.launch.checks import check_options
 from endturn.launch.engines import choose_engine
 from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
@@ -36,10 +42,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class ServerRunner:
+    """Runs the server that the settings describe, until it is told to stop or fails."""
+
     models: tuple[ModelOptions, ...]
     settings: ServerSettings
     process_count: int | None
-    """Of front ends. With none, the engine serves another machine's."""
+    """How many front ends to run, if set. With 0, the engine serves another machine's."""
     log_settings: LogSettings
 
     def __post_init__(self) -> None:
@@ -50,6 +58,7 @@ class ServerRunner:
             raise SetupError("--runtime-lora-dir needs one front end: --api-server-count 1.")
 
     def run(self, listener: socket.socket | None) -> int:
+        """Return the exit status. There is no `listener` for a headless engine."""
         prepare_process(self.settings.limits.max_concurrent_requests)
         runner, temporary = self, []
         if listener and self.settings.store and not self.settings.state_dir:
@@ -57,12 +66,11 @@ class ServerRunner:
             runner = replace(self, settings=replace(self.settings, state_dir=temporary[0]))
         keeping = keeping_results(Path(temporary[0])) if temporary else nullcontext()
         with relaying_output(), reaping(*temporary, shield_engines()), keeping:
-            code = runner._run_front_ends(listener) if listener else self._run_headless()
-        return _exit_now(code) if code else 0
+            return runner._run_front_ends(listener) if listener else self._run_headless()
 
     @property
     def vllm_only_flag(self) -> str | None:
-        """The flag that asks for anything but one front end with an engine of its own."""
+        """The flag, if any, that asks for several front ends or none. Only vLLM allows that."""
         if self.process_count is not None:
             return {0: "--headless", 1: None}.get(self.process_count, "--api-server-count")
         flags = self.models[0].engine_flags if len(self.models) == 1 else ()
@@ -76,6 +84,7 @@ class ServerRunner:
     def _vllm_arguments(self) -> Any:
         [options] = self.models
         self.check_engine(choose_engine(options))
+        check_options(options)
         load_parser_plugin(options)
         return vllm_arguments(open_checkpoint(options), options)
 
@@ -86,14 +95,11 @@ class ServerRunner:
         return run_headless(args, self.settings.shutdown_timeout)
 
     def _run_front_ends(self, listener: socket.socket) -> int:
-        try:
-            if self.settings.state_dir:  # A fault in it shows before the model loads.
-                with closing(Database(self.settings.state_dir)) as database:
-                    # In a large store, this takes longer than front ends wait for each other.
-                    database.adopt(Access(self.settings).named_digests)
-            return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
-        finally:
-            release_address(self.settings)
+        if self.settings.state_dir:  # The store opens first, so a fault shows before a model loads.
+            with closing(Database(self.settings.state_dir)) as database:
+                # In a large store, this takes longer than front ends would wait for each other.
+                database.adopt(Access(self.settings).named_digests)
+        return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
 
     def _run_group(self, listener: socket.socket) -> int:
         args = self._vllm_arguments()
@@ -107,43 +113,35 @@ class ServerRunner:
     def _run_member(self, listener: socket.socket, member: "Member") -> None:
         collect_rarely()  # This is a new interpreter.
         set_up_logging(self.log_settings)
-        runner = replace(
-            self, models=(replace(self.models[0], engine="vllm", group_member=member),)
-        )
+        runner = replace(self, models=(replace(self.models[0], engine="vllm"),))
         try:
-            code = runner._run_one(listener, announce=member.index == 0)
+            code = runner._run_one(listener, member)
         except SetupError as error:
             logging.getLogger(__name__).error("endturn: %s", error)
             code = 2
-        _exit_now(code)
+        exit_now(code)
 
-    def _run_one(self, listener: socket.socket, *, announce: bool = True) -> int:
+    def _run_one(self, listener: socket.socket, member: "Member | None" = None) -> int:
         # Unlike asyncio.run, this lets Ctrl-C interrupt the blocking load of a model.
-        return uvloop.new_event_loop().run_until_complete(self._serve(listener, announce))
+        return uvloop.new_event_loop().run_until_complete(self._serve(listener, member))
 
-    async def _serve(self, listener: socket.socket, announce: bool) -> int:
+    async def _serve(self, listener: socket.socket, member: "Member | None") -> int:
         settings = self.settings
-        models = await open_models(self.models)
+        models = await open_models(self.models, member)
 
         def on_ready() -> None:
-            if announce:
+            if member is None or member.index == 0:
                 summary = describe_server(models, settings, base_url(settings, listener))
-                sys.stdout.write(f"{summary}\n")  # In one write, so that no log line splits it.
+                sys.stdout.write(f"{summary}\n")  # One write keeps log lines from splitting it.
                 sys.stdout.flush()
 
         state = ServerState(models, settings)
-        is_member = self.models[0].group_member is not None
+        is_member = member is not None
         code = await lifecycle.serve(
             state, listener, tls_context(settings), on_ready, is_supervised=is_member
         )
-        if code == 0:  # A failed engine may never answer a polite request to close.
+        if code == 0:  # A failed engine may never answer a request to close.
             if not is_member:  # The other members may still be draining.
                 release_engines()
             await models.aclose()
         return code or int(any(model.failure for model in models))
-
-
-def _exit_now(code: int) -> int:
-    with suppress(OSError):
-        sys.stderr.flush()
-    os._exit(code)  # Exit handlers would wait for a failed engine's threads.

@@ -1,4 +1,4 @@
-"""The store of a server that has no `--state-dir`."""
+"""The temporary folder that holds the store of a server with no `--state-dir`."""
 
 import logging
 import sqlite3
@@ -29,13 +29,13 @@ def temporary_folder() -> str:
 def keeping_results(folder: Path) -> Iterator[None]:
     """Have the reaper leave the folder if it holds batch results that nobody has fetched.
 
-    The reaper looks for a file named `keep`. That is kept current while the server runs, because
-    a server that is killed has no chance to write it.
+    The reaper looks for a file named `keep`. A thread keeps that file up to date while the server
+    runs, because a server that is killed has no chance to write it.
     """
     keep, has_ended = folder / "keep", threading.Event()
 
     def update() -> None:
-        with suppress(OSError):  # A batch ended during the look, or the disk is full.
+        with suppress(OSError):  # A batch ended during the check, or the disk is full.
             if has_unfetched_results(folder):
                 keep.touch()
             else:

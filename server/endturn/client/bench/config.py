@@ -1,7 +1,7 @@
-"""The config's layout, which is that of MLCommons' endpoints benchmark with a few keys added."""
-# MERGED: A YAML file, the environment and the flags, as one config.
-# MERGED: The configs that `--init` writes. They run as they are, against a server on this
-# machine.
+"""Read a benchmark's config from a YAML file and flags, and write the starter configs.
+
+The layout is that of MLCommons' endpoints benchmark, with a few keys added.
+"""
 
 import os
 import re
@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -22,7 +21,7 @@ from pydantic import (
 )
 
 from endturn.client.bench import sampling
-from endturn.core.config_file import expanded
+from endturn.core.config_file import expanded, read_yaml
 from endturn.core.errors import SetupError, did_you_mean, shorten
 from endturn.core.params import Listed, Number
 from endturn.core.validation_errors import explain
@@ -31,6 +30,47 @@ _MILLISECONDS = {"": 1, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
 _NO_ACCURACY = "accuracy is not scored"
 _NO_TUNING = "it tunes MLCommons' client"
 _NO_SUBMISSION = "no MLPerf submission is made"
+_LOADS = {
+    "offline": "type: max_throughput       # every request at once",
+    "online": "type: poisson              # random arrivals, however slow the replies\n"
+    "    target_qps: 2",
+    "concurrency": "type: concurrency          # each client sends again when its reply ends\n"
+    "    target_concurrency: 8",
+}
+_CONFIG = """\
+name: {kind}
+type: {mode}
+
+endpoint_config:
+  endpoints:                   # several take turns
+    - http://localhost:8000
+  api_type: openai             # chat; openai_completions sends token ids or plain text
+  # api_key: ${{MY_API_KEY}}
+
+model_params:
+  # name: my-model             # unset, the only model that the server lists
+  streaming: "on"
+  max_new_tokens: 128
+  # temperature: 0.7           # any sampling parameter goes here
+  # ignore_eos: true           # makes every answer max_new_tokens long
+
+datasets:
+  - prompt_tokens: 256         # generated prompts. For your own, replace this line with:
+  # - path: prompts.jsonl      # or a CSV file
+  #   parser:
+  #     prompt: question       # the column that holds the prompt
+
+settings:
+  load_pattern:
+    {load}
+  runtime:
+    n_samples_to_issue: 100    # or a time instead, as in min_duration_ms: 60s
+  warmup:
+    enabled: true
+    n_requests: 4
+
+# report_dir: reports/{kind}   # unset, a new folder under bench-reports/
+"""
 
 
 def _milliseconds(value: Any) -> Any:
@@ -54,6 +94,8 @@ Duration = Annotated[float, Field(ge=0), Number, BeforeValidator(_milliseconds)]
 
 
 class Section(BaseModel):
+    """A mapping in the config. `notices` checks the keys that are not its fields."""
+
     model_config = ConfigDict(
         extra="allow", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
@@ -71,16 +113,15 @@ class Section(BaseModel):
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
     def notices(self, prefix: str = "") -> Iterator[str]:
-        """Name each key that asks for something we lack. An unknown key is an error."""
+        """Yield a notice for each key that is set and has no effect. Refuse an unknown key."""
         for key, value in (self.model_extra or {}).items():
             if key in self.IGNORED:
-                if _asks(value):
+                if _is_set(value):
                     yield f"{prefix}{key} is ignored: {self.IGNORED[key]}."
             elif key not in self.FREE:
                 known = [*type(self).model_fields, *self.IGNORED, *self.FREE]
-                name = shorten(
-                    re.sub("[:=].+", ":...", key)
-                )  # As in api_key:secret, with no space.
+                # With no space after the colon, as in api_key:secret, the key holds its value.
+                name = shorten(re.sub("[:=].+", ":...", key))
                 raise SetupError(f"{prefix}{name}: unknown key.{did_you_mean(name, known)}")
         for key in type(self).model_fields:
             value = getattr(self, key)
@@ -91,13 +132,15 @@ class Section(BaseModel):
                     yield from item.notices(f"{prefix}{key}[{i}].")
 
 
-def _asks(value: Any) -> bool:
+def _is_set(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(map(_asks, value.values()))
+        return any(map(_is_set, value.values()))
     return value is not None and value is not False
 
 
 class Sampling(Section):
+    """The parameters that go with each request."""
+
     IGNORED = {"osl_distribution": "map a column to max_new_tokens to vary the length"}
     FREE = sampling.NAMES
 
@@ -175,7 +218,7 @@ class Settings(Section):
 
 class EndpointConfig(Section):
     endpoints: Annotated[list[str], Listed] = Field(default_factory=list)
-    # Strict, since YAML would hand over an unquoted 0123 as 83.
+    # The key must be text, since YAML reads an unquoted 0123 as 83.
     api_key: Annotated[str, Strict(), Field(repr=False)] = ""
     api_type: Annotated[Literal["openai", "openai_completions"], Word] = "openai"
     request_timeout_s: Positive | None = None
@@ -202,23 +245,11 @@ class Config(Section):
     timeout: Positive | None = None
 
 
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML would let the last of two equal keys win."""
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' is set twice", key.start_mark
-                )
-            seen.add(str(key.value))
-        return node
-
-
 def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
-    """`overrides` maps dotted keys to the values that replace the file's."""
-    document = expanded(_parse(path), os.environ) if path else {}
+    """Return the config. `overrides` maps dotted keys to values that replace the file's."""
+    document = expanded(read_yaml(path)[0], os.environ) if path else {}
+    if not isinstance(document, dict):
+        raise SetupError("this is not a config. 'endturn bench --init online' writes one.")
     for dotted, value in overrides.items():
         _put(document, dotted.split("."), value)
     try:
@@ -227,78 +258,8 @@ def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
         raise explain(error, secret="endpoint_config") from None
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        document = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise SetupError(f"{error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:  # Its full text quotes the line, which may hold a key.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"line {line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError):
-        raise SetupError("this is not YAML text. Save it as UTF-8.") from None
-    if not isinstance(document, dict):
-        raise SetupError("this is not a config. 'endturn bench --init online' writes one.")
-    return document
-
-
-def _put(section: Any, keys: list[str], value: Any) -> None:
-    if not isinstance(section, dict):
-        return  # Validation names it.
-    key, *rest = keys
-    if rest:
-        section[key] = section.get(key) or {}
-        _put(section[key], rest, value)
-        return
-    for alias in [k for k in section if sampling.canonical(k) == sampling.canonical(key)]:
-        del section[alias]
-    section[key] = value
-
-
-_LOADS = {
-    "offline": "type: max_throughput       # every request at once",
-    "online": "type: poisson              # random arrivals, however slow the replies\n"
-    "    target_qps: 2",
-    "concurrency": "type: concurrency          # each client sends again when its reply ends\n"
-    "    target_concurrency: 8",
-}
-_CONFIG = """\
-name: {kind}
-type: {mode}
-
-endpoint_config:
-  endpoints:                   # several take turns
-    - http://localhost:8000
-  api_type: openai             # chat; openai_completions sends token ids or plain text
-  # api_key: ${{MY_API_KEY}}
-
-model_params:
-  # name: my-model             # unset, the only model that the server lists
-  streaming: "on"
-  max_new_tokens: 128
-  # temperature: 0.7           # any sampling parameter goes here
-  # ignore_eos: true           # makes every answer max_new_tokens long
-
-datasets:
-  - prompt_tokens: 256         # generated prompts. For your own, replace this line with:
-  # - path: prompts.jsonl      # or a CSV file
-  #   parser:
-  #     prompt: question       # the column that holds the prompt
-
-settings:
-  load_pattern:
-    {load}
-  runtime:
-    n_samples_to_issue: 100    # or a time instead, as in min_duration_ms: 60s
-  warmup:
-    enabled: true
-    n_requests: 4
-
-# report_dir: reports/{kind}   # unset, a new folder under bench-reports/
-"""
-
-
 def write_starter(kind: str, path: Path) -> None:
+    """Write a config that runs as it is against a server on this machine."""
     mode = "offline" if kind == "offline" else "online"
     try:
         with path.open("x", encoding="utf-8") as file:
@@ -307,3 +268,17 @@ def write_starter(kind: str, path: Path) -> None:
         raise SetupError(f"{path} exists. Remove it, or name another file.") from None
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}.") from None
+
+
+def _put(section: Any, keys: list[str], value: Any) -> None:
+    """Set a nested key, and remove its aliases."""
+    if not isinstance(section, dict):
+        return  # Validation reports the section.
+    key, *rest = keys
+    if rest:
+        section[key] = section.get(key) or {}
+        _put(section[key], rest, value)
+        return
+    for alias in [k for k in section if sampling.canonical(k) == sampling.canonical(key)]:
+        del section[alias]
+    section[key] = value
