@@ -7,9 +7,9 @@ import logging
 import re
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from endturn.core.errors import SetupError, did_you_mean
-from endturn.engines.vllm.text.parsers import VllmParser
 from endturn.launch.options import ModelOptions
 from endturn.model.chat import samples
 from endturn.model.chat.template import ANSWER, QUESTION
@@ -22,6 +22,9 @@ from endturn.model.formats import (
     ToolFormat,
 )
 from endturn.model.formats.delegate import Delegate, DelegatedTools, other_words
+
+if TYPE_CHECKING:
+    from endturn.engines.vllm.text.parsers import VllmParser
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +111,8 @@ def _with_vllm_parsers(
     reasoning = reasoning if format.delegates_reasoning else None
     if not (tools or reasoning):
         return format
+    from endturn.engines.vllm.text.parsers import VllmParser
+
     parser = VllmParser(checkpoint.tokenizer, tools=tools, reasoning=reasoning)
     if tools:
         format = replace(format, tools=DelegatedTools(f"vllm:{tools}", parser), tools_refusal="")
@@ -120,6 +125,8 @@ def _reasoning_for(name: str, checkpoint: Checkpoint, turn: str) -> ReasoningFor
     shown = checkpoint.format.reasoning
     if shown and shown.source == "template":
         return shown
+    from endturn.engines.vllm.text.parsers import VllmParser
+
     try:
         markers = VllmParser(checkpoint.tokenizer, reasoning=name).reasoning_markers()
     except SetupError:
@@ -149,7 +156,7 @@ def _is_reliable(format: OutputFormat) -> bool:
     return not is_bare
 
 
-def _leaks(parser: VllmParser, prompt: str, calls: str, turn: str) -> bool:
+def _leaks(parser: "VllmParser", prompt: str, calls: str, turn: str) -> bool:
     """Whether the parser may stream the start of a call as answer text, judged by a sample call."""
     start = calls.removeprefix(prompt).partition(samples.ARGUMENTS[0])[0]
     try:
