@@ -1,4 +1,4 @@
-"""Mixed load for a long time. Every answer must be right, and memory must level off."""
+"""Send mixed load for a long time. Every answer must be right, and memory must level off."""
 
 import argparse
 import json
@@ -28,18 +28,18 @@ SAMPLES = 120
 # On a CPU, oneDNN keeps a kernel of 0.28 MiB for each shape of multiply, and by default 1,024.
 SMALL_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
 SMALL_TOKEN_CACHE = ("--token-cache-bytes", "4M")
-# All that may grow. vLLM holds 32 kernels for each of the four linear layers, beside oneDNN's.
+# Only these may grow. vLLM keeps 32 kernels for each of four linear layers, besides oneDNN's.
 ALLOWED_MIB = {
     "kernels": 36,
     "compiled grammars": 2 * COMPILED_CACHE_MIB,
     "tokens, schemas and grammars as text": 4 + 8 + 16,
     "holes in the heaps": 64,
 }
-MOST_GROWTH_MIB, MOST_LATE_GROWTH_MIB = sum(ALLOWED_MIB.values()), 32
+MAX_GROWTH_MIB, MAX_LATE_GROWTH_MIB = sum(ALLOWED_MIB.values()), 32
 
 
 def memory_mib(target):
-    """Each process's anonymous memory.
+    """Return each process's anonymous memory.
 
     Pages of files are left out, since the kernel may drop them and so hide a leak. So are the
     grammar worker's children, which live for one job and share its pages.
@@ -49,13 +49,13 @@ def memory_mib(target):
         with suppress(psutil.NoSuchProcess):
             if "endturn.grammar.worker" not in (process.parent() or process).cmdline():
                 memory = process.memory_info()
-                of_files = getattr(memory, "shared", 0)  # Only Linux tells.
+                of_files = getattr(memory, "shared", 0)  # Only Linux reports this.
                 sizes[f"{process.name()} {process.pid}"] = (memory.rss - of_files) / 2**20
     return sizes
 
 
 def send(target, seed, is_over):
-    """How many of each kind this client sent, and what was wrong."""
+    """Act as one client. Return how many requests of each kind it sent, and the failures."""
     rng, sent, wrong = random.Random(seed), Counter(), []
     with httpx.Client(base_url=target.url, timeout=300) as http:
         while not is_over(sent):
@@ -75,7 +75,7 @@ def soak(target, seconds):
         def clients(first_seed, is_over):
             return [pool.submit(send, target, first_seed + i, is_over) for i in range(CLIENTS)]
 
-        # Each kind once from each client, so that all that loads at first use has loaded.
+        # Each client first sends each kind once, so that lazy loading does not count as growth.
         results = [each.result() for each in clients(0, lambda sent: len(sent) == len(KINDS))]
         samples = [memory_mib(target)]
         running = clients(CLIENTS, lambda _: over.is_set())
@@ -91,7 +91,7 @@ def soak(target, seconds):
     quarters = [statistics.median(memory[at : at + size]) for at in range(1, SAMPLES, size)]
     growth, late_growth = max(memory) - memory[0], quarters[3] - quarters[2]
     return {
-        "holds": not wrong and growth <= MOST_GROWTH_MIB and late_growth <= MOST_LATE_GROWTH_MIB,
+        "holds": not wrong and growth <= MAX_GROWTH_MIB and late_growth <= MAX_LATE_GROWTH_MIB,
         "requests": sum((sent for sent, _ in results), Counter()),
         "wrong": len(wrong),
         "first_wrong": wrong[:5],

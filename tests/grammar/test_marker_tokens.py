@@ -18,7 +18,7 @@ CALL_MARKERS = {
     "mistral-nemo": ["[TOOL_CALLS]"],
     "granite3.3": ["<|tool_call|>"],
 }
-THOUGHT_MARKERS = {
+REASONING_MARKERS = {
     "gpt-oss": ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|channel|>", "<|message|>"],
     "gemma4": ["<|channel>", "<channel|>"],
 }
@@ -67,7 +67,7 @@ def test_markers_are_written_as_special_tokens_and_stay_out_of_strings(name, eng
         ).tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"a": ""})
 
-        if markers := THOUGHT_MARKERS.get(name):
+        if markers := REASONING_MARKERS.get(name):
             answer = ask(
                 server,
                 markers,

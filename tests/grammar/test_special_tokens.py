@@ -115,7 +115,7 @@ def after_the_prompt(format, **options):
 
 
 @pytest.mark.parametrize("name", ["harmony", "command", "gemma4", "mistral", "think"])
-def test_a_special_token_closes_a_thought_and_none_enters_the_answer(name):
+def test_a_special_token_closes_reasoning_and_none_enters_the_answer(name):
     format = named(reasoning=name)
     marks = format.reasoning
     writer = after_the_prompt(format, answer=Constraint("json", holding(), ""))
@@ -131,7 +131,7 @@ def test_a_special_token_closes_a_thought_and_none_enters_the_answer(name):
 @pytest.mark.parametrize("name", [format.name for format in TOOL_FORMATS])
 def test_a_forced_call_has_special_tokens_around_its_argument_and_none_inside(name, limit):
     format = named(name)
-    spelling = format.tools.spelling
+    syntax = format.tools.syntax
     tool = Tool("f", parameters=holding(**limit))
     writer = after_the_prompt(format, tools=[tool], tool_choice="required")
     before, after = {
@@ -139,11 +139,11 @@ def test_a_forced_call_has_special_tokens_around_its_argument_and_none_inside(na
         "glm": ("<arg_key>a</arg_key>\n<arg_value>", "</arg_value>\n"),
         "gemma4": ('{a:<|"|>', '<|"|>}'),
     }.get(name, ('{"a":"', '"}'))
-    head = spelling.head.replace("{name}", "f").replace("{index}", "0")
-    writer.write_as_a_model(spelling.open + head + before)
+    head = syntax.head.replace("{name}", "f").replace("{index}", "0")
+    writer.write_as_a_model(syntax.open + head + before)
     for token in ["x", "[T", "]"] if limit else ["x", "<", "s>", "<|", "[T", "</"]:
         assert writer.write(token).special() == set(filter(after.startswith, SPECIAL))
-    writer.write_as_a_model(after + spelling.tail + spelling.close + END)
+    writer.write_as_a_model(after + syntax.tail + syntax.close + END)
 
 
 TRIGGERED = {"structures": [{"begin": "<think>", "schema": {}, "end": "!"}], "triggers": ["<"]}

@@ -116,7 +116,7 @@ ANSWERS = [
 
 
 @pytest.mark.parametrize("answer", ANSWERS, ids=lambda answer: answer.kind)
-def test_a_constraint_applies_to_the_answer_and_not_the_thought(answer):
+def test_a_constraint_applies_to_the_answer_and_not_the_reasoning(answer):
     format = named("hermes", "think")
     optional, opened = (grammar(format, p, tools=[], answer=answer) for p in ("", "<think>\n"))
     texts = "12", "<think>Hm.</think>\n\n12", "Hm.</think>12", "<think>Hm.</think>Twelve"

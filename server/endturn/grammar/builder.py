@@ -16,7 +16,7 @@ from endturn.core.concurrency import cancel_all
 from endturn.core.errors import RequestError
 from endturn.grammar.constraint import Constraint, Grammar
 from endturn.grammar.cost import default_ms_per_token
-from endturn.grammar.process import Worker
+from endturn.grammar.process import GrammarWorker
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,6 +28,8 @@ _ENTRY_BYTES = 512
 
 @dataclass(frozen=True, slots=True)
 class _Outcome:
+    """The worker's reply: the texts of a `Grammar`, or why the constraint is refused."""
+
     guarded: str = ""
     plain: str | None = None
     error: str = ""
@@ -43,6 +45,8 @@ class _Job:
 
 
 class GrammarBuilder:
+    """Builds one model's grammars in the worker process, and caches the outcomes."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -58,9 +62,10 @@ class GrammarBuilder:
         self._cache: LRUCache[bytes, _Outcome] = LRUCache(_CACHE_BYTES, _Outcome.size)
         self._jobs: dict[bytes, _Job] = {}
         self._slots = asyncio.Semaphore(_MAX_COMPILING)
-        self._worker = Worker(self._settings, deadline_s)
+        self._worker = GrammarWorker(self._settings, deadline_s)
 
     async def build(self, constraint: Constraint) -> Grammar:
+        """Return the grammar, or raise `RequestError` if the constraint is invalid or slow."""
         text = json.dumps([constraint.kind, constraint.value]).encode()
         salt = scoped_salt(constraint.cache_scope)
         key = hashlib.sha256(salt.encode() + text).digest()
@@ -71,8 +76,8 @@ class GrammarBuilder:
                 f"cannot be enforced: {outcome.error.rstrip('.')}.",
                 code="invalid_schema" if constraint.kind == "json" else None,
             )
-        # Engines find a compiled grammar, and its account of cost, by its text. So a comment is
-        # enough to keep one scope's apart from another's.
+        # Engines key compiled grammars and their cost on the text, so a comment with the salt
+        # is enough to keep cache scopes apart.
         comment = salt and f"# {salt}\n"
         plain = outcome.plain and comment + outcome.plain
         return Grammar(comment + outcome.guarded, plain, self._ms_per_token)
@@ -82,7 +87,7 @@ class GrammarBuilder:
         await self._worker.aclose()
 
     async def _compile_once(self, key: bytes, text: bytes) -> _Outcome:
-        """Callers with the same constraint share a job, which ends when the last of them leaves."""
+        """Share one job among callers with the same constraint, until the last of them leaves."""
         if key not in self._jobs:
             self._jobs[key] = _Job(asyncio.create_task(self._compile(key, text)))
         job = self._jobs[key]
@@ -95,7 +100,7 @@ class GrammarBuilder:
                 self._jobs.pop(key).task.cancel()
 
     async def _compile(self, key: bytes, text: bytes) -> _Outcome:
-        # A busy machine can cause a timeout or a crash, so neither is remembered.
+        # A busy machine can cause a timeout or a crash, so neither is cached.
         try:
             async with self._slots:
                 reply = await self._worker.run(text)

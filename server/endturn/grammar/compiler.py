@@ -15,10 +15,13 @@ _CACHE_BYTES = COMPILED_CACHE_MIB * 2**20
 
 
 class GrammarCompiler:
+    """Compiles grammars for one checkpoint's vocabulary. xgrammar caches the results."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
     async def matcher(self, grammar: Grammar | None, stop_ids: Collection[int]) -> Matcher | None:
+        """Return a new matcher for one sequence, which may end on any of `stop_ids`."""
         if not grammar:
             return None
         return Matcher(grammar, await asyncio.to_thread(self._compile, grammar), stop_ids)
@@ -37,7 +40,7 @@ class GrammarCompiler:
     def _without_special_tokens(self) -> xgrammar.GrammarCompiler:
         whole, added = self._vocabulary(), self._checkpoint.tokenizer.added_tokens_decoder
         special = {token_id for token_id, token in added.items() if token.special}
-        # xgrammar takes a token with no text only as a stop token.
+        # xgrammar never allows a token with no text, unless it is a stop token.
         texts = [b"" if i in special else text for i, text in enumerate(whole.decoded_vocab)]
         vocabulary = xgrammar.TokenizerInfo(
             texts, vocab_size=whole.vocab_size, stop_token_ids=whole.stop_token_ids

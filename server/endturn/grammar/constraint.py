@@ -1,8 +1,11 @@
-# MERGED: A constraint in the forms that engines compile.
+"""A constraint as a request states it, and the grammar that engines compile from it."""
 
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
+
+COMPILED_CACHE_MIB = 64
+"""The size of the cache of compiled grammars, in each of an engine's two compilers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,29 +18,25 @@ class Constraint:
     param: str
     """The request field to name in a refusal."""
     cache_scope: str = ""
-    """What is compiled for it is reused only within this scope."""
+    """The compiled grammar is reused only within this scope."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """A constraint in xgrammar's EBNF, in two forms that keep special tokens out of wildcards."""
+
+    guarded: str
+    """The form to compile against the whole vocabulary."""
+    plain: str | None
+    """A quicker form, for a vocabulary without special tokens. None if the grammar names one."""
+    ms_per_token: float = math.inf
+    """The processor time that a token may cost on average, as `CostMeter` counts it."""
 
 
 class UnenforceableError(Exception):
-    """No grammar can hold this model to a constraint. `Objections` decides what follows."""
+    """No grammar can enforce a constraint on this model. `Objections` decides what follows."""
 
     def __init__(self, param: str, reason: str) -> None:
         super().__init__(f"{param}: {reason}")
         self.param = param
         self.reason = reason
-
-
-COMPILED_CACHE_MIB = 64
-"""For each of an engine's two compilers."""
-
-
-@dataclass(frozen=True, slots=True)
-class Grammar:
-    """Two texts in xgrammar's EBNF. Both keep special tokens out of strings and wildcards."""
-
-    guarded: str
-    """For the whole vocabulary."""
-    plain: str | None
-    """Quicker, for a vocabulary without special tokens. None if the grammar names one."""
-    ms_per_token: float = math.inf
-    """What following it may cost, as `grammar_cost` counts."""

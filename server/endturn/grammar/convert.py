@@ -1,4 +1,4 @@
-"""Constraints to EBNF. This can hang or crash on a caller's input, so only the worker runs it."""
+"""Convert constraints to EBNF. A caller's input can hang or crash this, so the worker runs it."""
 
 import json
 import re
@@ -7,21 +7,22 @@ from typing import Any
 import xgrammar
 
 from endturn.core.errors import RequestError, shorten
-from endturn.grammar import ebnf
+from endturn.grammar import ebnf, tags
 from endturn.grammar.patterns import unsupported_feature
 from endturn.grammar.rules import endless_rule
 from endturn.grammar.schema import enforceable
 from endturn.grammar.strings import fill_placeholders, keep_other_keys_apart, with_placeholders
 
-# A line break and five levels of four-space indentation.
+# This allows a line break and five levels of four-space indentation.
 _MAX_WHITESPACE = 21
 _WHITESPACE = r"[ \n\r\t]"
 
 
 def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
+    """Return the grammar for a `Constraint`'s kind and value, as xgrammar prints it."""
     match kind:
         case "json":
-            grammar = _with_our_rules(_from_schema(value))
+            grammar = _rewritten(_from_schema(value))
         case "regex":
             grammar = xgrammar.Grammar.from_regex(_checked_regex(value))
         case "choice":
@@ -29,7 +30,7 @@ def to_ebnf(kind: str, value: Any, vocabulary: xgrammar.TokenizerInfo) -> str:
         case "grammar":
             grammar = _from_text(value, vocabulary)
         case _:
-            grammar = _with_our_rules(_from_tag(value, vocabulary))
+            grammar = _rewritten(_from_tag(value, vocabulary))
     text = str(grammar)
     if rule := endless_rule(text):
         raise ValueError(f"no text can satisfy it, as its rule '{shorten(rule)}' never ends")
@@ -41,28 +42,28 @@ def _from_schema(schema: dict[str, Any]) -> xgrammar.Grammar:
     return xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=_MAX_WHITESPACE)
 
 
-def _with_our_rules(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+def _rewritten(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+    """Replace xgrammar's rules for JSON strings, keys and whitespace with ours."""
     rules = ebnf.parse(str(grammar))
-    changed = fill_placeholders(rules) | keep_other_keys_apart(rules) | _budget_whitespace(rules)
-    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules)) if changed else grammar
+    fill_placeholders(rules)
+    keep_other_keys_apart(rules)
+    _budget_whitespace(rules)
+    return xgrammar.Grammar.from_ebnf(ebnf.unparse(rules))
 
 
-def _budget_whitespace(rules: dict[str, ebnf.Rule]) -> bool:
-    """Counted whitespace makes a compiled schema 15 times larger than a budget does.
+def _budget_whitespace(rules: dict[str, ebnf.Rule]) -> None:
+    """Bound whitespace by `max_chars`, since a counted repeat compiles 15 times larger.
 
-    Each place gets a rule of its own, since masks are slow in one that many places share.
+    Each place gets its own rule, since masks are slow in a rule that many places share.
     """
     spaces = [name for name, rule in rules.items() if rule.body == [[_WHITESPACE]]]
     counted = {f"{name}{{0, {_MAX_WHITESPACE}}}" for name in spaces}
-    before = len(rules)
+    budget = ebnf.Rule([[f"{_WHITESPACE}*"]], f"[max_chars={_MAX_WHITESPACE}]")
     for rule in list(rules.values()):
         for option in [] if isinstance(rule.body, str) else rule.body:
             for at in (at for at, element in enumerate(option[:-1]) if element in counted):
                 option[at] = f"endturn.whitespace_{len(rules)}"
-                rules[option[at]] = ebnf.Rule(
-                    [[f"{_WHITESPACE}*"]], f"[max_chars={_MAX_WHITESPACE}]"
-                )
-    return len(rules) > before
+                rules[option[at]] = budget
 
 
 def _checked_regex(pattern: str) -> str:
@@ -87,23 +88,15 @@ def _from_text(text: str, vocabulary: xgrammar.TokenizerInfo) -> xgrammar.Gramma
 
 
 def _from_tag(tag: dict[str, Any], vocabulary: xgrammar.TokenizerInfo) -> xgrammar.Grammar:
-    if "structures" in tag:
-        tags = [
-            {
-                "type": "tag",
-                "begin": structure["begin"],
-                "content": {"type": "json_schema", "json_schema": structure["schema"]},
-                "end": structure["end"],
-            }
-            for structure in tag["structures"]
-        ]
-        tag = {"format": {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}}
+    if "structures" in tag:  # This is the legacy form of a structural tag.
+        each = [tags.tag(s["begin"], tags.json(s["schema"]), s["end"]) for s in tag["structures"]]
+        tag = {"format": {"type": "triggered_tags", "triggers": tag["triggers"], "tags": each}}
     checked = {"type": "structural_tag", "format": _checked_format(tag["format"], vocabulary)}
     return xgrammar.Grammar.from_structural_tag(json.dumps(checked))
 
 
 def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
-    """Hold what is nested in a structural tag to the rules for the same thing outside one."""
+    """Check and convert a tag's nested schemas, patterns and grammars like top-level ones."""
     match node:
         case {"type": "json_schema", "json_schema": dict(schema), **options} if not options:
             return _embedded(_from_schema(_checked_schema(schema)))
@@ -128,8 +121,8 @@ def _checked_format(node: Any, vocabulary: xgrammar.TokenizerInfo) -> Any:
     return node
 
 
-def _embedded(grammar: xgrammar.Grammar) -> dict[str, str]:
-    return {"type": "grammar", "grammar": str(grammar)}
+def _embedded(grammar: xgrammar.Grammar) -> tags.Tag:
+    return tags.grammar(str(grammar))
 
 
 def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""The limit on what a grammar may cost at each token, since the whole batch waits for it.
+"""Limit the time and memory that grammars cost an engine.
 
-A sequence earns its allowance with each token, and may save some. What it spends beyond that comes
-from a reserve that all sequences of the same grammar share, and that time refills. They all end
-while it is empty, so asking again or for many choices buys no more.
+The whole batch waits for each token's mask. So a sequence earns an allowance of time with each
+token, and may save some of it. Time beyond that comes from a reserve, which all sequences with the
+same grammar share and which refills slowly. All of those sequences end while the reserve is empty,
+so retrying or asking for many choices gains no more time.
 """
-# MERGED: Give freed memory back to the system.
 
 import ctypes
 import itertools
@@ -17,26 +17,66 @@ from cachetools import LRUCache, cached
 
 from endturn.core.errors import RequestError
 
-# These three are in tokens' allowances.
-_FIRST_SAVINGS, _MOST_SAVINGS, _RESERVE = 10, 50, 50
+# The unit of these three is one token's allowance.
+_INITIAL_SAVINGS, _MAX_SAVINGS, _RESERVE = 10, 50, 50
 _REFILL_PER_SECOND = 0.1
+
+_GRAMMARS_PER_TRIM = 64
+_grammars = itertools.count(1)
+# Only glibc has this function, and only glibc needs it.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+class CostMeter:
+    """Tracks one sequence's allowance. It counts processor time, so other load does not matter."""
+
+    def __init__(self, grammar: str, ms_per_token: float) -> None:
+        self._allowance = ms_per_token / 1000
+        self._savings = _INITIAL_SAVINGS * self._allowance
+        self._reserve = _reserve_of(grammar)
+        self._is_spent = False
+
+    def is_spent(self) -> bool:
+        self._is_spent |= self._reserve.drawn() > _RESERVE * self._allowance
+        return self._is_spent
+
+    def earn(self) -> None:
+        self._savings = min(self._savings + self._allowance, _MAX_SAVINGS * self._allowance)
+
+    @contextmanager
+    def charging(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        self._savings -= time.thread_time() - started
+        if self._savings < 0:
+            self._reserve.draw(-self._savings)
+            self._savings = 0
 
 
 def default_ms_per_token(vocab_size: int) -> float:
-    """A mask's cost grows with the vocabulary."""
+    """Return the default allowance, which grows with the vocabulary as a mask's cost does."""
     return max(10, vocab_size // 5000)
 
 
-def too_slow(ms_per_token: float) -> str:
+def too_slow_reason(ms_per_token: float) -> str:
     return (
         f"it takes over {ms_per_token:g} ms a token (--max-grammar-ms-per-token), which would hold "
-        "up other requests. Remove repeats inside repeats, and other ways to read one text twice"
+        "up other requests. Remove nested repeats and other ambiguity from it"
     )
 
 
 def too_slow_error(ms_per_token: float) -> RequestError:
-    reason = f"The constraint was given up: {too_slow(ms_per_token)}."
+    reason = f"The constraint became too slow: {too_slow_reason(ms_per_token)}."
     return RequestError(None, reason, code="limit_exceeded")
+
+
+def trim_heap() -> None:
+    """Call this for each new grammar. At intervals, it returns freed memory to the system.
+
+    Each compiling thread has its own heap, and glibc keeps the holes that evicted grammars leave.
+    """
+    if _malloc_trim and next(_grammars) % _GRAMMARS_PER_TRIM == 0:
+        _malloc_trim(0)
 
 
 class _Reserve:
@@ -53,41 +93,3 @@ class _Reserve:
 @cached(LRUCache(1024), key=hash, lock=threading.Lock())
 def _reserve_of(grammar: str) -> _Reserve:
     return _Reserve()
-
-
-class Meter:
-    """One sequence's account. It counts processor time, so a busy machine costs it nothing."""
-
-    def __init__(self, grammar: str, ms_per_token: float) -> None:
-        self._allowance = ms_per_token / 1000
-        self._savings = _FIRST_SAVINGS * self._allowance
-        self._reserve = _reserve_of(grammar)
-        self._is_spent = False
-
-    def is_spent(self) -> bool:
-        self._is_spent |= self._reserve.drawn() > _RESERVE * self._allowance
-        return self._is_spent
-
-    def earn(self) -> None:
-        self._savings = min(self._savings + self._allowance, _MOST_SAVINGS * self._allowance)
-
-    @contextmanager
-    def charging(self) -> Iterator[None]:
-        started = time.thread_time()
-        yield
-        self._savings -= time.thread_time() - started
-        if self._savings < 0:
-            self._reserve.draw(-self._savings)
-            self._savings = 0
-
-
-# Only glibc has it, and only glibc needs it.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-_grammars = itertools.count(1)
-_GRAMMARS_PER_TRIM = 64
-
-
-def trim_heap() -> None:
-    """Each compiling thread has a heap, in which evicted grammars leave holes that glibc keeps."""
-    if _malloc_trim and next(_grammars) % _GRAMMARS_PER_TRIM == 0:
-        _malloc_trim(0)

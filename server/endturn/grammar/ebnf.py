@@ -1,4 +1,4 @@
-"""Read and write grammars as xgrammar prints them: each rule a choice of flat sequences."""
+"""Read and write grammars as xgrammar prints them, where a rule is a choice of flat sequences."""
 
 import itertools
 import re
@@ -16,14 +16,15 @@ _RANGE = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.D
 _CONTROLS = dict(zip("0abefnrtv", "\0\a\b\x1b\f\n\r\t\v", strict=True))
 
 Choices = list[list[str]]
+"""A rule's alternatives, each a list of literals, character classes, rule names and repeats."""
 Ranges = list[tuple[int, int]]
-"""Of code points, with both ends."""
+"""Inclusive ranges of code points."""
 
 
 @dataclass(slots=True)
 class Rule:
     body: Choices | str
-    """A string is a macro, such as a tag dispatch."""
+    """The alternatives, or the text of a macro such as `TagDispatch(...)`."""
     attributes: str = ""
     lookahead: str = ""
 
@@ -68,14 +69,14 @@ def matches(character_class: str, character: str) -> bool:
 
 
 def without(character_class: str, characters: Iterable[str]) -> str | None:
-    """None if that leaves nothing."""
+    """Remove characters from a class. Return None if that leaves it empty."""
     ranges = subtract(ranges_of(character_class), [(ord(c), ord(c)) for c in characters])
     return class_of(ranges) if ranges else None
 
 
 def class_of(ranges: Ranges) -> str:
     gaps = subtract([(0, sys.maxunicode)], ranges)
-    negated = gaps != [] and gaps[-1][1] < sys.maxunicode  # xgrammar is quicker with these.
+    negated = gaps != [] and gaps[-1][1] < sys.maxunicode  # A negated class is quicker.
     shown = gaps if negated else subtract([(0, sys.maxunicode)], gaps)
     return f"[{'^' * negated}{''.join(f'{_escape(a)}-{_escape(b)}' for a, b in shown)}]"
 
@@ -98,7 +99,7 @@ def _escape(code: int) -> str:
     return chr(code) if code < 128 and chr(code).isalnum() else f"\\U{code:08x}"
 
 
-def _unescape(spelling: str) -> str:
-    if len(spelling) > 2:
-        return chr(int(spelling[2:], 16))
-    return _CONTROLS.get(spelling[1], spelling[1]) if len(spelling) == 2 else spelling
+def _unescape(written: str) -> str:
+    if len(written) > 2:
+        return chr(int(written[2:], 16))
+    return _CONTROLS.get(written[1], written[1]) if len(written) == 2 else written

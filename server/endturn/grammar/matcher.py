@@ -7,10 +7,12 @@ import xgrammar
 from numpy.typing import NDArray
 
 from endturn.grammar.constraint import Grammar
-from endturn.grammar.cost import Meter, too_slow_error
+from endturn.grammar.cost import CostMeter, too_slow_error
 
 
 class Matcher:
+    """Tracks one sequence's position in its grammar."""
+
     def __init__(
         self, grammar: Grammar, compiled: xgrammar.CompiledGrammar, stop_ids: Collection[int]
     ) -> None:
@@ -18,10 +20,10 @@ class Matcher:
             compiled, override_stop_tokens=list(stop_ids) or None
         )
         self._ms_per_token = grammar.ms_per_token
-        self._meter = Meter(grammar.guarded, grammar.ms_per_token)
+        self._meter = CostMeter(grammar.guarded, grammar.ms_per_token)
 
     def mask(self, size: int) -> NDArray[np.bool_]:
-        """Whether each token may come next."""
+        """Return whether each token may come next. Raise if the grammar has become too slow."""
         if self._meter.is_spent():
             raise too_slow_error(self._ms_per_token)
         bitmask = xgrammar.allocate_token_bitmask(1, size)

@@ -1,4 +1,4 @@
-"""Read a regular expression: its anchors, and what xgrammar would drop or misread."""
+"""Find a regular expression's anchors, and the features that xgrammar would drop or misread."""
 
 import re
 from typing import NamedTuple
@@ -9,17 +9,18 @@ _UNDERSTOOD_ESCAPE = re.compile(r"\\(?:[dDsSwWfnrtvux]|[^A-Za-z0-9])")
 _PLAIN_GROUP = re.compile(r"\((?:\?:|\?P?<\w+>)?")
 _NUL = re.compile(r"\x00|\\x00|\\u0000")
 _ESCAPED_IN_JSON = re.compile(r'["\x00-\x1f]|\\[\\fnrtv]|\\(?:x|u00)(?:[01].|22|5[cC])')
-_DOT = r"[^\n\r\u2028\u2029]"  # xgrammar's own takes line breaks too.
+_DOT = r"[^\n\r\u2028\u2029]"  # xgrammar's own dot also matches line breaks.
 
 
 class Branch(NamedTuple):
+    """One top-level alternative of a pattern, and the ends that it is anchored to."""
+
     regex: str
     at_start: bool
     at_end: bool
 
 
 def branches(pattern: str) -> list[Branch]:
-    """The top-level alternatives of a schema's pattern, and the ends that each is anchored to."""
     found: list[list[str]] = [[]]
     depth = 0
     for piece in _PIECE.findall(pattern):
@@ -32,7 +33,7 @@ def branches(pattern: str) -> list[Branch]:
 
 
 def unsupported_feature(pattern: str) -> str | None:
-    """The first feature that would not be enforced, in words."""
+    """Describe the first feature of the pattern that xgrammar would not enforce, if any."""
     if "\0" in pattern:
         return "a NUL character"
     pieces = ["|", *_PIECE.findall(pattern), "|"]
@@ -52,7 +53,10 @@ def unsupported_feature(pattern: str) -> str | None:
 
 
 def fits_json_string(pattern: str) -> bool:
-    """xgrammar matches a string's JSON spelling, so it cannot ask for an escaped character."""
+    """Whether xgrammar can enforce the pattern on a JSON string.
+
+    xgrammar matches the string as JSON writes it, so the pattern must need no escaped character.
+    """
     pieces = _PIECE.findall(pattern)
     allows_backslash = any(
         r"\\" in _ESCAPE.findall(piece) for piece in pieces if not piece.startswith("[^")

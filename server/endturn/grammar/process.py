@@ -1,4 +1,4 @@
-"""The server's end of the grammar worker."""
+"""Start the grammar worker (`worker.py`) and send it jobs."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,8 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_
 _Running = tuple[asyncio.subprocess.Process, socket.socket]
 
 
-class Worker:
-    """Starts with the first job, and is replaced when it dies or stops answering."""
+class GrammarWorker:
+    """The worker process. It starts at the first job, and is replaced if it dies or hangs."""
 
     def __init__(self, settings: Callable[[], bytes], deadline_s: float) -> None:
         self._settings = settings
@@ -30,7 +30,7 @@ class Worker:
         self._starting: asyncio.Task[_Running] | None = None
 
     async def run(self, job: bytes) -> bytes:
-        """The reply, which is empty after a crash. A deadline or a cancellation ends the work."""
+        """Return the reply, which is empty after a crash. A timeout or a cancel kills the job."""
         child, reader, writer = await self._child()
         try:
             async with asyncio.timeout(self._deadline_s):
@@ -58,9 +58,9 @@ class Worker:
                 async with asyncio.timeout(self._deadline_s):
                     return await _fork(control)
             except (OSError, EOFError):
-                log.warning("The grammar worker does not answer, so another is started.")
+                log.warning("The grammar worker does not answer. Starting a new one.")
                 await self._stop(starting)
-        raise EngineError("The grammar compiler does not start. The server's log says why.")
+        raise EngineError("The grammar compiler failed to start. The server's log says why.")
 
     async def _start(self) -> _Running:
         settings = await asyncio.to_thread(self._settings)
@@ -86,7 +86,7 @@ class Worker:
         return process, control
 
     async def _stop(self, starting: asyncio.Task[_Running]) -> None:
-        if self._starting is starting:  # Or another job has replaced it already.
+        if self._starting is starting:  # Otherwise another job has already replaced it.
             self._starting = None
             if not starting.done():
                 await cancel_all([starting])
@@ -95,7 +95,7 @@ class Worker:
 
 
 async def _fork(control: socket.socket) -> tuple[int, asyncio.StreamReader, asyncio.StreamWriter]:
-    """A child of the worker, which first says its process id."""
+    """Have the worker fork a child for one job. Return its process id and a connection to it."""
     ours, theirs = socket.socketpair()
     with theirs:
         reader, writer = await asyncio.open_unix_connection(sock=ours)

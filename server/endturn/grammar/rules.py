@@ -1,33 +1,28 @@
-"""Rules that xgrammar takes, and then does badly with."""
+"""Find or rewrite the rules that xgrammar accepts but handles badly."""
 
 import os
-import re
 from collections import defaultdict
 
 from endturn.grammar import ebnf
 from endturn.grammar.ebnf import Choices, Rule
 
-_MOST_OPTIONS = 256
-_RULE = re.compile(r"^([\w.-]+)(?:\[[^\n]*?\])? ::= (.*)$", re.MULTILINE)
-_TERMINAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
-_NEEDED = re.compile(r"(?<![\w.-])([A-Za-z_][\w.-]*+)(?!\{0,)")
+_MAX_OPTIONS = 256
 
 
 def endless_rule(grammar: str) -> str | None:
-    """One that no text can satisfy, and that would strand the sampler. Takes xgrammar's print."""
-    rules = dict(_RULE.findall(grammar))
+    """Name a rule that no text can satisfy, since the sampler could never leave it."""
+    rules = ebnf.parse(grammar)
     ready: list[str] = []
     waiting: dict[str, list[tuple[str, set[str]]]] = defaultdict(list)
-    for name, body in rules.items():
+    for name, rule in rules.items():
         # A macro such as a tag dispatch can end without entering the rules that it names.
-        choices = _TERMINAL.sub("", body).partition("(=")[0] if body.startswith("(") else ""
-        for sequence in choices.split("|"):
-            needs = {rule for rule in _NEEDED.findall(sequence) if rule in rules}
-            for rule in needs:
-                waiting[rule].append((name, needs))
+        for sequence in [[]] if isinstance(rule.body, str) else rule.body:
+            needs = {e.partition("{")[0] for e in sequence if "{0," not in e} & rules.keys()
+            for needed in needs:
+                waiting[needed].append((name, needs))
             if not needs:
                 ready.append(name)
-    for finished in ready:  # The list grows as rules are freed.
+    for finished in ready:  # The loop appends each rule that it finds can end.
         rules.pop(finished, None)
         for name, needs in waiting.pop(finished, ()):
             needs.remove(finished)
@@ -37,10 +32,10 @@ def endless_rule(grammar: str) -> str | None:
 
 
 def split_long_choices(grammar: str) -> str:
-    """Make a tree of each long list of texts, which xgrammar would compile in quadratic time."""
+    """Turn each long choice of literals into a trie, since xgrammar takes quadratic time on it."""
     rules = ebnf.parse(grammar)
     long = [name for name, rule in rules.items() if _is_long(rule)]
-    for name in long:  # The list grows.
+    for name in long:  # The loop appends to this list.
         options = rules[name].body
         assert not isinstance(options, str)
         kept: Choices = []
@@ -63,4 +58,4 @@ def split_long_choices(grammar: str) -> str:
 
 def _is_long(rule: Rule) -> bool:
     is_plain = not (isinstance(rule.body, str) or rule.attributes)
-    return is_plain and len(rule.body) > _MOST_OPTIONS
+    return is_plain and len(rule.body) > _MAX_OPTIONS

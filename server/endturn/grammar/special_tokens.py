@@ -1,10 +1,10 @@
-"""Let a grammar take a special token only where it names one.
+"""Rewrite a grammar so that it allows a special token only where it names one.
 
-xgrammar matches a token by its text, so any wildcard takes special tokens too. Blanking them in
+xgrammar matches a token by its text, so any wildcard also matches special tokens. Blanking them in
 the vocabulary stops that, but then no grammar can name one. So each wildcard is guarded instead:
-the first character of a special token moves to a rule of its own, with a lookahead that the rest
-of the token fails. xgrammar applies a lookahead only inside a token that begins in its rule, so
-ordinary tokens can still spell any text. It applies it to masks, and not in `accept_token`.
+the first character of a special token moves to its own rule, with a lookahead that the rest of the
+token fails. xgrammar applies a lookahead only within a token that begins in that rule, so ordinary
+tokens can still spell any text. Lookaheads apply to masks, and not to `accept_token`.
 """
 
 import bisect
@@ -20,27 +20,29 @@ from endturn.grammar.constraint import Grammar
 from endturn.grammar.ebnf import STRING, Choices, Rule
 from endturn.grammar.tags import ARGUMENT_RULE
 
-# A repeat takes a rule for each count, and a rule some 30 ms to compile. So a larger maximum of
-# characters becomes a budget, and what would still take too many rules is left unguarded.
-_MOST_COUNTED = 16
-_MOST_RULES = 64
+# A guarded repeat needs a rule for each count, and a rule takes about 30 ms to compile. So a larger
+# count of characters uses `max_chars`, and any other repeat over `_MAX_RULES` is left unguarded.
+_MAX_COUNTED = 16
+_MAX_RULES = 64
 _TRIGGER = re.compile(rf"^ +\(({STRING}), ", re.MULTILINE)
 _BY_ID = ("Token(", "ExcludeToken(", "TokenTagDispatch(")
 
 
 class SpecialTokens:
+    """The texts of a vocabulary's special tokens, indexed by how they start."""
+
     def __init__(self, vocabulary: xgrammar.TokenizerInfo, ids: Set[int]) -> None:
-        spellings = vocabulary.decoded_vocab
-        ordinary = sorted(spelling for i, spelling in enumerate(spellings) if i not in ids)
-        texts = (spellings[i].decode(errors="ignore") for i in ids if i < len(spellings))
+        decoded = vocabulary.decoded_vocab
+        ordinary = sorted(text for i, text in enumerate(decoded) if i not in ids)
+        texts = (decoded[i].decode(errors="ignore") for i in ids if i < len(decoded))
         self.texts = tuple(sorted(text for text in texts if len(text) > 1))
         self.firsts = frozenset(text[0] for text in self.texts)
         self.beginnings = frozenset(text[:n] for text in self.texts for n in range(1, len(text)))
-        self.prefixes = frozenset(_telling_prefix(text, ordinary) for text in self.texts)
+        self.prefixes = frozenset(_unique_prefix(text, ordinary) for text in self.texts)
         """Each special token starts with one of these, and ordinary tokens do not."""
 
     def named_by(self, text: str) -> str:
-        """The token that `text` starts with, or `text` if it is two or more characters of one."""
+        """Return the token that starts `text`, or `text` if it is a token's first 2+ characters."""
         if text[0] not in self.firsts:
             return ""
         if len(text) > 1 and text in self.beginnings:
@@ -49,13 +51,13 @@ class SpecialTokens:
 
 
 def guard(grammar: str, special: SpecialTokens) -> Grammar:
-    """Takes a grammar as xgrammar prints it."""
-    rewriter = _Rewriter(ebnf.parse(grammar), special)
-    guarded = str(xgrammar.Grammar.from_ebnf(ebnf.unparse(rewriter.rewrite())))
-    return Grammar(guarded, plain=None if rewriter.names_one else grammar)
+    """Return both forms of a grammar, which must be as xgrammar prints it."""
+    guarder = _Guarder(ebnf.parse(grammar), special)
+    guarded = str(xgrammar.Grammar.from_ebnf(ebnf.unparse(guarder.rewrite())))
+    return Grammar(guarded, plain=None if guarder.names_token else grammar)
 
 
-def _telling_prefix(text: str, ordinary: list[bytes]) -> str:
+def _unique_prefix(text: str, ordinary: list[bytes]) -> str:
     for length in range(2, len(text)):
         prefix = text[:length].encode()
         at = bisect.bisect_left(ordinary, prefix)
@@ -64,13 +66,15 @@ def _telling_prefix(text: str, ordinary: list[bytes]) -> str:
     return text
 
 
-class _Rewriter:
+class _Guarder:
+    """Guards one grammar's wildcards, and notes whether the grammar names a special token."""
+
     def __init__(self, rules: dict[str, Rule], special: SpecialTokens) -> None:
         self._given = rules
         self._special = special
         self._rules: dict[str, Rule] = {}
         self._names: dict[object, str] = {}
-        self.names_one = False
+        self.names_token = False
 
     def rewrite(self) -> dict[str, Rule]:
         for name, rule in self._given.items():
@@ -82,9 +86,9 @@ class _Rewriter:
         return self._rules | self._lazy_rules()
 
     def _lazy_rules(self) -> dict[str, Rule]:
-        """These and all they refer to stay as they are, since xgrammar must flatten them."""
+        """Return lazy rules and the rules they use, unguarded, since xgrammar must flatten them."""
         names = [name for name, rule in self._given.items() if "lazy" in rule.attributes]
-        for name in names:  # The list grows.
+        for name in names:  # The loop appends to this list.
             elements = {e.partition("{")[0] for option in self._given[name].body for e in option}
             names += sorted(elements & self._given.keys() - {*names})
         return {name: self._given[name] for name in names}
@@ -92,19 +96,19 @@ class _Rewriter:
     def _macro(self, name: str, macro: str) -> Choices | str:
         if name.startswith(ARGUMENT_RULE):
             return [[self._text_without(ebnf.text_of(re.findall(STRING, macro)[0]))]]
-        self.names_one |= macro.startswith(_BY_ID)
+        self.names_token |= macro.startswith(_BY_ID)
         for trigger in map(ebnf.text_of, _TRIGGER.findall(macro)):
-            self.names_one |= any(text in trigger for text in self._special.texts)
-            self.names_one |= trigger in self._special.beginnings
+            self.names_token |= any(text in trigger for text in self._special.texts)
+            self.names_token |= trigger in self._special.beginnings
         if macro.startswith("Regex("):
-            self.names_one |= any(text in macro.replace("\\", "") for text in self._special.texts)
+            self.names_token |= any(text in macro.replace("\\", "") for text in self._special.texts)
         return macro
 
     def _choices(self, choices: Choices, rest: list[str]) -> Choices:
         return [option for sequence in choices for option in self._sequence(sequence, rest)]
 
     def _sequence(self, elements: list[str], rest: list[str]) -> Choices:
-        """Each wildcard's rule takes in all that follows, since masks are slow at a rule's end."""
+        """Guard a sequence. A wildcard's rule includes what follows, as rule ends slow masks."""
         options = [rest]
         for is_literal, group in itertools.groupby(reversed(elements), lambda e: e[0] == '"'):
             for element in self._literal(list(group)[::-1])[::-1] if is_literal else group:
@@ -113,16 +117,16 @@ class _Rewriter:
         return options
 
     def _literal(self, run: list[str]) -> list[str]:
-        """A special token's first character gets a rule here too, or guards beside it leak."""
+        """Guard adjacent literals. A special token could otherwise start in one and leak."""
         text = "".join(map(ebnf.text_of, run))
         if self._special.firsts.isdisjoint(text):
             return run
         pieces, at = [], 0
-        is_json = _is_json(text)  # A schema's constant is a string like any other.
+        is_json = _is_json(text)  # A schema's constant never names a special token.
         while at < len(text):
             named = "" if is_json else self._special.named_by(text[at:])
             if named:
-                self.names_one = True
+                self.names_token = True
                 pieces.append(self._rule([self._never_inlined(named)]))
             else:
                 is_first = text[at] in self._special.firsts
@@ -131,20 +135,20 @@ class _Rewriter:
         return pieces
 
     def _never_inlined(self, text: str) -> list[str]:
-        """xgrammar inlines a rule that refers to no other, and drops its lookahead."""
+        """Add an empty rule to a literal, or xgrammar inlines it and drops its lookahead."""
         return [ebnf.literal(text), self._rule([[]])]
 
     def _element(self, element: str, rest: list[str]) -> Choices:
-        self.names_one |= element.startswith(_BY_ID)
+        self.names_token |= element.startswith(_BY_ID)
         if self._is_wildcard(element) and element.endswith("*"):
             return [[self._repeat([[element[:-1]]], 0, -1, rest)]]
         if self._is_wildcard(element):
             firsts = [c for c in sorted(self._special.firsts) if ebnf.matches(element, c)]
             starts = [ebnf.without(element, firsts), *map(self._guarded, firsts)]
             return [[start, *rest] for start in starts if start]
-        if unit := self._unit(element):
+        if unit := self._leaf_body(element):
             return self._choices(unit, rest)
-        if (found := ebnf.REPEAT.fullmatch(element)) and (unit := self._unit(found[1])):
+        if (found := ebnf.REPEAT.fullmatch(element)) and (unit := self._leaf_body(found[1])):
             return [[self._repeat(unit, int(found[2]), int(found[3]), rest)]]
         return [[element, *rest]]
 
@@ -152,8 +156,8 @@ class _Rewriter:
         firsts = self._special.firsts if element[0] == "[" else ()
         return any(ebnf.matches(element.removesuffix("*"), first) for first in firsts)
 
-    def _unit(self, name: str) -> Choices | None:
-        """The body of a rule that xgrammar would inline for speed, but no longer once guarded."""
+    def _leaf_body(self, name: str) -> Choices | None:
+        """Return a leaf rule's body to inline, which xgrammar cannot do once it has guards."""
         rule = self._given.get(name)
         if rule is None or rule.attributes or isinstance(rule.body, str):
             return None
@@ -165,31 +169,32 @@ class _Rewriter:
         text = ebnf.text_of(element) if element[0] == '"' else ""
         return self._is_wildcard(element) or not self._special.firsts.isdisjoint(text)
 
-    def _repeat(self, unit: Choices, least: int, most: int, rest: list[str]) -> str:
-        if least <= _MOST_RULES and most > max(least, _MOST_COUNTED) and _is_character(unit):
-            budgeted = self._rule([[self._repeat(unit, least, -1, [])]], f"[max_chars={most}]")
+    def _repeat(self, unit: Choices, low: int, high: int, rest: list[str]) -> str:
+        """Return a rule for `low` to `high` units and then `rest`. `high` is -1 for no limit."""
+        if low <= _MAX_RULES and high > max(low, _MAX_COUNTED) and _is_one_character(unit):
+            budgeted = self._rule([[self._repeat(unit, low, -1, [])]], f"[max_chars={high}]")
             return self._rule([[budgeted, *rest]])
-        if max(least, most) > _MOST_RULES:
-            return self._rule([[f"{self._rule(unit)}{{{least}, {most}}}", *rest]])
-        name = self._name((least, most, str(unit), *rest))
+        if max(low, high) > _MAX_RULES:
+            return self._rule([[f"{self._rule(unit)}{{{low}, {high}}}", *rest]])
+        name = self._name((low, high, str(unit), *rest))
         if name not in self._rules:
-            self._rules[name] = Rule(options := [] if least else [rest])
-            if most:
-                following = self._repeat(unit, max(least - 1, 0), max(most - 1, -1), rest)
+            self._rules[name] = Rule(options := [] if low else [rest])
+            if high:
+                following = self._repeat(unit, max(low - 1, 0), max(high - 1, -1), rest)
                 options += self._choices(unit, [following])
         return name
 
     def _guarded(self, first: str) -> str:
-        """The character, except as the start of a special token."""
+        """Return a rule that matches the character, except at the start of a special token."""
         name = self._name(first)
         if name not in self._rules:
             others = self._other_than([p[1:] for p in self._special.prefixes if p[0] == first])
             self._rules[name] = Rule([self._never_inlined(first)], lookahead=f"(={others})")
-        # Unless a rule ends another, xgrammar may allow all that passes its lookahead.
+        # Unless a rule ends another rule, xgrammar may allow any token that passes its lookahead.
         return self._rule([[name]])
 
     def _other_than(self, prefixes: Iterable[str]) -> str:
-        """Matches until a text has parted from every prefix."""
+        """Return a rule that matches a text up to where it differs from every prefix."""
         tails = {
             first: [prefix[1:] for prefix in group]
             for first, group in itertools.groupby(sorted(prefixes), lambda prefix: prefix[0])
@@ -198,7 +203,7 @@ class _Rewriter:
         return self._rule([[ebnf.one_of(tails, negated=True)], *deeper])
 
     def _text_without(self, close: str) -> str:
-        """A rule for each length of `close` that the text so far ends with."""
+        """Return a rule for any text without `close`, with a state for each partial match."""
         names = [self._name((close, length)) for length in range(len(close))]
         for length, name in enumerate(names):
             reached = {
@@ -218,7 +223,7 @@ class _Rewriter:
         return self._names.setdefault(key, f"endturn.guard_{len(self._names)}")
 
 
-def _is_character(unit: Choices) -> bool:
+def _is_one_character(unit: Choices) -> bool:
     return all(
         len(option) == 1 and (option[0].endswith("]") or len(ebnf.text_of(option[0])) == 1)
         for option in unit

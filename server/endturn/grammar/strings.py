@@ -1,8 +1,9 @@
 """Write the rules for JSON strings that have a length or a pattern.
 
-xgrammar's own have no escapes, so no quotes or line breaks. They also hold a pattern to the whole
-string, where JSON Schema lets it match any part. So xgrammar is shown a placeholder for each such
-string, which spells out its keywords and which we find again among the rules.
+xgrammar's own rules for them allow no escapes, and therefore no quotes or line breaks. They also
+match a pattern against the whole string, where JSON Schema lets it match any part. So each such
+string is given to xgrammar as a placeholder that encodes its keywords. We then find the
+placeholders in the printed grammar, and replace them with our rules.
 """
 
 import json
@@ -21,15 +22,15 @@ _PLACEHOLDER = re.compile(r'Regex\("endturn([0-9a-f]+)", json_string=true\)')
 _ANY_CHARACTER = [(0, sys.maxunicode)]
 # xgrammar counts a surrogate's bytes as one character, but they decode to three of U+FFFD.
 _NEVER_RAW = [(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")), (0xD800, 0xDFFF)]
-# `\u` is left out, since two of those can be one character.
+# `\u` escapes are left out, since a surrogate pair would count as two characters.
 _ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
-# An exact count takes a rule for each character, and a rule some 15 ms to compile.
-_MOST_COUNTED = 32
-_FEW_STATES, _FEW_TIMES = 128, 4
+# An exact count needs a rule for each character, and a rule takes about 15 ms to compile.
+_MAX_COUNTED = 32
+_FEW_STATES, _FEW_REPEATS = 128, 4
 
 
 def with_placeholders(schema: Any) -> Any:
-    """Takes a schema from `enforceable`."""
+    """Replace the patterns and lengths in a schema from `enforceable` with placeholders."""
     if not isinstance(schema, dict):
         return schema
     if own := {key: schema[key] for key in ("pattern", "minLength", "maxLength") if key in schema}:
@@ -51,25 +52,24 @@ def with_placeholders(schema: Any) -> Any:
     return replaced
 
 
-def fill_placeholders(rules: dict[str, Rule]) -> bool:
-    """Whether there were any."""
+def fill_placeholders(rules: dict[str, Rule]) -> None:
+    """Replace each placeholder among the rules with the rules for its string."""
     keywords = {
         name: json.loads(bytes.fromhex(found[1]))
         for name, rule in rules.items()
         if isinstance(rule.body, str) and (found := _PLACEHOLDER.match(rule.body))
     }
-    writer = _Writer(rules)
+    writer = _StringWriter(rules)
     for rule in list(rules.values()):
         match rule.body:
-            case [[_, inside, _]] if inside in keywords:  # It stands between two quotes.
+            case [[_, inside, _]] if inside in keywords:  # A placeholder is between two quotes.
                 rule.body = [[_QUOTE, writer.to_closing_quote(keywords[inside])]]
     for name in keywords:
         del rules[name]
-    return bool(keywords)
 
 
-def keep_other_keys_apart(rules: dict[str, Rule]) -> bool:
-    """Stop an object's other keys from repeating a named one. Says whether there were any.
+def keep_other_keys_apart(rules: dict[str, Rule]) -> None:
+    """Stop an object's additional keys from repeating the name of a property.
 
     xgrammar keeps them apart with a trie of the names, which an escape or a character of several
     bytes gets past. So the trie is written again, by characters and without escapes.
@@ -87,16 +87,15 @@ def keep_other_keys_apart(rules: dict[str, Rule]) -> bool:
             ]
     for name, body in bodies.items():
         rules[name].body = body
-    return bool(bodies)
 
 
 def _edges(rules: dict[str, Rule], node: str, head: bytes) -> Iterator[tuple[int, str]]:
-    """Each code point that leads on from a node of a trie of bytes, and the node it leads to."""
+    """Yield each code point that leaves a node of a byte trie, and the node that it leads to."""
     for option in rules[node].body:
         if len(option) == 2 and option[0].startswith('"'):
-            spelt = head + ebnf.text_of(option[0]).encode("latin-1")
-            if not (character := spelt.decode(errors="ignore")):
-                yield from _edges(rules, option[1], spelt)
+            encoded = head + ebnf.text_of(option[0]).encode("latin-1")
+            if not (character := encoded.decode(errors="ignore")):
+                yield from _edges(rules, option[1], encoded)
             elif ebnf.subtract([(ord(character), ord(character))], _NEVER_RAW):
                 yield ord(character), option[1]
 
@@ -105,8 +104,8 @@ def _placeholder(keywords: dict[str, Any]) -> str:
     return f"endturn{json.dumps(keywords).encode().hex()}"
 
 
-class _Writer:
-    """Each rule takes in all that follows it, since masks are slow at a rule's end."""
+class _StringWriter:
+    """Adds rules for strings. Each includes what follows it, since rule ends slow masks."""
 
     def __init__(self, rules: dict[str, Rule]) -> None:
         self._rules = rules
@@ -115,8 +114,8 @@ class _Writer:
     def to_closing_quote(self, keywords: dict[str, Any]) -> str:
         if "pattern" in keywords:
             return self._pattern(keywords["pattern"])
-        least, most = keywords.get("minLength", 0), keywords.get("maxLength", -1)
-        return self._repeat(_ANY_CHARACTER, least, most, [_QUOTE])
+        low, high = keywords.get("minLength", 0), keywords.get("maxLength", -1)
+        return self._repeat(_ANY_CHARACTER, low, high, [_QUOTE])
 
     def _pattern(self, pattern: str) -> str:
         name = self._name(pattern)
@@ -124,12 +123,12 @@ class _Writer:
             return name
         own = _search_rules(pattern, name)
         # Long runs of one class can be counted instead, which compiles sooner.
-        most_states = _FEW_STATES if _repeats_only_characters(own) else automaton.MOST_STATES
-        if states := automaton.determinize(own, name, most_states):
+        max_states = _FEW_STATES if _repeats_only_characters(own) else automaton.MAX_STATES
+        if states := automaton.determinize(own, name, max_states):
             names = [name, *(f"{name}.{number}" for number in range(1, len(states)))]
             for rule, state in zip(names, states, strict=True):
-                moves = [o for to, r in state.moves.items() for o in _spellings(r, [names[to]])]
-                self._rules[rule] = Rule(_some([[_QUOTE]] * state.is_final + moves))
+                moves = [o for to, r in state.moves.items() for o in _json_forms(r, [names[to]])]
+                self._rules[rule] = Rule(_nonempty([[_QUOTE]] * state.is_accepting + moves))
             return name
         for inner, given in own.items():
             assert not isinstance(given.body, str)
@@ -143,35 +142,35 @@ class _Writer:
             if repeat and (characters := _one_character(own[repeat[1]])):
                 rest = [self._repeat(characters, int(repeat[2]), int(repeat[3]), rest)]
             elif element[0] == "[":
-                least, most = (0, -1) if element.endswith("*") else (1, 1)
-                rest = [self._repeat(ebnf.ranges_of(element.removesuffix("*")), least, most, rest)]
-            elif element[0] == '"':  # As classes, characters name no special token.
+                low, high = (0, -1) if element.endswith("*") else (1, 1)
+                rest = [self._repeat(ebnf.ranges_of(element.removesuffix("*")), low, high, rest)]
+            elif element[0] == '"':  # A literal could name a special token, and a class cannot.
                 rest = [*map(ebnf.one_of, ebnf.text_of(element)), *rest]
             else:
                 rest = [element, *rest]
         return rest
 
-    def _repeat(self, characters: Ranges, least: int, most: int, rest: list[str]) -> str:
-        """`most` is -1 for no limit."""
-        name = self._name((least, most, *characters, *rest))
+    def _repeat(self, characters: Ranges, low: int, high: int, rest: list[str]) -> str:
+        """Return a rule for `low` to `high` characters and then `rest`. -1 means no limit."""
+        name = self._name((low, high, *characters, *rest))
         if name in self._rules:
             return name
         rule = self._rules[name] = Rule([])
-        if least > _MOST_COUNTED:
-            # xgrammar counts quickly only what is one class, which leaves no room for escapes.
+        if low > _MAX_COUNTED:
+            # xgrammar counts quickly only on a single class, so this part allows no escapes.
             raw = self._name(tuple(characters))
-            self._rules[raw] = Rule(_some(_spellings(characters, []))[:1])
-            others = self._repeat(characters, 0, max(most - least, -1), rest)
-            rule.body = [[f"{raw}{{{least}, {least}}}", others]]
-        elif most > _MOST_COUNTED and not least:
-            # A budget counts an escape as two. It binds only where its rule can end.
-            budget = self._name((most, *characters))
+            self._rules[raw] = Rule(_nonempty(_json_forms(characters, []))[:1])
+            others = self._repeat(characters, 0, max(high - low, -1), rest)
+            rule.body = [[f"{raw}{{{low}, {low}}}", others]]
+        elif high > _MAX_COUNTED and not low:
+            # `max_chars` counts an escape as two, and applies only where its rule can end.
+            budget = self._name((high, *characters))
             run = self._repeat(characters, 0, -1, [])
-            self._rules[budget] = Rule([[run]], f"[max_chars={most}]")
+            self._rules[budget] = Rule([[run]], f"[max_chars={high}]")
             rule.body = [[budget, *rest]]
-        elif most:
-            others = self._repeat(characters, max(least - 1, 0), max(most - 1, -1), rest)
-            rule.body = _some(([] if least else [rest]) + _spellings(characters, [others]))
+        elif high:
+            others = self._repeat(characters, max(low - 1, 0), max(high - 1, -1), rest)
+            rule.body = _nonempty(([] if low else [rest]) + _json_forms(characters, [others]))
         else:
             rule.body = [rest]
         return name
@@ -181,7 +180,7 @@ class _Writer:
 
 
 def _search_rules(pattern: str, root: str) -> dict[str, Rule]:
-    """Rules for the texts in which the pattern finds a match."""
+    """Return rules for the texts in which the pattern finds a match."""
     rules = {root: Rule(options := [])}
     for number, branch in enumerate(patterns.branches(pattern)):
         prefix = f"{root}.{number}."
@@ -196,8 +195,8 @@ def _search_rules(pattern: str, root: str) -> dict[str, Rule]:
     return rules
 
 
-def _spellings(characters: Ranges, rest: list[str]) -> Choices:
-    """One of the characters, as JSON writes it."""
+def _json_forms(characters: Ranges, rest: list[str]) -> Choices:
+    """Return the choices that match one of the characters as JSON writes it, and then `rest`."""
     raw = ebnf.subtract(characters, _NEVER_RAW)
     letters = [e for c, e in _ESCAPES.items() if any(a <= ord(c) <= b for a, b in characters)]
     options = [[ebnf.class_of(raw), *rest]] if raw else []
@@ -208,7 +207,7 @@ def _repeats_only_characters(rules: dict[str, Rule]) -> bool:
     elements = (element for rule in rules.values() for option in rule.body for element in option)
     repeats = filter(None, map(ebnf.REPEAT.fullmatch, elements))
     return all(
-        _one_character(rules[repeat[1]]) for repeat in repeats if int(repeat[3]) > _FEW_TIMES
+        _one_character(rules[repeat[1]]) for repeat in repeats if int(repeat[3]) > _FEW_REPEATS
     )
 
 
@@ -221,7 +220,7 @@ def _one_character(rule: Rule) -> Ranges | None:
     return None
 
 
-def _some(options: Choices) -> Choices:
+def _nonempty(options: Choices) -> Choices:
     if not options:
         raise ValueError("a pattern in it needs a character that cannot be written")
     return options

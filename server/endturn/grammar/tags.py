@@ -1,4 +1,4 @@
-"""Short ways to write xgrammar's structural tags. A string stands for itself."""
+"""Build xgrammar's structural tags. A string given in place of a tag matches itself."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ ARGUMENT_RULE = "endturn.argument"
 
 
 def of(constraint: Constraint) -> Tag:
+    """Return the constraint as a tag that can be nested in others."""
     match constraint.kind:
         case "json":
             return json(constraint.value)
@@ -19,7 +20,7 @@ def of(constraint: Constraint) -> Tag:
         case "choice":
             return either(*constraint.value)
         case "grammar":
-            return {"type": "grammar", "grammar": constraint.value}
+            return grammar(constraint.value)
     return {**constraint.value, "type": "structural_tag"}
 
 
@@ -31,14 +32,18 @@ def regex(pattern: str) -> Tag:
     return {"type": "regex", "pattern": pattern}
 
 
+def grammar(text: str) -> Tag:
+    return {"type": "grammar", "grammar": text}
+
+
 def text_without(markers: Sequence[str]) -> Tag:
     return {"type": "any_text", "excludes": list(markers)}
 
 
 def argument_until(close: str) -> Tag:
-    """Free text up to `close`, in a rule whose name has special tokens kept out of it."""
+    """Match free text up to `close`. The rule's name tells `guard` to keep special tokens out."""
     text = f"TagDispatch(excludes=({literal(close)}), loop_after_dispatch=false)"
-    return {"type": "grammar", "grammar": f"root ::= {ARGUMENT_RULE}\n{ARGUMENT_RULE} ::= {text}"}
+    return grammar(f"root ::= {ARGUMENT_RULE}\n{ARGUMENT_RULE} ::= {text}")
 
 
 def text_until(marker: str) -> Tag:
@@ -49,7 +54,7 @@ def tag(begin: str, content: Tag, end: str) -> Tag:
     return {"type": "tag", "begin": begin, "content": content, "end": end}
 
 
-def several(tags: Sequence[Tag], separator: str) -> Tag:
+def one_or_more(tags: Sequence[Tag], separator: str) -> Tag:
     return {
         "type": "tags_with_separator",
         "tags": tags,

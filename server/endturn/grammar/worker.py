@@ -1,7 +1,7 @@
-"""The process that tries constraints out, so that a slow or crashing one harms nothing else.
+"""The process that converts and tries constraints, so that a slow or crashing one does no harm.
 
 It loads xgrammar and the vocabulary once, then forks a child for each socket that the server
-passes it. It never compiles anything itself, so it always sees the server go.
+passes it. The parent never compiles anything, so it always notices when the server exits.
 """
 
 import json
@@ -23,7 +23,7 @@ from endturn.core.errors import RequestError, shorten
 from endturn.grammar import automaton, ebnf
 from endturn.grammar.constraint import Grammar
 from endturn.grammar.convert import to_ebnf
-from endturn.grammar.cost import too_slow
+from endturn.grammar.cost import too_slow_reason
 from endturn.grammar.matcher import Matcher
 from endturn.grammar.rules import split_long_choices
 from endturn.grammar.special_tokens import SpecialTokens, guard
@@ -35,6 +35,8 @@ _NATIVE_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )
 
 @dataclass(frozen=True, slots=True)
 class _Trial:
+    """Converts a constraint to a grammar, and checks that its masks are quick enough."""
+
     vocabulary: xgrammar.TokenizerInfo
     special: SpecialTokens
     ms_per_token: float
@@ -50,7 +52,7 @@ class _Trial:
             grammar = self._finished(str(xgrammar.Grammar.from_ebnf(rules)))
             if self._is_quick(grammar):
                 return grammar
-        raise ValueError(too_slow(self.ms_per_token))
+        raise ValueError(too_slow_reason(self.ms_per_token))
 
     def _finished(self, text: str) -> Grammar:
         both = guard(text, self.special)
@@ -58,7 +60,7 @@ class _Trial:
         return Grammar(split_long_choices(both.guarded), plain, self.ms_per_token)
 
     def _is_quick(self, grammar: Grammar) -> bool:
-        """Do what an engine will, for a model that writes at random."""
+        """Compile and follow the grammar as an engine will, choosing tokens at random."""
         compiler = xgrammar.GrammarCompiler(self.vocabulary)
         matcher = Matcher(grammar, compiler.compile_grammar(grammar.plain or grammar.guarded), ())
         choose = random.Random(0).choice
@@ -77,7 +79,7 @@ class _Trial:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    # systemd and Slurm signal every process, and requests that are draining may need this one.
+    # systemd and Slurm signal every process, and requests that are draining may need the worker.
     for signum in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signum, signal.SIG_IGN)
     settings = json.load(sys.stdin.buffer)
@@ -110,7 +112,7 @@ def _serve(job: socket.socket, trial: _Trial) -> None:
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     job.setblocking(True)
-    job.sendall(b"%d\n" % os.getpid())  # For the server to end this process by.
+    job.sendall(b"%d\n" % os.getpid())  # The server kills this id to cancel the job.
     try:
         kind, value = json.load(job.makefile("rb"))
         grammar = trial.grammar_for(kind, value)

@@ -1,4 +1,4 @@
-"""A sequence's grammar, in the form that vLLM takes."""
+"""Convert a sequence's grammar to the form that vLLM takes."""
 
 import json
 
@@ -6,10 +6,11 @@ import vllm
 from transformers import PreTrainedTokenizerBase
 from vllm.sampling_params import StructuredOutputsParams
 
+from endturn.grammar import tags
 from endturn.grammar.constraint import Grammar
 
 COST_KEY = "endturn_grammar_cost"
-"""Names the limit in a request's `extra_args`, and is its `stop_reason` once that is passed."""
+"""The key of the cost limit in a request's `extra_args`, and the `stop_reason` for exceeding it."""
 
 
 def blanks_special_tokens(tokenizer: object) -> bool:
@@ -21,10 +22,11 @@ def blanks_special_tokens(tokenizer: object) -> bool:
 
 
 def to_structured_outputs(grammar: Grammar | None, blanks: bool) -> StructuredOutputsParams | None:
+    """Choose the grammar's form. `blanks` is the result of `blanks_special_tokens`."""
     if grammar is None:
         return None
     if blanks and grammar.plain:
         return StructuredOutputsParams(grammar=grammar.plain)
     # A structural tag always gets the whole vocabulary.
-    tag = {"type": "structural_tag", "format": {"type": "grammar", "grammar": grammar.guarded}}
+    tag = {"type": "structural_tag", "format": tags.grammar(grammar.guarded)}
     return StructuredOutputsParams(structural_tag=json.dumps(tag))

@@ -1,6 +1,6 @@
-"""An `EngineRequest` as vLLM's `SamplingParams`.
+"""Convert an `EngineRequest` to vLLM's `SamplingParams`.
 
-vLLM's core decodes these with strict types in a thread that dies silently on a mismatch, so every
+vLLM's core decodes them with strict types in a thread that dies silently on a mismatch, so every
 value here comes from validated parameters. Only `extra_args`, which has no types, holds JSON.
 """
 
@@ -23,6 +23,7 @@ LOWEST_TEMPERATURE = 0.01
 def to_sampling_params(
     sequence: EngineRequest, *, blanks: bool, budget: int | None = None
 ) -> SamplingParams:
+    """Convert the request. `budget` is the limit on reasoning tokens, if vLLM is to apply it."""
     params = sequence.params
     extra_args: dict[str, Any] = dict(params.vllm_xargs)
     for name in TRANSFERS:
@@ -51,9 +52,9 @@ def to_sampling_params(
             "top_p": params.top_p,
         }
 
-    loops = None
+    repetition = None
     if rule := params.repetition_detection:
-        loops = RepetitionDetectionParams(
+        repetition = RepetitionDetectionParams(
             max_pattern_size=rule.max_pattern_size,
             min_pattern_size=rule.min_pattern_size,
             min_count=rule.min_count,
@@ -65,15 +66,15 @@ def to_sampling_params(
         max_tokens=sequence.max_tokens,
         min_tokens=params.min_tokens,
         thinking_token_budget=budget,
-        repetition_detection=loops,
+        repetition_detection=repetition,
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         repetition_penalty=params.repetition_penalty,
         logit_bias=dict(sequence.bias) or None,
         allowed_token_ids=list(params.allowed_token_ids) or None,
         structured_outputs=to_structured_outputs(sequence.grammar, blanks),
-        # Our ids are the whole stop set, so vLLM's own stay off. A grammar may always end on
-        # those, though, and must not run on after it has.
+        # Our ids are the whole stop set, so vLLM's own end tokens are ignored. A grammar can always
+        # end on one of vLLM's, though, and generation must then stop.
         stop_token_ids=list(sequence.stop_ids),
         ignore_eos=sequence.grammar is None,
         logprobs=sequence.logprobs,

@@ -1,4 +1,4 @@
-"""Which constraint a request puts on its reply, if any."""
+"""Work out which constraint a request puts on its reply, if any."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _FIELD = "structured_outputs"
 
 
 class ToolLimits(NamedTuple):
-    """On the schemas of all the tools that one request has enforced."""
+    """The time to read one request's tool schemas, and their total size in bytes once read."""
 
     seconds: float
     size: int
@@ -37,7 +37,7 @@ def constrain(
     objections: Objections,
     limits: ToolLimits,
 ) -> tuple[Constraint | None, Sequence[Tool]]:
-    """The constraint, and the tools as it has them, by which their calls are to be read.
+    """Return the constraint, and the tools with the narrowed schemas that calls are parsed by.
 
     `obstacle` is the reason why no constraint can be applied to this request, if there is one.
     """
@@ -45,20 +45,20 @@ def constrain(
     answer = _answer_constraint(request.response_format, params, scope, objections)
     chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
     offered = chat.tools if chat else ()
-    demands = [*([answer.param] if answer else ()), *(_demands(chat) if chat else ())]
-    if not demands:
+    fields = [*([answer.param] if answer else ()), *(_enforced_tool_fields(chat) if chat else ())]
+    if not fields:
         return None, offered
     try:
         constraint, tools = answer, offered
         if chat:
             tools = list(_checked_tools(chat, scope, objections, limits))
-            constraint = _of_reply(
+            constraint = _chat_constraint(
                 replace(chat, tools=tools), answer, format, prompt_tail, objections
             )
         if constraint and obstacle:
             raise UnenforceableError(constraint.param, obstacle)
     except UnenforceableError as error:
-        objections.reject_unless_warn(error.param, error.reason, lost=demands)
+        objections.reject_unless_warn(error.param, error.reason, lost=fields)
         return None, offered
     return constraint and replace(constraint, cache_scope=scope), tools
 
@@ -70,27 +70,27 @@ def constrain_after_reasoning(
     objections: Objections,
     limits: ToolLimits,
 ) -> tuple[GenerationParams, Constraint | None]:
-    """What is left of a request's constraint once its budget has closed the thought."""
+    """Return the parameters, and the constraint for after a budget has ended the reasoning."""
     name = "thinking_token_budget"
     if not (format.reasoning and params.asks_for(name)):
         return params, None
     if not isinstance(request.prompts[0], Chat):
         if request.params.asks_for(name):
-            objections.reject_if_strict(name, "a constrained completion has no room for a thought.")
+            objections.reject_if_strict(name, "a constrained completion cannot include reasoning.")
         return params.model_copy(update={name: None}), None
-    unheard = Objections("warn")  # The whole constraint has had the same ones.
+    silent = Objections("warn")  # The same objections were raised for the whole constraint.
     tail = format.reasoning.close
-    return params, constrain(request, params, format, tail, None, unheard, limits)[0]
+    return params, constrain(request, params, format, tail, None, silent, limits)[0]
 
 
 def drop_conflicting_params(params: GenerationParams, objections: Objections) -> GenerationParams:
-    """A grammar decides for itself which tokens are legal, and when the answer ends."""
+    """Object to the parameters that restrict tokens or the end, since a grammar decides both."""
     reason = "it cannot be combined with a constrained answer."
     return objections.strip(params, NOT_WITH["grammar"], reason)
 
 
-def _demands(chat: Chat) -> Iterator[str]:
-    """The fields about tools that only a grammar can make true."""
+def _enforced_tool_fields(chat: Chat) -> Iterator[str]:
+    """Yield the request's tool fields that only a grammar can enforce."""
     if chat.tools and chat.tool_choice == "required":
         yield "tool_choice"
     if chat.tools and not chat.parallel_tool_calls:
@@ -101,24 +101,25 @@ def _demands(chat: Chat) -> Iterator[str]:
 def _checked_tools(
     chat: Chat, scope: str, objections: Objections, limits: ToolLimits
 ) -> Iterator[Tool]:
-    deadline, room = time.monotonic() + limits.seconds, limits.size
+    """Yield the tools that may be called, each with the enforceable part of its schema."""
+    deadline, bytes_left = time.monotonic() + limits.seconds, limits.size
     for tool in chat.tools:
         stop_if_abandoned()
         if chat.named_tool in (None, tool.name):
             schema, size = _checked_schema(tool.schema, tool.path, tool.strict, scope, objections)
-            room -= size
+            bytes_left -= size
             yield tool._replace(parameters=schema)
         if time.monotonic() > deadline:
-            raise _too_costly(f"took over {limits.seconds:g} s to read (--grammar-timeout)")
-        if room < 0:
-            raise _too_costly(f"expand to over {limits.size} bytes (--max-tool-grammar-bytes)")
+            raise _limit_error(f"took over {limits.seconds:g} s to read (--grammar-timeout)")
+        if bytes_left < 0:
+            raise _limit_error(f"expand to over {limits.size} bytes (--max-tool-grammar-bytes)")
 
 
-def _too_costly(how: str) -> RequestError:
+def _limit_error(how: str) -> RequestError:
     return RequestError("tools", f"their schemas {how}. Simplify them.", code="limit_exceeded")
 
 
-def _of_reply(
+def _chat_constraint(
     chat: Chat, answer: Constraint | None, format: OutputFormat, tail: str, objections: Objections
 ) -> Constraint | None:
     if answer and chat.tools and chat.tool_choice == "required":
@@ -150,7 +151,7 @@ def _answer_constraint(
 def _checked_schema(
     schema: Any, param: str, strict: bool, scope: str, objections: Objections
 ) -> tuple[dict[str, Any], int]:
-    """The part of a schema that a grammar can enforce, and its size. The rest is objected to."""
+    """Return the enforceable part of a schema and its size, and object to the rest."""
     usable, unenforced, size = read_schema(schema, param, scope)
     paths = [f"{param}.{path}" for path in unenforced]
     if paths and strict:
@@ -177,7 +178,7 @@ def _from_structured_outputs(
     if not chosen:  # TensorRT-LLM's clients send the object with every member at its default.
         return None
     if len(chosen) > 1:
-        raise RequestError(_FIELD, f"takes only one of {', '.join(options)}.")
+        raise RequestError(_FIELD, f"takes only one of {', '.join(options)}. Remove the others.")
     [(kind, value)] = chosen
     if kind == "json_object":
         kind, value = "json", {"type": "object"}

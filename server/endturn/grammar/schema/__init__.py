@@ -1,4 +1,4 @@
-"""From a caller's JSON Schema to the part of it that a grammar can enforce."""
+"""Reduce a caller's JSON Schema to the part that a grammar can enforce."""
 
 from endturn.grammar.schema.narrowing import enforceable
 from endturn.grammar.schema.reader import read_schema

@@ -11,7 +11,8 @@ from jsonschema.exceptions import ValidationError, best_match
 from endturn.core.concurrency import stop_if_abandoned
 from endturn.core.errors import shorten
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
+"""The keys that lead from the top of a schema to a place in it."""
 
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 KEYWORDS_BY_TYPE: dict[str, tuple[str, ...]] = {
@@ -50,7 +51,7 @@ _ASSERTIONS = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", *NEVE
     *KEYWORDS_BY_TYPE.values()
 )
 
-# Clients mix drafts whatever `$schema` says, so one metaschema takes the spellings of them all.
+# Clients mix drafts whatever `$schema` says, so one metaschema accepts all of them.
 _DRAFT_7 = Draft7Validator.META_SCHEMA["properties"]
 _METASCHEMA = {
     "type": ["object", "boolean"],
@@ -71,7 +72,7 @@ _METASCHEMA = {
 def _check_keywords(
     validator: Any, rules: Mapping[str, Any], schema: Any, _: object
 ) -> Iterator[ValidationError]:
-    """The metaschema's `properties`, except that a keyword set to null is absent."""
+    """Apply the metaschema's `properties`, but treat a keyword set to null as absent."""
     stop_if_abandoned()
     for keyword, value in schema.items() if isinstance(schema, dict) else ():
         if value is not None and keyword in rules:
@@ -86,26 +87,30 @@ class SchemaError(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class SchemaPart:
     """One of the schemas that a value must satisfy together, and where the caller wrote it."""
 
-    path: Path
+    path: KeyPath
     keywords: Mapping[str, Any]
 
-    def child(self, *steps: str | int) -> "Part":
+    def child(self, *steps: str | int) -> "SchemaPart":
         schema: Any = self.keywords
         for step in steps:
             schema = schema[step]
         return read(schema, (*self.path, *map(str, steps)))
 
-    def children(self, keyword: str) -> list["Part"]:
+    def children(self, keyword: str) -> list["SchemaPart"]:
         return [self.child(keyword, i) for i in range(len(self.keywords.get(keyword, ())))]
 
-    def without(self, *keywords: str) -> "Part":
-        return Part(self.path, {k: v for k, v in self.keywords.items() if k not in keywords})
+    def without(self, *keywords: str) -> "SchemaPart":
+        return SchemaPart(self.path, {k: v for k, v in self.keywords.items() if k not in keywords})
 
 
-def check(schema: Any, path: Path = ()) -> None:
+Parts = list[SchemaPart]
+
+
+def check(schema: Any, path: KeyPath = ()) -> None:
+    """Raise `SchemaError` unless the schema is valid in one of the drafts."""
     if error := best_match(_Checker(_METASCHEMA).iter_errors(schema)):
         where = ".".join(map(str, (*path, *error.absolute_path))) or "the top level"
         raise SchemaError(
@@ -113,10 +118,10 @@ def check(schema: Any, path: Path = ()) -> None:
         )
 
 
-def read(schema: Mapping[str, Any] | bool, path: Path) -> Part:
-    """A checked schema's assertions."""
+def read(schema: Mapping[str, Any] | bool, path: KeyPath) -> SchemaPart:
+    """Keep only a checked schema's assertions, and turn draft 4's exclusive flags into bounds."""
     if isinstance(schema, bool):
-        return Part(path, {} if schema else {"enum": []})
+        return SchemaPart(path, {} if schema else {"enum": []})
     keywords = {
         key: value
         for key, value in schema.items()
@@ -125,11 +130,11 @@ def read(schema: Mapping[str, Any] | bool, path: Path) -> Part:
     for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
         if isinstance(keywords.get(flag), bool) and keywords.pop(flag) and bound in keywords:
             keywords[flag] = keywords.pop(bound)
-    return Part(path, keywords)
+    return SchemaPart(path, keywords)
 
 
-def follow(root: Mapping[str, Any], reference: str) -> Part | None:
-    """What a `$ref` points to, or None unless it is a pointer into this document."""
+def follow(root: Mapping[str, Any], reference: str) -> SchemaPart | None:
+    """Return the target of a `$ref`, or None unless it is a pointer into this document."""
     if reference != "#" and not reference.startswith("#/"):
         return None
     steps = unquote(reference).split("/")[1:]
@@ -141,24 +146,24 @@ def follow(root: Mapping[str, Any], reference: str) -> Part | None:
     except (LookupError, TypeError, ValueError):
         raise SchemaError(f"has a $ref to '{shorten(reference)}', which is not in it") from None
     if path and path[:-1] not in (("$defs",), ("definitions",)):
-        check(target, path)  # It may lie under a keyword that the metaschema does not enter.
+        check(target, path)  # It may be under a keyword that the metaschema does not check.
     return read(target, path)
 
 
-def values(parts: list[Part], keyword: str) -> list[Any]:
+def values(parts: Parts, keyword: str) -> list[Any]:
     return [part.keywords[keyword] for part in parts if keyword in part.keywords]
 
 
-def subschemas(parts: list[Part], keyword: str) -> list[Part]:
+def subschemas(parts: Parts, keyword: str) -> Parts:
     return [part.child(keyword) for part in parts if keyword in part.keywords]
 
 
-def paths(parts: list[Part], *keywords: str) -> Iterator[Path]:
+def paths(parts: Parts, *keywords: str) -> Iterator[KeyPath]:
     return ((*part.path, key) for part in parts for key in keywords if key in part.keywords)
 
 
-def declared_types(parts: list[Part]) -> list[str]:
-    """The types that every part admits."""
+def declared_types(parts: Parts) -> list[str]:
+    """Return the types that every part admits."""
     types = list(KEYWORDS_BY_TYPE)
     for stated in values(parts, "type"):
         names = [stated] if isinstance(stated, str) else stated
@@ -166,7 +171,7 @@ def declared_types(parts: list[Part]) -> list[str]:
     return types
 
 
-def listed_values(parts: list[Part]) -> list[Any] | None:
-    """The values of the first `const` or `enum`."""
+def listed_values(parts: Parts) -> list[Any] | None:
+    """Return the values of the first `const` or `enum`."""
     lists = [[value] for value in values(parts, "const")] + values(parts, "enum")
     return lists[0] if lists else None

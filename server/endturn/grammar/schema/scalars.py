@@ -1,7 +1,4 @@
-"""What xgrammar enforces on strings and numbers.
-
-Each function gives a schema, or None if no value fits, and the paths of what it had to leave out.
-"""
+"""Reduce the schema of an enum, a string or a number to what xgrammar enforces."""
 
 import json
 import math
@@ -10,23 +7,19 @@ from typing import Any
 from jsonschema import Draft7Validator
 
 from endturn.grammar.patterns import fits_json_string
-from endturn.grammar.schema.drafts import BOUNDS, Part, Path, paths, values
+from endturn.grammar.schema.drafts import BOUNDS, KeyPath, Parts, paths, values
 
 Schema = dict[str, Any]
-Narrowed = tuple[Schema | None, list[Path]]
+Narrowed = tuple[Schema | None, list[KeyPath]]
+"""A schema, or None if no value fits, and the paths of the keywords that it leaves out."""
 
 _ENFORCED_FORMATS = {
     *("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
     *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
 }
 # A format outside the standard, such as "password" or "int32", is an annotation.
-_STANDARD_FORMATS = _ENFORCED_FORMATS | {
-    "regex",
-    "iri",
-    "iri-reference",
-    "idn-email",
-    "idn-hostname",
-}
+_OTHER_FORMATS = {"regex", "iri", "iri-reference", "idn-email", "idn-hostname"}
+_STANDARD_FORMATS = _ENFORCED_FORMATS | _OTHER_FORMATS
 # xgrammar checks these formats by shape alone, which admits February 31 and a 60th second.
 _YEAR = r"(?:[1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _MULTIPLE_OF_FOUR = r"(?:0[48]|[2468][048]|[13579][26])"
@@ -43,16 +36,16 @@ _PATTERN_OF_FORMAT = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f
 _MAX_DIVISOR = 1024
 _MAX_DIVIDED_RANGE = 10_000
 _INT64 = 2**63 - 1
-# These are safe to test here. A caller's `pattern` could backtrack for ever.
+# These keywords are safe to test here, while a caller's `pattern` could backtrack forever.
 _QUICK_TO_TEST = ("type", "minLength", "maxLength", "minItems", "maxItems", "multipleOf", *BOUNDS)
 
 
-def narrow_enum(options: list[Any], parts: list[Part]) -> Narrowed:
-    """xgrammar reads nothing beside an `enum`, so its siblings filter the options instead."""
+def narrow_enum(options: list[Any], parts: Parts) -> Narrowed:
+    """Filter an `enum` by the keywords beside it, which xgrammar would ignore."""
     for listed in [[value] for value in values(parts, "const")] + values(parts, "enum"):
-        spellings = {json.dumps(value, sort_keys=True) for value in listed}
-        options = [value for value in options if json.dumps(value, sort_keys=True) in spellings]
-    left_out: list[Path] = []
+        allowed = {json.dumps(value, sort_keys=True) for value in listed}
+        options = [value for value in options if json.dumps(value, sort_keys=True) in allowed]
+    left_out: list[KeyPath] = []
     for part in parts:
         tests = {key: value for key, value in part.keywords.items() if key in _QUICK_TO_TEST}
         options = list(filter(Draft7Validator(tests).is_valid, options))
@@ -63,8 +56,8 @@ def narrow_enum(options: list[Any], parts: list[Part]) -> Narrowed:
     return {"enum": options} if options else None, left_out
 
 
-def narrow_string(parts: list[Part]) -> Narrowed:
-    """xgrammar applies only one of a pattern, a format and a length."""
+def narrow_string(parts: Parts) -> Narrowed:
+    """Keep a pattern, or else a format, or else a length, since xgrammar applies only one."""
     shapes = [
         (keyword, value, (*part.path, keyword))
         for keyword in ("pattern", "format")
@@ -84,7 +77,7 @@ def narrow_string(parts: list[Part]) -> Narrowed:
     return None if length is None else {"type": "string", **length}, [s[2] for s in shapes]
 
 
-def narrow_number(parts: list[Part]) -> Narrowed:
+def narrow_number(parts: Parts) -> Narrowed:
     divisors = values(parts, "multipleOf")
     if any(divisor % 1 == 0 for divisor in divisors):
         return narrow_integer(parts)
@@ -99,7 +92,7 @@ def narrow_number(parts: list[Part]) -> Narrowed:
     return {"type": "number", **bounds}, list(paths(parts, "multipleOf"))
 
 
-def narrow_integer(parts: list[Part]) -> Narrowed:
+def narrow_integer(parts: Parts) -> Narrowed:
     lows = [math.ceil(v) for v in values(parts, "minimum")]
     lows += [math.floor(v) + 1 for v in values(parts, "exclusiveMinimum")]
     highs = [math.floor(v) for v in values(parts, "maximum")]
@@ -119,10 +112,10 @@ def narrow_integer(parts: list[Part]) -> Narrowed:
     return {**schema, "multipleOf": divisor} if high // divisor * divisor >= low else None, []
 
 
-def size_range(parts: list[Part], least: str, most: str) -> dict[str, int] | None:
-    """The tightest pair of size limits, or None if they cross."""
-    low = max(values(parts, least), default=0)
-    high = min(values(parts, most), default=math.inf)
+def size_range(parts: Parts, min_key: str, max_key: str) -> dict[str, int] | None:
+    """Return the tightest pair of size limits, or None if they cross."""
+    low = max(values(parts, min_key), default=0)
+    high = min(values(parts, max_key), default=math.inf)
     if low > high:
         return None
-    return ({least: int(low)} if low else {}) | ({most: int(high)} if high < math.inf else {})
+    return ({min_key: int(low)} if low else {}) | ({max_key: int(high)} if high < math.inf else {})

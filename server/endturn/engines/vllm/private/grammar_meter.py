@@ -1,7 +1,7 @@
-"""Hold grammars to their limit on cost inside vLLM's core, where their masks are made.
+"""Enforce the limit on a grammar's cost inside vLLM's core, where the masks are computed.
 
-Only a scheduler is handed the core's grammar manager. So `install` names a function as the
-scheduler's class, which wraps the manager's grammars and then makes the scheduler that was meant.
+vLLM passes the core's grammar manager only to the scheduler. So `install` sets the scheduler's
+class to a function, which wraps the manager's grammars and then creates the original scheduler.
 """
 
 import functools
@@ -16,9 +16,9 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from endturn.engines.vllm.grammar import COST_KEY
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
-from endturn.grammar.cost import Meter, trim_heap
+from endturn.grammar.cost import CostMeter, trim_heap
 
-# vLLM would warn of a custom scheduler, and there is none.
+# vLLM would warn about a custom scheduler, although the scheduler is unchanged.
 logging.getLogger(SchedulerConfig.__module__).addFilter(
     lambda record: _create_scheduler.__name__ not in record.getMessage()
 )
@@ -37,7 +37,7 @@ def install(config: VllmConfig) -> None:
     scheduler.scheduler_cls = functools.partial(_create_scheduler, scheduler.scheduler_cls)
 
 
-def _create_scheduler(meant: object, **arguments: Any) -> Any:
+def _create_scheduler(original: object, **arguments: Any) -> Any:
     manager = arguments["structured_output_manager"]
     create = manager._create_grammar
 
@@ -46,20 +46,20 @@ def _create_scheduler(meant: object, **arguments: Any) -> Any:
         trim_heap()
         # A shared engine can have other front ends, whose requests bring no limit.
         limit = (request.sampling_params.extra_args or {}).get(COST_KEY)
-        return _Metered(grammar, request, limit) if limit else grammar
+        return _MeteredGrammar(grammar, request, limit) if limit else grammar
 
     manager._create_grammar = create_metered
     config = arguments["vllm_config"].scheduler_config
-    config.scheduler_cls = meant
+    config.scheduler_cls = original
     return config.get_scheduler_cls()(**arguments)
 
 
-class _Metered:
-    """Once its meter is spent it refuses any token, at which vLLM ends the request."""
+class _MeteredGrammar:
+    """Wraps a vLLM grammar. Past the cost limit it rejects any token, so vLLM ends the request."""
 
     def __init__(self, grammar: StructuredOutputGrammar, request: Request, limit: float) -> None:
         self._grammar = grammar
-        self._meter = Meter(request.structured_output_request.structured_output_key[1], limit)
+        self._meter = CostMeter(request.structured_output_request.structured_output_key[1], limit)
         self._request: Any = weakref.proxy(request)  # The request holds this object.
 
     def fill_bitmask(self, bitmask: Any, index: int) -> None:
@@ -81,4 +81,4 @@ class _Metered:
         return getattr(self._grammar, name)
 
 
-StructuredOutputGrammar.register(_Metered)
+StructuredOutputGrammar.register(_MeteredGrammar)

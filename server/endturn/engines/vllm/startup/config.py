@@ -1,4 +1,4 @@
-"""vLLM's arguments, turned into the engine configuration that endturn needs."""
+"""Turn vLLM's arguments into the engine configuration that endturn needs."""
 
 import copy
 import os
@@ -16,11 +16,11 @@ from endturn.engines.vllm.startup.task import refuse_unasked_pooling
 from endturn.engines.vllm.startup.weights import refuse_missing_tensors
 from endturn.model.weights import check_weight_files
 
-# Any other context gets batches a fraction of the size that `vllm serve` runs.
+# In any other usage context, vLLM's default batches are far smaller than those of `vllm serve`.
 USAGE = UsageContext.OPENAI_API_SERVER
 
-# Left alone, glibc sets these from what a process happened to free at start-up. A CPU worker may
-# then give its activations back after each layer, and fault them in again.
+# By default, glibc derives these thresholds from what a process happened to free at start-up. A CPU
+# worker may then return its activations to the system after each layer, and fault them in again.
 _KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25}
 
 V1_PROCESSORS = [
@@ -32,11 +32,12 @@ V2_PROCESSORS = ["endturn.engines.vllm.processor_v2:Processor"]
 
 def create_config(args: AsyncEngineArgs) -> VllmConfig:
     args = copy.deepcopy(args)
-    # The other backends end a grammar on the tokenizer's EOS alone, and would run on.
+    # Our grammars are in xgrammar's EBNF, and other backends end only on the tokenizer's EOS.
     if args.structured_outputs_config.backend not in ("auto", "xgrammar"):
-        raise SetupError("--structured-outputs-config: endturn supports only the xgrammar backend.")
+        reason = "endturn supports only the xgrammar backend. Remove 'backend'."
+        raise SetupError(f"--structured-outputs-config: {reason}")
     args.structured_outputs_config.backend = "xgrammar"
-    # Our grammars cover the thought too. Given a reasoning parser, vLLM would wait for it to end.
+    # Our grammars cover the reasoning too, while vLLM would wait for the reasoning to end.
     args.structured_outputs_config.enable_in_reasoning = True
     with naming_refusals(vars(args)):
         config = args.create_engine_config(USAGE)
@@ -54,10 +55,10 @@ def create_config(args: AsyncEngineArgs) -> VllmConfig:
 
 
 def our_processors(config: VllmConfig) -> list[str]:
-    """Name the logits processors of ours that this engine can run.
+    """Return the import paths of our logits processors that this engine can run.
 
     Under speculative decoding a request has several rows of logits, and ours expect one. A
-    diffusion model has a sampler of its own, which runs none.
+    diffusion model has its own sampler, which runs no processors.
     """
     model = config.model_config
     if config.speculative_config or model.is_diffusion or model.runner_type != "generate":

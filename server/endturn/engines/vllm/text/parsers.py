@@ -1,4 +1,4 @@
-"""vLLM's own tool and reasoning parsers, for the formats that we do not read ourselves."""
+"""Use vLLM's tool and reasoning parsers for the formats that we do not parse ourselves."""
 
 import json
 import logging
@@ -28,6 +28,8 @@ def reasoning_names() -> frozenset[str]:
 
 
 class VllmParser:
+    """vLLM's parser for the names given to `--tool-call-parser` and `--reasoning-parser`."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -35,10 +37,11 @@ class VllmParser:
         tools: str | None = None,
         reasoning: str | None = None,
     ) -> None:
+        # The parsers would log the model's output whenever they fail on it.
         for package in ("vllm.parser", "vllm.reasoning", "vllm.tool_parsers"):
-            logging.getLogger(package).setLevel(logging.CRITICAL)  # They quote what they fail on.
+            logging.getLogger(package).setLevel(logging.CRITICAL)
         try:
-            # A parser is built for each reply, and asks for the whole vocabulary.
+            # Each reply's parser asks for the whole vocabulary, so the tokenizer caches that.
             self._tokenizer = get_cached_tokenizer(tokenizer)
             self._class = ParserManager.get_parser(tools, reasoning, enable_auto_tools=True)
             self._sample = self._class(self._tokenizer)
@@ -46,7 +49,7 @@ class VllmParser:
             flags = {"--tool-call-parser": tools, "--reasoning-parser": reasoning}
             given = " with ".join(f"{flag} {name}" for flag, name in flags.items() if name)
             cause = error.__cause__ or error
-            advice = "Install it" if isinstance(cause, ImportError) else "Name the model's own"
+            advice = "Install it" if isinstance(cause, ImportError) else "Name this model's parser"
             reason = first_line(cause).rstrip(".!")
             raise SetupError(
                 f"{given}: vLLM cannot build this parser: {reason}. {advice}."
@@ -57,11 +60,12 @@ class VllmParser:
         markers = parser and (parser.reasoning_start_str, parser.reasoning_end_str)
         return markers if markers and all(markers) else None
 
-    def start(self, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]) -> "_Parse":
+    def start(self, prompt_tail: str, tools: Tools, variables: Mapping[str, Any]) -> "_ReplyParser":
         request = _request(tools, "auto" if tools else "none", chat_template_kwargs=dict(variables))
-        return _Parse(self._class, self._tokenizer, request, prompt_tail)
+        return _ReplyParser(self._class, self._tokenizer, request, prompt_tail)
 
     def calls_tag(self, tools: Tools, *, required: bool, parallel: bool) -> dict[str, Any] | None:
+        """Return the parser's structural tag for calls to these tools, if it has one."""
         strict = [{**tool, "function": {**tool["function"], "strict": True}} for tool in tools]
         request = _request(strict, "required" if required else "auto", parallel_tool_calls=parallel)
         request = self._class(self._tokenizer, request.tools).adjust_request(request)
@@ -69,16 +73,18 @@ class VllmParser:
         return json.loads(tag)["format"] if tag else None
 
 
-class _Parse:
-    def __init__(self, kind: Any, tokenizer: Any, request: Any, prompt_tail: str) -> None:
-        self._new = partial(kind, tokenizer, chat_template_kwargs=request.chat_template_kwargs)
+class _ReplyParser:
+    """Parses one reply, as it streams (`step`) or once it is complete (`whole`)."""
+
+    def __init__(self, factory: Any, tokenizer: Any, request: Any, prompt_tail: str) -> None:
+        self._new = partial(factory, tokenizer, chat_template_kwargs=request.chat_template_kwargs)
         self._encode = partial(tokenizer.backend_tokenizer.encode, add_special_tokens=False)
         self._end_id = tokenizer.eos_token_id or 0
         self._request = request
         self._prompt_ids = self._encode(prompt_tail).ids
         self._streaming = self._new(request.tools)
         parts = filter(None, (self._streaming.reasoning_parser, self._streaming.tool_parser))
-        # Given ids, these would miss a marker that is spelt out, as a grammar lets it be.
+        # Given ids, such parsers miss a marker spelt in ordinary tokens, which a grammar allows.
         self._reads_text = all(part.engine_based_streaming for part in parts)
 
     def step(self, text: str, *, last: bool) -> Step:
@@ -95,7 +101,7 @@ class _Parse:
 
     def whole(self, text: str) -> tuple[str, list[ToolCall]]:
         found = self._parse(text, self._request)
-        # Given the tools, some parsers drop a call to any other without a word.
+        # Given the tools, some parsers silently drop a call to any other tool.
         unchecked = self._parse(text, self._request.model_copy(update={"tools": None}))
         return unchecked if len(unchecked[1]) > len(found[1]) else found
 
@@ -109,7 +115,7 @@ class _Parse:
         return content or "", [ToolCall(call.name, call.arguments) for call in calls or ()]
 
     def _tokens(self, text: str) -> Iterable[tuple[list[int], str]]:
-        """The older parsers insist on one token a step, and the last step has the end token."""
+        """Split text into tokens, as older parsers need. Empty text stands for the end token."""
         if self._reads_text:
             return [([], text)]
         encoding = self._encode(text)
