@@ -1,99 +1,130 @@
-"""The one way from a body to a running reply, for HTTP and Python alike."""
+"""The steps from a request's body to a running reply, which HTTP and Python share.
 
-import asyncio
+A caller resolves the model with `Models.resolve`, and then calls `translate` and `start`. Every
+refusal is raised by then, before the first byte of the reply. `reply_to` is the short form, and
+`GenerationRoute` adds the server's limits between the steps.
+"""
+
+import logging
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
-from endturn.backends.base import Backend
+from pydantic import ValidationError
+
+from endturn.backends.base import Backend, Tokenizes
 from endturn.backends.explanation import Explanation
 from endturn.backends.models import Models, Served
 from endturn.core.concurrency import yield_to_loop
 from endturn.core.conversation import Chat
+from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams
 from endturn.core.reply import Reply
-from endturn.core.request import Edited, Request, Routing, TokenCounter
-from endturn.dialects.base import GenerationBody
+from endturn.core.request import NO_ROUTING, EditReports, Request, Routing, TokenCounter
+from endturn.dialects.base import GenerationBody, MakeWriter
+from endturn.engines.base import TransfersCache
 
+log = logging.getLogger(__name__)
 
-class Caller:
-    """What a way of calling adds to a request. Python adds nothing."""
-
-    def __init__(self, objections: Objections, *, heavy: bool = False) -> None:
-        self.objections = objections
-        self.heavy = heavy
-        """The body is large enough to be worked on off the event loop."""
-
-    def bind(self, served: Served) -> None:
-        """Learn which model the request is for."""
-
-    def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
-        """This may run in a thread."""
-        request_id = body.request_id and body.ID_PREFIX + body.request_id
-        return replace(request, routing=Routing(request_id, body.session_id))
-
-    def admit(self, request: Request) -> None:
-        """Take a place for the request, or refuse it."""
-
-
-class Started(NamedTuple):
-    model: str
-    request: Request
-    reply: Reply
-
-
-async def start_reply(models: Models, body: GenerationBody, caller: Caller) -> Started:
-    """Raises every refusal now, before the first byte of an answer."""
-    served = models.resolve(body.model, body.TASK)
-    caller.bind(served)
-    request, edited = await _admit(served, body, caller)
-    await yield_to_loop()
-    reply = await served.backend.start(request, caller.objections, heavy=caller.heavy)
-    reply.applied_edits = edited.reports if edited else None
-    return Started(served.name, request, reply)
+TRANSFER_FIELDS = ("model", "kv_transfer_params")
+"""The fields of a body that `release_transfer` reads."""
 
 
 async def reply_to(models: Models, body: GenerationBody, objections: Objections) -> Reply:
-    """Start the reply to a request from Python."""
-    return (await start_reply(models, body, Caller(objections))).reply
+    """Start the reply to a request from Python, which has no headers and no limits."""
+    routing = NO_ROUTING
+    try:
+        served = models.resolve(body.model, body.TASK)
+        request, _ = translate(served, body, routing, objections)
+        routing = request.routing
+        return await start(served, body, request, objections, heavy=False)
+    except BaseException:
+        await release_transfer(models, vars(body), routing)
+        raise
 
 
-async def explain_request(served: Served, body: GenerationBody, caller: Caller) -> Explanation:
-    """What `start_reply` would do."""
-    request, _ = await _admit(served, body, caller)
-    return await served.backend.explain(request, caller.objections)
+def translate(
+    served: Served, body: GenerationBody, routing: Routing, objections: Objections
+) -> tuple[Request, MakeWriter]:
+    """Turn a dialect's body into a `Request` for this model. This may run in a thread.
+
+    `routing` is what the headers said. As in vLLM, their request id outranks the body's, and the
+    body's session id outranks theirs.
+    """
+    request, make_writer = body.translate(objections)
+    if body.request_id and not routing.request_id:
+        routing = routing._replace(request_id=body.ID_PREFIX + body.request_id)
+    if body.session_id:
+        routing = routing._replace(session_id=body.session_id)
+        if not served.backend.takes_routing:
+            objections.ignore("session_id")
+    hides = not body.include_reasoning
+    if hides and not isinstance(request.prompts[0], Chat):
+        reason = "a completion's text is not split into reasoning and an answer."
+        objections.reject_if_strict("include_reasoning", reason)
+        hides = False
+    request = replace(request, routing=routing, adapter=served.adapter, hides_reasoning=hides)
+    return request, make_writer
+
+
+async def start(
+    served: Served, body: GenerationBody, request: Request, objections: Objections, *, heavy: bool
+) -> Reply:
+    """Start generating. A `heavy` request is prepared off the event loop."""
+    request, reports = await _edit_context(served.backend, body, request, objections)
+    await yield_to_loop()
+    reply = await served.generator.start(request, objections, heavy=heavy)
+    reply.applied_edits = reports
+    return reply
+
+
+async def explain(
+    served: Served, body: GenerationBody, request: Request, objections: Objections
+) -> Explanation:
+    """Return what `start` would do, without generating."""
+    request, _ = await _edit_context(served.backend, body, request, objections)
+    return await served.generator.explain(request, objections)
+
+
+async def release_transfer(models: Models, fields: Mapping[str, Any], routing: Routing) -> None:
+    """Free the KV blocks that a prefill server holds for a request that was refused here.
+
+    `fields` need not have been validated, since the request may have been refused as invalid.
+    """
+    name, transfer = map(fields.get, TRANSFER_FIELDS)
+    if not transfer or not isinstance(name, str | None):
+        return
+    try:
+        served = models.resolve(name, "generate")
+        served.model.check_health()
+        transfer = GenerationParams(kv_transfer_params=transfer).kv_transfer_params
+    except (RequestError, ValidationError):  # There is no engine to tell, or nothing safe to send.
+        return
+    engine = served.backend.engine
+    if "kv_transfer_params" in served.backend.supported and isinstance(engine, TransfersCache):
+        try:
+            await engine.release_transfer(transfer, routing)
+        except Exception as error:  # The caller must still get the reason for the refusal.
+            log.warning("A refused request's KV blocks could not be released: %r", error)
 
 
 def token_counter(backend: Backend, salt: str) -> TokenCounter | None:
-    """Return what measures a chat's prompt, or None where only an upstream renders it."""
+    """Return a function that counts a chat's prompt tokens, or None if there is no tokenizer."""
+    if not isinstance(backend, Tokenizes):
+        return None
 
     async def count(chat: Chat) -> int:  # The request itself will raise any objections.
         return len(await backend.tokenize(chat, None, Objections("warn"), salt))
 
-    return count if backend.context_length else None
+    return count
 
 
-async def _admit(
-    served: Served, body: GenerationBody, caller: Caller
-) -> tuple[Request, Edited | None]:
-    backend = served.backend
-
-    def translate() -> Request:
-        return caller.amend(body.to_request(caller.objections), body, backend)
-
-    request = await asyncio.to_thread(translate) if caller.heavy else translate()
-    if served.adapter:
-        request = replace(request, adapter=served.adapter)
-    if body.session_id and backend.engine.name != "vllm":  # Only its scheduler knows sessions.
-        caller.objections.ignore("session_id")
-    if not body.include_reasoning and isinstance(request.prompts[0], Chat):
-        request = replace(request, hides_reasoning=True)
-    elif not body.include_reasoning:
-        reason = "a completion's text is not split into reasoning and an answer."
-        caller.objections.reject_if_strict("include_reasoning", reason)
-    caller.admit(request)
-    edited = None
-    if (edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat):
-        count = token_counter(backend, request.cache_salt)
-        edited = await edits.apply(chat, count, caller.objections)
-        request = replace(request, prompts=[edited.chat])
-    return request, edited
+async def _edit_context(
+    backend: Backend, body: GenerationBody, request: Request, objections: Objections
+) -> tuple[Request, EditReports | None]:
+    """Shorten the chat as the body asks. The reports are None if it asks for no edits."""
+    if not ((edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat)):
+        return request, None
+    chat, reports = await edits.apply(chat, token_counter(backend, request.cache_salt), objections)
+    return replace(request, prompts=[chat]), reports

@@ -105,3 +105,12 @@ def test_health_and_version(http):
 
     assert [http.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
     assert http.get("/version").json()["version"] == __version__
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/chat/completions/explain"])
+def test_session_and_rank_are_named_on_an_engine_that_has_neither(http, route):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "session_id": "talk"}
+    headers = {"X-Session-Id": "talk", "X-Data-Parallel-Rank": "0"}
+    reply = http.post(route, json=body, headers=headers | {"X-Endturn-On-Unsupported": "error"})
+    named = "session_id, X-Data-Parallel-Rank, X-Session-Id"
+    assert (reply.status_code, reply.headers["x-endturn-ignored"]) == (200, named)

@@ -1,12 +1,11 @@
-"""What the API and the Python interface run on. Each kind serves one task."""
+"""A backend runs requests on one model. It is a `Backend`, and has the protocol of its task."""
 
 from collections.abc import Awaitable, Callable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from endturn.backends.explanation import Explanation
 from endturn.core.conversation import Chat
-from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
 from endturn.core.params import GenerationParams
 from endturn.core.reply import Reply
@@ -27,73 +26,70 @@ class PoolingOptions:
     cache_salt: str = ""
 
 
-DEFAULT_POOLING = PoolingOptions()
-
-
 class Backend:
-    """`Models.resolve` hands out a backend only for its own task, so it has only those methods."""
+    """What the server knows of any model, whatever its task."""
 
     task: Task = "generate"
     engine: Supervised
     checkpoint: Checkpoint | None = None
     context_length: int | None = None
     max_sequences = 16
-    """That it runs at once, if it can tell."""
+    """The most sequences that the engine runs at once. For an upstream this is a guess."""
     supported: Set[str] = frozenset()
     """The parameters that take effect."""
     defaults = GenerationParams()
     adapters: tuple[str, ...] = ()
+    takes_routing = False
+    """Whether the engine acts on a request's session id and data-parallel rank."""
 
     def default_of(self, name: str) -> Any:
-        """What applies when a request leaves the parameter unset, or None if that is unknown."""
+        """Return the value of a parameter that a request leaves unset, or None if it is unknown."""
         return self.defaults.model_dump(mode="json", include={name})[name]
 
+    async def aclose(self) -> None:
+        await self.engine.aclose()
+
+
+class Generates(Protocol):
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
-        """Raises every refusal now. A `heavy` request is prepared off the event loop."""
-        raise NotImplementedError
+        """Start the reply, or raise a refusal. A `heavy` request is prepared off the event loop."""
 
     async def explain(self, request: Request, objections: Objections) -> Explanation:
-        """What `start` would do with a chat. It raises the same refusals."""
-        raise NotImplementedError
+        """Return what `start` would do with a chat, or raise the same refusal."""
 
+
+class Embeds(Protocol):
     async def embed(
         self,
         inputs: Sequence[str] | Sequence[list[int]],
         truncate_to: int | None,
         dimensions: int | None,
         objections: Objections,
-        options: PoolingOptions = DEFAULT_POOLING,
+        options: PoolingOptions,
     ) -> tuple[list[list[float]], int]:
-        """A vector for each input, and the number of tokens read."""
-        raise NotImplementedError
+        """Return a vector for each input, and the number of tokens read."""
 
+
+class Scores(Protocol):
     async def score(
-        self, pairs: Pairs, objections: Objections, options: PoolingOptions = DEFAULT_POOLING
+        self, pairs: Pairs, objections: Objections, options: PoolingOptions
     ) -> tuple[list[float], int]:
-        """A score for each document, and the number of tokens read."""
-        raise NotImplementedError
+        """Return a score for each document, and the number of tokens read."""
 
+
+class Transcribes(Protocol):
     async def transcribe(
         self, speech: Speech, on_text: Callable[[str], Awaitable[None]]
     ) -> Transcript:
-        """`on_text` gets the text of each stretch as soon as it is known."""
-        raise NotImplementedError
+        """Return the whole transcript, and pass each piece to `on_text` as soon as it is known."""
+
+
+@runtime_checkable
+class Tokenizes(Protocol):
+    """A backend that offers its tokenizer. Remote and speech backends do not."""
 
     async def tokenize(
-        self,
-        source: Chat | str,
-        add_special_tokens: bool | None,
-        objections: Objections,
-        salt: str = "",
-    ) -> list[int]:
-        raise self._no_tokenizer()
+        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
+    ) -> list[int]: ...
 
-    async def detokenize(self, ids: list[int]) -> str:
-        raise self._no_tokenizer()
-
-    async def aclose(self) -> None:
-        await self.engine.aclose()
-
-    def _no_tokenizer(self) -> RequestError:
-        reason = f"This model has no tokenizer here, on the {self.engine.name} engine."
-        return RequestError(None, reason, code="unsupported_route")
+    async def detokenize(self, ids: list[int]) -> str: ...

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from endturn.backends.base import DEFAULT_POOLING, PoolingOptions
+from endturn.backends.base import Embeds, PoolingOptions, Scores
 from endturn.backends.pooling import PoolingBackend, choose_prompt, search_prompts
 from endturn.core.concurrency import in_thread, stop_if_abandoned
 from endturn.core.objections import Objections
@@ -16,7 +16,7 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.model.heads import Embedder
 
 
-class EmbeddingBackend(PoolingBackend):
+class EmbeddingBackend(PoolingBackend, Embeds, Scores):
     def __init__(
         self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None, matryoshka: bool
     ) -> None:
@@ -33,7 +33,7 @@ class EmbeddingBackend(PoolingBackend):
         truncate_to: int | None,
         dimensions: int | None,
         objections: Objections,
-        options: PoolingOptions = DEFAULT_POOLING,
+        options: PoolingOptions,
     ) -> tuple[list[list[float]], int]:
         keep, prompt = (
             self._kept_length(truncate_to),
@@ -61,7 +61,7 @@ class EmbeddingBackend(PoolingBackend):
         return vectors, sum(len(each.ids) for each in batch)
 
     async def score(
-        self, pairs: Pairs, objections: Objections, options: PoolingOptions = DEFAULT_POOLING
+        self, pairs: Pairs, objections: Objections, options: PoolingOptions
     ) -> tuple[list[float], int]:
         """The cosine of the two vectors, as vLLM scores with an embedder."""
         for name in pairs.variables:

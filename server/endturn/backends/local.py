@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from endturn.backends.base import Backend
+from endturn.backends.base import Backend, Generates, Tokenizes
 from endturn.backends.explanation import Explanation, Sourced, grouped, sourced, stop_tokens
 from endturn.backends.policy import Policy
 from endturn.core.concurrency import in_thread
@@ -16,7 +16,7 @@ from endturn.core.objections import Objections
 from endturn.core.params import NEUTRAL, PARAM_INFO, GenerationParams
 from endturn.core.reply import Reply
 from endturn.core.request import Request
-from endturn.engines.base import Engine, EngineRequest, TransfersCache
+from endturn.engines.base import Engine, EngineRequest
 from endturn.generation.decode.choice import ChoiceContext
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.generation.decode.logprobs import TokenLabels
@@ -73,7 +73,7 @@ class _Prepared:
     hides_reasoning: bool
 
 
-class LocalBackend(Backend):
+class LocalBackend(Backend, Generates, Tokenizes):
     engine: Engine
     context_length: int
 
@@ -83,6 +83,7 @@ class LocalBackend(Backend):
         self.context_length = engine.capabilities.context_length
         self.max_sequences = engine.capabilities.max_sequences
         self.adapters = engine.capabilities.adapters
+        self.takes_routing = engine.capabilities.takes_routing
         self.supported = supported_over(engine.capabilities.params)
         if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.
             self.supported -= {"mm_processor_kwargs"}
@@ -132,33 +133,6 @@ class LocalBackend(Backend):
         self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
-        try:
-            return await self._start(request, objections, heavy)
-        except BaseException:
-            transfer = "kv_transfer_params" in self.supported and request.params.kv_transfer_params
-            if transfer and isinstance(self.engine, TransfersCache):
-                await self.engine.release_transfer(transfer, request.routing)
-            raise
-
-    async def _make_ready(
-        self, request: Request, objections: Objections, heavy: bool
-    ) -> tuple[_Prepared, Grammar | None]:
-        if heavy or request.has_schemas:
-            prepared = await in_thread(self._prepare, request, objections)
-        else:
-            prepared = self._prepare(request, objections)
-        params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
-        grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
-        if chat and chat.images:
-            prompts = [await self._with_images(prompts[0], chat, params, request.cache_salt)]
-            if len(prompts[0].ids) >= self.context_length:
-                raise too_long("messages", len(prompts[0].ids), self.context_length)
-            prepared = replace(prepared, prompts=prompts)
-        elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
-            objections.ignore("mm_processor_kwargs")
-        return prepared, grammar
-
-    async def _start(self, request: Request, objections: Objections, heavy: bool) -> Reply:
         started = time.perf_counter()
         prepared, grammar = await self._make_ready(request, objections, heavy)
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
@@ -220,11 +194,7 @@ class LocalBackend(Backend):
         )
 
     async def tokenize(
-        self,
-        source: Chat | str,
-        add_special_tokens: bool | None,
-        objections: Objections,
-        salt: str = "",
+        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
     ) -> list[int]:
         chat = self._settle(source, objections) if isinstance(source, Chat) else None
 
@@ -245,6 +215,24 @@ class LocalBackend(Backend):
     async def aclose(self) -> None:
         await self._grammars.aclose()
         await self.engine.aclose()
+
+    async def _make_ready(
+        self, request: Request, objections: Objections, heavy: bool
+    ) -> tuple[_Prepared, Grammar | None]:
+        if heavy or request.has_schemas:
+            prepared = await in_thread(self._prepare, request, objections)
+        else:
+            prepared = self._prepare(request, objections)
+        params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
+        grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
+        if chat and chat.images:
+            prompts = [await self._with_images(prompts[0], chat, params, request.cache_salt)]
+            if len(prompts[0].ids) >= self.context_length:
+                raise too_long("messages", len(prompts[0].ids), self.context_length)
+            prepared = replace(prepared, prompts=prompts)
+        elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
+            objections.ignore("mm_processor_kwargs")
+        return prepared, grammar
 
     def _prepare(self, request: Request, objections: Objections) -> _Prepared:
         first = request.prompts[0]

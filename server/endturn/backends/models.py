@@ -3,10 +3,10 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from endturn.backends.adapters import AdapterFolder
-from endturn.backends.base import Backend
+from endturn.backends.base import Backend, Embeds, Generates, Scores, Transcribes
 from endturn.core.errors import NotFoundError, RequestError, UnavailableError, shorten
 from endturn.core.request import Task
 
@@ -72,7 +72,10 @@ class ServedModel:
 
 
 class Served(NamedTuple):
-    """What a request's `model` stands for."""
+    """The model, and perhaps the adapter, that a request's `model` field names.
+
+    `Models.resolve` has checked the request's task, so the backend has that task's protocol.
+    """
 
     name: str
     """The one that the reply carries."""
@@ -82,6 +85,22 @@ class Served(NamedTuple):
     @property
     def backend(self) -> Backend:
         return self.model.backend
+
+    @property
+    def generator(self) -> Generates:
+        return cast("Generates", self.model.backend)
+
+    @property
+    def embedder(self) -> Embeds:
+        return cast("Embeds", self.model.backend)
+
+    @property
+    def scorer(self) -> Scores:
+        return cast("Scores", self.model.backend)
+
+    @property
+    def transcriber(self) -> Transcribes:
+        return cast("Transcribes", self.model.backend)
 
 
 class Models:

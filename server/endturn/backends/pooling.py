@@ -5,7 +5,7 @@ import asyncio
 
 from tokenizers import normalizers
 
-from endturn.backends.base import Backend, PoolingOptions
+from endturn.backends.base import Backend, PoolingOptions, Tokenizes
 from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import Objections
@@ -17,7 +17,7 @@ from endturn.model.tokenizer.codec import Codec
 from endturn.model.tokenizer.frame import Frame
 
 
-class PoolingBackend(Backend):
+class PoolingBackend(Backend, Tokenizes):
     engine: PoolingEngine
     context_length: int
 
@@ -41,11 +41,7 @@ class PoolingBackend(Backend):
         self._frames = {special: Frame(tokenizer, texts, special) for special in (True, False)}
 
     async def tokenize(
-        self,
-        source: Chat | str,
-        add_special_tokens: bool | None,
-        objections: Objections,
-        salt: str = "",
+        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
     ) -> list[int]:
         if isinstance(source, Chat):
             raise RequestError("messages", "this model takes a prompt, not a chat.")

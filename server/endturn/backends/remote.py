@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from endturn.backends.base import Backend
+from endturn.backends.base import Backend, Generates
 from endturn.backends.explanation import Explanation, sourced
 from endturn.core.chunk import Chunk, Usage
 from endturn.core.conversation import Chat, Tool
@@ -32,7 +32,7 @@ _BUDGET = "thinking_token_budget"
 _REFUSAL_SECONDS = 3
 
 
-class RemoteBackend(Backend):
+class RemoteBackend(Backend, Generates):
     engine: RemoteEngine
 
     def __init__(

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from endturn.backends.base import DEFAULT_POOLING, PoolingOptions
+from endturn.backends.base import PoolingOptions, Scores
 from endturn.backends.pooling import PoolingBackend, choose_prompt
 from endturn.core.concurrency import in_thread, stop_if_abandoned
 from endturn.core.errors import RequestError, first_line
@@ -16,7 +16,7 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.model.heads import Scorer
 
 
-class ScoringBackend(PoolingBackend):
+class ScoringBackend(PoolingBackend, Scores):
     def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None) -> None:
         super().__init__(checkpoint, engine, truncate)
         assert isinstance(checkpoint.head, Scorer)
@@ -27,7 +27,7 @@ class ScoringBackend(PoolingBackend):
         self._template = template if template and template.names_role("query") else None
 
     async def score(
-        self, pairs: Pairs, objections: Objections, options: PoolingOptions = DEFAULT_POOLING
+        self, pairs: Pairs, objections: Objections, options: PoolingOptions
     ) -> tuple[list[float], int]:
         known = self._template.variables if self._template else set()
         for name in pairs.variables.keys() - known:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from endturn.backends.base import Backend
+from endturn.backends.base import Backend, Transcribes
 from endturn.backends.recording import Samples, is_steady, read_windows
 from endturn.core.concurrency import gather
 from endturn.core.errors import RequestError, did_you_mean, shorten
@@ -50,7 +50,7 @@ class _Window:
     guess: _Guess | None = None
 
 
-class SpeechBackend(Backend):
+class SpeechBackend(Backend, Transcribes):
     task = "transcribe"
     engine: SpeechEngine
     context_length: int

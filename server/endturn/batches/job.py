@@ -3,20 +3,29 @@
 import asyncio
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import random
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, Self, TypeVar
 
 from endturn.batches.requests import Line, Requests, Survey
 from endturn.batches.results import Outcome, Results, State
-from endturn.batches.retries import PAUSES, Retrier, Send
 from endturn.core.concurrency import gather, in_thread
 from endturn.core.errors import RequestError, UnavailableError
 from endturn.dialects.errors import openai_error
 
 T = TypeVar("T")
+Send = Callable[[Line], Awaitable[Outcome]]
+"""It raises only if the whole job must stop. The line is then still to be done."""
 
-_LINES_A_READ = 16
+_PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0)
+"""The seconds before each retry of a line, unless the failure asks for longer."""
+_MOST_SECONDS_OF_RETRIES = 150
+# A few lines in a row may fail for reasons of their own. More than this many mean an outage.
+_MOST_FAILURES_IN_A_ROW = 32
+_LINES_PER_READ = 16
 
 
 class UnfinishedError(UnavailableError):
@@ -48,21 +57,21 @@ class Job:
         """How many lines are not done."""
         return self.total - self.results.completed - self.results.failed
 
-    async def run(self, send: Send, concurrency: int, pauses: Sequence[float] = PAUSES) -> None:
+    async def run(self, send: Send, concurrency: int, pauses: Sequence[float] = _PAUSES) -> None:
         """Do the lines that are not done. A slow one holds up no other.
 
         Raises `UnfinishedError` if some are left, and `InputError` if the input has changed.
         """
-        retrier = Retrier(send, pauses)
+        retrier = _Retrier(send, pauses)
         # Lines that failed in an earlier run come last, so that they cannot keep out the others.
         states = bytes(self.results.states)
         lines = itertools.chain(
             self._lines(states, State.MISSING), self._lines(states, State.UNFINISHED)
         )
-        queue: asyncio.Queue[Line | None] = asyncio.Queue(_LINES_A_READ)
+        queue: asyncio.Queue[Line | None] = asyncio.Queue(_LINES_PER_READ)
 
         async def read() -> None:
-            while some := await self.on_disk(lambda: [*itertools.islice(lines, _LINES_A_READ)]):
+            while some := await self.on_disk(lambda: [*itertools.islice(lines, _LINES_PER_READ)]):
                 for line in some:
                     await queue.put(line)
             for _ in range(concurrency):
@@ -98,6 +107,36 @@ class Job:
 
     def _lines(self, states: Sequence[int], wanted: State) -> Iterator[Line]:
         return self._requests.lines(self._survey, lambda number: states[number] == wanted)
+
+
+class _Retrier:
+    def __init__(self, send: Send, pauses: Sequence[float]) -> None:
+        self.last_failure = ""
+        self._send = send
+        self._pauses = pauses
+        self._failures_in_a_row = Counter[tuple[str, str]]()
+
+    async def send(self, line: Line) -> Outcome | None:
+        """The last attempt's outcome, or None if the line's model is down and it was not sent."""
+        model = line.url, str(line.body.get("model"))
+        failures = self._failures_in_a_row[model]
+        if failures > _MOST_FAILURES_IN_A_ROW:
+            return None
+        outcome = await self._send(line)
+        deadline = time.monotonic() + _MOST_SECONDS_OF_RETRIES
+        # Once two lines in a row have waited in vain, the next get one attempt until one succeeds.
+        for pause in self._pauses if failures < 2 else ():
+            seconds = max(pause * random.uniform(0.75, 1), outcome.retry_after)
+            if outcome.is_final or time.monotonic() + seconds > deadline:
+                break
+            await asyncio.sleep(seconds)
+            outcome = await self._send(line)
+        if outcome.status == 200:
+            del self._failures_in_a_row[model]
+        elif not outcome.is_final:
+            self._failures_in_a_row[model] += 1
+            self.last_failure = outcome.body["error"]["message"]
+        return outcome
 
 
 def _refusal(error: RequestError) -> Outcome:

@@ -1,5 +1,4 @@
-"""The one request that every dialect translates into."""
-# MERGED: A recording to be written down, and what was heard in it.
+"""What the dialects translate their bodies into, for each task, and what a transcription gives."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +33,9 @@ class Routing(NamedTuple):
 
 NO_ROUTING = Routing()
 
+EditReports = Sequence[Mapping[str, Any]]
+"""What each edit cleared from a chat, in the dialect's own JSON."""
+
 TokenCounter = Callable[[Chat], Awaitable[int]]
 
 
@@ -41,12 +43,13 @@ class Edited(NamedTuple):
     """A chat that has been shortened as its request asked."""
 
     chat: Chat
-    reports: Sequence[Mapping[str, Any]]
-    """What each edit cleared, in the dialect's words."""
+    reports: EditReports
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A request to generate text, in the one form that every dialect translates into."""
+
     prompts: Sequence[Chat] | Sequence[str] | Sequence[list[int]]
     """One chat, or any number of texts or of token id lists."""
     params: GenerationParams
@@ -61,7 +64,7 @@ class Request:
 
     @property
     def cache_salt(self) -> str:
-        """The salt under which its work is cached: the caller's own, within its scope."""
+        """The salt for its cached work: the caller's own salt, combined with its scope."""
         return scoped_salt(self.routing.cache_scope, self.params.cache_salt)
 
     @property
@@ -72,7 +75,7 @@ class Request:
 
     @property
     def sequences(self) -> int:
-        """The most engine sequences that it occupies at once."""
+        """The most engine sequences that the request occupies at once."""
         params = self.params
         return len(self.prompts) * max(params.n, params.best_of or 1, params.beam_width)
 
@@ -87,11 +90,13 @@ class Pairs:
     query_tokens: int | None = None
     document_tokens: int | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For a reranker's template."""
+    """Variables for a reranker's template."""
 
 
 @dataclass(frozen=True, slots=True)
 class Speech:
+    """A recording to transcribe or translate."""
+
     file: bytes
     task: Literal["transcribe", "translate"]
     language: str | None
@@ -99,11 +104,14 @@ class Speech:
     temperature: float
     seed: int | None
     is_timed: bool
-    """It is to come in phrases, each with its times."""
+    """Whether the text must come in segments, each with its start and end time."""
 
 
 class Segment(NamedTuple):
-    """The fields are OpenAI's. `seek` is its window's start, in hundredths of a second."""
+    """A timed piece of a transcript, with OpenAI's fields.
+
+    `seek` is the start of its window, in hundredths of a second.
+    """
 
     seek: int
     start: float
@@ -118,6 +126,8 @@ class Segment(NamedTuple):
 
 @dataclass(slots=True)
 class Transcript:
+    """The text of a recording."""
+
     segments: list[Segment]
     language: str = ""
     duration: float = 0

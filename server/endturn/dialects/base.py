@@ -1,6 +1,7 @@
 """What an API dialect supplies: a body that becomes a request, and a writer of its replies."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 from pydantic import Field
@@ -17,26 +18,34 @@ from endturn.dialects.unknown_fields import DialectModel
 
 
 class Writer(Protocol):
+    """Writes one reply in a dialect's format, whole or as server-sent events."""
+
     def whole(self, choices: list[Chunk]) -> dict[str, Any]:
-        """The reply's body when it is not streamed."""
+        """Return the body of a reply that is not streamed."""
 
     def events(self, chunk: Chunk) -> bytes:
-        """The server-sent events that a chunk makes, which may be none."""
+        """Return the events for a chunk. There may be none."""
 
     def keep_alive(self) -> bytes:
-        """What resets a client's timer and adds nothing to the answer."""
+        """Return bytes that reset a client's timeout and add nothing to the answer."""
 
     def last_events(self) -> bytes: ...
 
     def error_event(self, error: RequestError) -> bytes: ...
 
 
+MakeWriter = Callable[[str, Reply, str], Writer]
+"""A function like `GenerationBody.writer`."""
+
+
 class ContextEdits(Protocol):
     async def apply(self, chat: Chat, count: TokenCounter | None, objections: Objections) -> Edited:
-        """There is no `count` on an engine that has no tokenizer."""
+        """Shorten the chat. `count` is None on an engine that has no tokenizer."""
 
 
 class Body(DialectModel):
+    """The JSON of a request to any route that uses a model."""
+
     TASK: ClassVar[Task | None] = None
     """What the model must do to serve this body. With None, any model can."""
 
@@ -45,9 +54,11 @@ class Body(DialectModel):
 
 
 class GenerationBody(Body, GenerationParams):
+    """The JSON of a request to generate text. Each dialect has a subclass."""
+
     TASK = "generate"
     ID_PREFIX: ClassVar[str] = ""
-    """What stands before the caller's request id in the reply's id."""
+    """The reply's id is this prefix followed by the caller's request id."""
 
     stream: bool = False
     session_id: Text | None = None
@@ -57,26 +68,31 @@ class GenerationBody(Body, GenerationParams):
     def context_edits(self) -> ContextEdits | None:
         return None
 
+    def translate(self, objections: Objections) -> tuple[Request, MakeWriter]:
+        """Return the request, and the function that makes the writer of its reply."""
+        return self.to_request(objections), self.writer
+
     @abstractmethod
     def to_request(self, objections: Objections) -> Request: ...
 
     @abstractmethod
     def writer(self, model: str, reply: Reply, reply_id: str) -> Writer:
-        """Without a `reply_id`, it makes one up."""
+        """Make the reply's writer. If `reply_id` is empty, the reply gets a new id."""
 
 
 class SingleChoiceBody(GenerationBody):
-    """A dialect whose reply is one message, with no room for the extras of a choice."""
+    """The body of a dialect whose reply is one message, without a chat choice's extra fields."""
 
     NO_PLACE_FOR: ClassVar[tuple[str, ...]] = (*NOT_WITH["chat"], *NOT_WITH["one message"])
 
     def params_for_one_choice(self, objections: Objections) -> GenerationParams:
+        """Return the parameters, after objecting to those whose results the reply cannot carry."""
         names = [name for name in self.NO_PLACE_FOR if name not in NOT_WITH["chat"]]
         return objections.strip(self, names, "it needs /v1/chat/completions.")
 
 
 def event(data: dict[str, Any]) -> bytes:
-    # ASCII only, since some clients also break lines at U+2028 and U+0085.
+    # Events are ASCII, since some clients also break lines at U+2028 and U+0085.
     return b"data: %b\n\n" % to_json(data, ensure_ascii=True)
 
 

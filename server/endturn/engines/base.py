@@ -58,6 +58,8 @@ class Capabilities:
     """The text that stands for a prompt's nth image, from 1. Some models need none, and give ""."""
     interleaves_images: bool = False
     """The operator wants each placeholder left where its image was sent."""
+    takes_routing: bool = False
+    """Whether the engine acts on a request's session id and data-parallel rank."""
 
 
 class ReasoningSpan(NamedTuple):

@@ -1,15 +1,18 @@
-"""The route table."""
+"""Build the ASGI app from the routes and the middleware."""
 
 import difflib
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from pydantic import create_model, model_validator
 
 from endturn import __version__
 from endturn.core.errors import NotFoundError, shorten
+from endturn.dialects.base import GenerationBody
 from endturn.dialects.batches import BatchBody, FileBody
-from endturn.dialects.forced_usage import with_forced_usage
+from endturn.dialects.openai_common import OpenAIBody
 from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
 from endturn.http.openapi import Bodies, serve_document
@@ -38,7 +41,7 @@ def create_app(state: ServerState) -> FastAPI:
     )
     dialects = DIALECTS
     if settings.enable_force_include_usage:
-        dialects = {path: with_forced_usage(shape) for path, shape in dialects.items()}
+        dialects = {path: _with_forced_usage(shape) for path, shape in dialects.items()}
     posts: dict[str, Response] = {
         **{path: GenerationRoute(state, shape) for path, shape in dialects.items()},
         **{path: JsonRoute(state, *query) for path, query in QUERIES.items()},
@@ -66,6 +69,22 @@ def create_app(state: ServerState) -> FastAPI:
             expose_headers=["X-Request-Id", "X-Endturn-Ignored", "Retry-After"],
         )
     return app
+
+
+def _with_forced_usage(shape: type[GenerationBody]) -> type[GenerationBody]:
+    """Return a body whose streams carry usage whatever the client asks, for a gateway to meter."""
+    if not issubclass(shape, OpenAIBody):  # The other dialects' streams always carry it.
+        return shape
+
+    def force(body: Any) -> Any:
+        if not body.stream:
+            return body
+        both = {"include_usage": True, "continuous_usage_stats": True}
+        options = body.stream_options.model_copy(update=both)
+        return body.model_copy(update={"stream_options": options})
+
+    validators: dict[str, Any] = {"_force_usage": model_validator(mode="after")(force)}
+    return create_model(shape.__name__, __base__=shape, __validators__=validators)
 
 
 def _add_post(app: FastAPI, path: str, response: Response) -> None:

@@ -1,5 +1,4 @@
-"""Read a request's body within the server's limits."""
-# MERGED: A body's bytes as JSON, refusing early what would be costly to build.
+"""Read a request's JSON body within the server's limits."""
 
 import asyncio
 import codecs
@@ -7,10 +6,8 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Collection
+from typing import Any, Self, TypeVar
 
 from pydantic_core import from_json, to_json
 from starlette.types import Receive
@@ -19,155 +16,116 @@ from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, shorten
 from endturn.core.request import Request
 from endturn.dialects.base import Body
-from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.validation import validate
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError, over_limit
-from endturn.http.routes.responses import with_stored_items
 from endturn.http.settings import Limits
 from endturn.http.state import ServerState
-
-_QUICK_TO_REPARSE = 2**20
-
-
-def decode_body(raw: bytes, limits: Limits) -> dict[str, Any]:
-    containers = raw.count(b"[") + raw.count(b"{")
-    # An upper bound, found without parsing: 32 MiB of empty lists would take a gigabyte.
-    if containers + raw.count(b",") > limits.max_json_values:
-        what = "The body has too many commas and opening brackets"
-        raise over_limit(None, what, "--max-json-values", limits.max_json_values, 413)
-    try:
-        data = from_json(raw.removeprefix(codecs.BOM_UTF8))
-    except ValueError as error:
-        raise _explain(error, raw, limits) from None
-    if not isinstance(data, dict):
-        raise RequestError(None, "The body must be a JSON object.", code="invalid_json")
-
-    for name in ("messages", "input"):
-        items = data.get(name)
-        if isinstance(items, list) and len(items) > limits.max_messages and _holds_objects(items):
-            raise over_limit(name, f"there are {len(items)}", "--max-messages", limits.max_messages)
-    if containers > limits.max_json_depth:
-        for name, value in data.items():
-            if _is_deeper_than(value, limits.max_json_depth - 1):
-                raise _too_deep(shorten(name), limits)
-    return data
-
-
-def _holds_objects(items: list[Any]) -> bool:
-    """An embedding's input may be a long list of token ids, which are not messages."""
-    return not isinstance(items[0], int)
-
-
-def _is_deeper_than(value: Any, depth: int) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(depth):
-        children = (c for node in level for c in (node.values() if type(node) is dict else node))
-        level = [child for child in children if type(child) in (dict, list)]
-        if not level:
-            return False
-    return bool(level)
-
-
-def _too_deep(name: str | None, limits: Limits) -> RequestError:
-    return over_limit(
-        name, "the JSON is nested too deeply", "--max-json-depth", limits.max_json_depth
-    )
-
-
-def _explain(error: ValueError, raw: bytes, limits: Limits) -> RequestError:
-    if "recursion limit" in str(error):
-        return _too_deep(None, limits)
-    if "escape" in str(error) and (path := _find_half_character(raw)):
-        return RequestError(
-            path,
-            "holds half of a UTF-16 surrogate pair, as when a text is cut inside an emoji.",
-            code="invalid_json",
-        )
-    reason = f"The body is not valid JSON: {error}." if raw.strip() else "The JSON body is missing."
-    return RequestError(None, reason, code="invalid_json")
-
-
-def _find_half_character(raw: bytes) -> str | None:
-    """Python's parser accepts a lone surrogate, and so can show where it is."""
-    try:
-        pending = [("", json.loads(raw) if len(raw) < _QUICK_TO_REPARSE else None)]
-    except (ValueError, RecursionError):
-        return None
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, dict):
-            pending += [(f"{path}.{key}", item) for key, item in value.items() if key.isascii()]
-        elif isinstance(value, list):
-            pending += [(f"{path}[{i}]", item) for i, item in enumerate(value)]
-        elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
-            return shorten(path.removeprefix("."))
-    return None
-
 
 ShapeT = TypeVar("ShapeT", bound=Body)
 
 # Handling a larger body takes over a millisecond, for which other streams should not wait.
 _HEAVY_BYTES = 8192
+_MAX_REPARSED_BYTES = 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class Received(Generic[ShapeT]):
-    body: ShapeT
-    size: int
+class BodyReader:
+    """Reads one request's body, whose bytes count as in flight until the `with` block ends."""
+
+    def __init__(self, state: ServerState, context: RequestContext) -> None:
+        self.size = 0
+        self.raw_fields: dict[str, Any] = {}
+        """The fields that `read` was told to keep, as they were sent."""
+        self._state = state
+        self._context = context
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @property
     def heavy(self) -> bool:
+        """Whether the body is large enough to be worked on off the event loop."""
         return self.size > _HEAVY_BYTES
 
+    async def read(
+        self, shape: type[ShapeT], receive: Receive, keep: Collection[str] = ()
+    ) -> ShapeT:
+        """Receive and validate the body. `raw_fields` is filled even if validation fails."""
+        context, limits = self._context, self._state.settings.limits
+        pieces: list[bytes] = []
 
-@asynccontextmanager
-async def receive_body(
-    shape: type[ShapeT], state: ServerState, context: RequestContext, receive: Receive
-) -> AsyncIterator[Received[ShapeT]]:
-    """The body, with the stored items that it names, counts as in flight until the block ends."""
-    limits = state.settings.limits
-    pieces: list[bytes] = []
-    size = 0
+        def parse() -> ShapeT:
+            raw = b"".join(pieces)
+            pieces.clear()
+            data = _decode(raw, limits)
+            self.raw_fields = {name: data[name] for name in keep if name in data}
+            return validate(shape, data, context.objections)
 
-    def parse() -> ShapeT:
-        raw = b"".join(pieces)
-        pieces.clear()
-        return validate(shape, decode_body(raw, limits), context.objections)
-
-    _check_size(int(context.headers.get(b"content-length", 0)), limits)
-    is_gzip = _is_gzip(context.headers.get(b"content-encoding", b""))
-    try:
-        more = True
-        while more:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise ClientGoneError
-            piece, more = message["body"], message["more_body"]
-            _check_size(size + len(piece), limits)
-            state.body_bytes.take(context, len(piece))
-            size += len(piece)
-            pieces.append(piece)
-        if is_gzip:
-            pieces[:] = [await asyncio.to_thread(_inflate, b"".join(pieces), limits)]
-            state.body_bytes.take(context, len(pieces[0]))
-            size += len(pieces[0])
-        body = await asyncio.to_thread(parse) if size > _HEAVY_BYTES else parse()
+        _check_size(int(context.headers.get(b"content-length", 0)), limits)
+        is_gzip = _is_gzip(context.headers.get(b"content-encoding", b""))
+        try:
+            more = True
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientGoneError
+                piece, more = message["body"], message["more_body"]
+                _check_size(self.size + len(piece), limits)
+                self.count(len(piece))
+                pieces.append(piece)
+            if is_gzip:
+                pieces[:] = [await asyncio.to_thread(_inflate, b"".join(pieces), limits)]
+                self.count(len(pieces[0]))
+            body = await asyncio.to_thread(parse) if self.heavy else parse()
+        finally:
+            pieces.clear()  # An error's traceback would keep the pieces alive.
         context.adopt_id(body.request_id)
-        if isinstance(body, ResponsesBody):
-            completed, fetched = await with_stored_items(body, size, state, context)
-            state.body_bytes.take(context, fetched)
-            body, size = cast(ShapeT, completed), size + fetched
-        yield Received(body, size)
-    finally:
-        pieces.clear()  # An error's traceback would keep them alive.
-        state.body_bytes.give_back(context, size)
+        return body
+
+    def count(self, size: int) -> None:
+        """Count more bytes as part of this body, or refuse it if too many are in flight."""
+        self._state.body_bytes.take(self._context, size)
+        self.size += size
+
+    def release(self) -> None:
+        """Stop counting the body as in flight."""
+        self._state.body_bytes.give_back(self._context, self.size)
+        self.size, self.raw_fields = 0, {}
+
+
+def check_limits(request: Request, limits: Limits) -> None:
+    """Refuse a request with too many sequences or stop strings, or too large a schema."""
+    params, first = request.params, request.prompts[0]
+    widest = max(("n", "best_of", "beam_width"), key=lambda name: getattr(params, name) or 0)
+    # A request that could never be admitted gets a 400, since a 429 would tell it to retry.
+    limit, flag = min(
+        (limits.max_sequences_per_request, "--max-sequences-per-request"),
+        (limits.max_concurrent_requests, "--max-concurrent-requests"),
+    )
+    if (count := request.sequences) > limit:
+        param = "prompt" if len(request.prompts) > 1 else widest
+        raise over_limit(param, f"the request needs {count} sequences", flag, limit)
+    if len(params.stop) > limits.max_stop_strings:
+        what = f"there are {len(params.stop)} stop strings"
+        raise over_limit("stop", what, "--max-stop-strings", limits.max_stop_strings)
+    schemas: list[tuple[str, Any]] = [
+        ("response_format", request.response_format),
+        ("structured_outputs", params.structured_outputs),
+        *(("tools", tool.as_dict()) for tool in (first.tools if isinstance(first, Chat) else ())),
+    ]
+    for param, schema in schemas:
+        if schema and (size := len(to_json(schema))) > limits.max_schema_bytes:
+            what = f"the schema has {size} bytes"
+            raise over_limit(param, what, "--max-schema-bytes", limits.max_schema_bytes)
 
 
 def _is_gzip(header: bytes) -> bool:
     encoding = header.decode("latin-1").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip"):
-        reason = f"'{shorten(encoding)}' cannot be read. Send the body as it is, or as gzip."
+        reason = f"'{shorten(encoding)}' cannot be read. Send the body uncompressed, or as gzip."
         raise HttpError(415, "unsupported_encoding", reason, "Content-Encoding")
     return encoding.endswith("gzip")
 
@@ -187,29 +145,77 @@ def _check_size(size: int, limits: Limits) -> None:
         raise over_limit(None, what, "--max-body-bytes", limits.max_body_bytes, 413)
 
 
-def check_sequences(param: str, count: int, limits: Limits) -> None:
-    # One that could never be admitted must not be told to retry.
-    limit, flag = min(
-        (limits.max_sequences_per_request, "--max-sequences-per-request"),
-        (limits.max_concurrent_requests, "--max-concurrent-requests"),
+def _decode(raw: bytes, limits: Limits) -> dict[str, Any]:
+    """Parse the JSON. What would be costly to build is refused before it is parsed."""
+    containers = raw.count(b"[") + raw.count(b"{")
+    # This bounds the number of values. 32 MiB of empty lists would take a gigabyte to parse.
+    if containers + raw.count(b",") > limits.max_json_values:
+        what = "The body has too many commas and opening brackets"
+        raise over_limit(None, what, "--max-json-values", limits.max_json_values, 413)
+    try:
+        data = from_json(raw.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise _invalid_json(error, raw, limits) from None
+    if not isinstance(data, dict):
+        raise RequestError(None, "The body must be a JSON object.", code="invalid_json")
+
+    for name in ("messages", "input"):
+        items = data.get(name)
+        if isinstance(items, list) and len(items) > limits.max_messages and _holds_objects(items):
+            raise over_limit(name, f"there are {len(items)}", "--max-messages", limits.max_messages)
+    if containers > limits.max_json_depth:
+        for name, value in data.items():
+            if _is_deeper_than(value, limits.max_json_depth - 1):
+                raise _too_deep(shorten(name), limits)
+    return data
+
+
+def _holds_objects(items: list[Any]) -> bool:
+    """Tell messages from an embedding's input, which may be a long list of token ids."""
+    return not isinstance(items[0], int)
+
+
+def _is_deeper_than(value: Any, depth: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(depth):
+        children = (c for node in level for c in (node.values() if type(node) is dict else node))
+        level = [child for child in children if type(child) in (dict, list)]
+        if not level:
+            return False
+    return bool(level)
+
+
+def _too_deep(name: str | None, limits: Limits) -> RequestError:
+    return over_limit(
+        name, "the JSON is nested too deeply", "--max-json-depth", limits.max_json_depth
     )
-    if count > limit:
-        raise over_limit(param, f"the request needs {count} sequences", flag, limit)
 
 
-def check_limits(request: Request, limits: Limits) -> None:
-    params, first = request.params, request.prompts[0]
-    widest = max(("n", "best_of", "beam_width"), key=lambda name: getattr(params, name) or 0)
-    check_sequences("prompt" if len(request.prompts) > 1 else widest, request.sequences, limits)
-    if len(params.stop) > limits.max_stop_strings:
-        what = f"there are {len(params.stop)} stop strings"
-        raise over_limit("stop", what, "--max-stop-strings", limits.max_stop_strings)
-    schemas: list[tuple[str, Any]] = [
-        ("response_format", request.response_format),
-        ("structured_outputs", params.structured_outputs),
-        *(("tools", tool.as_dict()) for tool in (first.tools if isinstance(first, Chat) else ())),
-    ]
-    for param, schema in schemas:
-        if schema and (size := len(to_json(schema))) > limits.max_schema_bytes:
-            what = f"the schema has {size} bytes"
-            raise over_limit(param, what, "--max-schema-bytes", limits.max_schema_bytes)
+def _invalid_json(error: ValueError, raw: bytes, limits: Limits) -> RequestError:
+    if "recursion limit" in str(error):
+        return _too_deep(None, limits)
+    if "escape" in str(error) and (path := _find_half_character(raw)):
+        return RequestError(
+            path,
+            "holds half of a UTF-16 surrogate pair, as when a text is cut inside an emoji.",
+            code="invalid_json",
+        )
+    reason = f"The body is not valid JSON: {error}." if raw.strip() else "The JSON body is missing."
+    return RequestError(None, reason, code="invalid_json")
+
+
+def _find_half_character(raw: bytes) -> str | None:
+    """Return the path of a lone surrogate. Python's parser accepts one, so it can find it."""
+    try:
+        pending = [("", json.loads(raw) if len(raw) < _MAX_REPARSED_BYTES else None)]
+    except (ValueError, RecursionError):
+        return None
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, dict):
+            pending += [(f"{path}.{key}", item) for key, item in value.items() if key.isascii()]
+        elif isinstance(value, list):
+            pending += [(f"{path}[{i}]", item) for i, item in enumerate(value)]
+        elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
+            return shorten(path.removeprefix("."))
+    return None

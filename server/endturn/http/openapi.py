@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic.json_schema import models_json_schema
 
+from endturn.backends.base import Tokenizes
 from endturn.backends.examples import FIRST_FIELDS, FIRST_PROMPT, takes_chats
 from endturn.backends.models import Models, ServedModel
 from endturn.backends.remote import RemoteBackend
@@ -66,8 +67,7 @@ def _can_answer(model: ServedModel, path: str, shape: type[Body]) -> bool:
         return False
     if issubclass(shape, AdapterBody):
         return model.adapter_folder is not None
-    is_remote = isinstance(backend, RemoteBackend)
-    if path in _NEED_A_TOKENIZER and (is_remote or backend.task == "transcribe"):
+    if path in _NEED_A_TOKENIZER and not isinstance(backend, Tokenizes):
         return False
     if shape is CompletionBody:
         return not isinstance(backend, RemoteBackend) or backend.engine.takes_prompts

@@ -55,15 +55,6 @@ class Quota:
         finally:
             self._add(context, -amount)
 
-    @contextmanager
-    def keep(self, context: RequestContext, amount: int) -> Iterator[None]:
-        """Go on holding an amount that the request has only just given back. This never refuses."""
-        self._add(context, amount)
-        try:
-            yield
-        finally:
-            self._add(context, -amount)
-
     def _add(self, context: RequestContext, amount: int) -> None:
         ledger = self._ledgers[context.is_batched]
         ledger.total += amount

@@ -5,6 +5,7 @@ import time
 
 from endturn.backends.models import Models, Served, ServedModel
 from endturn.core.errors import RequestError, UnavailableError
+from endturn.dialects.base import Body
 from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.errors import shutting_down
@@ -43,10 +44,12 @@ class ServerState:
         self.draining = False
         self.failure: RequestError | None = None
 
-    def bind(self, context: RequestContext, served: Served) -> None:
-        """From now on the request is counted under this model, and ends if the model fails."""
+    def resolve(self, body: Body, context: RequestContext) -> Served:
+        """Find the body's model. The request then counts under it, and ends if that model fails."""
+        served = self.models.resolve(body.model, body.TASK)
         context.model = served.model
         served.model.check_health()
+        return served
 
     def check_health(self) -> None:
         if self.failure:

@@ -20,6 +20,7 @@ CONNECTOR = {
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
 STALL_TIMEOUT = 6
+ADMITTED = 8
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,7 @@ def deployed(tmp_path_factory):
         *("--kv-transfer-config", json.dumps(CONNECTOR), "--served-model-name", "deployed"),
         *("--max-num-seqs", 1, "--max-num-batched-tokens", 8, "--api-server-count", 2),
         *("--disable-log-stats", "--stall-timeout", STALL_TIMEOUT),
+        *("--max-concurrent-requests", ADMITTED),
     ]
     env = {"CONNECTOR_LOG": str(folder / "connector.jsonl"), "PYTHONPATH": str(ROOT)}
     with Server(folder, *flags, engine="vllm", command=moved.COMMAND, env=env) as server:
@@ -63,6 +65,12 @@ def test_public_path_streams_stops_and_scores(deployed):
 def test_public_path_refuses_before_the_stream_begins(deployed):
     reply = deployed.post_chat(stream=True, headers={"X-Data-Parallel-Rank": "7"})
     assert (reply.status_code, "data_parallel_rank 7" in reply.text) == (400, True)
+
+
+def test_session_and_rank_are_named_only_when_the_body_overrides_the_session(deployed):
+    headers = {"X-Session-Id": "talk", "X-Data-Parallel-Rank": "0"}
+    replies = [deployed.post_chat(headers, **fields) for fields in ({}, {"session_id": "other"})]
+    assert [reply.headers.get("x-endturn-ignored") for reply in replies] == [None, "X-Session-Id"]
 
 
 def test_public_path_aborts_for_a_client_that_leaves(deployed):
@@ -180,10 +188,39 @@ def test_kv_transfer_params_go_in_and_come_back(deployed, route, prompt, stream)
     assert [each["received"] for each in returned] == [TO_PREFILL]
 
 
-def test_refused_request_frees_what_the_prefill_server_holds(deployed):
-    held = {"do_remote_prefill": True, "remote_block_ids": [[77]]}
-    assert deployed.post_chat(kv_transfer_params=held, min_tokens=5).status_code == 400
-    wait_until(lambda: held in [seen["received"] for seen in finished(deployed)], "it is told")
+def refuse_with_blocks_held(server, block, **fields):
+    """Return the status, once the connector has been told to free the block."""
+    held = {"do_remote_prefill": True, "remote_block_ids": [[block]]}
+    status = server.post_chat(kv_transfer_params=held, **fields).status_code
+
+    def is_told():
+        return server.connector_log.exists() and held in [s["received"] for s in finished(server)]
+
+    wait_until(is_told, "the connector is told")
+    return status
+
+
+@pytest.mark.parametrize(
+    ("block", "mistake"),
+    [
+        (70, {"min_tokens": 5}),
+        (71, {"temperature": -1}),
+        (72, {"temprature": 1}),
+        (73, {"n": ADMITTED + 1}),
+        (74, {"headers": {"X-Data-Parallel-Rank": "first"}}),
+        (75, {"temperature": -1, "user": "x" * 10_000}),
+    ],
+)
+def test_refused_request_frees_what_the_prefill_server_holds(deployed, block, mistake):
+    assert refuse_with_blocks_held(deployed, block, **mistake) == 400
+
+
+def test_request_to_a_full_server_frees_what_the_prefill_server_holds(deployed):
+    body = {"prompt": "Hi", "max_tokens": 8000, "n": ADMITTED, "stream": True, **force(CAT)}
+    with deployed.open_post("/v1/completions", body) as blocker:
+        assert b" 200 " in blocker.recv(64)
+        assert refuse_with_blocks_held(deployed, 76) == 429
+    wait_until(lambda: deployed.metric("endturn_requests_running") == 0, "the blocker has ended")
 
 
 @pytest.mark.parametrize(
@@ -193,6 +230,7 @@ def test_refused_request_frees_what_the_prefill_server_holds(deployed):
         {"vllm_xargs": {"endturn_bans": 1}},
         {"vllm_xargs": {"a": {"b": 1}}},
         {"kv_transfer_params": {"blocks": [2**64]}},
+        {"kv_transfer_params": "text"},
         {"priority": 2**31},
         {"request_id": "a\nb"},
     ],

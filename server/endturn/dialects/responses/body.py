@@ -1,6 +1,7 @@
 """The Responses request."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
@@ -11,13 +12,19 @@ from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import Items
 from endturn.core.reply import Reply
 from endturn.core.request import Request
-from endturn.dialects.base import SingleChoiceBody
+from endturn.dialects.base import MakeWriter, SingleChoiceBody
 from endturn.dialects.openai_common import OPENAI_HINTS, PaddingOptions
-from endturn.dialects.responses.items import CompactionTrigger, Item, ItemReference, MessageItem
-from endturn.dialects.responses.kinds import OtherKind
-from endturn.dialects.responses.options import Reasoning, TextOptions
+from endturn.dialects.responses.items import (
+    CompactionTrigger,
+    Item,
+    ItemReference,
+    MessageItem,
+    Reasoning,
+    TextOptions,
+)
 from endturn.dialects.responses.stored import new_id
-from endturn.dialects.responses.tools import AnyTool, FunctionTool, ToolChoice
+from endturn.dialects.responses.toolbox import Address
+from endturn.dialects.responses.tools import AnyTool, FunctionTool, OtherKind, ToolChoice
 from endturn.dialects.responses.transcript import Transcript
 from endturn.dialects.responses.writer import ResponsesWriter
 from endturn.dialects.unknown_fields import UnsupportedField, ignorable
@@ -70,7 +77,6 @@ class ResponsesBody(SingleChoiceBody):
 
     _earlier: Sequence[Item] | None = PrivateAttr(None)
     """The items of the previous response's conversation, once they have been fetched."""
-    _transcript: Transcript = PrivateAttr()
 
     @field_validator("previous_response_id")
     @classmethod
@@ -102,19 +108,12 @@ class ResponsesBody(SingleChoiceBody):
         return body
 
     def to_chat(self, objections: Objections) -> Chat:
-        transcript = self._transcript = self._read(objections)
-        tools, mode, named = transcript.toolbox.select(self.tool_choice)
-        return Chat(
-            transcript.messages,
-            tools=tools,
-            tool_choice="none" if self._compacts else mode,
-            named_tool=named,
-            parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=transcript.effort or None,
-            template_kwargs=self.chat_template_kwargs,
-        )
+        return self._chat(self._read(objections))
 
     def to_request(self, objections: Objections) -> Request:
+        return self.translate(objections)[0]
+
+    def translate(self, objections: Objections) -> tuple[Request, MakeWriter]:
         # Clients add these by themselves, and they ask only for extras beside the answer.
         if self.reasoning.summary:
             objections.ignore("reasoning.summary")
@@ -126,13 +125,16 @@ class ResponsesBody(SingleChoiceBody):
         params = self.params_for_one_choice(objections)
         if _LOGPROBS in self.include or self.top_logprobs:
             params = params.model_copy(update={"logprobs": True})
-        chat = self.to_chat(objections)
-        format = None if self._compacts else self._transcript.format
-        return Request(
-            [chat], params, self.stream, format.to_format(objections) if format else None
-        )
+        transcript = self._read(objections)
+        chat, format = self._chat(transcript), None if self._compacts else transcript.format
+        schema = format.to_format(objections) if format else None
+        make_writer = partial(self.writer, addresses=transcript.toolbox.addresses)
+        return Request([chat], params, self.stream, schema), make_writer
 
-    def writer(self, model: str, reply: Reply, reply_id: str) -> ResponsesWriter:
+    def writer(
+        self, model: str, reply: Reply, reply_id: str, addresses: Mapping[str, Address] = {}
+    ) -> ResponsesWriter:
+        """Make the reply's writer. A tool that is not in `addresses` is a plain function."""
         params, choice = reply.params, self.tool_choice
         labels = (self.model_extra or {}).get("metadata")
         settings = {
@@ -150,12 +152,23 @@ class ResponsesBody(SingleChoiceBody):
             "store": self.store,
             "metadata": labels if isinstance(labels, dict) else {},
         }
-        address_of = self._transcript.toolbox.address_of
-        return ResponsesWriter(settings, reply.usage, address_of, compacts=self._compacts)
+        return ResponsesWriter(settings, reply.usage, addresses, compacts=self._compacts)
 
     @property
     def _compacts(self) -> bool:
         return isinstance(self.input, list) and CompactionTrigger in map(type, self.input[-1:])
+
+    def _chat(self, transcript: Transcript) -> Chat:
+        tools, mode, named = transcript.toolbox.select(self.tool_choice)
+        return Chat(
+            transcript.messages,
+            tools=tools,
+            tool_choice="none" if self._compacts else mode,
+            named_tool=named,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=transcript.effort or None,
+            template_kwargs=self.chat_template_kwargs,
+        )
 
     def _read(self, objections: Objections) -> Transcript:
         for name, reason in _KEPT_ELSEWHERE.items():

@@ -1,5 +1,6 @@
-"""The items of a Responses input."""
+"""The items of a Responses input, and the settings that both a request and an item can change."""
 
+import base64
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
@@ -9,14 +10,47 @@ from endturn.core.conversation import ImagePart, Part
 from endturn.core.errors import shorten
 from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import Items
+from endturn.core.request import JsonFormat
 from endturn.dialects.chat.messages import CACHE_HINTS
-from endturn.dialects.responses.kinds import OtherKind, by_kind
-from endturn.dialects.responses.options import Reasoning, TextOptions
-from endturn.dialects.responses.tools import AnyTool
-from endturn.dialects.unknown_fields import DialectModel, UnsupportedField
+from endturn.dialects.responses.tools import AnyTool, OtherKind, by_kind
+from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+_SUMMARY_PREFIX = "endturn.1."
+
+
+class TextFormat(DialectModel):
+    HINTS = frozenset({"name", "description"})
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool = False
+
+    def to_format(self, objections: Objections) -> JsonFormat | None:
+        if self.type == "json_schema":
+            return JsonFormat(required(self.definition, "text.format.schema"), self.strict)
+        if self.definition:
+            objections.reject_unless_warn("text.format.schema", "it needs the type 'json_schema'.")
+        return JsonFormat({"type": "object"}) if self.type == "json_object" else None
+
+
+class TextOptions(DialectModel):
+    HINTS = frozenset({"verbosity"})
+
+    format: TextFormat | None = None
+
+
+class Reasoning(DialectModel):
+    UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
+        "context": ignorable("the chat template decides which past thoughts are shown.", "auto"),
+        "experimental": UnsupportedField("a thought cannot go on between requests."),
+        "generate_summary": ignorable("a thought comes whole."),
+        "mode": ignorable("a model here has one way to reason.", "standard"),
+    }
+
+    effort: str | None = None
+    summary: str | None = None
 
 
 class InputPart(DialectModel):
@@ -34,7 +68,8 @@ class InputPart(DialectModel):
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.file_id:
-            raise unsupported_error(f"{path}.file_id", "endturn keeps no files. Send the content.")
+            reason = "file ids work only in batches. Send the content."
+            raise unsupported_error(f"{path}.file_id", reason)
         if self.type == "input_image":
             return ImagePart(required(self.image_url, f"{path}.image_url"), path)
         if self.type in _TEXT_PARTS:
@@ -156,8 +191,25 @@ class CompactionTrigger(InputItem):
 
 
 class Compaction(PastOutput):
+    """A conversation's summary, which the caller keeps and sends in the conversation's place."""
+
     type: Literal["compaction", "compaction_summary", "context_compaction"]
     encrypted_content: str = ""
+
+    @staticmethod
+    def pack(summary: str) -> str:
+        """Encode a summary. It is the caller's own text, so any server may read it unencrypted."""
+        return _SUMMARY_PREFIX + base64.b64encode(summary.encode()).decode()
+
+    def unpack(self) -> str | None:
+        """Return the summary, or None if endturn did not write it."""
+        if not self.encrypted_content.startswith(_SUMMARY_PREFIX):
+            return None
+        try:
+            packed = self.encrypted_content.removeprefix(_SUMMARY_PREFIX)
+            return base64.b64decode(packed, validate=True).decode()
+        except ValueError:
+            return None
 
 
 class ItemReference(DialectModel):
@@ -165,23 +217,12 @@ class ItemReference(DialectModel):
     id: str = Field(min_length=1)
 
 
-ITEMS: Mapping[str, type[DialectModel]] = {
-    kind: shape
-    for shape in (
-        *(
-            MessageItem,
-            AgentMessage,
-            ReasoningItem,
-            FunctionCall,
-            CustomCall,
-            SearchCall,
-            ShellCall,
-        ),
-        *(CallOutput, SearchOutput, AdditionalTools, ConfigurationUpdate),
-        *(CompactionTrigger, Compaction, ItemReference),
-    )
-    for kind in get_args(shape.model_fields["type"].annotation)
-}
+_SHAPES: tuple[type[DialectModel], ...] = (
+    *(MessageItem, AgentMessage, ReasoningItem, FunctionCall, CustomCall, SearchCall, ShellCall),
+    *(CallOutput, SearchOutput, AdditionalTools, ConfigurationUpdate),
+    *(CompactionTrigger, Compaction, ItemReference),
+)
+ITEMS = {kind: s for s in _SHAPES for kind in get_args(s.model_fields["type"].annotation)}
 
 
 def _untyped_kind(item: dict[str, Any]) -> str:

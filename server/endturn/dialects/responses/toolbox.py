@@ -47,7 +47,8 @@ class Toolbox:
     def __init__(self, objections: Objections) -> None:
         self._objections = objections
         self._names: dict[Address, str] = {}
-        self._addresses: dict[str, Address] = {}
+        self.addresses: dict[str, Address] = {}
+        """Each tool's address, by the name that the model knows."""
         self._tools: dict[Address, Tool] = {}
         self._deferred: set[Address] = set()
         self._namespaces: dict[str, str] = {}
@@ -56,13 +57,10 @@ class Toolbox:
         """The name that the model knows it by."""
         if address not in self._names:
             name = f"{address.namespace}__{address.name}" if address.namespace else address.name
-            if name in self._addresses:
+            if name in self.addresses:
                 name += f"_{len(self._names)}"
-            self._names[address], self._addresses[name] = name, address
+            self._names[address], self.addresses[name] = name, address
         return self._names[address]
-
-    def address_of(self, name: str) -> Address:
-        return self._addresses.get(name) or Address("function", name)
 
     def add(self, tools: Sequence[AnyTool], path: str, *, found: bool = False) -> list[str]:
         """Their names. Each replaces its earlier definition. A search has `found` them."""

@@ -1,13 +1,43 @@
 """The tools of a Responses request, and the choice among them."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from endturn.core.params import Items
-from endturn.dialects.responses.kinds import OtherKind, by_kind
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
+
+
+class OtherKind(DialectModel):
+    """A tool or an item of an unknown `type`. It is refused or left out whole, not key by key."""
+
+    type: str
+
+    @property
+    def allows_unknown_keys(self) -> bool:
+        return True
+
+
+def by_kind(
+    shapes: Mapping[str, type[DialectModel]], default: Callable[[dict[str, Any]], str]
+) -> Any:
+    """Return the union of the shapes and `OtherKind`, in which an object's `type` picks its shape.
+
+    `default` gives the kind of an object that has no `type`.
+    """
+
+    def tag_of(value: Any) -> str:
+        if not isinstance(value, dict):
+            return type(value).__name__ if isinstance(value, DialectModel) else OtherKind.__name__
+        kind = value.get("type") or default(value)
+        return shapes.get(kind if isinstance(kind, str) else "", OtherKind).__name__
+
+    classes: list[type[DialectModel]] = [*dict.fromkeys(shapes.values()), OtherKind]
+    choices = [Annotated[shape, Tag(shape.__name__)] for shape in classes]
+    return Annotated[functools.reduce(operator.or_, choices), Discriminator(tag_of)]
 
 
 class NamedTool(DialectModel):

@@ -4,14 +4,18 @@ from endturn.core.conversation import Content, Message, PastCall, join_parts
 from endturn.core.errors import shorten
 from endturn.core.objections import Objections, unsupported_error
 from endturn.dialects.chat.messages import known_role
-from endturn.dialects.responses import compaction, items
-from endturn.dialects.responses.kinds import OtherKind
-from endturn.dialects.responses.options import TextFormat
+from endturn.dialects.responses import items
 from endturn.dialects.responses.toolbox import INPUT, SEARCH, Address, Toolbox
+from endturn.dialects.responses.tools import OtherKind
 
 # Codex replays these from a session begun elsewhere. The answers after them say what they found.
 _HOSTED_CALLS = ("web_search_call", "image_generation_call")
 _SHELL = Address("function", "local_shell")
+_SUMMARY_REQUEST = (
+    "This conversation is about to be replaced by your summary of it. Write that summary now: "
+    "the task, the rules that you were given, what has been done and learnt, and what remains."
+)
+_SUMMARY_HEADING = "The conversation so far was replaced by this summary:"
 
 
 class Transcript:
@@ -19,7 +23,7 @@ class Transcript:
         self.messages: list[Message] = []
         self.toolbox = Toolbox(objections)
         self.effort: str | None = None
-        self.format: TextFormat | None = None
+        self.format: items.TextFormat | None = None
         self._objections = objections
         self._unfinished: dict[str, PastCall] = {}
 
@@ -56,7 +60,7 @@ class Transcript:
                 self.effort = item.reasoning.effort or self.effort
                 self.format = item.text.format or self.format
             case items.CompactionTrigger():
-                self.messages.append(Message("user", compaction.REQUEST, path))
+                self.messages.append(Message("user", _SUMMARY_REQUEST, path))
             case items.Compaction():
                 self._add_summary(item, path)
             case items.ItemReference():
@@ -110,8 +114,8 @@ class Transcript:
         self.messages.append(Message("tool", content, path, tool_call_id=call_id))
 
     def _add_summary(self, item: items.Compaction, path: str) -> None:
-        if summary := compaction.unpack(item.encrypted_content):
-            self.messages.append(Message("user", summary, path))
+        if (summary := item.unpack()) is not None:
+            self.messages.append(Message("user", f"{_SUMMARY_HEADING}\n\n{summary}", path))
         elif item.encrypted_content:
             self._objections.reject_unless_warn(
                 path, "only the service that compacted it can read it."

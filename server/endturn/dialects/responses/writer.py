@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,8 @@ from endturn.core.errors import RequestError
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.openai_common import content_logprobs
-from endturn.dialects.responses import compaction
 from endturn.dialects.responses.call_items import Event, FunctionCallWriter, call_writer
+from endturn.dialects.responses.items import Compaction
 from endturn.dialects.responses.stored import Json, new_id
 from endturn.dialects.responses.toolbox import Address
 
@@ -22,11 +22,11 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 class ResponsesWriter:
     def __init__(
-        self, settings: Json, usage: Usage, address_of: Callable[[str], Address], *, compacts: bool
+        self, settings: Json, usage: Usage, addresses: Mapping[str, Address], *, compacts: bool
     ) -> None:
         """If it `compacts`, the answer is a summary, and comes as one opaque item."""
         self._usage = usage
-        self._address_of = address_of
+        self._addresses = addresses
         self._summary: list[str] | None = [] if compacts else None
         self._output: list[Json] = []
         self.response: Json = {
@@ -142,7 +142,7 @@ class ResponsesWriter:
     def _compact(self, summary: list[str], chunk: Chunk) -> Iterator[Json]:
         summary.append(chunk.text)
         if chunk.finish_reason:
-            yield from self._add("compaction", encrypted_content=compaction.pack("".join(summary)))
+            yield from self._add("compaction", encrypted_content=Compaction.pack("".join(summary)))
             yield self._done(status="completed")
 
     def _extend(self, kind: str, text: str, extra: Json) -> Iterator[Json]:
@@ -155,7 +155,7 @@ class ResponsesWriter:
         yield self._event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text, **extra)
 
     def _begin_call(self, call_id: str, name: str) -> Iterator[Json]:
-        call = self._call = call_writer(self._address_of(name))
+        call = self._call = call_writer(self._addresses.get(name) or Address("function", name))
         yield from self._add(call.TYPE, call_id=call_id, **call.begin())
 
     def _extend_call(self, fragment: str) -> Iterator[Json]:

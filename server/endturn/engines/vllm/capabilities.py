@@ -37,19 +37,19 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     if model.is_diffusion:
         params -= _not_in_diffusion(model)
     conflict_in = no_conflict if params >= OF_OUR_PROCESSOR else _too_cold
+    reasoning = config.reasoning_config
     return Capabilities(
         frozenset(params),
         model.max_model_len,
         images,
         adapters,
         conflict_in,
-        reasoning_ending=config.reasoning_config.reasoning_end_str
-        if config.reasoning_config
-        else "",
+        reasoning_ending=reasoning.reasoning_end_str if reasoning else "",
         max_sequences=config.scheduler_config.max_num_seqs * _ranks(config.parallel_config),
         is_matryoshka=bool(model.is_matryoshka),
         image_placeholder=partial(image_placeholder, model) if images else None,
         interleaves_images=images and model.multimodal_config.interleave_mm_strings,
+        takes_routing=True,
     )
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
@@ -11,7 +13,7 @@ from endturn.backends.models import Models, ServedModel
 from endturn.core.errors import NotFoundError, RequestError
 from endturn.core.objections import unsupported_error
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
-from endturn.http.body import receive_body
+from endturn.http.body import BodyReader, ShapeT
 from endturn.http.context import RequestContext, context_of
 from endturn.http.errors import HttpError
 from endturn.http.state import ServerState
@@ -26,15 +28,23 @@ ADAPTER_BODIES: dict[str, type[AdapterBody]] = {
 
 def adapter_routes(state: ServerState) -> APIRouter:
     router = APIRouter(default_response_class=PlainTextResponse)
-    changing = asyncio.Lock()  # A name is free, and under the limit, until its load has ended.
+    lock = asyncio.Lock()
+
+    @asynccontextmanager
+    async def changing(shape: type[ShapeT], request: Request) -> AsyncIterator[ShapeT]:
+        """Read the body and take the lock, since a name looks free until its load has ended."""
+        with BodyReader(state, context_of(request.scope)) as reader:
+            body = await reader.read(shape, request.receive)
+            async with lock:
+                yield body
 
     @router.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> str:
         """Needs --runtime-lora-dir. `lora_path` names an adapter's folder inside that one."""
         context = _operator_context(request)
         folders = _folders(state.models)
-        async with receive_body(LoadAdapterBody, state, context, request.receive) as got, changing:
-            body, name = got.body, got.body.lora_name
+        async with changing(LoadAdapterBody, request) as body:
+            name = body.lora_name
             if body.is_3d_lora_weight:
                 raise unsupported_error("is_3d_lora_weight", "such adapters are not loaded here.")
             model = context.model = _base(state.models, body, list(folders))
@@ -51,9 +61,8 @@ def adapter_routes(state: ServerState) -> APIRouter:
         """Needs --runtime-lora-dir. Requests that have begun on the adapter run to their end."""
         context = _operator_context(request)
         folders = _folders(state.models)
-        shape = UnloadAdapterBody
-        async with receive_body(shape, state, context, request.receive) as got, changing:
-            body, name = got.body, got.body.lora_name
+        async with changing(UnloadAdapterBody, request) as body:
+            name = body.lora_name
             if body.lora_int_id is not None:  # The name says which, as in vLLM.
                 context.objections.ignore("lora_int_id")
             owners = [model for model in folders if name in model.backend.adapters]

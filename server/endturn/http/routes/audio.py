@@ -27,14 +27,13 @@ class AudioRoute(Response):
             data = {k: v if k in shape.model_fields else as_typed(v) for k, v in fields.items()}
             body = validate(shape, data | {"file": await file.read()}, context.objections)
             context.adopt_id(body.request_id)
-            served = state.models.resolve(body.model, body.TASK)
-            state.bind(context, served)
+            served = state.resolve(body, context)
             speech = body.to_speech(context.objections)
             stream = _TextStream(context, is_on=body.stream and not speech.is_timed)
             context.end_if_client_leaves()
             running = state.metrics.of(served.model).running
             with state.sequences.borrow(context, 1), running.track_inprogress():
-                transcript = await served.backend.transcribe(speech, stream.add)
+                transcript = await served.transcriber.transcribe(speech, stream.add)
         served.model.is_warm |= bool(transcript.segments)
         if stream.is_on:
             await stream.end(transcript.text)

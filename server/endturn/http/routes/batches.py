@@ -15,11 +15,11 @@ from endturn.core.objections import Objections
 from endturn.dialects.batches import BatchBody, FileBody, Lifetime
 from endturn.dialects.validation import validate
 from endturn.http.batch_client import models_behind
-from endturn.http.body import receive_body
+from endturn.http.body import BodyReader
 from endturn.http.context import context_of
+from endturn.http.conversations import NO_STORE
 from endturn.http.form import receive_form
 from endturn.http.routes.paging import ListQuery, page_of, read_query
-from endturn.http.routes.responses import NO_STORE
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.state import ServerState
 from endturn.store.batches import ENDED, MODELS, BatchStore, errors_of
@@ -111,8 +111,8 @@ def batch_routes(state: ServerState) -> APIRouter:
     async def create_batch(request: Request) -> Object:
         """First upload the requests with `POST /v1/files`, and put its `id` in `input_file_id`."""
         store, context = _store(state), context_of(request.scope)
-        async with receive_body(BatchBody, state, context, request.receive) as received:
-            body, objections = received.body, context.objections
+        with BodyReader(state, context) as reader:
+            body, objections = await reader.read(BatchBody, request.receive), context.objections
         if (endpoint := "/" + body.endpoint.strip("/ ")) not in IN_BATCHES:
             raise RequestError("endpoint", f"must be one of {', '.join(IN_BATCHES)}.")
         if body.model:

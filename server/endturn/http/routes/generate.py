@@ -1,80 +1,46 @@
-"""One generation over HTTP, from the request's first byte to the reply's last."""
-# MERGED: The headers and fields with which vLLM's routers steer a request.
-# MERGED: What a body would do on its own route, with nothing generated.
+"""The routes that generate text: one request over HTTP, from its first byte to the reply's last."""
 
 import asyncio
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from endturn.backends.base import Backend
+from endturn import serving
 from endturn.backends.models import Served
 from endturn.core.chunk import Chunk
 from endturn.core.errors import RequestError, shorten
 from endturn.core.reply import Reply
 from endturn.core.request import Request, Routing
-from endturn.dialects.base import GenerationBody, Writer
-from endturn.http.body import check_limits, receive_body
+from endturn.dialects.base import GenerationBody, MakeWriter, Writer
+from endturn.dialects.responses.body import ResponsesBody
+from endturn.http.body import BodyReader, check_limits
 from endturn.http.context import RequestContext, context_of
-from endturn.http.routes.responses import Saver, saver_for
+from endturn.http.conversations import Saver, saver_for, with_stored_items
 from endturn.http.state import ServerState
 from endturn.http.transport.stream_buffer import StreamBuffer
-from endturn.serving import Caller, explain_request, start_reply
-
-_PRIORITY, _RANK = "X-Vllm-Priority", "X-Data-Parallel-Rank"
-_MAX_ID_LENGTH = 1024
-
-
-def routed(
-    request: Request, body: GenerationBody, context: RequestContext, backend: Backend
-) -> Request:
-    """As in vLLM, a header outranks the body, since a proxy adds it."""
-    headers = context.headers
-
-    def text(name: bytes) -> str:
-        return headers.get(name, b"")[:_MAX_ID_LENGTH].decode("latin-1")
-
-    if priority := text(b"x-vllm-priority"):
-        if "priority" in backend.supported:
-            update = {"priority": _number(_PRIORITY, priority)}
-            request = replace(request, params=request.params.model_copy(update=update))
-        else:
-            context.objections.ignore(_PRIORITY)
-    rank = text(b"x-data-parallel-rank")
-    request_id = text(b"x-request-id") or body.request_id
-    routing = Routing(
-        request_id and body.ID_PREFIX + request_id,
-        body.session_id or text(b"x-session-id") or None,
-        _number(_RANK, rank) if rank else None,
-        {name: value for name in ("traceparent", "tracestate") if (value := text(name.encode()))},
-        context.cache_scope,
-    )
-    return replace(request, routing=routing)
-
-
-def _number(header: str, text: str) -> int:
-    digits = text.removeprefix("-")
-    if not (digits.isascii() and digits.isdecimal() and -(2**31) <= int(text) < 2**31):
-        raise RequestError(header, f"must be a whole number of 32 bits, not '{shorten(text)}'.")
-    return int(text)
-
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
+    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
 ]
 # Writing out the logprobs of this many tokens takes long enough for other streams to notice.
 _HEAVY_LOGPROBS = 256
+_PRIORITY, _RANK, _SESSION = "X-Vllm-Priority", "X-Data-Parallel-Rank", "X-Session-Id"
+_MAX_HEADER_LENGTH = 1024
 
 
 class GenerationRoute(Response):
-    """A response that drives the connection itself, so no framework code runs per token."""
+    """Serves one dialect.
+
+    It writes to the connection itself, so no framework code runs per token.
+    """
 
     def __init__(self, state: ServerState, shape: type[GenerationBody]) -> None:
         self.background = None
@@ -95,38 +61,56 @@ class GenerationRoute(Response):
     async def _start(
         self, context: RequestContext, receive: Receive, held: ExitStack
     ) -> tuple[Reply, Writer, Saver | None, bool]:
-        """Everything that can be refused. Only a body that is to be stored outlives this."""
-        state = self._state
-        async with receive_body(self._shape, state, context, receive) as received:
-            body, caller = received.body, _HttpCaller(state, context, held, heavy=received.heavy)
+        """Take a request from its bytes to a running reply. Every refusal comes from here.
+
+        What the request occupies goes into `held`, which is released when the reply ends.
+        """
+        state, objections = self._state, context.objections
+        reader = held.enter_context(BodyReader(state, context))
+        routing = _routing_of(self._shape, context)
+        try:
+            body = await reader.read(self._shape, receive, keep=serving.TRANSFER_FIELDS)
+            if isinstance(body, ResponsesBody):
+                body = await with_stored_items(body, reader, state, context)
             context.end_if_client_leaves()
-            model, request, reply = await start_reply(state.models, body, caller)
-        writer = body.writer(model, reply, request.routing.request_id)
-        if saver := saver_for(body, writer, state, context):
-            held.enter_context(state.body_bytes.keep(context, received.size))
+            served = state.resolve(body, context)
+            translate = partial(_translate, served, body, routing, state, context)
+            heavy = reader.heavy
+            request, make_writer = await asyncio.to_thread(translate) if heavy else translate()
+            routing = request.routing
+            _admit(request, state, context, held)
+            reply = await serving.start(served, body, request, objections, heavy=heavy)
+        except BaseException:
+            await serving.release_transfer(state.models, reader.raw_fields, routing)
+            raise
+        writer = make_writer(served.name, reply, routing.request_id)
+        if not (saver := saver_for(body, writer, state, context)):
+            reader.release()  # Only a body that is to be stored stays in memory.
         return reply, writer, saver, request.stream
 
     async def _stream(
         self, context: RequestContext, reply: Reply, writer: Writer, saver: Saver | None
     ) -> None:
         timer = self._state.keep_alive
-        # A status tells of an upstream's refusal better than an event, so it is worth a wait.
+        # A status reports an upstream's refusal better than an event, so the stream waits for it.
         is_late = reply.opening and not await reply.opens_within(timer.interval or None)
         await context.send(
             {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
         )
         context.error_event = writer.error_event
-        meter, closing, has_spoken = _Meter(self._state, context), b"", False
+        meter, closing, has_content = _Meter(self._state, context), b"", False
 
         def forward(chunk: Chunk) -> None:
-            nonlocal closing, has_spoken
+            nonlocal closing, has_content
             meter.count(chunk)
             events = writer.events(chunk)
             if chunk.finish_reason and len(context.finish_reasons) == reply.choices:
-                closing = events  # These go out in one write with the stream's end.
+                closing = events  # The last events share a write with the stream's end.
             elif events:
-                buffer.put(events, not has_spoken)
-                has_spoken = has_spoken or bool(chunk.text or chunk.reasoning or chunk.call_deltas)
+                buffer.put(events, not has_content)
+                has_content = has_content or bool(
+                    chunk.text or chunk.reasoning or chunk.call_deltas
+                )
 
         with StreamBuffer(self._state.flush_timer, context.connection) as buffer:
             if is_late:
@@ -156,31 +140,81 @@ class GenerationRoute(Response):
         await context.send({"type": "http.response.body", "body": body})
 
 
-class _HttpCaller(Caller):
-    def __init__(
-        self, state: ServerState, context: RequestContext, held: ExitStack, *, heavy: bool
-    ) -> None:
-        super().__init__(context.objections, heavy=heavy)
-        self._state = state
-        self._context = context
-        self._held = held
+async def explain(
+    body: GenerationBody, served: Served, state: ServerState, context: RequestContext
+) -> dict[str, Any]:
+    """Answer an `/explain` route: say what the body would do on its own route."""
+    routing = _routing_of(type(body), context)
+    request, _ = await asyncio.to_thread(_translate, served, body, routing, state, context)
+    found = await serving.explain(served, body, request, context.objections)
+    ignored = list(dict.fromkeys(context.objections.ignored))  # The header's list is truncated.
+    return {"object": "explanation", "model": served.name, **vars(found), "ignored": ignored}
 
-    def bind(self, served: Served) -> None:
-        self._state.bind(self._context, served)
 
-    def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
-        check_limits(request, self._state.settings.limits)
-        return routed(request, body, self._context, backend)
+def _translate(
+    served: Served,
+    body: GenerationBody,
+    routing: Routing,
+    state: ServerState,
+    context: RequestContext,
+) -> tuple[Request, MakeWriter]:
+    """Translate the body, check the request against the limits, and apply the routers' headers."""
+    backend, objections = served.backend, context.objections
+    request, make_writer = serving.translate(served, body, routing, objections)
+    check_limits(request, state.settings.limits)
+    if priority := _header(context, b"x-vllm-priority"):
+        if "priority" not in backend.supported:
+            objections.ignore(_PRIORITY)
+        elif (number := _int32(priority)) is None:
+            raise _not_a_number(_PRIORITY, priority)
+        else:  # As in vLLM, the header outranks the body, since a proxy adds it.
+            params = request.params.model_copy(update={"priority": number})
+            request = replace(request, params=params)
+    if rank := _header(context, b"x-data-parallel-rank"):
+        if routing.data_parallel_rank is None:
+            raise _not_a_number(_RANK, rank)
+        if not backend.takes_routing:
+            objections.ignore(_RANK)
+    session = routing.session_id
+    if session and not (backend.takes_routing and session == request.routing.session_id):
+        objections.ignore(_SESSION)
+    return request, make_writer
 
-    def admit(self, request: Request) -> None:
-        self._held.enter_context(self._state.sequences.borrow(self._context, request.sequences))
-        self._held.enter_context(
-            self._state.metrics.of(self._context.model).running.track_inprogress()
-        )
+
+def _admit(request: Request, state: ServerState, context: RequestContext, held: ExitStack) -> None:
+    """Take a place for each of the request's sequences, or refuse it with a 429."""
+    held.enter_context(state.sequences.borrow(context, request.sequences))
+    held.enter_context(state.metrics.of(context.model).running.track_inprogress())
+
+
+def _routing_of(shape: type[GenerationBody], context: RequestContext) -> Routing:
+    """Read the headers of vLLM's routers. This never refuses, since a refusal needs the result."""
+    request_id, traces = _header(context, b"x-request-id"), ("traceparent", "tracestate")
+    return Routing(
+        request_id and shape.ID_PREFIX + request_id,
+        _header(context, b"x-session-id") or None,
+        _int32(_header(context, b"x-data-parallel-rank")),
+        {name: value for name in traces if (value := _header(context, name.encode()))},
+        context.cache_scope,
+    )
+
+
+def _header(context: RequestContext, name: bytes) -> str:
+    return context.headers.get(name, b"")[:_MAX_HEADER_LENGTH].decode("latin-1")
+
+
+def _int32(text: str) -> int | None:
+    digits = text.removeprefix("-")
+    fits = digits.isascii() and digits.isdecimal() and -(2**31) <= int(text) < 2**31
+    return int(text) if fits else None
+
+
+def _not_a_number(header: str, text: str) -> RequestError:
+    return RequestError(header, f"must be a whole number of 32 bits, not '{shorten(text)}'.")
 
 
 class _Meter:
-    """Reads the clock only at a choice's first and last chunk."""
+    """Records a reply's timings. It reads the clock only at a choice's first and last chunk."""
 
     __slots__ = ("_began", "_context", "_state", "_tokens_since")
 
@@ -206,16 +240,3 @@ class _Meter:
             if tokens := self._tokens_since[index]:
                 seconds = time.perf_counter() - self._began[index]
                 self._state.metrics.of(context.model).inter_token.observe(seconds / tokens)
-
-
-async def explain(
-    body: GenerationBody, served: Served, state: ServerState, context: RequestContext
-) -> dict[str, Any]:
-    class Asker(Caller):
-        def amend(self, request: Request, body: GenerationBody, backend: Backend) -> Request:
-            check_limits(request, state.settings.limits)
-            return routed(request, body, context, backend)
-
-    found = await explain_request(served, body, Asker(context.objections, heavy=True))
-    ignored = list(dict.fromkeys(context.objections.ignored))  # The header has only the first.
-    return {"object": "explanation", "model": served.name, **vars(found), "ignored": ignored}

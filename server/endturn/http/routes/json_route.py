@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -10,16 +10,20 @@ from starlette.types import Receive, Scope, Send
 
 from endturn.backends.models import Served
 from endturn.dialects.base import Body
-from endturn.http.body import receive_body
+from endturn.dialects.responses.body import ResponsesBody
+from endturn.http.body import BodyReader
 from endturn.http.context import RequestContext, context_of
+from endturn.http.conversations import with_stored_items
 from endturn.http.state import ServerState
 
-BodyT = TypeVar("BodyT", bound=Body)
-Handler = Callable[[BodyT, Served, ServerState, RequestContext], Awaitable[dict[str, Any]]]
+Handler = Callable[[Any, Served, ServerState, RequestContext], Awaitable[dict[str, Any]]]
+"""Computes a route's answer from its body."""
 
 
-class JsonRoute(Response, Generic[BodyT]):
-    def __init__(self, state: ServerState, shape: type[BodyT], handler: Handler[BodyT]) -> None:
+class JsonRoute(Response):
+    """Reads the body, resolves its model, and sends what the handler returns."""
+
+    def __init__(self, state: ServerState, shape: type[Body], handler: Handler) -> None:
         self.background = None
         self._state = state
         self._shape = shape
@@ -27,12 +31,14 @@ class JsonRoute(Response, Generic[BodyT]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, context = self._state, context_of(scope)
-        async with receive_body(self._shape, state, context, receive) as received:
-            served = state.models.resolve(received.body.model, received.body.TASK)
-            state.bind(context, served)
+        with BodyReader(state, context) as reader:
+            body = await reader.read(self._shape, receive)
+            if isinstance(body, ResponsesBody):
+                body = await with_stored_items(body, reader, state, context)
+            served = state.resolve(body, context)
             context.end_if_client_leaves()
             with state.sequences.borrow(context, 1):
-                answer = await self._handler(received.body, served, state, context)
+                answer = await self._handler(body, served, state, context)
         served.model.is_warm |= context.usage is not None
         content = await asyncio.to_thread(to_json, answer)
         await Response(content, media_type="application/json")(scope, receive, send)

@@ -28,7 +28,7 @@ async def embed(
     inputs = as_batch(body.input)
     options = _options(body, context, body.input_type)
     with _running("input", len(inputs), served, state, context):
-        vectors, tokens = await served.backend.embed(
+        vectors, tokens = await served.embedder.embed(
             inputs, body.truncate_prompt_tokens, body.dimensions, context.objections, options
         )
     context.usage = Usage(prompt_tokens=tokens)
@@ -50,7 +50,7 @@ async def score(
     pairs = body.to_pairs(context.objections)
     options = _options(body, context)
     with _running("documents", len(pairs.documents), served, state, context):
-        scores, tokens = await served.backend.score(pairs, context.objections, options)
+        scores, tokens = await served.scorer.score(pairs, context.objections, options)
     context.usage = Usage(prompt_tokens=tokens)
     return body.reply(served.name, scores, tokens)
 

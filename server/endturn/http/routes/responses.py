@@ -1,8 +1,6 @@
-"""What a request to `/v1/responses` takes from the store, and what it leaves there."""
-# MERGED: The routes that read and delete stored responses.
+"""The routes that read and delete stored responses."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,117 +8,14 @@ from pydantic_core import to_json
 
 from endturn.core.errors import NotFoundError, RequestError, shorten
 from endturn.core.objections import unsupported_error
-from endturn.dialects.base import Body, Writer
-from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.responses.items import Item
-from endturn.dialects.responses.stored import listed, pack_input, pack_output, unpack
-from endturn.dialects.responses.writer import ResponsesWriter
+from endturn.dialects.responses.stored import listed
 from endturn.dialects.unknown_fields import DialectModel
-from endturn.http.context import RequestContext, context_of
-from endturn.http.errors import HttpError, over_limit
+from endturn.http.context import context_of
+from endturn.http.conversations import NO_STORE, not_stored
+from endturn.http.errors import HttpError
 from endturn.http.routes.paging import ListQuery, QueryT, page_of, read_query
 from endturn.http.state import ServerState
-from endturn.store.database import StoreError
-from endturn.store.responses import NoRoomError, Record, ResponseStore, StoredItem
-
-NO_STORE = "this server stores nothing (--no-store)."
-_RESEND = "Send the whole conversation as input."
-# Packing more items than this takes long enough for other streams to notice.
-_MANY_ITEMS = 64
-
-
-def not_stored(stored_id: str) -> str:
-    """The same for every cause, so that it reveals nothing of another key's."""
-    return (
-        f"'{shorten(stored_id)}' is not stored. It has expired or was deleted, or it was made "
-        "with store false, with another API key or by another server."
-    )
-
-
-async def with_stored_items(
-    body: ResponsesBody, size: int, state: ServerState, context: RequestContext
-) -> tuple[ResponsesBody, int]:
-    """A body of `size` bytes with all that it refers to put in, and the bytes which that adds."""
-    fetched, store = 0, state.responses
-    if body.previous_response_id or body.references:
-        body, fetched = await _fetch(body, size, state, context.owner)
-    if body.store and not (store and size + fetched <= store.max_bytes):
-        if store:
-            context.objections.reject_if_strict("store", "the input is over --max-store-bytes.")
-        elif "store" in body.model_fields_set:
-            context.objections.reject_if_strict("store", NO_STORE)
-        body = body.model_copy(update={"store": False})
-    return body, fetched
-
-
-@dataclass(frozen=True, slots=True)
-class Saver:
-    store: ResponseStore
-    context: RequestContext
-    items: list[Item]
-    writer: ResponsesWriter
-
-    async def save(self) -> None:
-        """Before the reply ends, since the caller's next request may come to any process."""
-        response = self.writer.finished()
-
-        def pack() -> Record:
-            output = pack_output(response["output"])
-            return Record(response["id"], to_json(response), pack_input(self.items), output)
-
-        record = await asyncio.to_thread(pack) if len(self.items) > _MANY_ITEMS else pack()
-        try:
-            await self.store.add(self.context.owner, record)
-        except (StoreError, NoRoomError):  # That should not cost the caller the answer too.
-            response["store"] = False
-            self.context.objections.ignore("store")
-
-
-def saver_for(
-    body: Body, writer: Writer, state: ServerState, context: RequestContext
-) -> Saver | None:
-    if not (state.responses and isinstance(body, ResponsesBody) and body.store):
-        return None
-    assert isinstance(writer, ResponsesWriter)
-    return Saver(state.responses, context, body.all_items, writer)
-
-
-async def _fetch(
-    body: ResponsesBody, size: int, state: ServerState, owner: bytes
-) -> tuple[ResponsesBody, int]:
-    store, limits = state.responses, state.settings.limits
-    previous, references = body.previous_response_id, body.references
-    param = "previous_response_id" if previous else f"input[{min(references)}]"
-    if store is None:
-        raise unsupported_error(param, f"{NO_STORE} {_RESEND}")
-
-    earlier = await store.conversation(owner, previous, with_output=True) if previous else []
-    if earlier is None:
-        reason = f"{not_stored(previous)} {_RESEND}"
-        raise RequestError(param, reason, code="previous_response_not_found")
-    if (count := len(earlier) + len(body.own_items)) > limits.max_messages:
-        what = f"the conversation has {count} items"
-        raise over_limit(param, what, "--max-messages", limits.max_messages)
-
-    ids, referred = list(references.values()), {}
-    found = await store.items(owner, ids, limits.max_body_bytes) if ids else []
-    for (place, item_id), json in zip(references.items(), found, strict=False):
-        if json is None:
-            reason = f"{not_stored(item_id)} Send the item itself."
-            raise NotFoundError(f"input[{place}]", reason, code="item_not_found")
-        referred[place] = json
-
-    fetched = sum(len(item.json) for item in earlier) + sum(map(len, referred.values()))
-    if size + fetched > limits.max_body_bytes:
-        what = "with its stored items, the body has too many bytes"
-        raise over_limit(param, what, "--max-body-bytes", limits.max_body_bytes, 413)
-
-    def put_in() -> ResponsesBody:
-        items = {place: unpack(json) for place, json in referred.items()}
-        return body.with_stored([unpack(item.json) for item in earlier], items)
-
-    return await asyncio.to_thread(put_in), fetched
-
+from endturn.store.responses import ResponseStore, StoredItem
 
 _INCLUDE = ("include", "include[]")
 

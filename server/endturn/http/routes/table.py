@@ -1,7 +1,5 @@
 """The routes that run a model, with the body that each takes."""
 
-from typing import Any
-
 from endturn.dialects.audio import TranscriptionBody, TranslationBody
 from endturn.dialects.base import Body, GenerationBody
 from endturn.dialects.chat.body import ChatBody
@@ -21,12 +19,12 @@ DIALECTS: dict[str, type[GenerationBody]] = {
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
-_POOLING: dict[str, tuple[type[Body], Handler[Any]]] = {
+_POOLING: dict[str, tuple[type[Body], Handler]] = {
     "/v1/embeddings": (EmbeddingBody, embed),
     **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), (RerankBody, score)),
     **dict.fromkeys(("/score", "/v1/score"), (ScoreBody, score)),
 }
-QUERIES: dict[str, tuple[type[Body], Handler[Any]]] = {
+QUERIES: dict[str, tuple[type[Body], Handler]] = {
     **_POOLING,
     "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
     "/v1/responses/input_tokens": (ResponsesBody, tokens.count_input_tokens),

@@ -3,8 +3,10 @@
 import asyncio
 from typing import Any
 
+from endturn.backends.base import Tokenizes
 from endturn.backends.models import Served
 from endturn.core.cache import scoped_salt
+from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.messages.body import MessagesBody
@@ -22,14 +24,14 @@ async def tokenize(
     salt = scoped_salt(context.cache_scope)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("prompt", "send either a prompt or messages.")
-    if body.prompt is None:
-        chat = await asyncio.to_thread(body.to_chat, objections)
-        ids = await backend.tokenize(chat, body.add_special_tokens, objections, salt)
-    else:
+    source: Chat | str | None = body.prompt
+    if source is not None:
         for name in sorted(body.model_fields_set & Conversation.model_fields.keys()):
             if getattr(body, name):
                 objections.reject_unless_warn(name, "it applies to messages, not to a prompt.")
-        ids = await backend.tokenize(body.prompt, body.add_special_tokens, objections, salt)
+    else:
+        source = await asyncio.to_thread(body.to_chat, objections)
+    ids = await _tokenizer(served).tokenize(source, body.add_special_tokens, objections, salt)
     names = None
     if body.return_token_strs and backend.checkpoint:
         names = await asyncio.to_thread(backend.checkpoint.tokenizer.convert_ids_to_tokens, ids)
@@ -40,22 +42,22 @@ async def tokenize(
 async def detokenize(
     body: DetokenizeBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    return {"prompt": await served.backend.detokenize(body.tokens)}
+    return {"prompt": await _tokenizer(served).detokenize(body.tokens)}
 
 
 async def count_tokens(
     body: MessagesBody | ResponsesBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    backend, objections = served.backend, context.objections
-    salt = scoped_salt(context.cache_scope, body.cache_salt)
+    objections, salt = context.objections, scoped_salt(context.cache_scope, body.cache_salt)
     chat, about_edits = await asyncio.to_thread(body.to_chat, objections), {}
+    tokenizer = _tokenizer(served)
     if edits := body.context_edits:
-        original = await backend.tokenize(chat, body.add_special_tokens, objections, salt)
+        original = await tokenizer.tokenize(chat, body.add_special_tokens, objections, salt)
         about_edits = {"context_management": {"original_input_tokens": len(original)}}
-        chat, reports = await edits.apply(chat, token_counter(backend, salt), objections)
+        chat, reports = await edits.apply(chat, token_counter(served.backend, salt), objections)
         if not reports:
             return {"input_tokens": len(original), **about_edits}
-    ids = await backend.tokenize(chat, body.add_special_tokens, objections, salt)
+    ids = await tokenizer.tokenize(chat, body.add_special_tokens, objections, salt)
     return {"input_tokens": len(ids), **about_edits}
 
 
@@ -63,3 +65,10 @@ async def count_input_tokens(
     body: ResponsesBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     return {"object": "response.input_tokens", **await count_tokens(body, served, state, context)}
+
+
+def _tokenizer(served: Served) -> Tokenizes:
+    if not isinstance(backend := served.backend, Tokenizes):
+        reason = f"This model has no tokenizer here, on the {backend.engine.name} engine."
+        raise RequestError(None, reason, code="unsupported_route")
+    return backend
