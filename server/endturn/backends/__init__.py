@@ -1,1 +1,1 @@
-"""One served model: local, remote or for embeddings."""
+"""The served models: local or remote generation, embeddings, scores and speech."""

@@ -1,4 +1,4 @@
-"""LoRA adapters that come and go while the server runs, from one folder of the operator's."""
+"""LoRA adapters that are loaded and unloaded while the server runs."""
 
 import asyncio
 from pathlib import Path
@@ -9,6 +9,8 @@ from endturn.engines.base import LoadsAdapters
 
 
 class AdapterFolder:
+    """Loads a model's adapters from the operator's --runtime-lora-dir, and from nowhere else."""
+
     def __init__(self, backend: Backend, folder: Path, limit: int) -> None:
         assert isinstance(backend.engine, LoadsAdapters)
         self._backend = backend
@@ -16,10 +18,10 @@ class AdapterFolder:
         self._folder = folder
         self._limit = limit
         self._loaded: set[str] = set()
-        """Those of --lora-modules are not among them."""
+        """The adapters that count toward the limit. Those from --lora-modules do not."""
 
     async def load(self, name: str, path: str) -> None:
-        """An adapter of that name is replaced, once the new one has loaded."""
+        """Load an adapter. One of the same name is replaced once the new one has loaded."""
         if len(self._loaded | {name}) > self._limit:
             reason = f"the limit is {self._limit} adapters (--max-runtime-loras). Unload one."
             raise RequestError("lora_name", reason, code="limit_exceeded")
@@ -33,13 +35,14 @@ class AdapterFolder:
         self._engine.unload_adapter(name)
 
     def _locate(self, path: str) -> Path:
-        """One refusal for every miss, so that a caller learns nothing of the rest of the disk."""
+        """Return the adapter's folder. Every miss gets one error, to reveal nothing of the disk."""
         try:
             root = self._folder.resolve()
             found = (root / path).resolve()
             if found.is_relative_to(root) and (found / "adapter_config.json").is_file():
                 return found
-        except (OSError, RuntimeError, ValueError):  # Too long, a loop of links, or a NUL.
+        # The path is too long, has a loop of links, or has a NUL.
+        except (OSError, RuntimeError, ValueError):
             pass
         reason = f"'{shorten(path)}' is not an adapter's folder inside --runtime-lora-dir."
         raise NotFoundError("lora_path", reason, code="adapter_not_found")

@@ -17,6 +17,8 @@ from endturn.model.heads import Embedder
 
 
 class EmbeddingBackend(PoolingBackend, Embeds, Scores):
+    """Makes embeddings, and scores pairs of texts by the cosine of theirs."""
+
     def __init__(
         self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None, matryoshka: bool
     ) -> None:
@@ -35,10 +37,8 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
         objections: Objections,
         options: PoolingOptions,
     ) -> tuple[list[list[float]], int]:
-        keep, prompt = (
-            self._kept_length(truncate_to),
-            choose_prompt(self._text, options, objections),
-        )
+        keep = self._kept_length(truncate_to)
+        prompt = choose_prompt(self._text, options, objections)
         is_asked = options.prompt_name or options.input_type
         if prompt and is_asked and not isinstance(inputs[0], str):
             param = "prompt_name" if options.prompt_name else "input_type"
@@ -50,11 +50,15 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
         )
         vectors = await pool_paced(self.engine, batch)
         whole = len(vectors[0])
-        if dimensions and dimensions != whole and (reason := self._why_not(dimensions, whole)):
+        if (
+            dimensions
+            and dimensions != whole
+            and (reason := self._dimensions_problem(dimensions, whole))
+        ):
             objections.reject_unless_warn("dimensions", reason)
             dimensions = None
         if (size := dimensions or self._embedder.truncate_dim or whole) < whole:
-            # sentence-transformers does not normalise again after the checkpoint's own cut.
+            # sentence-transformers does not normalise again after the checkpoint's own truncation.
             usually = bool(dimensions) and self._embedder.normalize
             normalize = usually if options.use_activation is None else options.use_activation
             vectors = await asyncio.to_thread(_shorten, vectors, size, normalize)
@@ -63,7 +67,7 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
     async def score(
         self, pairs: Pairs, objections: Objections, options: PoolingOptions
     ) -> tuple[list[float], int]:
-        """The cosine of the two vectors, as vLLM scores with an embedder."""
+        """Score by the cosine of the two vectors, as vLLM does with an embedder."""
         for name in pairs.variables:
             objections.reject_unless_warn(name, "an embedding model has no template to put it in.")
         if options.use_activation is False:
@@ -104,7 +108,8 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
             head = self._head(prompt, source, keep, most)
             ids = frame.around(head[: max(keep - frame.size, 1)])[0] if source else []
             if prompt and not self._embedder.include_prompt:
-                # sentence-transformers counts the prompt by itself, less a closing special token.
+                # sentence-transformers tokenizes the prompt alone, and omits a closing special
+                # token.
                 alone = frame.around(self._codec.encode(prompt))[0]
                 is_closed = not self._codec.special_ids.isdisjoint(alone[-1:])
                 unpooled = min(len(alone) - is_closed, len(ids) - 1)
@@ -113,15 +118,15 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
         self._check(param, ids)
         return Encoded(ids, None, unpooled, options.use_activation, options.cache_salt)
 
-    def _why_not(self, dimensions: int, whole: int) -> str | None:
+    def _dimensions_problem(self, dimensions: int, whole: int) -> str | None:
         if dimensions > whole:
-            return f"this model's vectors have {whole}."
+            return f"this model's vectors have only {whole} dimensions."
         if dimensions == self._embedder.truncate_dim:
             return None
         if not self._can_shorten:
             return (
-                f"this model's vectors have {whole}, and it does not say that they can be cut. "
-                "If it is a Matryoshka model, start the server with --matryoshka."
+                f"this model's vectors have {whole} dimensions, and it does not say that they "
+                "can be cut. If it is a Matryoshka model, start the server with --matryoshka."
             )
         if (sizes := self._embedder.sizes) and dimensions not in sizes:
             return f"this model was trained for {', '.join(map(str, sizes))}."

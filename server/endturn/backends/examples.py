@@ -1,4 +1,4 @@
-"""A first request to each kind of model."""
+"""An example request for each kind of model, for the start-up message and the API's pages."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ class Example(NamedTuple):
     route: str
     fields: dict[str, Any]
     file: str | None = None
-    """With one, the request is a form."""
+    """The name of a file to upload, which makes the request a form."""
 
 
 def takes_chats(backend: Backend) -> bool:

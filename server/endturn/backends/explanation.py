@@ -1,4 +1,4 @@
-"""What a request would do, told without generating."""
+"""The answer of the `/explain` routes: what a request would do, found without generating."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -12,12 +12,16 @@ from endturn.model.end_tokens import EndToken
 
 @dataclass(frozen=True, slots=True)
 class Sourced:
+    """A value, and who set it."""
+
     value: Any
     source: str
 
 
 @dataclass(frozen=True, slots=True)
 class Adaptation:
+    """A rule that changed the conversation to suit the template, and where it applied."""
+
     rule: str
     description: str
     paths: list[str]
@@ -25,7 +29,7 @@ class Adaptation:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """An upstream renders the prompt itself, so there is its request in place of that."""
+    """What a request would do. A remote model has `upstream_request` in place of `prompt`."""
 
     prompt: str | None = None
     prompt_tokens: int | None = None
@@ -44,7 +48,7 @@ def sourced(
     defaults: GenerationParams,
     default_sources: Mapping[str, str],
 ) -> dict[str, Sourced]:
-    """Every parameter that somebody set and that takes effect. The others are neutral."""
+    """Return each parameter that was set and takes effect, with who set it."""
     found = {}
     for name in sorted(effective.model_fields_set & PARAM_INFO.keys()):
         value, has_default = getattr(effective, name), name in defaults.model_fields_set
@@ -56,7 +60,7 @@ def sourced(
             found[name] = Sourced(value, owner)
         elif is_given and has_default and PARAM_INFO[name].default == "added to":
             found[name] = Sourced(value, f"request and {owner}")
-        elif value != NEUTRAL[name]:  # It follows from another one, or from the route.
+        elif value != NEUTRAL[name]:  # Another parameter or the route implied it.
             found[name] = Sourced(value, "server")
     return found
 
@@ -64,6 +68,7 @@ def sourced(
 def stop_tokens(
     ids: Set[int], checkpoint: Checkpoint, parameters: Mapping[str, Sourced]
 ) -> list[EndToken]:
+    """Describe each stop token: the checkpoint's own, and those that parameters added."""
     own = {token.id: token for token in checkpoint.end_tokens}
     listed = parameters["stop_token_ids"].value if "stop_token_ids" in parameters else ()
 
@@ -75,6 +80,7 @@ def stop_tokens(
 
 
 def grouped(made: Iterable[tuple[Rule, str]]) -> list[Adaptation]:
+    """Gather the paths at which each rule applied."""
     paths: dict[Rule, list[str]] = {}
     for rule, path in made:
         paths.setdefault(rule, []).append(path)

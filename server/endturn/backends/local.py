@@ -1,4 +1,4 @@
-"""The one way through: a request is checked, prepared and started on a local engine."""
+"""Generate text on a local engine."""
 
 import asyncio
 import logging
@@ -58,13 +58,15 @@ log = logging.getLogger(__name__)
 
 
 def supported_over(native: frozenset[str]) -> frozenset[str]:
-    """The parameters that take effect on a local engine that applies these itself."""
+    """Return the parameters that take effect: the engine's `native` ones and the server's own."""
     ours = ("server", "logprobs") if "logprobs" in native else ("server",)
     return native | {name for name, about in PARAM_INFO.items() if about.by in ours}
 
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
+    """A request after its checks, its template and its tokenization."""
+
     planned: EngineRequest
     chat: Chat | None
     prompts: list[Prompt]
@@ -74,6 +76,12 @@ class _Prepared:
 
 
 class LocalBackend(Backend, Generates, Tokenizes):
+    """Checks a request, builds its prompt and grammar, and starts its sequences on the engine.
+
+    The engine sees only token ids. Templates, stop strings and the parsing of reasoning and tool
+    calls come from `generation/`, so they behave the same on every engine.
+    """
+
     engine: Engine
     context_length: int
 
@@ -85,7 +93,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         self.adapters = engine.capabilities.adapters
         self.takes_routing = engine.capabilities.takes_routing
         self.supported = supported_over(engine.capabilities.params)
-        if not policy.trusts_processor_kwargs:  # They can make an image cost any amount of memory.
+        if not policy.trusts_processor_kwargs:  # They can make an image use any amount of memory.
             self.supported -= {"mm_processor_kwargs"}
         obstacles = obstacles_in(checkpoint.format)
         self.supported -= set(obstacles)
@@ -129,8 +137,8 @@ class LocalBackend(Backend, Generates, Tokenizes):
             ms_per_token=policy.grammar_ms_per_token,
         )
         self._tool_limits = ToolLimits(policy.grammar_timeout, policy.max_tool_grammar_bytes)
-        self._thoughts = ReasoningLimiter(engine, codec, self._format, self._grammars)
-        self._planner.plan(self.defaults)  # A bad default must not wait for a request to show.
+        self._reasoning = ReasoningLimiter(engine, codec, self._format, self._grammars)
+        self._planner.plan(self.defaults)  # A bad default fails here, at start-up.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
         started = time.perf_counter()
@@ -160,7 +168,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
                     parsers,
                     end_strings_for(request, params, self._end_strings),
                 )
-                limit = self._thoughts.limit_for(sequence, prompt, chat, prepared.after_reasoning)
+                limit = self._reasoning.limit_for(sequence, prompt, chat, prepared.after_reasoning)
                 await fan_out(self.engine, sequence, context, reply, i * params.n, limit)
         except BaseException:
             await reply.aclose()
@@ -196,7 +204,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
     async def tokenize(
         self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
     ) -> list[int]:
-        chat = self._settle(source, objections) if isinstance(source, Chat) else None
+        chat = self._screen_chat(source, objections) if isinstance(source, Chat) else None
 
         def encode() -> list[int]:
             text = self._chats.render(chat, objections) if chat else str(source)
@@ -219,6 +227,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
     async def _make_ready(
         self, request: Request, objections: Objections, heavy: bool
     ) -> tuple[_Prepared, Grammar | None]:
+        """Prepare the request, compile its grammar and load its images."""
         if heavy or request.has_schemas:
             prepared = await in_thread(self._prepare, request, objections)
         else:
@@ -230,13 +239,14 @@ class LocalBackend(Backend, Generates, Tokenizes):
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
             prepared = replace(prepared, prompts=prompts)
-        elif params.mm_processor_kwargs:  # Clients that set it send it with every request.
+        elif params.mm_processor_kwargs:  # Clients that set it also send it without images.
             objections.ignore("mm_processor_kwargs")
         return prepared, grammar
 
     def _prepare(self, request: Request, objections: Objections) -> _Prepared:
+        """Do the preparation that needs no I/O. This may run in a thread."""
         first = request.prompts[0]
-        chat = self._settle(first, objections) if isinstance(first, Chat) else None
+        chat = self._screen_chat(first, objections) if isinstance(first, Chat) else None
         if chat and chat is not first:
             request = replace(request, prompts=[chat])
         params = self._support.resolve(request, objections)
@@ -266,10 +276,12 @@ class LocalBackend(Backend, Generates, Tokenizes):
             planned = replace(planned, max_tokens=longest)
         return _Prepared(planned, chat, prompts, constraint, after, hides_reasoning)
 
-    def _settle(self, chat: Chat, objections: Objections) -> Chat:
+    def _screen_chat(self, chat: Chat, objections: Objections) -> Chat:
+        """Return the chat without the images and tool settings that this model cannot take."""
         if self._why_no_images and chat.images:
             chat = leave_out_images(chat, self._why_no_images, objections)
-        elif not self._why_no_images:  # Placing each image takes work, so they are counted first.
+        # Images are counted first, since placing each one takes work.
+        elif not self._why_no_images:
             check_image_count(chat.images, self._image_policy)
         return self._chats.settle_tools(chat, objections)
 
@@ -285,6 +297,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
     def _parsers(
         self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
     ) -> Callable[[], ChunkParser] | None:
+        """Return a function that makes each choice's parser, or None if the text needs none."""
         tools = chat.tools if chat else ()
         if chat is None or not needs_parser(self._format, prompt.tail, tools):
             return None

@@ -1,4 +1,4 @@
-"""The names that a server answers to, and what stands behind each."""
+"""The table of served models, and the names under which requests find them."""
 
 import fnmatch
 import re
@@ -10,7 +10,7 @@ from endturn.backends.base import Backend, Embeds, Generates, Scores, Transcribe
 from endturn.core.errors import NotFoundError, RequestError, UnavailableError, shorten
 from endturn.core.request import Task
 
-# A name that a pattern lets in is the caller's text, and every event of a stream repeats it.
+# A name that matches a pattern is the caller's text, and every event of a stream repeats it.
 _LONGEST_MATCH = 256
 
 
@@ -28,21 +28,21 @@ TASKS: dict[Task, TaskInfo] = {
 
 
 def is_pattern(name: str) -> bool:
-    """Brackets are not special, since real names have them."""
+    """Say whether a name has a wildcard. Brackets are not special, since real names have them."""
     return "*" in name or "?" in name
 
 
 def served_names(given: Sequence[str], model: str) -> tuple[str, ...]:
-    """Plain names before patterns, so the first can be the default and label the metrics."""
+    """Return plain names before patterns, since the first is the default and labels the metrics."""
     plain = [name for name in given if not is_pattern(name)]
     return (*(plain or [model]), *filter(is_pattern, given))
 
 
 class ServedModel:
-    """A backend under its names."""
+    """A backend, with its names and its health."""
 
     def __init__(self, backend: Backend, names: Sequence[str], fingerprint: str = "") -> None:
-        """`names` are as `served_names` gives them."""
+        """`names` must be in the order that `served_names` gives."""
         self.backend = backend
         self.fingerprint = fingerprint
         """A digest of the model and of the settings that change its answers, without its names."""
@@ -55,7 +55,7 @@ class ServedModel:
         self.is_warm = False
         """Whether the engine has produced anything yet."""
         self.failure: UnavailableError | None = None
-        """Set where the server goes on without it."""
+        """Why the model failed, if the server goes on with its other models."""
         self.adapter_folder: AdapterFolder | None = None
 
     def check_health(self) -> None:
@@ -63,7 +63,7 @@ class ServedModel:
             raise UnavailableError(self.failure.reason)
 
     def can(self, task: Task | None) -> bool:
-        """An embedder can also score, by the cosine of two vectors."""
+        """Say whether the model can do the task. An embedder can also score, by cosine."""
         own = self.backend.task
         return task is None or task == own or (task, own) == ("score", "embed")
 
@@ -78,7 +78,7 @@ class Served(NamedTuple):
     """
 
     name: str
-    """The one that the reply carries."""
+    """The name that the reply carries."""
     model: ServedModel
     adapter: str | None = None
 
@@ -104,6 +104,8 @@ class Served(NamedTuple):
 
 
 class Models:
+    """All of a server's models."""
+
     def __init__(self, *models: ServedModel) -> None:
         self._models = models
         self._by_name = {name: Served(name, model) for model in models for name in model.names}
@@ -116,23 +118,24 @@ class Models:
 
     @property
     def names(self) -> list[str]:
-        """Without the patterns: a client that picks from this list needs a real name."""
+        """The names to list. Patterns are left out, since a client needs a real name."""
         return [name for model in self for name in (*model.names, *model.backend.adapters)]
 
     def resolve(self, name: str | None, task: Task | None = None) -> Served:
-        """Without a `task`, any model will do."""
+        """Find the model for a request, or refuse it. Without a `task`, any model will do."""
         served = (self._by_name.get(name) or self._find(name, task)) if name else self._only(task)
         if task and not served.model.can(task):
             raise self._wrong_task(served, task)
         return served
 
     async def aclose(self) -> None:
-        """A failed engine may never answer a polite request to close, so it is not asked."""
+        """Close every model that has not failed. A failed engine might never answer."""
         for model in self:
             if not model.failure:
                 await model.backend.aclose()
 
     def _only(self, task: Task | None) -> Served:
+        """Return the model for a request that names none, if only one can serve it."""
         first, *others = self._able(task) or self._models[:1]
         if others:
             names = _quoted(model.name for model in (first, *others))
@@ -141,11 +144,13 @@ class Models:
         return self._by_name[first.name]
 
     def _find(self, name: str, task: Task | None) -> Served:
+        """Look the name up among the adapters, and then among the patterns."""
         for model in self:
             if name in model.backend.adapters:
                 return Served(name, model, name)
         able = self._able(task)
-        for model in (*able, *self):  # So two models with different tasks can both take '*'.
+        # Able models come first, so that two models with different tasks can both take '*'.
+        for model in (*able, *self):
             if model.matches(name):
                 return Served(name, model)
         offered = able or self._models
@@ -155,6 +160,7 @@ class Models:
         raise NotFoundError("model", reason, code="model_not_found")
 
     def _able(self, task: Task | None) -> list[ServedModel]:
+        """Return the models made for the task, or else those that can do it."""
         made_for_it = [model for model in self._models if model.backend.task == task]
         return made_for_it or [model for model in self._models if model.can(task)]
 

@@ -1,5 +1,4 @@
-"""What an embedder and a cross-encoder have in common."""
-# MERGED: Choose which of a checkpoint's prompts goes before a text.
+"""What embedders and cross-encoders share: tokenizing, truncation and the checkpoint's prompts."""
 
 import asyncio
 
@@ -16,8 +15,15 @@ from endturn.model.heads import Embedder, Scorer, TextSettings
 from endturn.model.tokenizer.codec import Codec
 from endturn.model.tokenizer.frame import Frame
 
+# The names that sentence-transformers, Cohere and checkpoints give to the two sides of a search.
+_QUERY = ("query", "search_query")
+_DOCUMENT = ("document", "passage", "corpus", "search_document")
+_COHERE_TASKS = ("classification", "clustering")
+
 
 class PoolingBackend(Backend, Tokenizes):
+    """The base of the backends that read a text and generate nothing."""
+
     engine: PoolingEngine
     context_length: int
 
@@ -53,7 +59,11 @@ class PoolingBackend(Backend, Tokenizes):
         return await asyncio.to_thread(self._codec.decode, ids)
 
     def _kept_length(self, truncate_to: int | None) -> int:
-        """Where nothing may be cut, one over the context, which shows an input to be too long."""
+        """Return the number of tokens to keep of an input.
+
+        Without truncation it is one more than the context, enough to show that an input is too
+        long.
+        """
         wanted = truncate_to or self._truncate
         if wanted is None:
             return self.context_length + 1
@@ -73,12 +83,6 @@ class PoolingBackend(Backend, Tokenizes):
         if len(ids) > self.context_length:
             raise too_long(param, len(ids), self.context_length)
         check_token_ids(param, ids, self._vocab_size)
-
-
-# The names that sentence-transformers, Cohere and checkpoints give to the two sides of a search.
-_QUERY = ("query", "search_query")
-_DOCUMENT = ("document", "passage", "corpus", "search_document")
-_COHERE_TASKS = ("classification", "clustering")
 
 
 def choose_prompt(text: TextSettings, options: PoolingOptions, objections: Objections) -> str:

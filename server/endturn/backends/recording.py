@@ -1,5 +1,4 @@
-"""A sound file as windows of samples, decoded only as they are asked for."""
-# MERGED: Tell silence and steady noise from sound that may be speech, without a model.
+"""Decode a sound file into windows of samples, and tell which windows cannot hold speech."""
 
 import io
 import itertools
@@ -16,12 +15,12 @@ from endturn.core.errors import RequestError
 
 Samples = NDArray[np.float32]
 
-# FFmpeg also knows playlists, which would have it open other files and URLs.
+# Only these formats are read. A playlist would make FFmpeg open other files and URLs.
 _FORMATS = (
     "wav,w64,mp3,flac,ogg,mov,matroska,aac,ac3,eac3,aiff,mpeg,mpegts,caf,amr,au,asf,avi,flv,wv"
 )
-# How a file of each format begins. Where files are joined, FFmpeg may stop at the second one's
-# header, or take its cover picture for sound, so each is opened by itself.
+# These patterns match the start of a file of each format. Where files are joined, FFmpeg may stop
+# at the second one's header, or take its cover picture for sound, so each is opened by itself.
 _ID3 = rb"ID3[\x02-\x04]\x00[\x00\x40\x80\xc0][\x00-\x7f]{4}"
 _HEADERS = {
     "mp3": _ID3,
@@ -38,6 +37,14 @@ _MAX_READ_ERRORS = 100
 _MIN_RATE = 1000
 # A window ends at the quietest tenth of a second in its last seconds, so that no word is split.
 _SEARCHED_SECONDS = 5
+
+_SILENCE = 1e-4
+_BANDS = 20
+_FRAMES_A_SECOND = 10
+# Hiss reaches about twice its usual power in a band by chance. A syllable rises far higher.
+_RISE = 2.5
+# What is 70 dB below the strongest frequency is rounding, or that frequency's leakage.
+_FLOOR = 1e-7
 
 
 def read_windows(file: bytes, rate: int, seconds: int, max_seconds: float) -> Iterator[Samples]:
@@ -61,8 +68,32 @@ def read_windows(file: bytes, rate: int, seconds: int, max_seconds: float) -> It
         raise _unreadable(str(getattr(error, "strerror", error)).lower()) from None
 
 
+def is_steady(samples: Samples, rate: int) -> bool:
+    """Say whether no band of frequencies ever rises and falls again, as it does in a syllable.
+
+    That holds for silence, hiss, hum, tones and an offset, however loud they are, and for noise
+    that is switched on or off.
+    """
+    if np.ptp(samples) <= _SILENCE:
+        return True
+    if len(samples) < rate:  # One vowel could fill it.
+        return False
+    hop = rate // _FRAMES_A_SECOND
+    frames = sliding_window_view(samples - samples.mean(), 2 * hop)[::hop]
+    power = np.abs(np.fft.rfft(frames * np.hanning(2 * hop))) ** 2
+    power += power.max() * _FLOOR + _SILENCE**2
+    # Each frequency counts alike, so that a loud hum does not hide the speech beside it.
+    relative = np.array_split(power / power.mean(axis=0), _BANDS, axis=1)
+    bands = np.array([band.mean(axis=1) for band in relative])
+    # Each frame is compared with the second before it and with the second after it.
+    padded = np.pad(bands, [(0, 0), (_FRAMES_A_SECOND, _FRAMES_A_SECOND)], "reflect")
+    usual = np.median(sliding_window_view(padded, _FRAMES_A_SECOND + 1, axis=1), axis=2)
+    before, after = usual[:, :-_FRAMES_A_SECOND], usual[:, _FRAMES_A_SECOND:]
+    return bool((bands < _RISE * np.maximum(before, after)).all())
+
+
 def _check(file: bytes, max_seconds: float) -> None:
-    """Decode the file once and keep nothing, since headers and timestamps are often wrong."""
+    """Check the length and the damage by decoding, since headers and timestamps are often wrong."""
     seconds = 0.0
     whole = damaged = 0
     for size, frames in _decode(file):
@@ -96,7 +127,7 @@ def _decode(file: bytes) -> Iterator[tuple[int, list[av.AudioFrame] | None]]:
                 try:
                     yield packet.size, packet.decode()
                 except av.FFmpegError:
-                    yield len(bytes(packet).strip(b"\0")), None  # Padding is no damage.
+                    yield len(bytes(packet).strip(b"\0")), None  # Padding is not damage.
 
 
 def _split(file: bytes) -> Iterator[bytes]:
@@ -118,12 +149,12 @@ def _open(file: bytes) -> InputContainer:
     try:
         return av.open(io.BytesIO(file), "r", options=options)
     except UnicodeDecodeError:
-        # Before version 19, PyAV refuses a tag that is not UTF-8. Only those versions take this.
+        # Before version 19, PyAV refuses a tag that is not UTF-8. Later ones lack this argument.
         return av.open(io.BytesIO(file), "r", options=options, metadata_errors="ignore")
 
 
 def _packets(container: InputContainer) -> Iterator["av.Packet[av.AudioStream]"]:
-    """Yield the main sound track's packets. PyAV stops at one that it cannot read, so ask again."""
+    """Yield the main sound track's packets, going on past those that PyAV cannot read."""
     track = container.streams.best("audio")
     errors = 0
     while isinstance(track, av.AudioStream) and errors < _MAX_READ_ERRORS:
@@ -138,7 +169,7 @@ def _packets(container: InputContainer) -> Iterator["av.Packet[av.AudioStream]"]
 
 
 def _resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[Samples]:
-    """Yield the frames in mono at `rate`. A resampler takes one kind of frame, so each has one."""
+    """Yield the frames in mono at `rate`, with a new resampler whenever their format changes."""
     kinds = itertools.groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name))
     for (own_rate, _, _), alike in kinds:
         resampler = av.AudioResampler("flt", "mono", rate)
@@ -180,6 +211,7 @@ def _mixed(blocks: Iterable[Samples]) -> Iterator[Samples]:
 
 
 def _quietest(window: Samples, rate: int) -> int:
+    """Return the index of the sample at which to end the window."""
     tenths = window[-_SEARCHED_SECONDS * rate :].reshape(-1, rate // 10)
     from_end = int(np.square(tenths[::-1]).sum(axis=1).argmin())
     return len(window) - from_end * (rate // 10) - rate // 20
@@ -188,36 +220,3 @@ def _quietest(window: Samples, rate: int) -> int:
 def _unreadable(why: str) -> RequestError:
     reason = f"it cannot be read ({why}). Send flac, m4a, mp3, mp4, ogg, wav or webm."
     return RequestError("file", reason, code="invalid_audio")
-
-
-_SILENCE = 1e-4
-_BANDS = 20
-_FRAMES_A_SECOND = 10
-# Chance lifts a band of hiss to about twice its usual power. A syllable lifts it far higher.
-_RISE = 2.5
-# What is 70 dB below the strongest frequency is rounding, or that frequency's leakage.
-_FLOOR = 1e-7
-
-
-def is_steady(samples: Samples, rate: int) -> bool:
-    """Say whether no band of frequencies ever rises and falls again, as it does in a syllable.
-
-    That holds for silence, hiss, hum, tones and an offset, however loud they are, and for noise
-    that is switched on or off.
-    """
-    if np.ptp(samples) <= _SILENCE:
-        return True
-    if len(samples) < rate:  # One vowel could fill it.
-        return False
-    hop = rate // _FRAMES_A_SECOND
-    frames = sliding_window_view(samples - samples.mean(), 2 * hop)[::hop]
-    power = np.abs(np.fft.rfft(frames * np.hanning(2 * hop))) ** 2
-    power += power.max() * _FLOOR + _SILENCE**2
-    # Each frequency counts alike, so that a loud hum does not hide the speech beside it.
-    relative = np.array_split(power / power.mean(axis=0), _BANDS, axis=1)
-    bands = np.array([band.mean(axis=1) for band in relative])
-    # Each frame is compared with the second before it and with the second after it.
-    padded = np.pad(bands, [(0, 0), (_FRAMES_A_SECOND, _FRAMES_A_SECOND)], "reflect")
-    usual = np.median(sliding_window_view(padded, _FRAMES_A_SECOND + 1, axis=1), axis=2)
-    before, after = usual[:, :-_FRAMES_A_SECOND], usual[:, _FRAMES_A_SECOND:]
-    return bool((bands < _RISE * np.maximum(before, after)).all())

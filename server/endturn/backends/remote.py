@@ -1,4 +1,4 @@
-"""The way through to another server: a request is checked, forwarded and read back."""
+"""Generate text on another server."""
 
 import asyncio
 import sys
@@ -33,6 +33,8 @@ _REFUSAL_SECONDS = 3
 
 
 class RemoteBackend(Backend, Generates):
+    """Checks a request, forwards it to the upstream, and reads the upstream's events as chunks."""
+
     engine: RemoteEngine
 
     def __init__(
@@ -77,7 +79,7 @@ class RemoteBackend(Backend, Generates):
         else:
             request, route, body = self._prepare(request, objections)
         if isinstance(chat := request.prompts[0], Chat):
-            # Unchecked, a caller could have the upstream fetch from any host that it can reach.
+            # The images are checked here, or a caller could make the upstream fetch from any host.
             await load_images(chat.images, self._image_policy, salt)
         choices = len(request.prompts) * request.params.n
         reply = Reply(choices, request.params, hides_reasoning=request.hides_reasoning)
@@ -87,7 +89,7 @@ class RemoteBackend(Backend, Generates):
         reply.own(events := self.engine.upstream.open(route, body))
         reply.opening = events.opening
         reply.add(partial(_forward, events, reader, reply.choices))
-        if request.params.asks_for(_BUDGET):  # `start` can try again only if it hears the refusal.
+        if request.params.asks_for(_BUDGET):  # `start` can retry only if it sees the refusal.
             try:
                 await reply.opens_within(_REFUSAL_SECONDS)
             except BaseException:
@@ -110,19 +112,22 @@ class RemoteBackend(Backend, Generates):
     def _bounded(
         self, request: Request, params: GenerationParams, objections: Objections
     ) -> GenerationParams:
+        """Fill in `max_tokens` where the upstream needs it, and check the limit on logprobs."""
         limit = request.default_max_tokens or self.engine.defaults.get("max_tokens")
-        if limit and params.max_tokens is None:  # Left out, it would not mean "no limit" there.
+        # This upstream does not read a missing value as "no limit".
+        if limit and params.max_tokens is None:
             if "max_tokens" in request.params.model_fields_set:
                 objections.reject_if_strict(
                     "max_tokens", "the upstream needs a number here, not -1."
                 )
             params = params.model_copy(update={"max_tokens": limit})
-        # Only the upstream can count a text's tokens, or knows the context.
+        # Only the upstream knows a text's token count and the context length.
         lengths = [len(prompt) if isinstance(prompt, list) else 0 for prompt in request.prompts]
         check_logprobs(params, lengths, sys.maxsize, self._max_logprobs)
         return params
 
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:
+        """Return the request as the upstream will get it, with its route and its JSON."""
         engine, format = self.engine, request.response_format
         params = self._bounded(request, self._support.resolve(request, objections), objections)
         if request.routing.cache_scope and "cache_salt" in self.supported:
@@ -144,27 +149,30 @@ class RemoteBackend(Backend, Generates):
 
 @dataclass(frozen=True, slots=True)
 class _WithoutCacheCounts:
-    """Reads an upstream that has one cache for all our keys, and reports none of its hits."""
+    """Hides the cache counts of an upstream whose one cache all our keys share."""
 
     reader: EventReader
     usage: Usage
 
     def feed(self, event: Json) -> list[Chunk]:
         chunks = self.reader.feed(event)
-        # What was written to the cache is what was not found in it, so that count goes too.
+        # The count of tokens written to the cache would reveal the hits too.
         self.usage.cached_tokens = self.usage.cache_write_tokens = 0
         return chunks
 
 
 class _Screen:
-    """Takes out of a request what the engine cannot carry, objecting to each by name."""
+    """Removes from a request what the engine cannot carry, and objects to each field by name."""
 
     def __init__(self, engine: RemoteEngine, objections: Objections) -> None:
         self._engine = engine
         self._objections = objections
 
     def passes(self, feature: str, param: str = "", *, is_off: bool = False) -> bool:
-        """UIs send switches that are off unasked, so those are named and never refused."""
+        """Say whether the engine has the feature, and object if it does not.
+
+        A switch that `is_off` is named and never refused, because UIs send those unasked.
+        """
         if feature in self._engine.features:
             return True
         reason = f"the {self._engine.name} engine cannot apply it."
@@ -217,7 +225,7 @@ class _Screen:
 
 
 async def _forward(events: Events, reader: EventReader, choices: int, sink: Sink) -> None:
-    """The very last chunk waits for the stream's end, because the usage comes after it."""
+    """Push the upstream's chunks to the sink. The last one waits for the usage that follows it."""
     unfinished = set(range(choices))
     last = None
     async for event in events:

@@ -17,13 +17,16 @@ from endturn.model.heads import Scorer
 
 
 class ScoringBackend(PoolingBackend, Scores):
+    """Scores pairs of texts, joined by the tokenizer's special tokens or by a template."""
+
     def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None) -> None:
         super().__init__(checkpoint, engine, truncate)
         assert isinstance(checkpoint.head, Scorer)
         self._activation = checkpoint.head.activation
         self._has_types = "token_type_ids" in checkpoint.tokenizer.model_input_names
         template = checkpoint.template
-        # A reranker made of a chat model has one with this role, or merely keeps its parent's.
+        # A template without the role "query" is only left over from the chat model that the
+        # reranker was trained from.
         self._template = template if template and template.names_role("query") else None
 
     async def score(
@@ -42,7 +45,10 @@ class ScoringBackend(PoolingBackend, Scores):
     def _encode(
         self, pairs: Pairs, prompt: str, variables: Mapping[str, Any], options: PoolingOptions
     ) -> list[Encoded]:
-        """The prompt goes before the query, or to a template as its system message."""
+        """Tokenize each pair.
+
+        The prompt goes before the query, or is a template's system message.
+        """
         keep, frame = self._kept_length(pairs.truncate_to), self._frames[options.add_special_tokens]
 
         def head(prefix: str, text: str, most: int | None) -> list[int]:
@@ -72,7 +78,10 @@ class ScoringBackend(PoolingBackend, Scores):
         keep: int,
         variables: Mapping[str, Any],
     ) -> list[int]:
-        """The texts are cut, never the template's ending, at which the model gives its score."""
+        """Render a pair.
+
+        Only the texts are truncated, as the model scores at the template's end.
+        """
         assert self._template
         codec = self._codec
         system = [{"role": "system", "content": prompt}] if prompt else []
@@ -86,7 +95,7 @@ class ScoringBackend(PoolingBackend, Scores):
                     codec.escape_messages(messages),
                     variables=codec.escape_control_tokens(dict(variables)),
                 )
-            except Exception as error:  # A template is a program.
+            except Exception as error:  # A template can raise anything.
                 raise RequestError(None, f"The template failed: {first_line(error)}") from None
             ids = codec.encode_head(text, 3 * keep)
             room = len(query) + len(document) - (len(ids) - keep)
@@ -96,7 +105,7 @@ class ScoringBackend(PoolingBackend, Scores):
 
 
 def _cut(query: list[int], document: list[int], room: int) -> tuple[list[int], list[int]]:
-    """The longer text loses tokens first, as in sentence-transformers."""
+    """Truncate a pair to `room` tokens. The longer text goes first, as in sentence-transformers."""
     room = max(room, 2)
     shorter = min(len(query), len(document), room // 2)
     if len(query) > len(document):

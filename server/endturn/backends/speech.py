@@ -1,4 +1,4 @@
-"""Serve a speech model. A recording is cut into windows, which are heard a few at a time."""
+"""Serve a speech model, such as Whisper."""
 
 import asyncio
 import itertools
@@ -22,14 +22,15 @@ from endturn.model.heads import Transcriber
 from endturn.model.tokenizer.codec import Codec
 
 _WINDOWS_AT_ONCE = 8
-_SECONDS_A_TIMESTAMP = 0.02
-# From Whisper's paper: text that compresses this well is a loop, and is decoded again, warmer.
-_LOOP_RATIO, _WARMER = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
-# From the same: text this unlikely is made up, if the model also doubts that anyone speaks.
+_SECONDS_PER_TIMESTAMP = 0.02
+# From Whisper's paper: text that compresses this well is a loop, and is retried at these
+# temperatures.
+_LOOP_RATIO, _RETRY_TEMPERATURES = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
+# Also from the paper: text below this logprob is made up, if silence is also this likely.
 _UNLIKELY, _NO_SPEECH = -1, 0.6
-# For noise, Whisper also writes a few words that it finds likely. A stronger doubt drops those.
+# For noise, Whisper may write a few likely words. They are dropped if silence is this likely.
 _FEW_TOKENS, _SURELY_NO_SPEECH = 12, 0.8
-# A window whose language is this likely decides it. Noise and half a word stay well below.
+# A window decides the language if it is this sure. Noise and half a word stay well below.
 _SURE_LANGUAGE = 0.5
 
 
@@ -51,6 +52,8 @@ class _Window:
 
 
 class SpeechBackend(Backend, Transcribes):
+    """Cuts a recording into windows, and transcribes a few of them at a time."""
+
     task = "transcribe"
     engine: SpeechEngine
     context_length: int
@@ -73,17 +76,17 @@ class SpeechBackend(Backend, Transcribes):
         windows = self._windows(speech.file)
         while some := await asyncio.to_thread(list, itertools.islice(windows, _WINDOWS_AT_ONCE)):
             transcript.duration = some[-1].start + some[-1].seconds
-            # The model would make up words for steady sound, so it never hears any.
-            if not (heard := [window for window in some if not window.is_steady]):
+            # The model would make up words for steady sound, so those windows are skipped.
+            if not (audible := [window for window in some if not window.is_steady]):
                 continue
-            likeliest = language or await self._detect_language(heard)
+            likeliest = language or await self._detect_language(audible)
             prompt = [*earlier, *self._opening(speech, likeliest)]
             for segments in await gather(
-                self._transcribe_window(each, prompt, speech) for each in heard
+                self._transcribe_window(each, prompt, speech) for each in audible
             ):
                 transcript.segments += segments
                 await on_text("".join(segment.text for segment in segments))
-            if transcript.segments:  # Until then, the language was a guess about noise.
+            if transcript.segments:  # Until there is text, the language is a guess about noise.
                 language = likeliest
         spoken = "en" if speech.task == "translate" else language or "en"
         transcript.language = LANGUAGES.get(spoken, spoken)
@@ -96,6 +99,7 @@ class SpeechBackend(Backend, Transcribes):
             start += len(samples)
 
     def _language(self, speech: Speech) -> str | None:
+        """Return the code of the request's language, or None if it must be detected."""
         known = self._model.languages or ["en"]
         if speech.task not in (self._model.tasks or ["transcribe"]):
             reason = f"This model cannot {speech.task}."
@@ -111,6 +115,7 @@ class SpeechBackend(Backend, Transcribes):
         return str(code)
 
     def _earlier_ids(self, text: str) -> list[int]:
+        """Tokenize the request's `prompt`, which the model reads as the text before the sound."""
         if not text.strip():
             return []
         limit = self.context_length // 2 - 1
@@ -121,6 +126,7 @@ class SpeechBackend(Backend, Transcribes):
         return [self._model.earlier_text_id, *(i for i in ids if i < self._model.end_id)]
 
     def _opening(self, speech: Speech, language: str) -> list[int]:
+        """Return the tokens that set the language, the task and whether to give times."""
         model = self._model
         choices = [model.languages[language], model.tasks[speech.task]] if model.languages else []
         return [model.start_id, *choices, model.no_timestamps_id + speech.is_timed]
@@ -151,7 +157,9 @@ class SpeechBackend(Backend, Transcribes):
     ) -> list[Segment]:
         model, room = self._model, self.context_length - len(prompt)
         banned = model.suppressed | {model.no_timestamps_id}
-        for temperature in [speech.temperature] if speech.temperature else (0, *_WARMER):
+        for temperature in (
+            [speech.temperature] if speech.temperature else (0, *_RETRY_TEMPERATURES)
+        ):
             # A retry is seeded, so that temperature 0 gives one answer.
             seed = speech.seed if speech.temperature else speech.seed or 0
             clip = Clip(window.samples, prompt, room, model.end_id, banned, temperature, seed)
@@ -160,7 +168,7 @@ class SpeechBackend(Backend, Transcribes):
             if (ratio := len(text) / len(zlib.compress(text))) <= _LOOP_RATIO:
                 break
             if (await self._guess(window)).no_speech_prob > _NO_SPEECH:
-                return []  # It loops on noise, which a retry would turn into other words.
+                return []  # The model loops on noise, for which a retry would invent other words.
         if not any(character.isalnum() for character in text.decode()):
             return []  # Punctuation alone is what the model writes for a buzz.
         logprob = fmean(score.logprob for score in scores)
@@ -184,14 +192,14 @@ class SpeechBackend(Backend, Transcribes):
         ]
 
     def _phrases(self, ids: list[int], length: float) -> list[tuple[float, float, list[int]]]:
-        """What stands between timestamps, with times that never run backwards."""
+        """Split the tokens at timestamps into (start, end, ids). Times never run backwards."""
         phrases, now = [], 0.0
         words: list[int] = []
         for token_id in (*ids, math.inf):
             if token_id < self._model.end_id:
                 words.append(int(token_id))
             elif (steps := token_id - self._model.no_timestamps_id - 1) >= 0:
-                before, now = now, min(max(steps * _SECONDS_A_TIMESTAMP, now), length)
+                before, now = now, min(max(steps * _SECONDS_PER_TIMESTAMP, now), length)
                 if words:
                     phrases.append((before, now, words))
                 words = []

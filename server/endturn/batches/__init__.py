@@ -1,1 +1,1 @@
-"""Run a file of requests, in OpenAI's batch format, so that a kill loses nothing."""
+"""Run a file of requests in OpenAI's batch format, and resume it after a crash."""

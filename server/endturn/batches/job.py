@@ -1,4 +1,4 @@
-"""One file of requests on its way to one file of results."""
+"""Run one file of requests into one file of results, and retry the lines that may yet succeed."""
 
 import asyncio
 import hashlib
@@ -18,27 +18,29 @@ from endturn.dialects.errors import openai_error
 
 T = TypeVar("T")
 Send = Callable[[Line], Awaitable[Outcome]]
-"""It raises only if the whole job must stop. The line is then still to be done."""
+"""Sends a line. It raises only if the whole job must stop, which leaves the line to be done."""
 
 _PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0)
 """The seconds before each retry of a line, unless the failure asks for longer."""
-_MOST_SECONDS_OF_RETRIES = 150
+_MAX_RETRY_SECONDS = 150
 # A few lines in a row may fail for reasons of their own. More than this many mean an outage.
-_MOST_FAILURES_IN_A_ROW = 32
+_MAX_FAILURES_IN_A_ROW = 32
 _LINES_PER_READ = 16
 
 
 class UnfinishedError(UnavailableError):
-    """Some lines met an outage, a rate limit or a failed model. Another run does them again."""
+    """Some lines met an outage, a rate limit or a failed model. Another run retries them."""
 
 
 class Job:
+    """One input file and its output file, which one thread reads and writes in order."""
+
     def __init__(
         self, requests: Requests, survey: Survey, output: BinaryIO, name: str, fingerprint: str = ""
     ) -> None:
-        """Takes up the results in `output`, and blocks.
+        """Resume from the results in `output`. This blocks.
 
-        They must be of these requests, this `name` and this `fingerprint` of the settings.
+        Those results must be for the same requests, `name` and `fingerprint` of the settings.
         """
         mark = hashlib.sha256(f"{survey.digest} {name}".encode()).hexdigest()[:16]
         self.total = survey.total
@@ -49,7 +51,7 @@ class Job:
 
     @classmethod
     async def open(cls, requests: Requests, output: BinaryIO, name: str) -> Self:
-        """Raises `InputError` for a file that holds no requests, before `output` is touched."""
+        """Make the job in a thread. A bad input raises `InputError` before `output` is touched."""
         return await in_thread(lambda: cls(requests, requests.survey(), output, name))
 
     @property
@@ -58,7 +60,7 @@ class Job:
         return self.total - self.results.completed - self.results.failed
 
     async def run(self, send: Send, concurrency: int, pauses: Sequence[float] = _PAUSES) -> None:
-        """Do the lines that are not done. A slow one holds up no other.
+        """Send the lines that are not done, `concurrency` at a time.
 
         Raises `UnfinishedError` if some are left, and `InputError` if the input has changed.
         """
@@ -98,11 +100,11 @@ class Job:
         await self.on_disk(refuse)
 
     async def on_disk(self, work: Callable[..., T], *arguments: object) -> T:
-        """After all earlier work on the two files."""
+        """Run `work` in the job's thread, after all earlier work on the two files."""
         return await asyncio.wrap_future(self._disk.submit(work, *arguments))
 
     async def aclose(self) -> None:
-        """The files may be closed once this returns."""
+        """Wait for the job's thread, after which the files may be closed."""
         await asyncio.to_thread(self._disk.shutdown)
 
     def _lines(self, states: Sequence[int], wanted: State) -> Iterator[Line]:
@@ -110,6 +112,8 @@ class Job:
 
 
 class _Retrier:
+    """Retries a line after a passing failure, and gives up on a model that is down."""
+
     def __init__(self, send: Send, pauses: Sequence[float]) -> None:
         self.last_failure = ""
         self._send = send
@@ -117,14 +121,14 @@ class _Retrier:
         self._failures_in_a_row = Counter[tuple[str, str]]()
 
     async def send(self, line: Line) -> Outcome | None:
-        """The last attempt's outcome, or None if the line's model is down and it was not sent."""
+        """Return the last attempt's outcome, or None if the model is down and nothing was sent."""
         model = line.url, str(line.body.get("model"))
         failures = self._failures_in_a_row[model]
-        if failures > _MOST_FAILURES_IN_A_ROW:
+        if failures > _MAX_FAILURES_IN_A_ROW:
             return None
         outcome = await self._send(line)
-        deadline = time.monotonic() + _MOST_SECONDS_OF_RETRIES
-        # Once two lines in a row have waited in vain, the next get one attempt until one succeeds.
+        deadline = time.monotonic() + _MAX_RETRY_SECONDS
+        # After two lines in a row fail every retry, the next get one attempt until one succeeds.
         for pause in self._pauses if failures < 2 else ():
             seconds = max(pause * random.uniform(0.75, 1), outcome.retry_after)
             if outcome.is_final or time.monotonic() + seconds > deadline:

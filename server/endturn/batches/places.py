@@ -1,4 +1,4 @@
-"""Share an engine's places among the keys whose batches want them."""
+"""Share the sequences that an engine runs at once, its places, among the keys that run batches."""
 
 import asyncio
 from collections import Counter, deque
@@ -18,7 +18,7 @@ class Places:
     """The places that batches may fill. The key that holds the fewest is served first."""
 
     def __init__(self, size: Callable[[], int]) -> None:
-        """`size` gives their number now. It is asked whenever a line comes or ends."""
+        """`size` returns the current number of places. It is called when a line starts or ends."""
         self._size = size
         self._held = Counter[bytes]()
         self._waiting: dict[bytes, deque[_Claim]] = {}
@@ -57,7 +57,7 @@ class Places:
             claim.is_granted.set()
 
     def _dequeue(self, owner: bytes, claim: _Claim) -> None:
-        """The key moves to the end, so that keys that hold as many places take turns."""
+        """Remove the claim, and move its key to the end so that equal keys take turns."""
         claims = self._waiting.pop(owner)
         claims.remove(claim)
         if claims:

@@ -17,10 +17,10 @@ from endturn.core.errors import RequestError, missing, shorten
 from endturn.core.objections import unsupported_error
 
 _KEYS = ("custom_id", "method", "url", "body")
-# Parsing takes memory by the value, and 32 MiB of empty lists would take a gigabyte.
-_MOST_VALUES = 2**22
+# Parsing takes memory for each value: 32 MiB of empty lists would take a gigabyte.
+_MAX_VALUES = 2**22
 # A file is refused whole once its lines that are not requests outnumber the others by this many.
-_MOST_JUNK = 100
+_MAX_JUNK = 100
 _JUNK_CODES = ("invalid_json", "missing_parameter")
 
 
@@ -29,8 +29,10 @@ class InputError(RequestError):
 
 
 class Line(NamedTuple):
+    """One request of the input file, or the error that makes the line unusable."""
+
     number: int
-    """From 1, with blank lines counted."""
+    """The line's number, from 1, with blank lines counted."""
     custom_id: Any = None
     url: str = ""
     body: dict[str, Any] = {}  # noqa: RUF012
@@ -48,18 +50,19 @@ class Survey:
     repeats: set[int]
     """The lines whose `custom_id` an earlier one has."""
     checksums: Sequence[int]
-    """One for each line that is not blank."""
+    """A checksum of each line that is not blank, to notice changes to the file."""
 
 
 class Requests:
+    """Reads an input file. Every method blocks."""
+
     def __init__(self, file: BinaryIO, urls: Collection[str], max_line_bytes: int) -> None:
-        """Everything here blocks."""
         self._file = file
         self._urls = urls
         self._limit = max_line_bytes
 
     def survey(self) -> Survey:
-        """Raises `InputError`, with one cause, if this is not a file of requests."""
+        """Read the whole file once. Raises `InputError` if it is not a file of requests."""
         self._file.seek(0)
         digest = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
         numbers, hashes, checksums = array("q"), array("q"), array("I")
@@ -77,7 +80,7 @@ class Requests:
             first_bad = first_bad or (line, raw)
             junk += line.error.code in _JUNK_CODES
             # The last item of an array may pass for a line, since no comma follows it.
-            if junk > len(checksums) - junk + _MOST_JUNK or (not good and raw.strip() == b"["):
+            if junk > len(checksums) - junk + _MAX_JUNK or (not good and raw.strip() == b"["):
                 raise _not_requests(*first_bad)
         if not first_bad and not good:
             raise InputError(None, "The input file has no requests.", code="empty_file")
@@ -88,7 +91,7 @@ class Requests:
         return Survey(digest, len(checksums), number, repeats, checksums)
 
     def lines(self, survey: Survey, is_wanted: Callable[[int], bool]) -> Iterator[Line]:
-        """The lines whose numbers are wanted. Raises at the first that is not as it was."""
+        """Yield the wanted lines. Raises at the first line that has changed since the survey."""
         for found, checksum in itertools.zip_longest(self._raw_lines(), survey.checksums):
             if not found or zlib.crc32(found[1], found[0]) != checksum:
                 reason = "The input file was cut short or changed during the run."
@@ -98,7 +101,7 @@ class Requests:
                 yield self._read(number, raw, is_repeat=number in survey.repeats)
 
     def check(self, survey: Survey) -> None:
-        """Raises if the file is not as it was."""
+        """Raise `InputError` if the file has changed since the survey."""
         next(self.lines(survey, lambda _: False), None)
 
     def _raw_lines(self) -> Iterator[tuple[int, bytes]]:
@@ -113,7 +116,7 @@ class Requests:
         try:
             fields = self._parse(raw)
             if is_repeat:
-                reason = "an earlier line has it too."
+                reason = "an earlier line has the same id. Make each one unique."
                 raise RequestError("custom_id", reason, code="duplicate_custom_id")
             return self._line(number, fields)
         except RequestError as error:
@@ -126,7 +129,7 @@ class Requests:
         return raw.removeprefix(codecs.BOM_UTF8) or raw
 
     def _parse(self, raw: bytes) -> dict[str, Any]:
-        if len(raw) > self._limit or sum(map(raw.count, (b",", b"[", b"{"))) > _MOST_VALUES:
+        if len(raw) > self._limit or sum(map(raw.count, (b",", b"[", b"{"))) > _MAX_VALUES:
             reason = f"The line is too large; the limit is {self._limit} bytes (--max-body-bytes)."
             raise RequestError(None, reason, code="limit_exceeded")
         try:
@@ -153,7 +156,7 @@ class Requests:
         if (url := "/" + fields["url"].strip("/ ")) not in self._urls:
             raise RequestError("url", f"must be {' or '.join(self._urls)}.", code="invalid_url")
         if fields["body"].get("stream") not in (None, False):
-            raise unsupported_error("stream", "a batch's results come whole. Remove it.")
+            raise unsupported_error("stream", "a batch's results are not streamed. Remove it.")
         return Line(number, fields["custom_id"], url, fields["body"], others)
 
 

@@ -1,7 +1,7 @@
-"""The output file. It is also the only record of what has been done, so the two cannot differ.
+"""The output file, which is also the only record of which lines are done.
 
-Each result is appended as it comes. Its id holds a mark of the job, the fingerprint of the
-settings and the number of its line. A line's later result replaces an earlier one.
+Each result is appended as it comes. Its id holds a hash of the job, the fingerprint of the settings
+and the number of its line. A line's later result replaces an earlier one.
 """
 
 import os
@@ -38,6 +38,8 @@ class State(IntEnum):
 
 
 class Outcome(NamedTuple):
+    """The reply to one attempt at a line."""
+
     status: int
     body: Any
     request_id: str = ""
@@ -66,8 +68,10 @@ class OtherSettingsError(ForeignResultsError):
 
 
 class Results:
+    """Appends to an output file and tracks each line's state. Every method blocks."""
+
     def __init__(self, file: BinaryIO, mark: str, fingerprint: str, last_number: int) -> None:
-        """Takes up what an earlier run left in the file. Everything here blocks."""
+        """Load what an earlier run left in the file. `mark` is the hash of the job."""
         self.states = bytearray(last_number + 1)
         """The `State` of each line, by its number."""
         self._counts = Counter[int]()
@@ -79,7 +83,7 @@ class Results:
         file.seek(0)
         for raw in file:
             if not raw.endswith(b"\n") and _START.startswith(raw.rstrip(b"\0")[: len(_START)]):
-                break  # A kill or a power cut tore it.
+                break  # A kill or a power cut left this last line incomplete.
             if not (found := ours.match(raw)) or int(found[2]) > last_number:
                 raise ForeignResultsError
             # The first release wrote no fingerprint, so its results are taken on trust.
@@ -113,7 +117,7 @@ class Results:
         if code := outcome.error_code:
             message = outcome.body["error"]["message"]
             result["error"] = {"code": code, "message": message, "line": line.number}
-        # ASCII only, since some readers also break lines at U+2028 and U+0085.
+        # Results are ASCII, since some readers also break lines at U+2028 and U+0085.
         raw = to_json(result, ensure_ascii=True) + b"\n"
         try:
             if self._file.seek(0, os.SEEK_END) != self._size:  # A failed write left a part behind.
@@ -127,7 +131,7 @@ class Results:
         self._count(line.number, outcome.status, len(raw))
 
     def in_order(self) -> Iterator[bytes]:
-        """The latest result of each line that has one, the error of an unfinished line too."""
+        """Yield each line's latest result in the input's order, an unfinished line's error too."""
         for number, offset in enumerate(self._offsets):
             if self.states[number]:
                 self._file.seek(offset)

@@ -1,7 +1,7 @@
-"""Run the stored batches that are this server's to answer.
+"""Run the stored batches that this server can answer.
 
-Several servers may share a store. Of the processes that have the same models and keys, the one
-that holds a lock runs the batches, and it also locks each batch while it runs it.
+Several servers may share a store. Of the processes that have the same models and keys, the one that
+holds a lock runs the batches, and it also locks each batch while it runs it.
 """
 
 import asyncio
@@ -29,8 +29,8 @@ _TICK = 0.5
 _BATCHES_AT_ONCE = 4
 # A paused batch waits twice as long each time, within these bounds.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 120
-# A line that the server itself fails in this many rounds, while others succeed, is at fault.
-_MOST_ROUNDS = 3
+# A line counts as failed if it gets a 500 in this many rounds while others succeed.
+_MAX_ROUNDS = 3
 _NO_ROOM = "The store is full (--max-store-bytes). The batch begins once you delete some files."
 
 
@@ -47,6 +47,8 @@ class _Pause(NamedTuple):
 
 
 class Worker:
+    """Polls the store, and runs a few batches at once, shared fairly among their keys."""
+
     def __init__(
         self,
         store: BatchStore,
@@ -56,7 +58,7 @@ class Worker:
         concurrency: int,
         max_line_bytes: int,
     ) -> None:
-        """`send` is given the batch's owner too. `models` says what answers each endpoint."""
+        """`send` takes a batch's owner and a line. `models` has each endpoint's fingerprints."""
         self._store = store
         self._send = send
         self._models = models
@@ -72,7 +74,7 @@ class Worker:
         with await self._lock(f"lock-{kind[:16]}"):
             try:
                 while True:
-                    with suppress(StoreError):  # It has been logged.
+                    with suppress(StoreError):  # The store has logged the error.
                         await self._start_batches()
                     await asyncio.sleep(_TICK)
             finally:
@@ -89,7 +91,7 @@ class Worker:
                 await asyncio.sleep(_LONGEST_PAUSE)
 
     async def _start_batches(self) -> None:
-        """Fill the free workers. A key may also always have its share, whoever came first."""
+        """Start waiting batches up to the limit. A key may always have its share, even past it."""
         self._running = {key: each for key, each in self._running.items() if not each.task.done()}
         waiting: dict[bytes, list[Object]] = {}
         unfinished = await self._store.unfinished()
@@ -99,7 +101,7 @@ class Worker:
             is_paused = time.monotonic() < pause.until and ending == pause.ending
             if batch["id"] in self._running or is_paused:
                 continue
-            if ending:  # That takes no model and no key, so any server may do it.
+            if ending:  # Ending a batch needs no model and no key, so any server may do it.
                 self._start(owner, batch)
             elif owner in self._owners and self._can_answer(batch):
                 waiting.setdefault(owner, []).append(batch)
@@ -118,7 +120,10 @@ class Worker:
                 await self._store.explain_wait(owner, batch["id"], "limit_exceeded", _NO_ROOM)
 
     def _can_answer(self, batch: Object) -> bool:
-        """A batch from a store of format 2 names no models, and goes to whoever takes it up."""
+        """Say whether the batch was made for our models.
+
+        In store format 2 it names none, so yes.
+        """
         own = self._models[batch["endpoint"]]
         return bool(batch.get(MODELS, own) == own)
 
@@ -126,15 +131,16 @@ class Worker:
         self._running[batch["id"]] = _Running(owner, asyncio.create_task(self._try(owner, batch)))
 
     async def _try(self, owner: bytes, batch: Object) -> None:
-        """Run the batch, or pause it. A paused batch leaves its worker to another."""
+        """Run the batch, or pause it, which lets another batch run."""
         batch_id, rounds = batch["id"], self._pauses.get(batch["id"], _Pause()).rounds
         try:
             with self._store.open_locked(batch_id) as output:
                 await self._run_or_fail(owner, batch_id, output)
             return
-        except BlockingIOError:  # Another server has it.
+        except BlockingIOError:  # Another server is running the batch.
             pass
-        except (RequestError, OSError) as error:  # An outage, a stopping server or a full disk.
+        # This is an outage, a stopping server or a full disk.
+        except (RequestError, OSError) as error:
             if isinstance(error, OSError):
                 error = StoreError(None, f"The server's store failed: {error.strerror}.")
             # An upstream's message may quote a prompt, so it stays out of the log.
@@ -151,6 +157,7 @@ class Worker:
         self._pauses[batch_id] = _Pause(rounds, time.monotonic() + seconds, _must_end(batch))
 
     async def _run_or_fail(self, owner: bytes, batch_id: str, output: BinaryIO) -> None:
+        """Run the batch. After a lasting error, end it as failed with its results so far."""
         # Another server may have ended it or taken it up before we had its lock.
         batch = await self._store.reopen(owner, batch_id)
         if not batch or not (_must_end(batch) or self._can_answer(batch)):
@@ -167,7 +174,8 @@ class Worker:
         except Exception:
             log.exception("Batch %s hit a bug.", batch_id)
             errors = errors_of("internal_error", "The server failed. See its log.")
-        batch = await self._store.table.get(owner, batch_id) or batch  # For its latest counts.
+        # The stored batch has the latest counts.
+        batch = await self._store.table.get(owner, batch_id) or batch
         results = readable_results(output)
         fields, outputs = await in_thread(write_outputs, self._store.files, batch, results)
         await self._store.end(owner, batch_id, "failed", fields | {"errors": errors}, outputs)
@@ -208,7 +216,7 @@ class Worker:
             await cancel_all(running)
 
     async def _run_lines(self, owner: bytes, batch: Object, job: Job) -> None:
-        """Raises `UnfinishedError` if lines are left that a later round may finish."""
+        """Run the job. Raises `UnfinishedError` if a later round may finish more lines."""
         met_outage = False
 
         async def send(line: Line) -> Outcome:
@@ -221,13 +229,14 @@ class Worker:
             await job.run(send, self._concurrency)
         except UnfinishedError:
             # One line that always breaks must not withhold the others' results for a day.
-            is_last = self._pauses.get(batch["id"], _Pause()).rounds + 1 >= _MOST_ROUNDS
+            is_last = self._pauses.get(batch["id"], _Pause()).rounds + 1 >= _MAX_ROUNDS
             has_tried_all = job.remaining == job.results.unfinished
             if met_outage or not (is_last and has_tried_all and job.results.completed):
                 raise
 
 
 def _must_end(batch: Object) -> str | None:
+    """Return the status that a cancelled or expired batch must end in, or None."""
     if batch["status"] == "cancelling":
         return "cancelled"
     return "expired" if time.time() >= batch["expires_at"] else None

@@ -18,32 +18,38 @@ class Closable(Protocol):
 
 
 class Reply:
-    """Chunks are pushed to a sink. Pulling them would wake a task for each token."""
+    """The running choices of one request.
+
+    Chunks are pushed to a sink, because pulling them would wake a task for each token.
+    """
 
     def __init__(
         self, choices: int, params: GenerationParams, *, hides_reasoning: bool = False
     ) -> None:
         self.choices = choices
         self.params = params
-        """As they apply, with the defaults filled in."""
+        """The parameters in effect, with the defaults filled in."""
         self.usage = Usage()
         self.applied_edits: Sequence[Mapping[str, Any]] | None = None
         """What was cleared from the conversation, if the request asked for edits."""
         self.opening: asyncio.Task[Any] | None = None
-        """An upstream that has yet to take or refuse the request."""
+        """On a remote engine, the task that waits for the upstream to accept or refuse."""
         self._hides_reasoning = hides_reasoning
         self._sources: list[Source] = []
         self._owned: list[Closable] = []
 
     def own(self, stream: Closable) -> None:
-        """Close it with the reply, even if nothing has started to read it."""
+        """Close the stream when the reply closes, even if nothing has started to read it."""
         self._owned.append(stream)
 
     def add(self, source: Source) -> None:
         self._sources.append(source)
 
     async def opens_within(self, seconds: float | None) -> bool:
-        """Raises a refusal that comes in that time. `run` raises a later one."""
+        """Wait for the upstream to accept the request, and return whether it did in time.
+
+        This raises a refusal that comes in that time. `run` raises a later one.
+        """
         if self.opening is None:
             return True
         done, _ = await asyncio.wait([self.opening], timeout=seconds)
@@ -52,7 +58,7 @@ class Reply:
         return bool(done)
 
     async def run(self, sink: Sink) -> None:
-        """Return once every choice has finished."""
+        """Push every chunk to the sink, and return once every choice has finished."""
         if self._hides_reasoning:
             sink = _without_reasoning(sink)
         sources, self._sources = self._sources, []
@@ -62,7 +68,7 @@ class Reply:
             await gather(source(sink) for source in sources)
 
     async def collect(self, observer: Sink | None = None) -> list[Chunk]:
-        """Each choice, whole."""
+        """Run the reply, and return each choice as one chunk. `observer` sees each piece."""
         pieces: list[list[Chunk]] = [[] for _ in range(self.choices)]
 
         def keep(chunk: Chunk) -> None:

@@ -1,4 +1,4 @@
-"""The seam between the server and an engine: one sequence in, token deltas out."""
+"""The interface between the server and an engine: one sequence in, token deltas out."""
 
 import signal
 from collections.abc import Callable, Mapping
@@ -17,11 +17,11 @@ from endturn.grammar.constraint import Grammar
 
 Finish = Literal["stop", "length", "repetition"]
 FAIL_SIGNAL = signal.SIGUSR1
-"""From an engine's supervisor, to a front end that cannot see the failure for itself."""
+"""The engine's supervisor sends this to a front end that cannot see a failure for itself."""
 HURRY_SIGNAL = signal.SIGUSR2
-"""From the same supervisor, to a front end that must stop waiting for its open requests."""
+"""The supervisor sends this to a front end that must stop waiting for its open requests."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-"""These make the server drain. They may reach all its processes, and the others must go on."""
+"""The front end drains at these signals. Its other processes may get them too, and must go on."""
 
 
 class Conflict(NamedTuple):
@@ -30,7 +30,7 @@ class Conflict(NamedTuple):
     names: tuple[str, ...]
     reason: str
     nearest: Mapping[str, Any] = {}
-    """What to go on with, where that is not the neutral value."""
+    """The values to use if the request is served anyway, where those are not the neutral ones."""
 
 
 def no_conflict(params: GenerationParams) -> None:
@@ -42,20 +42,21 @@ class Capabilities:
     """What one running engine can do. Two instances of a class may differ."""
 
     params: frozenset[str]
+    """The parameters that the engine applies itself."""
     context_length: int
     images: bool = False
     adapters: tuple[str, ...] = ()
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
     why_no_images: str | None = None
-    """For the caller, where the operator could put it right."""
+    """The reason to give for refusing an image, if the operator could put it right."""
     reasoning_ending: str = ""
-    """What the operator wants a thought to be cut with, such as a last sentence and the marker."""
+    """The operator's text that ends reasoning at its budget: a last sentence and the marker."""
     max_sequences: int = 16
-    """That it runs at once. More wait in its queue."""
+    """The most sequences that the engine runs at once. More wait in its queue."""
     is_matryoshka: bool = False
-    """By the operator's word to the engine, where the checkpoint does not say so."""
+    """Whether the operator told the engine that vectors can be truncated."""
     image_placeholder: Callable[[int], str] | None = None
-    """The text that stands for a prompt's nth image, from 1. Some models need none, and give ""."""
+    """Returns the placeholder of a prompt's nth image, from 1, or "" if the model needs none."""
     interleaves_images: bool = False
     """The operator wants each placeholder left where its image was sent."""
     takes_routing: bool = False
@@ -63,14 +64,16 @@ class Capabilities:
 
 
 class ReasoningSpan(NamedTuple):
+    """The budget of a sequence's reasoning, in tokens."""
+
     budget: int
     is_open: bool
-    """The prompt has opened it."""
+    """Whether the prompt ends inside the reasoning."""
 
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
-    """A validated piece of work. Its own fields take precedence over their sources in `params`."""
+    """One validated sequence for an engine. Its own fields override their sources in `params`."""
 
     prompt_ids: list[int]
     params: GenerationParams
@@ -90,11 +93,11 @@ class EngineRequest:
     adapter: str | None = None
     routing: Routing = NO_ROUTING
     thought: ReasoningSpan | None = None
-    """An engine may close it at its budget. If it does not, the server will."""
+    """The engine may end the reasoning at its budget. If it does not, the server will."""
 
 
 class Score(NamedTuple):
-    """How the raw model rated one token, and its likeliest alternatives from the best down."""
+    """The raw model's logprob and rank of one token, and the likeliest tokens, best first."""
 
     logprob: float
     rank: int
@@ -119,13 +122,13 @@ Listener = Callable[[Delta | Exception], None]
 
 
 class DeltaStream(Protocol):
-    """Engines implement it with a `Mailbox`."""
+    """The output of one sequence. Engines implement it with a `Mailbox`."""
 
     def listen(self, listener: Listener) -> None:
-        """Have every output pushed from now on."""
+        """Push every further delta or error to the listener."""
 
     async def next(self) -> Delta:
-        """Or wait for more tokens. Not to be called again after a delta with `finish`."""
+        """Wait for more tokens, in place of `listen`. Do not call it after the last delta."""
 
     async def aclose(self) -> None:
         """Free the sequence's place in the engine. Safe at any point, and more than once."""
@@ -140,12 +143,14 @@ class Supervised(Protocol):
         """Raise `UnavailableError` if the engine has died."""
 
     def progress(self) -> int | None:
-        """None while idle. With work in hand, a number that changes whenever the work advances."""
+        """Return None while idle, and otherwise a number that changes as the work advances."""
 
     async def aclose(self) -> None: ...
 
 
 class Engine(Supervised, Protocol):
+    """An engine that generates text."""
+
     capabilities: Capabilities
 
     async def start(self, sequence: EngineRequest) -> DeltaStream:
@@ -154,7 +159,10 @@ class Engine(Supervised, Protocol):
     async def attach_images(
         self, ids: list[int], images: list[Image], processor_kwargs: Mapping[str, Any], /
     ) -> tuple[list[int], Any]:
-        """The prompt with its placeholders expanded, and its `media`. Needs `images`."""
+        """Return the prompt with its placeholders expanded, and its `media`.
+
+        It is called only if `capabilities.images` is set.
+        """
 
 
 @runtime_checkable
@@ -162,7 +170,7 @@ class TransfersCache(Protocol):
     """An engine that can take over a prompt's KV cache from another server."""
 
     async def release_transfer(self, transfer_params: dict[str, Any], routing: Routing) -> None:
-        """Tell that server that a refused request will not fetch it."""
+        """Tell the other server that a refused request will not fetch its cache."""
 
 
 @runtime_checkable
@@ -170,16 +178,18 @@ class LoadsAdapters(Protocol):
     """An engine whose LoRA adapters can change while it runs."""
 
     async def load_adapter(self, name: str, folder: Path) -> None:
-        """Or replace the one of that name. After a `RequestError`, nothing has changed."""
+        """Load an adapter, or replace the one of that name. A `RequestError` changes nothing."""
 
     def unload_adapter(self, name: str) -> None:
-        """Sequences that have begun on it run to their end."""
+        """Remove an adapter. Sequences that have begun on it run to their end."""
 
 
 class Encoded(NamedTuple):
+    """One tokenized input of an embedder or a cross-encoder."""
+
     ids: list[int]
     types: list[int] | None = None
-    """For a model that is told which of two texts each token is from."""
+    """The token type ids, for a model that is told which of two texts each token is from."""
     unpooled: int = 0
     """The number of tokens at the start that the model reads and the pooling leaves out."""
     normalize: bool | None = None
@@ -191,7 +201,7 @@ class PoolingEngine(Supervised, Protocol):
     capabilities: Capabilities
 
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
-        """An embedder's finished vectors, or a cross-encoder's raw logits."""
+        """Return an embedder's finished vectors, or a cross-encoder's raw logits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,10 +222,11 @@ class SpeechEngine(Supervised, Protocol):
     capabilities: Capabilities
 
     async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
-        """Each token with its score, the stop token included."""
+        """Return each token with its score, the stop token included."""
 
 
 def dead_end() -> RequestError:
+    """Return the error for a sequence that has no allowed token left."""
     return RequestError(
         None,
         "The constraint and the banned tokens together left no token to choose. Relax one of them.",

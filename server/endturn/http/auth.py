@@ -1,4 +1,4 @@
-"""Who may call: the API key, and which web pages may make a browser do so."""
+"""Decide who may call, by the API key and by a browser's origin."""
 
 import hashlib
 import hmac
@@ -16,10 +16,10 @@ Headers = Mapping[bytes, bytes]
 
 @dataclass(frozen=True, slots=True)
 class Owner:
-    """Whoever a key stands for. One name may have several secrets, and is still one owner."""
+    """Whoever holds a key. One name may have several secrets, and is still one owner."""
 
     id: bytes
-    """What the store files data under: a key's name, a plain key's digest, or nothing."""
+    """The owner's id in the store: a named key's name, a plain key's digest, or empty."""
     name: str | None
     """A named key is a tenant. A plain key has no name, and is the operator's."""
     cache_scope: str
@@ -35,7 +35,7 @@ class Access:
         """The owner's id for the digest of each named key."""
         ids = {digest: self.named_digests.get(digest, digest) for digest in digests}
         is_shared = settings.share_caches or len(set(ids.values())) < 2
-        # Digests have one length, so comparing them reveals nothing of a key, not even that.
+        # Digests all have one length, so comparing them does not even reveal a key's length.
         self._keys = [
             (digest, Owner(id_, names.get(digest), "" if is_shared else _cache_scope(id_)))
             for digest, id_ in ids.items()
@@ -70,7 +70,7 @@ class Access:
         return self.owners.get(owner_id) or Owner(owner_id, None, _cache_scope(owner_id))
 
     def check_origin(self, headers: Headers) -> None:
-        """We take bodies of any content type, which a foreign page can post without a preflight."""
+        """Refuse a foreign web page. Any content type is accepted, so it needs no preflight."""
         origin = headers.get(b"origin", b"").decode("latin-1")
         if not origin or origin in self._origins or "*" in self._origins:
             return
@@ -85,7 +85,7 @@ class Access:
         )
 
     def _is_rebound(self, origin: str) -> bool:
-        """A page can point its own DNS name at loopback, and so pass for the same origin."""
+        """Detect DNS rebinding: a page that points its name at loopback to pass as same-origin."""
         try:
             return self._trusts_locality and not is_loopback(urlsplit(origin).hostname or "")
         except ValueError:
@@ -100,7 +100,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _cache_scope(owner_id: bytes) -> str:
-    """The scope reaches engines and upstreams, so it shows neither a name nor the store's id."""
+    """Hash the owner's id. The scope reaches engines and upstreams, which must not learn the id."""
     return hashlib.sha256(b"cache scope:" + owner_id).hexdigest()[:32]
 
 

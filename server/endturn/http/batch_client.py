@@ -27,7 +27,7 @@ from endturn.http.state import ServerState
 
 class _NoConnection:
     def when_lost(self, callback: Callable[[], None]) -> None:
-        """It never is."""
+        """Do nothing, since a batch's line has no connection to lose."""
 
 
 class BatchClient:
@@ -39,7 +39,7 @@ class BatchClient:
         self._places = {model: Places(partial(self._share, model)) for model in state.models}
 
     async def send(self, owner: bytes, line: Line) -> Outcome:
-        """Raises if the server is stopping, since the line is not to blame for that."""
+        """Send a line, and retry while the server is full. Raises if the server is stopping."""
         while True:
             outcome = await self._post(owner, line)
             if outcome.status >= 500:
@@ -60,7 +60,7 @@ class BatchClient:
                 return await self.send(owner, line)
 
     def _share(self, model: ServedModel) -> int:
-        """Some of the engine's places stay free, so that a caller never queues behind a batch."""
+        """Return the places that batches may fill. Some stay free, so that callers never queue."""
         state = self._state
         places = min(model.backend.max_sequences, state.settings.limits.max_concurrent_requests)
         has_callers = any(c.model is model and not c.is_batched for c in state.contexts)
@@ -82,7 +82,7 @@ class BatchClient:
             return {"type": "http.request", "body": to_json(line.body), "more_body": False}
 
         async def send(message: Message) -> None:
-            reply.update(message)  # The head, then the whole body.
+            reply.update(message)  # The headers come first, and then the whole body.
 
         await self._app(scope, receive, send)
         headers = {name: value.decode() for name, value in reply["headers"]}
@@ -113,7 +113,7 @@ def models_behind(endpoint: str, models: Models) -> dict[str, str]:
 def _count_sequences(line: Line) -> int:
     """Read the line as its route will, to learn how many of the engine's places it can fill."""
     objections = Objections("warn")
-    # The route meets the same failure and reports it, so it is not this function's to raise.
+    # The route will meet the same failure and report it.
     with suppress(Exception):
         match body := validate(IN_BATCHES[line.url], from_json(to_json(line.body)), objections):
             case GenerationBody():

@@ -21,6 +21,8 @@ _MAX_IGNORED_NAMES = 32
 
 
 class RequestContext:
+    """One request's owner, objections and outcome. The middleware makes it, and logs it."""
+
     def __init__(self, scope: Scope, send: Send, policy: Policy) -> None:
         self.started = time.perf_counter()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -36,7 +38,7 @@ class RequestContext:
         self.connection: Connection = scope["endturn.connection"]
         self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None
-        """Set once a stream has begun, when a status can no longer tell of a failure."""
+        """Writes an error as an event. It is set once a stream has begun and its status is sent."""
         self.model: ServedModel | None = None
         self.status: int | None = None
         self.error: RequestError | None = None
@@ -47,6 +49,7 @@ class RequestContext:
         self.interruptible = False
 
     async def send(self, message: Message) -> None:
+        """Send an ASGI message, adding our headers to the start of the response."""
         if message["type"] == "http.response.start":
             self.status = message["status"]
             headers = message["headers"] = [
@@ -66,6 +69,7 @@ class RequestContext:
 
     @property
     def ignored(self) -> list[str]:
+        """The names of the ignored fields, without repeats, and bounded in number and length."""
         if not self.objections.ignored:
             return []
         names = list(dict.fromkeys(self.objections.ignored))
@@ -81,7 +85,7 @@ class RequestContext:
         self.connection.when_lost(lambda: self.interrupt(ClientGoneError()))
 
     def stop_interruptions(self) -> None:
-        """Clean-up must run to its end."""
+        """Make the request uninterruptible, so that its clean-up runs to the end."""
         self.interruptible = False
         if not self.deadline.expired():
             self.deadline.reschedule(None)

@@ -11,7 +11,7 @@ class HttpError(RequestError):
 
 class ClientGoneError(HttpError):
     def __init__(self) -> None:
-        # Nobody reads this status but the log; nginx set the convention.
+        # Only the log shows this status, which is nginx's convention.
         super().__init__(499, "client_gone", "The client closed the connection.")
 
 

@@ -17,15 +17,15 @@ from endturn.http.state import ServerState
 
 log = logging.getLogger(__name__)
 
-_MOST_FIELDS = 64
-_FIELD_BYTES = 2**16
+_MAX_FIELDS = 64
+_MAX_FIELD_BYTES = 2**16
 
 
 @asynccontextmanager
 async def receive_form(
     request: Request, state: ServerState, flag: str, limit: int
 ) -> AsyncIterator[tuple[UploadFile, dict[str, Any]]]:
-    """The part named `file`, and the others. They count as in flight until the block ends."""
+    """Yield the `file` part and the other fields, which count as in flight until the block ends."""
     context, size = context_of(request.scope), 0
 
     def check(total: int) -> None:
@@ -50,8 +50,8 @@ async def receive_form(
                 request.headers,
                 pieces(),
                 max_files=1,
-                max_fields=_MOST_FIELDS,
-                max_part_size=_FIELD_BYTES,
+                max_fields=_MAX_FIELDS,
+                max_part_size=_MAX_FIELD_BYTES,
             ).parse()
         except (MultiPartException, ValueError) as error:
             raise RequestError(None, f"The form cannot be read: {first_line(error)}") from None
@@ -70,7 +70,7 @@ async def receive_form(
 
 
 def _fields(form: FormData) -> dict[str, Any]:
-    """SDKs spell a list as `name[]` and an object as `name[key]`."""
+    """Return the form's fields. SDKs send a list as `name[]` and an object as `name[key]`."""
     fields: dict[str, Any] = {}
     for spelt in form.keys() - {"file"}:
         name, nested, key = spelt.removesuffix("]").partition("[")
@@ -83,7 +83,7 @@ def _fields(form: FormData) -> dict[str, Any]:
 
 
 def as_typed(text: Any) -> Any:
-    """A number or a switch as JSON would have it, to compare with a neutral value."""
+    """Read a field's text as a JSON number or boolean, to compare it with a neutral value."""
     with suppress(ValueError, TypeError, AttributeError):
         return from_json(text.lower())
     return text

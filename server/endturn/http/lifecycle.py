@@ -1,5 +1,4 @@
-"""Serve until told to stop or until the engine fails, and leave no client hanging either way."""
-# MERGED: Watch the engines, and the draining of open requests.
+"""Serve until a signal comes or the engines fail, and end every open request either way."""
 
 import asyncio
 import gc
@@ -31,8 +30,93 @@ log = logging.getLogger(__name__)
 
 _DRAINING_TICK = 0.05
 _WATCH_TICK = 0.25
-# Of the stall timeout, until the first token: a first request may have to compile kernels.
+# This multiplies the stall timeout until the first token, since kernels may have to compile.
 _COLD_FACTOR = 5
+# Common load balancers close idle connections sooner, so they are the ones to close.
+_KEEP_ALIVE = 75
+# The last errors get this many seconds to reach their clients.
+_SHUTDOWN_GRACE = 2
+# Together these keep the promise that what has expired or was deleted is gone within a minute.
+_TRIM_SECONDS = 30
+_CHECKPOINT_SECONDS = 5
+
+
+async def serve(
+    state: ServerState,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    on_ready: Callable[[], None],
+    *,
+    is_supervised: bool = False,
+) -> int:
+    """Serve, and return the exit code. `is_supervised` is for one of several front ends."""
+    app = create_app(state)
+    config = uvicorn.Config(
+        app,
+        http=partial(Connection, state.settings.limits),  # type: ignore[arg-type]
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=_SHUTDOWN_GRACE,
+    )
+    config.load()
+    config.ssl = tls
+    server, loop = _Server(config), asyncio.get_running_loop()
+
+    def hurry() -> None:
+        state.draining = True
+        state.interrupt_all(shutting_down())
+
+    def on_signal() -> None:
+        # A second signal ends the wait. But a supervised front end gets a signal to the process
+        # group twice, since its supervisor passes it on, so there the supervisor counts them.
+        if state.draining and not is_supervised:
+            hurry()
+        state.draining = True
+
+    for signum in STOP_SIGNALS:
+        loop.add_signal_handler(signum, on_signal)
+    loop.add_signal_handler(HURRY_SIGNAL, hurry)
+
+    def on_group_failure() -> None:
+        state.failure = UnavailableError("Another of the server's processes has failed.")
+
+    loop.add_signal_handler(FAIL_SIGNAL, on_group_failure)
+    # Objects from start-up live until exit, so the collector need not scan them.
+    gc.collect()
+    gc.freeze()
+    # The event loop waits this long for the GIL whenever a worker thread has it.
+    sys.setswitchinterval(0.001)
+
+    open_port(listener)
+    serving = asyncio.create_task(server.serve([listener]))
+    jobs = _trim_store(state), _checkpoint_store(state), run_batches(app, state)
+    chores = [asyncio.create_task(job) for job in jobs]
+    on_ready()
+    try:
+        await watch(state, serving)
+    except UnavailableError as error:
+        log.error("%s Exiting.", error)
+        state.failure = error
+    state.interrupt_all(state.failure or shutting_down())
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SHUTDOWN_GRACE):
+            while state.contexts:  # noqa: ASYNC110
+                await asyncio.sleep(_DRAINING_TICK)
+    if state.failure:  # This lets a probe see the reason, rather than a closed port.
+        await asyncio.sleep(1)
+    server.should_exit = True
+    await serving
+    await cancel_all(chores)
+    gc.unfreeze()  # Otherwise some extension modules report leaks at exit.
+    if state.responses:
+        state.responses.database.close()
+    return 1 if state.failure else 0
 
 
 async def watch(state: ServerState, serving: asyncio.Task[None]) -> None:
@@ -54,7 +138,15 @@ async def watch(state: ServerState, serving: asyncio.Task[None]) -> None:
                 return
 
 
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield  # uvicorn's handlers would stop listening at once, and then die by the signal.
+
+
 class _Watchdog:
+    """Fails a model whose engine has work and makes no progress."""
+
     def __init__(self, state: ServerState, model: ServedModel) -> None:
         self._state = state
         self._model = model
@@ -72,111 +164,17 @@ class _Watchdog:
             state.fail(model, UnavailableError(reason))
 
 
-_TICK = 0.05
-# Above the idle timeouts of common load balancers, so that they are the ones to close.
-_KEEP_ALIVE = 75
-# For the last errors to reach clients.
-_SHUTDOWN_GRACE = 2
-# Together these keep the promise that what has expired or was deleted is gone within a minute.
-_TRIM_SECONDS = 30
-_CHECKPOINT_SECONDS = 5
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Generator[None]:
-        yield  # uvicorn would stop listening at once, then die by the signal.
-
-
-async def serve(
-    state: ServerState,
-    listener: socket.socket,
-    tls: ssl.SSLContext | None,
-    on_ready: Callable[[], None],
-    *,
-    is_supervised: bool = False,
-) -> int:
-    """Serve, and return the exit code. One of several front ends `is_supervised`."""
-    app = create_app(state)
-    config = uvicorn.Config(
-        app,
-        http=partial(Connection, state.settings.limits),  # type: ignore[arg-type]
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=socket.SOMAXCONN,
-        timeout_keep_alive=_KEEP_ALIVE,
-        timeout_graceful_shutdown=_SHUTDOWN_GRACE,
-    )
-    config.load()
-    config.ssl = tls
-    server = _Server(config)
-
-    def hurry() -> None:
-        state.draining = True
-        state.interrupt_all(shutting_down())
-
-    def on_signal() -> None:
-        # A second signal ends the wait. But a supervised front end gets a signal to the process
-        # group twice, since its supervisor passes it on, so there the supervisor counts them.
-        if state.draining and not is_supervised:
-            hurry()
-        state.draining = True
-
-    for signum in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(signum, on_signal)
-    asyncio.get_running_loop().add_signal_handler(HURRY_SIGNAL, hurry)
-
-    def on_group_failure() -> None:
-        state.failure = UnavailableError("Another of the server's processes has failed.")
-
-    asyncio.get_running_loop().add_signal_handler(FAIL_SIGNAL, on_group_failure)
-    # What start-up built lives for good, so collections need not walk it.
-    gc.collect()
-    gc.freeze()
-    # The event loop waits this long for the GIL whenever a worker thread has it.
-    sys.setswitchinterval(0.001)
-
-    open_port(listener)
-    serving = asyncio.create_task(server.serve([listener]))
-    jobs = _trim_store(state), _checkpoint_store(state), run_batches(app, state)
-    chores = [asyncio.create_task(job) for job in jobs]
-    on_ready()
-    try:
-        await watch(state, serving)
-    except UnavailableError as error:
-        log.error("%s Exiting.", error)
-        state.failure = error
-    state.interrupt_all(state.failure or shutting_down())
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_SHUTDOWN_GRACE):
-            while state.contexts:  # noqa: ASYNC110
-                await asyncio.sleep(_TICK)
-    if state.failure:  # Long enough for a probe to see why, rather than a closed port.
-        await asyncio.sleep(1)
-    server.should_exit = True
-    await serving
-    await cancel_all(chores)
-    gc.unfreeze()  # Or some extension modules report leaks at exit.
-    if state.responses:
-        state.responses.database.close()
-    return 1 if state.failure else 0
-
-
 async def _trim_store(state: ServerState) -> None:
-    """Removes what has expired, which an idle server would otherwise keep on its disk."""
+    """Delete expired records regularly, even while the server is idle."""
     while state.responses and state.batches:
-        with suppress(StoreError):  # It has been logged.
+        with suppress(StoreError):  # The store has logged the error.
             await state.responses.trim()
             await state.batches.trim()
         await asyncio.sleep(_TRIM_SECONDS)
 
 
 async def _checkpoint_store(state: ServerState) -> None:
-    """Keeps emptying the store's log, and warns once if that has failed for a minute."""
+    """Empty the store's write-ahead log regularly, and warn once if that fails for a minute."""
     failures = 0
     while state.responses:
         await asyncio.sleep(_CHECKPOINT_SECONDS)

@@ -29,7 +29,7 @@ _FIELDS = {
     *("chat_template_kwargs", "messages", "reasoning_effort", "response_format", "store"),
     *("stream_options", "tool_choice", "tools"),
 }
-# So that an operator sees what a new client sends, this many unknown fields get their own label.
+# This many unknown fields get their own label, so that an operator sees what a new client sends.
 _MAX_UNKNOWN_FIELDS = 32
 _PLAIN_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _PARAMETER_CODES = ("unsupported_parameter", "unknown_parameter")
@@ -48,6 +48,8 @@ class ModelSeries(NamedTuple):
 
 
 class Metrics(Collector):
+    """Records finished requests, and renders `/metrics` with the engines' series."""
+
     def __init__(self, models: Models) -> None:
         self._unknown_fields: set[str] = set()
         registry = self._registry = CollectorRegistry()
@@ -141,7 +143,7 @@ class Metrics(Collector):
         return generate_latest(_KeySeries(source, key_name) if key_name else source)
 
     def collect(self) -> Iterable[Metric]:
-        """Each vLLM engine brings the same families, and the format allows each only once."""
+        """Merge families of one name. Each vLLM engine has its own, and the format allows one."""
         families: dict[str, Metric] = {}
         # vLLM and the process collectors use the library's default registry.
         for family in (*self._registry.collect(), *REGISTRY.collect()):
@@ -150,10 +152,11 @@ class Metrics(Collector):
         return families.values()
 
     def _model_label(self, model: ServedModel | None) -> tuple[str, ...]:
-        """To Prometheus, an empty label is no label."""
+        """Return the `model_name` label, if there is one. Prometheus drops an empty label."""
         return (model.name if model else "",) if self._has_several else ()
 
     def _label(self, path: str, *, learns: bool) -> str:
+        """Return a field's label. With `learns`, an unknown field may get a label of its own."""
         name = re.split(r"[.\[]", path, maxsplit=1)[0]
         name = ALIASES.get(name, name)
         if name in PARAM_INFO or name in _FIELDS:
@@ -165,7 +168,7 @@ class Metrics(Collector):
 
 
 class _KeySeries(Collector):
-    """One named key's own series. From any total, it could work out what the other keys use."""
+    """One named key's own series. Totals are left out, as they would reveal other keys' usage."""
 
     def __init__(self, source: Collector, key_name: str) -> None:
         self._source = source

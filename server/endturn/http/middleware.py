@@ -1,4 +1,4 @@
-"""The one middleware. Every request enters here, and every failure leaves from here."""
+"""The one middleware, through which every request enters and every error leaves."""
 
 import logging
 import re
@@ -29,8 +29,10 @@ _MAX_LOGGED_NAMES = 1024
 
 
 class RequestMiddleware:
+    """Checks a request's key, turns exceptions into error replies, and logs the outcome."""
+
     def __init__(self, app: ASGIApp, state: ServerState, posts: Mapping[str, ASGIApp]) -> None:
-        """`posts` are served straight from here. The router would only find the same ones."""
+        """`posts` are the routes that are called directly, to save the router's work."""
         self._posts = posts
         self._app = app
         self._state = state
@@ -46,23 +48,21 @@ class RequestMiddleware:
             scope, send, state.settings.on_unsupported
         )
         try:
-            self._admit(context, path, scope)
+            self._check_caller(context, path, scope)
             await self._run(context, path, scope, receive)
         except Exception as error:
-            context.error = context.objections.rename_param(_explain(error, context))
-            # Their frames hold the body and the context, in a cycle that would linger.
+            context.error = context.objections.rename_param(_as_request_error(error, context))
+            # The traceback's frames hold the body and the context, in a cycle that would linger.
             error.__traceback__ = error.__context__ = error.__cause__ = None
             await _send_error(context, context.error, path, scope, receive)
         else:
             context.error = None  # An interruption may have come too late to matter.
-        del scope[
-            "endturn.context"
-        ]  # It refers back to the scope, which would outlive the request.
+        del scope["endturn.context"]  # The context refers to the scope, which makes a cycle.
         duration = time.perf_counter() - context.started
         await yield_to_loop()
         self._record(context, scope, path, duration)
 
-    def _admit(self, context: RequestContext, path: str, scope: Scope) -> None:
+    def _check_caller(self, context: RequestContext, path: str, scope: Scope) -> None:
         if path in PROBES or (scope["method"] == "GET" and is_public(path, context.headers)):
             return
         self._access.check_origin(context.headers)
@@ -106,7 +106,10 @@ class RequestMiddleware:
             request_log.log(level, line)
 
     def _worth_logging(self, context: RequestContext) -> list[str]:
-        """Under "auto", an agent has the same fields ignored at every turn."""
+        """Pick the ignored fields to log.
+
+        Under "auto" each is logged once, as agents repeat them.
+        """
         ignored = context.ignored
         if not ignored or context.objections.policy != "auto":
             return ignored
@@ -119,7 +122,7 @@ class RequestMiddleware:
         return new
 
 
-def _explain(error: Exception, context: RequestContext) -> RequestError:
+def _as_request_error(error: Exception, context: RequestContext) -> RequestError:
     if isinstance(error, TimeoutError) and context.error:
         return context.error
     if isinstance(error, RequestError):
@@ -154,7 +157,10 @@ def _log_line(
     ignored: list[str],
     model: str | None,
 ) -> str:
-    """JSON, so a caller's text stays text. Error messages may quote a prompt, so they stay out."""
+    """Format the line as JSON, which escapes a caller's text.
+
+    Error messages are left out, since they may quote a prompt.
+    """
     usage, error, first_token = context.usage, context.error, context.first_token_after
     fields = {
         "time": round(time.time(), 3),

@@ -2,7 +2,6 @@
 
 Our routes read their own bodies, so FastAPI does not know their shapes.
 """
-# MERGED: A short request to each route, for the models that can answer it.
 
 import copy
 from collections.abc import Mapping
@@ -31,7 +30,7 @@ from endturn.http.state import ServerState
 
 _CHAT, _PAIRS = FIRST_FIELDS["generate"], FIRST_FIELDS["score"]
 
-FIELDS: Mapping[type[DialectModel], dict[str, Any]] = {
+_EXAMPLES: Mapping[type[DialectModel], dict[str, Any]] = {
     ChatBody: {**_CHAT, "max_tokens": 256},
     MessagesBody: {**_CHAT, "max_tokens": 256},
     ResponsesBody: {"input": "Hello!", "max_output_tokens": 256},
@@ -54,26 +53,6 @@ _NEED_A_TOKENIZER = (
     "/v1/responses/input_tokens",
 )
 
-
-def able_models(path: str, shape: type[Body], models: Models) -> list[str]:
-    """Name the models that can answer a route, beginning with those made for its task."""
-    able = [model for model in models if _can_answer(model, path, shape)]
-    return [model.name for model in sorted(able, key=lambda m: m.backend.task != shape.TASK)]
-
-
-def _can_answer(model: ServedModel, path: str, shape: type[Body]) -> bool:
-    backend = model.backend
-    if model.failure or not model.can(shape.TASK):
-        return False
-    if issubclass(shape, AdapterBody):
-        return model.adapter_folder is not None
-    if path in _NEED_A_TOKENIZER and not isinstance(backend, Tokenizes):
-        return False
-    if shape is CompletionBody:
-        return not isinstance(backend, RemoteBackend) or backend.engine.takes_prompts
-    return shape.TASK != "generate" or takes_chats(backend)
-
-
 Bodies = Mapping[str, type[DialectModel]]
 
 _REF = "#/components/schemas/{model}"
@@ -81,7 +60,22 @@ _JSON, _FORM = "application/json", "multipart/form-data"
 _NO_MODEL = "No model on this server can answer this route."
 
 
+def serve_document(app: FastAPI, state: ServerState, json: Bodies, forms: Bodies) -> None:
+    """Add `/openapi.json`, whose examples name the models that are working when it is read."""
+    described = _describe_routes(app, json, forms)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def openapi(request: Request) -> Response:
+        document = copy.deepcopy(described)
+        if root := request.scope["root_path"].rstrip("/"):
+            document["servers"] = [{"url": root}]
+        for path, shape in {**json, **forms}.items():
+            _add_examples(document, path, shape, state.models)
+        return JSONResponse(document)
+
+
 def _describe_routes(app: FastAPI, json: Bodies, forms: Bodies) -> dict[str, Any]:
+    """Return FastAPI's document, with each route's request schema added."""
     bodies = {**json, **forms}
     document = copy.deepcopy(app.openapi())
     refs, definitions = models_json_schema(
@@ -108,36 +102,43 @@ def _describe_routes(app: FastAPI, json: Bodies, forms: Bodies) -> dict[str, Any
     return document
 
 
-def serve_document(app: FastAPI, state: ServerState, json: Bodies, forms: Bodies) -> None:
-    """Add `/openapi.json`, whose examples name the models that are working when it is read."""
-    described = _describe_routes(app, json, forms)
-
-    @app.get("/openapi.json", include_in_schema=False)
-    def openapi(request: Request) -> Response:
-        document = copy.deepcopy(described)
-        if root := request.scope["root_path"].rstrip("/"):
-            document["servers"] = [{"url": root}]
-        for path, shape in {**json, **forms}.items():
-            _add_examples(document, path, shape, state.models)
-        return JSONResponse(document)
-
-
 def _add_examples(
     document: dict[str, Any], path: str, shape: type[DialectModel], models: Models
 ) -> None:
     body = document["paths"][path]["post"]["requestBody"]
     names = []
     if issubclass(shape, Body) and shape is not BatchBody:  # A batch's lines name their models.
-        names = able_models(path, shape, models)
+        names = _able_models(path, shape, models)
         if not names:
             body["description"] = _NO_MODEL
     content = body["content"].get(_JSON)
     if content and names:
-        content["examples"] = {name: {"value": {"model": name, **FIELDS[shape]}} for name in names}
+        content["examples"] = {
+            name: {"value": {"model": name, **_EXAMPLES[shape]}} for name in names
+        }
     elif content:
-        content["example"] = FIELDS[shape]
+        content["example"] = _EXAMPLES[shape]
     elif names:  # Swagger UI fills a form from the examples of its fields.
         document["components"]["schemas"][shape.__name__]["properties"]["model"]["examples"] = names
+
+
+def _able_models(path: str, shape: type[Body], models: Models) -> list[str]:
+    """Name the models that can answer a route, beginning with those made for its task."""
+    able = [model for model in models if _can_answer(model, path, shape)]
+    return [model.name for model in sorted(able, key=lambda m: m.backend.task != shape.TASK)]
+
+
+def _can_answer(model: ServedModel, path: str, shape: type[Body]) -> bool:
+    backend = model.backend
+    if model.failure or not model.can(shape.TASK):
+        return False
+    if issubclass(shape, AdapterBody):
+        return model.adapter_folder is not None
+    if path in _NEED_A_TOKENIZER and not isinstance(backend, Tokenizes):
+        return False
+    if shape is CompletionBody:
+        return not isinstance(backend, RemoteBackend) or backend.engine.takes_prompts
+    return shape.TASK != "generate" or takes_chats(backend)
 
 
 def _leave_blank(properties: dict[str, Any]) -> None:

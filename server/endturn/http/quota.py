@@ -23,7 +23,7 @@ class Quota:
     then exceeds the size until the other's requests end. With n owners it stays within
     size * (1 + 1/2 + ... + 1/n).
 
-    Batch lines have the same amount to themselves, so they never cost a live caller a place.
+    Batch lines have a separate amount of the same size, so they take nothing from live callers.
     """
 
     def __init__(self, size: int, what: str) -> None:

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class ServerState:
+    """A server's models, settings, limits, store and open requests."""
+
     def __init__(self, models: Models, settings: ServerSettings) -> None:
         self.models = models
         self.settings = settings
@@ -52,6 +54,7 @@ class ServerState:
         return served
 
     def check_health(self) -> None:
+        """Fail each model whose engine has died, and raise if the whole server has failed."""
         if self.failure:
             raise self.failure.with_traceback(None)
         for model in self.models:
@@ -62,7 +65,7 @@ class ServerState:
                     self.fail(model, error)
 
     def fail(self, model: ServedModel, error: UnavailableError) -> None:
-        """The other models go on. With none left, this raises, as the server's own failure."""
+        """Take a model out of service and end its requests. If it was the last one, raise."""
         if len(self.models) > 1:
             error = UnavailableError(f"The model '{model.name}' has failed. {error.reason}")
         if all(other.failure for other in self.models if other is not model):

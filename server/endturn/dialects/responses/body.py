@@ -39,6 +39,8 @@ _KEPT_ELSEWHERE = {
 
 
 class ResponsesBody(SingleChoiceBody):
+    """A request to OpenAI's Responses API."""
+
     ID_PREFIX = "resp_"
     HINTS = OPENAI_HINTS | {"client_metadata"}
     RENAMED: ClassVar[Mapping[str, str]] = {"max_output_tokens": "max_tokens"}
@@ -101,7 +103,7 @@ class ResponsesBody(SingleChoiceBody):
         return {i: item.id for i, item in enumerate(given) if type(item) is ItemReference}
 
     def with_stored(self, earlier: Sequence[Item], referred: Mapping[int, Item]) -> Self:
-        """The same request, with all that it refers to put in."""
+        """Return the request with its earlier conversation and its referenced items filled in."""
         items = [referred.get(i, item) for i, item in enumerate(self.own_items)]
         body = self.model_copy(update={"input": items})
         body._earlier = earlier
@@ -138,7 +140,7 @@ class ResponsesBody(SingleChoiceBody):
         params, choice = reply.params, self.tool_choice
         labels = (self.model_extra or {}).get("metadata")
         settings = {
-            # An id is the key to what is stored, so then the caller has no say in it.
+            # A stored response is found by its id, so the caller may not choose that id.
             "id": reply_id if reply_id and not self.store else new_id("response"),
             "model": model,
             "instructions": self.instructions,
@@ -156,6 +158,7 @@ class ResponsesBody(SingleChoiceBody):
 
     @property
     def _compacts(self) -> bool:
+        """Whether the request asks for a summary of the conversation."""
         return isinstance(self.input, list) and CompactionTrigger in map(type, self.input[-1:])
 
     def _chat(self, transcript: Transcript) -> Chat:
@@ -196,5 +199,6 @@ class ResponsesBody(SingleChoiceBody):
 
 
 def _echo(given: AnyTool | ToolChoice) -> dict[str, Any]:
+    """Return a tool or a tool choice as the response repeats it."""
     written = given.model_dump(exclude=set(given.model_extra or ()), exclude_none=True)
     return {"parameters": None, **written} if isinstance(given, FunctionTool) else written

@@ -1,4 +1,4 @@
-"""A call that the model is writing, as an item of the kind of tool that was offered."""
+"""Write the model's tool calls as output items, each of the kind of tool that was offered."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from endturn.dialects.responses.stored import Json
 from endturn.dialects.responses.toolbox import INPUT, Address
 
 Event = tuple[str, Json]
-"""A type, less `response.`, and its own fields."""
+"""An event's type without `response.`, and the fields that are particular to it."""
 
 _OPENING = re.compile(rf'\s*\{{\s*"{INPUT}"\s*:\s*"')
 _LONGEST_OPENING = 128
@@ -24,6 +24,8 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class FunctionCallWriter:
+    """Turns the fragments of one call's arguments into events and an item's fields."""
+
     TYPE, FIELD = "function_call", "arguments"
 
     def __init__(self, address: Address) -> None:
@@ -31,7 +33,7 @@ class FunctionCallWriter:
         self._pieces: list[str] = []
 
     def begin(self) -> Json:
-        """The item's own fields, before it has any arguments."""
+        """Return the item's fields, before it has any arguments."""
         _, name, namespace = self._address
         return {"name": name, **({"namespace": namespace} if namespace else {}), self.FIELD: ""}
 
@@ -40,13 +42,13 @@ class FunctionCallWriter:
         return [("function_call_arguments.delta", {"delta": fragment})]
 
     def end(self) -> tuple[list[Event], Json]:
-        """The last events, and the item's final fields."""
+        """Return the last events, and the item's final fields."""
         final = {"arguments": "".join(self._pieces)}
         return [("function_call_arguments.done", {"name": self._address.name, **final})], final
 
 
 class SearchCallWriter(FunctionCallWriter):
-    """Its arguments are an object, for which there are no events."""
+    """Writes a tool search. Its arguments are an object, and are not streamed."""
 
     TYPE = "tool_search_call"
 
@@ -63,7 +65,7 @@ class SearchCallWriter(FunctionCallWriter):
 
 
 class CustomCallWriter(FunctionCallWriter):
-    """The model writes `{"input": "..."}`, and the caller gets the text within."""
+    """Writes a custom tool's call: the text inside the model's `{"input": "..."}`."""
 
     TYPE, FIELD = "custom_tool_call", "input"
 
@@ -99,7 +101,7 @@ def call_writer(address: Address) -> FunctionCallWriter:
 
 
 def _input_among(arguments: str) -> str:
-    """Models rename the one argument. Anything stranger is for the tool to refuse."""
+    """Return the one argument under any name. Other shapes are passed on for the tool to refuse."""
     given = _parsed(arguments)
     if isinstance(given, dict):
         given = given.get(INPUT, next(iter(given.values()), "") if len(given) < 2 else None)

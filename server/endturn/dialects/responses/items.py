@@ -43,9 +43,9 @@ class TextOptions(DialectModel):
 
 class Reasoning(DialectModel):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
-        "context": ignorable("the chat template decides which past thoughts are shown.", "auto"),
-        "experimental": UnsupportedField("a thought cannot go on between requests."),
-        "generate_summary": ignorable("a thought comes whole."),
+        "context": ignorable("the chat template decides which past reasoning is shown.", "auto"),
+        "experimental": UnsupportedField("reasoning cannot continue across requests."),
+        "generate_summary": ignorable("reasoning is returned in full, with no summary."),
         "mode": ignorable("a model here has one way to reason.", "standard"),
     }
 
@@ -94,6 +94,8 @@ class InputItem(DialectModel):
 
 
 class PastOutput(InputItem):
+    """An item that a model wrote, which clients send back with any extra keys that it came with."""
+
     HINTS = InputItem.HINTS | {"async"}
 
     @property
@@ -112,7 +114,7 @@ class MessageItem(InputItem):
 
 
 class AgentMessage(InputItem):
-    """From one of Codex's agents to another."""
+    """A message from one of Codex's agents to another."""
 
     type: Literal["agent_message"]
     author: str

@@ -32,7 +32,10 @@ def new_id(kind: str) -> str:
 
 
 def pack_input(items: Iterable[Item]) -> list[StoredItem]:
-    """An id that the caller chose is no way to find an item, or callers could take each other's."""
+    """Serialize input items.
+
+    An item is never found by an id that the caller chose, or callers could take each other's ids.
+    """
     return [
         StoredItem(None if getattr(item, "id", None) else new_id(item.type), _dump(item))
         for item in items
@@ -40,7 +43,7 @@ def pack_input(items: Iterable[Item]) -> list[StoredItem]:
 
 
 def pack_output(items: Iterable[Json]) -> list[StoredItem]:
-    """As they would be written if they came back as input, so that they are stored once."""
+    """Serialize output items as they would be if sent back as input, so each is stored once."""
     return [StoredItem(item["id"], _dump(_ITEM.validate_python(item))) for item in items]
 
 
@@ -49,7 +52,7 @@ def unpack(json: bytes) -> Item:
 
 
 def listed(stored: StoredItem) -> Json:
-    """With what a request may leave out and a reply may not."""
+    """Return a stored item with the fields that a request may omit and a reply must have."""
     item: Json = {"type": "message", "status": "completed", **from_json(stored.json)}
     item["id"] = item.get("id") or stored.id
     if item["type"] == "message":

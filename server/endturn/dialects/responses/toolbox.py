@@ -1,4 +1,4 @@
-"""Every kind of tool as a plain function, which is all that templates know, and the way back."""
+"""Show every kind of tool to the model as a plain function, the only kind that templates know."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -27,7 +27,7 @@ _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "requir
 
 
 class Address(NamedTuple):
-    """A tool, as the caller knows it."""
+    """A tool's kind and name, as the caller knows them."""
 
     kind: Kind
     name: str
@@ -44,6 +44,8 @@ class Selection(NamedTuple):
 
 
 class Toolbox:
+    """The tools that a request has offered so far, each under a unique function name."""
+
     def __init__(self, objections: Objections) -> None:
         self._objections = objections
         self._names: dict[Address, str] = {}
@@ -54,7 +56,7 @@ class Toolbox:
         self._namespaces: dict[str, str] = {}
 
     def name_of(self, address: Address) -> str:
-        """The name that the model knows it by."""
+        """Return the name that the model knows the tool by."""
         if address not in self._names:
             name = f"{address.namespace}__{address.name}" if address.namespace else address.name
             if name in self.addresses:
@@ -63,7 +65,10 @@ class Toolbox:
         return self._names[address]
 
     def add(self, tools: Sequence[AnyTool], path: str, *, found: bool = False) -> list[str]:
-        """Their names. Each replaces its earlier definition. A search has `found` them."""
+        """Add tools, replacing earlier definitions, and return their names.
+
+        Tools that a search has `found` are loaded at once, even if they are marked as deferred.
+        """
         added: dict[Address, str] = {}
         for address, given, place in self._flatten(tools, path, ""):
             if address in added:
@@ -79,7 +84,7 @@ class Toolbox:
         return list(added.values())
 
     def select(self, choice: Mode | ToolChoice) -> Selection:
-        """What the model is shown, and what it must do."""
+        """Return the tools that the model is shown, and whether it must call one."""
         if isinstance(choice, str):
             return Selection(self._shown(self._loaded()), choice)
         if choice.type == "allowed_tools":
@@ -116,26 +121,27 @@ class Toolbox:
                 self._objections.reject_if_strict(f"{place}.type", reason)
 
     def _loaded(self) -> list[Address]:
+        """Return the tools that are not waiting for a search to load them."""
         if SEARCH in self._tools:
             return [address for address in self._tools if address not in self._deferred]
         for address, tool in self._tools.items():
-            if address in self._deferred:  # Nothing could load it later.
+            if address in self._deferred:  # There is no search tool to load it later.
                 self._objections.ignore(f"{tool.path}.defer_loading")
         return list(self._tools)
 
     def _shown(self, addresses: list[Address]) -> list[Tool]:
-        """A namespace is described once, with its first tool."""
-        unsaid, tools = dict(self._namespaces), []
+        """Return the tools as functions. A namespace is described once, with its first tool."""
+        undescribed, tools = dict(self._namespaces), []
         for address in addresses:
             tool = self._tools[address]
-            if about := unsaid.pop(address.namespace, ""):
+            if about := undescribed.pop(address.namespace, ""):
                 text = f"{tool.description}\n\nAbout all {address.namespace} tools: {about}"
                 tool = tool._replace(description=text.lstrip())
             tools.append(tool)
         return tools
 
     def _matching(self, wanted: ToolReference) -> list[Address]:
-        """None for a built-in tool."""
+        """Return the tools that a reference names. A built-in tool matches none."""
         if wanted.type == "tool_search" or wanted.type not in TOOLS:
             return [SEARCH] if wanted.type == "tool_search" and SEARCH in self._tools else []
         name = required(wanted.name, "tool_choice.name")

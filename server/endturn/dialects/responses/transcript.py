@@ -1,4 +1,4 @@
-"""What a list of items adds up to: chat messages, more tools, and changed settings."""
+"""Read a Responses input as a chat."""
 
 from endturn.core.conversation import Content, Message, PastCall, join_parts
 from endturn.core.errors import shorten
@@ -19,6 +19,8 @@ _SUMMARY_HEADING = "The conversation so far was replaced by this summary:"
 
 
 class Transcript:
+    """What the items so far add up to: chat messages, tools, and changed settings."""
+
     def __init__(self, objections: Objections) -> None:
         self.messages: list[Message] = []
         self.toolbox = Toolbox(objections)
@@ -73,7 +75,7 @@ class Transcript:
                     self._objections.reject_unless_warn(path, reason)
 
     def _turn(self, path: str) -> Message:
-        """A thought, a text and calls are items of their own here, and one message in a chat."""
+        """Return the assistant message to extend. Reasoning, text and calls share one in a chat."""
         if not self.messages or self.messages[-1].role != "assistant":
             self.messages.append(Message("assistant", "", path))
         return self.messages[-1]
@@ -84,7 +86,7 @@ class Transcript:
         turn = self._turn(path) if role == "assistant" else None
         if turn and not turn.content:
             self.messages[-1] = turn._replace(content=message.content)
-        elif turn and turn.tool_calls:  # Their results must come right after them.
+        elif turn and turn.tool_calls:  # The calls' results must come right after this message.
             self.messages[-1] = turn._replace(content=join_parts([*turn.parts, *message.parts]))
         else:
             self.messages.append(message)
@@ -99,7 +101,7 @@ class Transcript:
 
     def _add_call(self, address: Address, call: PastCall, item: items.InputItem, path: str) -> None:
         call = call._replace(name=self.toolbox.name_of(address))
-        if item.status == "incomplete":  # It was never made, unless a result says otherwise.
+        if item.status == "incomplete":  # The call was never run, unless a result for it follows.
             self._unfinished[call.id] = call
         else:
             self._extend_turn(call, path)

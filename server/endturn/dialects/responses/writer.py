@@ -21,10 +21,12 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 
 class ResponsesWriter:
+    """Builds a response's output items from chunks, and emits the events that describe them."""
+
     def __init__(
         self, settings: Json, usage: Usage, addresses: Mapping[str, Address], *, compacts: bool
     ) -> None:
-        """If it `compacts`, the answer is a summary, and comes as one opaque item."""
+        """`settings` go in the response. With `compacts`, the answer is one summary item."""
         self._usage = usage
         self._addresses = addresses
         self._summary: list[str] | None = [] if compacts else None
@@ -56,7 +58,7 @@ class ResponsesWriter:
         return b"".join(map(self._write, self._take(chunk)))
 
     def keep_alive(self) -> bytes:
-        # Codex does not count a comment, and strict clients refuse an event of an unknown type.
+        # A comment does not reset Codex's timeout, and strict clients refuse unknown events.
         opening = self.events(Chunk(0, "", []))
         return opening or self._write({"type": "response.in_progress", "response": self.response})
 
@@ -74,6 +76,7 @@ class ResponsesWriter:
         )
 
     def finished(self) -> Json:
+        """Return the response with its final usage."""
         usage = self._usage
         self.response["usage"] = {
             "input_tokens": usage.prompt_tokens,
@@ -88,6 +91,7 @@ class ResponsesWriter:
         return named_event({**event, "sequence_number": next(self._numbers)})
 
     def _take(self, chunk: Chunk) -> Iterator[Json]:
+        """Add the chunk to the response, and yield the events for it."""
         if not self._begun:
             self._begun = True
             yield {"type": "response.created", "response": self.response}
@@ -177,6 +181,7 @@ class ResponsesWriter:
         yield self._item_event("added")
 
     def _close(self, status: str) -> Iterator[Json]:
+        """Finish the open message or reasoning item, if there is one."""
         if self._open is None:
             return
         kind, text = self._open["type"], "".join(self._pieces)

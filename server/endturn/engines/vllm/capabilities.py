@@ -19,7 +19,7 @@ from endturn.engines.vllm.support import ALWAYS, NATIVE, NOT_IN_DIFFUSION, OF_OU
 
 def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     config, model = llm.vllm_config, llm.model_config
-    # --language-model-only and --limit-mm-per-prompt can each take a model's sight.
+    # --language-model-only and --limit-mm-per-prompt can each turn images off.
     images = model.supports_multimodal_inputs and (
         model.multimodal_config.get_limit_per_prompt("image") > 0
     )
@@ -36,7 +36,7 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
         params -= {"bad"}
     if model.is_diffusion:
         params -= _not_in_diffusion(model)
-    conflict_in = no_conflict if params >= OF_OUR_PROCESSOR else _too_cold
+    conflict_in = no_conflict if params >= OF_OUR_PROCESSOR else _temperature_too_low
     reasoning = config.reasoning_config
     return Capabilities(
         frozenset(params),
@@ -54,7 +54,7 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
 
 
 def native_bans(config: VllmConfig) -> ModuleType | None:
-    """Return the module that has vLLM ban words of several tokens, if our processor cannot."""
+    """Return the module that makes vLLM ban words of several tokens, if our processor cannot."""
     return None if our_processors(config) else private.load("bad_words", "bad_words is refused")
 
 
@@ -65,13 +65,14 @@ def _ranks(parallel: ParallelConfig) -> int:
 
 
 def _not_in_diffusion(model: ModelConfig) -> set[str]:
-    # A checkpoint that has its own schedule of temperatures is sampled by that alone.
+    """Return the parameters that a diffusion model cannot apply."""
+    # A checkpoint's own schedule of temperatures replaces the request's temperature.
     has_schedule = "t_max" in model.try_get_generation_config()
     return NOT_IN_DIFFUSION | {"temperature"} if has_schedule else NOT_IN_DIFFUSION
 
 
-def _too_cold(params: GenerationParams) -> Conflict | None:
-    """Without our processor, vLLM would raise the temperature in silence."""
+def _temperature_too_low(params: GenerationParams) -> Conflict | None:
+    """Object to a temperature that vLLM would silently raise, unless our processor runs."""
     if params.temperature >= LOWEST_TEMPERATURE or is_greedy(params):
         return None
     reason = f"on this server it cannot be between {GREEDY_TEMPERATURE} and {LOWEST_TEMPERATURE}."
@@ -79,6 +80,7 @@ def _too_cold(params: GenerationParams) -> Conflict | None:
 
 
 def _native(llm: AsyncLLM) -> set[str]:
+    """Return those of vLLM's own parameters that this configuration accepts."""
     checks = private.load("request_checks", "vLLM will refuse parameters only as they come")
     return {
         name

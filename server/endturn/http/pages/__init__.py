@@ -14,7 +14,7 @@ _ASSETS = ("/docs/swagger-ui.css", "/docs/swagger-ui-bundle.js")
 
 
 def is_public(path: str, headers: Mapping[bytes, bytes]) -> bool:
-    """A browser cannot send a key for the page that is to ask for one."""
+    """Say whether a page needs no key. A browser cannot send one for the page that asks for it."""
     is_browser = b"text/html" in headers.get(b"accept", b"")
     return path in ("/", *_ASSETS) or (path == "/docs" and is_browser)
 

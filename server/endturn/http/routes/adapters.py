@@ -97,6 +97,7 @@ def _folders(models: Models) -> dict[ServedModel, AdapterFolder]:
 
 
 def _base(models: Models, body: AdapterBody, able: list[ServedModel]) -> ServedModel:
+    """Return the adapter's base model: the one that the body names, or the only `able` one."""
     chosen = [models.resolve(body.model).model] if body.model else able
     if len(chosen) > 1 or chosen[0] not in able:
         names = " or ".join(f"'{model.name}'" for model in able)

@@ -15,6 +15,8 @@ from endturn.http.state import ServerState
 
 
 class AudioRoute(Response):
+    """Reads a recording from a form, and answers with its text, whole or streamed."""
+
     def __init__(self, state: ServerState, shape: type[TranscriptionBody]) -> None:
         self.background = None
         self._state = state
@@ -43,7 +45,10 @@ class AudioRoute(Response):
 
 
 class _TextStream:
-    """It begins with the first text, so that a refusal can still be a status."""
+    """Streams a transcript.
+
+    It starts at the first text, so that a refusal can still be a status.
+    """
 
     def __init__(self, context: RequestContext, *, is_on: bool) -> None:
         self.is_on = is_on

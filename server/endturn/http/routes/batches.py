@@ -1,5 +1,4 @@
 """`/v1/files` and `/v1/batches`."""
-# MERGED: Send a stored file's content.
 
 import asyncio
 from typing import BinaryIO
@@ -27,35 +26,7 @@ from endturn.store.database import store_failed
 from endturn.store.files import FileStore
 from endturn.store.objects import Object, ObjectTable
 
-
-class _OpenFileResponse(FileResponse):
-    """Sends a file that is open already, so that deleting it cannot break the download."""
-
-    def __init__(self, content: BinaryIO) -> None:
-        # Starlette, which also serves ranges, takes only a path.
-        super().__init__(
-            f"/dev/fd/{content.fileno()}",
-            media_type="application/octet-stream",
-            headers={"x-content-type-options": "nosniff"},
-        )
-        self._content = content
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._content:
-            await super().__call__(scope, receive, send)
-
-
-async def download(files: FileStore, file: Object) -> Response:
-    """Gives the whole content, or raises a 404 if the file was deleted since it was looked up."""
-    try:
-        return _OpenFileResponse(await asyncio.to_thread(files.path(file).open, "rb"))
-    except FileNotFoundError:
-        raise NotFoundError("file_id", f"'{file['id']}' has been deleted.") from None
-    except OSError as error:
-        raise store_failed(error) from None
-
-
-_LONGEST_NAME = 255
+_MAX_NAME_LENGTH = 255
 
 
 class FileQuery(ListQuery):
@@ -74,7 +45,7 @@ def file_routes(state: ServerState) -> APIRouter:
         async with receive_form(request, state, *limit) as (upload, fields):
             body = validate(FileBody, fields | {"file": b""}, context.objections)
             seconds = _seconds("expires_after", body.expires_after, state, context.objections)
-            name = (upload.filename or "upload")[:_LONGEST_NAME]
+            name = (upload.filename or "upload")[:_MAX_NAME_LENGTH]
             return await files.add(context.owner, upload.file, name, seconds)
 
     @router.get("")
@@ -90,7 +61,7 @@ def file_routes(state: ServerState) -> APIRouter:
     async def download_file(file_id: str, request: Request) -> Response:
         store = _store(state)
         file = await _get(store.files.table, request, "file_id", file_id)
-        response = await download(store.files, file)
+        response = await _download(store.files, file)
         if "range" not in request.headers:
             response.background = BackgroundTask(store.mark_fetched, file)
         return response
@@ -137,7 +108,7 @@ def batch_routes(state: ServerState) -> APIRouter:
 
     @router.post("/{batch_id}/cancel")
     async def cancel_batch(batch_id: str, request: Request) -> Object:
-        """The results so far are kept."""
+        """Cancels the batch. The results so far are kept."""
         if not (batch := await _store(state).cancel(context_of(request.scope).owner, batch_id)):
             raise _not_found("batch_id", batch_id)
         if batch["status"] not in ("cancelling", "cancelled"):
@@ -145,6 +116,33 @@ def batch_routes(state: ServerState) -> APIRouter:
         return _shown(batch, state)
 
     return router
+
+
+class _OpenFileResponse(FileResponse):
+    """Sends a file that is open already, so that deleting it cannot break the download."""
+
+    def __init__(self, content: BinaryIO) -> None:
+        # Starlette, which also serves ranges, takes only a path.
+        super().__init__(
+            f"/dev/fd/{content.fileno()}",
+            media_type="application/octet-stream",
+            headers={"x-content-type-options": "nosniff"},
+        )
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._content:
+            await super().__call__(scope, receive, send)
+
+
+async def _download(files: FileStore, file: Object) -> Response:
+    """Return the file's content, or raise a 404 if it was deleted since it was looked up."""
+    try:
+        return _OpenFileResponse(await asyncio.to_thread(files.path(file).open, "rb"))
+    except FileNotFoundError:
+        raise NotFoundError("file_id", f"'{file['id']}' has been deleted.") from None
+    except OSError as error:
+        raise store_failed(error) from None
 
 
 def _shown(stored: Object, state: ServerState) -> Object:
@@ -170,6 +168,7 @@ def _store(state: ServerState) -> BatchStore:
 def _seconds(
     param: str, lifetime: Lifetime | None, state: ServerState, objections: Objections
 ) -> int | None:
+    """Return a file's requested lifetime, and object if the store keeps nothing that long."""
     if lifetime and lifetime.seconds > (limit := state.settings.max_store_age):
         objections.reject_unless_warn(param, f"files are kept for {limit:.0f} s (--max-store-age).")
     return lifetime.seconds if lifetime else None

@@ -31,7 +31,7 @@ def info_routes(state: ServerState) -> APIRouter:
         }
 
     def status(request: Request) -> dict[str, str]:
-        """Probes need no key, so they name no model."""
+        """Return a probe's answer. Probes need no key, so it names no model."""
         if not any(model.failure for model in state.models):
             return {"status": "ok"}
         if "strict" in request.query_params:
@@ -69,7 +69,7 @@ def info_routes(state: ServerState) -> APIRouter:
 
     @router.get("/ready")
     async def ready(request: Request) -> dict[str, str]:
-        """Also fails while the server drains."""
+        """Like `/health`, but it also fails while the server drains."""
         state.check_ready()
         return status(request)
 
@@ -80,7 +80,7 @@ def info_routes(state: ServerState) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics(request: Request) -> Response:
-        """A named key sees only its own usage."""
+        """Prometheus metrics. A named key sees only its own usage."""
         text = state.metrics.render(context_of(request.scope).key_name)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

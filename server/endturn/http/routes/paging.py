@@ -25,6 +25,7 @@ def read_query(shape: type[QueryT], request: Request, without: Collection[str] =
 
 
 def page_of(items: list[dict[str, Any]], limit: int) -> dict[str, Any]:
+    """Return a list object. Pass more than `limit` items to show that there are more."""
     page = items[:limit]
     first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
     ends = {"first_id": first, "last_id": last, "has_more": len(items) > len(page)}

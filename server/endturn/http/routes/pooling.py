@@ -71,7 +71,7 @@ def _options(
 def _running(
     param: str, count: int, served: Served, state: ServerState, context: RequestContext
 ) -> Iterator[None]:
-    """Hold some places, and give the engine that many inputs at a time."""
+    """Take places for the request, and give the engine only that many inputs at a time."""
     if count > (limit := state.settings.limits.max_inputs_per_request):
         raise over_limit(param, f"there are {count}", "--max-inputs-per-request", limit)
     # The request holds one place already.

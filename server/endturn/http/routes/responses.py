@@ -35,14 +35,14 @@ def response_routes(state: ServerState) -> APIRouter:
     @router.get("", include_in_schema=False)
     async def refuse_websocket(request: Request) -> None:
         if request.headers.get("upgrade", "").lower() == "websocket":
-            # Codex falls back on HTTP at once at this status, and retries at any other.
+            # At this status Codex switches to HTTP at once. At any other it retries first.
             raise HttpError(426, "websocket_not_served", "There are no WebSockets here. Use POST.")
         raise HttpError(405, "method_not_allowed", "/v1/responses takes POST, not GET.")
 
     @router.get("/{response_id}")
     async def retrieve_response(response_id: str, request: Request) -> Response:
         if _query(RetrieveQuery, request).stream:
-            raise unsupported_error("stream", "a stored response comes whole.")
+            raise unsupported_error("stream", "a stored response cannot be streamed. Remove it.")
         json = await store().response(context_of(request.scope).owner, response_id)
         if json is None:
             raise _not_found(response_id)
@@ -67,7 +67,8 @@ def response_routes(state: ServerState) -> APIRouter:
 
 
 def _query(shape: type[QueryT], request: Request) -> QueryT:
-    if any(map(request.query_params.get, _INCLUDE)):  # All that was kept is there without it.
+    # The reply has everything that was stored anyway.
+    if any(map(request.query_params.get, _INCLUDE)):
         context_of(request.scope).objections.ignore("include")
     return read_query(shape, request, without=_INCLUDE)
 
@@ -79,7 +80,7 @@ def _not_found(response_id: str) -> NotFoundError:
 def _page(stored: list[StoredItem], query: ListQuery) -> bytes:
     items = [listed(item) for item in (stored if query.order == "asc" else reversed(stored))]
     if query.after:
-        # Of items to which the caller gave one id, the last, or paging would never end.
+        # If the caller gave several items one id, use the last, or paging would never end.
         places = {item["id"]: i for i, item in enumerate(items)}
         if query.after not in places:
             raise RequestError("after", f"the input has no item '{shorten(query.after)}'.")

@@ -1,4 +1,7 @@
-"""The routes that run a model, with the body that each takes."""
+"""The routes that run a model, with the body that each takes.
+
+The app and batches both read this.
+"""
 
 from endturn.dialects.audio import TranscriptionBody, TranslationBody
 from endturn.dialects.base import Body, GenerationBody

@@ -1,4 +1,4 @@
-"""A client's connection: deadlines that uvicorn lacks, and word of its loss."""
+"""A client's connection, with the timeouts that uvicorn lacks and a callback for its loss."""
 
 import asyncio
 import fcntl
@@ -21,6 +21,8 @@ _OFFER_UPGRADE = (b"connection", b"proxy-connection")
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, extended to drop clients that send or read too slowly."""
+
     def __init__(self, limits: Limits, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits = limits
@@ -33,15 +35,19 @@ class Connection(HttpToolsProtocol):
         self._streamed = 0
 
     def when_lost(self, callback: Callable[[], None]) -> None:
-        """For a request whose body has been read. ASGI's way to learn this takes a task."""
+        """Call back when the client leaves, once its body has been read.
+
+        ASGI's own way to learn this would take a task for each request.
+        """
         self._on_lost = callback
         if self.transport.is_closing():
             callback()
         else:
-            self.flow.resume_reading()  # A large body pauses it, and only a read meets the end.
+            # A large body pauses reading, and only a read sees the close.
+            self.flow.resume_reading()
 
     def write(self, data: bytes) -> None:
-        """For a stream, which writes on while the transport is full. uvicorn waits instead."""
+        """Write a stream's bytes even if the transport is full, where uvicorn would wait."""
         if not self.transport.is_closing():
             self._streamed += len(data)
             self.transport.write(data)
@@ -108,8 +114,10 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def _parse(self, data: bytes) -> None:
-        """A server may decline an upgrade, but the parser skips the body of a request that offers
-        one. So that request is parsed again, without the offer.
+        """Feed the parser, and decline any offer to upgrade the protocol.
+
+        The parser skips the body of a request that offers an upgrade, so that request is parsed
+        again without the offer.
         """
         while data:
             try:
@@ -125,7 +133,10 @@ class Connection(HttpToolsProtocol):
                 return
 
     def _head_without_upgrade(self) -> bytes:
-        """An offer takes both headers, so `Upgrade` stays for the route to see."""
+        """Rebuild the head without its `Connection` header.
+
+        `Upgrade` stays for the route to see.
+        """
         version = self.parser.get_http_version().encode()
         lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
         lines += [b"%b: %b" % pair for pair in self.headers if pair[0] not in _OFFER_UPGRADE]
@@ -152,8 +163,12 @@ class Connection(HttpToolsProtocol):
             self._write_timer = self.loop.call_later(timeout, self._watch_reader, delivered)
 
     def _in_kernel(self) -> int:
-        """The kernel takes more from us only after a third of its megabytes have been read."""
-        with suppress(OSError, ValueError):  # Only Linux tells this of a socket.
+        """Return the bytes that wait in the kernel's send buffer.
+
+        They must be counted, because the kernel takes more from us only after a third of its
+        megabytes have been read.
+        """
+        with suppress(OSError, ValueError):  # Only Linux reports this for a socket.
             descriptor = self.transport.get_extra_info("socket").fileno()
             queued = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
             return int.from_bytes(queued, sys.byteorder)

@@ -15,13 +15,43 @@ log = logging.getLogger(__name__)
 
 
 def reserve_address(settings: ServerSettings) -> socket.socket:
-    """Bound but not listening, so that a balancer tries elsewhere while the model loads."""
+    """Bind the socket without listening, so that a balancer tries elsewhere while models load."""
     return _bind_path(settings.uds) if settings.uds else _bind_port(settings.host, settings.port)
 
 
 def release_address(settings: ServerSettings) -> None:
     if settings.uds:
         Path(settings.uds).unlink(missing_ok=True)
+
+
+def open_port(listener: socket.socket) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.listen(socket.SOMAXCONN)
+
+
+def check_tls_flags(settings: ServerSettings) -> None:
+    others = settings.ssl_keyfile or settings.ssl_ca_certs or settings.ssl_cert_reqs
+    if others and not settings.ssl_certfile:
+        raise SetupError("The --ssl-* flags need --ssl-certfile.")
+
+
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    check_tls_flags(settings)
+    if not settings.ssl_certfile:
+        return None
+    context = _load_tls(settings)
+    if settings.enable_ssl_refresh:
+        _follow_files(context, settings)
+    return context
+
+
+def base_url(settings: ServerSettings, listener: socket.socket) -> str:
+    scheme = "https" if settings.ssl_certfile else "http"
+    if settings.uds:
+        return f"{scheme}://localhost"
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _bind_path(path: str) -> socket.socket:
@@ -52,29 +82,8 @@ def _bind_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def open_port(listener: socket.socket) -> None:
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.listen(socket.SOMAXCONN)
-
-
-def check_tls_flags(settings: ServerSettings) -> None:
-    others = settings.ssl_keyfile or settings.ssl_ca_certs or settings.ssl_cert_reqs
-    if others and not settings.ssl_certfile:
-        raise SetupError("The --ssl-* flags need --ssl-certfile.")
-
-
-def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
-    check_tls_flags(settings)
-    if not settings.ssl_certfile:
-        return None
-    context = _load_tls(settings)
-    if settings.enable_ssl_refresh:
-        _follow_files(context, settings)
-    return context
-
-
 def _follow_files(context: ssl.SSLContext, settings: ServerSettings) -> None:
-    """Each handshake gets the files as they are now, or as they last were when they made sense."""
+    """Reload the certificate files at a handshake if they have changed and can be used."""
     paths = [settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs]
 
     def versions() -> list[tuple[int, int]]:
@@ -110,12 +119,3 @@ def _load_tls(settings: ServerSettings) -> ssl.SSLContext:
         )
     except (OSError, ValueError) as error:
         raise SetupError(f"The --ssl-* files or settings cannot be used: {error}") from None
-
-
-def base_url(settings: ServerSettings, listener: socket.socket) -> str:
-    scheme = "https" if settings.ssl_certfile else "http"
-    if settings.uds:
-        return f"{scheme}://localhost"
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,5 +1,4 @@
-"""A stream's way to its socket. Under load, events that come close together share one write."""
-# MERGED: Something to say on streams that have fallen silent, lest a client or a proxy give up.
+"""Write out streams. Under load, events share writes, and idle streams get keep-alives."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,10 +6,12 @@ from time import monotonic
 
 from endturn.http.transport.connection import Connection
 
-# With fewer, the cost of a write for each token does not matter.
+# With fewer streams than this, the cost of a write for each token does not matter.
 _MANY_STREAMS = 16
-# Of the allowed delay. The rest is for a busy loop to get round to the writes.
+# Events gather for this share of the allowed delay. A busy loop needs the rest to write them.
 _GATHERING_SHARE = 0.9
+# These shares of the keep-alive interval add up to under 1, as silence is seen up to a round late.
+_ROUND, _SILENCE = 0.25, 0.7
 
 
 class FlushTimer:
@@ -33,7 +34,10 @@ class FlushTimer:
 
 
 class StreamBuffer:
-    """It never waits for the client: the connection drops one that has stopped reading."""
+    """Gathers a stream's events for one write.
+
+    It never waits for the client, because the connection drops one that has stopped reading.
+    """
 
     __slots__ = ("_gathered", "_timer", "_transport", "last_at")
 
@@ -63,23 +67,22 @@ class StreamBuffer:
             flush_timer.schedule(self)
 
     def take(self) -> bytes:
-        """What has gathered, for the caller to send."""
+        """Remove and return the gathered events, for the caller to send."""
         events, self._gathered = self._gathered, b""
         return events
 
     def flush(self) -> None:
         events, self._gathered = self._gathered, b""
-        # uvicorn has announced chunked encoding. Its own send is a coroutine, and so needs a task.
+        # uvicorn has announced chunked encoding, and its own `send` would need a task.
         if events:
             self._transport.write(b"%x\r\n%b\r\n" % (len(events), events))
 
 
-# A silence is noticed up to a round late, so the two add up to just under the interval.
-_ROUND, _SILENCE = 0.25, 0.7
-
-
 class KeepAliveTimer:
-    """One timer for all streams. It reads the time that each buffer notes anyway."""
+    """Sends keep-alives on idle streams, so that clients and proxies do not time out.
+
+    One timer serves all streams, and reads the time of each buffer's last event.
+    """
 
     def __init__(self, interval: float) -> None:
         """No stream is silent for longer than `interval`, unless that is 0."""
