@@ -161,36 +161,36 @@ class _WithoutCacheCounts:
         return chunks
 
 
+@dataclass(frozen=True, slots=True)
 class _Screen:
     """Removes from a request what the engine cannot carry, and objects to each field by name."""
 
-    def __init__(self, engine: RemoteEngine, objections: Objections) -> None:
-        self._engine = engine
-        self._objections = objections
+    engine: RemoteEngine
+    objections: Objections
 
     def passes(self, feature: str, param: str = "", *, is_off: bool = False) -> bool:
         """Say whether the engine has the feature, and object if it does not.
 
         A switch that `is_off` is named and never refused, because UIs send those unasked.
         """
-        if feature in self._engine.features:
+        if feature in self.engine.features:
             return True
-        reason = f"the {self._engine.name} engine cannot apply it."
+        reason = f"the {self.engine.name} engine cannot apply it."
         if is_off:
-            self._objections.ignore(param or feature)
+            self.objections.ignore(param or feature)
         elif feature in _SENT_UNASKED:
-            self._objections.reject_if_strict(param or feature, reason)
+            self.objections.reject_if_strict(param or feature, reason)
         else:
-            self._objections.reject_unless_warn(param or feature, reason)
+            self.objections.reject_unless_warn(param or feature, reason)
         return False
 
     def chat(self, chat: Chat) -> Chat:
-        chat = check_tool_choice(chat, self._objections)
+        chat = check_tool_choice(chat, self.objections)
         chat = self._template(self._tools(chat) if chat.tools else chat)
-        if "cache_control" not in self._engine.features and (
+        if "cache_control" not in self.engine.features and (
             any(m.cache_marks for m in chat.messages) or any(t.cache_control for t in chat.tools)
         ):
-            self._objections.ignore("cache_control")
+            self.objections.ignore("cache_control")
         effort, thinks = chat.reasoning_effort, chat.enable_thinking
         if effort and not self.passes("reasoning_effort", is_off=effort == "none"):
             effort = None
@@ -199,7 +199,7 @@ class _Screen:
         return replace(chat, reasoning_effort=effort, enable_thinking=thinks)
 
     def _tools(self, chat: Chat) -> Chat:
-        if chat.tool_choice == "none" and "tool_choice" not in self._engine.features:
+        if chat.tool_choice == "none" and "tool_choice" not in self.engine.features:
             return replace(chat, tools=())  # A model that sees no tools calls none.
         if chat.tool_choice == "required" and not self.passes("tool_choice"):
             chat = replace(chat, tool_choice="auto", named_tool=None)
@@ -216,7 +216,7 @@ class _Screen:
         ):
             chat = replace(chat, add_generation_prompt=True, continue_final_message=False)
         feature = "chat_template_kwargs"
-        if feature in self._engine.features:
+        if feature in self.engine.features:
             return chat
         for name, value in chat.template_kwargs.items():
             if not is_empty(value):

@@ -45,10 +45,7 @@ class ScoringBackend(PoolingBackend, Scores):
     def _encode(
         self, pairs: Pairs, prompt: str, variables: Mapping[str, Any], options: PoolingOptions
     ) -> list[Encoded]:
-        """Tokenize each pair.
-
-        The prompt goes before the query, or is a template's system message.
-        """
+        """Tokenize each pair. The prompt precedes the query, or is a template's system message."""
         keep, frame = self._kept_length(pairs.truncate_to), self._frames[options.add_special_tokens]
 
         def head(prefix: str, text: str, most: int | None) -> list[int]:
@@ -78,10 +75,7 @@ class ScoringBackend(PoolingBackend, Scores):
         keep: int,
         variables: Mapping[str, Any],
     ) -> list[int]:
-        """Render a pair.
-
-        Only the texts are truncated, as the model scores at the template's end.
-        """
+        """Render a pair, truncating only the texts: the model scores at the template's end."""
         assert self._template
         codec = self._codec
         system = [{"role": "system", "content": prompt}] if prompt else []

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
 from endturn.batches.job import Job, UnfinishedError
@@ -46,31 +47,24 @@ class _Pause(NamedTuple):
     """The status that the batch was to end in. A new reason to end cuts the pause short."""
 
 
+@dataclass(slots=True)
 class Worker:
     """Polls the store, and runs a few batches at once, shared fairly among their keys."""
 
-    def __init__(
-        self,
-        store: BatchStore,
-        send: Callable[[bytes, Line], Awaitable[Outcome]],
-        models: Mapping[str, Object],
-        owners: Collection[bytes],
-        concurrency: int,
-        max_line_bytes: int,
-    ) -> None:
-        """`send` takes a batch's owner and a line. `models` has each endpoint's fingerprints."""
-        self._store = store
-        self._send = send
-        self._models = models
-        self._owners = owners
-        self._concurrency = concurrency
-        self._max_line_bytes = max_line_bytes
-        self._running: dict[str, _Running] = {}
-        self._pauses: dict[str, _Pause] = {}
+    store: BatchStore
+    send: Callable[[bytes, Line], Awaitable[Outcome]]
+    """Sends a line as the given owner."""
+    models: Mapping[str, Object]
+    """The fingerprints of the models that answer each endpoint."""
+    owners: Collection[bytes]
+    concurrency: int
+    max_line_bytes: int
+    _running: dict[str, _Running] = field(default_factory=dict)
+    _pauses: dict[str, _Pause] = field(default_factory=dict)
 
     async def run(self) -> None:
         """Run batches until this task is cancelled."""
-        kind = hashlib.sha256(repr((self._models, sorted(self._owners))).encode()).hexdigest()
+        kind = hashlib.sha256(repr((self.models, sorted(self.owners))).encode()).hexdigest()
         with await self._lock(f"lock-{kind[:16]}"):
             try:
                 while True:
@@ -83,7 +77,7 @@ class Worker:
     async def _lock(self, name: str) -> BinaryIO:
         while True:
             try:
-                return self._store.open_locked(name)
+                return self.store.open_locked(name)
             except BlockingIOError:
                 await asyncio.sleep(_TICK)
             except OSError as error:
@@ -94,7 +88,7 @@ class Worker:
         """Start waiting batches up to the limit. A key may always have its share, even past it."""
         self._running = {key: each for key, each in self._running.items() if not each.task.done()}
         waiting: dict[bytes, list[Object]] = {}
-        unfinished = await self._store.unfinished()
+        unfinished = await self.store.unfinished()
         self._pauses = {b["id"]: p for _, b in unfinished if (p := self._pauses.get(b["id"]))}
         for owner, batch in unfinished:
             pause, ending = self._pauses.get(batch["id"], _Pause()), _must_end(batch)
@@ -103,7 +97,7 @@ class Worker:
                 continue
             if ending:  # Ending a batch needs no model and no key, so any server may do it.
                 self._start(owner, batch)
-            elif owner in self._owners and self._can_answer(batch):
+            elif owner in self.owners and self._can_answer(batch):
                 waiting.setdefault(owner, []).append(batch)
         held = Counter(each.owner for each in self._running.values())
         share = max(_BATCHES_AT_ONCE // max(len(held.keys() | waiting.keys()), 1), 1)
@@ -113,18 +107,15 @@ class Worker:
                 return
             batch = waiting[owner].pop(0)
             # Results are never refused, so a queue of batches could otherwise fill the disk.
-            if batch["status"] != "validating" or await self._store.files.has_room(owner):
+            if batch["status"] != "validating" or await self.store.files.has_room(owner):
                 self._start(owner, batch)
                 held[owner] += 1
             elif batch.get("errors") != errors_of("limit_exceeded", _NO_ROOM):
-                await self._store.explain_wait(owner, batch["id"], "limit_exceeded", _NO_ROOM)
+                await self.store.explain_wait(owner, batch["id"], "limit_exceeded", _NO_ROOM)
 
     def _can_answer(self, batch: Object) -> bool:
-        """Say whether the batch was made for our models.
-
-        In store format 2 it names none, so yes.
-        """
-        own = self._models[batch["endpoint"]]
+        """Say whether the batch is for our models. One from store format 2 is for any model."""
+        own = self.models[batch["endpoint"]]
         return bool(batch.get(MODELS, own) == own)
 
     def _start(self, owner: bytes, batch: Object) -> None:
@@ -134,7 +125,7 @@ class Worker:
         """Run the batch, or pause it, which lets another batch run."""
         batch_id, rounds = batch["id"], self._pauses.get(batch["id"], _Pause()).rounds
         try:
-            with self._store.open_locked(batch_id) as output:
+            with self.store.open_locked(batch_id) as output:
                 await self._run_or_fail(owner, batch_id, output)
             return
         except BlockingIOError:  # Another server is running the batch.
@@ -149,7 +140,7 @@ class Worker:
             rounds += 1
             with suppress(StoreError):
                 reason = f"{error} The batch is paused, and will be tried again."
-                await self._store.explain_wait(owner, batch_id, error.code, reason)
+                await self.store.explain_wait(owner, batch_id, error.code, reason)
         except Exception:
             log.exception("Batch %s could not be ended, and is paused.", batch_id)
             rounds += 1
@@ -159,7 +150,7 @@ class Worker:
     async def _run_or_fail(self, owner: bytes, batch_id: str, output: BinaryIO) -> None:
         """Run the batch. After a lasting error, end it as failed with its results so far."""
         # Another server may have ended it or taken it up before we had its lock.
-        batch = await self._store.reopen(owner, batch_id)
+        batch = await self.store.reopen(owner, batch_id)
         if not batch or not (_must_end(batch) or self._can_answer(batch)):
             return
         try:
@@ -175,20 +166,20 @@ class Worker:
             log.exception("Batch %s hit a bug.", batch_id)
             errors = errors_of("internal_error", "The server failed. See its log.")
         # The stored batch has the latest counts.
-        batch = await self._store.table.get(owner, batch_id) or batch
+        batch = await self.store.table.get(owner, batch_id) or batch
         results = readable_results(output)
-        fields, outputs = await in_thread(write_outputs, self._store.files, batch, results)
-        await self._store.end(owner, batch_id, "failed", fields | {"errors": errors}, outputs)
+        fields, outputs = await in_thread(write_outputs, self.store.files, batch, results)
+        await self.store.end(owner, batch_id, "failed", fields | {"errors": errors}, outputs)
 
     async def _run(self, owner: bytes, batch: Object, output: BinaryIO) -> None:
-        files = self._store.files
+        files = self.store.files
         try:  # The content of a deleted or expired file stays until its batches have ended.
             source = files.path({"id": batch["input_file_id"]}).open("rb")
         except FileNotFoundError:
             reason = "Its input file is no longer stored."
             raise InputError(None, reason, code="file_not_found") from None
         with source:
-            requests = Requests(source, [batch["endpoint"]], self._max_line_bytes)
+            requests = Requests(source, [batch["endpoint"]], self.max_line_bytes)
             async with aclosing(await Job.open(requests, output, batch["id"])) as job:
                 status = await self._follow(owner, batch, job)
                 if status == "expired":
@@ -197,18 +188,18 @@ class Worker:
                 batch = batch | {"request_counts": _counts(job)}
                 results = job.results.in_order()
                 fields, outputs = await job.on_disk(write_outputs, files, batch, results)
-        await self._store.end(owner, batch["id"], status, fields, outputs)
+        await self.store.end(owner, batch["id"], status, fields, outputs)
 
     async def _follow(self, owner: bytes, batch: Object, job: Job) -> str:
         """Run the job and keep the batch's counts current. Returns the status that it ends in."""
         running: list[asyncio.Task[None]] = []
-        models = self._models[batch["endpoint"]]
+        models = self.models[batch["endpoint"]]
         try:
             while not (status := _must_end(batch)):
-                batch = await self._store.advance(owner, batch["id"], _counts(job), models) or batch
+                batch = await self.store.advance(owner, batch["id"], _counts(job), models) or batch
                 running = running or [asyncio.create_task(self._run_lines(owner, batch, job))]
                 if (await asyncio.wait(running, timeout=_TICK))[0]:
-                    await self._store.advance(owner, batch["id"], _counts(job), models)
+                    await self.store.advance(owner, batch["id"], _counts(job), models)
                     running[0].result()
                     return "completed"
             return status
@@ -221,12 +212,12 @@ class Worker:
 
         async def send(line: Line) -> Outcome:
             nonlocal met_outage
-            outcome = await self._send(owner, line)
+            outcome = await self.send(owner, line)
             met_outage |= not outcome.is_final and outcome.status != 500
             return outcome
 
         try:
-            await job.run(send, self._concurrency)
+            await job.run(send, self.concurrency)
         except UnfinishedError:
             # One line that always breaks must not withhold the others' results for a day.
             is_last = self._pauses.get(batch["id"], _Pause()).rounds + 1 >= _MAX_ROUNDS

@@ -108,10 +108,7 @@ class Speech:
 
 
 class Segment(NamedTuple):
-    """A timed piece of a transcript, with OpenAI's fields.
-
-    `seek` is the start of its window, in hundredths of a second.
-    """
+    """A timed piece of text, with OpenAI's fields. `seek` is its window's start, in 1/100 s."""
 
     seek: int
     start: float

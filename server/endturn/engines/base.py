@@ -159,10 +159,7 @@ class Engine(Supervised, Protocol):
     async def attach_images(
         self, ids: list[int], images: list[Image], processor_kwargs: Mapping[str, Any], /
     ) -> tuple[list[int], Any]:
-        """Return the prompt with its placeholders expanded, and its `media`.
-
-        It is called only if `capabilities.images` is set.
-        """
+        """Expand the prompt's placeholders, and return it with its `media`. Only with `images`."""
 
 
 @runtime_checkable

@@ -11,6 +11,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from endturn.core.errors import RequestError, first_line
+from endturn.http.body import BodyReader
 from endturn.http.context import context_of
 from endturn.http.errors import ClientGoneError, HttpError, over_limit
 from endturn.http.state import ServerState
@@ -26,18 +27,16 @@ async def receive_form(
     request: Request, state: ServerState, flag: str, limit: int
 ) -> AsyncIterator[tuple[UploadFile, dict[str, Any]]]:
     """Yield the `file` part and the other fields, which count as in flight until the block ends."""
-    context, size = context_of(request.scope), 0
+    reader = BodyReader(state, context_of(request.scope))
 
     def check(total: int) -> None:
         if total > limit:
             raise over_limit("file", "it has too many bytes", flag, limit, 413)
 
     async def pieces() -> AsyncGenerator[bytes]:
-        nonlocal size
         async for piece in request.stream():
-            check(size + len(piece))
-            state.body_bytes.take(context, len(piece))
-            size += len(piece)
+            check(reader.size + len(piece))
+            reader.count(len(piece))
             yield piece
 
     check(int(request.headers.get("content-length", 0)))
@@ -65,7 +64,7 @@ async def receive_form(
             raise _no_file()
         yield file, _fields(form)
     finally:
-        state.body_bytes.give_back(context, size)
+        reader.release()
         await form.close()
 
 

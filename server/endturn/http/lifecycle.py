@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 
 import uvicorn
@@ -121,19 +122,18 @@ async def serve(
 
 async def watch(state: ServerState, serving: asyncio.Task[None]) -> None:
     """Return when draining is over, or raise when the last engine is dead or stalled."""
-    settings = state.settings
-    watchdogs = [_Watchdog(state, model) for model in state.models]
+    watchdogs = [_Watchdog(model) for model in state.models]
     drain_until = None
     while not serving.done():
         await asyncio.sleep(_DRAINING_TICK if state.draining else _WATCH_TICK)
         now = time.monotonic()
         state.check_health()
         for watchdog in watchdogs:
-            watchdog.check(now)
+            watchdog.check(state, now)
         if state.draining:
             if drain_until is None:
                 log.info("Draining %d open requests.", len(state.contexts))
-                drain_until = now + settings.shutdown_timeout
+                drain_until = now + state.settings.shutdown_timeout
             if not state.contexts or now > drain_until:
                 return
 
@@ -144,22 +144,21 @@ class _Server(uvicorn.Server):
         yield  # uvicorn's handlers would stop listening at once, and then die by the signal.
 
 
+@dataclass(slots=True)
 class _Watchdog:
     """Fails a model whose engine has work and makes no progress."""
 
-    def __init__(self, state: ServerState, model: ServedModel) -> None:
-        self._state = state
-        self._model = model
-        self._progress: int | None = None
-        self._progressed_at = time.monotonic()
+    model: ServedModel
+    progress: int | None = None
+    progressed_at: float = 0
 
-    def check(self, now: float) -> None:
-        state, model = self._state, self._model
+    def check(self, state: ServerState, now: float) -> None:
+        model = self.model
         latest = None if model.failure else model.backend.engine.progress()
         timeout = state.settings.stall_timeout * (1 if model.is_warm else _COLD_FACTOR)
-        if latest is None or latest != self._progress:
-            self._progress, self._progressed_at = latest, now
-        elif now - self._progressed_at > timeout:
+        if latest is None or latest != self.progress:
+            self.progress, self.progressed_at = latest, now
+        elif now - self.progressed_at > timeout:
             reason = f"The engine made no progress for {timeout:g} s (--stall-timeout)."
             state.fail(model, UnavailableError(reason))
 

@@ -81,11 +81,12 @@ class Metrics(Collector):
         self._series: dict[ServedModel | None, ModelSeries] = {}
         for model in (*models, None):  # A request may end before it has a model.
             names = self._model_label(model)
-            self._series[model] = _labelled(whole, names) if names else whole
+            labelled: list[Any] = [each.labels(*names) if names else each for each in whole]
+            self._series[model] = ModelSeries(*labelled)
         if self._has_several:
             up = gauge("model_up", "1 while the model's engine works.")
             for each in models:
-                up.labels(each.name).set_function(partial(_is_up, each))
+                up.labels(each.name).set_function(partial(lambda m: float(m.failure is None), each))
         requests = counter("requests", "Requests, by route and status.", "route", "status")
         # Every request needs these two, and the library checks the labels at each lookup.
         self._requests = cache(requests.labels)
@@ -179,12 +180,3 @@ class _KeySeries(Collector):
             if family.name.startswith("endturn_key_"):
                 family.samples = [s for s in family.samples if s.labels["key"] == self._key_name]
                 yield family
-
-
-def _is_up(model: ServedModel) -> float:
-    return float(model.failure is None)
-
-
-def _labelled(whole: ModelSeries, names: tuple[str, ...]) -> ModelSeries:
-    children: list[Any] = [series.labels(*names) for series in whole]
-    return ModelSeries(*children)

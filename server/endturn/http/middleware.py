@@ -106,10 +106,7 @@ class RequestMiddleware:
             request_log.log(level, line)
 
     def _worth_logging(self, context: RequestContext) -> list[str]:
-        """Pick the ignored fields to log.
-
-        Under "auto" each is logged once, as agents repeat them.
-        """
+        """Pick the ignored fields to log. Under "auto" that is only new ones, as agents repeat."""
         ignored = context.ignored
         if not ignored or context.objections.policy != "auto":
             return ignored
@@ -157,10 +154,7 @@ def _log_line(
     ignored: list[str],
     model: str | None,
 ) -> str:
-    """Format the line as JSON, which escapes a caller's text.
-
-    Error messages are left out, since they may quote a prompt.
-    """
+    """Format the line as JSON. Error messages are left out, since they may quote a prompt."""
     usage, error, first_token = context.usage, context.error, context.first_token_after
     fields = {
         "time": round(time.time(), 3),
@@ -180,4 +174,5 @@ def _log_line(
         "param": error and error.param,
         "ignored": ignored or None,
     }
+    # JSON's escapes keep a caller's text from forging a line.
     return to_json({k: v for k, v in fields.items() if v is not None}, ensure_ascii=True).decode()

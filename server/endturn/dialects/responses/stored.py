@@ -32,10 +32,7 @@ def new_id(kind: str) -> str:
 
 
 def pack_input(items: Iterable[Item]) -> list[StoredItem]:
-    """Serialize input items.
-
-    An item is never found by an id that the caller chose, or callers could take each other's ids.
-    """
+    """Serialize input items. Ids that callers chose are not indexed, or they could be stolen."""
     return [
         StoredItem(None if getattr(item, "id", None) else new_id(item.type), _dump(item))
         for item in items

@@ -1,5 +1,7 @@
 """`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
+from dataclasses import dataclass
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -44,18 +46,15 @@ class AudioRoute(Response):
             await Response(content, media_type=media_type)(scope, receive, send)
 
 
+@dataclass(frozen=True, slots=True)
 class _TextStream:
-    """Streams a transcript.
+    """Streams a transcript. It starts at the first text, so a refusal can still be a status."""
 
-    It starts at the first text, so that a refusal can still be a status.
-    """
-
-    def __init__(self, context: RequestContext, *, is_on: bool) -> None:
-        self.is_on = is_on
-        self._context = context
+    context: RequestContext
+    is_on: bool
 
     async def add(self, text: str) -> None:
-        delta = text if self._context.status else text.lstrip()
+        delta = text if self.context.status else text.lstrip()
         if self.is_on and delta:
             await self._send(event({"type": "transcript.text.delta", "delta": delta}), more=True)
 
@@ -64,7 +63,7 @@ class _TextStream:
         await self._send(done + b"data: [DONE]\n\n", more=False)
 
     async def _send(self, events: bytes, *, more: bool) -> None:
-        context = self._context
+        context = self.context
         if not context.status:
             start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
             await context.send(start)

@@ -37,10 +37,7 @@ _MAX_HEADER_LENGTH = 1024
 
 
 class GenerationRoute(Response):
-    """Serves one dialect.
-
-    It writes to the connection itself, so no framework code runs per token.
-    """
+    """Serves one dialect. It writes to the connection, so no framework code runs per token."""
 
     def __init__(self, state: ServerState, shape: type[GenerationBody]) -> None:
         self.background = None

@@ -35,10 +35,7 @@ class Connection(HttpToolsProtocol):
         self._streamed = 0
 
     def when_lost(self, callback: Callable[[], None]) -> None:
-        """Call back when the client leaves, once its body has been read.
-
-        ASGI's own way to learn this would take a task for each request.
-        """
+        """Call back if the client leaves after its body was read. ASGI's way would cost a task."""
         self._on_lost = callback
         if self.transport.is_closing():
             callback()
@@ -133,10 +130,7 @@ class Connection(HttpToolsProtocol):
                 return
 
     def _head_without_upgrade(self) -> bytes:
-        """Rebuild the head without its `Connection` header.
-
-        `Upgrade` stays for the route to see.
-        """
+        """Rebuild the head without `Connection`. `Upgrade` stays for the route to see."""
         version = self.parser.get_http_version().encode()
         lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
         lines += [b"%b: %b" % pair for pair in self.headers if pair[0] not in _OFFER_UPGRADE]
