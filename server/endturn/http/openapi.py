@@ -63,6 +63,7 @@ _NO_MODEL = "No model on this server can answer this route."
 def serve_document(app: FastAPI, state: ServerState, json: Bodies, forms: Bodies) -> None:
     """Add `/openapi.json`, whose examples name the models that are working when it is read."""
     described = _describe_routes(app, json, forms)
+    app.openapi = lambda: described  # type: ignore[method-assign]
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi(request: Request) -> Response:
@@ -77,7 +78,7 @@ def serve_document(app: FastAPI, state: ServerState, json: Bodies, forms: Bodies
 def _describe_routes(app: FastAPI, json: Bodies, forms: Bodies) -> dict[str, Any]:
     """Return FastAPI's document, with each route's request schema added."""
     bodies = {**json, **forms}
-    document = copy.deepcopy(app.openapi())
+    document = app.openapi()
     refs, definitions = models_json_schema(
         [(shape, "validation") for shape in bodies.values()], ref_template=_REF
     )
