@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import endturn
+from endturn.backends.models import Models
 from endturn.cli.main import build_parser
 from endturn.core.chunk import ScoredToken, Token, ToolCall, Usage
 from endturn.core.params.catalog import describe_parameters
@@ -32,7 +33,10 @@ def _parameters():
 
 
 def _routes():
-    document = create_app(SimpleNamespace(settings=ServerSettings())).openapi()
+    # Only the served document describes the requests' bodies. `app.openapi()` leaves them out.
+    app = create_app(SimpleNamespace(settings=ServerSettings(), models=Models()))
+    [route] = [each for each in app.routes if getattr(each, "path", None) == "/openapi.json"]
+    document = json.loads(route.endpoint(SimpleNamespace(scope={"root_path": ""})).body)
     known, facts = _parameters(), {}
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
