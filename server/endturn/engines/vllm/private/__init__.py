@@ -10,8 +10,6 @@ import logging
 from collections.abc import Callable, Collection
 from types import ModuleType
 
-import vllm
-
 from endturn.core.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -44,6 +42,8 @@ def load(name: str, instead: str) -> ModuleType | None:
 
 def expect_tested_release() -> None:
     """Raise on a release outside `TESTED`, where the same names could mean something else."""
+    import vllm  # Not at the top, since `source_search` is loaded to avoid this import.
+
     release = vllm.__version__.partition("+")[0]  # The suffix names a build, such as cu129.
     if release not in TESTED:
         tested = ", ".join(TESTED)
