@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from endturn.backends.scoring import _cut
-from endturn.model.tokenizer.frame import Frame
+from endturn.model.tokenizer.codec import Frame
 from tests.support.models import SMOL, VOCAB_SIZE
 from tests.support.server import BOTH_ENGINES, Server, refusal
 

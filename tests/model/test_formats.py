@@ -7,9 +7,10 @@ import pytest
 
 from endturn.core.errors import SetupError
 from endturn.model.chat import samples
-from endturn.model.chat.adapt.probe import find_needs
-from endturn.model.chat.adapt.rules import Rule
-from endturn.model.chat.template import ChatTemplate, assistant, user
+from endturn.model.chat.adapt.probe import find_rules
+from endturn.model.chat.adapt.rules import ChatRule
+from endturn.model.chat.samples import assistant, user
+from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats import detect_format
 from tests.support.shared import SHARED, STOP_CASES, needs_shared
 
@@ -70,7 +71,7 @@ def test_a_real_template_shows_its_format(case):
     ends = json.loads((SHARED / "stop-tokens" / case / "case.json").read_bytes())["must_stop"]
     template = shared_template(case)
     found = detect(template, end_tokens=ends)
-    shows_calls = bool(template) and Rule.CALLS_AS_TEXT not in find_needs(template, {}).rules
+    shows_calls = bool(template) and ChatRule.CALLS_AS_TEXT not in find_rules(template, {}).rules
     names = (found.tools and found.tools.name, found.reasoning and found.reasoning.name)
     assert (*names, shows_calls) == EXPECTED.get(case, (None, None, False))
     assert bool(found.tools_refusal) == (found.tools is None)
@@ -91,9 +92,9 @@ def test_a_real_template_shows_its_format(case):
 )
 def test_the_rendered_call_decides(call, name, as_text):
     template = ChatTemplate(writing_calls_as(call), {})
-    rules = find_needs(template, {}).rules
-    assert (detect(template).tools.name, Rule.ARGUMENTS_AS_TEXT in rules) == (name, as_text)
-    assert Rule.CALLS_AS_TEXT not in rules
+    rules = find_rules(template, {}).rules
+    assert (detect(template).tools.name, ChatRule.ARGUMENTS_AS_TEXT in rules) == (name, as_text)
+    assert ChatRule.CALLS_AS_TEXT not in rules
 
 
 def test_a_format_that_no_model_has_yet_is_derived():

@@ -7,7 +7,8 @@ import re
 import pytest
 from xgrammar.testing import _is_grammar_accept_string as accepts
 
-from endturn.model.chat.template import ChatTemplate, user
+from endturn.model.chat.samples import user
+from endturn.model.chat.template import ChatTemplate
 from endturn.model.chat.turn_ends import find_turn_ends
 from tests.generation.decode.test_delegation import TOOLS
 from tests.generation.decode.test_parsing import parse

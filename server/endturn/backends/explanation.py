@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from endturn.core.params import NEUTRAL, PARAM_INFO, GenerationParams
-from endturn.model.chat.adapt.rules import Rule
+from endturn.model.chat.adapt.rules import ChatRule
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.end_tokens import EndToken
 
@@ -79,9 +79,9 @@ def stop_tokens(
     return [own.get(token_id) or added(token_id) for token_id in sorted(ids)]
 
 
-def grouped(made: Iterable[tuple[Rule, str]]) -> list[Adaptation]:
+def grouped(made: Iterable[tuple[ChatRule, str]]) -> list[Adaptation]:
     """Gather the paths at which each rule applied."""
-    paths: dict[Rule, list[str]] = {}
+    paths: dict[ChatRule, list[str]] = {}
     for rule, path in made:
         paths.setdefault(rule, []).append(path)
     return [Adaptation(rule.label, rule.value, where) for rule, where in paths.items()]

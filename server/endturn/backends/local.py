@@ -30,7 +30,6 @@ from endturn.generation.prepare.constraints import (
     drop_conflicting_params,
 )
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
-from endturn.generation.prepare.hidden_reasoning import withhold_tokens
 from endturn.generation.prepare.images import (
     ImageCost,
     check_image_count,
@@ -38,7 +37,7 @@ from endturn.generation.prepare.images import (
     load_images,
 )
 from endturn.generation.prepare.logprob_limit import check_logprobs
-from endturn.generation.prepare.parameters import Support, as_defaults
+from endturn.generation.prepare.parameters import Support, as_defaults, withhold_tokens
 from endturn.generation.prepare.prompts import (
     Prompt,
     PromptBuilder,
@@ -267,7 +266,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
             params, after = constrain_after_reasoning(
                 request, params, self._format, objections, self._tool_limits
             )
-        if hides_reasoning := request.hides_reasoning and self._format.may_think_after(tail):
+        if hides_reasoning := request.hides_reasoning and self._format.may_reason_after(tail):
             params = withhold_tokens(request, params, objections)
         planned = self._planner.plan(params)
         lengths = [len(prompt.ids) for prompt in prompts]

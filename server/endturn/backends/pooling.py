@@ -12,8 +12,7 @@ from endturn.engines.base import PoolingEngine
 from endturn.generation.prepare.prompts import check_token_ids, too_long
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.heads import Embedder, Scorer, TextSettings
-from endturn.model.tokenizer.codec import Codec
-from endturn.model.tokenizer.frame import Frame
+from endturn.model.tokenizer.codec import Codec, Frame
 
 # The names that sentence-transformers, Cohere and checkpoints give to the two sides of a search.
 _QUERY = ("query", "search_query")

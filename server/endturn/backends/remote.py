@@ -19,10 +19,9 @@ from endturn.core.params import GenerationParams, is_empty
 from endturn.core.reply import Reply, Sink
 from endturn.core.request import NO_ROUTING, Request
 from endturn.generation.prepare.chats import check_tool_choice
-from endturn.generation.prepare.hidden_reasoning import withhold_tokens
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.logprob_limit import check_logprobs
-from endturn.generation.prepare.parameters import Support
+from endturn.generation.prepare.parameters import Support, withhold_tokens
 from endturn.model.checkpoint import Checkpoint
 from endturn.upstreams.base import EventReader, RemoteEngine
 from endturn.upstreams.transport import Events, Json, cut_short, malformed

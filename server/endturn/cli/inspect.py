@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from endturn.cli.summary import defaults_line, format_rows, stop_token_lines, table
     from endturn.launch.checkpoint import open_checkpoint
-    from endturn.model.chat.adapt.probe import find_needs
+    from endturn.model.chat.adapt.probe import find_rules
     from endturn.model.chat.python_template import PythonTemplate
-    from endturn.model.chat.thinking import ThinkingControls
+    from endturn.model.chat.reasoning_controls import ReasoningControls
     from endturn.model.end_tokens import corrected_eos_ids
 
     options = ModelOptions(**pick(vars(args), ModelOptions))
@@ -43,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
         )
     correction = corrected_eos_ids(checkpoint.end_tokens, checkpoint.generation_config)
     format = checkpoint.format
-    needs = find_needs(checkpoint.template, {}).describe() if checkpoint.template else {}
-    controls = ThinkingControls(checkpoint.template, {}).describe() if checkpoint.template else {}
+    needs = find_rules(checkpoint.template, {}).describe() if checkpoint.template else {}
+    controls = ReasoningControls(checkpoint.template, {}).describe() if checkpoint.template else {}
     if args.json:
         report = {
             "model": args.model,

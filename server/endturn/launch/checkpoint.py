@@ -12,8 +12,7 @@ from endturn.core.validation_errors import explain
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
 from endturn.launch.tokenizer_mode import fallback_template, open_tokenizer_mode
-from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint
-from endturn.model.defaults import sampling_defaults
+from endturn.model.checkpoint import Checkpoint, Overrides, load_checkpoint, sampling_defaults
 from endturn.model.files import Source, fetch_small_files, read_json
 
 _MAY_HAVE_DEFAULTS = [name for name, about in PARAM_INFO.items() if about.default]

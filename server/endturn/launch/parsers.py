@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from endturn.core.errors import SetupError, did_you_mean
 from endturn.launch.options import ModelOptions
 from endturn.model.chat import samples
-from endturn.model.chat.template import ANSWER, QUESTION
+from endturn.model.chat.samples import ANSWER, QUESTION
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.formats import (
     REASONING_NAMES,
@@ -135,13 +135,13 @@ def _reasoning_for(name: str, checkpoint: Checkpoint, turn: str) -> ReasoningFor
         raise
     if shown and markers and markers[1].strip() == shown.close:
         return shown
-    if markers and (samples.THOUGHT not in turn or _answer_follows(markers[1], turn)):
+    if markers and (samples.REASONING not in turn or _answer_follows(markers[1], turn)):
         return ReasoningFormat(f"vllm:{name}", *markers, source="vLLM")
     return ReasoningFormat(f"vllm:{name}", open="", close="", source="vLLM")
 
 
 def _answer_follows(marker: str, turn: str) -> bool:
-    return bool(re.search(rf"{samples.THOUGHT}\s*{re.escape(marker.strip())}\s*{ANSWER}", turn))
+    return bool(re.search(rf"{samples.REASONING}\s*{re.escape(marker.strip())}\s*{ANSWER}", turn))
 
 
 def _is_reliable(format: OutputFormat) -> bool:

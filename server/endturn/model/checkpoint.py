@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import transformers  # Importing its classes by name would load torch.
+from pydantic import ValidationError
 from transformers import PreTrainedTokenizerBase
 
 from endturn.core.errors import SetupError
+from endturn.core.params import GenerationParams
 from endturn.core.request import Task
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.defaults import sampling_defaults
 from endturn.model.end_tokens import (
     EndToken,
     adjust_end_tokens,
@@ -41,6 +42,19 @@ from endturn.model.tokenizer.loading import (
 log = logging.getLogger(__name__)
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
+
+
+_SAMPLING_KEYS = (
+    "max_new_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "no_repeat_ngram_size",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,18 +111,6 @@ class Checkpoint:
         return wanted
 
 
-@dataclass(frozen=True, slots=True)
-class _Contents:
-    """What a folder and a GGUF file both provide."""
-
-    folder: Path
-    config: Mapping[str, Any]
-    generation_config: Mapping[str, Any]
-    tokenization: Tokenization
-    head: Head | None = None
-    gguf: Gguf | None = None
-
-
 def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Checkpoint:
     overrides = overrides or Overrides()
     contents = (_read_file if source.is_gguf else _read_folder)(source, overrides)
@@ -151,6 +153,32 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
         is_partial=contents.tokenization.is_partial,
         end_strings=collect_end_strings(template, end_tokens),
     )
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sampling defaults that a generation_config.json asks for."""
+    wanted = {key: generation_config[key] for key in _SAMPLING_KEYS if key in generation_config}
+    if generation_config.get("do_sample") is False:
+        wanted["temperature"] = 0
+    defaults: dict[str, Any] = {}
+    for key, value in wanted.items():
+        try:
+            defaults |= GenerationParams.model_validate({key: value}).model_dump(exclude_unset=True)
+        except ValidationError:
+            log.warning("generation_config.json: ignoring %s=%r, which is invalid.", key, value)
+    return defaults
+
+
+@dataclass(frozen=True, slots=True)
+class _Contents:
+    """What a folder and a GGUF file both provide."""
+
+    folder: Path
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any]
+    tokenization: Tokenization
+    head: Head | None = None
+    gguf: Gguf | None = None
 
 
 def _read_folder(source: Source, overrides: Overrides) -> _Contents:

@@ -15,7 +15,7 @@ from endturn.grammar.tool_calls import reply_constraint
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
-from endturn.model.chat.template import user
+from endturn.model.chat.samples import user
 from endturn.model.formats.reasoning import Framing
 from endturn.model.formats.schemas import retyped
 from endturn.model.tokenizer.codec import Codec

@@ -7,9 +7,10 @@ import pytest
 
 from endturn.core.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser, needs_parser
-from endturn.model.chat.adapt.probe import find_needs
-from endturn.model.chat.adapt.rules import Rule
-from endturn.model.chat.template import ChatTemplate, assistant, user
+from endturn.model.chat.adapt.probe import find_rules
+from endturn.model.chat.adapt.rules import ChatRule
+from endturn.model.chat.samples import assistant, user
+from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.reasoning import Framing
@@ -83,13 +84,13 @@ def parse(format, text, **options):
 def round_trip(template, end_tokens):
     format = detect(template, end_tokens=end_tokens)
     sent = [("get-weather", ARGUMENTS), F][: 1 if format.tools.syntax.separator is None else 2]
-    rules = find_needs(template, {}).rules
-    encode = json.dumps if Rule.ARGUMENTS_AS_TEXT in rules else dict
+    rules = find_rules(template, {}).rules
+    encode = json.dumps if ChatRule.ARGUMENTS_AS_TEXT in rules else dict
     calls = [
         {"id": f"call0000{i}", "type": "function", "function": {"name": n, "arguments": encode(a)}}
         for i, (n, a) in enumerate(sent)
     ]
-    turn = assistant(None if Rule.NULL_CONTENT in rules else "", tool_calls=calls)
+    turn = assistant(None if ChatRule.NULL_CONTENT in rules else "", tool_calls=calls)
     offered = [tool.as_dict() for tool in TOOLS]
     text = template.render([user("Weather?"), turn], tools=offered).rpartition("Weather?")[2]
     reply = re.split("|".join(map(re.escape, end_tokens)), text.removeprefix(format.after_question))

@@ -3,7 +3,7 @@
 import pytest
 
 from endturn.core.errors import RequestError
-from endturn.model.chat.adapt.rules import Rule
+from endturn.model.chat.adapt.rules import ChatRule
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.tool_format import CallSyntax, ToolFormat
 from tests.generation.prepare.chatting import Chatter, calls, result, says, tool
@@ -298,4 +298,4 @@ def test_growing_history_is_rendered_once_a_turn(monkeypatch):
 
 def test_docs_have_every_rule():
     page = (ROOT / "docs/reference/conversations.md").read_text().lower()
-    assert [r for r in Rule if f"| `{r.label}` | {r.value.lower()}. |" not in page] == []
+    assert [r for r in ChatRule if f"| `{r.label}` | {r.value.lower()}. |" not in page] == []

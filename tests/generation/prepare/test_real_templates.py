@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from endturn.model.chat.adapt.probe import find_needs
-from endturn.model.chat.adapt.rules import Rule
+from endturn.model.chat.adapt.probe import find_rules
+from endturn.model.chat.adapt.rules import ChatRule
 from tests.generation.prepare.chatting import SHARED_TEMPLATES, result, says, shared, tool
 from tests.support.shared import needs_shared
 
@@ -63,7 +63,7 @@ def conversation(draw, with_calls):
 @pytest.mark.parametrize("case", SHARED_TEMPLATES)
 def test_nothing_is_lost_or_refused(case, count):
     chatter, draw = shared(case), random.Random(case)
-    takes_calls = Rule.CALLS_AS_TEXT not in find_needs(chatter.template, {}).rules
+    takes_calls = ChatRule.CALLS_AS_TEXT not in find_rules(chatter.template, {}).rules
     assert takes_calls == chatter.facts.get("renders_past_calls", takes_calls)
     chatter.prompt(says("user", "Hi"), tools=[tool()], policy="warn")  # Some show no tools.
     tools = TOOLS if takes_calls and not chatter.ignored else []

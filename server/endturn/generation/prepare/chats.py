@@ -14,13 +14,14 @@ from endturn.core.errors import RequestError, did_you_mean, first_line, shorten
 from endturn.core.objections import Objections
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.template_variables import template_variables
-from endturn.model.chat.adapt.apply import Adapted, adapt
-from endturn.model.chat.adapt.probe import find_needs, shows_images
-from endturn.model.chat.adapt.rules import Rule
+from endturn.model.chat.adapt.apply import Adapted, TemplateMessage, adapt
+from endturn.model.chat.adapt.probe import find_rules, shows_images
+from endturn.model.chat.adapt.rules import ChatRule
 from endturn.model.chat.adapt.tools import CallWriter, as_json_lines
 from endturn.model.chat.adapt.turns import images_as_text
-from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
-from endturn.model.chat.thinking import ThinkingControls
+from endturn.model.chat.reasoning_controls import ReasoningControls
+from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
+from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.markers import ID, INDEX, NAME
 from endturn.model.formats.tool_format import Json, ToolFormat
@@ -53,9 +54,9 @@ class ChatRenderer:
         self._image_placeholder = image_placeholder
         self._interleaves_images = interleaves_images
         if template:
-            needs = find_needs(template, default_variables)
+            needs = find_rules(template, default_variables)
             self._guard = ShapeGuard(template, needs, default_variables)
-            self._controls = ThinkingControls(template, default_variables)
+            self._controls = ReasoningControls(template, default_variables)
             self._shows_images = {
                 has_tools: shows_images(template, needs, default_variables, has_tools=has_tools)
                 for has_tools in (False, True)
@@ -123,13 +124,13 @@ class ChatRenderer:
         asked = self._asked(chat, Objections("warn"))
         return [(name, value, name in asked) for name, value in self.variables(chat).items()]
 
-    def adaptations(self, chat: Chat) -> list[tuple[Rule, str]]:
+    def adaptations(self, chat: Chat) -> list[tuple[ChatRule, str]]:
         """Return the rules that `render` applies to the chat, each with the path of a message."""
         silent = Objections("warn")
         used = []
         if self._placeholders(chat):
             paths = (m.path for m in chat.messages if not isinstance(m.content, str))
-            used = [(Rule.IMAGES_AS_TEXT, path) for path in paths]
+            used = [(ChatRule.IMAGES_AS_TEXT, path) for path in paths]
             chat = self._with_marks(chat, "image")
         used += self._adapt(chat, self._asked(chat, silent), silent).used
         return list(dict.fromkeys(used))
@@ -153,7 +154,7 @@ class ChatRenderer:
 
     def _adapt(self, chat: Chat, variables: Mapping[str, Any], objections: Objections) -> Adapted:
         needs, lost = self._guard.check(chat, variables)
-        if Rule.CALLS_AS_TEXT in needs.rules and self._write_calls is None:
+        if ChatRule.CALLS_AS_TEXT in needs.rules and self._write_calls is None:
             # The model would imitate past calls that were written in a made-up format.
             called = (m for m in chat.messages if m.tool_calls or m.role == "tool")
             if message := next(called, None):
@@ -194,7 +195,7 @@ def _find_refused(
 ) -> str | None:
     """Find by bisection the first message or tool that makes the template raise `said`."""
 
-    def fails(messages: list[Message], tools: list[dict[str, Any]]) -> bool:
+    def fails(messages: list[TemplateMessage], tools: list[dict[str, Any]]) -> bool:
         try:
             render(messages, tools=tools)
         except Exception as error:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from endturn.core.conversation import Chat
-from endturn.model.chat.adapt.rules import Rule, TemplateRules
+from endturn.model.chat.adapt.rules import ChatRule, TemplateRules
 from endturn.model.chat.samples import (
     TOOL,
     ChatShape,
@@ -21,22 +21,22 @@ from endturn.model.chat.template import ChatTemplate
 
 # These are tried singly and then cumulatively, from the smallest change to the largest.
 _FALLBACKS = (
-    Rule.DEVELOPER_AS_SYSTEM,
-    Rule.JOIN_SYSTEM,
-    Rule.SKIP_EMPTY,
-    Rule.MERGE_USERS,
-    Rule.MERGE_ASSISTANTS,
-    Rule.LATE_SYSTEM_AS_USER,
-    Rule.STRAY_RESULTS_AS_USER,
-    Rule.IMAGES_AFTER_RESULTS,
-    Rule.USER_FIRST,
-    Rule.USER_NEEDED,
-    Rule.ANSWER_RESULTS,
-    Rule.FILL_RESULTS,
-    Rule.SPLIT_CALLS,
-    Rule.TEXT_APART,
-    Rule.TEXT_IN_RESULT,
-    Rule.SYSTEM_AS_USER,
+    ChatRule.DEVELOPER_AS_SYSTEM,
+    ChatRule.JOIN_SYSTEM,
+    ChatRule.SKIP_EMPTY,
+    ChatRule.MERGE_USERS,
+    ChatRule.MERGE_ASSISTANTS,
+    ChatRule.LATE_SYSTEM_AS_USER,
+    ChatRule.STRAY_RESULTS_AS_USER,
+    ChatRule.IMAGES_AFTER_RESULTS,
+    ChatRule.USER_FIRST,
+    ChatRule.USER_NEEDED,
+    ChatRule.ANSWER_RESULTS,
+    ChatRule.FILL_RESULTS,
+    ChatRule.SPLIT_CALLS,
+    ChatRule.TEXT_APART,
+    ChatRule.TEXT_IN_RESULT,
+    ChatRule.SYSTEM_AS_USER,
 )
 _CACHED_SHAPES = 512
 _MAX_CACHED_SIZE = 512

@@ -106,12 +106,36 @@ def as_defaults(values: Mapping[str, Any]) -> GenerationParams:
     return GenerationParams(**values).model_copy(update=lifted)
 
 
-def _among(asked: Mapping[str, Any], names: Collection[str], reason: str) -> list[tuple[str, str]]:
-    return [(name, reason) for name in names if name in asked]
-
-
 def beam_width(params: GenerationParams) -> int:
     return params.beam_width if params.beam_width > 1 else params.best_of or params.n
+
+
+def withhold_tokens(
+    request: Request, params: GenerationParams, objections: Objections
+) -> GenerationParams:
+    """Object to the parameters that return the reply's tokens, and turn logprobs off.
+
+    As in vLLM, the answer's tokens are withheld too. One token can hold the end of the reasoning
+    and the start of the answer, and an upstream does not say which tokens are which.
+    """
+    if not params.detokenize:
+        reason = (
+            "with include_reasoning false the token ids are withheld, so nothing would be left."
+        )
+        objections.reject_unless_warn("detokenize", reason)
+        params = params.model_copy(update={"detokenize": True})
+    for name in ("logprobs", "top_logprobs", "return_token_ids"):
+        if request.params.asks_for(name):
+            objections.reject_if_strict(
+                name, "it would reveal what include_reasoning false leaves out."
+            )
+    if params.logprobs:
+        params = params.model_copy(update={"logprobs": False, "top_logprobs": 0})
+    return params
+
+
+def _among(asked: Mapping[str, Any], names: Collection[str], reason: str) -> list[tuple[str, str]]:
+    return [(name, reason) for name in names if name in asked]
 
 
 def _check_counts(params: GenerationParams) -> None:

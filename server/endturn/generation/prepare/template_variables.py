@@ -6,8 +6,8 @@ from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, did_you_mean, misspelt, shorten
 from endturn.core.objections import Objections
 from endturn.core.params import is_empty
+from endturn.model.chat.reasoning_controls import LEVELS, ReasoningControls
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.chat.thinking import LEVELS, ThinkingControls
 
 _NOT_TAKEN = "this model's chat template does not take it."
 _KWARGS = "chat_template_kwargs"
@@ -16,7 +16,7 @@ _KWARGS = "chat_template_kwargs"
 def template_variables(
     chat: Chat,
     template: ChatTemplate,
-    controls: ThinkingControls,
+    controls: ReasoningControls,
     has_reasoning: bool,
     objections: Objections,
 ) -> dict[str, Any]:
@@ -77,5 +77,5 @@ def template_variables(
     return variables
 
 
-def _can_switch(controls: ThinkingControls, value: object) -> bool:
+def _can_switch(controls: ReasoningControls, value: object) -> bool:
     return isinstance(value, bool) and controls.for_switch(value) is not None

@@ -7,17 +7,11 @@ from tokenizers import Tokenizer
 
 from endturn.core.errors import SetupError, first_line
 from endturn.model.chat import samples
-from endturn.model.chat.template import (
-    ANSWER,
-    QUESTION,
-    ChatTemplate,
-    EncodedText,
-    Message,
-    assistant,
-    user,
-)
+from endturn.model.chat.adapt.apply import TemplateMessage
+from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
+from endturn.model.chat.template import ChatTemplate, EncodedText
 
-Renderer = Callable[[Sequence[Message], Mapping[str, Any]], str | list[int]]
+Renderer = Callable[[Sequence[TemplateMessage], Mapping[str, Any]], str | list[int]]
 """Takes messages and the arguments of `apply_chat_template`, and returns text or token ids."""
 
 # A function does not declare its variables, so these are tried to see which change the prompt.
@@ -55,7 +49,7 @@ class PythonTemplate(ChatTemplate):
         return True  # A renderer raises on a role that it does not know, or drops it.
 
     def _renderings(self, name: str, values: Sequence[object]) -> set[str]:
-        past = assistant(ANSWER, reasoning=samples.THOUGHT)
+        past = assistant(ANSWER, reasoning=samples.REASONING)
         texts = set()
         for value in values:
             # Some variables matter only with reasoning on, and only for past reasoning.
@@ -69,7 +63,7 @@ class PythonTemplate(ChatTemplate):
 
     def render(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[TemplateMessage],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = False,
@@ -93,7 +87,7 @@ class PythonTemplate(ChatTemplate):
         return EncodedText(self._tokenizer.decode(prompt, skip_special_tokens=False), prompt)
 
     def _closed(
-        self, messages: Sequence[Message], arguments: Mapping[str, Any]
+        self, messages: Sequence[TemplateMessage], arguments: Mapping[str, Any]
     ) -> str | list[int] | None:
         try:
             return self._renderer(messages, {**arguments, "continue_final_message": False})
@@ -101,6 +95,6 @@ class PythonTemplate(ChatTemplate):
             return None
 
 
-def _has_image(message: Message) -> bool:
+def _has_image(message: TemplateMessage) -> bool:
     content = message.get("content")
     return isinstance(content, list) and any(part["type"] == "image" for part in content)

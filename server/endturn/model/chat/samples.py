@@ -8,18 +8,21 @@ of conversation is rendered intact.
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from endturn.core import conversation
-from endturn.core.conversation import Content, ImagePart, PastCall, Role, Tool
-from endturn.model.chat.adapt.apply import adapt
-from endturn.model.chat.adapt.rules import CALL_SHAPES, Rule, TemplateRules
+from endturn.core.conversation import Content, ImagePart, Message, PastCall, Role, Tool
+from endturn.model.chat.adapt.apply import TemplateMessage, adapt
+from endturn.model.chat.adapt.rules import CALL_SHAPES, ChatRule, TemplateRules
 from endturn.model.chat.adapt.turns import SYSTEM_ROLES
-from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, Message, assistant, user
+
+if TYPE_CHECKING:
+    from endturn.model.chat.template import ChatTemplate
 
 PREFIX = "qz"
 """Every sentinel starts with this."""
-THOUGHT = "qzThought"
+REASONING = "qzThought"
+QUESTION = "qzQuestion"
+ANSWER = "qzAnswer"
 RESULT = "qzResult"
 FOLLOW_UP = "qzFollowUp"
 TOOL_NAMES = ("qz_first", "qz_second")
@@ -41,7 +44,9 @@ _TYPES = {"count": {"type": "integer"}, "exact": {"type": "boolean"}, "near": {"
 SCHEMAS = {name: {"properties": dict.fromkeys(KEYS, _TEXT) | _TYPES} for name in TOOL_NAMES}
 """The schemas for parsing `HARD_ARGUMENTS`. `TOOLS` has less, as some templates fail on objects."""
 
-REASONING_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), THOUGHT)
+REASONING_FIELDS = dict.fromkeys(
+    ("reasoning_content", "reasoning", "thinking", "thought"), REASONING
+)
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 _SENTINEL = re.compile(r"qz\d+(?:text|name\d+|value\d+)z")
@@ -49,7 +54,15 @@ _SENTINEL = re.compile(r"qz\d+(?:text|name\d+|value\d+)z")
 _GARBLED = re.compile(r"""(?:'(?:text|key)': '|\\"key\\": \\")qz(\d+)""")
 
 
-def render(template: ChatTemplate, chat: Sequence[Message], **options: Any) -> str | None:
+def user(content: str) -> TemplateMessage:
+    return {"role": "user", "content": content}
+
+
+def assistant(content: str | None, **fields: Any) -> TemplateMessage:
+    return {"role": "assistant", "content": content, **fields}
+
+
+def render(template: "ChatTemplate", chat: Sequence[TemplateMessage], **options: Any) -> str | None:
     """Render a sample. If the template refuses it, retry with empty reasoning in each answer."""
     if (text := template.probe(chat, **options)) is not None:
         return text
@@ -57,24 +70,24 @@ def render(template: ChatTemplate, chat: Sequence[Message], **options: Any) -> s
     return template.probe([empty | m if m["role"] == "assistant" else m for m in chat], **options)
 
 
-def reasoning_turns() -> list[Message]:
+def reasoning_turns() -> list[TemplateMessage]:
     """Return an answer with reasoning, in each of the forms that templates read."""
-    parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
-    blocks = [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": ANSWER}]
+    parts = [{"type": "thinking", "thinking": REASONING}, {"type": "text", "text": ANSWER}]
+    blocks = [{"type": "thoughts", "text": REASONING}, {"type": "response", "text": ANSWER}]
     return [
         assistant(ANSWER, **REASONING_FIELDS),
-        assistant(ANSWER, reasoning=THOUGHT),
+        assistant(ANSWER, reasoning=REASONING),
         {"role": "assistant", "content": parts},
         {"role": "assistant", "content": {"blocks": blocks}},
     ]
 
 
-def render_reasoning(template: ChatTemplate) -> str | None:
+def render_reasoning(template: "ChatTemplate") -> str | None:
     text = render(template, [user(QUESTION), reasoning_turns()[0]])
-    return text if text and THOUGHT in text else None
+    return text if text and REASONING in text else None
 
 
-def render_turn(template: ChatTemplate) -> str:
+def render_turn(template: "ChatTemplate") -> str:
     """Render what follows a question: an answer, with reasoning if the template shows it."""
     text = render_reasoning(template) or render(template, [user(QUESTION), assistant(ANSWER)])
     return (text or "").rpartition(QUESTION)[2]
@@ -86,29 +99,29 @@ class SampleCalls(NamedTuple):
     size: int
     needs: TemplateRules
 
-    def turn(self, arguments: Sequence[dict[str, Any]] = ()) -> Message:
+    def turn(self, arguments: Sequence[dict[str, Any]] = ()) -> TemplateMessage:
         return self._written(arguments, RESULT)[0]
 
-    def results(self, text: str = RESULT) -> list[Message]:
+    def results(self, text: str = RESULT) -> list[TemplateMessage]:
         return self._written((), text)[1:]
 
-    def _written(self, arguments: Sequence[dict[str, Any]], result: str) -> list[Message]:
+    def _written(self, arguments: Sequence[dict[str, Any]], result: str) -> list[TemplateMessage]:
         arguments = arguments or [{KEYS[0]: value} for value in ARGUMENTS]
         calls = tuple(map(PastCall, CALL_IDS[: self.size], TOOL_NAMES, arguments))
-        turn = conversation.Message("assistant", tool_calls=calls)
-        results = (conversation.Message("tool", result, tool_call_id=call.id) for call in calls)
+        turn = Message("assistant", tool_calls=calls)
+        results = (Message("tool", result, tool_call_id=call.id) for call in calls)
         return adapt([turn, *results], [], self.needs).messages
 
 
 def call_shapes(counts: Sequence[int] = (2, 1)) -> Iterator[SampleCalls]:
     """Yield sample calls in each shape, since a template may raise on all shapes but one."""
     # The sample ids are short already, `render` adds empty reasoning, and results keep their role.
-    unneeded = {Rule.SHORT_IDS, Rule.EMPTY_THOUGHT, Rule.RESULTS_AS_USER}
+    unneeded = {ChatRule.SHORT_IDS, ChatRule.EMPTY_THOUGHT, ChatRule.RESULTS_AS_USER}
     shapes = [TemplateRules(rules) for rules in CALL_SHAPES if rules.isdisjoint(unneeded)]
     return itertools.starmap(SampleCalls, itertools.product(counts, shapes))
 
 
-def render_calls(template: ChatTemplate) -> tuple[str, str | None] | None:
+def render_calls(template: "ChatTemplate") -> tuple[str, str | None] | None:
     """Render a turn of tool calls twice: as the last message, and followed by its results."""
     for calls in call_shapes():
         chat = [user(QUESTION), calls.turn()]
@@ -138,7 +151,7 @@ class ChatShape(NamedTuple):
     switches: tuple[tuple[str, bool], ...] = ()
 
 
-def turns_of(messages: Sequence[conversation.Message]) -> Iterator[TurnShape]:
+def turns_of(messages: Sequence[Message]) -> Iterator[TurnShape]:
     """Yield the shape of each message of a real conversation."""
     places: dict[str, int] = {}
     called = answered = 0
@@ -163,7 +176,7 @@ def turns_of(messages: Sequence[conversation.Message]) -> Iterator[TurnShape]:
 
 
 def render_shape(
-    template: ChatTemplate, needs: TemplateRules, shape: ChatShape, variables: Mapping[str, Any]
+    template: "ChatTemplate", needs: TemplateRules, shape: ChatShape, variables: Mapping[str, Any]
 ) -> str | None:
     """Adapt and render a sample of this shape. Return None if the template refuses it."""
     adapted = adapt(_conversation(shape.turns), [TOOL] if shape.has_tools else [], needs)
@@ -195,9 +208,9 @@ def first_lost(text: str, turns: Sequence[TurnShape]) -> int | None:
     return None
 
 
-def _conversation(turns: Sequence[TurnShape]) -> list[conversation.Message]:
+def _conversation(turns: Sequence[TurnShape]) -> list[Message]:
     """Build a conversation of this shape, in which each text holds the index of its turn."""
-    messages: list[conversation.Message] = []
+    messages: list[Message] = []
     ids: list[str] = []
     for i, turn in enumerate(turns):
         if turn.role == "assistant" and not (i and turns[i - 1].role == "assistant"):
@@ -217,8 +230,6 @@ def _conversation(turns: Sequence[TurnShape]) -> list[conversation.Message]:
         answered = ""
         if turn.role == "tool":
             answered = ids[turn.answers] if 0 <= turn.answers < len(ids) else "stray"
-        reasoning = THOUGHT if turn.has_reasoning else ""
-        messages.append(
-            conversation.Message(turn.role, content, str(i), "", reasoning, calls, answered)
-        )
+        reasoning = REASONING if turn.has_reasoning else ""
+        messages.append(Message(turn.role, content, str(i), "", reasoning, calls, answered))
     return messages

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jinja2
@@ -12,15 +12,11 @@ from jinja2.utils import Namespace
 from transformers.utils import chat_template_utils
 
 from endturn.core.errors import SetupError
+from endturn.model.chat.adapt.apply import TemplateMessage
+from endturn.model.chat.samples import ANSWER, QUESTION, assistant, call_shapes, user
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN = frozenset({bool, int, str, list, dict})
-
-Message = dict[str, Any]
-
-# These are sentinels: sample texts that no template contains or rewrites.
-QUESTION = "qzQuestion"
-ANSWER = "qzAnswer"
 
 # The renderer supplies these variables, so chat_template_kwargs cannot set them.
 _RESERVED = {
@@ -33,7 +29,6 @@ _RESERVED = {
     "return_assistant_tokens_mask",
 }
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
-_ID = "qzcall001"
 
 
 @functools.lru_cache
@@ -113,18 +108,18 @@ class ChatTemplate:
     def _probe_other_roles(self) -> None:
         """Find the content form of the other roles, which may differ from the user's."""
         question, system = user(QUESTION), {"role": "system", "content": ANSWER}
-        result = {"role": "tool", "content": ANSWER, "tool_call_id": _ID, "name": "qz"}
+        calls = call_shapes(counts=(1,))
         for roles, chats in (
             ({"system", "developer"}, [[system, question]]),
             ({"assistant"}, [[question, assistant(ANSWER), question]]),
-            ({"tool"}, [[question, call, result] for call in _forms_of_a_call()]),
+            ({"tool"}, [[question, call.turn(), *call.results(ANSWER)] for call in calls]),
         ):
             for _ in range(2):  # If neither form works, the second toggle restores the first.
                 if any(self._shows(ANSWER, chat) for chat in chats):
                     break
                 self.roles_with_parts ^= roles
 
-    def _shows(self, sample: str, messages: Sequence[Message]) -> bool:
+    def _shows(self, sample: str, messages: Sequence[TemplateMessage]) -> bool:
         text = self.probe(messages) or ""
         is_printed_list = f"'text': '{sample}'" in text
         return sample in text and not is_printed_list
@@ -135,7 +130,7 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[TemplateMessage],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = False,
@@ -173,23 +168,15 @@ class ChatTemplate:
         )
         return str(rendered[0])
 
-    def _would_drop_calls(self, messages: Sequence[Message]) -> bool:
+    def _would_drop_calls(self, messages: Sequence[TemplateMessage]) -> bool:
         return "tool_calls" not in self.source and any("tool_calls" in m for m in messages)
 
-    def probe(self, messages: Sequence[Message], **options: Any) -> str | None:
+    def probe(self, messages: Sequence[TemplateMessage], **options: Any) -> str | None:
         """Render a sample, or return None if the template refuses it."""
         try:
             return self.render(messages, **options)
         except Exception:
             return None
-
-
-def user(content: str) -> Message:
-    return {"role": "user", "content": content}
-
-
-def assistant(content: str | None, **fields: Any) -> Message:
-    return {"role": "assistant", "content": content, **fields}
 
 
 def _read_plain_values_directly(environment: jinja2.Environment) -> None:
@@ -207,13 +194,7 @@ def _read_plain_values_directly(environment: jinja2.Environment) -> None:
     environment.getattr = read  # type: ignore[method-assign, assignment]
 
 
-def _forms_of_a_call() -> Iterator[Message]:
-    for content, arguments in itertools.product(("", None, " "), ({}, "{}")):
-        function = {"name": "qz", "arguments": arguments}
-        yield assistant(content, tool_calls=[{"id": _ID, "type": "function", "function": function}])
-
-
-def _with_parts(message: Message) -> Message:
+def _with_parts(message: TemplateMessage) -> TemplateMessage:
     if isinstance(content := message.get("content"), str):
         return {**message, "content": [{"type": "text", "text": content}]}
     return message

@@ -9,7 +9,8 @@ import re
 from collections.abc import Collection
 
 from endturn.model.chat import samples
-from endturn.model.chat.template import ANSWER, QUESTION, ChatTemplate, assistant, user
+from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
+from endturn.model.chat.template import ChatTemplate
 
 
 class _Markers:
@@ -34,7 +35,7 @@ def find_turn_ends(template: ChatTemplate, added_tokens: Collection[str]) -> lis
     markers = _Markers(added_tokens)
     chat = [user(QUESTION), assistant(ANSWER)]
     answered = samples.render(template, chat)
-    inside_turn = markers.between(samples.render_reasoning(template), samples.THOUGHT, ANSWER)
+    inside_turn = markers.between(samples.render_reasoning(template), samples.REASONING, ANSWER)
     after_answer = [t for t in markers.between(answered, ANSWER) if t not in inside_turn]
     after_question = markers.between(answered, QUESTION, ANSWER)
 

@@ -1,6 +1,5 @@
 """How a checkpoint writes its tool calls and its reasoning."""
 
-from endturn.model.formats.delegate import ToolCall
 from endturn.model.formats.detect import REASONING_NAMES, TOOL_NAMES, detect_format
 from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.reasoning import ReasoningFormat
@@ -11,7 +10,6 @@ __all__ = [
     "TOOL_NAMES",
     "OutputFormat",
     "ReasoningFormat",
-    "ToolCall",
     "ToolFormat",
     "detect_format",
 ]

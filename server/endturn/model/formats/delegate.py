@@ -10,11 +10,6 @@ ParsedCalls = Sequence[tuple[str, str]]
 """For each call, the tool's name and the arguments as JSON text."""
 
 
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str
-
-
 class Step(NamedTuple):
     reasoning: str = ""
     content: str = ""

@@ -7,7 +7,8 @@ from typing import TypeVar
 from transformers import PreTrainedTokenizerBase
 
 from endturn.model.chat import samples
-from endturn.model.chat.template import QUESTION, ChatTemplate, user
+from endturn.model.chat.samples import QUESTION, user
+from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats import declared
 from endturn.model.formats.delegate import Delegate, DelegatedTools
 from endturn.model.formats.derive.reasoning import (

@@ -47,7 +47,7 @@ class OutputFormat:
             after_result=up_to_reasoning(self.after_result, reasoning),
         )
 
-    def may_think_after(self, prompt: str) -> bool:
+    def may_reason_after(self, prompt: str) -> bool:
         """Whether any of the reply to this prompt could be read as reasoning."""
         reopens = self.reasoning and self.reasoning.reopen
         return bool(self.delegate or reopens) or self.reasoning_after(prompt) != "over"

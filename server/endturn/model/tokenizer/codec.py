@@ -11,7 +11,9 @@ from pydantic_core import to_json
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 from endturn.core.errors import RequestError
-from endturn.model.chat.template import ANSWER, QUESTION, EncodedText, Message, assistant, user
+from endturn.model.chat.adapt.apply import TemplateMessage
+from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
+from endturn.model.chat.template import EncodedText
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.tokenizer.pieces import PieceEncoder
 
@@ -65,7 +67,7 @@ class Codec:
         if self._pieces and markup and not self._pieces.can_cut:
             log.info("Prompts cannot be split safely for this tokenizer, so tokens are not cached.")
 
-    def escape_messages(self, messages: list[Message]) -> list[Message]:
+    def escape_messages(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
         if not self._may_need_escaping(messages):
             return messages
         return [
@@ -182,6 +184,33 @@ class Codec:
     def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
+
+
+class Frame:
+    """Adds a tokenizer's special tokens to lists of ids, so that texts can be truncated as ids.
+
+    The tokenizer's own truncation is costly: it keeps every piece that it cuts off, and pairs each
+    piece of one text with each piece of the other.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, texts: int, add_special_tokens: bool = True) -> None:
+        sample = tokenizer.encode(*["a"] * texts, add_special_tokens=add_special_tokens)
+        places = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
+        self._places: list[tuple[int | None, int, int]] = []
+        for text, token_id, token_type in places:
+            if text is None or text not in [each[0] for each in self._places]:
+                self._places.append((text, token_id, token_type))
+        self.size = len(self._places) - texts
+
+    def around(self, *texts: list[int]) -> tuple[list[int], list[int]]:
+        """Return the ids with the special tokens added, and the token type of each."""
+        ids: list[int] = []
+        types: list[int] = []
+        for text, token_id, token_type in self._places:
+            piece = [token_id] if text is None else texts[text]
+            ids += piece
+            types += [token_type] * len(piece)
+        return ids, types
 
 
 def _replace(ids: list[int], old: list[int], new: list[int]) -> list[int]:

@@ -15,8 +15,7 @@ from vllm.tokenizers.hf import get_cached_tokenizer
 from vllm.tool_parsers import ToolParserManager
 
 from endturn.core.errors import SetupError, first_line
-from endturn.model.formats import ToolCall
-from endturn.model.formats.delegate import Step, Tools
+from endturn.model.formats.delegate import ParsedCalls, Step, Tools
 
 
 def tool_names() -> frozenset[str]:
@@ -99,20 +98,20 @@ class _ReplyParser:
                 calling |= bool(delta.tool_calls)
         return Step(reasoning, content, calling)
 
-    def whole(self, text: str) -> tuple[str, list[ToolCall]]:
+    def whole(self, text: str) -> tuple[str, ParsedCalls]:
         found = self._parse(text, self._request)
         # Given the tools, some parsers silently drop a call to any other tool.
         unchecked = self._parse(text, self._request.model_copy(update={"tools": None}))
         return unchecked if len(unchecked[1]) > len(found[1]) else found
 
-    def _parse(self, text: str, request: Any) -> tuple[str, list[ToolCall]]:
+    def _parse(self, text: str, request: Any) -> tuple[str, ParsedCalls]:
         parser = self._new(request.tools)
         parser.set_prompt_token_ids(self._prompt_ids)
         ids = self._encode(text).ids
         _, content, calls = parser.parse(
             text, request, enable_auto_tools=True, model_output_token_ids=ids
         )
-        return content or "", [ToolCall(call.name, call.arguments) for call in calls or ()]
+        return content or "", [(call.name, call.arguments) for call in calls or ()]
 
     def _tokens(self, text: str) -> Iterable[tuple[list[int], str]]:
         """Split text into tokens, as older parsers need. Empty text stands for the end token."""

@@ -18,7 +18,8 @@ from vllm.tokenizers.registry import TokenizerRegistry, get_tokenizer, tokenizer
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from endturn.core.errors import SetupError, did_you_mean, first_line
-from endturn.model.chat.template import Message, user
+from endturn.model.chat.adapt.apply import TemplateMessage
+from endturn.model.chat.samples import user
 from endturn.model.files import Source
 from endturn.model.tokenizer.conversion import from_mistral
 from endturn.model.tokenizer.loading import Tokenization, as_fast
@@ -92,7 +93,7 @@ def _open(mode: str, config: ModelConfig, source: Source) -> Tokenization:
 
 
 def _render(
-    renderer: Any, messages: Sequence[Message], arguments: Mapping[str, Any]
+    renderer: Any, messages: Sequence[TemplateMessage], arguments: Mapping[str, Any]
 ) -> str | list[int]:
     """Render a chat with the arguments of vLLM's own front end, since each can alter the prompt."""
     kwargs = dict(arguments)
@@ -113,7 +114,7 @@ def _as_declared(function: Mapping[str, Any]) -> Any:
     return ChatCompletionToolsParam(function=declared).model_dump()
 
 
-def _as_sent(message: Message) -> Message:
+def _as_sent(message: TemplateMessage) -> TemplateMessage:
     """Return a copy of the message in OpenAI's form, since renderers edit what they are given."""
     sent = {key: message[key] for key in message.keys() - {"thinking", "reasoning_content"}}
     if "tool_calls" in sent:
@@ -131,7 +132,7 @@ def _with_text_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _render_mistral(
-    renderer: Any, messages: Sequence[Message], arguments: Mapping[str, Any]
+    renderer: Any, messages: Sequence[TemplateMessage], arguments: Mapping[str, Any]
 ) -> str | list[int]:
     from vllm.tokenizers.mistral import truncate_tool_call_ids
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from endturn.core.conversation import Message, Tool
-from endturn.model.chat.adapt.rules import AppliedRules, Rule, TemplateRules
+from endturn.model.chat.adapt.rules import AppliedRules, ChatRule, TemplateRules
 from endturn.model.chat.adapt.tools import (
     CallWriter,
     arguments_of,
@@ -15,13 +15,16 @@ from endturn.model.chat.adapt.tools import (
 )
 from endturn.model.chat.adapt.turns import fill_gaps, merge_runs, place_system, skip_empty
 
+TemplateMessage = dict[str, Any]
+"""A message in the form that a chat template reads."""
+
 
 class Adapted(NamedTuple):
-    messages: list[dict[str, Any]]
+    messages: list[TemplateMessage]
     paths: list[str]
     """For each message, the path in the request body that it came from."""
     tools: list[dict[str, Any]]
-    used: list[tuple[Rule, str]]
+    used: list[tuple[ChatRule, str]]
 
 
 def adapt(
@@ -32,7 +35,7 @@ def adapt(
 ) -> Adapted:
     """Return the messages and tools in the shape that the template takes, with the rules used."""
     applied, names = AppliedRules(needs), {}
-    if Rule.SKIP_EMPTY in needs.rules:
+    if ChatRule.SKIP_EMPTY in needs.rules:
         messages = list(skip_empty(messages, applied))
     if len(messages) != 1 or messages[0].role != "user":
         messages = list(merge_runs(place_system(messages, applied), applied))
@@ -54,7 +57,7 @@ def _write(
 ) -> dict[str, Any]:
     content, path = message.content, message.path
     written: dict[str, Any] = {"role": message.role, "content": content}
-    as_part = message.reasoning and applied.use(Rule.THOUGHT_AS_PART, path)
+    as_part = message.reasoning and applied.use(ChatRule.THOUGHT_AS_PART, path)
     if as_part or not isinstance(content, str):  # The engine gets the pixels separately.
         parts = [{"type": "thinking", "thinking": message.reasoning}] if as_part else []
         written["content"] = parts + [
@@ -67,18 +70,18 @@ def _write(
         written["tool_call_id"] = message.tool_call_id
     if message.reasoning and not as_part:
         written |= dict.fromkeys(needs.reasoning_fields, message.reasoning)
-    elif message.role == "assistant" and applied.use(Rule.EMPTY_THOUGHT, path):
+    elif message.role == "assistant" and applied.use(ChatRule.EMPTY_THOUGHT, path):
         written |= dict.fromkeys(needs.reasoning_fields, "")
     if calls := message.tool_calls:
-        as_text = applied.use(Rule.ARGUMENTS_AS_TEXT, path)
+        as_text = applied.use(ChatRule.ARGUMENTS_AS_TEXT, path)
         written["tool_calls"] = [
             call.as_dict(
                 call.arguments_text or "{}" if as_text else arguments_of(call, path, applied)
             )
             for call in calls
         ]
-        if not written["content"] and applied.use(Rule.NULL_CONTENT, path):
+        if not written["content"] and applied.use(ChatRule.NULL_CONTENT, path):
             written["content"] = None
-        elif not written["content"] and applied.use(Rule.BLANK_CONTENT, path):
+        elif not written["content"] and applied.use(ChatRule.BLANK_CONTENT, path):
             written["content"] = " "
     return written

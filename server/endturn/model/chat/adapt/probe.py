@@ -10,9 +10,17 @@ from typing import Any
 
 from endturn.core.conversation import Message, Tool
 from endturn.model.chat.adapt.apply import adapt
-from endturn.model.chat.adapt.rules import CALL_SHAPES, Rule, TemplateRules
-from endturn.model.chat.samples import THOUGHT, TOOL, ChatShape, TurnShape, first_lost, render_shape
-from endturn.model.chat.template import QUESTION, ChatTemplate
+from endturn.model.chat.adapt.rules import CALL_SHAPES, ChatRule, TemplateRules
+from endturn.model.chat.samples import (
+    QUESTION,
+    REASONING,
+    TOOL,
+    ChatShape,
+    TurnShape,
+    first_lost,
+    render_shape,
+)
+from endturn.model.chat.template import ChatTemplate
 
 _TURNS = {
     "system": TurnShape("system"),
@@ -32,30 +40,32 @@ _TURNS = {
     "result+image": TurnShape("tool", has_image=True),
     "stray": TurnShape("tool", answers=-1),
 }
-_UNUSUAL_SCHEMAS: dict[Rule, list[dict[str, Any]]] = {
-    Rule.FILL_SCHEMAS: [
+_UNUSUAL_SCHEMAS: dict[ChatRule, list[dict[str, Any]]] = {
+    ChatRule.FILL_SCHEMAS: [
         {"type": "object"},
         *({"type": "object", "properties": {"a": {"type": t}}} for t in ("array", "object")),
     ],
-    Rule.DEFAULTS_AS_TEXT: [
+    ChatRule.DEFAULTS_AS_TEXT: [
         {"type": "object", "properties": {"a": {"type": "integer", "enum": [1], "default": 1}}}
     ],
-    Rule.TYPES_AS_ANY_OF: [{"type": "object", "properties": {"a": {"type": ["string", "null"]}}}],
+    ChatRule.TYPES_AS_ANY_OF: [
+        {"type": "object", "properties": {"a": {"type": ["string", "null"]}}}
+    ],
 }
 _REASONING_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
 
 
-def find_needs(template: ChatTemplate, variables: Mapping[str, Any]) -> TemplateRules:
+def find_rules(template: ChatTemplate, variables: Mapping[str, Any]) -> TemplateRules:
     """Return the rules that a template needs, given the operator's default `variables`."""
     probe = _Probe(template, variables)  # Each step below builds on the rules found so far.
-    probe.choose(["user answer user"], Rule.EMPTY_THOUGHT)
-    probe.choose(["user user"], Rule.MERGE_USERS)
-    probe.choose(["user answer answer user"], Rule.MERGE_ASSISTANTS)
-    probe.choose(["user answer user silence user"], Rule.SKIP_EMPTY)
+    probe.choose(["user answer user"], ChatRule.EMPTY_THOUGHT)
+    probe.choose(["user user"], ChatRule.MERGE_USERS)
+    probe.choose(["user answer answer user"], ChatRule.MERGE_ASSISTANTS)
+    probe.choose(["user answer user silence user"], ChatRule.SKIP_EMPTY)
     _probe_calls(probe)
     _probe_system(probe)
-    probe.choose(["answer user", "system answer user"], Rule.USER_FIRST)
-    probe.choose(["system"], Rule.USER_NEEDED)
+    probe.choose(["answer user", "system answer user"], ChatRule.USER_FIRST)
+    probe.choose(["system"], ChatRule.USER_NEEDED)
     _probe_reasoning(probe)
     _probe_schemas(probe)
     return probe.needs
@@ -91,14 +101,14 @@ class _Probe:
         text = self.template.probe(adapted.messages, tools=adapted.tools, variables=self._variables)
         return text is not None
 
-    def add(self, *rules: Rule) -> None:
+    def add(self, *rules: ChatRule) -> None:
         self.needs = self.needs.plus(*rules)
 
-    def choose(self, chats: Sequence[str], *options: Rule | Iterable[Rule]) -> bool:
+    def choose(self, chats: Sequence[str], *options: ChatRule | Iterable[ChatRule]) -> bool:
         """Add the first option, if any, that keeps the most chats intact. True if all are kept."""
         best, most = self.needs, -1
         for option in ((), *options):
-            needs = self.needs.plus(*([option] if isinstance(option, Rule) else option))
+            needs = self.needs.plus(*([option] if isinstance(option, ChatRule) else option))
             if (kept := sum(self.keeps(chat, needs) for chat in chats)) > most:
                 best, most = needs, kept
             if most == len(chats):
@@ -114,30 +124,30 @@ def _turns(chat: str) -> tuple[TurnShape, ...]:
 def _probe_calls(probe: _Probe) -> None:
     steps = ["user call result call result"]
     if not probe.choose(steps, *CALL_SHAPES):
-        probe.add(Rule.CALLS_AS_TEXT)
+        probe.add(ChatRule.CALLS_AS_TEXT)
         # A template may print any role, even one that its model was never trained on.
-        probe.add(*([] if probe.template.names_role("tool") else [Rule.RESULTS_AS_USER]))
-        probe.choose(steps, Rule.RESULTS_AS_USER)
+        probe.add(*([] if probe.template.names_role("tool") else [ChatRule.RESULTS_AS_USER]))
+        probe.choose(steps, ChatRule.RESULTS_AS_USER)
     elif _names_tool_by_id(probe):
-        probe.add(Rule.NAMED_IDS)
-    probe.choose(["user call result user"], Rule.ANSWER_RESULTS)
-    probe.choose(["user calls result result2"], Rule.SPLIT_CALLS)
+        probe.add(ChatRule.NAMED_IDS)
+    probe.choose(["user call result user"], ChatRule.ANSWER_RESULTS)
+    probe.choose(["user calls result result2"], ChatRule.SPLIT_CALLS)
     if not _labels_results(probe):
-        probe.add(Rule.ORDER_CALLS)
+        probe.add(ChatRule.ORDER_CALLS)
     loop = "user text+call result text+call result"
-    options = (Rule.OLD_TEXT_APART, Rule.TEXT_APART, Rule.TEXT_IN_RESULT)
+    options = (ChatRule.OLD_TEXT_APART, ChatRule.TEXT_APART, ChatRule.TEXT_IN_RESULT)
     probe.choose([loop, f"{loop} answer user"], *options)
-    probe.choose(["user call user", "user text+call user"], Rule.FILL_RESULTS)
-    probe.choose(["user reasoning+text+call result"], Rule.THOUGHT_IN_TEXT)
+    probe.choose(["user call user", "user text+call user"], ChatRule.FILL_RESULTS)
+    probe.choose(["user reasoning+text+call result"], ChatRule.THOUGHT_IN_TEXT)
     strays = ["user stray", "user answer stray", "user call user result"]
-    probe.choose(strays, Rule.STRAY_RESULTS_AS_USER)
+    probe.choose(strays, ChatRule.STRAY_RESULTS_AS_USER)
     if _shows_image(probe, "user{}") and not _shows_image(probe, "user call result{}"):
-        probe.add(Rule.IMAGES_AFTER_RESULTS)
+        probe.add(ChatRule.IMAGES_AFTER_RESULTS)
 
 
 def _names_tool_by_id(probe: _Probe) -> bool:
     """Whether the template writes a call's id in place of its name, or invents such an id."""
-    named = probe.needs.plus(Rule.NAMED_IDS)
+    named = probe.needs.plus(ChatRule.NAMED_IDS)
     if not probe.keeps("user call"):
         return probe.keeps("user call", named)
     text = probe.render("user call result")
@@ -159,8 +169,8 @@ def _shows_image(probe: _Probe, chat: str) -> bool:
 
 def _probe_system(probe: _Probe) -> None:
     opening = ["system user", "system user answer user", "system user call result"]
-    probe.choose(opening, Rule.SYSTEM_AS_USER)
-    probe.choose(["system system user"], Rule.JOIN_SYSTEM)
+    probe.choose(opening, ChatRule.SYSTEM_AS_USER)
+    probe.choose(["system system user"], ChatRule.JOIN_SYSTEM)
     late = ["user answer {} user", "system user answer {} user", "user call result {}", "user {}"]
 
     def takes_late(role: str) -> bool:
@@ -170,11 +180,11 @@ def _probe_system(probe: _Probe) -> None:
         return is_cued and all(probe.keeps(chat.format(role)) for chat in late)
 
     if not takes_late("system"):
-        probe.add(Rule.LATE_SYSTEM_AS_USER)
+        probe.add(ChatRule.LATE_SYSTEM_AS_USER)
     first = ["developer user", "system developer user", "developer developer user"]
     is_known = probe.template.names_role("developer") and all(map(probe.keeps, first))
     if not (is_known and takes_late("developer")):
-        probe.add(Rule.DEVELOPER_AS_SYSTEM)
+        probe.add(ChatRule.DEVELOPER_AS_SYSTEM)
 
 
 def _probe_reasoning(probe: _Probe) -> None:
@@ -185,20 +195,20 @@ def _probe_reasoning(probe: _Probe) -> None:
         shows = _shows_reasoning(probe, chat, is_open=is_open)
         fields = probe.needs.reasoning_fields
         options = [replace(probe.needs, reasoning_fields=(*fields, name)) for name in others]
-        options.append(probe.needs.plus(Rule.THOUGHT_AS_PART))
+        options.append(probe.needs.plus(ChatRule.THOUGHT_AS_PART))
         probe.needs = next(filter(shows, [probe.needs, *options]), probe.needs)
 
 
 def _shows_reasoning(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[TemplateRules], bool]:
     def shows(needs: TemplateRules) -> bool:
         text = probe.render(chat, needs, is_open=is_open)
-        is_printed = re.search(rf"""thinking['"]: ['"]{THOUGHT}""", text)
+        is_printed = re.search(rf"""thinking['"]: ['"]{REASONING}""", text)
         # A template that just joins the parts would make the reasoning part of the answer.
         without = probe.render(chat.replace("reasoning+", ""), needs, is_open=is_open)
-        is_bare = "".join(text.replace(THOUGHT, "").split()) == "".join(without.split())
-        if is_printed or (is_bare and Rule.THOUGHT_AS_PART in needs.rules):
+        is_bare = "".join(text.replace(REASONING, "").split()) == "".join(without.split())
+        if is_printed or (is_bare and ChatRule.THOUGHT_AS_PART in needs.rules):
             return False
-        return THOUGHT in text and first_lost(text, _turns(chat)) is None
+        return REASONING in text and first_lost(text, _turns(chat)) is None
 
     return shows
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 
-class Rule(Enum):
+class ChatRule(Enum):
     """One way to reshape a conversation. Users see its name and its description."""
 
     DEVELOPER_AS_SYSTEM = "a developer message becomes a system message"
     JOIN_SYSTEM = "the opening system messages become one"
-    SYSTEM_AS_USER = "the opening system message heads the first user message"
+    SYSTEM_AS_USER = "the opening system message is put before the first user message's text"
     LATE_SYSTEM_AS_USER = "a later system message becomes a user message, in its place"
-    SKIP_EMPTY = "a message that holds nothing is left out"
+    SKIP_EMPTY = "a message with no content is left out"
     MERGE_USERS = "user messages in a row become one"
     MERGE_ASSISTANTS = "assistant messages in a row become one"
     USER_FIRST = "an empty user message goes before an assistant that speaks first"
@@ -28,10 +28,10 @@ class Rule(Enum):
     SPLIT_CALLS = "parallel calls become a turn each"
     TEXT_APART = "text beside a call becomes a message before it"
     OLD_TEXT_APART = "text beside a call becomes a message before it, once an answer follows"
-    TEXT_IN_RESULT = "text beside a call is quoted at the head of its result"
-    THOUGHT_IN_TEXT = "the thought before a call joins the text beside it"
-    THOUGHT_AS_PART = "a past thought goes as a part of the content"
-    EMPTY_THOUGHT = "an assistant message without a thought gets an empty one"
+    TEXT_IN_RESULT = "text beside a call is quoted at the start of its result"
+    THOUGHT_IN_TEXT = "the reasoning before a call joins the text beside it"
+    THOUGHT_AS_PART = "a past turn's reasoning goes as a part of the content"
+    EMPTY_THOUGHT = "an assistant message without reasoning gets an empty reasoning field"
     CALLS_AS_TEXT = "past calls are written into the assistant's text"
     RESULTS_AS_USER = "a tool result becomes a user message"
     STRAY_RESULTS_AS_USER = "a tool result that does not follow its call becomes a user message"
@@ -42,7 +42,7 @@ class Rule(Enum):
     TYPES_AS_ANY_OF = "in a tool's schema, a list of types becomes anyOf"
     # These two apply to every template.
     FILL_IDS = "a missing or repeated call id is replaced"
-    WRAP_ARGUMENTS = "arguments that are no JSON object go as the text of one argument"
+    WRAP_ARGUMENTS = "arguments that are not a JSON object go as the text of one argument"
 
     @property
     def label(self) -> str:
@@ -54,11 +54,11 @@ class Rule(Enum):
 CALL_SHAPES = tuple(
     frozenset(filter(None, choices))
     for choices in itertools.product(
-        (None, Rule.RESULTS_AS_USER),
-        (None, Rule.SHORT_IDS, Rule.NAMED_IDS),
-        (None, Rule.EMPTY_THOUGHT),
-        (None, Rule.NULL_CONTENT, Rule.BLANK_CONTENT),
-        (None, Rule.ARGUMENTS_AS_TEXT),
+        (None, ChatRule.RESULTS_AS_USER),
+        (None, ChatRule.SHORT_IDS, ChatRule.NAMED_IDS),
+        (None, ChatRule.EMPTY_THOUGHT),
+        (None, ChatRule.NULL_CONTENT, ChatRule.BLANK_CONTENT),
+        (None, ChatRule.ARGUMENTS_AS_TEXT),
     )
 )
 """Every way to hand a past call to a template, in the order in which they are tried."""
@@ -68,15 +68,15 @@ CALL_SHAPES = tuple(
 class TemplateRules:
     """The rules that one template needs."""
 
-    rules: frozenset[Rule] = frozenset()
+    rules: frozenset[ChatRule] = frozenset()
     reasoning_fields: tuple[str, ...] = ("reasoning", "reasoning_content", "thinking")
     """The keys under which a message carries its reasoning."""
 
-    def plus(self, *rules: Rule) -> "TemplateRules":
+    def plus(self, *rules: ChatRule) -> "TemplateRules":
         return replace(self, rules=self.rules.union(rules))
 
     def describe(self) -> dict[str, str]:
-        return {rule.label: rule.value for rule in Rule if rule in self.rules}
+        return {rule.label: rule.value for rule in ChatRule if rule in self.rules}
 
 
 class AppliedRules:
@@ -84,9 +84,9 @@ class AppliedRules:
 
     def __init__(self, needs: TemplateRules) -> None:
         self.rules = needs.rules
-        self.used: list[tuple[Rule, str]] = []
+        self.used: list[tuple[ChatRule, str]] = []
 
-    def use(self, rule: Rule, path: str) -> bool:
+    def use(self, rule: ChatRule, path: str) -> bool:
         """Return whether the rule is in force, and if so record its use at `path`."""
         if rule not in self.rules:
             return False

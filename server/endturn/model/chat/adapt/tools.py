@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from endturn.core.conversation import ImagePart, Message, PastCall, Tool, join_parts
-from endturn.model.chat.adapt.rules import AppliedRules, Rule
+from endturn.model.chat.adapt.rules import AppliedRules, ChatRule
 from endturn.model.chat.adapt.turns import join
 
 _NO_RESULT = "[This call has no result.]"
@@ -20,7 +20,9 @@ CallWriter = Callable[[Sequence[tuple[str, dict[str, Any]]]], str]
 
 _SHORT = re.compile(r"[A-Za-z0-9]{9}")
 
-SCHEMA_RULES = frozenset({Rule.FILL_SCHEMAS, Rule.DEFAULTS_AS_TEXT, Rule.TYPES_AS_ANY_OF})
+SCHEMA_RULES = frozenset(
+    {ChatRule.FILL_SCHEMAS, ChatRule.DEFAULTS_AS_TEXT, ChatRule.TYPES_AS_ANY_OF}
+)
 _USUAL_KEYS: dict[str, dict[str, Any]] = {
     "object": {"properties": {}, "required": []},
     "array": {"items": {}},
@@ -42,7 +44,7 @@ def arguments_of(call: PastCall, path: str, applied: AppliedRules) -> dict[str, 
         value = text
     if isinstance(value, dict) or value is None:
         return value or {}
-    applied.used.append((Rule.WRAP_ARGUMENTS, path))
+    applied.used.append((ChatRule.WRAP_ARGUMENTS, path))
     return {"arguments": text}
 
 
@@ -66,7 +68,7 @@ def reshape_calls(
             waiting.remove(messages[at].tool_call_id)
             results.append(messages[at])
             at += 1
-        if waiting and at < len(messages) and applied.use(Rule.FILL_RESULTS, message.path):
+        if waiting and at < len(messages) and applied.use(ChatRule.FILL_RESULTS, message.path):
             unanswered = (call.id for call in message.tool_calls if call.id in waiting)
             filler = Message("tool", _NO_RESULT, message.path)
             results += [filler._replace(tool_call_id=call_id) for call_id in unanswered]
@@ -104,7 +106,7 @@ def normalize_ids(messages: Iterable[Message], applied: AppliedRules) -> Iterato
             if queue := waiting[old]:
                 new = queue.popleft()
             else:
-                new = _short(old) if Rule.SHORT_IDS in applied.rules else old
+                new = _short(old) if ChatRule.SHORT_IDS in applied.rules else old
             if new != message.tool_call_id:
                 message = message._replace(tool_call_id=new)
         previous = message.role
@@ -130,32 +132,32 @@ def _step(
     path = turn.path
     if len(turn.tool_calls) > 1:
         turn = _in_order_of(results, turn, applied)
-    if applied.use(Rule.CALLS_AS_TEXT, path):
+    if applied.use(ChatRule.CALLS_AS_TEXT, path):
         text = write_calls([(c.name, arguments_of(c, path, applied)) for c in turn.tool_calls])
         turn = turn._replace(content=join(turn.content, text, separator="\n"), tool_calls=())
     elif turn.content:
-        if results and applied.use(Rule.TEXT_IN_RESULT, path):
+        if results and applied.use(ChatRule.TEXT_IN_RESULT, path):
             quoted = join("[With this call, you wrote: ", turn.content, "]", separator="")
             results[0] = results[0]._replace(content=join(quoted, results[0].content))
             turn = turn._replace(content="")
         elif (
-            applied.use(Rule.TEXT_APART, path)
-            or (is_old and applied.use(Rule.OLD_TEXT_APART, path))
-            or applied.use(Rule.TEXT_IN_RESULT, path)
+            applied.use(ChatRule.TEXT_APART, path)
+            or (is_old and applied.use(ChatRule.OLD_TEXT_APART, path))
+            or applied.use(ChatRule.TEXT_IN_RESULT, path)
         ):
             yield Message("assistant", turn.content, path, turn.name)
             turn = turn._replace(content="")
-        elif turn.reasoning and applied.use(Rule.THOUGHT_IN_TEXT, path):
+        elif turn.reasoning and applied.use(ChatRule.THOUGHT_IN_TEXT, path):
             turn = turn._replace(content=join(turn.reasoning, turn.content), reasoning="")
 
     images: list[ImagePart] = []
     for i, result in enumerate(results):
         parts = result.content
-        if not isinstance(parts, str) and applied.use(Rule.IMAGES_AFTER_RESULTS, result.path):
+        if not isinstance(parts, str) and applied.use(ChatRule.IMAGES_AFTER_RESULTS, result.path):
             images += [part for part in parts if isinstance(part, ImagePart)]
             texts = (p if isinstance(p, str) else "[The image follows.]" for p in parts)
             results[i] = result._replace(content=join_parts(texts))
-    if len(turn.tool_calls) > 1 and applied.use(Rule.SPLIT_CALLS, path):
+    if len(turn.tool_calls) > 1 and applied.use(ChatRule.SPLIT_CALLS, path):
         for i, call in enumerate(turn.tool_calls):
             yield (Message("assistant", "", path) if i else turn)._replace(tool_calls=(call,))
             yield from _results(results[i : i + 1], applied)
@@ -172,7 +174,7 @@ def _in_order_of(results: list[Message], turn: Message, applied: AppliedRules) -
     calls = tuple(sorted(turn.tool_calls, key=lambda call: places.get(call.id, len(places))))
     if calls == turn.tool_calls:
         return turn
-    moves = applied.use(Rule.ORDER_CALLS, turn.path) or Rule.SPLIT_CALLS in applied.rules
+    moves = applied.use(ChatRule.ORDER_CALLS, turn.path) or ChatRule.SPLIT_CALLS in applied.rules
     return turn._replace(tool_calls=calls) if moves else turn
 
 
@@ -181,8 +183,8 @@ def _results(
 ) -> Iterator[Message]:
     for m in messages:
         if m.role == "tool" and (
-            applied.use(Rule.RESULTS_AS_USER, m.path)
-            or (are_stray and applied.use(Rule.STRAY_RESULTS_AS_USER, m.path))
+            applied.use(ChatRule.RESULTS_AS_USER, m.path)
+            or (are_stray and applied.use(ChatRule.STRAY_RESULTS_AS_USER, m.path))
         ):
             yield Message("user", join("Tool result:", m.content, separator="\n"), m.path)
         else:
@@ -190,14 +192,16 @@ def _results(
 
 
 def _new_id(call: PastCall, taken: set[str], path: str, applied: AppliedRules) -> str:
-    rule, new, index = Rule.FILL_IDS, call.id, len(taken)
-    if Rule.NAMED_IDS in applied.rules:
-        rule, (head, _, number) = Rule.NAMED_IDS, new.rpartition(":")
+    rule, new, index = ChatRule.FILL_IDS, call.id, len(taken)
+    if ChatRule.NAMED_IDS in applied.rules:
+        rule, (head, _, number) = ChatRule.NAMED_IDS, new.rpartition(":")
         new = new if head == f"functions.{call.name}" and number.isdecimal() else ""
-    elif new and Rule.SHORT_IDS in applied.rules:
-        rule, new = Rule.SHORT_IDS, _short(new)
+    elif new and ChatRule.SHORT_IDS in applied.rules:
+        rule, new = ChatRule.SHORT_IDS, _short(new)
     while not new or new in taken:
-        new = f"functions.{call.name}:{index}" if rule is Rule.NAMED_IDS else _digest(str(index))
+        new = (
+            f"functions.{call.name}:{index}" if rule is ChatRule.NAMED_IDS else _digest(str(index))
+        )
         index += len(taken) or 1  # Long strides keep the search short for any ids sent.
     taken.add(new)
     if new != call.id:
@@ -228,13 +232,17 @@ def _reshape(given: Any, path: str, applied: AppliedRules, *, is_property: bool 
         if isinstance(options := schema.get(key), list):
             schema[key] = [_reshape(option, path, applied) for option in options]
 
-    if isinstance(kind, list) and "anyOf" not in schema and applied.use(Rule.TYPES_AS_ANY_OF, path):
+    if (
+        isinstance(kind, list)
+        and "anyOf" not in schema
+        and applied.use(ChatRule.TYPES_AS_ANY_OF, path)
+    ):
         schema["anyOf"] = [{"type": each} for each in schema.pop("type")]
     is_choice = "enum" in schema or "oneOf" in schema
     has_bare_default = is_choice and not isinstance(schema.get("default", ""), str)
-    if has_bare_default and applied.use(Rule.DEFAULTS_AS_TEXT, path):
+    if has_bare_default and applied.use(ChatRule.DEFAULTS_AS_TEXT, path):
         schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
     usual = _USUAL_KEYS.get(str(kind), {}) | ({"description": ""} if is_property else {})
-    if usual.keys() - schema.keys() and applied.use(Rule.FILL_SCHEMAS, path):
+    if usual.keys() - schema.keys() and applied.use(ChatRule.FILL_SCHEMAS, path):
         schema |= usual | schema
     return schema

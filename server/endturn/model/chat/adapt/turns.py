@@ -4,17 +4,17 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from endturn.core.conversation import Content, Message, Part
-from endturn.model.chat.adapt.rules import AppliedRules, Rule
+from endturn.model.chat.adapt.rules import AppliedRules, ChatRule
 
 SYSTEM_ROLES = ("system", "developer")
-_MERGES = {"user": Rule.MERGE_USERS, "assistant": Rule.MERGE_ASSISTANTS}
+_MERGES = {"user": ChatRule.MERGE_USERS, "assistant": ChatRule.MERGE_ASSISTANTS}
 
 
 def skip_empty(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Message]:
     """Drop empty messages, except the last one, which the reply responds to."""
     for message in messages[:-1]:
         holds_something = message.content or message.tool_calls or message.role == "tool"
-        if holds_something or not applied.use(Rule.SKIP_EMPTY, message.path):
+        if holds_something or not applied.use(ChatRule.SKIP_EMPTY, message.path):
             yield message
     yield from messages[-1:]
 
@@ -23,21 +23,21 @@ def place_system(messages: Sequence[Message], applied: AppliedRules) -> list[Mes
     """Convert or join system and developer messages, as the template needs."""
     placed = [
         m._replace(role="system")
-        if m.role == "developer" and applied.use(Rule.DEVELOPER_AS_SYSTEM, m.path)
+        if m.role == "developer" and applied.use(ChatRule.DEVELOPER_AS_SYSTEM, m.path)
         else m
         for m in messages
     ]
     opening = list(itertools.takewhile(lambda m: m.role in SYSTEM_ROLES, placed))
     rest = [
         m._replace(role="user")
-        if m.role in SYSTEM_ROLES and applied.use(Rule.LATE_SYSTEM_AS_USER, m.path)
+        if m.role in SYSTEM_ROLES and applied.use(ChatRule.LATE_SYSTEM_AS_USER, m.path)
         else m
         for m in placed[len(opening) :]
     ]
-    if opening and applied.use(Rule.SYSTEM_AS_USER, opening[0].path):
+    if opening and applied.use(ChatRule.SYSTEM_AS_USER, opening[0].path):
         joins = 1 if rest and rest[0].role == "user" else 0
         return [merge(opening + rest[:joins])._replace(role="user"), *rest[joins:]]
-    if len(opening) > 1 and applied.use(Rule.JOIN_SYSTEM, opening[1].path):
+    if len(opening) > 1 and applied.use(ChatRule.JOIN_SYSTEM, opening[1].path):
         return [merge(opening), *rest]
     return opening + rest
 
@@ -61,13 +61,17 @@ def fill_gaps(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Me
     start = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
     yield from messages[:start]
     rest, path = messages[start:], messages[min(start, len(messages) - 1)].path
-    if (rest and rest[0].role != "user" and applied.use(Rule.USER_FIRST, path)) or (
-        not any(m.role == "user" for m in rest) and applied.use(Rule.USER_NEEDED, path)
+    if (rest and rest[0].role != "user" and applied.use(ChatRule.USER_FIRST, path)) or (
+        not any(m.role == "user" for m in rest) and applied.use(ChatRule.USER_NEEDED, path)
     ):
         yield Message("user", "", path)
     is_calling = False
     for message in rest:
-        if is_calling and message.role == "user" and applied.use(Rule.ANSWER_RESULTS, message.path):
+        if (
+            is_calling
+            and message.role == "user"
+            and applied.use(ChatRule.ANSWER_RESULTS, message.path)
+        ):
             yield Message("assistant", "OK.", message.path)
         if message.role not in SYSTEM_ROLES:
             is_calling = message.role == "tool" or bool(message.tool_calls)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from endturn.model.chat import samples
-from endturn.model.chat.samples import PREFIX, THOUGHT
-from endturn.model.chat.template import ANSWER, QUESTION, assistant
+from endturn.model.chat.samples import ANSWER, PREFIX, QUESTION, REASONING, assistant
 from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import MARKER, shared
 from endturn.model.formats.named import REASONING_FORMATS
@@ -22,7 +21,7 @@ _OPPOSITES = (("begin", "end"), ("start", "end"), ("BEGIN", "END"), ("START", "E
 def rendered_reasoning(turns: TurnRenderer) -> tuple[ReasoningFormat, str] | None:
     """Return the reasoning format that the template renders, and the marker opening the answer."""
     for text, prompt in _reasoning_samples(turns):
-        before, _, after = text.partition(THOUGHT)
+        before, _, after = text.partition(REASONING)
         between = after.partition(PREFIX)[0]
         open = turns.after_prompt(before, prompt).lstrip() or _last_tag(turns, before, between)
         header = before[: before.rindex(open.strip())].rstrip()
@@ -36,7 +35,9 @@ def rendered_reasoning(turns: TurnRenderer) -> tuple[ReasoningFormat, str] | Non
         format = ReasoningFormat(DERIVED, open, close, (), reopen, space, "template")
         is_answered = after.startswith(between + ANSWER)
         answer_open = rest.removeprefix(reopen).lstrip() if is_answered else ""
-        if _reads_back(format, answer_open, open + THOUGHT + space + close + reopen + answer_open):
+        if _reads_back(
+            format, answer_open, open + REASONING + space + close + reopen + answer_open
+        ):
             return format, answer_open
     return None
 
@@ -54,7 +55,7 @@ def _reasoning_samples(turns: TurnRenderer) -> Iterator[tuple[str, str]]:
 
 
 def _starts_with_reasoning(text: str) -> bool:
-    before, found, _ = text.partition(THOUGHT)
+    before, found, _ = text.partition(REASONING)
     # A template that does not know a form of content may print it raw.
     return bool(found) and PREFIX not in before and not before.endswith(("': '", '": "'))
 
@@ -95,7 +96,7 @@ def _reads_back(format: ReasoningFormat, answer_open: str, text: str) -> bool:
     reader.feed(text + ANSWER)
     reader.finish(cut_off=False)
     found = reader.output.reasoning, reader.output.content
-    return ["".join(parts).strip() for parts in found] == [THOUGHT, ANSWER]
+    return ["".join(parts).strip() for parts in found] == [REASONING, ANSWER]
 
 
 def mentioned_reasoning(turns: TurnRenderer, *first: ReasoningFormat) -> ReasoningFormat | None:

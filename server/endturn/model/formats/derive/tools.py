@@ -6,8 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from endturn.model.chat import samples
-from endturn.model.chat.samples import ARGUMENTS, KEYS, PREFIX, TOOL_NAMES, SampleCalls
-from endturn.model.chat.template import ANSWER, assistant
+from endturn.model.chat.samples import (
+    ANSWER,
+    ARGUMENTS,
+    KEYS,
+    PREFIX,
+    TOOL_NAMES,
+    SampleCalls,
+    assistant,
+)
 from endturn.model.formats.derive.reasoning import up_to_reasoning, without_reasoning
 from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import ID, KEY, MARKER, NAME, TYPE, shared

@@ -5,8 +5,18 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 from typing import Any
 
-from endturn.model.chat.samples import FOLLOW_UP, PREFIX, RESULT, TOOLS, SampleCalls, render
-from endturn.model.chat.template import QUESTION, ChatTemplate, Message, user
+from endturn.model.chat.adapt.apply import TemplateMessage
+from endturn.model.chat.samples import (
+    FOLLOW_UP,
+    PREFIX,
+    QUESTION,
+    RESULT,
+    TOOLS,
+    SampleCalls,
+    render,
+    user,
+)
+from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats.markers import Lexer
 
 
@@ -24,7 +34,7 @@ class TurnRenderer:
         if self.has_end(following) and self.until_end(following).strip():
             self._closing = following
 
-    def render(self, *messages: Message, **options: Any) -> str:
+    def render(self, *messages: TemplateMessage, **options: Any) -> str:
         """Return the text that follows a question, or "" if the template refuses."""
         text = render(self.template, [user(QUESTION), *messages], **options) or ""
         return text.rpartition(QUESTION)[2].replace(self._closing, "") if QUESTION in text else ""
@@ -32,12 +42,12 @@ class TurnRenderer:
     def prompt(self, **options: Any) -> str:
         return self.render(add_generation_prompt=True, **options)
 
-    def answer(self, turn: Message, **options: Any) -> str:
+    def answer(self, turn: TemplateMessage, **options: Any) -> str:
         """Render an assistant turn, adding a user message if the renderer needs one after it."""
         alone = self.render(turn, **options)
         return alone or self.render(turn, user(FOLLOW_UP), **options).partition(FOLLOW_UP)[0]
 
-    def calls(self, shape: SampleCalls, turn: Message, **options: Any) -> str:
+    def calls(self, shape: SampleCalls, turn: TemplateMessage, **options: Any) -> str:
         if PREFIX in (alone := self.render(turn, tools=TOOLS, **options)):
             return alone
         return self.render(turn, *shape.results(), tools=TOOLS, **options).partition(RESULT)[0]

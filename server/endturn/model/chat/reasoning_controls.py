@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from endturn.model.chat.samples import TOOL
-from endturn.model.chat.template import QUESTION, ChatTemplate, user
+from endturn.model.chat.samples import QUESTION, TOOL, user
+from endturn.model.chat.template import ChatTemplate
 
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _BUDGETS = dict(zip(LEVELS, (512, 1024, 4096, 16384, 32768, 65536), strict=True))
@@ -27,7 +27,7 @@ class ReasoningSwitch(NamedTuple):
     off: object
 
 
-class ThinkingControls:
+class ReasoningControls:
     """The variables that control reasoning: switches, an effort level and a token budget.
 
     A variable counts if its name suggests reasoning and the prompt changes with its value.
