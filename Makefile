@@ -77,9 +77,10 @@ bench: $(FAST_VLLM) .venv/.test
 	scripts/install_tools.sh 'llama.cpp=*=cpu*'
 	$(<D)/bin/python -m benchmarks $(ONLY)
 
-# The docs' parameter table, and additions to the snapshot of the public surface.
+# The docs' tables of parameters and flags, and additions to the snapshot of the public surface.
 generated: .venv/.test
 	$(BIN)/python -m scripts.parameter_table
+	$(BIN)/python -m scripts.flags_page
 	$(BIN)/python -m scripts.surface
 
 $(BIN)/uv:

@@ -25,6 +25,8 @@ from tests.support import models
 from tests.support.effects import EFFECTS, HOT, WORDS
 
 FRANCE = "What is the capital of France?"
+# After its first sentence, the model is nearly as likely to go on as to end the turn.
+BRIEFLY = {"logit_bias": {models.END_OF_TURN: 3}}
 QUESTIONS = (FRANCE, "Write a poem about the sea.", "How do I sort a list in Python?")
 
 
@@ -69,13 +71,14 @@ class Client:
 
 
 def chat_ends_with_its_turn(client):
-    [choice] = client.chat(FRANCE).choices
+    [choice] = client.chat(FRANCE, **BRIEFLY).choices
     assert choice.finish_reason == "stop", choice
     assert choice.message.content.endswith("Paris."), choice
 
 
 def stream_ends_with_its_turn(client):
-    choices = [choice for event in client.chat(FRANCE, stream=True) for choice in event.choices]
+    events = client.chat(FRANCE, stream=True, **BRIEFLY)
+    choices = [choice for event in events for choice in event.choices]
     text = "".join(choice.delta.content or "" for choice in choices)
     assert (text.endswith("Paris."), choices[-1].finish_reason) == (True, "stop"), choices
 

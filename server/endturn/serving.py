@@ -115,7 +115,7 @@ def token_counter(backend: Backend, salt: str) -> TokenCounter | None:
         return None
 
     async def count(chat: Chat) -> int:  # The request itself will raise any objections.
-        return len(await backend.tokenize(chat, None, Objections("warn"), salt))
+        return len(await backend.tokenize(chat, None, Objections.silent(), salt))
 
     return count
 

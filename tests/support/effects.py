@@ -174,7 +174,7 @@ def check_timings(ask, plain):
 
 
 def needs_thoughts(ask, plain):
-    pytest.fail("This model does not think. tests/generation/run/test_thought_budget.py has one.")
+    pytest.fail("This model does not think. tests/generation/run/test_reasoning_budget.py has one.")
 
 
 def is_refused(ask, plain):

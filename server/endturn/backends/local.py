@@ -126,7 +126,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
         self._image_cost = ImageCost(
             engine,
-            lambda chat: self._prompts.build(chat, self.defaults, Objections("warn"), "").ids,
+            lambda chat: self._prompts.build(chat, self.defaults, Objections.silent(), "").ids,
         )
         self._labels = TokenLabels(checkpoint)
         self._grammars = GrammarBuilder(

@@ -72,7 +72,7 @@ class Chunk:
     """`kv_transfer_params` and the like, by name, for the next server of a disaggregated pair."""
     call_deltas: list[CallDelta] | None = None
     """Tool calls as the model writes them. The last chunk's `tool_calls` has them whole."""
-    signed_reasoning: list[dict[str, Any]] | None = None
+    signed_thoughts: list[dict[str, Any]] | None = None
     """Anthropic's finished thinking blocks. Their text has already come in `reasoning`."""
 
     @property
@@ -100,8 +100,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         perf_metrics=last.perf_metrics,
         transfer_params=last.transfer_params,
         call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
-        signed_reasoning=[each for chunk in chunks for each in chunk.signed_reasoning or ()]
-        or None,
+        signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
     )
 
 

@@ -59,7 +59,7 @@ class Message(NamedTuple):
     tool_call_id: str = ""
     is_error: bool = False
     """Whether this is the result of a failed call. The content then begins with `ERROR_LABEL`."""
-    signed_reasoning: tuple[dict[str, Any], ...] = ()
+    signed_thoughts: tuple[dict[str, Any], ...] = ()
     """Anthropic's thinking blocks. Only Anthropic can verify them, or read redacted ones."""
     cache_marks: tuple[CacheMark, ...] = ()
 

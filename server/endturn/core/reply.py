@@ -87,5 +87,5 @@ class Reply:
 def _without_reasoning(sink: Sink) -> Sink:
     """Leave out the reasoning, and the tokens from which it could be read."""
     return lambda chunk: sink(
-        replace(chunk, reasoning="", signed_reasoning=None, token_ids=[], logprobs=None)
+        replace(chunk, reasoning="", signed_thoughts=None, token_ids=[], logprobs=None)
     )

@@ -40,7 +40,7 @@ class PoolingBody(Body):
     cache_salt: Text = ""
     priority: int = 0
 
-    def object_to_rest(self, objections: Objections) -> None:
+    def check_fields(self, objections: Objections) -> None:
         """Report the declared fields whose values cannot take effect."""
         if self.truncation_side == "left":
             objections.reject_unless_warn("truncation_side", "inputs are truncated on the right.")
@@ -56,8 +56,8 @@ class EmbeddingBody(PoolingBody):
     dimensions: int | None = Field(None, ge=1)
     input_type: Text | None = None
 
-    def object_to_rest(self, objections: Objections) -> None:
-        super().object_to_rest(objections)
+    def check_fields(self, objections: Objections) -> None:
+        super().check_fields(objections)
         if self.input_type and self.prompt_name not in (None, self.input_type):
             raise RequestError("input_type", "disagrees with 'prompt_name'. Send one of them.")
 
@@ -83,7 +83,7 @@ class ScoringBody(PoolingBody):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def to_pairs(self, objections: Objections) -> Pairs:
-        self.object_to_rest(objections)
+        self.check_fields(objections)
         queries, documents = map(_as_list, self._queries_and_documents(objections))
         if len(queries) not in (1, len(documents)):
             reason = f"there are {len(documents)} documents for {len(queries)} queries."

@@ -92,7 +92,7 @@ class EngineRequest:
     """What this engine's `attach_images` returned."""
     adapter: str | None = None
     routing: Routing = NO_ROUTING
-    thought: ReasoningSpan | None = None
+    reasoning: ReasoningSpan | None = None
     """The engine may end the reasoning at its budget. If it does not, the server will."""
 
 

@@ -112,7 +112,7 @@ def models_behind(endpoint: str, models: Models) -> dict[str, str]:
 
 def _count_sequences(line: Line) -> int:
     """Read the line as its route will, to learn how many of the engine's places it can fill."""
-    objections = Objections("warn")
+    objections = Objections.silent()
     # The route will meet the same failure and report it.
     with suppress(Exception):
         match body := validate(IN_BATCHES[line.url], from_json(to_json(line.body)), objections):

@@ -17,7 +17,6 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
 
 if TYPE_CHECKING:
-    from endturn.engines.transformers.loading import Settings
     from endturn.engines.vllm.startup.group import Member
 
 log = logging.getLogger(__name__)
@@ -70,9 +69,9 @@ async def start_engine(
 
 
 def transformers_settings(options: ModelOptions) -> "Settings":
-    from endturn.engines.transformers.loading import Settings
+    from endturn.engines.transformers.loading import TransformersSettings
 
     # An option that is unset or -1 leaves the engine's own default.
-    given = {f.name: getattr(options, f.name, None) for f in fields(Settings)}
+    given = {f.name: getattr(options, f.name, None) for f in fields(TransformersSettings)}
     sizes = {name: size for name, size in given.items() if isinstance(size, int) and size > 0}
-    return Settings(options.dtype, gpu=next(iter(options.devices), None), **sizes)
+    return TransformersSettings(options.dtype, gpu=next(iter(options.devices), None), **sizes)

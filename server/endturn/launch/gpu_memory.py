@@ -171,9 +171,9 @@ def _context_cache(checkpoint: Checkpoint, options: ModelOptions) -> int:
 def _default_cache(engine: str) -> int:
     if engine == "vllm":
         return _LEAST_CACHE
-    from endturn.engines.transformers.loading import Settings
+    from endturn.engines.transformers.loading import TransformersSettings
 
-    return Settings().kv_cache_memory_bytes
+    return TransformersSettings().kv_cache_memory_bytes
 
 
 def _placed(options: ModelOptions, flags: dict[str, Any]) -> Claim:

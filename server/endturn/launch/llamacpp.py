@@ -3,7 +3,7 @@
 import logging
 
 from endturn.engines.base import Engine
-from endturn.engines.llamacpp.command import Settings, checked_flags, find_program
+from endturn.engines.llamacpp.command import LlamaCppSettings, checked_flags, find_program
 from endturn.launch.options import ModelOptions
 from endturn.model.checkpoint import Checkpoint
 
@@ -20,7 +20,7 @@ async def start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engin
     from endturn.engines.llamacpp.splitting import settle_splitting
 
     assert checkpoint.gguf is not None
-    settings = Settings(
+    settings = LlamaCppSettings(
         program=find_program(options.llama_server),
         context_length=_context_length(options.max_model_len, checkpoint),
         slots=options.max_num_seqs or _SLOTS,

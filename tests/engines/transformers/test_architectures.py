@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from endturn.engines.transformers.loading import Settings
+from endturn.engines.transformers.loading import TransformersSettings
 from endturn.engines.transformers.paths.choice import choose_path
 from tests.engines.transformers.compare import assert_equals_generate, greedy
 from tests.engines.transformers.tiny import (
@@ -70,7 +70,7 @@ def case(name, *rest, slow):
 def test_architecture_equals_generate(tmp_path, caplog, model_type, path, settings):
     model = write_text_model(tmp_path, model_type, **settings)
     with caplog.at_level(logging.INFO, "endturn"):
-        assert_equals_generate(tmp_path, model, [3, 300, 1, 12], Settings())
+        assert_equals_generate(tmp_path, model, [3, 300, 1, 12], TransformersSettings())
     assert f"takes the {path} path" in caplog.text
 
 

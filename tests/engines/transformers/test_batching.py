@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from endturn.core.params import GenerationParams
 from endturn.engines.base import EngineRequest
-from endturn.engines.transformers.loading import Settings
+from endturn.engines.transformers.loading import TransformersSettings
 from tests.engines.transformers.compare import assert_equals_generate, run_staggered
 from tests.support.models import SMOL, write_tiny
 
@@ -18,13 +18,13 @@ SHAPE = {
 
 
 def test_real_model_equals_generate(reference):
-    assert_equals_generate(SMOL, reference, [3, 40, 1, 12], Settings("float32"))
+    assert_equals_generate(SMOL, reference, [3, 40, 1, 12], TransformersSettings("float32"))
 
 
 def test_rows_that_outgrow_the_cache_wait_and_resume(tmp_path):
     folder = write_tiny(tmp_path, **SHAPE)
     bytes_per_token = 2 * 2 * 2 * 16 * 4
-    settings = Settings(kv_cache_memory_bytes=100 * bytes_per_token)
+    settings = TransformersSettings(kv_cache_memory_bytes=100 * bytes_per_token)
     assert_equals_generate(folder, AutoModelForCausalLM.from_pretrained(folder), [24] * 5, settings)
 
 
@@ -35,5 +35,5 @@ def test_seeded_row_is_the_same_alone_and_among_others(tiny_checkpoint):
         )
         for seed in range(4)
     ]
-    together = run_staggered(tiny_checkpoint, sequences, Settings())
-    assert together[2:3] == run_staggered(tiny_checkpoint, sequences[2:3], Settings())
+    together = run_staggered(tiny_checkpoint, sequences, TransformersSettings())
+    assert together[2:3] == run_staggered(tiny_checkpoint, sequences[2:3], TransformersSettings())

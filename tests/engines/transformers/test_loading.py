@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from endturn.core.errors import SetupError
-from endturn.engines.transformers.loading import Settings, load_model
+from endturn.engines.transformers.loading import TransformersSettings, load_model
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
 from tests.engines.transformers.tiny import write_text_model
@@ -34,7 +34,7 @@ def cut_short(path):
 
 def complaint(folder):
     with pytest.raises(SetupError) as caught:
-        load_model(load_checkpoint(Source(str(folder))), Settings())
+        load_model(load_checkpoint(Source(str(folder))), TransformersSettings())
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -66,7 +66,10 @@ def test_encoder_needs_every_tensor_but_its_pooler(tmp_path):
     (tmp_path / "pooling").mkdir()
     (tmp_path / "pooling/config.json").write_text('{"pooling_mode": "mean"}')
 
-    assert load_model(load_checkpoint(Source(str(tmp_path))), Settings()).pooler is not None
+    assert (
+        load_model(load_checkpoint(Source(str(tmp_path))), TransformersSettings()).pooler
+        is not None
+    )
     remove(tmp_path, "query.weight")
     assert "query.weight is missing" in complaint(tmp_path)
 

@@ -36,7 +36,7 @@ def deployed(tmp_path_factory):
         *("--disable-log-stats", "--stall-timeout", STALL_TIMEOUT),
         *("--max-concurrent-requests", ADMITTED),
     ]
-    env = {"CONNECTOR_LOG": str(folder / "connector.jsonl"), "PYTHONPATH": str(ROOT)}
+    env = {"CONNECTOR_LOG": str(folder / "connector.jsonl"), "PYTHONPATH": f"{ROOT}/server:{ROOT}"}
     with Server(folder, *flags, engine="vllm", command=moved.COMMAND, env=env) as server:
         server.model = "deployed"
         server.connector_log = folder / "connector.jsonl"

@@ -135,12 +135,12 @@ def _clear_thinking(given: Sequence[Message], keep: int) -> tuple[list[Message],
     for i, message in enumerate(messages):
         if message.role == "user" and messages[i - 1].role != "tool":
             turns.append([])
-        elif message.reasoning or message.signed_reasoning:
+        elif message.reasoning or message.signed_thoughts:
             turns[-1].append(i)
     turns = [turn for turn in turns if turn]
     old = turns[: max(len(turns) - keep, 0)]
     for i in (i for turn in old for i in turn):
-        messages[i] = messages[i]._replace(reasoning="", signed_reasoning=())
+        messages[i] = messages[i]._replace(reasoning="", signed_thoughts=())
     return messages, len(old)
 
 

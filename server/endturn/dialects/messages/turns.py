@@ -114,7 +114,7 @@ class History:
                     path,
                     reasoning=reasoning,
                     tool_calls=tuple(calls),
-                    signed_reasoning=tuple(signed),
+                    signed_thoughts=tuple(signed),
                     cache_marks=place_marks(parts, marks),
                 )
             )

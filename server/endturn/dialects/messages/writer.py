@@ -45,7 +45,7 @@ class MessagesWriter:
     def whole(self, choices: list[Chunk]) -> Json:
         [chunk] = choices
         blocks = [_block("thinking", chunk.reasoning)] if chunk.reasoning else []
-        blocks = list(chunk.signed_reasoning or blocks)
+        blocks = list(chunk.signed_thoughts or blocks)
         if chunk.text or not (blocks or chunk.tool_calls):
             blocks.append(_block("text", chunk.text))
         blocks += [_tool_use(call, json.loads(call.arguments)) for call in chunk.tool_calls or ()]
@@ -75,7 +75,7 @@ class MessagesWriter:
         yield from self._call_events(earlier)
         if chunk.reasoning:
             yield from self._extend("thinking", chunk.reasoning)
-        for block in chunk.signed_reasoning or ():
+        for block in chunk.signed_thoughts or ():
             yield from self._signature_events(block)
         if chunk.text or (chunk.finish_reason and self._index < 0 and not later):
             yield from self._extend("text", chunk.text)

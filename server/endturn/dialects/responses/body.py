@@ -24,7 +24,7 @@ from endturn.dialects.responses.items import (
 )
 from endturn.dialects.responses.stored import new_id
 from endturn.dialects.responses.toolbox import Address
-from endturn.dialects.responses.tools import AnyTool, FunctionTool, OtherKind, ToolChoice
+from endturn.dialects.responses.tools import AnyTool, FunctionTool, OtherKind, ResponsesToolChoice
 from endturn.dialects.responses.transcript import Transcript
 from endturn.dialects.responses.writer import ResponsesWriter
 from endturn.dialects.unknown_fields import UnsupportedField, ignorable
@@ -64,7 +64,7 @@ class ResponsesBody(SingleChoiceBody):
     input: str | Items[Item] | None = None
     instructions: str | None = None
     tools: Items[AnyTool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
@@ -198,7 +198,7 @@ class ResponsesBody(SingleChoiceBody):
         return transcript
 
 
-def _echo(given: AnyTool | ToolChoice) -> dict[str, Any]:
+def _echo(given: AnyTool | ResponsesToolChoice) -> dict[str, Any]:
     """Return a tool or a tool choice as the response repeats it."""
     written = given.model_dump(exclude=set(given.model_extra or ()), exclude_none=True)
     return {"parameters": None, **written} if isinstance(given, FunctionTool) else written

@@ -12,7 +12,7 @@ from endturn.dialects.responses.tools import (
     CustomTool,
     FunctionTool,
     Namespace,
-    ToolChoice,
+    ResponsesToolChoice,
     ToolReference,
     ToolSearch,
 )
@@ -83,7 +83,7 @@ class Toolbox:
                 self._deferred.add(address)
         return list(added.values())
 
-    def select(self, choice: Mode | ToolChoice) -> Selection:
+    def select(self, choice: Mode | ResponsesToolChoice) -> Selection:
         """Return the tools that the model is shown, and whether it must call one."""
         if isinstance(choice, str):
             return Selection(self._shown(self._loaded()), choice)

@@ -107,7 +107,7 @@ class ToolReference(DialectModel):
         return True  # It may be the tool's whole definition.
 
 
-class ToolChoice(ToolReference):
+class ResponsesToolChoice(ToolReference):
     mode: Literal["auto", "required"] | None = None
     tools: Items[ToolReference] | None = None
 

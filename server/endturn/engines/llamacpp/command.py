@@ -34,7 +34,7 @@ _FLAG = re.compile(r"--?[a-zA-Z]")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class LlamaCppSettings:
     """How to run llama-server."""
 
     program: str
@@ -73,7 +73,7 @@ def checked_flags(words: Sequence[str]) -> list[str]:
     return checked
 
 
-def command_line(model: Gguf, settings: Settings, port: int) -> list[str]:
+def command_line(model: Gguf, settings: LlamaCppSettings, port: int) -> list[str]:
     values = {
         "--model": model.path,
         "--host": "127.0.0.1",

@@ -8,7 +8,7 @@ from PIL.Image import Image
 
 from endturn.core.errors import RequestError
 from endturn.engines.base import Capabilities, EngineRequest
-from endturn.engines.llamacpp.command import Settings, command_line
+from endturn.engines.llamacpp.command import LlamaCppSettings, command_line
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.run import SequenceRun
 from endturn.engines.llamacpp.sampling import conflict_in
@@ -36,7 +36,11 @@ class LlamaCppEngine:
     name = "llamacpp"
 
     def __init__(
-        self, server: LlamaServer, checkpoint: Checkpoint, settings: Settings, context_length: int
+        self,
+        server: LlamaServer,
+        checkpoint: Checkpoint,
+        settings: LlamaCppSettings,
+        context_length: int,
     ) -> None:
         self.capabilities = Capabilities(
             PARAMS, context_length, conflict_in=conflict_in, max_sequences=settings.slots
@@ -48,7 +52,7 @@ class LlamaCppEngine:
         self._running = 0
 
     @classmethod
-    async def launch(cls, checkpoint: Checkpoint, model: Gguf, settings: Settings) -> Self:
+    async def launch(cls, checkpoint: Checkpoint, model: Gguf, settings: LlamaCppSettings) -> Self:
         server = await LlamaServer.start(partial(command_line, model, settings))
         # llama-server rounds a slot's length up, and caps it at the model's trained context.
         length = min(settings.context_length, await server.slot_length())

@@ -15,7 +15,7 @@ from transformers import AutoFeatureExtractor
 from endturn.core.errors import EngineError, SetupError, first_line
 from endturn.engines.base import Capabilities, Clip, Encoded, Score
 from endturn.engines.logits import GREEDY_TEMPERATURE
-from endturn.engines.transformers.loading import Settings, context_length, load_model
+from endturn.engines.transformers.loading import TransformersSettings, context_length, load_model
 from endturn.engines.transformers.paths.forward import cache_name
 from endturn.engines.transformers.sampler import score
 from endturn.model.checkpoint import Checkpoint
@@ -42,7 +42,7 @@ class _ThreadedModel:
 
     name = "transformers"
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: TransformersSettings) -> None:
         self.capabilities = Capabilities(frozenset(), context_length(checkpoint, settings))
         self._model = load_model(checkpoint, settings)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
@@ -74,7 +74,7 @@ class _ThreadedModel:
 class TransformersPooling(_ThreadedModel):
     """Runs an embedder or a cross-encoder, in batches of inputs of similar length."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: TransformersSettings) -> None:
         embedder = checkpoint.head if isinstance(checkpoint.head, Embedder) else None
         super().__init__(checkpoint, settings)
         self._embedder = embedder
@@ -119,7 +119,7 @@ class TransformersPooling(_ThreadedModel):
 class TransformersSpeech(_ThreadedModel):
     """Runs an encoder-decoder model that turns speech into tokens."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: TransformersSettings) -> None:
         super().__init__(checkpoint, settings)
         self._features = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
         self._slots = asyncio.Semaphore(self.capabilities.max_sequences)  # Each clip holds a cache.

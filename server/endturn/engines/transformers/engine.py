@@ -12,7 +12,7 @@ from PIL.Image import Image
 from endturn.core.errors import UnavailableError, first_line
 from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.transformers.loading import Settings, context_length, load_model
+from endturn.engines.transformers.loading import TransformersSettings, context_length, load_model
 from endturn.engines.transformers.paths.choice import TRIAL_TEXT, choose_path
 from endturn.engines.transformers.sampler import Sampler
 from endturn.engines.transformers.scheduler import Outputs, ScheduledRow, Scheduler
@@ -39,7 +39,7 @@ class TransformersEngine:
 
     name = "transformers"
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: TransformersSettings) -> None:
         context = context_length(checkpoint, settings)
         self._checkpoint = checkpoint
         self._grammars = GrammarCompiler(checkpoint)
@@ -91,7 +91,7 @@ class TransformersEngine:
         self._wake.set()
         await asyncio.to_thread(self._thread.join)
 
-    def _load(self, settings: Settings) -> Scheduler:
+    def _load(self, settings: TransformersSettings) -> Scheduler:
         trial_ids = self._checkpoint.tokenizer.encode(TRIAL_TEXT)
         model, path = choose_path(lambda: load_model(self._checkpoint, settings), trial_ids)
         with torch.inference_mode():
@@ -102,7 +102,7 @@ class TransformersEngine:
                 cache_bytes=settings.kv_cache_memory_bytes,
             )
 
-    def _run(self, settings: Settings, loaded: Future[Scheduler]) -> None:
+    def _run(self, settings: TransformersSettings, loaded: Future[Scheduler]) -> None:
         try:
             loaded.set_result(self._load(settings))
         except Exception as error:

@@ -29,7 +29,7 @@ _UNSTATED_CONTEXT = 2048
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class TransformersSettings:
     """How the transformers engine loads and runs a model."""
 
     dtype: str = "auto"
@@ -39,7 +39,7 @@ class Settings:
     gpu: int | None = None
 
 
-def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
+def context_length(checkpoint: Checkpoint, settings: TransformersSettings) -> int:
     wanted = settings.max_model_len or checkpoint.context_length or _UNSTATED_CONTEXT
     return checkpoint.check_context(wanted)
 
@@ -52,7 +52,7 @@ def is_multimodal(checkpoint: Checkpoint) -> bool:
     )
 
 
-def load_model(checkpoint: Checkpoint, settings: Settings) -> PreTrainedModel:
+def load_model(checkpoint: Checkpoint, settings: TransformersSettings) -> PreTrainedModel:
     """Load the model for the checkpoint's task, or raise a `SetupError` that names the fault."""
     generator = AutoModelForImageTextToText if is_multimodal(checkpoint) else AutoModelForCausalLM
     auto_class, unused = {

@@ -37,7 +37,7 @@ def add_reasoning_markers(args: AsyncEngineArgs, checkpoint: Checkpoint) -> None
 
 def native_budget(sequence: EngineRequest, config: ReasoningConfig | None) -> int | None:
     """Return the sequence's budget as vLLM counts it, or None if vLLM must not apply it."""
-    span = sequence.thought
+    span = sequence.reasoning
     if span is None or sequence.grammar or not (config and config.enabled):
         return None
     if len(config.reasoning_end_token_ids) > 1:

@@ -117,16 +117,16 @@ class ChatRenderer:
 
     def variables(self, chat: Chat) -> Mapping[str, Any]:
         """Return the variables that `render` gives the template."""
-        return {**self._defaults, **self._asked(chat, Objections("warn"))}
+        return {**self._defaults, **self._asked(chat, Objections.silent())}
 
     def traced_variables(self, chat: Chat) -> list[tuple[str, Any, bool]]:
         """Return each template variable with its value, and whether the request set it."""
-        asked = self._asked(chat, Objections("warn"))
+        asked = self._asked(chat, Objections.silent())
         return [(name, value, name in asked) for name, value in self.variables(chat).items()]
 
     def adaptations(self, chat: Chat) -> list[tuple[ChatRule, str]]:
         """Return the rules that `render` applies to the chat, each with the path of a message."""
-        silent = Objections("warn")
+        silent = Objections.silent()
         used = []
         if self._placeholders(chat):
             paths = (m.path for m in chat.messages if not isinstance(m.content, str))

@@ -78,7 +78,7 @@ def constrain_after_reasoning(
         if request.params.asks_for(name):
             objections.reject_if_strict(name, "a constrained completion cannot include reasoning.")
         return params.model_copy(update={name: None}), None
-    silent = Objections("warn")  # The same objections were raised for the whole constraint.
+    silent = Objections.silent()  # The same objections were raised for the whole constraint.
     tail = format.reasoning.close
     return params, constrain(request, params, format, tail, None, silent, limits)[0]
 

@@ -134,7 +134,7 @@ class ReasoningLimit:
     """The part of the request's constraint that applies after the reasoning."""
 
     async def start(self, sequence: EngineRequest) -> DeltaStream:
-        stream = await self.engine.start(replace(sequence, thought=self.span))
+        stream = await self.engine.start(replace(sequence, reasoning=self.span))
         return _LimitedStream(self, sequence, stream)
 
 

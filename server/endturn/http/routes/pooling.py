@@ -24,7 +24,7 @@ _SHARE_OF_FREE_PLACES = 1 / 8
 async def embed(
     body: EmbeddingBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
-    body.object_to_rest(context.objections)
+    body.check_fields(context.objections)
     inputs = as_batch(body.input)
     options = _options(body, context, body.input_type)
     with _running("input", len(inputs), served, state, context):

@@ -40,7 +40,7 @@ class MessagesReader:
             case "content_block_stop":
                 block = self._reasoning.pop(event["index"], {})
                 if block.get("signature") or block.get("data"):
-                    return [Chunk(0, "", [], signed_reasoning=[block])]
+                    return [Chunk(0, "", [], signed_thoughts=[block])]
             case "message_delta":
                 self._ending = event["delta"]
                 self._count(event.get("usage"))

@@ -20,7 +20,7 @@ def conversation_fields(messages: Sequence[Message], objections: Objections) -> 
 
     The API requires a turn's tool results to arrive together.
     """
-    if any(message.reasoning and not message.signed_reasoning for message in messages):
+    if any(message.reasoning and not message.signed_thoughts for message in messages):
         objections.ignore("messages[].reasoning")  # The API accepts only reasoning that it signed.
     ids = _CallIds()
     turns: list[Json] = [
@@ -82,7 +82,7 @@ def _blocks(message: Message, ids: _CallIds, objections: Objections) -> list[Jso
     for end, control in message.cache_marks:
         if end is None or message.role == "tool":
             _mark(blocks, control)
-    return [*message.signed_reasoning, *blocks]
+    return [*message.signed_thoughts, *blocks]
 
 
 def _mark(blocks: list[Json], control: object) -> None:
