@@ -68,7 +68,7 @@ async def start_engine(
     return TransformersEngine(checkpoint, transformers_settings(options))
 
 
-def transformers_settings(options: ModelOptions) -> "Settings":
+def transformers_settings(options: ModelOptions) -> "TransformersSettings":
     from endturn.engines.transformers.loading import TransformersSettings
 
     # An option that is unset or -1 leaves the engine's own default.
