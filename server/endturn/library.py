@@ -21,7 +21,7 @@ from endturn.dialects.base import GenerationBody
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.validation import validate
-from endturn.launch.models import open_models
+from endturn.launch.backend import open_models
 from endturn.launch.options import MODEL_OPTIONS, ModelOptions
 from endturn.serving import reply_to
 

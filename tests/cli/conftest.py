@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from endturn.cli.main import Parser
-from endturn.cli.serve import command as serve
+from endturn.cli.main import run_with_settings
 
 
 @pytest.fixture
@@ -16,7 +15,7 @@ def dry_run(monkeypatch, capsys):
         with monkeypatch.context() as patch:
             for name, value in environ.items():
                 patch.setenv(name, value)
-            assert serve.run(["--dry-run", *map(str, argv)], Parser) == 0
+            assert run_with_settings("serve", ["--dry-run", *map(str, argv)]) == 0
         return capsys.readouterr().out
 
     return run

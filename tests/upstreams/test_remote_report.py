@@ -2,8 +2,7 @@
 
 import pytest
 
-from endturn.client.check.finding import Finding, Verdict
-from endturn.client.check.report import Report
+from endturn.client.check.report import Finding, Report, Verdict
 from tests.support.server import refusal
 from tests.upstreams.conversation import SCHEMA, WEATHER
 from tests.upstreams.upstream import relay

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from endturn.client.bench.plan import Plan
 
 _TOKENS = 128
+_DEFAULTS = {"datasets": [{"prompt_tokens": _TOKENS}], "model_params.max_new_tokens": _TOKENS}
 _API_TYPES = {"chat": "openai", "completions": "openai_completions"}
 
 
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
     from endturn.client.bench.plan import make_plan
 
-    shared = _overrides(args) if args.configs else _defaults() | _overrides(args)
+    shared = ({} if args.configs else _DEFAULTS) | _overrides(args)
     paths = args.configs or [None]
     loads = _loads(args)
     plans = [make_plan(path, shared | load) for path in paths for load in loads]
@@ -122,10 +123,6 @@ def _compare(reports: Sequence[Path], place: Path) -> int:
     render.write(place, runs)
     print(f"{render.as_text(runs)}\n\nReport: {place / render.PAGE_NAME}")
     return 0
-
-
-def _defaults() -> dict[str, Any]:
-    return {"datasets": [{"prompt_tokens": _TOKENS}], "model_params.max_new_tokens": _TOKENS}
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:

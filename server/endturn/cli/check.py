@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from endturn.client.check import survey
+    from endturn.client.check.survey import survey
 
     report = survey(args.url, args.model, args.api_key)
     print(report.as_json() if args.json else report.as_text())

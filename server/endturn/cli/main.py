@@ -10,9 +10,9 @@ from typing import NoReturn
 from endturn import __version__
 from endturn.cli import bench, check, inspect
 from endturn.cli.batch import command as batch
-from endturn.cli.process import collect_rarely, set_up_logging
+from endturn.cli.process import LogSettings, collect_rarely, set_up_logging
 from endturn.cli.serve import command as serve
-from endturn.core.errors import SetupError
+from endturn.core.errors import SetupError, UnknownFlagError
 
 COMMANDS = {"serve": serve, "batch": batch, "inspect": inspect, "check": check, "bench": bench}
 
@@ -35,22 +35,36 @@ def build_parser() -> Parser:
     return parser
 
 
+def run_with_settings(name: str, argv: list[str]) -> int:
+    """Run `serve` or `batch`, which also read variables and a config, and pass on unknown flags."""
+    from endturn.cli.config.sources import gather_settings
+
+    command = COMMANDS[name]
+    parser = Parser(prog=f"endturn {name}", description=command.__doc__, allow_abbrev=False)
+    command.add_arguments(parser)
+    try:
+        return int(command.run(gather_settings(parser, argv, os.environ)))
+    except UnknownFlagError as error:
+        error.known += parser._option_string_actions  # An engine can suggest only its own flags.
+        raise
+
+
 def main() -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # We tokenize one text at a time, so a pool of threads only adds the cost of waking them.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     collect_rarely()
-    set_up_logging()
+    set_up_logging(LogSettings())
     # As in vLLM, --max_model_len is --max-model-len.
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in sys.argv[1:]]
     try:
-        if argv[:1] == ["serve"]:  # serve and batch parse for themselves, to pass on unknown flags.
+        if argv[:1] == ["serve"]:
             # Without a handler, a container's first process would ignore SIGTERM while it loads.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-            return serve.run(argv[1:], Parser)
+            return run_with_settings("serve", argv[1:])
         if argv[:1] in (["batch"], ["run-batch"]):
-            return batch.run(argv[1:], Parser)
+            return run_with_settings("batch", argv[1:])
         args = build_parser().parse_args(argv)
         return int(COMMANDS[args.command].run(args))
     except SetupError as error:

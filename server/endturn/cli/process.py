@@ -32,8 +32,7 @@ class LogSettings:
     """Requests for these paths are logged only if something went wrong."""
 
 
-def set_up_logging(settings: LogSettings | None = None) -> None:
-    settings = settings or LogSettings()
+def set_up_logging(settings: LogSettings) -> None:
     for name, threshold in ("endturn", settings.level), ("uvicorn", "WARNING"):
         logger = logging.getLogger(name)
         logger.addHandler(_HANDLER)

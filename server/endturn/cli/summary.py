@@ -88,11 +88,9 @@ def _describe_model(model: ServedModel) -> dict[str, str | list[str]]:
     if backend.task == "generate":
         if checkpoint:
             rows["Stop tokens"] = stop_token_lines(checkpoint.end_tokens)
-        names = dict.fromkeys(["temperature", *sorted(backend.defaults.model_fields_set)])
-        defaults = {name: backend.default_of(name) for name in names}
-        rows["Sampling defaults"] = defaults_line(
-            {k: v for k, v in defaults.items() if v is not None}
-        )
+        names = ["temperature", *sorted(backend.defaults.model_fields_set)]
+        defaults = {n: value for n in names if (value := backend.default_of(n)) is not None}
+        rows["Sampling defaults"] = defaults_line(defaults)
     return rows
 
 

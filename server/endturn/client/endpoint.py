@@ -4,7 +4,7 @@ import ipaddress
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from http import HTTPStatus
 
@@ -95,13 +95,10 @@ class Endpoint:
     ) -> Iterator[httpx.Response]:
         url = self._base.copy_with(path=f"{self._base.path.rstrip('/')}/{route}")
         try:
-            response = self._send(self._http.build_request(method, url, json=body))
-            try:
+            with closing(self._send(self._http.build_request(method, url, json=body))) as response:
                 if not response.is_success:
                     raise self._failure(response)
                 yield response
-            finally:
-                response.close()
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise SetupError(
                 f"Cannot reach {self.url} ({first_line(error)}). Is the server running there?"

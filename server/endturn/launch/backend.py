@@ -1,25 +1,32 @@
-"""Turn a model's options into a running backend, making the cheap checks first."""
+"""Turn each model's options into a running backend, making the cheap checks first."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend
 from endturn.backends.embedding import EmbeddingBackend
 from endturn.backends.local import LocalBackend, supported_over
+from endturn.backends.models import Models, ServedModel, served_names
 from endturn.backends.policy import Policy
 from endturn.backends.scoring import ScoringBackend
 from endturn.core.cache import Cache
 from endturn.core.errors import RequestError, SetupError, did_you_mean
 from endturn.core.options import REMOTE_ENGINES
 from endturn.engines.base import PoolingEngine
+from endturn.engines.vllm.signals import release_engines
 from endturn.generation.prepare.images import ImagePolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.checks import check_against_engine, check_against_task, check_options
 from endturn.launch.engines import choose_engine, start_engine, transformers_settings
-from endturn.launch.options import ModelOptions
+from endturn.launch.fingerprint import fingerprint
+from endturn.launch.gpu_memory import share_memory
+from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.upstreams import open_remote
-from endturn.launch.vllm import start_vllm
+from endturn.launch.vllm import load_parser_plugin, start_vllm
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import fetch_small_files
 from endturn.model.heads import Embedder
@@ -28,6 +35,22 @@ if TYPE_CHECKING:
     from endturn.engines.vllm.startup.group import Member
 
 _DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+async def open_models(wanted: Sequence[ModelOptions], member: "Member | None" = None) -> Models:
+    """Start the models one after another, since vLLM sizes its cache by watching free memory."""
+    is_one = len(wanted) == 1
+    opened: list[ServedModel] = []
+    try:
+        for options in wanted if is_one else share_memory(wanted):
+            with about_model(None if is_one else options.model):
+                load_parser_plugin(options)
+                opened.append(_served(await open_backend(options, member), options))
+    except SetupError:
+        release_engines()
+        await Models(*opened).aclose()
+        raise
+    return Models(*opened)
 
 
 async def open_backend(options: ModelOptions, member: "Member | None" = None) -> Backend:
@@ -41,6 +64,15 @@ async def open_backend(options: ModelOptions, member: "Member | None" = None) ->
     if checkpoint.task == "transcribe":
         return await _open_speech(checkpoint, options, member)
     return await (_open_pooling if checkpoint.head else _open_text)(checkpoint, options, member)
+
+
+def _served(backend: Backend, options: ModelOptions) -> ServedModel:
+    names = served_names(options.served_model_name, options.model)
+    model = ServedModel(backend, names, fingerprint(options))
+    if options.runtime_lora_dir:
+        folder = Path(options.runtime_lora_dir).expanduser()
+        model.adapter_folder = AdapterFolder(backend, folder, options.max_runtime_loras)
+    return model
 
 
 async def _open_text(

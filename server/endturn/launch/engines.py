@@ -8,20 +8,24 @@ from typing import TYPE_CHECKING
 from endturn.core.errors import SetupError
 from endturn.core.options import TORCH_ENGINES
 from endturn.engines.base import Engine
-from endturn.engines.llamacpp.command import find_program
+from endturn.engines.llamacpp.command import LlamaCppSettings, checked_flags, find_program
 from endturn.launch.gpu import has_gpu
-from endturn.launch.llamacpp import start_llamacpp
 from endturn.launch.options import ModelOptions
 from endturn.launch.vllm import start_vllm
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
 
 if TYPE_CHECKING:
+    from endturn.engines.transformers.loading import TransformersSettings
     from endturn.engines.vllm.startup.group import Member
 
 log = logging.getLogger(__name__)
 
 _INSTALL_VLLM = "Install it with: pip install 'vllm>=0.32,<0.37'"
+# These defaults are small because llama.cpp allocates every slot's whole context at once, and often
+# runs on a laptop.
+_LLAMACPP_SLOTS = 4
+_LLAMACPP_CONTEXT = 8192
 
 
 def engine_without_probing(options: ModelOptions) -> str:
@@ -60,7 +64,7 @@ async def start_engine(
     name: str, checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
 ) -> Engine:
     if name == "llamacpp":
-        return await start_llamacpp(checkpoint, options)
+        return await _start_llamacpp(checkpoint, options)
     if name == "vllm":
         return await start_vllm(checkpoint, options, member)
     from endturn.engines.transformers.engine import TransformersEngine
@@ -75,3 +79,26 @@ def transformers_settings(options: ModelOptions) -> "TransformersSettings":
     given = {f.name: getattr(options, f.name, None) for f in fields(TransformersSettings)}
     sizes = {name: size for name, size in given.items() if isinstance(size, int) and size > 0}
     return TransformersSettings(options.dtype, gpu=next(iter(options.devices), None), **sizes)
+
+
+async def _start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engine:
+    from endturn.engines.llamacpp.engine import LlamaCppEngine
+    from endturn.engines.llamacpp.splitting import settle_splitting
+
+    assert checkpoint.gguf is not None
+    if options.max_model_len is None or options.max_model_len < 0:
+        context = min(checkpoint.context_length or _LLAMACPP_CONTEXT, _LLAMACPP_CONTEXT)
+    else:
+        context = checkpoint.check_context(options.max_model_len)
+    settings = LlamaCppSettings(
+        program=find_program(options.llama_server),
+        context_length=context,
+        slots=options.max_num_seqs or _LLAMACPP_SLOTS,
+        flags=checked_flags(options.engine_flags),
+        separates_caches=options.separates_caches,
+    )
+    if options.separates_caches and {"--cache-ram", "-cram"}.intersection(settings.flags):
+        log.warning("--cache-ram is unused, since all keys would share it. See --share-caches.")
+    if not (options.tokenizer or options.tokenizer_revision):
+        await settle_splitting(checkpoint, settings.program)
+    return await LlamaCppEngine.launch(checkpoint, checkpoint.gguf, settings)

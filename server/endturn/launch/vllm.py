@@ -19,15 +19,6 @@ if TYPE_CHECKING:
     from endturn.engines.vllm.startup.group import Member
 
 
-def vllm_flag_nargs() -> dict[str, int | str | None]:
-    """Return how many values each of vLLM's engine flags takes, or nothing without vLLM."""
-    if find_spec("vllm") is None:
-        return {}
-    from endturn.engines.vllm.startup.flags import flag_nargs
-
-    return flag_nargs()
-
-
 def check_vllm_flags(options: ModelOptions, *, is_headless: bool) -> list[str]:
     """Make the checks of a start that need no checkpoint, and return the warnings."""
     from endturn.engines.vllm.startup.flags import check_flags

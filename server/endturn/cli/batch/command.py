@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from endturn.cli.config.commands import BatchOptions
-from endturn.cli.config.flags import SERVE_OPTIONS, add_flags, add_serve_flags, suggesting_flags_of
+from endturn.cli.config.flags import SERVE_OPTIONS, add_flags, add_serve_flags
 from endturn.cli.process import LogSettings, set_up_logging
 from endturn.core.errors import SetupError
 from endturn.core.options import declared, flag_of, pick
@@ -24,16 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_serve_flags(parser, hidden=True)
 
 
-def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
-    from endturn.cli.config.sources import gather_settings
-
-    parser = parser_class(prog="endturn batch", description=__doc__, allow_abbrev=False)
-    add_arguments(parser)
-    with suggesting_flags_of(parser):
-        return _run(gather_settings(parser, argv, os.environ))
-
-
-def _run(given: dict[str, Any]) -> int:
+def run(given: dict[str, Any]) -> int:
     from endturn.cli.config.models import model_options
     from endturn.cli.config.vllm_variables import default_stall_timeout
 

@@ -25,13 +25,10 @@ def is_plain(name: str) -> bool:
     return path.is_file() or path.is_dir() or not path.exists()
 
 
-@contextmanager
-def open_input(name: str, staging: str | None) -> Iterator[BinaryIO]:
+def open_input(name: str, staging: str | None) -> BinaryIO:
     """Open the requests. A URL or a pipe is first copied to a temporary file in `staging`."""
     with explained("-i"):
-        file = Path(name).expanduser().open("rb") if is_plain(name) else _staged(name, staging)
-    with file:
-        yield file
+        return Path(name).expanduser().open("rb") if is_plain(name) else _staged(name, staging)
 
 
 @contextmanager

@@ -28,8 +28,8 @@ from endturn.http.lifecycle import watch
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.settings import ServerSettings
 from endturn.http.state import ServerState
+from endturn.launch.backend import open_models
 from endturn.launch.fingerprint import joint_fingerprint
-from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 

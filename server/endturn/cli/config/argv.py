@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from endturn.cli.config.flags import vllm_spellings
@@ -161,9 +162,12 @@ def _take_engine_surplus(typed: TypedFlag) -> list[str]:
 
 
 def _engine_nargs() -> dict[str, int | str | None]:
-    from endturn.launch.vllm import vllm_flag_nargs
+    """Return how many values each of vLLM's engine flags takes, or nothing without vLLM."""
+    if find_spec("vllm") is None:
+        return {}
+    from endturn.engines.vllm.startup.flags import flag_nargs
 
-    return vllm_flag_nargs()
+    return flag_nargs()
 
 
 def _is_like_a_model(word: str) -> bool:

@@ -4,13 +4,11 @@ No flag has a default in the parser, so that variables and a config can fill wha
 """
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endturn.cli.config import vllm_flags
 from endturn.cli.config.commands import ServeOptions
-from endturn.core.errors import UnknownFlagError
 from endturn.core.options import Option, declared, flag_of, values
 from endturn.http.settings import Limits, ServerSettings
 from endturn.launch.options import ModelOptions
@@ -85,9 +83,9 @@ def shown_default(option: Option) -> str:
     if type(default) is not int:
         return "on" if default is True else default or ""
     units = {"G": 2**30, "M": 2**20, "K": 2**10} if default > 2**16 else {}
-    for unit, size in (
-        {"d": 86400, "h": 3600} if option.type is values.DURATION else units
-    ).items():
+    if option.type is values.DURATION:
+        units = {"d": 86400, "h": 3600}
+    for unit, size in units.items():
         if default % size == 0:
             return f"{default // size}{unit}"
     return str(default)
@@ -100,13 +98,3 @@ def vllm_spellings(parser: argparse.ArgumentParser) -> set[str]:
         spellings.update(option.aliases, [flag_of(name)] * (option.in_vllm or option.forwarded))
     actions = [parser._option_string_actions[flag] for flag in spellings]
     return spellings.union(*(action.option_strings for action in actions if action.nargs == 0))
-
-
-@contextmanager
-def suggesting_flags_of(parser: argparse.ArgumentParser) -> Iterator[None]:
-    """Add our flags to the suggestions when an engine, which knows only its own, refuses one."""
-    try:
-        yield
-    except UnknownFlagError as error:
-        error.known += parser._option_string_actions
-        raise

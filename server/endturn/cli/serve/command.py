@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from endturn.cli.config.commands import ServeOptions
-from endturn.cli.config.flags import add_serve_flags, suggesting_flags_of
+from endturn.cli.config.flags import add_serve_flags
 from endturn.cli.process import LogSettings, exit_now, set_up_logging, unused_cache_mounts
 from endturn.core.errors import SetupError
 from endturn.core.options import pick
@@ -34,16 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_serve_flags(parser)
 
 
-def run(argv: list[str], parser_class: type[argparse.ArgumentParser]) -> int:
-    from endturn.cli.config.sources import gather_settings
-
-    parser = parser_class(prog="endturn serve", description=__doc__, allow_abbrev=False)
-    add_arguments(parser)
-    with suggesting_flags_of(parser):
-        return _serve(gather_settings(parser, argv, os.environ))
-
-
-def _serve(given: dict[str, Any]) -> int:
+def run(given: dict[str, Any]) -> int:
     own = ServeOptions(**pick(given, ServeOptions))
     given["warnings"] += unused_cache_mounts(os.environ)
     if own.dry_run:

@@ -75,9 +75,8 @@ def _relay(descriptors: tuple[int, ...]) -> Iterator[None]:
             os.dup2(target, descriptor)
         with suppress(subprocess.TimeoutExpired):  # Another process may still hold the pipe.
             relay.wait(_LAST_SECONDS / 4)
-        if not select.select([], [target], [], 0)[
-            1
-        ]:  # The pipe is full, so writes at exit would block.
+        _, writable, _ = select.select([], [target], [], 0)
+        if not writable:  # The pipe is full, so writes at exit would block.
             for descriptor in descriptors:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 

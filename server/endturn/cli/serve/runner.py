@@ -27,10 +27,10 @@ from endturn.http.auth import Access
 from endturn.http.settings import ServerSettings
 from endturn.http.state import ServerState
 from endturn.http.transport.listening import base_url, tls_context
+from endturn.launch.backend import open_models
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.checks import check_options
 from endturn.launch.engines import choose_engine
-from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 from endturn.launch.vllm import load_parser_plugin, vllm_arguments

@@ -39,10 +39,8 @@ _Points = list[tuple[float, float]]
 
 def as_text(runs: Sequence[Run]) -> str:
     names = _labels(runs)
-    grid = [
-        ["", *names],
-        *([title, *cells] for title, cells in _table_rows([r.summary for r in runs])),
-    ]
+    rows = _table_rows([run.summary for run in runs])
+    grid = [["", *names], *([title, *cells] for title, cells in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
     lines = [
         "   ".join([title.ljust(first), *map(str.rjust, cells, widths)]) for title, *cells in grid
@@ -115,10 +113,8 @@ def _table_rows(summaries: Sequence[Summary]) -> Iterator[tuple[str, list[str]]]
         for point in ("p50", "p90", "p99") if any(spreads) else ():
             yield f"{title} {point}, ms", [_number(s and getattr(s, point)) for s in spreads]
     for reason in dict.fromkeys(r for summary in summaries for r in summary.finish_reasons):
-        yield (
-            f"Finish reason: {reason}",
-            [_number(s.finish_reasons.get(reason, 0)) for s in summaries],
-        )
+        counts = [summary.finish_reasons.get(reason, 0) for summary in summaries]
+        yield f"Finish reason: {reason}", [_number(count) for count in counts]
     for kind in dict.fromkeys(kind for summary in summaries for kind in summary.errors):
         counts = [s.errors[kind].count if kind in s.errors else 0 for s in summaries]
         yield f"Error: {kind}", [_number(count) for count in counts]

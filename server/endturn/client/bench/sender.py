@@ -84,14 +84,11 @@ class ReplyTimer:
         for line in lines:
             if line.startswith(b"data:"):
                 if (payload := line[5:].strip()) and payload != b"[DONE]":
-                    self._read_event(payload, now)
+                    self.read_event(payload, now)
             elif line.startswith(b"event:"):
                 self._failing = line[6:].strip() == b"error"
             elif line.startswith(b"error:"):  # llama.cpp reports errors this way.
                 raise _FailedError("stream_error", line[6:].decode(errors="replace"))
-
-    def feed_whole(self, body: bytes) -> None:
-        self._read_event(body, None)
 
     def check(self, choices: int) -> None:
         """Raise unless every requested choice ended properly."""
@@ -108,7 +105,8 @@ class ReplyTimer:
         spent = sum(self.last[index] - first for index, first in self.first.items())
         return spent / later_tokens if spent and later_tokens > 0 else None
 
-    def _read_event(self, payload: bytes, now: float | None) -> None:
+    def read_event(self, payload: bytes, now: float | None) -> None:
+        """Read one event, or with no `now` a whole reply, which has no times to note."""
         try:
             event: _Event = _parse(payload)
         except ValidationError:
@@ -210,7 +208,7 @@ class Sender:
             if ignored := response.headers.get("X-Endturn-Ignored"):
                 self.ignored.add(self._target.quote(ignored))
             if response.content_type != "text/event-stream":
-                reply.feed_whole(await response.read())
+                reply.read_event(await response.read(), now=None)
                 return
             while data := await response.content.readany():
                 reply.feed(data, perf_counter())

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from endturn.client.check.finding import Finding, Verdict
+from endturn.client.check.report import Finding, Verdict
 from endturn.client.endpoint import Endpoint, NoAnswerError, RefusedError
 from endturn.client.reply import ProbeReply
 from endturn.core.errors import SetupError, did_you_mean, shorten

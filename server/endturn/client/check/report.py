@@ -1,13 +1,35 @@
-"""The result of `endturn check`, as a table or as JSON."""
+"""What `endturn check` finds: a verdict on each parameter, and the report of them all."""
 
 import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-
-from endturn.client.check.finding import Finding, Verdict
+from enum import StrEnum
+from functools import partial
 
 VERSION = 1
+
+
+class Verdict(StrEnum):
+    WORKS = "works"
+    IGNORED = "ignored"
+    REFUSED = "refused"
+    INCONCLUSIVE = "inconclusive"
+    # These three describe how the server behaves in general, never a parameter.
+    ENDS = "ends"
+    RUNS_ON = "runs_on"
+    SWALLOWED = "swallowed"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    verdict: Verdict
+    evidence: str
+
+
+works = partial(Finding, Verdict.WORKS)
+ignored = partial(Finding, Verdict.IGNORED)
+inconclusive = partial(Finding, Verdict.INCONCLUSIVE)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from statistics import fmean
 
-from endturn.client.check.finding import Finding, ignored, inconclusive, works
 from endturn.client.check.prober import Fields, Prober
+from endturn.client.check.report import Finding, ignored, inconclusive, works
 from endturn.client.endpoint import RefusedError
 from endturn.client.reply import ProbeReply
 

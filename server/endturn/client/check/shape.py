@@ -1,7 +1,7 @@
 """Probes whose effect is visible in a single reply: logprobs, JSON output and unknown fields."""
 
-from endturn.client.check.finding import Finding, Verdict, ignored, inconclusive, works
 from endturn.client.check.prober import QUESTION, Prober
+from endturn.client.check.report import Finding, Verdict, ignored, inconclusive, works
 from endturn.client.endpoint import RefusedError
 
 UNKNOWN_FIELD = "no_such_parameter"

@@ -2,8 +2,8 @@
 
 import re
 
-from endturn.client.check.finding import Finding, Verdict, ignored, inconclusive, works
 from endturn.client.check.prober import QUESTION, Prober
+from endturn.client.check.report import Finding, Verdict, ignored, inconclusive, works
 from endturn.client.check.sampling import PENALTY_TRIALS, TOKEN_IDS, force, forced_token
 from endturn.client.reply import ProbeReply
 

@@ -6,9 +6,8 @@ from functools import partial
 from tqdm import tqdm
 
 from endturn.client.check import sampling, shape, stopping
-from endturn.client.check.finding import Finding, Verdict, inconclusive
 from endturn.client.check.prober import Prober, open_prober
-from endturn.client.check.report import Report
+from endturn.client.check.report import Finding, Report, Verdict, inconclusive
 from endturn.client.endpoint import NoAnswerError, RefusedError, connect
 
 # A probe may rely on the findings above it. Probes run one request at a time, because sharing
