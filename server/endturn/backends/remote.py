@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 
 from endturn.backends.base import Backend, Generates
 from endturn.backends.explanation import Explanation, sourced
-from endturn.core.chunk import Chunk, Usage
+from endturn.core.chunk import Usage
 from endturn.core.conversation import Chat, Tool
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import Objections
@@ -24,7 +24,7 @@ from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.parameters import Support, withhold_tokens
 from endturn.model.checkpoint import Checkpoint
 from endturn.upstreams.base import EventReader, RemoteEngine
-from endturn.upstreams.transport import Events, Json, cut_short, malformed
+from endturn.upstreams.transport import Events, cut_short, malformed
 
 _SENT_UNASKED = ("reasoning_effort", "enable_thinking", "chat_template_kwargs")
 _BUDGET = "thinking_token_budget"
@@ -83,11 +83,11 @@ class RemoteBackend(Backend, Generates):
         choices = len(request.prompts) * request.params.n
         reply = Reply(choices, request.params, hides_reasoning=request.hides_reasoning)
         reader = self.engine.reader(request, reply.usage)
-        if request.routing.cache_scope and "cache_salt" not in self.supported:
-            reader = _WithoutCacheCounts(reader, reply.usage)
+        shares_cache = request.routing.cache_scope and "cache_salt" not in self.supported
+        masked = reply.usage if shares_cache else None
         reply.own(events := self.engine.upstream.open(route, body))
         reply.opening = events.opening
-        reply.add(partial(_forward, events, reader, reply.choices))
+        reply.add(partial(_forward, events, reader, choices, masked))
         if request.params.asks_for(_BUDGET):  # `start` can retry only if it sees the refusal.
             try:
                 await reply.opens_within(_REFUSAL_SECONDS)
@@ -144,20 +144,6 @@ class RemoteBackend(Backend, Generates):
         request = replace(request, prompts=prompts, params=params, response_format=format)
         route, body = engine.write(request, objections)
         return request, route, to_json(body)
-
-
-@dataclass(frozen=True, slots=True)
-class _WithoutCacheCounts:
-    """Hides the cache counts of an upstream whose one cache all our keys share."""
-
-    reader: EventReader
-    usage: Usage
-
-    def feed(self, event: Json) -> list[Chunk]:
-        chunks = self.reader.feed(event)
-        # The count of tokens written to the cache would reveal the hits too.
-        self.usage.cached_tokens = self.usage.cache_write_tokens = 0
-        return chunks
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,7 +209,9 @@ class _Screen:
         return replace(chat, template_kwargs={})
 
 
-async def _forward(events: Events, reader: EventReader, choices: int, sink: Sink) -> None:
+async def _forward(
+    events: Events, reader: EventReader, choices: int, masked: Usage | None, sink: Sink
+) -> None:
     """Push the upstream's chunks to the sink. The last one waits for the usage that follows it."""
     unfinished = set(range(choices))
     last = None
@@ -232,6 +220,8 @@ async def _forward(events: Events, reader: EventReader, choices: int, sink: Sink
             chunks = reader.feed(event)
         except (AttributeError, LookupError, TypeError, ValueError):
             raise malformed() from None
+        if masked:  # All our keys share the upstream's cache, and either count would reveal hits.
+            masked.cached_tokens = masked.cache_write_tokens = 0
         for chunk in chunks:
             if chunk.index not in unfinished:  # Some servers repeat the finish beside the usage.
                 continue

@@ -117,12 +117,12 @@ class OpenAIWriter(ABC):
 
     def whole(self, choices: list[Chunk]) -> dict[str, Any]:
         written = [self._choice(chunk, first=True, streamed=False) for chunk in choices]
-        extra = self._extra_fields(choices[0])
+        extra = self.extra_fields(choices[0])
         return {**self._head, "choices": written, **extra, "usage": self._token_usage()}
 
-    def prompt_fields(self, chunk: Chunk) -> dict[str, Any]:
-        """Return the fields about the prompt that go at the reply's top level."""
-        return {}
+    def extra_fields(self, chunk: Chunk) -> dict[str, Any]:
+        """Return the fields that go at the reply's top level, beside its choices."""
+        return chunk.transfer_params or {}
 
     def events(self, chunk: Chunk) -> bytes:
         first = chunk.index not in self._begun
@@ -136,7 +136,7 @@ class OpenAIWriter(ABC):
         self._begun.add(chunk.index)
         choice = self._choice(chunk, first=first, streamed=True)
         usage = {"usage": self._token_usage()} if self._options.continuous_usage_stats else {}
-        return event({**self._head, "choices": [choice], **self._extra_fields(chunk), **usage})
+        return event({**self._head, "choices": [choice], **self.extra_fields(chunk), **usage})
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"  # Load testers would take an empty chunk for the first token.
@@ -150,9 +150,6 @@ class OpenAIWriter(ABC):
 
     def error_event(self, error: RequestError) -> bytes:
         return event(openai_error(error))
-
-    def _extra_fields(self, chunk: Chunk) -> dict[str, Any]:
-        return self.prompt_fields(chunk) | (chunk.transfer_params or {})
 
     def _choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
         choice = {

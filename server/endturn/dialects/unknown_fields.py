@@ -28,10 +28,6 @@ class UnsupportedField(NamedTuple):
     on_by_default: bool = False
     """Whether this is a switch that `false` turns off. A neutral value of True implies it."""
 
-    @property
-    def false_asks_for_something(self) -> bool:
-        return self.on_by_default or self.neutral is True
-
 
 def ignorable(reason: str, neutral: Any = None) -> UnsupportedField:
     """Declare an unsupported field without which the answer is just as good."""
@@ -208,7 +204,7 @@ def check_unknown_fields(body: RequestModel, objections: Objections) -> None:
         known = unsupported or foreign
         # UIs send all their switches, and `false` changes nothing for one that is already off.
         is_off = value is False and not (
-            known.false_asks_for_something
+            (known.on_by_default or known.neutral is True)
             if known
             else count < _MAX_TYPO_CHECKS and misspelt(name, _default_on_switches(type(owner)))
         )

@@ -25,7 +25,11 @@ def validate(shape: type[ShapeT], data: dict[str, Any], objections: Objections) 
         located = [(_locate(detail, data, objections.client_names), detail) for detail in details]
         same_field = [pair for pair in located if pair[0][:1] == located[0][0][:1]]
         path, detail = max(same_field, key=lambda pair: (len(pair[0]), _is_about_value(pair[1])))
-        raise _refusal(path, detail) from None
+        param = path_of(path) or None
+        if detail["type"] == "missing":
+            present = [key for key in list(detail["input"])[:64] if key != path[-1]]
+            raise missing(param, str(path[-1]), present) from None
+        raise RequestError(param, rule_of(detail)) from None
     check_unknown_fields(body, objections)
     objections.client_names |= shape.CLIENT_NAMES
     return body
@@ -56,11 +60,3 @@ def _locate(detail: ErrorDetails, data: Any, client_names: Mapping[str, str]) ->
 
 def _is_about_value(detail: ErrorDetails) -> bool:
     return not detail["type"].endswith("_type")
-
-
-def _refusal(path: list[str | int], detail: ErrorDetails) -> RequestError:
-    param = path_of(path) or None
-    if detail["type"] == "missing":
-        present = [key for key in list(detail["input"])[:64] if key != path[-1]]
-        return missing(param, str(path[-1]), present)
-    return RequestError(param, rule_of(detail))

@@ -11,13 +11,12 @@ from pydantic import create_model, model_validator
 from endturn import __version__
 from endturn.core.errors import NotFoundError, shorten
 from endturn.dialects.base import GenerationBody
-from endturn.dialects.batches import BatchBody, FileBody
 from endturn.dialects.openai_common import OpenAIBody
 from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
-from endturn.http.openapi import Bodies, serve_document
+from endturn.http.openapi import serve_document
 from endturn.http.pages import page_routes
-from endturn.http.routes.adapters import ADAPTER_BODIES, adapter_routes
+from endturn.http.routes.adapters import adapter_routes
 from endturn.http.routes.audio import AudioRoute
 from endturn.http.routes.batches import batch_routes, file_routes
 from endturn.http.routes.generate import GenerationRoute
@@ -51,11 +50,8 @@ def create_app(state: ServerState) -> FastAPI:
         _add_post(app, path, response)
     for routes in (info_routes, response_routes, file_routes, batch_routes, adapter_routes):
         app.include_router(routes(state))
-    bodies = {path: shape for path, (shape, _) in QUERIES.items()} | {"/v1/batches": BatchBody}
-    json: Bodies = {**ADAPTER_BODIES, **DIALECTS, **bodies}
-    forms: Bodies = {**AUDIO, "/v1/files": FileBody}
     if has_pages:
-        serve_document(app, state, json, forms)
+        serve_document(app, state)
         app.include_router(page_routes())
 
     app.add_middleware(RequestMiddleware, state=state, posts=posts)

@@ -160,19 +160,15 @@ def _decode(raw: bytes, limits: Limits) -> dict[str, Any]:
         raise RequestError(None, "The body must be a JSON object.", code="invalid_json")
 
     for name in ("messages", "input"):
-        items = data.get(name)
-        if isinstance(items, list) and len(items) > limits.max_messages and _holds_objects(items):
+        items = data.get(name, ())
+        is_long = isinstance(items, list) and len(items) > limits.max_messages
+        if is_long and not isinstance(items[0], int):  # An embedding's input may be token ids.
             raise over_limit(name, f"there are {len(items)}", "--max-messages", limits.max_messages)
     if containers > limits.max_json_depth:
         for name, value in data.items():
             if _is_deeper_than(value, limits.max_json_depth - 1):
                 raise _too_deep(shorten(name), limits)
     return data
-
-
-def _holds_objects(items: list[Any]) -> bool:
-    """Tell messages from an embedding's input, which may be a long list of token ids."""
-    return not isinstance(items[0], int)
 
 
 def _is_deeper_than(value: Any, depth: int) -> bool:

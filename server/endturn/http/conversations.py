@@ -1,7 +1,7 @@
 """Load the stored items that a Responses request refers to, and store its response."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 
 from pydantic_core import to_json
 
@@ -9,7 +9,6 @@ from endturn.core.errors import NotFoundError, RequestError, shorten
 from endturn.core.objections import unsupported_error
 from endturn.dialects.base import Body, Writer
 from endturn.dialects.responses.body import ResponsesBody
-from endturn.dialects.responses.items import Item
 from endturn.dialects.responses.stored import pack_input, pack_output, unpack
 from endturn.dialects.responses.writer import ResponsesWriter
 from endturn.http.body import BodyReader
@@ -17,7 +16,10 @@ from endturn.http.context import RequestContext
 from endturn.http.errors import over_limit
 from endturn.http.state import ServerState
 from endturn.store.database import StoreError
-from endturn.store.responses import NoRoomError, Record, ResponseStore
+from endturn.store.responses import NoRoomError, Record
+
+Saver = Callable[[], Awaitable[None]]
+"""Stores a response. Call it before the reply ends: the next request may reach another process."""
 
 NO_STORE = "this server stores nothing (--no-store)."
 _RESEND = "Send the whole conversation as input."
@@ -49,39 +51,30 @@ async def with_stored_items(
     return body
 
 
-@dataclass(frozen=True, slots=True)
-class Saver:
-    """Stores a response with its input."""
-
-    store: ResponseStore
-    context: RequestContext
-    items: list[Item]
-    writer: ResponsesWriter
-
-    async def save(self) -> None:
-        """Call this before the reply ends, since the next request may reach another process."""
-        response = self.writer.finished()
-
-        def pack() -> Record:
-            output = pack_output(response["output"])
-            return Record(response["id"], to_json(response), pack_input(self.items), output)
-
-        record = await asyncio.to_thread(pack) if len(self.items) > _MANY_ITEMS else pack()
-        try:
-            await self.store.add(self.context.owner, record)
-        except (StoreError, NoRoomError):  # The caller still gets the answer.
-            response["store"] = False
-            self.context.objections.ignore("store")
-
-
 def saver_for(
     body: Body, writer: Writer, state: ServerState, context: RequestContext
 ) -> Saver | None:
     """Return a `Saver` if the body's response is to be stored."""
-    if not (state.responses and isinstance(body, ResponsesBody) and body.store):
+    if not ((store := state.responses) and isinstance(body, ResponsesBody) and body.store):
         return None
     assert isinstance(writer, ResponsesWriter)
-    return Saver(state.responses, context, body.all_items, writer)
+    items = body.all_items
+
+    async def save() -> None:
+        response = writer.finished()
+
+        def pack() -> Record:
+            output = pack_output(response["output"])
+            return Record(response["id"], to_json(response), pack_input(items), output)
+
+        record = await asyncio.to_thread(pack) if len(items) > _MANY_ITEMS else pack()
+        try:
+            await store.add(context.owner, record)
+        except (StoreError, NoRoomError):  # The caller still gets the answer.
+            response["store"] = False
+            context.objections.ignore("store")
+
+    return save
 
 
 async def _fetch(

@@ -19,7 +19,6 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from endturn.backends.models import Models, ServedModel
-from endturn.core.chunk import Usage
 from endturn.core.params import ALIASES, PARAM_INFO
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError
@@ -78,11 +77,11 @@ class Metrics(Collector):
             counter("generated_tokens", "Generated tokens."),
             counter("requests_dropped", "Requests whose client left or was dropped."),
         )
-        self._series: dict[ServedModel | None, ModelSeries] = {}
+        self.series: dict[ServedModel | None, ModelSeries] = {}
         for model in (*models, None):  # A request may end before it has a model.
             names = self._model_label(model)
             labelled: list[Any] = [each.labels(*names) if names else each for each in whole]
-            self._series[model] = ModelSeries(*labelled)
+            self.series[model] = ModelSeries(*labelled)
         if self._has_several:
             up = gauge("model_up", "1 while the model's engine works.")
             for each in models:
@@ -99,17 +98,18 @@ class Metrics(Collector):
         self._key_prompt = counter("key_prompt_tokens", "Prompt tokens of a named key.", "key")
         self._key_generated = counter("key_generated_tokens", "Tokens for a named key.", "key")
 
-    def of(self, model: ServedModel | None) -> ModelSeries:
-        return self._series[model]
-
     def record(self, context: RequestContext, route: str, duration: float) -> None:
-        series, model = self._series[context.model], self._model_label(context.model)
+        series, model = self.series[context.model], self._model_label(context.model)
         self._requests(route, context.status, *model).inc()
-        if context.key_name:
-            self._key_requests.labels(context.key_name, context.status, *model).inc()
-        if context.usage:
+        if key := context.key_name:
+            self._key_requests.labels(key, context.status, *model).inc()
+        if usage := context.usage:
             series.duration.observe(duration)
-            self.count_tokens(context.usage, context.model, context.key_name)
+            series.prompt_tokens.inc(usage.prompt_tokens)
+            series.generated_tokens.inc(usage.completion_tokens)
+            if key:
+                self._key_prompt.labels(key, *model).inc(usage.prompt_tokens)
+                self._key_generated.labels(key, *model).inc(usage.completion_tokens)
         if context.first_token_after is not None:
             series.first_token.observe(context.first_token_after)
         for reason in context.finish_reasons:
@@ -127,14 +127,6 @@ class Metrics(Collector):
             if error.code in _PARAMETER_CODES:
                 parameter = self._label(error.param or "", learns=False)
                 self._refused_params.labels(parameter, *model).inc()
-
-    def count_tokens(self, usage: Usage, model: ServedModel | None, key_name: str | None) -> None:
-        self._series[model].prompt_tokens.inc(usage.prompt_tokens)
-        self._series[model].generated_tokens.inc(usage.completion_tokens)
-        if key_name:
-            labels = key_name, *self._model_label(model)
-            self._key_prompt.labels(*labels).inc(usage.prompt_tokens)
-            self._key_generated.labels(*labels).inc(usage.completion_tokens)
 
     def render(self, key_name: str | None = None) -> bytes:
         """Write out every series, or only those of one named key."""

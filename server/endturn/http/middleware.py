@@ -36,7 +36,6 @@ class RequestMiddleware:
         self._posts = posts
         self._app = app
         self._state = state
-        self._access = state.access
         self._logged: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,11 +64,11 @@ class RequestMiddleware:
     def _check_caller(self, context: RequestContext, path: str, scope: Scope) -> None:
         if path in PROBES or (scope["method"] == "GET" and is_public(path, context.headers)):
             return
-        self._access.check_origin(context.headers)
+        self._state.access.check_origin(context.headers)
         if context.is_batched:  # Its key was checked when the batch was made.
-            owner = self._access.owner_of(scope["endturn.owner"])
+            owner = self._state.access.owner_of(scope["endturn.owner"])
         else:
-            owner = self._access.check_key(context.headers)
+            owner = self._state.access.check_key(context.headers)
         context.owner, context.key_name = owner.id, owner.name
         context.cache_scope = owner.cache_scope
         if path not in _MONITORING:
@@ -93,6 +92,7 @@ class RequestMiddleware:
                 self._state.contexts.discard(context)
 
     def _record(self, context: RequestContext, scope: Scope, path: str, duration: float) -> None:
+        """Count the request in the metrics, and log it as one line of JSON."""
         if path in _MONITORING and not context.error:
             return
         route = path if path in self._posts else getattr(scope.get("route"), "path", "other")
@@ -100,10 +100,31 @@ class RequestMiddleware:
         ignored = self._worth_logging(context)
         failed = context.error and context.error.status >= 500
         level = logging.ERROR if failed else logging.WARNING if ignored else logging.INFO
-        if request_log.isEnabledFor(level):
-            model = context.model.name if context.model and len(self._state.models) > 1 else None
-            line = _log_line(context, scope["method"], path, duration, level, ignored, model)
-            request_log.log(level, line)
+        if not request_log.isEnabledFor(level):
+            return
+        model = context.model.name if context.model and len(self._state.models) > 1 else None
+        usage, error, first_token = context.usage, context.error, context.first_token_after
+        fields = {
+            "time": round(time.time(), 3),
+            "level": logging.getLevelName(level).lower(),
+            "request_id": context.id,
+            "method": scope["method"],
+            "path": shorten(path),
+            "model": model,
+            "key": context.key_name,
+            "status": context.status,
+            "duration_s": round(duration, 4),
+            "first_token_s": first_token and round(first_token, 4),
+            "prompt_tokens": usage and usage.prompt_tokens,
+            "completion_tokens": usage and usage.completion_tokens,
+            "finish_reasons": sorted(set(context.finish_reasons)) or None,
+            "error": error and error.code,  # The message is left out, since it may quote a prompt.
+            "param": error and error.param,
+            "ignored": ignored or None,
+        }
+        # JSON's escapes keep a caller's text from forging a line.
+        line = to_json({k: v for k, v in fields.items() if v is not None}, ensure_ascii=True)
+        request_log.log(level, line.decode())
 
     def _worth_logging(self, context: RequestContext) -> list[str]:
         """Pick the ignored fields to log. Under "auto" that is only new ones, as agents repeat."""
@@ -143,36 +164,3 @@ async def _send_error(
         if error.status == 401:
             response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, context.send)
-
-
-def _log_line(
-    context: RequestContext,
-    method: str,
-    path: str,
-    duration: float,
-    level: int,
-    ignored: list[str],
-    model: str | None,
-) -> str:
-    """Format the line as JSON. Error messages are left out, since they may quote a prompt."""
-    usage, error, first_token = context.usage, context.error, context.first_token_after
-    fields = {
-        "time": round(time.time(), 3),
-        "level": logging.getLevelName(level).lower(),
-        "request_id": context.id,
-        "method": method,
-        "path": shorten(path),
-        "model": model,
-        "key": context.key_name,
-        "status": context.status,
-        "duration_s": round(duration, 4),
-        "first_token_s": first_token and round(first_token, 4),
-        "prompt_tokens": usage and usage.prompt_tokens,
-        "completion_tokens": usage and usage.completion_tokens,
-        "finish_reasons": sorted(set(context.finish_reasons)) or None,
-        "error": error and error.code,
-        "param": error and error.param,
-        "ignored": ignored or None,
-    }
-    # JSON's escapes keep a caller's text from forging a line.
-    return to_json({k: v for k, v in fields.items() if v is not None}, ensure_ascii=True).decode()

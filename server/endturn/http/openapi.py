@@ -18,7 +18,7 @@ from endturn.backends.remote import RemoteBackend
 from endturn.core.params import MAX_LOGPROBS, PARAM_INFO, GenerationParams
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
 from endturn.dialects.base import Body
-from endturn.dialects.batches import BatchBody
+from endturn.dialects.batches import BatchBody, FileBody
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.messages.body import MessagesBody
@@ -26,6 +26,7 @@ from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
 from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
 from endturn.dialects.unknown_fields import DialectModel
+from endturn.http.routes.table import AUDIO, DIALECTS, QUERIES
 from endturn.http.state import ServerState
 
 _CHAT, _PAIRS = FIRST_FIELDS["generate"], FIRST_FIELDS["score"]
@@ -53,16 +54,24 @@ _NEED_A_TOKENIZER = (
     "/v1/responses/input_tokens",
 )
 
-Bodies = Mapping[str, type[DialectModel]]
+_FORMS: Mapping[str, type[DialectModel]] = {**AUDIO, "/v1/files": FileBody}
+_BODIES: Mapping[str, type[DialectModel]] = {
+    "/v1/load_lora_adapter": LoadAdapterBody,
+    "/v1/unload_lora_adapter": UnloadAdapterBody,
+    **DIALECTS,
+    **{path: shape for path, (shape, _) in QUERIES.items()},
+    "/v1/batches": BatchBody,
+    **_FORMS,
+}
 
 _REF = "#/components/schemas/{model}"
 _JSON, _FORM = "application/json", "multipart/form-data"
 _NO_MODEL = "No model on this server can answer this route."
 
 
-def serve_document(app: FastAPI, state: ServerState, json: Bodies, forms: Bodies) -> None:
+def serve_document(app: FastAPI, state: ServerState) -> None:
     """Add `/openapi.json`, whose examples name the models that are working when it is read."""
-    described = _describe_routes(app, json, forms)
+    described = _describe_routes(app)
     app.openapi = lambda: described  # type: ignore[method-assign]
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -70,28 +79,27 @@ def serve_document(app: FastAPI, state: ServerState, json: Bodies, forms: Bodies
         document = copy.deepcopy(described)
         if root := request.scope["root_path"].rstrip("/"):
             document["servers"] = [{"url": root}]
-        for path, shape in {**json, **forms}.items():
+        for path, shape in _BODIES.items():
             _add_examples(document, path, shape, state.models)
         return JSONResponse(document)
 
 
-def _describe_routes(app: FastAPI, json: Bodies, forms: Bodies) -> dict[str, Any]:
+def _describe_routes(app: FastAPI) -> dict[str, Any]:
     """Return FastAPI's document, with each route's request schema added."""
-    bodies = {**json, **forms}
     document = app.openapi()
     refs, definitions = models_json_schema(
-        [(shape, "validation") for shape in bodies.values()], ref_template=_REF
+        [(shape, "validation") for shape in _BODIES.values()], ref_template=_REF
     )
     schemas = definitions["$defs"]
-    for path, shape in bodies.items():
-        media_type = _FORM if path in forms else _JSON
+    for path, shape in _BODIES.items():
+        media_type = _FORM if path in _FORMS else _JSON
         document["paths"][path]["post"]["requestBody"] = {
             "required": True,
             "content": {media_type: {"schema": refs[shape, "validation"]}},
         }
         properties = schemas[shape.__name__]["properties"]
         properties |= {name: {"description": "A label or hint."} for name in sorted(shape.HINTS)}
-        if path in forms:
+        if path in _FORMS:
             _leave_blank(properties)
         if issubclass(shape, GenerationParams):
             _describe_parameters(properties, counts_logprobs=shape is CompletionBody)
@@ -109,7 +117,9 @@ def _add_examples(
     body = document["paths"][path]["post"]["requestBody"]
     names = []
     if issubclass(shape, Body) and shape is not BatchBody:  # A batch's lines name their models.
-        names = _able_models(path, shape, models)
+        able = [model for model in models if _can_answer(model, path, shape)]
+        able.sort(key=lambda model: model.backend.task != shape.TASK)  # The best suited go first.
+        names = [model.name for model in able]
         if not names:
             body["description"] = _NO_MODEL
     content = body["content"].get(_JSON)
@@ -121,12 +131,6 @@ def _add_examples(
         content["example"] = _EXAMPLES[shape]
     elif names:  # Swagger UI fills a form from the examples of its fields.
         document["components"]["schemas"][shape.__name__]["properties"]["model"]["examples"] = names
-
-
-def _able_models(path: str, shape: type[Body], models: Models) -> list[str]:
-    """Name the models that can answer a route, beginning with those made for its task."""
-    able = [model for model in models if _can_answer(model, path, shape)]
-    return [model.name for model in sorted(able, key=lambda m: m.backend.task != shape.TASK)]
 
 
 def _can_answer(model: ServedModel, path: str, shape: type[Body]) -> bool:

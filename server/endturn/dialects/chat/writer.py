@@ -46,8 +46,8 @@ class ChatWriter(OpenAIWriter):
             logprobs = {"content": content_logprobs(chunk.logprobs), "refusal": None}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
-    def prompt_fields(self, chunk: Chunk) -> dict[str, Any]:
-        return prompt_details(chunk)
+    def extra_fields(self, chunk: Chunk) -> dict[str, Any]:
+        return prompt_details(chunk) | super().extra_fields(chunk)
 
     def _fragments(self, chunk: Chunk) -> list[dict[str, Any]]:
         """Return one entry per call. Some clients keep only the last entry with each index."""

@@ -45,10 +45,6 @@ class Edit(DialectModel):
     def allows_unknown_keys(self) -> bool:
         return self.type not in (_THINKING, _TOOL_USES)  # Another type is skipped as a whole.
 
-    @property
-    def keeps_all(self) -> bool:
-        return getattr(self.keep, "type", self.keep) == "all"
-
     async def apply(
         self, chat: Chat, path: str, count: TokenCounter
     ) -> tuple[Chat, dict[str, Any]]:
@@ -112,7 +108,7 @@ class ContextManagement(DialectModel):
             if edit.allows_unknown_keys:
                 reason = f"only {_THINKING} and {_TOOL_USES} apply, not '{shorten(edit.type)}'."
                 objections.reject_if_strict(path, reason)
-            elif edit.keeps_all:
+            elif getattr(edit.keep, "type", edit.keep) == "all":
                 # Nothing is cleared here, but the template decides which old reasoning it shows.
                 objections.ignore(path if len(self.edits) > 1 else "context_management")
             elif count is None:

@@ -37,12 +37,6 @@ class Address(NamedTuple):
 SEARCH = Address("tool_search", "tool_search")
 
 
-class Selection(NamedTuple):
-    tools: list[Tool]
-    mode: Mode
-    named: str | None = None
-
-
 class Toolbox:
     """The tools that a request has offered so far, each under a unique function name."""
 
@@ -83,23 +77,23 @@ class Toolbox:
                 self._deferred.add(address)
         return list(added.values())
 
-    def select(self, choice: Mode | ResponsesToolChoice) -> Selection:
-        """Return the tools that the model is shown, and whether it must call one."""
+    def select(self, choice: Mode | ResponsesToolChoice) -> tuple[list[Tool], Mode, str | None]:
+        """Return the tools that the model is shown, whether it must call one, and which one."""
         if isinstance(choice, str):
-            return Selection(self._shown(self._loaded()), choice)
+            return self._shown(self._loaded()), choice, None
         if choice.type == "allowed_tools":
             listed = required(choice.tools, "tool_choice.tools")
             allowed = {address for each in listed for address in self._matching(each)}
             shown = self._shown([address for address in self._tools if address in allowed])
-            return Selection(shown, choice.mode or "auto")
+            return shown, choice.mode or "auto", None
         if not (forced := self._matching(choice)):
             reason = f"it demands a call to '{shorten(choice.type)}', which cannot be made here."
             self._objections.reject_unless_warn("tool_choice", reason)
             return self.select("auto")
         if len(forced) > 1:
-            return Selection(self._shown(forced), "required")
+            return self._shown(forced), "required", None
         self._deferred.discard(forced[0])
-        return Selection(self._shown(self._loaded()), "required", self.name_of(forced[0]))
+        return self._shown(self._loaded()), "required", self.name_of(forced[0])
 
     def _flatten(
         self, tools: Sequence[AnyTool], path: str, namespace: str

@@ -64,7 +64,11 @@ class Transcript:
             case items.CompactionTrigger():
                 self.messages.append(Message("user", _SUMMARY_REQUEST, path))
             case items.Compaction():
-                self._add_summary(item, path)
+                if (summary := item.unpack()) is not None:
+                    self.messages.append(Message("user", f"{_SUMMARY_HEADING}\n\n{summary}", path))
+                elif item.encrypted_content:
+                    reason = "only the service that compacted it can read it."
+                    self._objections.reject_unless_warn(path, reason)
             case items.ItemReference():
                 raise unsupported_error(path, "it refers to a stored item, and there is no store.")
             case OtherKind():
@@ -114,14 +118,6 @@ class Transcript:
         if call := self._unfinished.pop(call_id, None):
             self._extend_turn(call, path)
         self.messages.append(Message("tool", content, path, tool_call_id=call_id))
-
-    def _add_summary(self, item: items.Compaction, path: str) -> None:
-        if (summary := item.unpack()) is not None:
-            self.messages.append(Message("user", f"{_SUMMARY_HEADING}\n\n{summary}", path))
-        elif item.encrypted_content:
-            self._objections.reject_unless_warn(
-                path, "only the service that compacted it can read it."
-            )
 
     def _content(self, content: items.Parts, path: str) -> Content:
         if isinstance(content, str):

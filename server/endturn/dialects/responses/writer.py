@@ -11,7 +11,7 @@ from endturn.core.errors import RequestError
 from endturn.dialects.base import named_event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.openai_common import content_logprobs
-from endturn.dialects.responses.call_items import Event, FunctionCallWriter, call_writer
+from endturn.dialects.responses.call_items import FunctionCallWriter, call_writer
 from endturn.dialects.responses.items import Compaction
 from endturn.dialects.responses.stored import Json, new_id
 from endturn.dialects.responses.toolbox import Address
@@ -99,7 +99,11 @@ class ResponsesWriter:
         if self._summary is None:
             yield from self._content(chunk)
         else:
-            yield from self._compact(self._summary, chunk)
+            self._summary.append(chunk.text)
+            if chunk.finish_reason:
+                packed = Compaction.pack("".join(self._summary))
+                yield from self._add("compaction", encrypted_content=packed)
+                yield self._done(status="completed")
         if chunk.finish_reason:
             reason = _INCOMPLETE.get(chunk.finish_reason)
             self.response["status"] = "incomplete" if reason else "completed"
@@ -143,12 +147,6 @@ class ResponsesWriter:
                 # if it is missing from the output too, so there it stays, without its arguments.
                 self._call, self._output[-1]["status"] = None, "incomplete"
 
-    def _compact(self, summary: list[str], chunk: Chunk) -> Iterator[Json]:
-        summary.append(chunk.text)
-        if chunk.finish_reason:
-            yield from self._add("compaction", encrypted_content=Compaction.pack("".join(summary)))
-            yield self._done(status="completed")
-
     def _extend(self, kind: str, text: str, extra: Json) -> Iterator[Json]:
         if self._open is None or self._open["type"] != kind:
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
@@ -164,16 +162,13 @@ class ResponsesWriter:
 
     def _extend_call(self, fragment: str) -> Iterator[Json]:
         assert self._call
-        return self._of_call(self._call.extend(fragment))
+        return (self._event(kind, **fields) for kind, fields in self._call.extend(fragment))
 
     def _end_call(self) -> Iterator[Json]:
         assert self._call
         (events, final), self._call = self._call.end(), None
-        yield from self._of_call(events)
+        yield from (self._event(kind, **fields) for kind, fields in events)
         yield self._done(**final, status="completed")
-
-    def _of_call(self, events: list[Event]) -> Iterator[Json]:
-        return (self._event(kind, **fields) for kind, fields in events)
 
     def _add(self, kind: str, /, **fields: Any) -> Iterator[Json]:
         yield from self._close("completed")

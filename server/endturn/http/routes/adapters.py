@@ -20,11 +20,6 @@ from endturn.http.state import ServerState
 
 log = logging.getLogger(__name__)
 
-ADAPTER_BODIES: dict[str, type[AdapterBody]] = {
-    "/v1/load_lora_adapter": LoadAdapterBody,
-    "/v1/unload_lora_adapter": UnloadAdapterBody,
-}
-
 
 def adapter_routes(state: ServerState) -> APIRouter:
     router = APIRouter(default_response_class=PlainTextResponse)

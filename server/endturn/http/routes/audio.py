@@ -35,7 +35,7 @@ class AudioRoute(Response):
             speech = body.to_speech(context.objections)
             stream = _TextStream(context, is_on=body.stream and not speech.is_timed)
             context.end_if_client_leaves()
-            running = state.metrics.of(served.model).running
+            running = state.metrics.series[served.model].running
             with state.sequences.borrow(context, 1), running.track_inprogress():
                 transcript = await served.transcriber.transcribe(speech, stream.add)
         served.model.is_warm |= bool(transcript.segments)

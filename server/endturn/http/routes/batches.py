@@ -23,7 +23,6 @@ from endturn.http.routes.table import IN_BATCHES
 from endturn.http.state import ServerState
 from endturn.store.batches import ENDED, MODELS, BatchStore, errors_of
 from endturn.store.database import store_failed
-from endturn.store.files import FileStore
 from endturn.store.objects import Object, ObjectTable
 
 _MAX_NAME_LENGTH = 255
@@ -61,7 +60,12 @@ def file_routes(state: ServerState) -> APIRouter:
     async def download_file(file_id: str, request: Request) -> Response:
         store = _store(state)
         file = await _get(store.files.table, request, "file_id", file_id)
-        response = await _download(store.files, file)
+        try:
+            response = _OpenFileResponse(await asyncio.to_thread(store.files.path(file).open, "rb"))
+        except FileNotFoundError:
+            raise NotFoundError("file_id", f"'{file['id']}' has been deleted.") from None
+        except OSError as error:
+            raise store_failed(error) from None
         if "range" not in request.headers:
             response.background = BackgroundTask(store.mark_fetched, file)
         return response
@@ -133,16 +137,6 @@ class _OpenFileResponse(FileResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._content:
             await super().__call__(scope, receive, send)
-
-
-async def _download(files: FileStore, file: Object) -> Response:
-    """Return the file's content, or raise a 404 if it was deleted since it was looked up."""
-    try:
-        return _OpenFileResponse(await asyncio.to_thread(files.path(file).open, "rb"))
-    except FileNotFoundError:
-        raise NotFoundError("file_id", f"'{file['id']}' has been deleted.") from None
-    except OSError as error:
-        raise store_failed(error) from None
 
 
 def _shown(stored: Object, state: ServerState) -> Object:

@@ -75,7 +75,8 @@ class GenerationRoute(Response):
             heavy = reader.heavy
             request, make_writer = await asyncio.to_thread(translate) if heavy else translate()
             routing = request.routing
-            _admit(request, state, context, held)
+            held.enter_context(state.sequences.borrow(context, request.sequences))
+            held.enter_context(state.metrics.series[served.model].running.track_inprogress())
             reply = await serving.start(served, body, request, objections, heavy=heavy)
         except BaseException:
             await serving.release_transfer(state.models, reader.raw_fields, routing)
@@ -118,7 +119,7 @@ class GenerationRoute(Response):
             finally:
                 timer.forget(buffer)
             if saver:
-                await saver.save()
+                await saver()
             body = buffer.take() + closing + writer.last_events()
         await context.send({"type": "http.response.body", "body": body})
 
@@ -130,7 +131,7 @@ class GenerationRoute(Response):
         heavy = scored > _HEAVY_LOGPROBS
         answer = await asyncio.to_thread(writer.whole, choices) if heavy else writer.whole(choices)
         if saver:
-            await saver.save()
+            await saver()
         body = await asyncio.to_thread(to_json, answer) if heavy else to_json(answer)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await context.send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -176,12 +177,6 @@ def _translate(
     if session and not (backend.takes_routing and session == request.routing.session_id):
         objections.ignore(_SESSION)
     return request, make_writer
-
-
-def _admit(request: Request, state: ServerState, context: RequestContext, held: ExitStack) -> None:
-    """Take a place for each of the request's sequences, or refuse it with a 429."""
-    held.enter_context(state.sequences.borrow(context, request.sequences))
-    held.enter_context(state.metrics.of(context.model).running.track_inprogress())
 
 
 def _routing_of(shape: type[GenerationBody], context: RequestContext) -> Routing:
@@ -236,4 +231,4 @@ class _Meter:
             context.finish_reasons.append(chunk.finish_reason)
             if tokens := self._tokens_since[index]:
                 seconds = time.perf_counter() - self._began[index]
-                self._state.metrics.of(context.model).inter_token.observe(seconds / tokens)
+                self._state.metrics.series[context.model].inter_token.observe(seconds / tokens)

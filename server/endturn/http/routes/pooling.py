@@ -80,7 +80,7 @@ def _running(
         state.sequences.borrow(context, extra),
         # A batch sets the pace of its own lines.
         nullcontext() if context.is_batched else at_most(1 + extra),
-        state.metrics.of(served.model).running.track_inprogress(),
+        state.metrics.series[served.model].running.track_inprogress(),
     ):
         yield
 
