@@ -2,7 +2,7 @@ import asyncio
 import threading
 
 from endturn.core.concurrency import cancel_all, in_thread
-from endturn.grammar.schema import enforceable
+from endturn.grammar.schema.narrowing import enforceable
 
 
 def test_a_schema_is_not_read_for_a_caller_who_has_left():

@@ -14,7 +14,7 @@ from xgrammar.testing import _is_grammar_accept_string
 
 from endturn.core.errors import RequestError
 from endturn.grammar.convert import to_ebnf
-from endturn.grammar.schema import enforceable, read_schema
+from endturn.grammar.schema.narrowing import enforceable, read_schema
 from tests.grammar.walker import Walker
 
 WALKER = Walker(
@@ -158,7 +158,7 @@ def test_a_schema_that_comes_again_is_not_read_again(monkeypatch):
     schema = record(again={"items": INT, "uniqueItems": True})
     first = read_schema(schema, "field")
     assert first[:2] == enforceable(schema, "field")
-    monkeypatch.delattr("endturn.grammar.schema.reader.enforceable")
+    monkeypatch.delattr("endturn.grammar.schema.narrowing.enforceable")
     assert read_schema(json.loads(json.dumps(schema)), "another") == first
 
 

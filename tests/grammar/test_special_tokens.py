@@ -12,7 +12,7 @@ from endturn.core.conversation import Tool
 from endturn.grammar import tags
 from endturn.grammar.constraint import Constraint
 from endturn.grammar.convert import to_ebnf
-from endturn.grammar.schema import enforceable
+from endturn.grammar.schema.narrowing import enforceable
 from endturn.grammar.special_tokens import SpecialTokens, guard
 from endturn.grammar.tool_calls import reply_constraint
 from endturn.model.formats.named import TOOL_FORMATS

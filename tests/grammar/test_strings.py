@@ -11,7 +11,7 @@ from xgrammar.testing import _is_grammar_accept_string
 
 from endturn.grammar import tags
 from endturn.grammar.convert import to_ebnf
-from endturn.grammar.schema import enforceable
+from endturn.grammar.schema.narrowing import enforceable
 from tests.grammar.walker import Walker
 
 WALKER = Walker(

@@ -12,7 +12,7 @@ from xgrammar.testing import _is_grammar_accept_string as accepts
 from endturn.core.conversation import Tool
 from endturn.grammar.constraint import Constraint, UnenforceableError
 from endturn.grammar.convert import to_ebnf
-from endturn.grammar.schema import enforceable
+from endturn.grammar.schema.narrowing import enforceable
 from endturn.grammar.tool_calls import reply_constraint
 from endturn.model.formats.named import TOOL_FORMATS
 from tests.generation.decode.test_parsing import CALL, deepseek, named, parse_pieces

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.chat.turn_ends import find_end_strings, find_turn_ends
 from endturn.model.checkpoint import load_checkpoint
+from endturn.model.end_tokens import find_end_strings, find_turn_ends
 from endturn.model.files import Source
 from tests.generation.prepare.chatting import SHARED_TEMPLATES, shared
 from tests.support.models import SMOL, copy_smol, edit_json

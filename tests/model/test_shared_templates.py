@@ -9,7 +9,7 @@ from xgrammar.testing import _is_grammar_accept_string as accepts
 
 from endturn.model.chat.samples import user
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.chat.turn_ends import find_turn_ends
+from endturn.model.end_tokens import find_turn_ends
 from tests.generation.decode.test_delegation import TOOLS
 from tests.generation.decode.test_parsing import parse
 from tests.grammar.test_tool_calls import grammar

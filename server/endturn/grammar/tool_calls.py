@@ -12,7 +12,7 @@ from endturn.grammar.tags import Tag
 from endturn.model.formats import OutputFormat, ToolFormat
 from endturn.model.formats.delegate import DelegatedTools
 from endturn.model.formats.markers import ID, INDEX, KEY, MARKER, NAME, SLOT, TYPE, pieces, words
-from endturn.model.formats.reasoning import Framing
+from endturn.model.formats.output import Framing
 from endturn.model.formats.schemas import Schema, alternatives, is_plain_text, types_of
 from endturn.model.formats.tool_format import Arguments, CallSyntax, Json, Markup, Python
 

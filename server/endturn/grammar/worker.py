@@ -22,10 +22,9 @@ from transformers import PreTrainedTokenizerFast
 from endturn.core.errors import RequestError, shorten
 from endturn.grammar import automaton, ebnf
 from endturn.grammar.constraint import Grammar
-from endturn.grammar.convert import to_ebnf
+from endturn.grammar.convert import split_long_choices, to_ebnf
 from endturn.grammar.cost import too_slow_reason
 from endturn.grammar.matcher import Matcher
-from endturn.grammar.rules import split_long_choices
 from endturn.grammar.special_tokens import SpecialTokens, guard
 
 _MAX_MEMORY = 4 << 30

@@ -42,8 +42,6 @@ from endturn.model.tokenizer.loading import (
 log = logging.getLogger(__name__)
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
-
-
 _SAMPLING_KEYS = (
     "max_new_tokens",
     "temperature",
@@ -190,7 +188,13 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
             f"'{source.name}' has no config.json, so it is not a model checkpoint. "
             "For a GGUF model, give the file or repo:quant."
         )
-    _refuse_draft_model(source, config)
+    # vLLM would run a draft model's verifier, whose files were not read.
+    if speculators := config.get("speculators_config"):
+        verifier = speculators.get("verifier", {}).get("name_or_path") or "its verifier"
+        raise SetupError(
+            f"'{source.name}' is a draft model for speculative decoding. Serve {verifier}, "
+            f"and add --speculative-config.model {source.name}."
+        )
     generation_config = read_json(folder / "generation_config.json")
     # This comes first, because an image model has no tokenizer to load.
     head = read_head(folder, config, generation_config)
@@ -205,16 +209,6 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
     if not (settings := config or tokenization.config):
         raise SetupError(f"'{source.name}' has only a params.json, which needs the vllm extra.")
     return _Contents(folder, settings, generation_config, tokenization, head)
-
-
-def _refuse_draft_model(source: Source, config: Mapping[str, Any]) -> None:
-    """Refuse a speculators checkpoint. vLLM would run its verifier, whose files were not read."""
-    if speculators := config.get("speculators_config"):
-        verifier = speculators.get("verifier", {}).get("name_or_path") or "its verifier"
-        raise SetupError(
-            f"'{source.name}' is a draft model for speculative decoding. Serve {verifier}, "
-            f"and add --speculative-config.model {source.name}."
-        )
 
 
 def _read_file(source: Source, overrides: Overrides) -> _Contents:

@@ -26,8 +26,6 @@ _MODES = {
     "lasttoken": "lasttoken",
 }
 _KNOWN = ("Transformer", "Pooling", "Dense", "Normalize")
-
-
 _ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "Identity": float,
     "Sigmoid": lambda logit: (1 + math.tanh(logit / 2)) / 2,

@@ -16,7 +16,7 @@ from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import with_named_parsers
 from endturn.model.chat.samples import user
-from endturn.model.formats.reasoning import Framing
+from endturn.model.formats.output import Framing
 from endturn.model.formats.schemas import retyped
 from endturn.model.tokenizer.codec import Codec
 from tests.generation.decode.test_parsing import calls_in

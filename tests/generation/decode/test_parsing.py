@@ -13,7 +13,7 @@ from endturn.model.chat.samples import assistant, user
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats import OutputFormat
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
-from endturn.model.formats.reasoning import Framing
+from endturn.model.formats.output import Framing
 from endturn.model.formats.tool_format import Json, Markup
 from tests.model.test_formats import CHATML_TOOLS, EXPECTED, detect, shared_template
 from tests.support.shared import SHARED, needs_shared

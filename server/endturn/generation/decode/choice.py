@@ -129,7 +129,11 @@ class ChoiceDecoder:
         for position, token_id in enumerate(ids):
             self._produced += 1
             if delta.scores:
-                self._record(chunk, token_id, delta.scores[position])
+                score = delta.scores[position]
+                self.total_logprob += score.logprob
+                if chunk.logprobs is not None:
+                    scored = self._scored(token_id, score, params.top_logprobs, self._offset)
+                    chunk.logprobs.append(scored)
             if position == stop_position and not self._record_stop_token(chunk, token_id):
                 break
             piece = self._detokenizer.step(token_id)
@@ -177,12 +181,6 @@ class ChoiceDecoder:
             chunk.text += stops.flush()
         if self._params.return_perf_metrics:
             chunk.perf_metrics = self._timings()
-
-    def _record(self, chunk: Chunk, token_id: int, score: Score) -> None:
-        self.total_logprob += score.logprob
-        if chunk.logprobs is not None:
-            alternatives = self._params.top_logprobs
-            chunk.logprobs.append(self._scored(token_id, score, alternatives, self._offset))
 
     def _scored(self, token_id: int, score: Score | None, count: int, offset: int) -> ScoredToken:
         scored = self._context.labels.scored(token_id, score, count, offset)

@@ -11,7 +11,6 @@ from endturn.core.conversation import Tool
 from endturn.core.tool_call_stream import CallStream
 from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.model.formats import OutputFormat
-from endturn.model.formats.tool_format import CallEvent
 
 # The strictest templates accept only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -61,19 +60,16 @@ class ChunkParser:
         if parsed.reasoning:
             chunk.reasoning += self._visible(parsed.reasoning)
         for event in parsed.events:
-            self._report(chunk, event)
+            match event.kind:
+                case "begin":
+                    self._calls.begin(_new_id(), event.text)
+                case "arguments":
+                    self._calls.extend(chunk, event.text)
+                case "end":
+                    self._calls.end(chunk)
+                case "abandon":
+                    self._calls.abandon(chunk)
         return self._visible(parsed.content)
-
-    def _report(self, chunk: Chunk, event: CallEvent) -> None:
-        match event.kind:
-            case "begin":
-                self._calls.begin(_new_id(), event.text)
-            case "arguments":
-                self._calls.extend(chunk, event.text)
-            case "end":
-                self._calls.end(chunk)
-            case "abandon":
-                self._calls.abandon(chunk)
 
     def _visible(self, text: str) -> str:
         return self._hidden.sub("", text) if self._hidden and text else text

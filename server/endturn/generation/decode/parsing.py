@@ -153,6 +153,4 @@ class _Trimmer:
         return released.lstrip() if skip_leading and not was_started else released
 
     def flush(self) -> str:
-        text = "".join(self._pending)
-        self._pending.clear()
-        return text
+        return _take(self._pending)

@@ -14,7 +14,7 @@ from endturn.core.objections import Objections
 from endturn.core.params import NOT_WITH, GenerationParams, StructuredOutputs
 from endturn.core.request import JsonFormat, Request
 from endturn.grammar.constraint import Constraint, UnenforceableError
-from endturn.grammar.schema import read_schema
+from endturn.grammar.schema.narrowing import read_schema
 from endturn.grammar.tool_calls import reply_constraint
 from endturn.model.formats import OutputFormat
 
@@ -52,8 +52,15 @@ def constrain(
         constraint, tools = answer, offered
         if chat:
             tools = list(_checked_tools(chat, scope, objections, limits))
-            constraint = _chat_constraint(
-                replace(chat, tools=tools), answer, format, prompt_tail, objections
+            if answer and tools and chat.tool_choice == "required":
+                objections.ignore(answer.param)  # The reply is a call, so there is no answer.
+            constraint = reply_constraint(
+                format,
+                prompt_tail,
+                tools=tools,
+                tool_choice=chat.tool_choice,
+                parallel=chat.parallel_tool_calls and chat.named_tool is None,
+                answer=answer,
             )
         if constraint and obstacle:
             raise UnenforceableError(constraint.param, obstacle)
@@ -117,21 +124,6 @@ def _checked_tools(
 
 def _limit_error(how: str) -> RequestError:
     return RequestError("tools", f"their schemas {how}. Simplify them.", code="limit_exceeded")
-
-
-def _chat_constraint(
-    chat: Chat, answer: Constraint | None, format: OutputFormat, tail: str, objections: Objections
-) -> Constraint | None:
-    if answer and chat.tools and chat.tool_choice == "required":
-        objections.ignore(answer.param)  # The reply is a call, so there is no answer to shape.
-    return reply_constraint(
-        format,
-        tail,
-        tools=chat.tools,
-        tool_choice=chat.tool_choice,
-        parallel=chat.parallel_tool_calls and chat.named_tool is None,
-        answer=answer,
-    )
 
 
 def _answer_constraint(

@@ -42,7 +42,10 @@ class EngineRequestBuilder:
         if len(stop_ids) > _MAX_STOP_IDS:
             reason = f"with the server's own, {len(stop_ids)} tokens would end the answer."
             raise RequestError("stop_token_ids", f"{reason} The limit is {_MAX_STOP_IDS}.")
-        _check_something_is_allowed(params, banned, stop_ids)
+        held_back = stop_ids if params.min_tokens else frozenset()
+        if params.allowed_token_ids and not set(params.allowed_token_ids) - banned - held_back:
+            reason = "every id is banned, or is a stop token that min_tokens forbids."
+            raise RequestError("allowed_token_ids", reason)
         ranked = (params.best_of or 0) > params.n
         return EngineRequest(
             prompt_ids=[],
@@ -108,13 +111,3 @@ def _merge_biases(params: GenerationParams, banned: set[int]) -> dict[int, float
             f"{len(bias)} tokens are biased or banned in all, and the limit is {MAX_BIASES}.",
         )
     return bias
-
-
-def _check_something_is_allowed(
-    params: GenerationParams, banned: set[int], stop_ids: frozenset[int]
-) -> None:
-    held_back = stop_ids if params.min_tokens else frozenset()
-    if params.allowed_token_ids and not set(params.allowed_token_ids) - banned - held_back:
-        raise RequestError(
-            "allowed_token_ids", "every id is banned, or is a stop token that min_tokens forbids."
-        )

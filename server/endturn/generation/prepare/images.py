@@ -26,8 +26,6 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 10
 _PIXEL_BYTES = 4  # Pillow pads an RGB pixel to four bytes.
 _LEFT_OUT = "[An image was left out here, because you cannot see images.]"
-
-
 # Some processors use fewer tokens per image when there are several, so a pair is measured.
 _PAIR = Chat([Message("user", [ImagePart("", "messages")] * 2)])
 

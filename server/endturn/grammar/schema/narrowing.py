@@ -4,9 +4,14 @@ xgrammar skips what it does not understand, so it is given only combinations of 
 known to honour. The result may admit fewer values than the original, never more.
 """
 
+import hashlib
 import itertools
+import json
+import threading
 from collections.abc import Mapping
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from endturn.core.concurrency import stop_if_abandoned
 from endturn.core.errors import RequestError
@@ -15,6 +20,8 @@ from endturn.grammar.schema import drafts, scalars
 from endturn.grammar.schema.drafts import KeyPath, Parts, SchemaError, paths, subschemas, values
 from endturn.grammar.schema.scalars import Narrowed, Schema
 
+_CACHE_BYTES = 8 << 20
+_ENTRY_BYTES = 512
 # Unions multiply when they are combined, so a small schema can stand for a huge one.
 _MAX_STEPS = 200_000
 # xgrammar treats two schemas as equal if they differ only under these keys, even where the key is
@@ -43,6 +50,25 @@ def enforceable(schema: Mapping[str, Any], param: str) -> tuple[dict[str, Any], 
         narrowed = definitions[narrowed["$ref"].rpartition("/")[2]]
     left_out = [".".join(path) for path in dict.fromkeys(narrower.left_out)]
     return {**narrowed, "$defs": definitions} if definitions else narrowed, left_out
+
+
+def read_schema(
+    schema: Mapping[str, Any], param: str, cache_scope: str = ""
+) -> tuple[dict[str, Any], list[str], int]:
+    """Return the result of `enforceable` and its size, which may be far above the schema's own."""
+    usable, left_out = json.loads(text := _as_text(schema, param, cache_scope))
+    return usable, left_out, len(text)
+
+
+# An agent sends its tools with every turn, so the results are cached. The cache holds text, since
+# text has a known size and no request can modify it.
+@cached(
+    LRUCache(_CACHE_BYTES, lambda text: len(text) + _ENTRY_BYTES),
+    key=lambda schema, _, scope: (scope, hashlib.sha256(json.dumps(schema).encode()).digest()),
+    lock=threading.Lock(),
+)
+def _as_text(schema: Mapping[str, Any], param: str, cache_scope: str) -> str:
+    return json.dumps(enforceable(schema, param))
 
 
 class _Narrower:

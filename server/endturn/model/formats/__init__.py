@@ -1,8 +1,7 @@
 """How a checkpoint writes its tool calls and its reasoning."""
 
 from endturn.model.formats.detect import REASONING_NAMES, TOOL_NAMES, detect_format
-from endturn.model.formats.output import OutputFormat
-from endturn.model.formats.reasoning import ReasoningFormat
+from endturn.model.formats.output import OutputFormat, ReasoningFormat
 from endturn.model.formats.tool_format import ToolFormat
 
 __all__ = [

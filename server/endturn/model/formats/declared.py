@@ -16,7 +16,7 @@ from endturn.model.chat import samples
 from endturn.model.formats.delegate import DelegatedTools, ParsedCalls, Step, Tools
 from endturn.model.formats.markers import INDEX, KEY, NAME
 from endturn.model.formats.named import REASONING_FORMATS, TOOL_FORMATS
-from endturn.model.formats.reasoning import ReasoningFormat
+from endturn.model.formats.output import ReasoningFormat
 from endturn.model.formats.tool_format import CallSyntax, ToolFormat
 
 SOURCE = "response_template"
@@ -102,8 +102,7 @@ def _reads(template: ResponseTemplate, syntax: CallSyntax) -> bool:
     text = text.replace(INDEX, "0").replace(NAME, name).replace(KEY, key)
     try:
         calls = _Parse(template, samples.TOOLS).whole(text)[1]
-        return [(tool, json.loads(arguments)) for tool, arguments in calls] == [
-            (name, {key: value})
-        ]
+        found = [(tool, json.loads(arguments)) for tool, arguments in calls]
+        return found == [(name, {key: value})]
     except (ValueError, LookupError, TypeError, AttributeError):
         return False

@@ -16,14 +16,12 @@ from endturn.model.formats.derive.reasoning import (
     mentioned_reasoning,
     rendered_framing,
     rendered_reasoning,
-    up_to_reasoning,
 )
 from endturn.model.formats.derive.tools import CallProbe, bare_example, call_probes, marked_example
 from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import words
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
-from endturn.model.formats.output import OutputFormat
-from endturn.model.formats.reasoning import Framing, ReasoningFormat
+from endturn.model.formats.output import Framing, OutputFormat, ReasoningFormat, up_to_reasoning
 from endturn.model.formats.tool_format import CallSyntax, ToolFormat
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)

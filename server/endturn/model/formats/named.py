@@ -6,7 +6,7 @@ that models are known to write although no template renders them.
 
 from dataclasses import replace
 
-from endturn.model.formats.reasoning import Framing, ReasoningFormat
+from endturn.model.formats.output import Framing, ReasoningFormat
 from endturn.model.formats.tool_format import CallSyntax, Json, Markup, ToolFormat
 
 # DeepSeek's markers contain a full-width bar and a low block.

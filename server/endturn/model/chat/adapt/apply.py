@@ -43,9 +43,8 @@ def adapt(
             messages = list(normalize_ids(messages, applied))
             names = {call.id: call.name for m in messages for call in m.tool_calls}
             messages = list(reshape_calls(messages, applied, write_calls))
-            messages = list(
-                merge_runs(messages, applied, roles=("user",))
-            )  # Tool results may have become user messages.
+            # Tool results may have become user messages.
+            messages = list(merge_runs(messages, applied, roles=("user",)))
         messages = list(fill_gaps(messages, applied))
     written = [_write(message, names, needs, applied) for message in messages]
     paths = [message.path for message in messages]

@@ -4,8 +4,9 @@ A sample chat is written as a string of `_TURNS` keys, such as "user call result
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from endturn.core.conversation import Message, Tool
@@ -57,7 +58,7 @@ _REASONING_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
 
 def find_rules(template: ChatTemplate, variables: Mapping[str, Any]) -> TemplateRules:
     """Return the rules that a template needs, given the operator's default `variables`."""
-    probe = _Probe(template, variables)  # Each step below builds on the rules found so far.
+    probe = _Probe(template, variables, TemplateRules())  # Each step adds to these rules.
     probe.choose(["user answer user"], ChatRule.EMPTY_THOUGHT)
     probe.choose(["user user"], ChatRule.MERGE_USERS)
     probe.choose(["user answer answer user"], ChatRule.MERGE_ASSISTANTS)
@@ -75,30 +76,26 @@ def shows_images(
     template: ChatTemplate, needs: TemplateRules, variables: Mapping[str, Any], *, has_tools: bool
 ) -> bool:
     """Whether the template renders a user's image. Its variant for tools may differ."""
-    probe = _Probe(template, variables, has_tools=has_tools)
-    probe.needs = needs
-    return _shows_image(probe, "user{}")
+    return _shows_image(_Probe(template, variables, needs, has_tools), "user{}")
 
 
+@dataclass(slots=True)
 class _Probe:
-    def __init__(
-        self, template: ChatTemplate, variables: Mapping[str, Any], *, has_tools: bool = False
-    ) -> None:
-        self.template = template
-        self.needs = TemplateRules()
-        self._variables = variables
-        self._has_tools = has_tools
+    template: ChatTemplate
+    variables: Mapping[str, Any]
+    needs: TemplateRules
+    has_tools: bool = False
 
     def render(self, chat: str, needs: TemplateRules | None = None, *, is_open: bool = True) -> str:
-        shape = ChatShape(_turns(chat), self._has_tools or "call" in chat, is_open)
-        return render_shape(self.template, needs or self.needs, shape, self._variables) or ""
+        shape = ChatShape(_turns(chat), self.has_tools or "call" in chat, is_open)
+        return render_shape(self.template, needs or self.needs, shape, self.variables) or ""
 
     def keeps(self, chat: str, needs: TemplateRules | None = None) -> bool:
         return first_lost(self.render(chat, needs), _turns(chat)) is None
 
     def takes(self, tool: Tool, needs: TemplateRules) -> bool:
         adapted = adapt([Message("user", QUESTION)], [tool], needs)
-        text = self.template.probe(adapted.messages, tools=adapted.tools, variables=self._variables)
+        text = self.template.probe(adapted.messages, tools=adapted.tools, variables=self.variables)
         return text is not None
 
     def add(self, *rules: ChatRule) -> None:
@@ -132,7 +129,8 @@ def _probe_calls(probe: _Probe) -> None:
         probe.add(ChatRule.NAMED_IDS)
     probe.choose(["user call result user"], ChatRule.ANSWER_RESULTS)
     probe.choose(["user calls result result2"], ChatRule.SPLIT_CALLS)
-    if not _labels_results(probe):
+    # If a result does not show which call it answers, only their order pairs them.
+    if probe.render("user calls result result2") == probe.render("user calls result2 result"):
         probe.add(ChatRule.ORDER_CALLS)
     loop = "user text+call result text+call result"
     options = (ChatRule.OLD_TEXT_APART, ChatRule.TEXT_APART, ChatRule.TEXT_IN_RESULT)
@@ -153,11 +151,6 @@ def _names_tool_by_id(probe: _Probe) -> bool:
     text = probe.render("user call result")
     is_made_up = re.search(r"functions\.qz\w+:0", text) is not None
     return is_made_up and text != probe.render("user call result", named)
-
-
-def _labels_results(probe: _Probe) -> bool:
-    """Whether a result shows which call it answers. If not, only their order pairs them."""
-    return probe.render("user calls result result2") != probe.render("user calls result2 result")
 
 
 def _shows_image(probe: _Probe, chat: str) -> bool:
@@ -192,25 +185,22 @@ def _probe_reasoning(probe: _Probe) -> None:
     mentioned = _REASONING_FIELD.findall(probe.template.source + probe.template.tool_source)
     others = sorted(set(mentioned) - set(probe.needs.reasoning_fields))
     for chat, is_open in (("user reasoning+call result", True), ("user reasoning+answer", False)):
-        shows = _shows_reasoning(probe, chat, is_open=is_open)
+        shows = partial(_shows_reasoning, probe, chat, is_open=is_open)
         fields = probe.needs.reasoning_fields
         options = [replace(probe.needs, reasoning_fields=(*fields, name)) for name in others]
         options.append(probe.needs.plus(ChatRule.THOUGHT_AS_PART))
         probe.needs = next(filter(shows, [probe.needs, *options]), probe.needs)
 
 
-def _shows_reasoning(probe: _Probe, chat: str, *, is_open: bool) -> Callable[[TemplateRules], bool]:
-    def shows(needs: TemplateRules) -> bool:
-        text = probe.render(chat, needs, is_open=is_open)
-        is_printed = re.search(rf"""thinking['"]: ['"]{REASONING}""", text)
-        # A template that just joins the parts would make the reasoning part of the answer.
-        without = probe.render(chat.replace("reasoning+", ""), needs, is_open=is_open)
-        is_bare = "".join(text.replace(REASONING, "").split()) == "".join(without.split())
-        if is_printed or (is_bare and ChatRule.THOUGHT_AS_PART in needs.rules):
-            return False
-        return REASONING in text and first_lost(text, _turns(chat)) is None
-
-    return shows
+def _shows_reasoning(probe: _Probe, chat: str, needs: TemplateRules, *, is_open: bool) -> bool:
+    text = probe.render(chat, needs, is_open=is_open)
+    is_printed = re.search(rf"""thinking['"]: ['"]{REASONING}""", text)
+    # A template that just joins the parts would make the reasoning part of the answer.
+    without = probe.render(chat.replace("reasoning+", ""), needs, is_open=is_open)
+    is_bare = "".join(text.replace(REASONING, "").split()) == "".join(without.split())
+    if is_printed or (is_bare and ChatRule.THOUGHT_AS_PART in needs.rules):
+        return False
+    return REASONING in text and first_lost(text, _turns(chat)) is None
 
 
 def _probe_schemas(probe: _Probe) -> None:

@@ -9,8 +9,8 @@ from endturn.model.chat.samples import ANSWER, PREFIX, QUESTION, REASONING, assi
 from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import MARKER, shared
 from endturn.model.formats.named import REASONING_FORMATS
+from endturn.model.formats.output import Framing, ReasoningFormat, up_to_reasoning
 from endturn.model.formats.reading.reply import ReplyReader
-from endturn.model.formats.reasoning import Framing, ReasoningFormat
 
 DERIVED = "derived"
 _REASONING_WORD = re.compile(r"think|thought|reason", re.IGNORECASE)
@@ -126,10 +126,6 @@ def without_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
     if found and PREFIX not in before:
         return rest.lstrip().removeprefix(reasoning.reopen.strip())
     return text.lstrip().removeprefix(reasoning.open.strip()) if reasoning.open in text else text
-
-
-def up_to_reasoning(text: str, reasoning: ReasoningFormat | None) -> str:
-    return text.partition(reasoning.open.strip())[0] if reasoning and reasoning.open else text
 
 
 def rendered_framing(

@@ -15,11 +15,11 @@ from endturn.model.chat.samples import (
     SampleCalls,
     assistant,
 )
-from endturn.model.formats.derive.reasoning import up_to_reasoning, without_reasoning
+from endturn.model.formats.derive.reasoning import without_reasoning
 from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import ID, KEY, MARKER, NAME, TYPE, shared
+from endturn.model.formats.output import Framing, ReasoningFormat, up_to_reasoning
 from endturn.model.formats.reading.reply import ReplyReader
-from endturn.model.formats.reasoning import Framing, ReasoningFormat
 from endturn.model.formats.tool_format import (
     Arguments,
     CallSyntax,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from endturn.model.formats.markers import MARKER, NAME, pieces, words
 from endturn.model.formats.reading.arguments import MarkupReader, read_keywords
@@ -22,28 +23,21 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("type", "id")
 
 
+@dataclass(slots=True)
 class CallReader:
-    def __init__(
-        self,
-        cursor: Cursor,
-        format: ToolFormat,
-        schemas: Mapping[str, Schema],
-        report: Callable[[CallEvent], object],
-        write_text: Write,
-    ) -> None:
-        self._cursor = cursor
-        self._format = format
-        self._schemas = schemas
-        self._report = report
-        self._write_text = write_text
-        self._name = ""
-        self._unsent: list[str] = []
-        self._has_begun = False
+    cursor: Cursor
+    format: ToolFormat
+    schemas: Mapping[str, Schema]
+    report: Callable[[CallEvent], object]
+    write_text: Write
+    _name: str = ""
+    _unsent: list[str] = field(default_factory=list)
+    _has_begun: bool = False
 
     def read(self, *, at_start: bool) -> Reading[bool]:
         """Return False if no call starts here. A call that turns out malformed becomes text."""
-        cursor, start = self._cursor, self._cursor.position
-        for syntax in self._format.syntaxes:
+        cursor, start = self.cursor, self.cursor.position
+        for syntax in self.format.syntaxes:
             for opener in syntax.openers:
                 if not (at_start or syntax.trigger(opener)):
                     continue
@@ -55,7 +49,7 @@ class CallReader:
         return False
 
     def _read_calls(self, syntax: CallSyntax, start: int) -> Reading[bool]:
-        cursor, count = self._cursor, 0
+        cursor, count = self.cursor, 0
         while True:
             self._name, self._unsent, self._has_begun = "", [], False
             try:
@@ -64,11 +58,11 @@ class CallReader:
                 if not (self._has_begun or self._unsent):
                     break
                 if self._has_begun:
-                    self._report(CallEvent("abandon"))
+                    self.report(CallEvent("abandon"))
                 # This text is not searched again, since a marker inside its strings is not a call.
-                self._write_text(cursor.since(start))
+                self.write_text(cursor.since(start))
                 return True
-            self._report(CallEvent("end"))
+            self.report(CallEvent("end"))
             start, count = cursor.position, count + 1
             for separator in (syntax.separator, ",", ";"):
                 if separator and separator.strip() and (yield from cursor.marker(separator)):
@@ -82,39 +76,39 @@ class CallReader:
         envelope = syntax.envelope
         head, tail = envelope[:2] if envelope else (syntax.head, syntax.tail)
         slots: dict[str, str] = {}
-        if not (yield from self._cursor.marker(head, slots, names=self._schemas)):
+        if not (yield from self.cursor.marker(head, slots, names=self.schemas)):
             raise MalformedError
         if envelope:
             yield from self._envelope(envelope, syntax)
         else:
             self._set_name(slots[NAME], syntax)
             yield from self._arguments(syntax)
-        if not ((yield from self._tail(tail, head)) and self._name in self._schemas):
+        if not ((yield from self._tail(tail, head)) and self._name in self.schemas):
             raise MalformedError
         self._write("" if self._has_begun or self._unsent else "{}")
 
     def _set_name(self, name: object, syntax: CallSyntax) -> None:
-        # Without a marker, only a known name shows that this is a call. An answer must not be held
-        # back.
+        # Without a marker, only a known name shows that this is a call. Other text is an answer,
+        # which must not be held back.
         if self._name or not isinstance(name, str):
             raise MalformedError
-        if not (name in self._schemas or syntax.is_marked):
+        if not (name in self.schemas or syntax.is_marked):
             raise MalformedError
         self._name = name
 
     def _write(self, fragment: str) -> None:
         if not self._has_begun:
             self._unsent.append(fragment)
-            if self._name not in self._schemas:
+            if self._name not in self.schemas:
                 return
             self._has_begun, fragment = True, "".join(self._unsent)
-            self._report(CallEvent("begin", self._name))
+            self.report(CallEvent("begin", self._name))
         if fragment:
-            self._report(CallEvent("arguments", fragment))
+            self.report(CallEvent("arguments", fragment))
 
     def _arguments(self, syntax: CallSyntax) -> Reading[None]:
-        cursor, style = self._cursor, syntax.arguments
-        schema = self._schemas.get(self._name, {})
+        cursor, style = self.cursor, syntax.arguments
+        schema = self.schemas.get(self._name, {})
         yield from cursor.spaces()
         if (yield from cursor.peek()) == "{":  # A grammar may fall back to JSON in any style.
             quote = style.quote if isinstance(style, Json) else ""
@@ -128,7 +122,7 @@ class CallReader:
             yield from read_keywords(cursor, self._write, schema)
 
     def _tail(self, tail: str, head: str) -> Reading[bool]:
-        cursor, start = self._cursor, self._cursor.position
+        cursor, start = self.cursor, self.cursor.position
         if (yield from cursor.marker(tail, may_end=True)):
             return True
         # Models forget the outer of two closing tags when they go on to the next call.
@@ -142,7 +136,7 @@ class CallReader:
         return False
 
     def _envelope(self, envelope: Envelope, syntax: CallSyntax) -> Reading[None]:
-        cursor = self._cursor
+        cursor = self.cursor
         if not (yield from cursor.marker("{")):
             raise MalformedError
         while not (yield from cursor.marker("}")):
@@ -161,8 +155,8 @@ class CallReader:
             yield from cursor.marker(",")
 
     def _enveloped_arguments(self, syntax: CallSyntax) -> Reading[None]:
-        yield from self._cursor.spaces()
-        if (yield from self._cursor.peek()) != '"':
+        yield from self.cursor.spaces()
+        if (yield from self.cursor.peek()) != '"':
             yield from self._arguments(syntax)
             return
         # Some models copy the API, where arguments are a string.
@@ -173,7 +167,7 @@ class CallReader:
 
     def _whole(self, read: Callable[[LiteralReader], Reading[None]]) -> Reading[object]:
         parts: list[str] = []
-        yield from self._cursor.spaces()
-        yield from read(LiteralReader(self._cursor, parts.append))
+        yield from self.cursor.spaces()
+        yield from read(LiteralReader(self.cursor, parts.append))
         value: object = json.loads("".join(parts), parse_int=float)
         return value

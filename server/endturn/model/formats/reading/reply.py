@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from endturn.model.formats.markers import beginnings, words
+from endturn.model.formats.output import Framing, ReasoningFormat
 from endturn.model.formats.reading.call_reader import CallReader
 from endturn.model.formats.reading.cursor import Cursor, Reading
-from endturn.model.formats.reasoning import Framing, ReasoningFormat
 from endturn.model.formats.schemas import Schema
 from endturn.model.formats.tool_format import CallEvent, ToolFormat
 
