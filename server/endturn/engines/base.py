@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from endturn.core.errors import RequestError
+from endturn.core.errors import RequestError, first_line
 from endturn.core.params import GenerationParams
 from endturn.core.request import NO_ROUTING, Routing
 from endturn.grammar.constraint import Grammar
@@ -229,3 +229,8 @@ def dead_end() -> RequestError:
         "The constraint and the banned tokens together left no token to choose. Relax one of them.",
         code="no_legal_token",
     )
+
+
+def unusable_images(cause: Exception) -> RequestError:
+    reason = f"the model cannot take these images: {first_line(cause)}"
+    return RequestError("messages", reason, code="invalid_image")

@@ -36,6 +36,7 @@ class FileStore:
         self.table = ObjectTable(database, "files")
         self._folder = database.folder / "files"
         self._max_bytes = max_bytes
+        self._share = max_bytes // database.owner_count
         self._max_age = max_age
 
     def path(self, file: Object) -> Path:
@@ -126,10 +127,6 @@ class FileStore:
         await database.write(self._expire)
         rows = await database.read(lambda db: db.execute("SELECT id FROM files").fetchall())
         await asyncio.to_thread(self._remove_orphans, rows)
-
-    @property
-    def _share(self) -> int:
-        return self._max_bytes // self.table.database.owner_count
 
     def _fits(self, db: Connection, owner: bytes, size: int) -> bool:
         total, own = db.execute(_USAGE, (owner,)).fetchone()

@@ -7,8 +7,8 @@ import logging
 import random
 import re
 import time
-from collections.abc import AsyncGenerator, Coroutine, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, Coroutine, Mapping
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -141,7 +141,7 @@ class Upstream:
 
     async def _exchange(self, route: str, body: bytes, seen: httpx.Headers) -> AsyncGenerator[Json]:
         """Yield the events of one attempt, and copy the response's headers into `seen`."""
-        with self._translating():
+        try:
             async with self._client.stream("POST", route, content=body) as response:
                 seen.update(response.headers)
                 if response.status_code != 200:
@@ -159,19 +159,6 @@ class Upstream:
                     async with asyncio.timeout(_DRAIN_SECONDS):
                         async for _ in messages:
                             pass
-
-    def _read(self, message: ServerSentEvent) -> Json:
-        event = json_object(message.data)
-        if event is None:
-            raise malformed()
-        if event.get("error") or message.event == "error":
-            raise self._failure(_error_in(message.data))
-        return event
-
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        try:
-            yield
         except (httpx.ReadTimeout, httpx.WriteTimeout):
             # There is no retry: the upstream may still be generating, and would charge twice.
             reason = f"The upstream was silent for {self._timeout:g} s (--upstream-timeout)."
@@ -182,6 +169,14 @@ class Upstream:
             detail = shorten(self._redact(str(error)), 200) or type(error).__name__
             reason = f"The connection to the upstream failed: {detail}"
             raise UpstreamError(reason, transient=True) from None
+
+    def _read(self, message: ServerSentEvent) -> Json:
+        event = json_object(message.data)
+        if event is None:
+            raise malformed()
+        if event.get("error") or message.event == "error":
+            raise self._failure(_error_in(message.data))
+        return event
 
     def _failure(self, error: Json, status: int | None = None) -> RequestError:
         status = status or _status_of(error)

@@ -11,7 +11,7 @@ from vllm.config import StructuredOutputsConfig
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 from vllm.v1.structured_output.request import get_structured_output_key
 
-from endturn.engines.vllm.grammar import blanks_special_tokens, to_structured_outputs
+from endturn.engines.vllm.sampling import blanks_special_tokens, to_structured_outputs
 from endturn.grammar.convert import to_ebnf
 from endturn.grammar.special_tokens import SpecialTokens, guard
 from tests.support.models import END_OF_TURN, START_OF_TURN, VOCAB_SIZE

@@ -34,7 +34,9 @@ class LlamaServer:
     @classmethod
     async def start(cls, command_for: Callable[[int], list[str]]) -> Self:
         """Run the command line that `command_for` gives for a free port."""
-        port, key = _free_port(), secrets.token_hex()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        key = secrets.token_hex()
         process = _spawn(command_for(port), key)
         http = aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
@@ -125,11 +127,6 @@ def _spawn(command: list[str], key: str) -> subprocess.Popen[bytes]:
         raise SetupError(f"llama-server did not start: {first_line(error)}") from None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def _failure(cause: object) -> EngineError:

@@ -9,6 +9,7 @@ import asyncio
 import math
 import random
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_json
@@ -28,32 +29,27 @@ _LONGEST_STRIDE = 32
 _SEEDS = 2**32 - 1  # llama.cpp's seeds have 32 bits, and the highest means no seed.
 
 
+@dataclass
 class SequenceRun:
-    def __init__(
-        self,
-        server: LlamaServer,
-        slot: Slot | None,
-        sequence: EngineRequest,
-        token_filter: TokenFilter,
-        mailbox: Mailbox,
-    ) -> None:
-        self._server = server
-        self._slot = slot
-        self._sequence = sequence
-        self._filter = token_filter
-        self._mailbox = mailbox
+    server: LlamaServer
+    slot: Slot | None
+    sequence: EngineRequest
+    token_filter: TokenFilter
+    mailbox: Mailbox
+
+    def __post_init__(self) -> None:
         # Each request gets its own seed, because equal seeds would repeat the first draw.
-        self._seeds = random.Random(sequence.seed)
+        self._seeds = random.Random(self.sequence.seed)
         self._answer: list[int] = []
-        self._loops = LoopDetector.of(sequence.params)
+        self._loops = LoopDetector.of(self.sequence.params)
         self._cached_tokens: int | None = None
         self._finish: Finish | None = None
 
     async def generate(self) -> None:
         stride = 1
         while not self._finish:
-            count = tokens_until_change(self._sequence, self._answer)
-            if await self._request(min(count, stride) if self._filter.may_reject else count):
+            count = tokens_until_change(self.sequence, self._answer)
+            if await self._request(min(count, stride) if self.token_filter.may_reject else count):
                 stride = min(2 * stride, _LONGEST_STRIDE)
             else:
                 await self._request(1, masked=True)
@@ -62,20 +58,20 @@ class SequenceRun:
     async def _request(self, count: int, *, masked: bool = False) -> bool:
         """Ask for `count` tokens, and return whether the token filter accepted them all."""
         # Such a body lists most of the vocabulary, so it is built off the event loop.
-        if masked or self._sequence.params.allowed_token_ids:
+        if masked or self.sequence.params.allowed_token_ids:
             body = await asyncio.to_thread(self._body, count, masked)
         else:
             body = self._body(count, masked)
-        token_filter, received, legal = self._filter, 0, True
-        async with aclosing(self._server.complete(body)) as events:
+        token_filter, received, legal = self.token_filter, 0, True
+        async with aclosing(self.server.complete(body)) as events:
             async for event in events:
                 if progress := event.get("prompt_progress"):
                     if self._cached_tokens is None:
                         self._cached_tokens = progress["cache"]
                     continue
                 received += 1
-                if self._slot:  # The slot has read our prompt, which replaced any other scope's.
-                    self._slot.scope = self._sequence.routing.cache_scope
+                if self.slot:  # The slot has read our prompt, which replaced any other scope's.
+                    self.slot.scope = self.sequence.routing.cache_scope
                 if event["tokens_predicted"] != received:
                     raise EngineError("llama-server left a token out of its answer.")
                 # After an illegal token we read on, so that this slot is free for the next request.
@@ -90,22 +86,22 @@ class SequenceRun:
         return legal
 
     def _body(self, count: int, masked: bool) -> bytes:
-        bans = self._filter.full_mask if masked else self._filter.fixed_bans
+        bans = self.token_filter.full_mask if masked else self.token_filter.fixed_bans
         seed, banned = self._seeds.randrange(_SEEDS), bans(len(self._answer))
-        request = to_request(self._sequence, self._answer, count=count, seed=seed, banned=banned)
-        if slot := self._slot:
-            is_ours = slot.scope == self._sequence.routing.cache_scope
+        request = to_request(self.sequence, self._answer, count=count, seed=seed, banned=banned)
+        if slot := self.slot:
+            is_ours = slot.scope == self.sequence.routing.cache_scope
             request |= {"id_slot": slot.number, "cache_prompt": is_ours}
         return to_json(request)
 
     def _emit(self, event: dict[str, Any]) -> None:
-        sequence, [token] = self._sequence, event["tokens"]
+        sequence, [token] = self.sequence, event["tokens"]
         self._answer.append(token)
         self._finish = finish_reason(sequence, token, len(self._answer), self._loops)
         scores = None
         if sequence.logprobs is not None:
             scores = [_score(event["completion_probabilities"][0], sequence.logprobs)]
-        self._mailbox.put(Delta([token], self._finish, scores, None, self._cached_tokens or 0))
+        self.mailbox.put(Delta([token], self._finish, scores, None, self._cached_tokens or 0))
 
 
 def _score(chosen: dict[str, Any], alternatives: int) -> Score:

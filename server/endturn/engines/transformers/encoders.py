@@ -109,7 +109,10 @@ class TransformersPooling(_ThreadedModel):
             logits: list[list[float]] = output.logits.float().tolist()
             return logits
         states, modes = output.last_hidden_state.float(), self._embedder.modes
-        pooled = [_pool(row, each, modes) for row, each in zip(states, batch, strict=True)]
+        pooled = []
+        for row, each in zip(states, batch, strict=True):
+            kept = row[each.unpooled : len(each.ids)]
+            pooled.append(torch.cat([_POOLERS[mode](kept, each.unpooled) for mode in modes]))
         vectors: Tensor = self._dense(torch.stack(pooled))
         asked = batch[0].normalize  # A batch comes from one request.
         normalize = self._embedder.normalize if asked is None else asked
@@ -157,11 +160,6 @@ class TransformersSpeech(_ThreadedModel):
             if chosen == clip.stop_id:
                 return
             ids, cache = [chosen], output[cache_name(model)]
-
-
-def _pool(states: Tensor, source: Encoded, modes: tuple[str, ...]) -> Tensor:
-    kept = states[source.unpooled : len(source.ids)]
-    return torch.cat([_POOLERS[mode](kept, source.unpooled) for mode in modes])
 
 
 def _weighted_mean(states: Tensor, first: int) -> Tensor:

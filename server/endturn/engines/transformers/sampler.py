@@ -74,14 +74,10 @@ class Sampler:
     def _draw(self, logits: Tensor) -> Tensor:
         if self._random is None:
             seed = self._sequence.seed
-            self._random = torch.Generator(logits.device)
-            self._random.manual_seed(secrets.randbits(63) if seed is None else _fold(seed))
+            # The CPU generator reads only a seed's low 32 bits, so the high ones are mixed in.
+            seed = secrets.randbits(63) if seed is None else seed ^ (seed >> 32)
+            self._random = torch.Generator(logits.device).manual_seed(seed)
         return torch.multinomial(logits.softmax(dim=0), 1, generator=self._random)
-
-
-def _fold(seed: int) -> int:
-    """Mix a seed's high bits into its low 32, which are all that the CPU generator reads."""
-    return seed ^ (seed >> 32)
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:

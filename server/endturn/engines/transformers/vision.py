@@ -11,6 +11,7 @@ from PIL.Image import Image
 from transformers import AutoProcessor, PreTrainedModel
 
 from endturn.core.errors import RequestError, first_line
+from endturn.engines.base import unusable_images
 from endturn.engines.transformers.loading import is_multimodal
 from endturn.engines.transformers.paths.forward import TOKEN_TYPES
 from endturn.model.checkpoint import Checkpoint
@@ -69,8 +70,7 @@ class Vision:
                 )
             )
         except ValueError as error:
-            reason = f"the model cannot take these images: {first_line(error)}"
-            raise RequestError("messages", reason, code="invalid_image") from None
+            raise unusable_images(error) from None
         groups = itertools.groupby(
             inputs.pop("input_ids")[0].tolist(), tokenizer.eos_token_id.__eq__
         )

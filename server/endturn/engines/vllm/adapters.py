@@ -28,18 +28,14 @@ class Adapters:
 
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
-        self._by_name: dict[str, Adapter] = {}
+        self.by_name: dict[str, Adapter] = {}
         self._numbers = itertools.count(1)
         self._removals: set[asyncio.Task[None]] = set()
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self._by_name)
 
     async def load_at_start(self, paths: Mapping[str, Path]) -> None:
         for name, path in paths.items():
             try:
-                self._by_name[name] = Adapter(await self._add(name, path))
+                self.by_name[name] = Adapter(await self._add(name, path))
             except Exception as error:  # vLLM passes on a worker's failure as a plain Exception.
                 raise SetupError(
                     f"--lora-modules: '{name}' did not load: {first_line(error)}"
@@ -60,14 +56,14 @@ class Adapters:
             why = first_line(error).replace(copy.name, folder.name)
             raise RequestError("lora_path", f"the adapter did not load: {why}") from None
         self.unload(name)
-        self._by_name[name] = adapter
+        self.by_name[name] = adapter
 
     def unload(self, name: str) -> None:
-        if adapter := self._by_name.pop(name, None):
+        if adapter := self.by_name.pop(name, None):
             self.release(adapter)
 
     def hold(self, name: str) -> Adapter:
-        if not (adapter := self._by_name.get(name)):
+        if not (adapter := self.by_name.get(name)):
             raise NotFoundError("model", f"'{name}' has been unloaded.", code="model_not_found")
         adapter.holders += 1
         return adapter
@@ -79,7 +75,7 @@ class Adapters:
             removal.add_done_callback(self._removals.discard)
 
     def close(self) -> None:
-        for adapter in self._by_name.values():
+        for adapter in self.by_name.values():
             if adapter.copy:
                 adapter.copy.cleanup()
 

@@ -8,10 +8,9 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from endturn.core.params import GenerationParams
-from endturn.engines.base import Capabilities, Conflict, no_conflict
+from endturn.engines.base import Capabilities, Conflict, no_conflict, unusable_images
 from endturn.engines.logits import GREEDY_TEMPERATURE, is_greedy
 from endturn.engines.vllm import private
-from endturn.engines.vllm.prompts import image_placeholder
 from endturn.engines.vllm.sampling import LOWEST_TEMPERATURE
 from endturn.engines.vllm.startup.config import our_processors
 from endturn.engines.vllm.support import ALWAYS, NATIVE, NOT_IN_DIFFUSION, OF_OUR_PROCESSOR
@@ -35,7 +34,10 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     elif not native_bans(config):
         params -= {"bad"}
     if model.is_diffusion:
-        params -= _not_in_diffusion(model)
+        params -= NOT_IN_DIFFUSION
+        # A checkpoint's own schedule of temperatures replaces the request's temperature.
+        if "t_max" in model.try_get_generation_config():
+            params -= {"temperature"}
     conflict_in = no_conflict if params >= OF_OUR_PROCESSOR else _temperature_too_low
     reasoning = config.reasoning_config
     return Capabilities(
@@ -47,7 +49,7 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
         reasoning_ending=reasoning.reasoning_end_str if reasoning else "",
         max_sequences=config.scheduler_config.max_num_seqs * _ranks(config.parallel_config),
         is_matryoshka=bool(model.is_matryoshka),
-        image_placeholder=partial(image_placeholder, model) if images else None,
+        image_placeholder=partial(_image_placeholder, model) if images else None,
         interleaves_images=images and model.multimodal_config.interleave_mm_strings,
         takes_routing=True,
     )
@@ -62,13 +64,6 @@ def _ranks(parallel: ParallelConfig) -> int:
     """Count the data-parallel ranks that this server feeds. Each runs `max_num_seqs` sequences."""
     is_local = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
     return int(parallel.data_parallel_size_local if is_local else parallel.data_parallel_size)
-
-
-def _not_in_diffusion(model: ModelConfig) -> set[str]:
-    """Return the parameters that a diffusion model cannot apply."""
-    # A checkpoint's own schedule of temperatures replaces the request's temperature.
-    has_schedule = "t_max" in model.try_get_generation_config()
-    return NOT_IN_DIFFUSION | {"temperature"} if has_schedule else NOT_IN_DIFFUSION
 
 
 def _temperature_too_low(params: GenerationParams) -> Conflict | None:
@@ -87,3 +82,13 @@ def _native(llm: AsyncLLM) -> set[str]:
         for name, sample in NATIVE.items()
         if not (checks and checks.would_refuse(llm, SamplingParams(**sample)))
     }
+
+
+def _image_placeholder(model: ModelConfig, number: int) -> str:
+    """Return the model's placeholder, which is empty if its processor inserts images itself."""
+    from vllm.model_executor.model_loader import get_model_cls  # This import takes seconds.
+
+    try:
+        return get_model_cls(model).get_placeholder_str("image", number) or ""
+    except ValueError as error:  # The model takes other media only.
+        raise unusable_images(error) from None

@@ -10,21 +10,21 @@ from PIL.Image import Image
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from endturn.core.cache import scoped_salt
 from endturn.core.concurrency import cancel_all, gather
-from endturn.core.errors import RequestError, SetupError, first_line
+from endturn.core.errors import SetupError, first_line
 from endturn.core.request import NO_ROUTING, Routing
-from endturn.engines.base import Clip, Encoded, EngineRequest, Score
+from endturn.engines.base import Clip, Encoded, EngineRequest, Score, unusable_images
 from endturn.engines.vllm import encoders, private
 from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.capabilities import capabilities_of, native_bans
-from endturn.engines.vllm.grammar import blanks_special_tokens
-from endturn.engines.vllm.prompts import to_prompt
 from endturn.engines.vllm.reasoning import native_budget
-from endturn.engines.vllm.sampling import to_sampling_params
+from endturn.engines.vllm.sampling import blanks_special_tokens, to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
 from endturn.engines.vllm.startup.group import Member
 from endturn.engines.vllm.stream import PublicPath, Stream, translate_error
@@ -77,7 +77,7 @@ class VllmEngine:
         fast = private.load("fast_path", "tokens take its public path, which costs more CPU")
         self._path: PublicPath = fast.FastPath(llm, vocab_size) if fast else PublicPath(llm)
         self._native_bans = native_bans(llm.vllm_config)
-        self.capabilities = capabilities_of(llm, adapters.names)
+        self.capabilities = capabilities_of(llm, tuple(adapters.by_name))
 
     @classmethod
     async def launch(
@@ -118,7 +118,7 @@ class VllmEngine:
         if self._native_bans and sequence.banned_runs:
             self._native_bans.hand_over(sequence, params)
         routing = sequence.routing
-        prompt = to_prompt(sequence)
+        prompt = _to_prompt(sequence)
         request_id = self._unused_id(routing)
         adapter = self._adapters.hold(sequence.adapter) if sequence.adapter else None
         arguments = {
@@ -173,8 +173,7 @@ class VllmEngine:
             # refused.
             [rendered] = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
         except (VLLMClientError, ValueError, TypeError) as error:
-            reason = f"the model cannot take these images: {first_line(error)}"
-            raise RequestError("messages", reason, code="invalid_image") from None
+            raise unusable_images(error) from None
         return rendered["prompt_token_ids"], rendered
 
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
@@ -202,6 +201,22 @@ class VllmEngine:
         while not request_id or request_id in self._open_ids:
             request_id = f"{routing.request_id or 'endturn'}-{next(self._numbers)}"
         return request_id
+
+
+def _to_prompt(sequence: EngineRequest) -> dict[str, Any]:
+    prompt: dict[str, Any] = dict(sequence.media or tokens_input(sequence.prompt_ids))
+    # The ids may extend those that the images were attached to.
+    prompt["prompt_token_ids"] = sequence.prompt_ids
+    scope = sequence.routing.cache_scope
+    if salt := scoped_salt(scope, sequence.params.cache_salt):
+        prompt["cache_salt"] = salt
+    if scope and sequence.media:
+        # vLLM caches an image's encoding under its hash alone, whatever the salt.
+        prompt["mm_hashes"] = {
+            modality: [scoped_salt(scope, each) for each in hashes]
+            for modality, hashes in prompt["mm_hashes"].items()
+        }
+    return prompt
 
 
 async def _log_stats(llm: AsyncLLM) -> None:

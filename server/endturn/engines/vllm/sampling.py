@@ -4,17 +4,28 @@ vLLM's core decodes them with strict types in a thread that dies silently on a m
 value here comes from validated parameters. Only `extra_args`, which has no types, holds JSON.
 """
 
+import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
+import vllm
+from transformers import PreTrainedTokenizerBase
+from vllm.sampling_params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 from endturn.engines.base import EngineRequest
 from endturn.engines.logits import Bans, Narrowing, is_greedy
-from endturn.engines.vllm.grammar import COST_KEY, to_structured_outputs
+from endturn.grammar import tags
+from endturn.grammar.constraint import Grammar
 
 BANS_KEY = "endturn_bans"
 NARROWING_KEY = "endturn_narrowing"
+COST_KEY = "endturn_grammar_cost"
+"""The key of the cost limit in a request's `extra_args`, and the `stop_reason` for exceeding it."""
 TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 # vLLM raises any lower temperature to this one.
 LOWEST_TEMPERATURE = 0.01
@@ -94,3 +105,22 @@ def bans_in(params: SamplingParams) -> Bans | None:
 def narrowing_in(params: SamplingParams) -> Narrowing | None:
     settings = (params.extra_args or {}).get(NARROWING_KEY)
     return Narrowing(**settings) if settings else None
+
+
+def blanks_special_tokens(tokenizer: object) -> bool:
+    """Whether vLLM, with this tokenizer, compiles EBNF for a vocabulary without special tokens."""
+    # Mistral's tokenizer and PLaMo's bring vocabularies of their own, which vLLM leaves whole.
+    is_usual = isinstance(tokenizer, PreTrainedTokenizerBase)
+    is_usual &= not hasattr(tokenizer, "init_xgrammar")
+    return is_usual and vllm.__version_tuple__[:2] >= (0, 35)
+
+
+def to_structured_outputs(grammar: Grammar | None, blanks: bool) -> StructuredOutputsParams | None:
+    """Choose the grammar's form. `blanks` is the result of `blanks_special_tokens`."""
+    if grammar is None:
+        return None
+    if blanks and grammar.plain:
+        return StructuredOutputsParams(grammar=grammar.plain)
+    # A structural tag always gets the whole vocabulary.
+    tag = {"type": "structural_tag", "format": tags.grammar(grammar.guarded)}
+    return StructuredOutputsParams(structural_tag=json.dumps(tag))

@@ -15,8 +15,7 @@ from endturn.core.concurrency import cancel_all, yield_to_loop
 from endturn.core.errors import EngineError, RequestError, UnavailableError, first_line
 from endturn.engines.base import Delta, EngineRequest, Score, dead_end
 from endturn.engines.mailbox import Mailbox
-from endturn.engines.vllm.grammar import COST_KEY
-from endturn.engines.vllm.sampling import TRANSFERS
+from endturn.engines.vllm.sampling import COST_KEY, TRANSFERS
 from endturn.grammar.cost import too_slow_error
 
 

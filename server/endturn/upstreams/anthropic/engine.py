@@ -19,8 +19,6 @@ ANTHROPIC_PARAMS = frozenset({"max_tokens", "stop"})
 ANTHROPIC_URL = "https://api.anthropic.com"
 
 _VERSION = "2026-10-21"
-# The API requires a limit, and refuses one above the model's own.
-_DEFAULTS = {"max_tokens": 4096}
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 
@@ -38,7 +36,8 @@ class AnthropicEngine(RemoteEngine):
             *("reasoning_effort", "enable_thinking", "continue_final_message", "cache_control"),
         }
     )
-    defaults: Mapping[str, Any] = _DEFAULTS
+    # The API requires a limit, and refuses one above the model's own.
+    defaults: Mapping[str, Any] = {"max_tokens": 4096}
     takes_prompts = False
 
     def write(self, request: Request, objections: Objections) -> tuple[str, Json]:
@@ -88,9 +87,8 @@ def _check_last_turn(chat: Chat, objections: Objections) -> None:
 def _stop_sequences(stops: Sequence[str], objections: Objections) -> list[str]:
     usable = [stop for stop in stops if stop.strip()]
     if len(usable) < len(stops):
-        objections.reject_unless_warn(
-            "stop", "the anthropic engine cannot stop at whitespace alone."
-        )
+        reason = "the anthropic engine cannot stop at whitespace alone."
+        objections.reject_unless_warn("stop", reason)
     return usable
 
 

@@ -138,10 +138,13 @@ def _completion_fields(request: Request) -> Json:
 def _chat_fields(
     chat: Chat, params: GenerationParams, profile: Profile, template_defaults: Mapping[str, Any]
 ) -> Json:
+    kwargs, thinks = dict(chat.template_kwargs), chat.enable_thinking
+    if thinks is not None and kwargs.setdefault("enable_thinking", thinks) != thinks:
+        raise RequestError("enable_thinking", "disagrees with chat_template_kwargs. Send one.")
     fields = {
         profile.chat_limit: params.max_tokens,
         "reasoning_effort": chat.reasoning_effort,
-        "chat_template_kwargs": {**template_defaults, **_template_kwargs(chat)},
+        "chat_template_kwargs": {**template_defaults, **kwargs},
         **_tool_fields(chat),
     }
     if params.logprobs:
@@ -157,13 +160,6 @@ def _chat_fields(
 def _alternatives(params: GenerationParams) -> int | None:
     # llama-server sends no logprobs without an alternative. The reader drops the extra one.
     return max(params.top_logprobs, 1) if params.logprobs else None
-
-
-def _template_kwargs(chat: Chat) -> Json:
-    kwargs, thinks = dict(chat.template_kwargs), chat.enable_thinking
-    if thinks is not None and kwargs.setdefault("enable_thinking", thinks) != thinks:
-        raise RequestError("enable_thinking", "disagrees with chat_template_kwargs. Send one.")
-    return kwargs
 
 
 def _tool_fields(chat: Chat) -> Json:

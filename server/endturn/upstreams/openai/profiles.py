@@ -60,15 +60,6 @@ def load_profile(name: str) -> Profile:
     """Return the profile of a known kind of server, or of a saved `endturn check --json` report."""
     if name in PROFILES:
         return PROFILES[name]
-    findings = _read_report(name).parameters
-    working = frozenset(key for key, found in findings.items() if found.verdict == "works")
-    features = working & {"response_format"}
-    if "max_completion_tokens" in working:
-        return Profile(working & _REPORTABLE | {"max_tokens"}, features, "max_completion_tokens")
-    return Profile(working & _REPORTABLE, features)
-
-
-def _read_report(name: str) -> _Report:
     advice = f"Give {', '.join(PROFILES)} or a file saved from 'endturn check --json'."
     try:
         report = _Report.model_validate_json(Path(name).expanduser().read_bytes())
@@ -78,4 +69,8 @@ def _read_report(name: str) -> _Report:
         raise SetupError(f"--upstream: '{name}' is not a report. {advice}") from None
     if report.version != 1:
         raise SetupError(f"--upstream: '{name}' has version {report.version}, not 1. {advice}")
-    return report
+    working = frozenset(key for key, found in report.parameters.items() if found.verdict == "works")
+    features = working & {"response_format"}
+    if "max_completion_tokens" in working:
+        return Profile(working & _REPORTABLE | {"max_tokens"}, features, "max_completion_tokens")
+    return Profile(working & _REPORTABLE, features)

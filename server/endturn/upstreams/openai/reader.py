@@ -38,28 +38,24 @@ class _Choice:
     refused: bool = False
 
 
+@dataclass
 class OpenAIReader:
     """Turns one response's events into chunks, in the many variants that servers send."""
 
-    def __init__(
-        self,
-        params: GenerationParams,
-        end_tokens: Mapping[int, str],
-        usage: Usage,
-        on_reasoning_key: Callable[[str], None],
-    ) -> None:
-        """`end_tokens` are the stop ids that the caller did not ask for, and must not see."""
-        self._params = params
-        self._end_tokens = end_tokens
-        self._on_reasoning_key = on_reasoning_key
-        self._tally = _UsageTally(usage, params.n)
-        self._last_finished: int | None = None
-        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+    params: GenerationParams
+    end_tokens: Mapping[int, str]
+    """The stop ids that the caller did not ask for, and must not see."""
+    usage: Usage
+    on_reasoning_key: Callable[[str], None]
+    _choices: defaultdict[int, _Choice] = field(default_factory=lambda: defaultdict(_Choice))
+    _last_finished: int | None = None
+    _usage_reports: dict[int, Json] = field(default_factory=dict)
+    _is_running_total: bool = False
 
     def feed(self, event: Json) -> list[Chunk]:
         chunks = [self._read(piece, event) for piece in event.get("choices") or ()]
         if report := event.get("usage"):
-            self._tally.add(report, self._last_finished)
+            self._count(report)
         return [chunk for chunk in chunks if chunk]
 
     def _read(self, piece: Json, event: Json) -> Chunk | None:
@@ -82,8 +78,8 @@ class OpenAIReader:
         for key in ("reasoning", "reasoning_content"):
             if not chunk.reasoning and delta.get(key):
                 chunk.reasoning = text_in(delta, key)
-                self._on_reasoning_key(key)
-        if self._params.logprobs:
+                self.on_reasoning_key(key)
+        if self.params.logprobs:
             chunk.logprobs = self._score(choice, piece.get("logprobs") or {})
         if piece.get("finish_reason"):
             self._finish(chunk, choice, piece)
@@ -99,7 +95,7 @@ class OpenAIReader:
     def _score(self, choice: _Choice, logprobs: Json) -> list[ScoredToken]:
         scored = []
         for token, top in _scored_tokens(logprobs):
-            scored.append(ScoredToken(token, top[: self._params.top_logprobs], choice.offset))
+            scored.append(ScoredToken(token, top[: self.params.top_logprobs], choice.offset))
             choice.offset += len(token.text)
         return scored
 
@@ -112,27 +108,18 @@ class OpenAIReader:
         self._last_finished = chunk.index
 
         stop = piece.get("stop_reason") if said in _FINISHES else said
-        if stop is None or stop not in self._end_tokens:
+        if stop is None or stop not in self.end_tokens:
             chunk.stop_reason = stop
-        elif self._params.include_stop_str_in_output:
-            chunk.text = chunk.text.removesuffix(self._end_tokens[stop])
+        elif self.params.include_stop_str_in_output:
+            chunk.text = chunk.text.removesuffix(self.end_tokens[stop])
 
-
-class _UsageTally:
-    """Adds up usage reports. OpenAI sends one for all choices, and llama-server one for each."""
-
-    def __init__(self, usage: Usage, choices_per_prompt: int) -> None:
-        self._usage = usage
-        self._n = choices_per_prompt
-        self._reports: dict[int, Json] = {}
-        self._is_running_total = False
-
-    def add(self, report: Json, last_finished: int | None) -> None:
-        self._is_running_total |= last_finished is None
-        self._reports[0 if self._is_running_total else last_finished or 0] = report
-        choices = self._reports.values()
-        prompts = {index // self._n: report for index, report in self._reports.items()}.values()
-        usage = self._usage
+    def _count(self, report: Json) -> None:
+        """Add up usage reports. OpenAI sends one for all choices, and llama-server one for each."""
+        reports, usage = self._usage_reports, self.usage
+        self._is_running_total |= self._last_finished is None
+        reports[0 if self._is_running_total else self._last_finished or 0] = report
+        choices = reports.values()
+        prompts = {index // self.params.n: each for index, each in reports.items()}.values()
         usage.prompt_tokens = sum(r.get("prompt_tokens") or 0 for r in prompts)
         usage.cached_tokens = sum(_detail(r, "prompt", "cached_tokens") for r in prompts)
         usage.completion_tokens = sum(r.get("completion_tokens") or 0 for r in choices)

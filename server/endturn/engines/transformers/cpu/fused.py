@@ -125,16 +125,12 @@ def _layer_calls(model: PreTrainedModel) -> dict[nn.Module, tuple[Any, Any]]:
 
     with ExitStack() as hooks:
         for layer in model.modules():
-            if _has_known_parts(layer):
+            parts = {name.rpartition(".")[2] for name, _ in layer.named_modules() if name}
+            if "self_attn" in parts and parts <= _PARTS:
                 hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         with suppress(Exception):  # A model that must have a cache keeps its own layers.
             model(input_ids=torch.arange(_TRIAL_TOKENS)[None], use_cache=False)
     return calls
-
-
-def _has_known_parts(layer: nn.Module) -> bool:
-    parts = {name.rpartition(".")[2] for name, _ in layer.named_modules() if name}
-    return "self_attn" in parts and parts <= _PARTS
 
 
 def _replacement(layer: nn.Module, arguments: Any, options: Any) -> _FusedLayer | None:

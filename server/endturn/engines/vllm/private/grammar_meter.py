@@ -14,8 +14,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from endturn.engines.vllm.grammar import COST_KEY
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
+from endturn.engines.vllm.sampling import COST_KEY
 from endturn.grammar.cost import CostMeter, trim_heap
 
 # vLLM would warn about a custom scheduler, although the scheduler is unchanged.

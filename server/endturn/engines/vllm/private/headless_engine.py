@@ -1,10 +1,8 @@
 """Start an engine's processes with no front end, the way `vllm serve --headless` does."""
 
-import copy
 import signal
 import sys
 import threading
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -36,17 +34,10 @@ def check() -> None:
     expect_attributes(MultiprocExecutor, "register_failure_callback", "shutdown")
 
 
-class _HeadlessArgs(AsyncEngineArgs):  # type: ignore[misc]
-    def create_engine_config(self, usage_context: Any) -> VllmConfig:
-        # Without `headless`, --data-parallel-start-rank would make this node balance requests.
-        return super().create_engine_config(usage_context, headless=True)
-
-
 def run(args: AsyncEngineArgs) -> None:
     """Run the engine, and return if it fails. One signal drains and exits, a second exits now."""
-    args = copy.copy(args)
-    args.__class__ = _HeadlessArgs
-    config = create_config(args)
+    # Without `headless`, --data-parallel-start-rank would make this node balance requests.
+    config = create_config(args, headless=True)
     parallel = config.parallel_config
     if parallel.data_parallel_size_local < 1:
         raise SetupError("--headless needs a --data-parallel-size-local of 1 or more.")

@@ -1,6 +1,6 @@
 """Keep a running engine's Prometheus series, which vLLM drops when another engine starts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from prometheus_client import REGISTRY, Metric
 from prometheus_client.registry import Collector
@@ -12,8 +12,8 @@ def check() -> None:
 
 
 class _Earlier(Collector):
-    def __init__(self, collectors: Iterable[Collector]) -> None:
-        self._collectors = list(collectors)
+    def __init__(self, collectors: list[Collector]) -> None:
+        self._collectors = collectors
 
     def describe(self) -> list[Metric]:
         return []  # With no names claimed here, the next engine can register the same ones.

@@ -9,7 +9,6 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from endturn.core.errors import SetupError
 from endturn.engines.vllm import private
 from endturn.engines.vllm.startup.flags import naming_refusals
 from endturn.engines.vllm.startup.task import refuse_unasked_pooling
@@ -30,17 +29,14 @@ V1_PROCESSORS = [
 V2_PROCESSORS = ["endturn.engines.vllm.processor_v2:Processor"]
 
 
-def create_config(args: AsyncEngineArgs) -> VllmConfig:
+def create_config(args: AsyncEngineArgs, *, headless: bool = False) -> VllmConfig:
     args = copy.deepcopy(args)
     # Our grammars are in xgrammar's EBNF, and other backends end only on the tokenizer's EOS.
-    if args.structured_outputs_config.backend not in ("auto", "xgrammar"):
-        reason = "endturn supports only the xgrammar backend. Remove 'backend'."
-        raise SetupError(f"--structured-outputs-config: {reason}")
     args.structured_outputs_config.backend = "xgrammar"
     # Our grammars cover the reasoning too, while vLLM would wait for the reasoning to end.
     args.structured_outputs_config.enable_in_reasoning = True
     with naming_refusals(vars(args)):
-        config = args.create_engine_config(USAGE)
+        config = args.create_engine_config(USAGE, headless=headless)
     refuse_unasked_pooling(args, config)
     if config.load_config.load_format in ("auto", "safetensors"):
         refuse_missing_tensors(config.model_config, check_weight_files(Path(args.model)))

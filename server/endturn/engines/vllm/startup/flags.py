@@ -114,7 +114,8 @@ def read_flags(flags: Sequence[str]) -> dict[str, Any]:
             "Start a server for each rank, with --data-parallel-rank."
         )
     if parsed.structured_outputs_config.backend not in ("auto", "xgrammar"):
-        raise SetupError("--structured-outputs-config: endturn supports only the xgrammar backend.")
+        reason = "endturn supports only the xgrammar backend. Remove 'backend'."
+        raise SetupError(f"--structured-outputs-config: {reason}")
     return dict(vars(parsed))
 
 

@@ -34,7 +34,16 @@ def open_mode(mode: str, model: Source, tokenizer: Source) -> Tokenization:
             f" Its modes are {', '.join(known)}."
         )
     try:
-        config = _model_config(mode, model, tokenizer)
+        config = ModelConfig(
+            model=_location(model),
+            revision=model.revision,
+            tokenizer=_location(tokenizer),
+            tokenizer_revision=tokenizer.revision,
+            tokenizer_mode=mode,
+            trust_remote_code=model.trust_remote_code,
+            hf_token=model.token,
+            language_model_only=True,  # This keeps the renderer from loading an image processor.
+        )
         mode = tokenizer_args_from_config(config)[0]
         return replace(_open(mode, config, tokenizer), mode=mode, config=config.hf_config.to_dict())
     except SetupError:
@@ -46,19 +55,6 @@ def open_mode(mode: str, model: Source, tokenizer: Source) -> Tokenization:
             f"vLLM cannot open '{tokenizer.name}' with --tokenizer-mode {mode}: {cause} "
             "(With --tokenizer-mode hf, its tokenizer.json and Jinja template are used.)"
         ) from None
-
-
-def _model_config(mode: str, model: Source, tokenizer: Source) -> ModelConfig:
-    return ModelConfig(
-        model=_location(model),
-        revision=model.revision,
-        tokenizer=_location(tokenizer),
-        tokenizer_revision=tokenizer.revision,
-        tokenizer_mode=mode,
-        trust_remote_code=model.trust_remote_code,
-        hf_token=model.token,
-        language_model_only=True,  # This keeps the renderer from loading an image processor.
-    )
 
 
 def _location(source: Source) -> str:
