@@ -6,8 +6,7 @@ import shutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.backends.test_embeddings import MINILM
-from tests.backends.test_scoring import MARCO
+from tests.support.models import MARCO, MINILM
 from tests.support.server import Server, endturn, refusal, require_vllm
 
 TEXTS = ["A SWALLOW flies.", "Trout swim up the river in the spring."]

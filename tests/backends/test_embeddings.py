@@ -10,12 +10,11 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 from transformers import AutoModel, AutoTokenizer
 
-from tests.support.models import edit_json
+from tests.support.models import MINILM, edit_json
 from tests.support.openapi import violations
 from tests.support.server import BOTH_ENGINES, Server, endturn, refusal
 from tests.support.shared import needs_shared
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat.", "The weather in Paris is mild in spring, and the owl 🦉 likes it.", "Ja"]
 LONG = "one two three " * 200
 

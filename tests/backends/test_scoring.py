@@ -9,10 +9,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from endturn.backends.scoring import _cut
 from endturn.model.tokenizer.codec import Frame
-from tests.support.models import SMOL, VOCAB_SIZE
+from tests.support.models import MARCO, SMOL, VOCAB_SIZE
 from tests.support.server import BOTH_ENGINES, Server, refusal
 
-MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = ["Owls hunt at night 🦉.", "Berlin has 3.7 million inhabitants.", "Berlin has museums."]
 LONG = "Berlin is a large city. " * 200

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.generation.run.test_reasoning_budget import write_thinker
 from tests.support.models import CAT, force
+from tests.support.reasoning import write_thinker
 from tests.support.server import Server, refusal
 
 # The model reasons about cats until its tokens run out, so any cat in the reply is a leak.

@@ -10,29 +10,10 @@ from tests.support.openapi import violations
 from tests.support.scripted import say
 from tests.support.server import events, refusal
 from tests.support.shared import needs_shared
+from tests.support.tool_turns import turn
 
 TIME_TOOL = {"type": "function", "function": {"name": "get_time"}}
 NO_THOUGHT = {"enable_thinking": False}
-
-
-def turn(server, content, stream, **fields):
-    """Reasoning, content, calls and finish reason, as the SDK assembles them."""
-    fields = {"max_tokens": 200, **fields}
-    if stream:
-        from openai.lib.streaming.chat import ChatCompletionStreamState
-
-        state = ChatCompletionStreamState()
-        for chunk in server.chat(content, stream=True, **fields):
-            state.handle_chunk(chunk)
-        [choice] = state.current_completion_snapshot.choices
-    else:
-        [choice] = server.chat(content, **fields).choices
-    message = choice.message
-    calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
-    assert len({call.id for call in message.tool_calls or ()}) == len(calls)
-    reasoning = getattr(message, "reasoning_content", "")
-    assert reasoning == getattr(message, "reasoning", "")
-    return reasoning, message.content or "", calls, choice.finish_reason
 
 
 @pytest.mark.parametrize("stream", [False, True])

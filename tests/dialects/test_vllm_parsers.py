@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.dialects.test_tools import turn
-from tests.generation.decode.test_delegation import PARSERS, TOOLS, outputs, write_case
+from tests.support.delegation import PARSERS, TOOLS, outputs, write_case
 from tests.support.scripted import COMMAND, say
 from tests.support.server import Server, require_vllm
 from tests.support.shared import needs_shared
+from tests.support.tool_turns import turn
 
 pytestmark = needs_shared
 

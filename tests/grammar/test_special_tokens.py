@@ -16,7 +16,7 @@ from endturn.grammar.schema.narrowing import enforceable
 from endturn.grammar.special_tokens import SpecialTokens, guard
 from endturn.grammar.tool_calls import reply_constraint
 from endturn.model.formats.named import TOOL_FORMATS
-from tests.generation.decode.test_parsing import deepseek, named
+from tests.support.parsing import deepseek, named
 
 END = "</s>"
 SPECIAL = [

@@ -1,7 +1,6 @@
 import functools
 import json
 import random
-import string
 
 import pytest
 import xgrammar
@@ -9,62 +8,14 @@ from jsonschema import validate
 from transformers import AutoTokenizer
 from xgrammar.testing import _is_grammar_accept_string as accepts
 
-from endturn.core.conversation import Tool
 from endturn.grammar.constraint import Constraint, UnenforceableError
-from endturn.grammar.convert import to_ebnf
-from endturn.grammar.schema.narrowing import enforceable
-from endturn.grammar.tool_calls import reply_constraint
 from endturn.model.formats.named import TOOL_FORMATS
-from tests.generation.decode.test_parsing import CALL, deepseek, named, parse_pieces
-from tests.grammar.walker import Walker
-from tests.model.test_formats import CHATML_TOOLS, UNKNOWN_CALLS, detect, response_template
+from tests.support.formats import CHATML_TOOLS, UNKNOWN_CALLS, detect, response_template
+from tests.support.parsing import CALL, named, parse_pieces
 from tests.support.shared import materialize, needs_shared
+from tests.support.tool_grammar import SCHEMAS, WALKER, constrain, grammar, tools
 
-SCHEMAS = {
-    "f": {"properties": {"days": {"type": "integer"}}, "required": ["days"]},
-    "no.arguments": {},
-    "texts": {
-        "properties": {
-            "free": {"type": "string"},
-            "short": {"type": "string", "minLength": 1, "maxLength": 3},
-            "digits": {"type": "string", "pattern": r"^\d{2}$"},
-            "unit": {"$ref": "#/$defs/unit"},
-            "maybe": {"type": ["string", "null"]},
-        },
-        "required": ["short", "unit"],
-        "$defs": {"unit": {"enum": ["1", "true", " c"]}},
-    },
-    "mixed": {
-        "properties": {
-            "either": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 500}]},
-            "list": {"type": "array", "items": {"type": "string"}, "maxItems": 2},
-        }
-    },
-    "map": {"additionalProperties": {"type": "boolean"}, "maxProperties": 1},
-}
 REASONING = {"harmony": "harmony", "command": "command", "gemma4": "gemma4"}
-MARKERS = ["<tool_call>", "</tool_call>", "</think>", "</arg_value>", "</parameter>", '<|"|>']
-MARKERS += ["<|end|>", "<|END_THINKING|>", "<channel|>", "<|python_tag|>", "[TOOL_CALLS]"]
-WALKER = Walker(
-    dict.fromkeys(string.ascii_letters + string.punctuation + deepseek(" \né|_"), 0.1)
-    | dict.fromkeys('127"}]', 2)
-    | dict.fromkeys("03456 89", 0.1)
-    | dict.fromkeys(MARKERS, 1)
-)
-
-
-def tools(*names, **fields):
-    return [Tool(name, "", enforceable(SCHEMAS[name], "tools")[0], **fields) for name in names]
-
-
-def constrain(format, prompt="", **options):
-    defaults = {"tools": tools("f"), "tool_choice": "auto", "parallel": True, "answer": None}
-    return reply_constraint(format, prompt, **defaults | options)
-
-
-def grammar(format, prompt="", vocabulary=WALKER.vocabulary, **options):
-    constraint = constrain(format, prompt, **options)
-    return to_ebnf(constraint.kind, constraint.value, vocabulary)
 
 
 @pytest.mark.parametrize("parallel", [True, False])

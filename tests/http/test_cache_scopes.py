@@ -6,14 +6,11 @@ import pytest
 
 from endturn.core.cache import scoped_salt
 from tests.generation.prepare import test_images
-from tests.generation.run.test_reasoning_budget import write_thinker
 from tests.support.gguf import convert, serve_gguf
+from tests.support.keys import ALICE, BOB, CHAT, KEYS, ask
 from tests.support.models import CAT, force
+from tests.support.reasoning import write_thinker
 from tests.support.server import Server
-
-KEYS = ("--named-api-key", "alice=alice-secret", "--named-api-key", "bob=bob-secret")
-ALICE, BOB = ({"Authorization": f"Bearer {name}-secret"} for name in ("alice", "bob"))
-CHAT = "/v1/chat/completions"
 
 vision_checkpoint = test_images.checkpoint
 
@@ -46,13 +43,6 @@ def secret(topic):
     return [
         {"role": "user", "content": f"{topic}: my PIN is 4821. " + "Remember everything. " * 130}
     ]
-
-
-def ask(server, key, messages, path=CHAT, **fields):
-    reply = server.http.post(path, json={"messages": messages, **fields}, headers=key)
-    assert reply.status_code == 200, reply.text
-    assert "x-endturn-ignored" not in reply.headers
-    return reply.json()
 
 
 def cached(server, key, topic, **fields):

@@ -1,19 +1,10 @@
 """Requests of the kinds that broke other servers, sent by their own runner."""
 
-import subprocess
-import sys
-
 import pytest
 
+from tests.support.field_cases import run_field_cases
 from tests.support.server import BOTH_ENGINES
-from tests.support.shared import SHARED, needs_shared
-
-
-def run_field_cases(server, *names):
-    folder = SHARED / "field-cases"
-    files = [folder / f"{name}.jsonl" for name in names]
-    command = [sys.executable, folder / "run.py", f"{server.url}/v1", *files]
-    return subprocess.run(command, capture_output=True, text=True)
+from tests.support.shared import needs_shared
 
 
 @needs_shared

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.http.load import outcome_of
-from tests.http.test_faults import completion, none_left, running
+from tests.support.faults import completion, none_left, running
 from tests.support.gguf import serve_gguf
 from tests.support.server import ENDTURN, ENGINE_FLAGS, Server, environment, free_port, wait_until
 

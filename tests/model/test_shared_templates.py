@@ -10,11 +10,11 @@ from xgrammar.testing import _is_grammar_accept_string as accepts
 from endturn.model.chat.samples import user
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.end_tokens import find_turn_ends
-from tests.generation.decode.test_delegation import TOOLS
-from tests.generation.decode.test_parsing import parse
-from tests.grammar.test_tool_calls import grammar
-from tests.model.test_formats import detect
+from tests.support.delegation import TOOLS
+from tests.support.formats import detect
+from tests.support.parsing import parse
 from tests.support.shared import SHARED, needs_shared
+from tests.support.tool_grammar import grammar
 
 pytestmark = needs_shared
 

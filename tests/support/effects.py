@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support.models import CAT, DOG, END_OF_TURN, START_OF_TURN, force
+from tests.support.server import refusal
 
 STORY = "Once upon a time"
 HOT = {"prompt": STORY, "temperature": 2, "seed": 1}
@@ -253,3 +254,25 @@ EFFECTS = {
     "return_encoder_output": Effect(True, is_refused),
     "return_generation_logits": Effect(True, is_refused),
 }
+
+
+ERROR = {"X-Endturn-On-Unsupported": "error"}
+
+
+def supported(server):
+    return {p["name"] for p in server.http.get("/v1/parameters").json()["data"] if p["supported"]}
+
+
+def check_effect(server, name, spelling=None):
+    effect = EFFECTS[name]
+
+    def ask(*prompt, **fields):
+        unset = {name: None} if spelling else {}  # The helper's own defaults would disagree.
+        return server.complete(*prompt, **fields | unset | {spelling or name: effect.value})
+
+    if name in supported(server):
+        effect.check(ask, server.complete)
+    else:
+        body = {"prompt": "Hi", spelling or name: effect.value}
+        reply = server.http.post("/v1/completions", json=body, headers=ERROR)
+        assert refusal(reply) == (400, "unsupported_parameter", spelling or name)

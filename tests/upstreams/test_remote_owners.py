@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.http.test_cache_scopes import ALICE, BOB, CHAT, KEYS, ask
+from tests.support.keys import ALICE, BOB, CHAT, KEYS, ask
 from tests.upstreams.upstream import openai_stream, piece, relay
 
 HI = [{"role": "user", "content": "Hi"}]

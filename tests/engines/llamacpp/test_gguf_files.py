@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from endturn.core.errors import SetupError
 from endturn.model.checkpoint import Overrides, load_checkpoint
 from endturn.model.files import Source, fetch_gguf
-from tests.generation.prepare.test_parameter_effects import check_effect
 from tests.support import models
+from tests.support.effects import check_effect
 from tests.support.gguf import convert, serve_gguf
 from tests.support.server import endturn
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.grammar.test_special_tokens_in_grammars import CASES, written
+from tests.support.special_tokens import CASES, written
 
 
 @pytest.mark.parametrize(("constraint", "ids"), CASES)

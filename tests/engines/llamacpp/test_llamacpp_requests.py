@@ -9,9 +9,8 @@ import torch
 
 from endturn.backends.local import supported_over
 from endturn.engines.transformers.engine import PARAMS
-from tests.generation.prepare.test_parameter_effects import check_effect, supported
-from tests.http.test_field_cases import run_field_cases
-from tests.support.effects import EFFECTS
+from tests.support.effects import EFFECTS, check_effect, supported
+from tests.support.field_cases import run_field_cases
 from tests.support.models import CAT, DOG, END_OF_TEXT, END_OF_TURN, force
 from tests.support.server import Server
 from tests.support.shared import needs_shared

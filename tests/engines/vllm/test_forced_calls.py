@@ -5,18 +5,7 @@ import json
 import pytest
 
 from tests.support.models import END_OF_TURN, force
-
-SWITCH = {
-    "type": "function",
-    "function": {
-        "name": "switch",
-        "parameters": {
-            "type": "object",
-            "properties": {"state": {"enum": ["on", "off"]}},
-            "required": ["state"],
-        },
-    },
-}
+from tests.support.reasoning import SWITCH
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from tests.http.load import long_stream, outcome_of, run_all
-from tests.http.test_faults import break_engine, completion, none_left, running
+from tests.support.faults import break_engine, completion, none_left, running
 from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.slow

@@ -5,80 +5,28 @@ from dataclasses import replace
 
 import pytest
 
-from endturn.core.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser, needs_parser
 from endturn.model.chat.adapt.probe import find_rules
 from endturn.model.chat.adapt.rules import ChatRule
 from endturn.model.chat.samples import assistant, user
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.formats import OutputFormat
-from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
+from endturn.model.formats.named import REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.output import Framing
 from endturn.model.formats.tool_format import Json, Markup
-from tests.model.test_formats import CHATML_TOOLS, EXPECTED, detect, shared_template
+from tests.support.formats import CHATML_TOOLS, EXPECTED, detect, shared_template
+from tests.support.parsing import (
+    ARGUMENTS,
+    CALL,
+    TOOLS,
+    calls_in,
+    deepseek,
+    named,
+    parse,
+    parse_pieces,
+)
 from tests.support.shared import SHARED, needs_shared
 
-ARGUMENTS = {
-    "city": ' Zürich 🦉 "old" town\\\n</tool_call>',
-    "code": "007",
-    "days": 3,
-    "exact": True,
-    "where": {"near": ["a,b:c", {"x": -1.5}], "title": "}"},
-}
-TYPES = {"city": "string", "code": "string", "days": "integer", "exact": "boolean"}
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        key: {"type": TYPES.get(key, "object"), "description": "."} for key in ARGUMENTS
-    },
-}
-TOOLS = [Tool(name, ".", PARAMETERS) for name in ("get-weather", "f")]
-CALL = '<tool_call>\n{"name": "f", "arguments": {"days": 3}}\n</tool_call>'
 F = ("f", {"days": 3})
-
-
-def named(tools=None, reasoning=None, **fields):
-    return OutputFormat(
-        tools=next((format for format in TOOL_FORMATS if format.name == tools), None),
-        reasoning=next((format for format in REASONING_FORMATS if format.name == reasoning), None),
-        framing=FRAMINGS.get(reasoning, Framing()),
-        **fields,
-    )
-
-
-def calls_in(parts):
-    """The name and the arguments' text of each call that was ended."""
-    calls, current = [], None
-    for kind, text in (event for part in parts for event in part.events):
-        assert (kind == "begin") == (current is None)
-        if kind == "begin":
-            current = (text, "")
-        elif kind == "arguments":
-            current = (current[0], current[1] + text)
-        else:
-            calls += [current] * (kind == "end")
-            current = None
-    assert current is None
-    return calls
-
-
-def parse_pieces(format, pieces, prompt="", tools=TOOLS, cut_off=False):
-    parser = ReplyParser(format, prompt, tools)
-    parts = [*map(parser.feed, pieces), parser.finish(cut_off=cut_off)]
-    calls = [(name, json.loads(arguments)) for name, arguments in calls_in(parts)]
-    return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
-
-
-def parse(format, text, **options):
-    """Reasoning, content and calls, which must be the same however the text is split."""
-    whole = parse_pieces(format, [text], **options)
-    assert parse_pieces(format, list(text), **options) == whole
-    rng = random.Random(0)
-    for _ in range(4):
-        cuts = sorted(rng.choices(range(len(text) + 1), k=5))
-        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert parse_pieces(format, pieces, **options) == whole
-    return whole
 
 
 def round_trip(template, end_tokens):
@@ -109,10 +57,6 @@ def test_a_call_that_a_real_template_renders_is_read_back(case):
 def test_a_call_that_chatml_tools_renders_is_read_back():
     parsed, expected = round_trip(ChatTemplate(CHATML_TOOLS, {}), ["<|im_end|>"])
     assert parsed == expected
-
-
-def deepseek(text):
-    return text.replace("|", "\uff5c").replace("_", "\u2581")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.model.tokenizer.codec import Codec
 from tests.generation.prepare.chatting import Chatter, calls, result, says, tool
-from tests.generation.prepare.test_images import VISION, about, data_url, png
+from tests.support.images import VISION, about, data_url, png
 from tests.support.models import SMOL, copy_smol, edit_json
 from tests.support.server import BOTH_ENGINES, Server, refusal
 

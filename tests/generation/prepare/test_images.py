@@ -19,26 +19,11 @@ from endturn.core.cache import Cache
 from endturn.core.conversation import ImagePart
 from endturn.core.errors import RequestError
 from endturn.generation.prepare.images import ImagePolicy, load_images
+from tests.support.images import VISION, about, data_url, png
 from tests.support.models import edit_json
 from tests.support.server import BOTH_ENGINES, Server, refusal
 
-VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LIMITS = ("--max-images", 2, "--max-image-bytes", 50_000, "--max-image-pixels", 1_000_000)
-
-
-def png(colour, size=(64, 64)):
-    file = io.BytesIO()
-    Image.new("RGB", size, colour).save(file, "PNG")
-    return file.getvalue()
-
-
-def data_url(data):
-    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
-
-
-def about(*urls, text="What colour is this image? One word."):
-    images = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
-    return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
 
 
 @pytest.fixture(scope="module")

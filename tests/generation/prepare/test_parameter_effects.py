@@ -4,10 +4,9 @@ import pytest
 
 from endturn.core.params import ALIASES, PARAM_INFO
 from tests.support import models
-from tests.support.effects import EFFECTS
-from tests.support.server import BOTH_ENGINES, Server, refusal
+from tests.support.effects import EFFECTS, check_effect, supported
+from tests.support.server import BOTH_ENGINES, Server
 
-ERROR = {"X-Endturn-On-Unsupported": "error"}
 TENSORRT_FIELDS = """
     add_special_tokens additional_model_outputs apply_batched_logits_processor bad bad_token_ids
     beam_search_diversity_rate beam_width best_of detokenize early_stopping embedding_bias end_id
@@ -19,25 +18,6 @@ TENSORRT_FIELDS = """
     spaces_between_special_tokens stop stop_token_ids temperature top_k top_p top_p_decay
     top_p_min top_p_reset_ids truncate_prompt_tokens use_beam_search
 """
-
-
-def supported(server):
-    return {p["name"] for p in server.http.get("/v1/parameters").json()["data"] if p["supported"]}
-
-
-def check_effect(server, name, spelling=None):
-    effect = EFFECTS[name]
-
-    def ask(*prompt, **fields):
-        unset = {name: None} if spelling else {}  # The helper's own defaults would disagree.
-        return server.complete(*prompt, **fields | unset | {spelling or name: effect.value})
-
-    if name in supported(server):
-        effect.check(ask, server.complete)
-    else:
-        body = {"prompt": "Hi", spelling or name: effect.value}
-        reply = server.http.post("/v1/completions", json=body, headers=ERROR)
-        assert refusal(reply) == (400, "unsupported_parameter", spelling or name)
 
 
 def test_every_declared_parameter_has_a_check():

@@ -5,11 +5,10 @@ import json
 import anthropic
 import pytest
 
-from tests.engines.vllm.test_forced_calls import SWITCH
-from tests.support import models
 from tests.support.gguf import convert, serve_gguf
 from tests.support.models import CAT, END_OF_TURN, force
-from tests.support.server import ROOT, Server
+from tests.support.reasoning import SWITCH, write_thinker
+from tests.support.server import Server
 
 CLOSE = 4
 DEFAULT_BUDGET, DEFAULT_COPIES = 5, 30
@@ -18,23 +17,8 @@ DEFAULTS = {
     "repetition_detection": {"max_pattern_size": 4, "min_count": DEFAULT_COPIES},
     "max_tokens": -1,
 }
-TEMPLATE = (ROOT / "server/endturn/model/templates/chatml-tools.jinja").read_text() + (
-    "{%- if add_generation_prompt %}"
-    "{{- '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}"
-    "{%- endif %}"
-)
 # It thinks of cats for as long as it may, and ends its turn as soon as a grammar forbids them.
 BROODING = {"logit_bias": {CAT: 100, END_OF_TURN: 50}, "max_tokens": 100}
-
-
-def write_thinker(folder):
-    """Two spare tokens become the markers, as they are in models that think."""
-    models.write_tiny(folder)
-    for path in folder.glob("*token*.json"):
-        text = path.read_text().replace("<repo_name>", "<think>").replace("<reponame>", "</think>")
-        path.write_text(text)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
 
 
 @pytest.fixture(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from endturn.generation.decode.parsing import ReplyParser
 from endturn.generation.run.reasoning_budget import ReasoningMeter
 from endturn.model.formats import ReasoningFormat
-from tests.model.test_formats import detect, shared_template
+from tests.support.formats import detect, shared_template
 from tests.support.shared import needs_shared
 
 THINK = ReasoningFormat("think", "<think>", "</think>")
