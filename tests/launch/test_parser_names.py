@@ -11,7 +11,7 @@ from endturn.core.errors import SetupError
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.launch.parsers import check_parser_names, with_named_parsers
-from endturn.model.formats import REASONING_NAMES, TOOL_NAMES
+from endturn.model.formats.detect import REASONING_NAMES, TOOL_NAMES
 from tests.support import models
 from tests.support.delegation import TOOLS, read, write_checkpoint
 from tests.support.formats import UNKNOWN_CALLS

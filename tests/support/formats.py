@@ -5,7 +5,7 @@ from importlib.resources import files
 from types import SimpleNamespace
 
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.formats import detect_format
+from endturn.model.formats.detect import detect_format
 from tests.support.shared import SHARED
 
 CHATML_TOOLS = (files("endturn.model") / "templates/chatml-tools.jinja").read_text()

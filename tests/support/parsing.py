@@ -5,9 +5,8 @@ import random
 
 from endturn.core.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser
-from endturn.model.formats import OutputFormat
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
-from endturn.model.formats.output import Framing
+from endturn.model.formats.output import Framing, OutputFormat
 
 ARGUMENTS = {
     "city": ' Zürich 🦉 "old" town\\\n</tool_call>',

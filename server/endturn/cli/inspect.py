@@ -12,7 +12,7 @@ from endturn.core.options import pick
 from endturn.launch.options import CHECKPOINT, MODEL_OPTIONS, ModelOptions
 
 if TYPE_CHECKING:
-    from endturn.model.formats import OutputFormat
+    from endturn.model.formats.output import OutputFormat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,8 @@ from endturn.backends.examples import example_for
 from endturn.backends.models import Models, ServedModel
 from endturn.http.settings import ServerSettings
 from endturn.model.end_tokens import EndToken
-from endturn.model.formats import OutputFormat, ToolFormat
+from endturn.model.formats.output import OutputFormat
+from endturn.model.formats.tool_format import ToolFormat
 
 _SOURCES = {
     "template": "from the chat template, checked by a round trip",

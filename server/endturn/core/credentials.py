@@ -1,5 +1,6 @@
 """Expand and check a secret, wherever it was given. No error quotes the secret."""
 
+import ipaddress
 import re
 from collections.abc import Mapping
 
@@ -45,3 +46,11 @@ def read_access_key(text: str, environ: Mapping[str, str], where: str) -> str:
             "Give a secret, or remove the setting."
         )
     return key
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host is this machine, where a key is not exposed and may not be needed."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

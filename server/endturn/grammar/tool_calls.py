@@ -9,12 +9,18 @@ from endturn.core.conversation import Tool
 from endturn.grammar import tags
 from endturn.grammar.constraint import Constraint, UnenforceableError
 from endturn.grammar.tags import Tag
-from endturn.model.formats import OutputFormat, ToolFormat
 from endturn.model.formats.delegate import DelegatedTools
 from endturn.model.formats.markers import ID, INDEX, KEY, MARKER, NAME, SLOT, TYPE, pieces, words
-from endturn.model.formats.output import Framing
+from endturn.model.formats.output import Framing, OutputFormat
 from endturn.model.formats.schemas import Schema, alternatives, is_plain_text, types_of
-from endturn.model.formats.tool_format import Arguments, CallSyntax, Json, Markup, Python
+from endturn.model.formats.tool_format import (
+    Arguments,
+    CallSyntax,
+    Json,
+    Markup,
+    Python,
+    ToolFormat,
+)
 
 _LINE_BREAKS = tags.regex(r"\n{0,2}")
 _BEFORE_CALLS = tags.regex(r" ?\n{0,2}")

@@ -2,11 +2,11 @@
 
 import hashlib
 import hmac
-import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from endturn.core.credentials import is_loopback
 from endturn.core.errors import shorten
 from endturn.http.errors import HttpError
 from endturn.http.settings import ServerSettings
@@ -90,13 +90,6 @@ class Access:
             return self._trusts_locality and not is_loopback(urlsplit(origin).hostname or "")
         except ValueError:
             return True
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _cache_scope(owner_id: bytes) -> str:

@@ -14,14 +14,10 @@ from endturn.launch.options import ModelOptions
 from endturn.model.chat import samples
 from endturn.model.chat.samples import ANSWER, QUESTION
 from endturn.model.checkpoint import Checkpoint
-from endturn.model.formats import (
-    REASONING_NAMES,
-    TOOL_NAMES,
-    OutputFormat,
-    ReasoningFormat,
-    ToolFormat,
-)
 from endturn.model.formats.delegate import Delegate, DelegatedTools, other_words
+from endturn.model.formats.detect import REASONING_NAMES, TOOL_NAMES
+from endturn.model.formats.output import OutputFormat, ReasoningFormat
+from endturn.model.formats.tool_format import ToolFormat
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.text.parsers import VllmParser

@@ -4,7 +4,6 @@ A key that the operator did not name goes only to its provider, to the URL in th
 variable, or to this machine.
 """
 
-import ipaddress
 import logging
 import os
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from endturn.backends.remote import RemoteBackend
-from endturn.core.credentials import read_secret
+from endturn.core.credentials import is_loopback, read_secret
 from endturn.core.errors import SetupError, shorten
 from endturn.core.options import flag_of
 from endturn.generation.prepare.images import ImagePolicy
@@ -183,7 +182,7 @@ def _is_withheld(options: ModelOptions) -> bool:
     # A provider's regional endpoints are subdomains of its host.
     is_providers = url.scheme == "https" and f".{url.host}".endswith(f".{provider.host}")
     is_paired = _has_origin_of(url, os.environ.get(provider.url_variable, ""))
-    return not (is_providers or is_paired or _is_loopback(url.host))
+    return not (is_providers or is_paired or is_loopback(url.host))
 
 
 def _has_origin_of(url: httpx.URL, text: str) -> bool:
@@ -192,10 +191,3 @@ def _has_origin_of(url: httpx.URL, text: str) -> bool:
     except httpx.InvalidURL:
         return False
     return (url.scheme, url.host, url.port) == (other.scheme, other.host, other.port)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

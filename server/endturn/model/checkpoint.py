@@ -29,7 +29,8 @@ from endturn.model.files import (
     fetch_small_files,
     read_json,
 )
-from endturn.model.formats import OutputFormat, detect_format
+from endturn.model.formats.detect import detect_format
+from endturn.model.formats.output import OutputFormat
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
 from endturn.model.heads import Head, read_head
 from endturn.model.tokenizer.loading import (

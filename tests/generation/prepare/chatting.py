@@ -10,7 +10,7 @@ from endturn.generation.prepare.chats import ChatRenderer
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.formats import OutputFormat
+from endturn.model.formats.output import OutputFormat
 from endturn.model.tokenizer.codec import Codec
 from tests.support.models import SMOL
 from tests.support.shared import SHARED

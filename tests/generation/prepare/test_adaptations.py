@@ -4,7 +4,7 @@ import pytest
 
 from endturn.core.errors import RequestError
 from endturn.model.chat.adapt.rules import ChatRule
-from endturn.model.formats import OutputFormat
+from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.tool_format import CallSyntax, ToolFormat
 from tests.generation.prepare.chatting import Chatter, calls, result, says, tool
 from tests.support.server import ROOT

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from endturn.generation.decode.parsing import ReplyParser
 from endturn.generation.run.reasoning_budget import ReasoningMeter
-from endturn.model.formats import ReasoningFormat
+from endturn.model.formats.output import ReasoningFormat
 from tests.support.formats import detect, shared_template
 from tests.support.shared import needs_shared
 

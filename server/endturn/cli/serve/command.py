@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from endturn.cli.config.commands import ServeOptions
 from endturn.cli.config.flags import add_serve_flags
 from endturn.cli.process import LogSettings, exit_now, set_up_logging, unused_cache_mounts
+from endturn.core.credentials import is_loopback
 from endturn.core.errors import SetupError
 from endturn.core.options import pick
 from endturn.http.settings import Limits, ServerSettings
@@ -99,7 +100,6 @@ def _log_settings(own: ServeOptions) -> LogSettings:
 @contextmanager
 def _reserved(settings: ServerSettings) -> Iterator[socket.socket]:
     """Hold the server's address for the block, and remove a Unix socket however the block ends."""
-    from endturn.http.auth import is_loopback
     from endturn.http.transport.listening import release_address, reserve_address, tls_context
 
     tls_context(settings)

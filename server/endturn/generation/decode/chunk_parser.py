@@ -10,7 +10,7 @@ from endturn.core.chunk import Chunk, Usage
 from endturn.core.conversation import Tool
 from endturn.core.tool_call_stream import CallStream
 from endturn.generation.decode.parsing import Parsed, ReplyParser
-from endturn.model.formats import OutputFormat
+from endturn.model.formats.output import OutputFormat
 
 # The strictest templates accept only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits

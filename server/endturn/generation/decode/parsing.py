@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from endturn.core.conversation import Tool
 from endturn.generation.decode.delegation import DelegatedReply
-from endturn.model.formats import OutputFormat, ToolFormat
 from endturn.model.formats.delegate import DelegatedTools, Step
+from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.reading.reply import ReplyReader
-from endturn.model.formats.tool_format import CallEvent
+from endturn.model.formats.tool_format import CallEvent, ToolFormat
 
 
 class Parsed(NamedTuple):

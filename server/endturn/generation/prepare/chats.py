@@ -22,8 +22,8 @@ from endturn.model.chat.adapt.turns import images_as_text
 from endturn.model.chat.reasoning_controls import ReasoningControls
 from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
 from endturn.model.chat.template import ChatTemplate
-from endturn.model.formats import OutputFormat
 from endturn.model.formats.markers import ID, INDEX, NAME
+from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.tool_format import Json, ToolFormat
 from endturn.model.tokenizer.codec import Codec
 

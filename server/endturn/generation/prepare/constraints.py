@@ -16,7 +16,7 @@ from endturn.core.request import JsonFormat, Request
 from endturn.grammar.constraint import Constraint, UnenforceableError
 from endturn.grammar.schema.narrowing import read_schema
 from endturn.grammar.tool_calls import reply_constraint
-from endturn.model.formats import OutputFormat
+from endturn.model.formats.output import OutputFormat
 
 _FIELD = "structured_outputs"
 

@@ -17,7 +17,7 @@ from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.prepare.prompts import Prompt
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint
-from endturn.model.formats import OutputFormat, ReasoningFormat
+from endturn.model.formats.output import OutputFormat, ReasoningFormat
 from endturn.model.tokenizer.codec import Codec
 
 # For a prompt given as ids, this many tokens are decoded to see if reasoning is open.
