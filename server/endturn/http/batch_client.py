@@ -37,6 +37,7 @@ class BatchClient:
         self._app = app
         self._state = state
         self._places = {model: Places(partial(self._share, model)) for model in state.models}
+        self._counting = asyncio.Lock()
 
     async def send(self, owner: bytes, line: Line) -> Outcome:
         """Send a line, and retry while the server is full. Raises if the server is stopping."""
@@ -54,7 +55,8 @@ class BatchClient:
         model = next(iter(self._state.models))
         with suppress(RequestError):  # The route will say what is wrong.
             model = self._state.models.resolve(name, task).model
-        sequences = await asyncio.to_thread(_count_sequences, line)
+        async with self._counting:  # Threads end in any order, so this keeps the lines in theirs.
+            sequences = await asyncio.to_thread(_count_sequences, line)
         async with self._places[model].take(owner, sequences) as places:
             with at_most(places) if places < sequences else nullcontext():
                 return await self.send(owner, line)
