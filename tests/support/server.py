@@ -40,6 +40,8 @@ VLLM_ON_CPU = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # With this set to any value, data-parallel ranks may share a NUMA node.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
 }
 ENGINE_FLAGS = {
     "transformers": ["--engine", "transformers", "--dtype", "float32"],
