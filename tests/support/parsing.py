@@ -38,8 +38,8 @@ def named(tools=None, reasoning=None, **fields):
 def calls_in(parts):
     """The name and the arguments' text of each call that was ended."""
     calls, current = [], None
-    for kind, text in (event for part in parts for event in part.events):
-        assert (kind == "begin") == (current is None)
+    for kind, text, *_ in (event for part in parts for event in part.events):
+        assert kind == "abandon" or (kind == "begin") == (current is None)
         if kind == "begin":
             current = (text, "")
         elif kind == "arguments":

@@ -67,7 +67,7 @@ class ChunkParser:
                     self._calls.extend(chunk, event.text)
                 case "end":
                     self._calls.end(chunk)
-                case "abandon":
+                case "abandon" if self._calls.is_open:
                     self._calls.abandon(chunk)
         return self._visible(parsed.content)
 

@@ -15,7 +15,6 @@ class Parsed(NamedTuple):
     content: str = ""
     reasoning: str = ""
     events: Sequence[CallEvent] = ()
-    """Each call has `begin`, its `arguments` in fragments, and then `end` or `abandon`."""
 
 
 def needs_parser(format: OutputFormat, prompt_tail: str, tools: Sequence[Tool]) -> bool:
@@ -66,6 +65,11 @@ class ReplyParser:
         # Line breaks after reasoning belong to the format, even if the prompt closed it.
         self._skips_breaks = format.reasoning is not None
         self._has_calls = False
+
+    @property
+    def undecided_from(self) -> int | None:
+        """The offset from which the text may belong to a call that has not ended yet."""
+        return self._reader.undecided_from
 
     def feed(self, text: str) -> Parsed:
         if self._delegated:
@@ -118,14 +122,9 @@ class ReplyParser:
             reasoning = self._reasoning.push(_take(output.reasoning), skip_leading=True)
         if not output.events:
             return Parsed(content, reasoning)
-        events: list[CallEvent] = []
-        for event in output.events:
-            if event.kind == "arguments" and events and events[-1].kind == "arguments":
-                events[-1] = CallEvent("arguments", events[-1].text + event.text)
-            else:
-                events.append(event)
-            self._has_calls |= event.kind == "end"
+        events = output.events.copy()
         output.events.clear()
+        self._has_calls = self._has_calls or any(event.kind == "end" for event in events)
         return Parsed(content, reasoning, events)
 
 

@@ -13,10 +13,29 @@ _ENVELOPE_TAIL = re.compile(rf"((?:\s*,{_MEMBER})*)\s*(?<!\{{id)(?<!\{{index)\}}
 _NAME_KEY = re.compile(rf"""(\w+)["']\s*:\s*["']{re.escape(NAME)}["']""")
 
 
+class CallSite(NamedTuple):
+    """Where in a reply a call starts, and how it is written."""
+
+    position: int
+    """The offset of the opening marker, or for a later call, of the end of the one before it."""
+    syntax: "CallSyntax"
+    is_first: bool
+
+
 class CallEvent(NamedTuple):
+    """One step in the reading of a call.
+
+    A call has `begin`, its `arguments` in fragments, and then `end` or `abandon`. Text that was
+    meant as a call, but broke before its arguments, has only `abandon`.
+    """
+
     kind: Literal["begin", "arguments", "end", "abandon"]
     text: str = ""
     """The tool's name at `begin`, and a fragment of JSON at `arguments`."""
+    position: int = 0
+    """For a fragment, the offset in the reply up to which it was read."""
+    site: CallSite | None = None
+    """Set at `begin` and `abandon`, unless an external parser read the call."""
 
 
 @dataclass(frozen=True, slots=True)

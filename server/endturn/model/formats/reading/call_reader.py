@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from endturn.model.formats.markers import MARKER, NAME, pieces, words
 from endturn.model.formats.reading.arguments import MarkupReader, read_keywords
@@ -11,6 +11,7 @@ from endturn.model.formats.reading.literals import LiteralReader
 from endturn.model.formats.schemas import Schema, as_json
 from endturn.model.formats.tool_format import (
     CallEvent,
+    CallSite,
     CallSyntax,
     Envelope,
     Json,
@@ -30,12 +31,21 @@ class CallReader:
     schemas: Mapping[str, Schema]
     report: Callable[[CallEvent], object]
     write_text: Write
+    undecided_from: int | None = None
+    """The offset from which the text may belong to a call that has not ended yet."""
+    _site: CallSite = field(init=False)
     _name: str = ""
     _unsent: list[str] = field(default_factory=list)
     _has_begun: bool = False
 
     def read(self, *, at_start: bool) -> Reading[bool]:
         """Return False if no call starts here. A call that turns out malformed becomes text."""
+        self.undecided_from = self.cursor.position
+        is_found = yield from self._read_any_syntax(at_start)
+        self.undecided_from = None
+        return is_found
+
+    def _read_any_syntax(self, at_start: bool) -> Reading[bool]:
         cursor, start = self.cursor, self.cursor.position
         for syntax in self.format.syntaxes:
             for opener in syntax.openers:
@@ -52,13 +62,13 @@ class CallReader:
         cursor, count = self.cursor, 0
         while True:
             self._name, self._unsent, self._has_begun = "", [], False
+            self.undecided_from, self._site = start, CallSite(start, syntax, is_first=not count)
             try:
                 yield from self._call(syntax)
             except MalformedError:
                 if not (self._has_begun or self._unsent):
                     break
-                if self._has_begun:
-                    self.report(CallEvent("abandon"))
+                self.report(CallEvent("abandon", site=self._site))
                 # This text is not searched again, since a marker inside its strings is not a call.
                 self.write_text(cursor.since(start))
                 return True
@@ -83,7 +93,7 @@ class CallReader:
         else:
             self._set_name(slots[NAME], syntax)
             yield from self._arguments(syntax)
-        if not ((yield from self._tail(tail, head)) and self._name in self.schemas):
+        if not ((yield from self._tail(tail, head)) and self._name):
             raise MalformedError
         self._write("" if self._has_begun or self._unsent else "{}")
 
@@ -99,20 +109,22 @@ class CallReader:
     def _write(self, fragment: str) -> None:
         if not self._has_begun:
             self._unsent.append(fragment)
-            if self._name not in self.schemas:
+            if not self._name:
                 return
             self._has_begun, fragment = True, "".join(self._unsent)
-            self.report(CallEvent("begin", self._name))
+            self.report(CallEvent("begin", self._name, site=self._site))
         if fragment:
-            self.report(CallEvent("arguments", fragment))
+            self.report(CallEvent("arguments", fragment, self.cursor.position))
 
     def _arguments(self, syntax: CallSyntax) -> Reading[None]:
         cursor, style = self.cursor, syntax.arguments
         schema = self.schemas.get(self._name, {})
         yield from cursor.spaces()
         if (yield from cursor.peek()) == "{":  # A grammar may fall back to JSON in any style.
-            quote = style.quote if isinstance(style, Json) else ""
-            yield from LiteralReader(cursor, self._write, quote).value()
+            if not isinstance(style, Json):
+                style = Json()
+                self._site = self._site._replace(syntax=replace(syntax, arguments=style))
+            yield from LiteralReader(cursor, self._write, style.quote).value()
         elif isinstance(style, Json):
             raise MalformedError
         elif isinstance(style, Markup):

@@ -53,6 +53,11 @@ class ReplyReader:
         self._reading = self._read()
         next(self._reading)
 
+    @property
+    def undecided_from(self) -> int | None:
+        """The offset from which the text may belong to a call that has not ended yet."""
+        return self._calls.undecided_from if self._calls else None
+
     def feed(self, piece: str) -> None:
         if self._cursor.push(piece):
             next(self._reading)
