@@ -8,13 +8,18 @@ import sys
 
 from endturn.engines.base import Capabilities, Delta
 from endturn.engines.mailbox import Mailbox
+from endturn.grammar.compiler import GrammarCompiler
 
 COMMAND = (sys.executable, "-m", "tests.support.scripted")
+_REPLY_SO_FAR = re.compile(r"(?:Effort: \w+\n)?(?:<think>\n(?:\n</think>\n\n)?)?(.*)", re.DOTALL)
 
 
-def say(text):
-    """A message that makes the engine answer with this text, and then end its turn."""
-    return f"SAY{text.encode().hex()}."
+def say(text, corrected=None):
+    """A message that makes the engine answer with this text, and then end its turn.
+
+    Under a correction's grammar it turns to `corrected`, and fails if the grammar forbids that.
+    """
+    return "SAY" + "x".join(each.encode().hex() for each in (text, corrected) if each is not None) + "."
 
 
 class _Stream(Mailbox):
@@ -35,14 +40,33 @@ class _Engine:
     name = "scripted"
     capabilities = Capabilities(frozenset({"temperature", "structured_outputs"}), 8192)
 
-    def __init__(self, tokenizer):
-        self._tokenizer = tokenizer
+    def __init__(self, checkpoint):
+        self._tokenizer, self._compiler = checkpoint.tokenizer, GrammarCompiler(checkpoint)
 
     async def start(self, sequence):
-        script = re.findall(r"SAY([0-9a-f]*)\.", self._tokenizer.decode(sequence.prompt_ids))[-1]
-        ids = [*self._tokenizer.encode(bytes.fromhex(script).decode()), min(sequence.stop_ids)]
+        prompt, end = self._tokenizer.decode(sequence.prompt_ids), min(sequence.stop_ids)
+        scripts = re.findall(r"SAY([0-9a-fx]*)\.", prompt)[-1].split("x")
+        first, *corrected = (bytes.fromhex(script).decode() for script in scripts)
+        said = _REPLY_SO_FAR.match(prompt.rpartition("<|im_start|>assistant\n")[2])[1]
+        is_correcting = corrected and (sequence.grammar or not first.startswith(said))
+        script = corrected[0] if is_correcting else first
+        ids = self._tokenizer.encode(script.removeprefix(said))
+        if is_correcting and sequence.grammar:
+            ids = self._allowed(script.removeprefix(said), end, await self._compiler.matcher(sequence.grammar, [end]))
+        ids.append(end)
         finish = "stop" if len(ids) <= sequence.max_tokens else "length"
         return _Stream(ids[: sequence.max_tokens], finish)
+
+    def _allowed(self, text, end, matcher):
+        """Return the tokens of the text as far as the grammar goes, which must end there."""
+        ids = []
+        for character in text:
+            spelt = self._tokenizer.encode(character)
+            if not all(map(matcher.accept, spelt)):
+                break
+            ids += spelt
+        assert matcher.accept(end), f"the grammar does not end after {self._tokenizer.decode(ids)!r}"
+        return ids
 
     def check_health(self):
         pass
@@ -55,7 +79,7 @@ class _Engine:
 
 
 async def _start_engine(name, checkpoint, *_):
-    return _Engine(checkpoint.tokenizer)
+    return _Engine(checkpoint)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from endturn.backends.policy import Policy
 from endturn.core.concurrency import in_thread
 from endturn.core.conversation import Chat
 from endturn.core.objections import Objections
-from endturn.core.params import NEUTRAL, PARAM_INFO, GenerationParams
+from endturn.core.params import NEUTRAL, NOT_WITH, PARAM_INFO, GenerationParams
 from endturn.core.reply import Reply
 from endturn.core.request import Request
 from endturn.engines.base import Engine, EngineRequest
@@ -45,12 +45,14 @@ from endturn.generation.prepare.prompts import (
     check_token_ids,
     too_long,
 )
+from endturn.generation.run.correction import CallGrammars
 from endturn.generation.run.fanout import fan_out
 from endturn.generation.run.reasoning_budget import ReasoningLimiter, obstacles_in
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint, Grammar
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.formats.tool_format import ToolFormat
 from endturn.model.tokenizer.codec import Codec
 
 log = logging.getLogger(__name__)
@@ -135,7 +137,15 @@ class LocalBackend(Backend, Generates, Tokenizes):
             deadline_s=policy.grammar_timeout,
             ms_per_token=policy.grammar_ms_per_token,
         )
-        self._tool_limits = ToolLimits(policy.grammar_timeout, policy.max_tool_grammar_bytes)
+        level = policy.tool_strict_level
+        self._tool_limits = ToolLimits(
+            policy.grammar_timeout, policy.max_tool_grammar_bytes, level == "parameter"
+        )
+        self._corrections = None
+        can_correct = "structured_outputs" in self.supported and level != "auto"
+        if can_correct and isinstance(calls := self._format.tools, ToolFormat):
+            end_texts = [token.text for token in checkpoint.end_tokens]
+            self._corrections = CallGrammars(self._grammars, calls, end_texts, self._tool_limits)
         self._reasoning = ReasoningLimiter(engine, codec, self._format, self._grammars)
         self._planner.plan(self.defaults)  # A bad default fails here, at start-up.
 
@@ -145,6 +155,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         reply = Reply(len(prompts) * params.n, params, hides_reasoning=prepared.hides_reasoning)
         end_ids = self._planner.end_ids_for(params)
+        corrections = self._corrections_for(prepared, request.routing.cache_scope)
         try:
             for i, prompt in enumerate(prompts):
                 sequence = self._planner.place(
@@ -168,7 +179,9 @@ class LocalBackend(Backend, Generates, Tokenizes):
                     end_strings_for(request, params, self._end_strings),
                 )
                 limit = self._reasoning.limit_for(sequence, prompt, chat, prepared.after_reasoning)
-                await fan_out(self.engine, sequence, context, reply, i * params.n, limit)
+                await fan_out(
+                    self.engine, sequence, context, reply, i * params.n, limit, corrections
+                )
         except BaseException:
             await reply.aclose()
             raise
@@ -292,6 +305,15 @@ class LocalBackend(Backend, Generates, Tokenizes):
         await self._image_cost.check(len(prompt.ids), images, settings, salt)
         ids, media = await self.engine.attach_images(prompt.ids, images, settings)
         return replace(prompt, ids=ids, media=media)
+
+    def _corrections_for(self, prepared: _Prepared, cache_scope: str) -> CallGrammars | None:
+        """Return what corrects the request's calls, unless a grammar is in force or cannot be."""
+        chat, params = prepared.chat, prepared.planned.params
+        if not (chat and chat.tools and self._corrections) or prepared.constraint:
+            return None
+        if any(map(params.asks_for, NOT_WITH["grammar"])):
+            return None
+        return replace(self._corrections, tools=chat.tools, cache_scope=cache_scope)
 
     def _parsers(
         self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply

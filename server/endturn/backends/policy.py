@@ -22,6 +22,7 @@ class Policy:
     grammar_timeout: float
     max_tool_grammar_bytes: int
     token_cache_bytes: int
+    tool_strict_level: str | None
     template_kwargs: Mapping[str, Any] = field(metadata={"from": "default_chat_template_kwargs"})
     max_logprobs: int = field(metadata={"from": "max_logprobs_per_request"})
     trusts_processor_kwargs: bool = field(metadata={"from": "trust_request_mm_kwargs"})

@@ -1,10 +1,13 @@
 """A model's output in pieces, which every dialect translates into its own reply format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 CallStep = Literal["begin", "arguments", "end", "abandon"]
+CallFault = Literal["name", "arguments", "syntax"]
+"""Why a call cannot be run: no tool has its name, it breaks its schema, or it cannot be read."""
 LOOP = "repetition_detected"
 """vLLM's `stop_reason` for a choice that `repetition_detection` ended."""
 PAUSED = "pause_turn"
@@ -74,6 +77,10 @@ class Chunk:
     """Tool calls as the model writes them. The last chunk's `tool_calls` has them whole."""
     signed_thoughts: list[dict[str, Any]] | None = None
     """Anthropic's finished thinking blocks. Their text has already come in `reasoning`."""
+    corrected_calls: Sequence[CallFault] = ()
+    """In the last chunk, the fault behind each time that the model had to correct a call."""
+    invalid_calls: Sequence[CallFault] = ()
+    """In the last chunk, the fault of each call that was passed on as it was written."""
 
     @property
     def has_looped(self) -> bool:
@@ -101,6 +108,8 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         transfer_params=last.transfer_params,
         call_deltas=[delta for chunk in chunks for delta in chunk.call_deltas or ()] or None,
         signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
+        corrected_calls=last.corrected_calls,
+        invalid_calls=last.invalid_calls,
     )
 
 

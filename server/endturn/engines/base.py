@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -116,6 +116,11 @@ class Delta:
     cached_tokens: int = 0
     transfer_params: dict[str, Any] | None = None
     """In the last delta only: `kv_transfer_params` and the like, for the next server."""
+
+    def first(self, count: int) -> "Delta":
+        """Return an unfinished delta with only the first `count` tokens."""
+        scores = self.scores and self.scores[:count]
+        return replace(self, token_ids=self.token_ids[:count], scores=scores, finish=None)
 
 
 Listener = Callable[[Delta | Exception], None]

@@ -76,5 +76,9 @@ def optional(*parts: Tag | str) -> Tag:
     return {"type": "optional", "content": sequence(*parts)}
 
 
+def repeat(content: Tag, fewest: int = 0, most: int | None = None) -> Tag:
+    return {"type": "repeat", "content": content, "min": fewest, "max": -1 if most is None else most}
+
+
 def _as_tag(part: Tag | str) -> Tag:
     return {"type": "const_string", "value": part} if isinstance(part, str) else part

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from starlette.types import Message, Scope, Send
 
 from endturn.backends.models import ServedModel
-from endturn.core.chunk import Usage
+from endturn.core.chunk import CallFault, Usage
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import Objections, Policy
 from endturn.http.errors import ClientGoneError
@@ -44,6 +44,8 @@ class RequestContext:
         self.error: RequestError | None = None
         self.usage: Usage | None = None
         self.finish_reasons: list[str] = []
+        self.corrected_calls: list[CallFault] = []
+        self.invalid_calls: list[CallFault] = []
         self.first_token_after: float | None = None
         self.deadline = asyncio.timeout(None)
         self.interruptible = False

@@ -90,6 +90,8 @@ class Metrics(Collector):
         # Every request needs these two, and the library checks the labels at each lookup.
         self._requests = cache(requests.labels)
         self._finishes = cache(counter("finish_reasons", "Finished choices.", "reason").labels)
+        self._corrected = counter("tool_call_corrections", "Corrections of tool calls.", "fault")
+        self._invalid = counter("tool_calls_invalid", "Faulty calls that were passed on.", "fault")
         self._refused = counter("requests_refused", "Requests refused with a 4xx.", "code")
         self._failed = counter("requests_failed", "Requests that the server failed.", "code")
         self._refused_params = counter("parameters_refused", "Parameters refused.", "parameter")
@@ -114,6 +116,10 @@ class Metrics(Collector):
             series.first_token.observe(context.first_token_after)
         for reason in context.finish_reasons:
             self._finishes(reason, *model).inc()
+        for fault in context.corrected_calls:
+            self._corrected.labels(fault, *model).inc()
+        for fault in context.invalid_calls:
+            self._invalid.labels(fault, *model).inc()
         for name in context.ignored:
             learns = context.objections.policy == "auto"
             self._ignored_params.labels(self._label(name, learns=learns), *model).inc()

@@ -118,6 +118,8 @@ class RequestMiddleware:
             "prompt_tokens": usage and usage.prompt_tokens,
             "completion_tokens": usage and usage.completion_tokens,
             "finish_reasons": sorted(set(context.finish_reasons)) or None,
+            "corrected_calls": context.corrected_calls or None,
+            "invalid_calls": context.invalid_calls or None,
             "error": error and error.code,  # The message is left out, since it may quote a prompt.
             "param": error and error.param,
             "ignored": ignored or None,

@@ -219,6 +219,14 @@ class ModelOptions:
     default_chat_template_kwargs: Mapping[str, Any] = _generation(
         {}, JSON, "Defaults for a request's `chat_template_kwargs`.", engines=_LOCAL_OR_REMOTE
     )
+    tool_strict_level: str | None = _generation(
+        None,
+        values.one_of("auto", "function", "parameter"),
+        "Unset or with `function`, a tool call that cannot be run is corrected. `parameter` puts "
+        "every call under a grammar from the start, and `auto` does neither.",
+        scope="every model",
+        tasks=("generate",),
+    )
     allowed_media_domains: Sequence[str] = _generation(
         (),
         ValueType("HOST", nargs="+"),

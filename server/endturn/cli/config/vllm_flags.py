@@ -112,7 +112,6 @@ VALUES = {
     "--tool-parser-plugin": stop(
         "the format of tool calls comes from the checkpoint, or from a parser built into vLLM.", ""
     ),
-    "--tool-strict-level": stop("each request decides, with a tool's strict.", "auto", "none"),
     "--response-role": stop("the role of an answer is always assistant.", "assistant"),
     "--reasoning-effort-map": stop("an effort reaches the template as it was sent.", "{}"),
     "--anthropic-disabled-thinking-effort": stop(

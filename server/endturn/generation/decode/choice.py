@@ -46,25 +46,36 @@ class ChoiceDecoder:
     """
 
     def __init__(self, context: ChoiceContext, index: int, *, counts_prompt: bool) -> None:
-        params, codec = context.params, context.codec
         self._context = context
-        self._params = params
+        self._params = context.params
         self._index = index
         self._counts_prompt = counts_prompt
-        self._parser = context.new_parser() if context.new_parser else None
-        hides = params.skip_special_tokens and not self._parser
-        self._hidden = codec.special_ids if hides else frozenset()
+        self._usage = context.usage
+        self._first_token_at = 0.0
+        self.parser = context.new_parser() if context.new_parser else None
+        hides = context.params.skip_special_tokens and not self.parser
+        self._hidden = context.codec.special_ids if hides else frozenset()
+        self._reset()
+
+    def restart(self) -> None:
+        """Forget every token so far, and take them out of the usage."""
+        self._usage.completion_tokens -= self._produced
+        if self.parser:
+            self.parser.restart()
+        self._reset()
+
+    def _reset(self) -> None:
+        context, params, codec = self._context, self._params, self._context.codec
         self._detokenizer = Detokenizer(
             codec, context.prompt.ids, self._hidden, spaced=params.spaces_between_special_tokens
         )
         stops, kept = context.stop_strings, params.stop if params.include_stop_str_in_output else ()
         self._stops = StopStrings(stops, kept=kept) if stops else None
-        self._is_plain = params.detokenize and not (self._stops or self._parser or params.logprobs)
-        self._usage = context.usage
+        self._is_plain = params.detokenize and not (self._stops or self.parser or params.logprobs)
         self._produced = 0
         self._offset = 0
-        self._first_token_at = 0.0
         self.total_logprob = 0.0
+        self.has_begun = self.is_finished = False
 
     async def run(self, stream: DeltaStream, sink: Sink) -> None:
         """Send every chunk of the choice to the sink."""
@@ -76,7 +87,7 @@ class ChoiceDecoder:
             try:
                 if isinstance(output, Exception):
                     raise output
-                chunk = self.take(output) if self._first_token_at else self.begin(output)
+                chunk = self.take(output) if self.has_begun else self.begin(output)
                 sink(chunk)
                 if chunk.finish_reason:
                     finished.set_result(None)
@@ -87,12 +98,19 @@ class ChoiceDecoder:
         await finished
         await stream.aclose()  # After a stop string, the engine is still generating.
 
+    def decode(self, delta: Delta) -> Chunk:
+        return self.take(delta) if self.has_begun else self.begin(delta)
+
+    def ends_turn(self, delta: Delta) -> bool:
+        """Whether the delta's last token is one with which the model ends its turn."""
+        return delta.finish == "stop" and delta.token_ids[-1] in self._context.end_ids
+
     def begin(self, delta: Delta) -> Chunk:
         """Decode the first delta as `take` does, and add the prompt's echo, ids and logprobs."""
         params, prompt = self._params, self._context.prompt
-        self._first_token_at = time.perf_counter()
-        if self._counts_prompt:
+        if self._counts_prompt and not self._first_token_at:
             self._usage.cached_tokens += delta.cached_tokens
+        self._first_token_at, self.has_begun = self._first_token_at or time.perf_counter(), True
         echo, offsets = self._decode_prompt() if params.echo else ("", [])
         self._offset = len(echo)
         chunk = self.take(Delta([], "length") if params.max_tokens == 0 else delta)
@@ -138,8 +156,8 @@ class ChoiceDecoder:
                 break
             piece = self._detokenizer.step(token_id)
             self._offset += len(piece)
-            if self._parser:
-                piece = self._parser.read_token(chunk, piece)
+            if self.parser:
+                piece = self.parser.read_token(chunk, piece)
             chunk.text += self._apply_stops(piece) if stops else piece
             if stops and stops.match:
                 chunk.token_ids = ids[: position + 1]
@@ -166,14 +184,14 @@ class ChoiceDecoder:
         return self._params.include_stop_str_in_output and token_id not in self._context.end_ids
 
     def _finish(self, chunk: Chunk) -> None:
-        stops = self._stops
+        stops, self.is_finished = self._stops, True
         if not (stops and stops.match):
             rest = self._detokenizer.flush()
             chunk.text += self._apply_stops(
-                self._parser.finish(chunk, rest) if self._parser else rest
+                self.parser.finish(chunk, rest) if self.parser else rest
             )
-        elif self._parser:
-            self._parser.stop(chunk)
+        elif self.parser:
+            self.parser.stop(chunk)
         if stops and stops.match:
             chunk.finish_reason = "stop"
             chunk.stop_reason = stops.match if stops.match in self._params.stop else None

@@ -1,20 +1,34 @@
 """Move a reply's reasoning and tool calls out of its text and into the fields of its chunks."""
 
+import bisect
 import re
 import secrets
 import string
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from endturn.core.chunk import Chunk, Usage
+from endturn.core.chunk import CallFault, Chunk, Usage
 from endturn.core.conversation import Tool
 from endturn.core.tool_call_stream import CallStream
+from endturn.generation.decode.call_check import CallCheck
 from endturn.generation.decode.parsing import Parsed, ReplyParser
+from endturn.grammar.continuation import ResumePoint
 from endturn.model.formats.output import OutputFormat
+from endturn.model.formats.tool_format import CallEvent
 
 # The strictest templates accept only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
+_INSIDE_A_CHARACTER = sys.maxsize
+
+
+class Fault(NamedTuple):
+    """What is wrong with a call, and the place from which a grammar could put it right."""
+
+    cause: CallFault
+    point: ResumePoint | None
 
 
 class ChunkParser:
@@ -29,22 +43,59 @@ class ChunkParser:
         usage: Usage,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        self._parser = ReplyParser(format, prompt_tail, tools, variables)
+        self._new_parser = partial(ReplyParser, format, prompt_tail, tools, variables)
+        self._schemas = {tool.name: tool.schema for tool in tools}
         self._hidden = hidden
         self._usage = usage
-        self._calls = CallStream()
+        self._ids: list[str] = []
+        self._reasoning_tokens = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Go back to the start of the reply. Calls keep their ids, which may have been sent."""
+        self._usage.reasoning_tokens -= self._reasoning_tokens
+        self._parser, self._calls = self._new_parser(), CallStream()
+        self._check: CallCheck | None = None
+        self._is_faulty = False
+        self._pieces: list[str] = []
+        self._length = self._begun = self._reasoning_tokens = 0
+        self.faults: list[Fault] = []
+        """The first fault of each call that has one."""
+        self.token_ends: list[int] = []
+        """With tools, the offset in `text` at which each token's last character ends."""
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @property
+    def settled_tokens(self) -> int | None:
+        """How many tokens no correction would take back, or None if that is all of them."""
+        if self._check:
+            offset = None if self._is_faulty else self._check.settled
+        else:
+            offset = self._parser.undecided_from
+        return None if offset is None else bisect.bisect_right(self.token_ends, offset)
 
     def read_token(self, chunk: Chunk, piece: str) -> str:
         """Parse one token's text into the chunk, and return the part that belongs to the answer."""
         was_reasoning = self._parser.in_reasoning
         parsed = self._parser.feed(piece)
-        self._usage.reasoning_tokens += was_reasoning or self._parser.in_reasoning
+        if was_reasoning or self._parser.in_reasoning:
+            self._usage.reasoning_tokens += 1
+            self._reasoning_tokens += 1
+        if self._schemas:
+            self._record(piece)
         return self._distribute(chunk, parsed)
 
     def finish(self, chunk: Chunk, last_piece: str) -> str:
         answer = self._distribute(chunk, self._parser.feed(last_piece))
         parsed = self._parser.finish(cut_off=chunk.finish_reason == "length")
+        known = len(self.faults)
         answer += self._distribute(chunk, parsed)
+        if chunk.finish_reason == "length" or chunk.stop_reason is not None:
+            # The caller's own limit cut the call short, so that is no fault of the model's.
+            self.faults[known:] = [f for f in self.faults[known:] if f.cause != "syntax"]
         self.stop(chunk)
         if chunk.tool_calls and chunk.finish_reason == "stop":
             chunk.finish_reason = "tool_calls"
@@ -55,21 +106,63 @@ class ChunkParser:
         if self._calls.is_open:
             self._calls.abandon(chunk)
         chunk.tool_calls = self._calls.whole or None
+        chunk.invalid_calls = [fault.cause for fault in self.faults]
+
+    def _record(self, piece: str) -> None:
+        ends = self.token_ends
+        if not piece:
+            ends.append(_INSIDE_A_CHARACTER)
+            return
+        self._pieces.append(piece)
+        self._length += len(piece)
+        if ends and ends[-1] == _INSIDE_A_CHARACTER:
+            first = bisect.bisect_left(ends, _INSIDE_A_CHARACTER)
+            ends[first:] = [self._length] * (len(ends) - first)
+        ends.append(self._length)
 
     def _distribute(self, chunk: Chunk, parsed: Parsed) -> str:
         if parsed.reasoning:
             chunk.reasoning += self._visible(parsed.reasoning)
+        arguments = ""
         for event in parsed.events:
-            match event.kind:
-                case "begin":
-                    self._calls.begin(_new_id(), event.text)
-                case "arguments":
-                    self._calls.extend(chunk, event.text)
-                case "end":
-                    self._calls.end(chunk)
-                case "abandon" if self._calls.is_open:
-                    self._calls.abandon(chunk)
+            if event.kind == "arguments":
+                assert self._check
+                arguments += self._check.feed(event.text, event.position)
+            else:
+                self._take_step(chunk, event, arguments)
+                arguments = ""
+        if arguments:
+            self._calls.extend(chunk, arguments)
+        if self._check and self._check.fault and not self._is_faulty:
+            self._note(self._check.fault, self._check.resume_point)
         return self._visible(parsed.content)
+
+    def _take_step(self, chunk: Chunk, event: CallEvent, arguments: str) -> None:
+        """Begin, end or abandon a call. `arguments` are its last ones, which are not sent yet."""
+        check, self._check = self._check, None
+        if event.kind == "begin":
+            if self._begun == len(self._ids):
+                self._ids.append(_new_id())
+            self._calls.begin(self._ids[self._begun], event.text)
+            self._check = CallCheck(event.text, self._schemas.get(event.text), event.site)
+            self._begun += 1
+        elif check is None:
+            self._note("syntax", event.site and ResumePoint(event.site.position, event.site))
+        elif event.kind == "abandon":
+            self._calls.extend(chunk, arguments)
+            self._calls.abandon(chunk)
+            self._note(check.fault or "syntax", check.resume_point)
+        else:
+            self._calls.extend(chunk, arguments + check.finish())
+            self._calls.end(chunk)
+            if check.fault:
+                self._note(check.fault, check.resume_point)
+        self._is_faulty = False
+
+    def _note(self, cause: CallFault, point: ResumePoint | None) -> None:
+        if not self._is_faulty:
+            self._is_faulty = True
+            self.faults.append(Fault(cause, point))
 
     def _visible(self, text: str) -> str:
         return self._hidden.sub("", text) if self._hidden and text else text

@@ -26,6 +26,8 @@ class ToolLimits(NamedTuple):
 
     seconds: float
     size: int
+    are_all_strict: bool = False
+    """Whether the operator wants every call to be written under a grammar."""
 
 
 def constrain(
@@ -46,6 +48,8 @@ def constrain(
     chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
     offered = chat.tools if chat else ()
     fields = [*([answer.param] if answer else ()), *(_enforced_tool_fields(chat) if chat else ())]
+    if offered and limits.are_all_strict:
+        fields.append("tools")
     if not fields:
         return None, offered
     try:
@@ -61,6 +65,7 @@ def constrain(
                 tool_choice=chat.tool_choice,
                 parallel=chat.parallel_tool_calls and chat.named_tool is None,
                 answer=answer,
+                strict=limits.are_all_strict,
             )
         if constraint and obstacle:
             raise UnenforceableError(constraint.param, obstacle)
@@ -94,6 +99,11 @@ def drop_conflicting_params(params: GenerationParams, objections: Objections) ->
     """Object to the parameters that restrict tokens or the end, since a grammar decides both."""
     reason = "it cannot be combined with a constrained answer."
     return objections.strip(params, NOT_WITH["grammar"], reason)
+
+
+def narrowed_tools(tools: Sequence[Tool], scope: str, limits: ToolLimits) -> list[Tool]:
+    """Return the tools with the enforceable part of each schema, and object to nothing."""
+    return list(_checked_tools(Chat((), tools), scope, Objections.silent(), limits))
 
 
 def _enforced_tool_fields(chat: Chat) -> Iterator[str]:

@@ -96,6 +96,24 @@ def for_choice(sequence: EngineRequest, index: int) -> EngineRequest:
     return sequence if seed is None else replace(sequence, seed=(seed + index) % 2**63)
 
 
+def continued(sequence: EngineRequest, answer: list[int]) -> EngineRequest:
+    """Return the sequence that goes on after the tokens of an answer so far, with no grammar."""
+    changes = {
+        "min_tokens": max(sequence.params.min_tokens - len(answer), 0),
+        # Another server's cache can be fetched only once, and the first sequence did that.
+        "kv_transfer_params": {},
+        "ec_transfer_params": {},
+    }
+    return replace(
+        sequence,
+        prompt_ids=sequence.prompt_ids + answer,
+        params=sequence.params.model_copy(update=changes),
+        max_tokens=sequence.max_tokens - len(answer),
+        grammar=None,
+        prompt_logprobs=None,
+    )
+
+
 def _merge_biases(params: GenerationParams, banned: set[int]) -> dict[int, float]:
     if not (params.logit_bias or params.embedding_bias or banned):
         return {}

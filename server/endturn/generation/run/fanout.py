@@ -9,8 +9,11 @@ from endturn.engines.base import DeltaStream, Engine, EngineRequest
 from endturn.generation.decode.choice import ChoiceContext, ChoiceDecoder
 from endturn.generation.prepare.engine_requests import for_choice
 from endturn.generation.run import beams
+from endturn.generation.run.correction import CallGrammars, CorrectingChoice
 from endturn.generation.run.pacing import Starter, paced
 from endturn.generation.run.reasoning_budget import ReasoningLimit
+
+_Choice = ChoiceDecoder | CorrectingChoice
 
 
 async def fan_out(
@@ -20,18 +23,21 @@ async def fan_out(
     reply: Reply,
     first_index: int,
     limit: ReasoningLimit | None,
+    corrections: CallGrammars | None,
 ) -> None:
     """Start the prompt's choices, which take the reply's indices from `first_index` on."""
     params = sequence.params
     if params.searches_beams:
         reply.add(partial(_beam_search, paced(engine), sequence, context, first_index))
         return
-    running = []
+    running: list[tuple[_Choice, DeltaStream]] = []
     for i in range(params.best_of or params.n):
         await yield_to_loop()
-        stream = await paced(limit or engine).start(for_choice(sequence, i))
-        reply.own(stream)
-        running.append((ChoiceDecoder(context, first_index + i, counts_prompt=i == 0), stream))
+        own = for_choice(sequence, i)
+        reply.own(stream := await paced(limit or engine).start(own))
+        decoder = ChoiceDecoder(context, first_index + i, counts_prompt=i == 0)
+        correcting = corrections and CorrectingChoice(decoder, own, paced(engine), corrections, reply)
+        running.append((correcting or decoder, stream))
     if len(running) > params.n:
         reply.add(partial(_best_of, running, params.n, first_index))
     else:
@@ -40,9 +46,9 @@ async def fan_out(
 
 
 async def _best_of(
-    running: list[tuple[ChoiceDecoder, DeltaStream]], count: int, first_index: int, sink: Sink
+    running: list[tuple[_Choice, DeltaStream]], count: int, first_index: int, sink: Sink
 ) -> None:
-    async def finish(choice: ChoiceDecoder, stream: DeltaStream) -> tuple[float, Chunk]:
+    async def finish(choice: _Choice, stream: DeltaStream) -> tuple[float, Chunk]:
         chunks: list[Chunk] = []
         await choice.run(stream, chunks.append)
         whole = join_chunks(chunks)

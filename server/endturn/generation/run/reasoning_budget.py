@@ -14,6 +14,7 @@ from endturn.core.params import GenerationParams
 from endturn.engines.base import Delta, DeltaStream, Engine, EngineRequest, ReasoningSpan, Score
 from endturn.engines.mailbox import Mailbox
 from endturn.generation.decode.detokenizer import Detokenizer
+from endturn.generation.prepare.engine_requests import continued
 from endturn.generation.prepare.prompts import Prompt
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint
@@ -195,12 +196,11 @@ class _LimitedStream(Mailbox):
         sequence = self._sequence
         closing, self._closing = self._closing, self._limit.closings[1]
         self._meter.admits(closing)
-        ids, scores = delta.token_ids[:kept], (delta.scores or [])[:kept]
-        delta = replace(delta, token_ids=ids, finish=None, scores=scores if delta.scores else None)
+        delta = delta.first(kept)
         for token_id in self._limit.codec.encode(closing):
             if delta.scores is not None:
-                scores += await self._score(token_id)
-            ids.append(token_id)
+                delta.scores += await self._score(token_id)
+            delta.token_ids.append(token_id)
             self._answer.append(token_id)
             if token_id in sequence.stop_ids:
                 return replace(delta, finish="stop")
@@ -217,28 +217,12 @@ class _LimitedStream(Mailbox):
             cache_salt=params.cache_salt,
             priority=params.priority,
         )
-        step = replace(self._continued(), params=forced, max_tokens=1, bias={}, banned_runs=())
+        step = continued(self._sequence, self._answer)
+        step = replace(step, params=forced, max_tokens=1, bias={}, banned_runs=())
         async with aclosing(await self._limit.engine.start(step)) as stream:
             return (await stream.next()).scores or []
 
     async def _rest(self) -> EngineRequest:
         constraint = self._limit.constraint
         grammar = await self._limit.grammars.build(constraint) if constraint else None
-        return replace(self._continued(), grammar=grammar)
-
-    def _continued(self) -> EngineRequest:
-        sequence, produced = self._sequence, len(self._answer)
-        changes = {
-            "min_tokens": max(sequence.params.min_tokens - produced, 0),
-            # Another server's cache can be fetched only once, and the first sequence did that.
-            "kv_transfer_params": {},
-            "ec_transfer_params": {},
-        }
-        return replace(
-            sequence,
-            prompt_ids=sequence.prompt_ids + self._answer,
-            params=sequence.params.model_copy(update=changes),
-            max_tokens=sequence.max_tokens - produced,
-            grammar=None,
-            prompt_logprobs=None,
-        )
+        return replace(continued(self._sequence, self._answer), grammar=grammar)

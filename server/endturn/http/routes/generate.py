@@ -229,6 +229,8 @@ class _Meter:
             )
         if chunk.finish_reason:
             context.finish_reasons.append(chunk.finish_reason)
+            context.corrected_calls += chunk.corrected_calls
+            context.invalid_calls += chunk.invalid_calls
             if tokens := self._tokens_since[index]:
                 seconds = time.perf_counter() - self._began[index]
                 self._state.metrics.series[context.model].inter_token.observe(seconds / tokens)

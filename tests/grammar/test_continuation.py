@@ -1,0 +1,88 @@
+"""Wherever a call goes wrong, in any format, its grammar leads on to a call that fits."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+from jsonschema import validate
+
+from endturn.core.chunk import Chunk, Usage, join_chunks
+from endturn.core.conversation import Tool
+from endturn.generation.decode.chunk_parser import ChunkParser
+from endturn.grammar import tags
+from endturn.grammar.continuation import rest_of_call
+from endturn.grammar.convert import to_ebnf
+from endturn.grammar.schema.narrowing import enforceable
+from endturn.model.formats.named import TOOL_FORMATS
+from endturn.model.formats.output import OutputFormat
+from endturn.model.formats.tool_format import CallSyntax, Json, Markup, Python, ToolFormat
+from tests.support.tool_grammar import WALKER
+
+ROW = {"type": "object", "properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "string"},
+        "b": {"enum": ["x", "y"]},
+        "rows": {"type": "array", "items": ROW | {"required": ["n"]}, "minItems": 2, "maxItems": 3},
+        "z": {"type": "boolean"},
+    },
+    "required": ["a", "z"],
+}
+TOOLS = [Tool("f", "", SCHEMA)]
+NARROWED = [Tool("f", "", enforceable(SCHEMA, "tools")[0])]
+ARGUMENTS = {"rows": [{"s": "hi", "n": 12}, {"n": 3}], "b": "y", "a": "some text", "z": True}
+PYTHONIC = ToolFormat("python", (CallSyntax("{name}(", ")", Python(), "<|go|>[", ", ", "]"),))
+
+
+def written(syntax):
+    match syntax.arguments:
+        case Markup(before, between, after):
+            texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in ARGUMENTS.items()}
+            arguments = "".join(f"{before}{key}{between}{text}{after}" for key, text in texts.items())
+        case Python():
+            arguments = ", ".join(f"{key}={value!r}" for key, value in ARGUMENTS.items())
+        case Json(quote):
+            arguments = json.dumps(ARGUMENTS).replace('"', quote or '"')
+    head = syntax.head.replace("{name}", "f").replace("{index}", "0")
+    return syntax.open + head + arguments + syntax.tail + syntax.close
+
+
+def read(format, text):
+    """Return the parser after a turn that is this text, and what it had sent by each character."""
+    parser, chunks = ChunkParser(OutputFormat(format), "", TOOLS, None, Usage()), []
+    for character in text:
+        chunks.append(chunk := Chunk(0, "", []))
+        chunk.text = parser.read_token(chunk, character)
+    chunks.append(chunk := Chunk(0, "", [], "stop"))
+    chunk.text = parser.finish(chunk, "")
+    return parser, chunks
+
+
+def sent(chunks):
+    return "".join(delta.arguments for chunk in chunks for delta in chunk.call_deltas or ())
+
+
+@pytest.mark.parametrize("format", [*TOOL_FORMATS, PYTHONIC], ids=lambda format: format.name)
+def test_a_call_that_breaks_off_anywhere_is_completed(format):
+    format, rng = replace(format, syntaxes=format.syntaxes[:1]), random.Random(0)
+    whole, points = written(format.syntax), {}
+    assert json.loads(read(format, whole)[1][-1].tool_calls[0].arguments) == ARGUMENTS
+    for length in range(len(whole)):
+        parser, chunks = read(format, whole[:length])
+        for _, point in parser.faults:
+            points[point.string_at or point.position] = point, chunks
+    assert len(points) >= 4
+    for point, before in points.values():
+        kept = whole[: point.position]
+        rest = rest_of_call(point, kept, format, NARROWED, ()).tag
+        ebnf = to_ebnf("structural_tag", {"format": tags.sequence(rest)}, WALKER.vocabulary)
+        texts = list(WALKER.texts(ebnf, rng, 4, limit=800))
+        assert texts
+        for text in texts:
+            parser, chunks = read(format, kept + text)
+            assert (parser.faults, join_chunks(chunks).text) == ([], ""), kept + text
+            [call] = chunks[-1].tool_calls
+            validate(json.loads(call.arguments), SCHEMA)
+            assert call.arguments.startswith(sent(before[: point.position]))
