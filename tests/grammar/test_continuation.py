@@ -17,8 +17,10 @@ from endturn.grammar.schema.narrowing import enforceable
 from endturn.model.formats.named import TOOL_FORMATS
 from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.tool_format import CallSyntax, Json, Markup, Python, ToolFormat
-from tests.support.tool_grammar import WALKER
+from tests.grammar.walker import Walker
+from tests.support.tool_grammar import WEIGHTS
 
+WALKER = Walker(WEIGHTS | {"\n": 6, "'": 2})  # Free text then ends soon in every format.
 ROW = {"type": "object", "properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}
 SCHEMA = {
     "type": "object",
@@ -40,7 +42,9 @@ def written(syntax):
     match syntax.arguments:
         case Markup(before, between, after):
             texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in ARGUMENTS.items()}
-            arguments = "".join(f"{before}{key}{between}{text}{after}" for key, text in texts.items())
+            arguments = "".join(
+                f"{before}{key}{between}{text}{after}" for key, text in texts.items()
+            )
         case Python():
             arguments = ", ".join(f"{key}={value!r}" for key, value in ARGUMENTS.items())
         case Json(quote):

@@ -19,7 +19,11 @@ def say(text, corrected=None):
 
     Under a correction's grammar it turns to `corrected`, and fails if the grammar forbids that.
     """
-    return "SAY" + "x".join(each.encode().hex() for each in (text, corrected) if each is not None) + "."
+    return (
+        "SAY"
+        + "x".join(each.encode().hex() for each in (text, corrected) if each is not None)
+        + "."
+    )
 
 
 class _Stream(Mailbox):
@@ -52,7 +56,11 @@ class _Engine:
         script = corrected[0] if is_correcting else first
         ids = self._tokenizer.encode(script.removeprefix(said))
         if is_correcting and sequence.grammar:
-            ids = self._allowed(script.removeprefix(said), end, await self._compiler.matcher(sequence.grammar, [end]))
+            ids = self._allowed(
+                script.removeprefix(said),
+                end,
+                await self._compiler.matcher(sequence.grammar, [end]),
+            )
         ids.append(end)
         finish = "stop" if len(ids) <= sequence.max_tokens else "length"
         return _Stream(ids[: sequence.max_tokens], finish)
@@ -65,7 +73,9 @@ class _Engine:
             if not all(map(matcher.accept, spelt)):
                 break
             ids += spelt
-        assert matcher.accept(end), f"the grammar does not end after {self._tokenizer.decode(ids)!r}"
+        assert matcher.accept(end), (
+            f"the grammar does not end after {self._tokenizer.decode(ids)!r}"
+        )
         return ids
 
     def check_health(self):

@@ -33,12 +33,13 @@ SCHEMAS = {
 }
 MARKERS = ["<tool_call>", "</tool_call>", "</think>", "</arg_value>", "</parameter>", '<|"|>']
 MARKERS += ["<|end|>", "<|END_THINKING|>", "<channel|>", "<|python_tag|>", "[TOOL_CALLS]"]
-WALKER = Walker(
+WEIGHTS = (
     dict.fromkeys(string.ascii_letters + string.punctuation + deepseek(" \né|_"), 0.1)
     | dict.fromkeys('127"}]', 2)
     | dict.fromkeys("03456 89", 0.1)
     | dict.fromkeys(MARKERS, 1)
 )
+WALKER = Walker(WEIGHTS)
 
 
 def tools(*names, **fields):

@@ -90,7 +90,11 @@ def _rest_of_arguments(
     literal = style if isinstance(style, Json) else Json()
     for container, nested in inner:
         is_object = container.kind == "object"
-        yield _more_members(literal, container, nested) if is_object else _more_items(container, nested)
+        yield (
+            _more_members(literal, container, nested)
+            if is_object
+            else _more_items(container, nested)
+        )
         yield _CLOSERS[reply[container.position - 1]]
     if isinstance(style, Markup):  # The reader stops before the whitespace that ends a marker.
         yield style.after_value[len(style.after_value.rstrip()) :]
@@ -148,4 +152,6 @@ def _more_items(container: Container, schema: Schema) -> Tag | str:
     most = schema["maxItems"] - container.length if "maxItems" in schema else None
     if most == 0 or (items := schema.get("items", {})) is False:
         return ""
-    return tags.repeat(tags.sequence(", ", tags.json({**items, "$defs": schema["$defs"]})), fewest, most)
+    return tags.repeat(
+        tags.sequence(", ", tags.json({**items, "$defs": schema["$defs"]})), fewest, most
+    )

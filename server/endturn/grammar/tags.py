@@ -77,7 +77,12 @@ def optional(*parts: Tag | str) -> Tag:
 
 
 def repeat(content: Tag, fewest: int = 0, most: int | None = None) -> Tag:
-    return {"type": "repeat", "content": content, "min": fewest, "max": -1 if most is None else most}
+    return {
+        "type": "repeat",
+        "content": content,
+        "min": fewest,
+        "max": -1 if most is None else most,
+    }
 
 
 def _as_tag(part: Tag | str) -> Tag:

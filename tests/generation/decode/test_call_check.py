@@ -47,7 +47,7 @@ SCHEMAS = st.recursive(st.booleans() | TYPES.map(lambda t: {"type": t}), keyword
 
 def checked(arguments, schema):
     check = CallCheck("f", schema, None)
-    fragments = re.findall(r'\\.|[\w.]+|.', json.dumps(arguments))
+    fragments = re.findall(r"\\.|[\w.]+|.", json.dumps(arguments))
     text = "".join(check.feed(fragment, 0) for fragment in fragments) + check.finish()
     return text, check.fault
 

@@ -263,7 +263,9 @@ def _member_schema(level: _Level) -> Any:
     if container.kind == "array":
         most = schema.get("maxItems")
         return False if most is not None and container.length > most else schema.get("items", True)
-    return (schema.get("properties") or {}).get(container.key, schema.get("additionalProperties", True))
+    return (schema.get("properties") or {}).get(
+        container.key, schema.get("additionalProperties", True)
+    )
 
 
 def _is_streamable(schema: Schema, kind: str) -> bool:

@@ -61,7 +61,7 @@ class CallGrammars:
         try:
             tools = await in_thread(narrowed_tools, named, self.cache_scope, self.limits)
             rest = rest_of_call(point, reply, self.format, tools, self.end_texts)
-            # A token that straddles the point is dropped, so the grammar starts with its first part.
+            # A token that straddles the point is dropped, so its first part is written again.
             tag = tags.sequence(reply[kept : point.position], rest.tag)
             value = {"type": "structural_tag", "format": tag}
             constraint = Constraint("structural_tag", value, "tools", self.cache_scope)
@@ -128,7 +128,7 @@ class CorrectingChoice:
             try:
                 if isinstance(output, Exception):
                     raise output
-                # The grammar forces an end token after the call, but the model may have more to say.
+                # The grammar forces an end token, but the model may have more to say.
                 if is_corrected := goes_on and decoder.ends_turn(output):
                     output = output.first(len(output.token_ids) - 1)
                 self._held.append((output, decoder.decode(output), len(parser.token_ends)))
@@ -201,10 +201,14 @@ class CorrectingChoice:
     async def _start(self, correction: _Correction | None) -> DeltaStream:
         deltas = (*self._sent, *(delta for delta, _, _ in self._held))
         sequence = continued(self._sequence, [i for delta in deltas for i in delta.token_ids])
-        if sequence.seed is not None:  # With the same seed, a second attempt would repeat the first.
+        if (
+            sequence.seed is not None
+        ):  # With the same seed, a second attempt would repeat the first.
             seed = (sequence.seed + _SEED_STEP * self._attempts.total()) % 2**63
             sequence = replace(sequence, seed=seed)
-        stream = await self._engine.start(replace(sequence, grammar=correction and correction.grammar))
+        stream = await self._engine.start(
+            replace(sequence, grammar=correction and correction.grammar)
+        )
         self._reply.own(stream)
         return stream
 

@@ -36,7 +36,9 @@ async def fan_out(
         own = for_choice(sequence, i)
         reply.own(stream := await paced(limit or engine).start(own))
         decoder = ChoiceDecoder(context, first_index + i, counts_prompt=i == 0)
-        correcting = corrections and CorrectingChoice(decoder, own, paced(engine), corrections, reply)
+        correcting = corrections and CorrectingChoice(
+            decoder, own, paced(engine), corrections, reply
+        )
         running.append((correcting or decoder, stream))
     if len(running) > params.n:
         reply.add(partial(_best_of, running, params.n, first_index))

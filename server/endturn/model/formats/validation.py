@@ -186,7 +186,9 @@ class _Validator:
                 return all(fits(value, {"required": n} if type(n) is list else n) for n in needs)
             case "contains":
                 count = sum(fits(item, rule) for item in value)
-                return bool(schema.get("minContains", 1) <= count <= schema.get("maxContains", count))
+                return bool(
+                    schema.get("minContains", 1) <= count <= schema.get("maxContains", count)
+                )
             case "uniqueItems":
                 self._spend(len(items := _canonical(value)) // 64 if rule else 0)
                 return not rule or len(set(map(json.dumps, json.loads(items)))) == len(value)

@@ -148,7 +148,10 @@ def test_a_call_that_stays_wrong_is_passed_on_as_a_call(scripted):
     messages = asking(call({"text": TEXT}, "erase"))
     reply = scripted.post_chat(headers, messages=messages, tools=TOOLS, max_tokens=500).json()
     [made] = reply["choices"][0]["message"]["tool_calls"]
-    assert (made["function"]["name"], reply["choices"][0]["finish_reason"]) == ("erase", "tool_calls")
+    assert (made["function"]["name"], reply["choices"][0]["finish_reason"]) == (
+        "erase",
+        "tool_calls",
+    )
     assert scripted.metric("endturn_tool_calls_invalid_total", fault="name") >= 1
     [line] = (json.loads(line) for line in scripted.log.splitlines() if "stubborn" in line)
     assert (line["corrected_calls"], line["invalid_calls"]) == (["name"] * MAX_FOR_A_CALL, ["name"])
@@ -160,7 +163,10 @@ def test_a_schema_that_has_no_grammar_loses_no_call(scripted, schema):
     tools = [{"type": "function", "function": {"name": "write", "parameters": parameters}}]
     script = call({"y": {}}) + "\n" + call({"x": 1})
     [choice] = scripted.chat(asking(script), tools=tools, max_tokens=500).choices
-    assert [each.function.arguments for each in choice.message.tool_calls] == ['{"y": {}}', '{"x": 1}']
+    assert [each.function.arguments for each in choice.message.tool_calls] == [
+        '{"y": {}}',
+        '{"x": 1}',
+    ]
 
 
 def test_the_token_limit_holds_across_a_correction(scripted):
