@@ -89,7 +89,7 @@ class CallProbe:
         reader.feed(self._render(*sent)[1])
         reader.finish(cut_off=False)
         calls: list[list[str]] = []
-        for kind, text in reader.output.events:
+        for kind, text, *_ in reader.output.events:
             if kind == "begin":
                 calls.append([text, ""])
             else:
