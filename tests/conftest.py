@@ -29,6 +29,8 @@ _GROUP_OF_FIXTURE = {
     "agent_server": "agents",
     "scripted": "agents",
     "guarded": "guarded",
+    "granite_server": "granite",
+    "granite_vllm_server": "granite",
 }
 _FOLDERS_WITH_SERVERS = ("tests/engines/llamacpp/", "tests/upstreams/")
 
@@ -98,6 +100,27 @@ def vllm_server(stale_checkpoint):
     flags = ["--chat-template", template]
     with Server(stale_checkpoint, *flags, engine="vllm", env={"HF_HUB_OFFLINE": "1"}) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def granite_server():
+    with Server(models.GRANITE) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def granite_vllm_server():
+    with Server(models.GRANITE, "--max-model-len", 2048, engine="vllm") as server:
+        yield server
+
+
+@pytest.fixture(
+    params=["granite_server", pytest.param("granite_vllm_server", marks=pytest.mark.slow)],
+    ids=["transformers", "vllm"],
+)
+def granite(request):
+    """A model that calls tools unforced, on each engine. Only `make test-slow` runs it on vLLM."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=["transformers", "vllm"])

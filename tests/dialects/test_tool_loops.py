@@ -1,0 +1,91 @@
+"""A model that was trained to call tools completes an agent's loop through each SDK, unforced."""
+
+import json
+
+import anthropic
+import pytest
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+FUNCTION = {"name": "get_temperature", "description": "Get the current temperature in a city."}
+# The model can know these only from the tool's results.
+DEGREES = {"Paris": "17", "Tokyo": "29"}
+QUESTIONS = ("What is the temperature in Paris?", "What is the temperature in Tokyo?")
+MAX_TOKENS = 48
+
+
+def run(name, arguments):
+    """Run the tool as an agent would, which fails on any call that is not sound."""
+    assert (name, list(arguments)) == (FUNCTION["name"], ["city"])
+    return json.dumps({"celsius": int(DEGREES[arguments["city"]])})
+
+
+def over_chat(server, history, stream):
+    """Take one turn and add it to the history with its results. Return its text and its calls."""
+    sdk = server.client.chat.completions
+    tools = [{"type": "function", "function": FUNCTION | {"parameters": SCHEMA}}]
+    fields = {"model": server.model, "messages": history, "tools": tools, "temperature": 0}
+    if stream:
+        with sdk.stream(**fields, max_tokens=MAX_TOKENS) as events:
+            [choice] = events.get_final_completion().choices
+    else:
+        [choice] = sdk.create(**fields, max_tokens=MAX_TOKENS).choices
+    history.append(choice.message)
+    calls = []
+    for call in choice.message.tool_calls or ():
+        calls.append(json.loads(call.function.arguments))
+        output = run(call.function.name, calls[-1])
+        history.append({"role": "tool", "tool_call_id": call.id, "content": output})
+    assert choice.finish_reason == ("tool_calls" if calls else "stop")
+    return choice.message.content or "", calls
+
+
+def over_responses(server, history, stream):
+    sdk = server.client.responses
+    tools = [{"type": "function", "parameters": SCHEMA, "strict": False, **FUNCTION}]
+    fields = {"model": server.model, "input": history, "tools": tools, "temperature": 0}
+    if stream:
+        with sdk.stream(**fields, max_output_tokens=MAX_TOKENS) as events:
+            response = events.get_final_response()
+    else:
+        response = sdk.create(**fields, max_output_tokens=MAX_TOKENS)
+    history += response.output
+    calls = []
+    for call in (item for item in response.output if item.type == "function_call"):
+        calls.append(json.loads(call.arguments))
+        output = run(call.name, calls[-1])
+        history.append({"type": "function_call_output", "call_id": call.call_id, "output": output})
+    assert response.status == "completed"
+    return response.output_text, calls
+
+
+def over_messages(server, history, stream):
+    fields = {"model": server.model, "messages": history, "max_tokens": MAX_TOKENS}
+    fields |= {"tools": [FUNCTION | {"input_schema": SCHEMA}], "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as client:
+        if stream:
+            with client.messages.stream(**fields) as events:
+                message = events.get_final_message()
+        else:
+            message = client.messages.create(**fields)
+    history.append({"role": "assistant", "content": message.content})
+    calls = [block for block in message.content if block.type == "tool_use"]
+    results = [
+        {"type": "tool_result", "tool_use_id": call.id, "content": run(call.name, call.input)}
+        for call in calls
+    ]
+    history += [{"role": "user", "content": results}] if results else []
+    assert message.stop_reason == ("tool_use" if calls else "end_turn")
+    text = "".join(block.text for block in message.content if block.type == "text")
+    return text, [call.input for call in calls]
+
+
+@pytest.mark.parametrize("take_turn", [over_chat, over_responses, over_messages])
+def test_the_model_calls_a_tool_and_answers_from_its_result_twice_in_a_row(granite, take_turn):
+    """The first call and answer are streamed, and the second ones are whole."""
+    history = []
+    for question, city, stream in zip(QUESTIONS, DEGREES, (True, False), strict=True):
+        history.append({"role": "user", "content": question})
+        text, calls = take_turn(granite, history, stream)
+        assert (calls, "tool_call" in text) == ([{"city": city}], False)
+        text, calls = take_turn(granite, history, stream)
+        assert (calls, DEGREES[city] in text) == ([], True), text
