@@ -1,4 +1,4 @@
-"""Run every benchmark, or the named ones. Each prints its figures as JSON."""
+"""Run every benchmark, or the named ones. Each prints its figures as JSON or as a table."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ NAMES = (
     "agent_turn",
     "frontend",
     "tool_streams",
+    "tool_calls",
     "engine_bound",
     "transformers_engine",
     "llamacpp",
