@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from xgrammar.testing import _is_grammar_accept_string as accepts
 
 from endturn.core.errors import SetupError
 from endturn.model.chat import samples
@@ -18,7 +19,9 @@ from tests.support.formats import (
     shared_template,
     writing_calls_as,
 )
+from tests.support.parsing import TOOLS, parse
 from tests.support.shared import SHARED, STOP_CASES, needs_shared
+from tests.support.tool_grammar import grammar
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 
@@ -71,12 +74,14 @@ def test_calls_that_do_not_read_back_are_not_trusted():
     assert detect(writing_calls_as(lossy.replace('"1"', '"true"'))).tools.name == "derived"
 
 
-def test_a_message_that_ends_every_chat_is_no_part_of_a_call():
+@pytest.mark.parametrize("condition", ["true", "tools"])
+def test_a_message_that_ends_every_chat_is_no_part_of_a_call(condition):
     template = (
         "{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
         "{% for c in m.tool_calls or [] %}Do {{ c.function.name }}"
         "{{ c.function.arguments | tojson }}{% else %}<|end|>{% endfor %}{% endfor %}"
-        "<|system|>Act now.<|end|>{{ '<|assistant|>' if add_generation_prompt }}"
+        "{{ '<|system|>Act now.<|end|>' if " + condition + " }}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
     )
     assert detect(template, end_tokens=["<|end|>"]).tools.syntax.sketch() == "Do {name}{...}"
 
@@ -90,6 +95,7 @@ def test_a_message_that_ends_every_chat_is_no_part_of_a_call():
         ),
         ("<do>{'arguments': ARGS, 'name': NAME}", '<do>{"name": "{name}", "arguments": {...}}'),
         ('Say {"name": NAME, "parameters": ARGS}', '{"name": "{name}", "parameters": {...}}'),
+        ('Say [{"name": NAME, "arguments": ARGS}]', '[{"name": "{name}", "arguments": {...}}]'),
         ("Say [first(a=1), second(b=2)]", "[{name}({key}=...)]"),
         (
             "<tool_call>NAME<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>",
@@ -100,6 +106,45 @@ def test_a_message_that_ends_every_chat_is_no_part_of_a_call():
 def test_an_example_in_the_prompt_stands_in_for_calls_that_are_not_rendered(instruction, sketch):
     found = detect(instruction + writing_calls_as("")).tools
     assert (found.source, found.syntax.sketch()) == ("prompt", sketch)
+
+
+FENCED = 'Say\n```\n[\n  {"name": NAME, "arguments": ARGS}\n]\n```\n' + writing_calls_as("")
+CALLED = '{"name": "f", "arguments": {"days": 3}}'
+
+
+@pytest.mark.parametrize("fence", ["```\n{}\n```", "```json\n{}\n```", "{}"])
+@pytest.mark.parametrize(("body", "count"), [(f"[\n {CALLED},\n {CALLED}\n]", 2), (CALLED, 1)])
+def test_calls_that_the_prompt_asks_for_in_a_fence_are_read_with_or_without_it(fence, body, count):
+    assert parse(detect(FENCED), fence.format(body)) == ("", "", [("f", {"days": 3})] * count)
+
+
+@pytest.mark.parametrize(
+    "answer", ['```\n[{"name": "Ada"}]\n```', "```\nls\n```", f"Like this:\n```\n[{CALLED}]\n```"]
+)
+def test_a_fence_alone_makes_no_call(answer):
+    assert parse(detect(FENCED), answer) == ("", answer, [])
+
+
+def test_a_fenced_call_cannot_pass_a_grammar_as_free_text():
+    ebnf = grammar(detect(FENCED), parallel=False)
+    assert accepts(ebnf, f"```\n[{CALLED}]\n```") and accepts(ebnf, "Run `ls`.")
+    assert not accepts(ebnf, f"```\n[{CALLED.replace('3', 'true')}]\n```")
+
+
+def test_values_that_all_stand_in_one_marker_take_their_types_from_the_schema():
+    call = (
+        "<do>{{ f.name }}{ {%- for k, v in f.arguments.items() %}{{ k }}:<v>{{ v }}<v>"
+        "{{ ',' if not loop.last }}{% endfor %}}</do>"
+    )
+    text = "<do>f{code:<v>7<v>,days:<v>7<v>,exact:<v>True<v>,where:<v>{'a': [1]}<v>}</do>"
+    arguments = {"code": "7", "days": 7, "exact": True, "where": {"a": [1]}}
+    assert parse(detect(writing_calls_as(call)), text, tools=TOOLS) == ("", "", [("f", arguments)])
+
+
+def test_tools_that_are_shown_only_beside_a_system_message_count_as_shown():
+    shown = "{{ tools | tojson if messages[0].role == 'system' }}"
+    source = writing_calls_as("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
+    assert detect(source.replace("{{ tools | tojson }}", shown)).tools.name == "mistral_args"
 
 
 @pytest.mark.parametrize(

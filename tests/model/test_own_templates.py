@@ -77,7 +77,7 @@ class Model:
         parser = ReplyParser(self.checkpoint.format, self.prompt(chat), chat.tools)
         parts = [*map(parser.feed, reply), parser.finish(cut_off=False)]
         calls = []
-        for kind, text in (event for part in parts for event in part.events):
+        for kind, text, *_ in (event for part in parts for event in part.events):
             assert kind != "abandon"
             if kind == "begin":
                 calls.append([text, ""])

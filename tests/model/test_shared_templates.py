@@ -7,7 +7,9 @@ import re
 import pytest
 from xgrammar.testing import _is_grammar_accept_string as accepts
 
-from endturn.model.chat.samples import user
+from endturn.core.conversation import Message
+from endturn.model.chat.adapt.apply import adapt
+from endturn.model.chat.adapt.probe import find_rules
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.end_tokens import find_turn_ends
 from tests.support.delegation import TOOLS
@@ -18,14 +20,16 @@ from tests.support.tool_grammar import grammar
 
 pytestmark = needs_shared
 
-CASES = sorted(path.parent.name for path in SHARED.glob("templates/*/case.json"))
+FOLDERS = {path.parent.name: path.parent for path in SHARED.glob("*templates/*/case.json")}
+# This one's calls are a name, a line break and JSON, which its template never renders from a call.
+CASES = sorted(FOLDERS.keys() - {"glm4-0414"})
 # A grammar has these write an object as JSON, a string in double quotes, or keys in schema order.
 RESPELT = {"gemma4-31b", "inkling", "lfm2.5", "seed-oss"}
 
 
 @functools.cache
 def opened(name):
-    folder = SHARED / "templates" / name
+    folder = FOLDERS[name]
     case = json.loads((folder / "case.json").read_bytes())
     tokens = {key: case[key] for key in ("bos_token", "eos_token") if case[key]}
     template = ChatTemplate((folder / "chat_template.jinja").read_text(), tokens)
@@ -35,11 +39,13 @@ def opened(name):
 def replies(name):
     """Each labelled reply with its prompt, its tools and its text up to the end token."""
     case, template, _ = opened(name)
+    needs = find_rules(template, {})
     for output in case["outputs"].values():
         tools = TOOLS if "calls" in output else []
+        chat = adapt([Message("user", "Go")], tools, needs)
         prompt = template.render(
-            [user("Go")],
-            tools=[tool.as_dict() for tool in tools],
+            chat.messages,
+            tools=chat.tools,
             add_generation_prompt=True,
             variables=output.get("request", {}).get("chat_template_kwargs"),
         )

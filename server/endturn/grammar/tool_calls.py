@@ -123,7 +123,8 @@ def _free_text(format: ToolFormat) -> Tag:
     if all(syntax.is_marked for syntax in format.syntaxes):
         return text
     # Where a call needs no marker, its first character is all that tells it from an answer.
-    return tags.sequence(tags.regex(r"[^\s{<\[]"), text)
+    fence = "`" * any(syntax.is_fenced for syntax in format.syntaxes)
+    return tags.sequence(tags.regex(rf"[^\s{{<\[{fence}]"), text)
 
 
 def _calls(syntax: CallSyntax, tools: Sequence[Tool], parallel: bool, framing: Framing) -> Tag:

@@ -193,6 +193,29 @@ def test_schema_that_the_template_would_choke_on(expression, schema, shown):
     assert chatter.prompt(ASK, tools=[offered]) == f"[f{shown}]<user>U1"
 
 
+def test_template_that_needs_additional_properties_gets_them_and_keeps_the_callers():
+    chatter = template(
+        tools="t.function.name ~ t.function.parameters.properties.values() "
+        "| selectattr('type', 'eq', 'object') | map(attribute='additionalProperties.type') | join"
+    )
+    typed = {"type": "object", "additionalProperties": {"type": "integer"}}
+    assert chatter.prompt(ASK, tools=[tool(a={"type": "object"}, b=typed)]) == "[finteger]<user>U1"
+    assert "open_objects" in chatter.rules
+
+
+def test_tools_that_are_shown_beside_each_system_message_are_shown_once():
+    chatter = Chatter(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        "{% for t in tools or [] if m.role == 'system' %}[{{ t.function.name }}]{% endfor %}"
+        "{% endfor %}"
+    )
+    assert chatter.prompt(ASK) == "<user>U1"
+    assert chatter.prompt(ASK, tools=[tool()]) == "<system>[f]<user>U1"
+    assert chatter.prompt(SYSTEM, LATER, ASK, ANSWER, LATER, tools=[tool()]) == (
+        "<system>S1\n\nS2[f]<user>U1<assistant>A1<user>S2"
+    )
+
+
 def test_shape_that_no_probe_foresaw_is_adapted_when_it_comes():
     chatter = skipping("m.role == 'system' and loop.index0 > 4")
     assert chatter.prompt(ASK, ANSWER, LATER).endswith("<system>S2")

@@ -70,6 +70,13 @@ def render(template: "ChatTemplate", chat: Sequence[TemplateMessage], **options:
     return template.probe([empty | m if m["role"] == "assistant" else m for m in chat], **options)
 
 
+def render_tools_prompt(template: "ChatTemplate") -> str:
+    """Render a question with tools. Some templates show them only beside a system message."""
+    chats = [user(QUESTION)], [{"role": "system", "content": ""}, user(QUESTION)]
+    texts = [template.probe(chat, tools=TOOLS, add_generation_prompt=True) or "" for chat in chats]
+    return next((text for text in texts if TOOL_NAMES[0] in text), texts[0])
+
+
 def reasoning_turns() -> list[TemplateMessage]:
     """Return an answer with reasoning, in each of the forms that templates read."""
     parts = [{"type": "thinking", "thinking": REASONING}, {"type": "text", "text": ANSWER}]

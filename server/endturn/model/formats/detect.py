@@ -7,7 +7,7 @@ from typing import TypeVar
 from transformers import PreTrainedTokenizerBase
 
 from endturn.model.chat import samples
-from endturn.model.chat.samples import QUESTION, user
+from endturn.model.chat.samples import QUESTION
 from endturn.model.chat.template import ChatTemplate
 from endturn.model.formats import declared
 from endturn.model.formats.delegate import Delegate, DelegatedTools
@@ -17,7 +17,13 @@ from endturn.model.formats.derive.reasoning import (
     rendered_framing,
     rendered_reasoning,
 )
-from endturn.model.formats.derive.tools import CallProbe, bare_example, call_probes, marked_example
+from endturn.model.formats.derive.tools import (
+    CallProbe,
+    bare_example,
+    call_probes,
+    marked_example,
+    variants,
+)
 from endturn.model.formats.derive.turns import TurnRenderer
 from endturn.model.formats.markers import words
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
@@ -75,7 +81,7 @@ def detect_format(
     framing = rendered_framing(turns, found, answer_open)
     reasoning = _choose_reasoning(stated_reasoning, found, reasoning_parser)
 
-    prompt = template.probe([user(QUESTION)], tools=samples.TOOLS, add_generation_prompt=True) or ""
+    prompt = samples.render_tools_prompt(template)
     probes = call_probes(turns, found, framing)
     shown, probe = _derive_tools(probes, prompt)
     stated = _named(tool_parser, TOOL_FORMATS)
@@ -149,9 +155,7 @@ def _derive_tools(
 
 def _with_other_syntaxes(syntax: CallSyntax, probe: CallProbe, prompt: str) -> ToolFormat:
     """Add the variants that the prompt describes or that a matching named format lists."""
-    syntaxes = [syntax]
-    if not syntax.is_marked and not syntax.open.strip():
-        syntaxes.append(replace(syntax, open="[", separator=", ", close="]"))
+    syntaxes = variants(syntax)
     trigger, described = syntax.trigger(syntax.open), marked_example(prompt)
     if not described and trigger and words(trigger)[0] not in prompt:
         described = bare_example(prompt)
@@ -182,7 +186,8 @@ def _asked_for(prompt: str, *, renders_calls: bool) -> ToolFormat | None:
     if not (described := described or bare_example(prompt)):
         return None
     same = (f for f in TOOL_FORMATS if words(f.syntax.sketch()) == words(described.sketch()))
-    return replace(next(same, ToolFormat(DERIVED, ())), syntaxes=(described,), source="prompt")
+    syntaxes = tuple(variants(described))
+    return replace(next(same, ToolFormat(DERIVED, ())), syntaxes=syntaxes, source="prompt")
 
 
 def _mentioned(prompt: str) -> ToolFormat | None:

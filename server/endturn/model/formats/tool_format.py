@@ -98,6 +98,8 @@ class CallSyntax:
     close: str = ""
     lead: tuple[str, ...] = ()
     """The markers of an empty answer, if the template writes one before calls."""
+    is_fenced: bool = False
+    """Whether `open` and `close` hold a plain code fence, which does not mark a call."""
 
     @cached_property
     def envelope(self) -> Envelope | None:
@@ -120,6 +122,8 @@ class CallSyntax:
 
     def trigger(self, opener: str) -> str:
         """Return the fixed text that starts calls, or "" if an answer might start the same way."""
+        if self.is_fenced:
+            return ""
         fixed = SLOT.split(opener + (self.envelope.before if self.envelope else self.head))[0]
         return fixed.strip() if len(re.sub(r"""[\s\[{"',;]""", "", fixed)) > 2 else ""
 

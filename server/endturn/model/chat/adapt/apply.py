@@ -13,7 +13,13 @@ from endturn.model.chat.adapt.tools import (
     reshape_calls,
     write_tool,
 )
-from endturn.model.chat.adapt.turns import fill_gaps, merge_runs, place_system, skip_empty
+from endturn.model.chat.adapt.turns import (
+    ensure_system,
+    fill_gaps,
+    merge_runs,
+    place_system,
+    skip_empty,
+)
 
 TemplateMessage = dict[str, Any]
 """A message in the form that a chat template reads."""
@@ -46,6 +52,8 @@ def adapt(
             # Tool results may have become user messages.
             messages = list(merge_runs(messages, applied, roles=("user",)))
         messages = list(fill_gaps(messages, applied))
+    if tools:
+        messages = ensure_system(messages, applied)
     written = [_write(message, names, needs, applied) for message in messages]
     paths = [message.path for message in messages]
     return Adapted(written, paths, [write_tool(tool, applied) for tool in tools], applied.used)

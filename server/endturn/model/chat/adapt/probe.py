@@ -41,11 +41,13 @@ _TURNS = {
     "result+image": TurnShape("tool", has_image=True),
     "stray": TurnShape("tool", answers=-1),
 }
+_DESCRIBED_OBJECT = {"type": "object", "description": "A sample."}
 _UNUSUAL_SCHEMAS: dict[ChatRule, list[dict[str, Any]]] = {
     ChatRule.FILL_SCHEMAS: [
         {"type": "object"},
         *({"type": "object", "properties": {"a": {"type": t}}} for t in ("array", "object")),
     ],
+    ChatRule.OPEN_OBJECTS: [{"type": "object", "properties": {"a": _DESCRIBED_OBJECT}}],
     ChatRule.DEFAULTS_AS_TEXT: [
         {"type": "object", "properties": {"a": {"type": "integer", "enum": [1], "default": 1}}}
     ],
@@ -65,6 +67,7 @@ def find_rules(template: ChatTemplate, variables: Mapping[str, Any]) -> Template
     probe.choose(["user answer user silence user"], ChatRule.SKIP_EMPTY)
     _probe_calls(probe)
     _probe_system(probe)
+    _probe_place_of_tools(probe)
     probe.choose(["answer user", "system answer user"], ChatRule.USER_FIRST)
     probe.choose(["system"], ChatRule.USER_NEEDED)
     _probe_reasoning(probe)
@@ -178,6 +181,21 @@ def _probe_system(probe: _Probe) -> None:
     is_known = probe.template.names_role("developer") and all(map(probe.keeps, first))
     if not (is_known and takes_late("developer")):
         probe.add(ChatRule.DEVELOPER_AS_SYSTEM)
+
+
+def _probe_place_of_tools(probe: _Probe) -> None:
+    """Give a template that shows the tools beside each system message exactly one of those."""
+    with_tools = replace(probe, has_tools=True)
+    alone, once = (with_tools.render(chat).count(TOOL.name) for chat in ("user", "system user"))
+    if alone or not once:
+        return
+    probe.add(ChatRule.SYSTEM_NEEDED)
+    for rule, chat in (
+        (ChatRule.JOIN_SYSTEM, "system system user"),
+        (ChatRule.LATE_SYSTEM_AS_USER, "system user answer system user"),
+    ):
+        if with_tools.render(chat).count(TOOL.name) > once:
+            probe.add(rule)
 
 
 def _probe_reasoning(probe: _Probe) -> None:

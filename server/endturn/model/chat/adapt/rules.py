@@ -12,6 +12,7 @@ class ChatRule(Enum):
     JOIN_SYSTEM = "the opening system messages become one"
     SYSTEM_AS_USER = "the opening system message is put before the first user message's text"
     LATE_SYSTEM_AS_USER = "a later system message becomes a user message, in its place"
+    SYSTEM_NEEDED = "a chat with tools gets an empty system message, if it opens with none"
     SKIP_EMPTY = "a message with no content is left out"
     MERGE_USERS = "user messages in a row become one"
     MERGE_ASSISTANTS = "assistant messages in a row become one"
@@ -38,6 +39,7 @@ class ChatRule(Enum):
     IMAGES_AFTER_RESULTS = "the images of tool results follow them in a user message"
     IMAGES_AS_TEXT = "an image becomes the model's placeholder, in the message's text"
     FILL_SCHEMAS = "a tool's schema gets the usual keys that it lacks, empty"
+    OPEN_OBJECTS = "in a tool's schema, an object without additionalProperties gets an empty one"
     DEFAULTS_AS_TEXT = "in a tool's schema, the default of a choice goes as text"
     TYPES_AS_ANY_OF = "in a tool's schema, a list of types becomes anyOf"
     # These two apply to every template.

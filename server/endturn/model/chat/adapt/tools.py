@@ -21,7 +21,12 @@ CallWriter = Callable[[Sequence[tuple[str, dict[str, Any]]]], str]
 _SHORT = re.compile(r"[A-Za-z0-9]{9}")
 
 SCHEMA_RULES = frozenset(
-    {ChatRule.FILL_SCHEMAS, ChatRule.DEFAULTS_AS_TEXT, ChatRule.TYPES_AS_ANY_OF}
+    {
+        ChatRule.FILL_SCHEMAS,
+        ChatRule.OPEN_OBJECTS,
+        ChatRule.DEFAULTS_AS_TEXT,
+        ChatRule.TYPES_AS_ANY_OF,
+    }
 )
 _USUAL_KEYS: dict[str, dict[str, Any]] = {
     "object": {"properties": {}, "required": []},
@@ -226,8 +231,9 @@ def _reshape(given: Any, path: str, applied: AppliedRules, *, is_property: bool 
             name: _reshape(each, path, applied, is_property=True)
             for name, each in properties.items()
         }
-    if "items" in schema:
-        schema["items"] = _reshape(schema["items"], path, applied)
+    for key in ("items", "additionalProperties"):
+        if key in schema:
+            schema[key] = _reshape(schema[key], path, applied)
     for key in ("anyOf", "oneOf"):
         if isinstance(options := schema.get(key), list):
             schema[key] = [_reshape(option, path, applied) for option in options]
@@ -245,4 +251,7 @@ def _reshape(given: Any, path: str, applied: AppliedRules, *, is_property: bool 
     usual = _USUAL_KEYS.get(str(kind), {}) | ({"description": ""} if is_property else {})
     if usual.keys() - schema.keys() and applied.use(ChatRule.FILL_SCHEMAS, path):
         schema |= usual | schema
+    is_silent = kind == "object" and "additionalProperties" not in schema
+    if is_silent and applied.use(ChatRule.OPEN_OBJECTS, path):
+        schema["additionalProperties"] = {}
     return schema

@@ -42,6 +42,14 @@ def place_system(messages: Sequence[Message], applied: AppliedRules) -> list[Mes
     return opening + rest
 
 
+def ensure_system(messages: Sequence[Message], applied: AppliedRules) -> Sequence[Message]:
+    """Open the chat with a system message, for a template that shows tools only beside one."""
+    first = messages[0]
+    if first.role not in SYSTEM_ROLES and applied.use(ChatRule.SYSTEM_NEEDED, first.path):
+        return [Message("system", "", first.path), *messages]
+    return messages
+
+
 def merge_runs(
     messages: Iterable[Message],
     applied: AppliedRules,

@@ -30,6 +30,7 @@ from endturn.model.formats.tool_format import (
 )
 
 _LAST_VALUE = "qzValueLast"
+_NUMBER = 4711
 # This indentation leaks from the template. Models do not write it.
 _STRAY_INDENT = re.compile(r"(?<=>) {2,}")
 _TYPED = {"string": "a", "integer": 7, "number": 0.5, "boolean": True, "null": None}
@@ -42,6 +43,7 @@ _OBJECT = rf"\{{\{{?\s*(?:{_NAME}[^{{}}]{{1,60}}?{_ARGUMENTS}|{_ARGUMENTS}[^{{}}
 _MARKED = re.compile(
     rf"((?:{MARKER.pattern})(?:\s|\\n)*|\b[A-Za-z_]{{4,}}(?=\[))(\[\s*)?{_OBJECT}",
 )
+_BARE = re.compile(rf"(```(?:json)?\s*)?(\[\s*)?{_OBJECT}")
 _KEYWORD_CALLS = re.compile(r"\[\w+\(\w+=")
 
 
@@ -133,8 +135,10 @@ class CallProbe:
             return Json(), rf'"\{{\s*\\"{members}\\"\s*\}}"'
         opening = re.search(r"""\{\s*["']?\Z""", before)
         if opening and (colon := re.fullmatch(r"""["']?\s*:\s*(\S+)""", assign)):
-            style = Json("" if colon[1] in "\"'" else colon[1])
-            return style, rf"{re.escape(opening[0])}{members}{re.escape(colon[1])}\s*\}}"
+            quote = "" if colon[1] in "\"'" else colon[1]
+            # A marker that also encloses numbers is no quote. It is markup, and has no type.
+            if not (quote and self._written(_NUMBER).startswith(assign)):
+                return Json(quote), rf"{re.escape(opening[0])}{members}{re.escape(colon[1])}\s*\}}"
         if re.search(r"\(\s*\Z", before) and re.fullmatch(r"""\s*[=:]\s*["']""", assign):
             return Python(), f"{members}."
         markup = self._markup(before, assign, between, after)
@@ -143,18 +147,19 @@ class CallProbe:
         close = '"' * markup.quotes_strings + markup.after_value.replace(KEY, KEYS[1])
         return markup, re.escape(markup.before_key) + members + re.escape(close)
 
+    def _written(self, value: object) -> str:
+        """Return what follows the key in a call with this one argument."""
+        return self._render({KEYS[0]: value}, {})[1].partition(KEYS[0])[2]
+
     def _markup(self, before: str, assign: str, between: str, after: str) -> Markup:
-        lexer = self.turns.lexer
+        lexer, written = self.turns.lexer, self._written
         between, after = between.replace(KEYS[0], KEY), after.replace(KEYS[1], KEY)
         close = lexer.common_prefix(between, after)
         open = lexer.common_suffix(before, between[len(close) :])
         separator = between[len(close) : len(between) - len(open)]
 
-        def written(value: object) -> str:
-            return self._render({KEYS[0]: value}, {})[1].partition(KEYS[0])[2]
-
         # A number shows which part of the text before a value depends on its type.
-        before_number = written(4711).partition("4711")[0]
+        before_number = written(_NUMBER).partition(str(_NUMBER))[0]
         quotes = assign == f'{before_number}"' and close.startswith('"')
         style = Markup(open, assign, close, separator, has_cdata="<![CDATA[" in written("<a>\n&"))
         if quotes:
@@ -205,8 +210,29 @@ def bare_example(prompt: str) -> CallSyntax | None:
     """Derive a syntax from the prompt's example of calls that make up the whole answer."""
     if _KEYWORD_CALLS.search(prompt):
         return CallSyntax("{name}(", ")", Python(), open="[", separator=", ", close="]")
-    found = re.search(_OBJECT, prompt)
-    return CallSyntax(_head(found[1] or found[2]), "}") if found else None
+    if not (found := _BARE.search(prompt)):
+        return None
+    syntax = CallSyntax(_head(found[3] or found[4]), "}")
+    syntax = _listed(syntax) if found[2] else syntax
+    return _fenced(syntax, found[1].strip()) if found[1] else syntax
+
+
+def variants(syntax: CallSyntax) -> list[CallSyntax]:
+    """Return a syntax, and then the other ways in which models write calls that have no marker."""
+    if syntax.is_fenced:
+        bare = CallSyntax(syntax.head, syntax.tail)
+        fenced = (_fenced(each, fence) for each in variants(bare) for fence in ("```", "```json"))
+        return list(dict.fromkeys([syntax, *fenced, *variants(bare)]))
+    return [syntax] if syntax.is_marked or syntax.open.strip() else [syntax, _listed(syntax)]
+
+
+def _listed(syntax: CallSyntax) -> CallSyntax:
+    return replace(syntax, open="[", separator=", ", close="]")
+
+
+def _fenced(syntax: CallSyntax, fence: str) -> CallSyntax:
+    open, close = f"{fence}\n{syntax.open}", f"{syntax.close}\n```"
+    return replace(syntax, open=open, close=close, is_fenced=True)
 
 
 def _head(arguments_key: str) -> str:

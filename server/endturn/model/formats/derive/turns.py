@@ -28,16 +28,19 @@ class TurnRenderer:
         self.added_tokens = added_tokens
         self.lexer = Lexer(added_tokens)
         self._end = re.compile("|".join(re.escape(t) for t in end_tokens if t.strip()) or "(?!)")
-        # Some templates append a message of their own to every chat. It is not part of a turn.
-        self._closing = ""
-        following = "".join(self._end.split(self.render(), maxsplit=1)[1:]).strip()
-        if self.has_end(following) and self.until_end(following).strip():
-            self._closing = following
+        # Some templates append a message of their own to every chat, or to those with tools. It is
+        # not part of a turn.
+        self._closings: dict[bool, str] = {}
+        for has_tools, text in ((False, self.render()), (True, self.render(tools=TOOLS))):
+            following = "".join(self._end.split(text, maxsplit=1)[1:]).strip()
+            if self.has_end(following) and self.until_end(following).strip():
+                self._closings[has_tools] = following
 
     def render(self, *messages: TemplateMessage, **options: Any) -> str:
         """Return the text that follows a question, or "" if the template refuses."""
         text = render(self.template, [user(QUESTION), *messages], **options) or ""
-        return text.rpartition(QUESTION)[2].replace(self._closing, "") if QUESTION in text else ""
+        closing = self._closings.get("tools" in options, "")
+        return text.rpartition(QUESTION)[2].replace(closing, "") if QUESTION in text else ""
 
     def prompt(self, **options: Any) -> str:
         return self.render(add_generation_prompt=True, **options)
