@@ -41,6 +41,10 @@ class Chatter:
         self.ignored, self._chat = objections.ignored, chat
         return text
 
+    def as_read(self, *messages, **fields):
+        """Return the text of the tokens that the model gets."""
+        return _codec().decode(_codec().encode(self.prompt(*messages, **fields)))
+
     @property
     def rules(self):
         return {rule.label for rule, _ in self._renderer.adaptations(self._chat)}

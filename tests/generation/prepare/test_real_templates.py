@@ -9,7 +9,8 @@ import pytest
 
 from endturn.model.chat.adapt.probe import find_rules
 from endturn.model.chat.adapt.rules import ChatRule
-from tests.generation.prepare.chatting import SHARED_TEMPLATES, result, says, shared, tool
+from endturn.model.formats.markers import MARKER
+from tests.generation.prepare.chatting import SHARED_TEMPLATES, calls, result, says, shared, tool
 from tests.support.shared import needs_shared
 
 pytestmark = needs_shared
@@ -72,6 +73,17 @@ def test_nothing_is_lost_or_refused(case, count):
         prompt = chatter.prompt(*messages, tools=tools)
         lost = [word for word in re.findall(r"zq\d+x", json.dumps(messages)) if word not in prompt]
         assert (lost, chatter.ignored) == ([], []), messages
+
+
+@pytest.mark.parametrize("case", SHARED_TEMPLATES)
+def test_a_past_answer_may_quote_every_marker_of_the_template(case):
+    chatter, ask = shared(case), says("user", "Hi")
+    markers = dict.fromkeys(MARKER.findall(chatter.template.source))
+    for quote in "`{}`", "{}":
+        text = f"Look for {' or '.join(map(quote.format, markers))} in it."
+        assert text in chatter.as_read(ask, says("assistant", text), ask)
+        step = calls("x", text=text), result("x", "R"), says("assistant", "Done."), ask
+        assert text in chatter.as_read(ask, *step, tools=[tool()], policy="warn")
 
 
 @pytest.mark.parametrize(

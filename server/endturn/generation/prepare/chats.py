@@ -13,6 +13,7 @@ from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, did_you_mean, first_line, shorten
 from endturn.core.objections import Objections
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
+from endturn.generation.prepare.quotes import QuoteEscaper
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, TemplateMessage, adapt
 from endturn.model.chat.adapt.probe import find_rules, shows_images
@@ -56,6 +57,7 @@ class ChatRenderer:
         if template:
             needs = find_rules(template, default_variables)
             self._guard = ShapeGuard(template, needs, default_variables)
+            self._quotes = QuoteEscaper(codec, template, needs, default_variables, format.reasoning)
             self._controls = ReasoningControls(template, default_variables)
             self._shows_images = {
                 has_tools: shows_images(template, needs, default_variables, has_tools=has_tools)
@@ -90,7 +92,7 @@ class ChatRenderer:
         if placeholders:
             mark = str(10**23 + secrets.randbelow(10**23)) if any(placeholders) else ""
             chat = self._with_marks(chat, mark)
-        adapted = self._adapt(chat, asked, objections)
+        adapted = self._adapt(self._quotes.escape(chat), asked, objections)
         messages = self.codec.escape_messages(adapted.messages)
         tools = self.codec.escape_control_tokens(adapted.tools)
         options: dict[str, Any] = {
@@ -106,7 +108,8 @@ class ChatRenderer:
             path = _find_refused(partial(template.render, **options), chat, escaped, said)
             reason = f"the chat template refused {'it' if path else 'them'}: {said}"
             raise RequestError(path or "messages", reason, code="template_error") from None
-        lost = find_lost_text(prompt, messages, partial(template.probe, tools=tools, **options))
+        render_again = partial(template.probe, tools=tools, **options)
+        lost = find_lost_text(prompt, messages, render_again, self._quotes.markers)
         if lost is not None:
             _object_to_drop(adapted.paths[lost], objections)
         if not mark:

@@ -23,6 +23,7 @@ from endturn.model.chat.template import ChatTemplate
 _FALLBACKS = (
     ChatRule.DEVELOPER_AS_SYSTEM,
     ChatRule.JOIN_SYSTEM,
+    ChatRule.SYSTEM_NEEDED,
     ChatRule.SKIP_EMPTY,
     ChatRule.MERGE_USERS,
     ChatRule.MERGE_ASSISTANTS,
@@ -48,7 +49,7 @@ _USUAL_MARKUP = 1024
 _EDGE = 48
 # Escaping and trimming do not change such runs of words.
 _WORDS = re.compile(r"[^\W_]+(?: [^\W_]+)*")
-_MARKUP = re.compile(r"[<\[][/|]?[\w:]+\|?[>\]]")
+_OPENING_MARKUP = re.compile(r"\s*[<\[][/|]?[\w:]+\|?[>\]]")
 
 
 class ShapeVerdict(NamedTuple):
@@ -122,13 +123,14 @@ def find_lost_text(
     prompt: str,
     messages: Sequence[dict[str, Any]],
     render_again: Callable[[list[dict[str, Any]]], str | None],
+    reasoning_markers: re.Pattern[str],
 ) -> int | None:
     """Return the index of the first message whose text the template dropped or truncated.
 
     The search is one pass over the prompt. A template may only have rewritten a text, so a miss is
     confirmed by rendering again, with a mark after each text and throughout each changed one.
     """
-    texts = list(_texts(messages))
+    texts = list(_texts(messages, reasoning_markers))
     at, changed = 0, set()
     for i, text in texts:
         words, end = text[-_EDGE:], at + len(text)
@@ -149,9 +151,21 @@ def find_lost_text(
         step = _EDGE if i in changed else len(text)
         pieces = [f"{text[start : start + step]} qz{i}markz" for start in range(0, len(text), step)]
         marked[i], counts[i] = messages[i] | {"content": "".join(pieces)}, len(pieces)
-    if (again := render_again(marked)) is None:
+    lost = _first_unmarked(render_again(marked), counts)
+    if lost is None and (answers := [i for i in changed if messages[i]["role"] == "assistant"]):
+        # A template may have cut an answer at a marker that comes before the first mark.
+        marked = list(messages)
+        for i in answers:
+            marked[i] = messages[i] | {"content": f"qz{i}markz {messages[i]['content']}"}
+        return _first_unmarked(render_again(marked), dict.fromkeys(sorted(answers), 1))
+    return lost
+
+
+def _first_unmarked(prompt: str | None, counts: Mapping[int, int]) -> int | None:
+    """Return the first message that has fewer marks in the prompt than it was given."""
+    if prompt is None:
         return None
-    shown = Counter(re.findall(r"qz(\d+)markz", again.lower()))
+    shown = Counter(re.findall(r"qz(\d+)markz", prompt.lower()))
     return next((i for i, count in counts.items() if shown[str(i)] < count), None)
 
 
@@ -159,10 +173,13 @@ def _longest_words(text: str) -> str:
     return max(_WORDS.findall(text), key=len, default="")
 
 
-def _texts(messages: Sequence[dict[str, Any]]) -> Iterator[tuple[int, str]]:
+def _texts(
+    messages: Sequence[dict[str, Any]], markers: re.Pattern[str]
+) -> Iterator[tuple[int, str]]:
     for i, message in enumerate(messages):
         if not isinstance(text := message["content"], str) or not text or text.isspace():
             continue
-        # An answer may contain reasoning between markers, which the template is free to remove.
-        if message["role"] != "assistant" or not _MARKUP.search(text):
+        # Quoted markers are escaped by now. Others enclose reasoning, which a template may remove.
+        is_answer = message["role"] == "assistant"
+        if not (is_answer and (markers.search(text) or _OPENING_MARKUP.match(text))):
             yield i, text

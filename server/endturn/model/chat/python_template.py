@@ -48,6 +48,9 @@ class PythonTemplate(ChatTemplate):
     def names_role(self, role: str) -> bool:
         return True  # A renderer raises on a role that it does not know, or drops it.
 
+    def constants(self) -> set[str]:
+        return set()
+
     def _renderings(self, name: str, values: Sequence[object]) -> set[str]:
         past = assistant(ANSWER, reasoning=samples.REASONING)
         texts = set()

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jinja2
 import jinja2.meta
+import jinja2.nodes
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 from transformers.utils import chat_template_utils
@@ -128,6 +129,12 @@ class ChatTemplate:
         """Whether the source names this role. A model has seen only the roles that are named."""
         return any(f"{mark}{role}{mark}" in self.source + self.tool_source for mark in "'\"")
 
+    def constants(self) -> set[str]:
+        """Return the strings in the template's code, among which are those that it looks for."""
+        trees = map(_parse, {self.source, self.tool_source})
+        values = (node.value for tree in trees for node in tree.find_all(jinja2.nodes.Const))
+        return {value for value in values if isinstance(value, str)}
+
     def render(
         self,
         messages: Sequence[TemplateMessage],
@@ -200,5 +207,9 @@ def _with_parts(message: TemplateMessage) -> TemplateMessage:
     return message
 
 
+def _parse(source: str) -> jinja2.nodes.Template:
+    return compile_template(source).environment.parse(source)
+
+
 def _variables(source: str) -> set[str]:
-    return jinja2.meta.find_undeclared_variables(compile_template(source).environment.parse(source))
+    return jinja2.meta.find_undeclared_variables(_parse(source))

@@ -71,12 +71,12 @@ class Codec:
         if not self._may_need_escaping(messages):
             return messages
         return [
-            self._escape(m, self._in_replies if m["role"] == "assistant" else self._elsewhere)
+            self.escape(m, self._in_replies if m["role"] == "assistant" else self._elsewhere)
             for m in messages
         ]
 
     def escape_control_tokens(self, value: Any) -> Any:
-        return self._escape(value, self._elsewhere) if self._may_need_escaping(value) else value
+        return self.escape(value, self._elsewhere) if self._may_need_escaping(value) else value
 
     def _may_need_escaping(self, value: Any) -> bool:
         """Search the value's JSON for control tokens, which is far quicker than walking it."""
@@ -85,13 +85,14 @@ class Codec:
         except ValueError:  # It has half a surrogate pair, or is nested too deeply.
             return True
 
-    def _escape(self, value: Any, controls: re.Pattern[str]) -> Any:
+    def escape(self, value: Any, controls: re.Pattern[str]) -> Any:
+        """Hide each match in the value's strings from the template and from the added tokens."""
         if isinstance(value, str):
             return controls.sub(lambda found: found[0][0] + self._wedge + found[0][1:], value)
         if isinstance(value, dict):
-            return {self._escape(k, controls): self._escape(v, controls) for k, v in value.items()}
+            return {self.escape(k, controls): self.escape(v, controls) for k, v in value.items()}
         if isinstance(value, list):
-            return [self._escape(item, controls) for item in value]
+            return [self.escape(item, controls) for item in value]
         return value
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
