@@ -86,6 +86,16 @@ TURNS = {
         {"stop": "Paris", **NO_THOUGHT},
         ("", "", [PARIS], "tool_calls"),
     ),
+    "a call in reasoning that is never closed": (
+        f"Hm.{call_text('Paris')}",
+        {},
+        ("Hm.", "", [PARIS], "tool_calls"),
+    ),
+    "a special token that the model spells stays": (
+        "a<\0|im_start|>b",
+        NO_THOUGHT,
+        ("", "a<|im_start|>b", [], "stop"),
+    ),
     "special tokens stay hidden": ("a<|im_start|>b", NO_THOUGHT, ("", "ab", [], "stop")),
 }
 

@@ -18,6 +18,7 @@ def say(text, corrected=None):
     """A message that makes the engine answer with this text, and then end its turn.
 
     Under a correction's grammar it turns to `corrected`, and fails if the grammar forbids that.
+    No token spans a NUL character, so one inside a marker has it spelt in ordinary tokens.
     """
     return (
         "SAY"
@@ -54,7 +55,8 @@ class _Engine:
         said = _REPLY_SO_FAR.match(prompt.rpartition("<|im_start|>assistant\n")[2])[1]
         is_correcting = corrected and (sequence.grammar or not first.startswith(said))
         script = corrected[0] if is_correcting else first
-        ids = self._tokenizer.encode(script.removeprefix(said))
+        parts = script.removeprefix(said).split("\0")
+        ids = [token_id for part in parts for token_id in self._tokenizer.encode(part)]
         if is_correcting and sequence.grammar:
             ids = self._allowed(
                 script.removeprefix(said),

@@ -52,6 +52,7 @@ from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint, Grammar
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.formats.reading.reply_markers import marker_tokens
 from endturn.model.formats.tool_format import ToolFormat
 from endturn.model.tokenizer.codec import Codec
 
@@ -111,6 +112,8 @@ class LocalBackend(Backend, Generates, Tokenizes):
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
         self._format = checkpoint.format
+        added = checkpoint.tokenizer.get_added_vocab()
+        self._marker_tokens = marker_tokens(self._format, added, codec.special_texts)
         self._end_strings = checkpoint.end_strings
         self._image_policy = policy.images
         self._why_no_images = _why_no_images(checkpoint, engine)
@@ -166,7 +169,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
                     routing=request.routing,
                 )
                 reply.usage.prompt_tokens += len(prompt.ids)
-                parsers = self._parsers(chat, prompt, params, reply)
+                parsers = self._parsers(chat, prompt, params, reply, grammar is not None)
                 context = ChoiceContext(
                     self._codec,
                     self._labels,
@@ -316,16 +319,30 @@ class LocalBackend(Backend, Generates, Tokenizes):
         return replace(self._corrections, tools=chat.tools, cache_scope=cache_scope)
 
     def _parsers(
-        self, chat: Chat | None, prompt: Prompt, params: GenerationParams, reply: Reply
+        self,
+        chat: Chat | None,
+        prompt: Prompt,
+        params: GenerationParams,
+        reply: Reply,
+        constrained: bool,
     ) -> Callable[[], ChunkParser] | None:
         """Return a function that makes each choice's parser, or None if the text needs none."""
         tools = chat.tools if chat else ()
-        if chat is None or not needs_parser(self._format, prompt.tail, tools):
+        format, tail, tokens = self._format, prompt.tail, self._marker_tokens
+        if chat is None or not needs_parser(format, tail, tools, constrained=constrained):
             return None
-        hidden = self._codec.special_texts if params.skip_special_tokens else None
-        variables = self._chats.variables(chat) if self._format.delegate else None
+        if not params.skip_special_tokens:
+            tokens = tokens._replace(hidden=None)
+        variables = self._chats.variables(chat) if format.delegate else None
         return partial(
-            ChunkParser, self._format, prompt.tail, tools, hidden, reply.usage, variables
+            ChunkParser,
+            format,
+            tail,
+            tools,
+            tokens,
+            reply.usage,
+            variables,
+            constrained=constrained,
         )
 
 

@@ -204,7 +204,7 @@ def test_without_tools_a_call_is_text():
 def test_only_the_replys_own_turn_can_open_reasoning(prompt, reasoning, needed):
     format = named(None, "think", after_question="<bot>", after_result="</result>")
     assert parse(format, "a</think>b", prompt=prompt, tools=[])[0] == reasoning
-    assert needs_parser(format, prompt, []) == needed
+    assert needs_parser(format, prompt, [], constrained=True) == needed
 
 
 def test_a_marker_that_closes_every_message_leaves_reasoning_possible():

@@ -1,7 +1,6 @@
 """Move a reply's reasoning and tool calls out of its text and into the fields of its chunks."""
 
 import bisect
-import re
 import secrets
 import string
 import sys
@@ -15,6 +14,7 @@ from endturn.core.tool_call_stream import CallStream
 from endturn.generation.decode.call_check import CallCheck
 from endturn.generation.decode.parsing import Parsed, ReplyParser
 from endturn.grammar.continuation import ResumePoint
+from endturn.model.formats.markers import MarkerTokens
 from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.tool_format import CallEvent
 
@@ -32,20 +32,22 @@ class Fault(NamedTuple):
 
 
 class ChunkParser:
-    """Fills chunks from a `ReplyParser`. Special tokens may be markers, so it hides them last."""
+    """Fills chunks from a `ReplyParser`."""
 
     def __init__(
         self,
         format: OutputFormat,
         prompt_tail: str,
         tools: Sequence[Tool],
-        hidden: re.Pattern[str] | None,
+        tokens: MarkerTokens,
         usage: Usage,
         variables: Mapping[str, Any] | None = None,
+        *,
+        constrained: bool = False,
     ) -> None:
-        self._new_parser = partial(ReplyParser, format, prompt_tail, tools, variables)
+        self._new_parser = partial(ReplyParser, format, prompt_tail, tools, variables, tokens)
         self._schemas = {tool.name: tool.schema for tool in tools}
-        self._hidden = hidden
+        self._constrained_from = 0 if constrained else sys.maxsize
         self._usage = usage
         self._ids: list[str] = []
         self._reasoning_tokens = 0
@@ -55,6 +57,7 @@ class ChunkParser:
         """Go back to the start of the reply. Calls keep their ids, which may have been sent."""
         self._usage.reasoning_tokens -= self._reasoning_tokens
         self._parser, self._calls = self._new_parser(), CallStream()
+        self._parser.constrain(self._constrained_from)
         self._check: CallCheck | None = None
         self._is_faulty = False
         self._pieces: list[str] = []
@@ -63,6 +66,10 @@ class ChunkParser:
         """The first fault of each call that has one."""
         self.token_ends: list[int] = []
         """With tools, the offset in `text` at which each token's last character ends."""
+
+    def constrain(self, offset: int) -> None:
+        """Say that after the next restart, a grammar guides the reply from this offset on."""
+        self._constrained_from = min(self._constrained_from, offset)
 
     @property
     def text(self) -> str:
@@ -122,7 +129,7 @@ class ChunkParser:
 
     def _distribute(self, chunk: Chunk, parsed: Parsed) -> str:
         if parsed.reasoning:
-            chunk.reasoning += self._visible(parsed.reasoning)
+            chunk.reasoning += parsed.reasoning
         arguments = ""
         for event in parsed.events:
             if event.kind == "arguments":
@@ -135,7 +142,7 @@ class ChunkParser:
             self._calls.extend(chunk, arguments)
         if self._check and self._check.fault and not self._is_faulty:
             self._note(self._check.fault, self._check.resume_point)
-        return self._visible(parsed.content)
+        return parsed.content
 
     def _take_step(self, chunk: Chunk, event: CallEvent, arguments: str) -> None:
         """Begin, end or abandon a call. `arguments` are its last ones, which are not sent yet."""
@@ -163,9 +170,6 @@ class ChunkParser:
         if not self._is_faulty:
             self._is_faulty = True
             self.faults.append(Fault(cause, point))
-
-    def _visible(self, text: str) -> str:
-        return self._hidden.sub("", text) if self._hidden and text else text
 
 
 def _new_id() -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from endturn.core.conversation import Tool
 from endturn.generation.decode.delegation import DelegatedReply
 from endturn.model.formats.delegate import DelegatedTools, Step
+from endturn.model.formats.markers import MarkerTokens
 from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.reading.reply import ReplyReader
 from endturn.model.formats.tool_format import CallEvent, ToolFormat
@@ -17,10 +18,15 @@ class Parsed(NamedTuple):
     events: Sequence[CallEvent] = ()
 
 
-def needs_parser(format: OutputFormat, prompt_tail: str, tools: Sequence[Tool]) -> bool:
+def needs_parser(
+    format: OutputFormat, prompt_tail: str, tools: Sequence[Tool], *, constrained: bool = False
+) -> bool:
     """Whether the reply to this prompt can contain anything other than a plain answer."""
-    always = format.framing or format.delegates_reasoning
-    return bool(tools or always) or format.reasoning_after(prompt_tail) != "over"
+    if tools or format.framing or format.delegates_reasoning:
+        return True
+    # Models write reasoning markers even after a prompt that closed the reasoning.
+    is_ruled_out = constrained and format.reasoning_after(prompt_tail) == "over"
+    return format.reasoning is not None and not is_ruled_out
 
 
 class ReplyParser:
@@ -36,27 +42,36 @@ class ReplyParser:
         prompt_tail: str,
         tools: Sequence[Tool],
         variables: Mapping[str, Any] | None = None,
+        tokens: MarkerTokens | None = None,
     ) -> None:
+        """With `tokens`, each piece must be one token's text."""
         state = format.reasoning_after(prompt_tail)
-        reasoning = format.reasoning
-        if reasoning and state == "over" and not reasoning.reopen:
-            reasoning = None
+        reasoning = None if format.delegates_reasoning else format.reasoning
         self.in_reasoning = state == "open"
         self._delegates_reasoning = format.delegates_reasoning
         self._delegated: tuple[ReplyReader, DelegatedReply] | None = None
+        self._hidden = None
         theirs = tools if isinstance(format.tools, DelegatedTools) else ()
         if format.delegate and (theirs or format.delegates_reasoning):
-            self._delegated = (
-                ReplyReader(reasoning=reasoning, in_reasoning=self.in_reasoning),
-                DelegatedReply(format.delegate, prompt_tail, theirs, variables or {}),
+            splitter = ReplyReader(
+                reasoning=reasoning,
+                tokens=tokens and tokens._replace(hidden=None),
+                in_reasoning=self.in_reasoning,
+                has_reasoned=state == "over",
             )
-            reasoning = None
+            delegated = DelegatedReply(format.delegate, prompt_tail, theirs, variables or {})
+            self._delegated = splitter, delegated
+            # The external parser needs the special tokens, and what it returns is only text.
+            reasoning, tokens, self._hidden = None, None, tokens and tokens.hidden
         self._reader = ReplyReader(
             tools=format.tools if tools and isinstance(format.tools, ToolFormat) else None,
             schemas={tool.name: tool.schema for tool in tools},
             reasoning=reasoning,
             framing=format.framing,
+            turn_header=format.after_question,
+            tokens=tokens,
             in_reasoning=self.in_reasoning,
+            has_reasoned=state == "over",
         )
         self._output = self._reader.output
         self._reasoning = _Trimmer()
@@ -70,6 +85,12 @@ class ReplyParser:
     def undecided_from(self) -> int | None:
         """The offset from which the text may belong to a call that has not ended yet."""
         return self._reader.undecided_from
+
+    def constrain(self, offset: int = 0) -> None:
+        """Say that a grammar guides the reply from an offset on, so that a spelt marker counts."""
+        self._reader.constrain(offset)
+        if self._delegated:
+            self._delegated[0].constrain(offset)
 
     def feed(self, text: str) -> Parsed:
         if self._delegated:
@@ -120,6 +141,8 @@ class ReplyParser:
                 content = self._content.push(content)
         if output.reasoning:
             reasoning = self._reasoning.push(_take(output.reasoning), skip_leading=True)
+        if self._hidden:
+            content, reasoning = self._hidden.sub("", content), self._hidden.sub("", reasoning)
         if not output.events:
             return Parsed(content, reasoning)
         events = output.events.copy()

@@ -175,6 +175,7 @@ class CorrectingChoice:
             kept = min(ends[count - 1], point.position) if count else 0
             if correction := await self._grammars.build(point, self._parser.text, kept):
                 self._corrected.append(self._parser.faults[self._handled].cause)
+                self._parser.constrain(kept)
                 await self._keep_only(count, sink)
                 return correction
             self._handled += 1

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 NAME, ID, INDEX, KEY, TYPE = SLOTS = "{name}", "{id}", "{index}", "{key}", "{type}"
 """The slots, which stand for the variable parts of a marker."""
@@ -10,6 +11,14 @@ NAME, ID, INDEX, KEY, TYPE = SLOTS = "{name}", "{id}", "{index}", "{key}", "{typ
 SLOT = re.compile("|".join(map(re.escape, SLOTS)))
 MARKER = re.compile(r"""<[^\s<>={"']+>|\[[/|]?[A-Z][A-Z_ ]+\]|\[\|\w+\|\]|◁/?\w+▷""")
 _ATOM = rf"""{SLOT.pattern}|{MARKER.pattern}|</?[^\s<>={{"']*|[^\W\d]+|\d+|."""
+
+
+class MarkerTokens(NamedTuple):
+    """The markers that a model has tokens for. Spelt in ordinary tokens, they are quotations."""
+
+    pattern: re.Pattern[str]
+    hidden: re.Pattern[str] | None = None
+    """Those that are left out of the answer and the reasoning, unless they are quotations."""
 
 
 @functools.lru_cache(maxsize=1024)
