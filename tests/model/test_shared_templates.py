@@ -25,6 +25,9 @@ FOLDERS = {path.parent.name: path.parent for path in SHARED.glob("*templates/*/c
 CASES = sorted(FOLDERS.keys() - {"glm4-0414"})
 # A grammar has these write an object as JSON, a string in double quotes, or keys in schema order.
 RESPELT = {"gemma4-31b", "inkling", "lfm2.5", "seed-oss"}
+RESPELT |= {"functiongemma", "gemma4-vllm", "lfm2.5-8b-a1b", "minicpm5", "minimax-m3"}
+# A grammar has these put other whitespace around or inside a call.
+RESPELT |= {"command-r-plus", "hyperclovax-seed-think", "minicpm3", "reka-edge"}
 
 
 @functools.cache

@@ -81,7 +81,8 @@ class QuoteEscaper:
     def _escape_text(self, text: str, may_close: bool) -> str:
         if not (first := self.markers.search(text)):
             return text
-        pieces, at = [], 0
+        pieces: list[str] = []
+        at = 0
         for marker in self._around_reasoning(text, first, may_close):
             pieces += self._escape_all(text[at : marker.start()]), marker[0]
             at = marker.end()
