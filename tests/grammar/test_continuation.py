@@ -80,7 +80,9 @@ def test_a_call_that_breaks_off_anywhere_is_completed(format):
     assert len(points) >= 4
     for point, before in points.values():
         kept = whole[: point.position]
-        rest = rest_of_call(point, kept, format, NARROWED, ()).tag
+        rest = rest_of_call(
+            point._replace(name="f"), kept, format, TOOLS, lambda _: NARROWED, ()
+        ).tag
         ebnf = to_ebnf("structural_tag", {"format": tags.sequence(rest)}, WALKER.vocabulary)
         texts = list(WALKER.texts(ebnf, rng, 4, limit=800))
         assert texts

@@ -1,13 +1,13 @@
 """Build the constraint under which a model completes a tool call that it got wrong."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from endturn.core.conversation import Tool
 from endturn.grammar import call_tags, tags
 from endturn.grammar.tags import Tag
-from endturn.model.formats.markers import KEY
+from endturn.model.formats.markers import KEY, NAME
 from endturn.model.formats.schemas import Schema
 from endturn.model.formats.tool_format import Arguments, CallSite, Json, Markup, Python, ToolFormat
 from endturn.model.formats.validation import sole_branch
@@ -58,24 +58,31 @@ def rest_of_call(
     reply: str,
     format: ToolFormat,
     tools: Sequence[Tool],
+    narrowed: Callable[[Sequence[Tool]], Sequence[Tool]],
     end_texts: Collection[str],
 ) -> Continuation:
-    """Match the rest of one call, from `point` in the text of the reply.
+    """Match the rest of one call from `point` in the text of the reply, or only a new name.
 
-    Each tool's `parameters` must come from `enforceable`.
+    `narrowed` returns tools with the enforceable part of their schemas.
     """
     is_new = point.site.is_first and not point.containers
     syntax = format.syntax if is_new else point.site.syntax
     tail = syntax.tail
     for text in end_texts:
         tail = tail.partition(text)[0]
+    before = (call_tags.BEFORE_CALLS, syntax.open) if is_new else (syntax.separator or "",)
+    head = syntax.head.rstrip(" ")  # A space belongs to the token that follows it.
+    if point.name is None and head.partition(NAME)[2]:
+        # With a name that is right, the model can write the arguments freely. No schema is needed.
+        heads = (tags.sequence(*call_tags.filled(head, tool.name)) for tool in tools)
+        return Continuation(tags.sequence(*before, tags.either(*heads)), ends_turn=False)
+    tools = narrowed([tool for tool in tools if point.name in (None, tool.name)])
     if point.containers:
         [tool] = tools
         rest = _rest_of_arguments(point, reply, syntax.arguments, tool.schema)
         tag = tags.sequence(*rest, *call_tags.filled(tail, tool.name))
     else:
         calls = tags.either(*(call_tags.call(syntax, tool, tail) for tool in tools))
-        before = (call_tags.BEFORE_CALLS, syntax.open) if is_new else (syntax.separator or "",)
         tag = tags.sequence(*before, calls)
     return Continuation(tag, ends_turn=tail != syntax.tail)
 

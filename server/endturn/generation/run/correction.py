@@ -12,6 +12,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from endturn.core.chunk import CallFault, Chunk
@@ -57,10 +58,11 @@ class CallGrammars:
 
     async def build(self, point: ResumePoint, reply: str, kept: int) -> _Correction | None:
         """Return the grammar for what follows `reply[:kept]`, or None if there can be none."""
-        named = [tool for tool in self.tools if point.name in (None, tool.name)]
+        narrowed = partial(narrowed_tools, scope=self.cache_scope, limits=self.limits)
         try:
-            tools = await in_thread(narrowed_tools, named, self.cache_scope, self.limits)
-            rest = rest_of_call(point, reply, self.format, tools, self.end_texts)
+            rest = await in_thread(
+                rest_of_call, point, reply, self.format, self.tools, narrowed, self.end_texts
+            )
             # A token that straddles the point is dropped, so its first part is written again.
             tag = tags.sequence(reply[kept : point.position], rest.tag)
             value = {"type": "structural_tag", "format": tag}
