@@ -191,6 +191,7 @@ def test_a_grammar_that_starts_later_leaves_earlier_quotations_alone():
         ("xml", "", f"{XML}\n</function>\n</tool_call>\n{XML}", ("", "", [F, F])),
         ("gemma", "<channel|>", f"<|channel>thought\n<channel|>{GEMMA}", ("", "", [F])),
         ("gemma", "", "<|channel>Hm.<channel|>Hi.", ("Hm.", "Hi.", [])),
+        ("harmony", "", HARMONY.replace(" <|constrain|>", "<|channel|>commentary "), ("", "", [F])),
         ("harmony", "", f"{ANALYSIS}Hm.{FINAL}Hi.", ("Hm.", "Hi.", [])),
         ("harmony", "", f"{ANALYSIS}Hm.{NEXT}<|channel|>final{FINAL}Hi.", ("Hm.", "Hi.", [])),
         ("harmony", "", "<|channel|>analysis to=self code<|message|>Hm.", ("Hm.", "", [])),

@@ -253,7 +253,8 @@ class Cursor:
     def _slot(self, slot: str, following: str, names: Collection[str]) -> Reading[str]:
         start = self.position
         value = yield from self.run(_SLOT_TEXT.get(slot, _WORD), _MAX_SLOT_LENGTH)
-        if following and following in value and value not in names:
+        # Only punctuation can end a slot within a word. A word that follows has a space before it.
+        if following and not following.isalnum() and following in value and value not in names:
             value = value[: value.index(following) if slot == KEY else value.rindex(following)]
             self.move_to(start + len(value))
         return "" if slot == KEY and value.startswith("/") else value.strip()

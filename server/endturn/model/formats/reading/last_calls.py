@@ -1,6 +1,7 @@
 """Read the calls with which a turn ends although its reasoning was never closed."""
 
 from collections.abc import Callable
+from functools import partial
 
 from endturn.model.formats.reading.call_reader import CallReader
 from endturn.model.formats.reading.cursor import Cursor, Reading, Write
@@ -29,7 +30,8 @@ class LastCalls:
         """The text of a last call that could not be read."""
         self._cursor = cursor
         self._markers = markers
-        self._new_reader = new_reader
+        self._new_reader = partial(new_reader, self.events.append, self._keep_broken)
+        self._calls = self._new_reader()
         self._tried_to = 0
         self._searched_to = 0
 
@@ -38,7 +40,8 @@ class LastCalls:
         cursor, start = self._cursor, self._cursor.position
         if start < self._tried_to:
             return False
-        self.events, self.broken = [], []
+        self.events.clear()
+        self.broken.clear()
         self._searched_to = max(self._searched_to, start)
         attempt = self._attempt(stop)
         # The attempt is run a step at a time, or an unfinished value would swallow the answer.
@@ -52,6 +55,8 @@ class LastCalls:
                 break
             cursor.wake_for_next_piece()
             yield
+        else:
+            self._calls = self._new_reader()  # The old one was stopped in the middle of a call.
         self._tried_to = end
         cursor.move_to(start)
         return False
@@ -67,8 +72,7 @@ class LastCalls:
 
     def _attempt(self, stop: str) -> Reading[bool]:
         cursor, markers = self._cursor, self._markers
-        calls = self._new_reader(self.events.append, self._keep_broken)
-        while (yield from calls.read(at_start=False)):
+        while (yield from self._calls.read(at_start=False)):
             if self.broken:
                 return (yield from self._rest_of_broken_call(stop))
             while (yield from cursor.any_of(markers.call_closes + markers.answer_closes)):
