@@ -86,8 +86,8 @@ def reply_markers(
     call_header = (tools.syntax.open + tools.syntax.head,) if tools else ()
     next_messages = (*between[1:], *triggers, *call_header) if between else ()
     after_reasoning = with_token(*framing.opens, *next_messages)
-    # Other triggers that start with a word would slow down too many tokens of reasoning.
-    early_triggers = (*triggers[:1], *(each for each in triggers if not each[0].isalpha()))
+    # Other triggers that start as plain text does would slow down too many tokens of reasoning.
+    tagged = (each for each in triggers if each[0] == "<" or pattern.match(each))
 
     header = words(framing.answer_open)
     has_headers = bool(between) and len(header) > 1 and MARKER.fullmatch(header[-1])
@@ -107,7 +107,7 @@ def reply_markers(
         call_stops=stops(*triggers),
         call_closes=tuple(dict.fromkeys(filter(MARKER.match, closers))),
         answer_stops=stops(*framing.closes, *between, *triggers, *headers, *with_token(*opens)),
-        reasoning_stops=stops(*close, *early_triggers, *after_reasoning),
+        reasoning_stops=stops(*close, *triggers[:1], *tagged, *after_reasoning),
     )
 
 
