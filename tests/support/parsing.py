@@ -7,6 +7,7 @@ from endturn.core.conversation import Tool
 from endturn.generation.decode.parsing import ReplyParser
 from endturn.model.formats.named import FRAMINGS, REASONING_FORMATS, TOOL_FORMATS
 from endturn.model.formats.output import Framing, OutputFormat
+from endturn.model.formats.tool_format import Json, Markup
 
 ARGUMENTS = {
     "city": ' Zürich 🦉 "old" town\\\n</tool_call>',
@@ -72,3 +73,33 @@ def parse(format, text, **options):
 
 def deepseek(text):
     return text.replace("|", "\uff5c").replace("_", "\u2581")
+
+
+def written_calls(syntax, calls):
+    """Write calls, each a name and its arguments, as a model does in this syntax."""
+    written = []
+    for name, arguments in calls:
+        text = syntax.head + "\0" + syntax.tail
+        text = text.replace("{name}", name).replace("{index}", "0").replace("{id}", "call00001")
+        written.append(text.replace("\0", _written_arguments(syntax.arguments, arguments)))
+    return syntax.open + (syntax.separator or "").join(written) + syntax.close
+
+
+def _written_arguments(style, arguments):
+    match style:
+        case Markup(before_key, before_value, after_value):
+            values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+            return "".join(
+                before_key + k + before_value + v + after_value for k, v in values.items()
+            )
+        case Json(quote):
+            return _with_quote_marker(arguments, quote) if quote else json.dumps(arguments)
+    return ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+
+
+def _with_quote_marker(value, quote):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{k}:{_with_quote_marker(v, quote)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_with_quote_marker(item, quote) for item in value) + "]"
+    return quote + value + quote if isinstance(value, str) else json.dumps(value)

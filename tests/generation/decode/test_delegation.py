@@ -54,21 +54,28 @@ def test_reasoning_answers_and_typed_calls_come_out_right(opened, case):
 
 @needs_shared
 @pytest.mark.parametrize("case", PARSERS)
-@pytest.mark.parametrize("fault", ["unknown tool", "cut off"])
-def test_calls_that_are_not_sound_come_back_as_content(opened, case, fault):
+def test_calls_that_are_cut_off_come_back_as_content(opened, case):
     output = outputs(case)["calls"]
     variables = output.get("request", {}).get("chat_template_kwargs")
-    cut_off = fault == "cut off"
-    text = output["text"]
-    text = text.partition("8001")[0] if cut_off else text.replace("find_city", "find_town")
-    _, content, calls = read(opened(case), text, TOOLS, variables, cut_off=cut_off)
+    text = output["text"].partition("8001")[0]
+    _, content, calls = read(opened(case), text, TOOLS, variables, cut_off=True)
     assert not calls
     assert all(part in content for part in ("save_note", "line two", "Zürich"))
 
 
 @needs_shared
+@pytest.mark.parametrize("case", PARSERS)
+def test_a_call_to_a_tool_that_was_not_offered_is_a_call(opened, case):
+    output = outputs(case)["calls"]
+    variables = output.get("request", {}).get("chat_template_kwargs")
+    text = output["text"].replace("find_city", "find_town")
+    _, content, calls = read(opened(case), text, TOOLS, variables)
+    assert (content, [call["name"] for call in calls]) == ("", ["save_note", "find_town"])
+
+
+@needs_shared
 def test_a_rejected_call_keeps_its_place_in_the_answer(opened):
-    answer = 'A<minimax:tool_call><invoke name="other"></invoke></minimax:tool_call> and B'
+    answer = "A<minimax:tool_call>other</minimax:tool_call> and B"
     assert read(opened("minimax-m2"), f"Hm.</think>{answer}", TOOLS) == ("Hm.", answer, [])
 
 

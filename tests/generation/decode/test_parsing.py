@@ -153,15 +153,13 @@ def test_what_models_write_is_understood(tools, reasoning, text, expected):
         ("hermes", f"So:\n```xml\n{CALL}\n```\nThat is all."),
         ("hermes", f"~~~\n```\n{CALL}\n~~~"),
         ("hermes", f"Write `{CALL}`."),
-        ("hermes", CALL.replace('"f"', '"unknown"')),
-        ("hermes", CALL.replace("3}", "3")),
+        ("hermes", CALL.replace("3}", "3]")),
         ("hermes", CALL.replace("3", "NaN")),
         ("hermes", CALL.replace('{"days": 3}', "[]")),
         ("hermes", "<tool_call>" + "[" * 5000),
         ("llama", '{"name": "f", "age": 3}'),
         ("llama", 'Write {"name": "f", "parameters": {}}'),
-        ("glm", "<tool_call>f\n<arg_key>days</arg_key>3</tool_call>"),
-        ("gemma4", '<|tool_call>call:f{city:<|"|>Bern}<tool_call|>'),
+        ("glm", "<tool_call>f\n<arg_key>days</arg_key>3"),
     ],
     ids=lambda value: value[:40],
 )
@@ -170,7 +168,7 @@ def test_what_is_not_a_call_comes_back_unchanged(tools, text):
 
 
 def test_a_malformed_call_does_not_spoil_the_next():
-    bad = CALL.replace("3}", "3")
+    bad = CALL.replace("3}", "3]")
     assert parse(named("hermes"), bad + CALL) == ("", bad, [F])
 
 
@@ -266,8 +264,6 @@ def test_markers_inside_a_string_argument_stay_text(format):
 def test_a_string_argument_streams_as_it_is_written(format):
     parser = ReplyParser(named(format.name), "", TOOLS)
     events = parser.feed(written(format.syntax, "One two").partition(" two")[0]).events
-    assert [(kind, text.replace(" ", "")) for kind, text in events] == [
-        ("begin", "f"),
-        ("arguments", '{"city":"One'),
-    ]
-    assert parser.feed(" two").events == [("arguments", " two")]
+    assert events[0][:2] == ("begin", "f")
+    assert "".join(event.text for event in events[1:]).replace(" ", "") == '{"city":"One'
+    assert [event[:2] for event in parser.feed(" two").events] == [("arguments", " two")]

@@ -6,6 +6,7 @@ from typing import Any
 
 from endturn.core.conversation import Tool
 from endturn.model.formats.delegate import Delegate, DelegateParse, ParsedCalls, Step, other_words
+from endturn.model.formats.reading.call_reader import offered_name
 from endturn.model.formats.schemas import retyped
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class DelegatedReply:
         return Step(reasoning, "" if self._holds_answer else content, not self._streams)
 
     def finish(self, *, cut_off: bool) -> tuple[str, ParsedCalls]:
-        """Return the rest of the answer and the calls. If one call is invalid, all stay text."""
+        """Return the rest of the answer and the calls. If one is malformed, all stay text."""
         streamed = "".join(self._answer)
         sent = "" if self._holds_answer else streamed
         answer, calls = ("", []) if cut_off else self._read_whole()
@@ -99,7 +100,8 @@ class DelegatedReply:
             _log_failure(error)
             return "", []
         try:
-            return answer, [(name, retyped(text, self._schemas[name])) for name, text in calls]
+            named = [(offered_name(name, self._schemas), text) for name, text in calls]
+            return answer, [(n, retyped(text, self._schemas.get(n, {}))) for n, text in named]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return "", []  # The calls or the schemas may be malformed.
 

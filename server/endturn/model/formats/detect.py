@@ -163,11 +163,20 @@ def _with_other_syntaxes(syntax: CallSyntax, probe: CallProbe, prompt: str) -> T
         # Unmarked calls may be only how past calls are recorded, not what the model writes.
         syntaxes.insert(len(syntaxes) if syntax.is_marked else 0, described)
     for known in TOOL_FORMATS:
-        if (known.syntax.is_marked or not syntaxes[0].is_marked) and probe.round_trips(known):
+        # The reader forgives a lost or foreign marker, so a round trip alone proves too little.
+        is_alike = _outline(syntax) in map(_outline, known.syntaxes)
+        may_match = is_alike and (known.syntax.is_marked or not syntaxes[0].is_marked)
+        if may_match and probe.round_trips(known):
             ours, theirs = tuple(syntaxes), known.syntaxes
             both = theirs + ours if known.outranks_template else ours + theirs[1:]
             return replace(known, syntaxes=both, source="template")
     return ToolFormat(DERIVED, tuple(syntaxes), source="template")
+
+
+def _outline(syntax: CallSyntax) -> tuple[set[str], bool]:
+    """Return the markers before a call's arguments, and whether its name is outside the JSON."""
+    tags = {word for word in words(syntax.open + syntax.head) if word[0] in "<[" and word[1:]}
+    return tags, syntax.envelope is None
 
 
 def _choose_tools(

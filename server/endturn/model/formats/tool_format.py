@@ -1,16 +1,24 @@
 """A tool-call format as plain data, which the parser and the grammar builder both read."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from endturn.model.formats.markers import KEY, NAME, SLOT, words
+from endturn.model.formats.markers import KEY, MARKER, NAME, SLOT, words
 
 _MEMBER = r"""\s*["']\w+["']\s*:\s*(?:"[^"]*"|'[^']*'|[\w{}]+?)\s*"""
 _ENVELOPE_HEAD = re.compile(rf"""(.*?)\{{((?:{_MEMBER},)*\s*["'](\w+)["']\s*:\s*)""", re.DOTALL)
 _ENVELOPE_TAIL = re.compile(rf"((?:\s*,{_MEMBER})*)\s*(?<!\{{id)(?<!\{{index)\}}(.*)", re.DOTALL)
 _NAME_KEY = re.compile(rf"""(\w+)["']\s*:\s*["']{re.escape(NAME)}["']""")
+_BRACKETS = re.compile(r"([\s}\])]*)(.*)", re.DOTALL)
+_OBJECT = '{"name": "{name}", "arguments": '
+_CALL_WORD = re.compile("tool|call|func|python|action|invoke", re.IGNORECASE)
+
+
+def is_call_marker(text: str) -> bool:
+    """Whether the text is one marker whose name says that it belongs to a call."""
+    return bool(MARKER.fullmatch(text) and _CALL_WORD.search(text))
 
 
 class CallSite(NamedTuple):
@@ -85,6 +93,14 @@ class Envelope(NamedTuple):
     keys: frozenset[str]
 
 
+class Ending(NamedTuple):
+    """The markup that follows the last value of a call whose arguments are literals."""
+
+    brackets: str
+    marker: str
+    """The first word after the brackets, or "" for the end of the turn."""
+
+
 @dataclass(frozen=True)
 class CallSyntax:
     """One way to write calls: `open`, then `head`, arguments and `tail` for each, then `close`."""
@@ -108,6 +124,40 @@ class CallSyntax:
             return None
         keys = re.findall(r"""(\w+)["']\s*:""", head[2] + tail[1])
         return Envelope(head[1], tail[2], name[1], head[3], frozenset(keys))
+
+    @cached_property
+    def frame(self) -> tuple[str, str]:
+        """The markup before and after the JSON object of an envelope, or else around arguments."""
+        return self.envelope[:2] if self.envelope else (self.head, self.tail)
+
+    @cached_property
+    def endings(self) -> tuple[Ending, ...]:
+        """The ways in which the last call, or one before another, ends."""
+        tail = ("" if isinstance(self.arguments, Python) else "}") + "}" * bool(self.envelope)
+        tail += self.frame[1]
+        next_call = (self.separator or "") + SLOT.split(self.head)[0]
+        found: list[Ending] = []
+        for text in (tail + self.close, tail + next_call):
+            brackets, rest = _BRACKETS.findall(text)[0]
+            marker = first[0] if (first := MARKER.match(rest)) else rest.strip()
+            if brackets.strip() and (not found or len(marker) > 2):
+                found.append(Ending("".join(brackets.split()), marker))
+        return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def opening_markers(self) -> tuple[str, ...]:
+        """The texts that can only be meant as the start of a call, if they start a line."""
+        found = []
+        for opener in (self.open, ""):
+            text, trigger = opener + self.frame[0], self.trigger(opener)
+            first = "".join(words(trigger)[:1])
+            # A marker before a slot other than the name may open an answer too.
+            is_shared = SLOT.findall(text)[:1] not in ([], [NAME])
+            if is_call_marker(first):
+                found.append(first)
+            elif first.startswith("<") or MARKER.search(trigger):
+                found += [] if is_shared else [trigger, opener.strip().removesuffix("[")]
+        return tuple(dict.fromkeys(filter(None, found)))
 
     def sketch(self) -> str:
         """Return an outline of one call, with "..." for the values."""
@@ -156,6 +206,39 @@ class ToolFormat:
         return self.syntaxes[0]
 
     @cached_property
+    def accepted(self) -> tuple[CallSyntax, ...]:
+        """The syntaxes, and then those that models put together from parts of the first."""
+        syntax = self.syntax
+        found = list(self.syntaxes)
+        if syntax.head.startswith(NAME) and syntax.head.count(NAME) > 1:
+            found.append(replace(syntax, head=syntax.head.removeprefix(NAME)))
+        before, after = syntax.open + syntax.frame[0], syntax.frame[1] + syntax.close
+        opening, closing = "".join(words(before)[:1]), "".join(words(after)[-1:])
+        if is_call_marker(opening) and not (syntax.envelope and "[" in words(syntax.open)):
+            close = "]" + closing * bool(MARKER.fullmatch(closing))
+            found.append(CallSyntax(_OBJECT, "}", open=f"{opening}[", separator=", ", close=close))
+        return tuple(found)
+
+    @cached_property
+    def starts(self) -> tuple[str, ...]:
+        """The texts at which a call may start inside an answer, even if its marker is lost."""
+        found = [each.trigger(opener) for each in self.accepted for opener in each.openers]
+        syntax = self.syntax
+        for text in (syntax.open + syntax.head, syntax.head) if syntax.is_marked else ():
+            if first := MARKER.match(text.lstrip()):
+                found.append(SLOT.split(text.lstrip()[first.end() :])[0].strip())
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    @cached_property
+    def first_words(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(words(start)[0] for start in self.starts))
+
+    @cached_property
+    def opening_markers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(m for each in self.syntaxes for m in each.opening_markers))
+
+    @cached_property
     def triggers(self) -> tuple[str, ...]:
+        """The markers that start calls."""
         found = (each.trigger(opener) for each in self.syntaxes for opener in each.openers)
         return tuple(dict.fromkeys(filter(None, found)))

@@ -92,6 +92,8 @@ class CallProbe:
         reader.finish(cut_off=False)
         calls: list[list[str]] = []
         for kind, text, *_ in reader.output.events:
+            if kind == "abandon":
+                return False
             if kind == "begin":
                 calls.append([text, ""])
             else:

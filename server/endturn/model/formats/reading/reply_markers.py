@@ -79,7 +79,7 @@ def reply_markers(
     if reasoning and len(pieces(reasoning.open)) == 1 and pattern.match(reasoning.open):
         opens += stops(reasoning.open)  # Models omit a word that only labels the token.
 
-    triggers = tools.triggers if tools else ()
+    triggers, starts = (tools.triggers, tools.starts) if tools else ((), ())
     turn_headers = (turn_header[found.start() :] for found in pattern.finditer(turn_header))
     headers = with_token(*framing.opens, *(h for h in turn_headers if pattern.sub("", h).strip()))
     # Where a call is a message of its own, its header ends the reasoning as any other does.
@@ -104,10 +104,10 @@ def reply_markers(
         header_stops=stops(*framing.opens, *opens, *next_messages) if has_headers else (),
         header_end=header[-1] if has_headers else "",
         unended_header=with_token(" ".join(header[:-1])) if has_headers else (),
-        call_stops=stops(*triggers),
+        call_stops=stops(*starts),
         call_closes=tuple(dict.fromkeys(filter(MARKER.match, closers))),
-        answer_stops=stops(*framing.closes, *between, *triggers, *headers, *with_token(*opens)),
         reasoning_stops=stops(*close, *triggers[:1], *tagged, *after_reasoning),
+        answer_stops=stops(*framing.closes, *between, *starts, *headers, *with_token(*opens)),
     )
 
 
