@@ -131,12 +131,13 @@ def test_a_fenced_call_cannot_pass_a_grammar_as_free_text():
     assert not accepts(ebnf, f"```\n[{CALLED.replace('3', 'true')}]\n```")
 
 
-def test_values_that_all_stand_in_one_marker_take_their_types_from_the_schema():
+@pytest.mark.parametrize("days", ["<v>7<v>", "7"])
+def test_values_that_all_stand_in_one_marker_take_their_types_from_the_schema(days):
     call = (
         "<do>{{ f.name }}{ {%- for k, v in f.arguments.items() %}{{ k }}:<v>{{ v }}<v>"
         "{{ ',' if not loop.last }}{% endfor %}}</do>"
     )
-    text = "<do>f{code:<v>7<v>,days:<v>7<v>,exact:<v>True<v>,where:<v>{'a': [1]}<v>}</do>"
+    text = "<do>f{code:<v>7<v>,days:" + days + ",exact:<v>True<v>,where:<v>{'a': [1]}<v>}</do>"
     arguments = {"code": "7", "days": 7, "exact": True, "where": {"a": [1]}}
     assert parse(detect(writing_calls_as(call)), text, tools=TOOLS) == ("", "", [("f", arguments)])
 
