@@ -85,7 +85,7 @@ def reply_markers(
     # Where a call is a message of its own, its header ends the reasoning as any other does.
     call_header = (tools.syntax.open + tools.syntax.head,) if tools else ()
     next_messages = (*between[1:], *triggers, *call_header) if between else ()
-    after_reasoning = with_token(*framing.opens, *next_messages)
+    after_reasoning = with_token(*framing.opens, *next_messages, *(starts if between else ()))
     # Other triggers that start as plain text does would slow down too many tokens of reasoning.
     tagged = (each for each in triggers if each[0] == "<" or pattern.match(each))
 
