@@ -60,7 +60,13 @@ TOOL_FORMATS = (
         CallSyntax("<tool_call>{name}\n", "</tool_call>", _KEYS_AND_VALUES, separator="\n"),
         aliases="glm45 glm47",
     ),
-    _format("gemma4", CallSyntax("<|tool_call>call:{name}", "<tool_call|>", Json('<|"|>'))),
+    _format(
+        "gemma4",
+        *(
+            CallSyntax(f"<|tool_call>{word}:{{name}}", "<tool_call|>", Json('<|"|>'))
+            for word in ("call", "")
+        ),
+    ),
     _format(
         "mistral_args",
         CallSyntax("[TOOL_CALLS]{name}[ARGS]"),
@@ -95,12 +101,12 @@ TOOL_FORMATS = (
         "kimi_k2",
         *(
             CallSyntax(
-                f"<|tool_call_begin|>{prefix}{{name}}:{{index}}<|tool_call_argument_begin|>",
+                f"<|tool_call_begin|>{call_id}<|tool_call_argument_begin|>",
                 "<|tool_call_end|>",
                 open="<|tool_calls_section_begin|>",
                 close="<|tool_calls_section_end|>",
             )
-            for prefix in ("functions.", "")
+            for call_id in ("functions.{name}:{index}", "{name}:{index}", "{name}")
         ),
     ),
     ToolFormat(

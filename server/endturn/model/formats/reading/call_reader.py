@@ -326,7 +326,7 @@ class CallReader:
             reader = LiteralReader(
                 cursor, self._write, style.quote, endings=call.site.syntax.endings
             )
-            reader.missing.update(declared_keys([schema], schema) if style.quote else ())
+            reader.missing.update(declared_keys([schema], schema))
             last = yield from reader.arguments()
         elif isinstance(style, Json):
             # A call may have no arguments at all. With no tail, the next call or the end shows it.
@@ -414,6 +414,8 @@ class CallReader:
         cursor, call = self.cursor, self._call
         if not (yield from cursor.marker("{")):
             raise MalformedError
+        if call.is_marked:  # Some templates show their example with doubled braces.
+            yield from cursor.marker("{")
         while not (yield from cursor.marker("}")):
             key = yield from self._whole(LiteralReader.key)
             if not (yield from cursor.marker(":")):

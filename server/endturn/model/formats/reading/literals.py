@@ -33,10 +33,12 @@ def escaped(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _stops(quote: str, endings: tuple[Ending, ...], is_nested: bool) -> re.Pattern[str]:
+def _stops(
+    quote: str, endings: tuple[Ending, ...], is_nested: bool, expects_key: bool = False
+) -> re.Pattern[str]:
     """Return a regex for the places in a string at which copying must stop for a closer look."""
     if quote[0] in _QUOTES:
-        stops = [rf'["{quote[0]}\x00-\x1f]|\\(?![nt])']
+        stops = [rf'["{quote[0]}\x00-\x1f]|\\(?![nt])', *[r', ?(?:"|\Z)'] * expects_key]
     else:
         stops = [beginnings(quote).pattern, r",(?![ \n])", *[r"[}\]]"] * is_nested]
     if endings:
@@ -206,9 +208,17 @@ class LiteralReader:
         return (yield from self._is_unclosed(self.quote, fits=fits))
 
     def _quoted_string(self, quote: str) -> Reading[None]:
-        cursor, stop = self.cursor, _stops(quote, self.endings, bool(self._open))
+        cursor, expects_key = self.cursor, bool(self.missing) and not self._open
+        stop = _stops(quote, self.endings, bool(self._open), expects_key)
         while (yield from cursor.copy_until(stop, self.write)):
             start = cursor.position
+            if expects_key and (yield from cursor.take(",")):
+                is_unclosed = yield from self._missing_key()
+                cursor.move_to(start)
+                if is_unclosed:
+                    return
+                self.write(cursor.advance())
+                continue
             if (yield from cursor.take(quote)):
                 if not self.endings or (yield from self._at_delimiter(",)]}")):
                     return
@@ -222,6 +232,16 @@ class LiteralReader:
             character = cursor.advance()
             self.write((yield from self._escape()) if character == "\\" else escaped(character))
         raise MalformedError
+
+    def _missing_key(self) -> Reading[bool]:
+        """Consume the quoted name of an argument that is still to come, with its colon."""
+        cursor = self.cursor
+        yield from cursor.take(" ")
+        if not (yield from cursor.take('"')):
+            return False
+        return (yield from cursor.run(WORD, _MAX_KEY)) in self.missing and (
+            yield from cursor.take('":')
+        )
 
     def _call_ends(self) -> Reading[bool | None]:
         """Return None unless the call's closing markup is next, and else whether it is complete."""
