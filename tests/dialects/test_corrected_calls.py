@@ -6,7 +6,9 @@ import anthropic
 import pytest
 
 from endturn.generation.run.correction import MAX_FOR_A_CALL
-from tests.support.scripted import say
+from tests.support.models import copy_smol, with_tools_template
+from tests.support.scripted import COMMAND, say
+from tests.support.server import Server
 
 EDIT = {"properties": {"new": {"type": "string"}, "line": {"type": "integer", "minimum": 1}}}
 SCHEMA = {
@@ -173,3 +175,15 @@ def test_the_token_limit_holds_across_a_correction(scripted):
     messages = asking(call({"path": "a", "mode": "add"}), call({"path": "a", "text": TEXT * 9}))
     reply = scripted.chat(messages, tools=TOOLS, max_tokens=90)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (90, "length")
+
+
+@pytest.mark.parametrize(("level", "has_grammar"), [("auto", False), ("parameter", True)])
+def test_the_operator_can_choose_no_correction_or_a_grammar(tmp_path, level, has_grammar):
+    folder = with_tools_template(copy_smol(tmp_path, weights=False))
+    body = {"messages": [{"role": "user", "content": say(call({}))}], "tools": TOOLS}
+    with Server(folder, "--tool-strict-level", level, command=COMMAND) as server:
+        explained = server.http.post("/v1/chat/completions/explain", json=body).json()
+        [choice] = server.post_chat(**body, max_tokens=99).json()["choices"]
+        assert explained["has_grammar"] == has_grammar
+        assert choice["message"]["tool_calls"][0]["function"]["arguments"] == "{}"
+        assert server.metric("endturn_tool_call_corrections_total", 0) == 0

@@ -89,3 +89,31 @@ def test_the_model_calls_a_tool_and_answers_from_its_result_twice_in_a_row(grani
         assert (calls, "tool_call" in text) == ([{"city": city}], False)
         text, calls = take_turn(granite, history, stream)
         assert (calls, DEGREES[city] in text) == ([], True), text
+
+
+def ask_to_set(server, degrees, **fields):
+    schema = {"type": "integer", "minimum": 10, "maximum": 30}
+    parameters = {"type": "object", "properties": {"degrees": schema}, "required": ["degrees"]}
+    function = {"name": "set_heating", "description": "Set the heating.", "parameters": parameters}
+    body = {"messages": [{"role": "user", "content": f"Set the heating to {degrees} degrees."}]}
+    body |= {"tools": [{"type": "function", "function": function}], "max_tokens": MAX_TOKENS}
+    before = server.metric("endturn_tool_call_corrections_total", 0)
+    reply = server.post_chat(**body, temperature=0, return_token_ids=True, **fields).json()
+    return reply, server.metric("endturn_tool_call_corrections_total", 0) - before
+
+
+def test_the_model_corrects_a_value_that_breaks_the_schema(granite):
+    reply, corrections = ask_to_set(granite, 45, logprobs=True)
+    [choice] = reply["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert 10 <= json.loads(call["function"]["arguments"])["degrees"] <= 30
+    assert (corrections, choice["finish_reason"]) == (1, "tool_calls")
+    scored = choice["logprobs"]["content"]
+    assert reply["usage"]["completion_tokens"] == len(choice["token_ids"]) == len(scored)
+    assert "45" not in "".join(token["token"] for token in scored)
+
+
+def test_a_valid_call_is_what_the_model_writes_unwatched(granite):
+    reply, corrections = ask_to_set(granite, 21)
+    free = granite.complete(reply["prompt_token_ids"], max_tokens=MAX_TOKENS, return_token_ids=True)
+    assert (reply["choices"][0]["token_ids"], corrections) == (free.choices[0].token_ids, 0)

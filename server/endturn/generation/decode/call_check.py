@@ -19,7 +19,6 @@ from endturn.model.formats.validation import (
     admits,
     assertions,
     fits,
-    kind_of,
     sole_branch,
 )
 
@@ -294,7 +293,7 @@ def _unwrapped(text: str, root: Schema) -> str | None:
     if inner and inner[0] == '"':
         inner = as_json(json.loads(inner))
     value = inner and json.loads(inner, parse_int=_integer)
-    is_arguments = kind_of(value) == "object" and value.keys() <= root["properties"].keys()
+    is_arguments = isinstance(value, dict) and value.keys() <= root["properties"].keys()
     return inner if is_arguments else None
 
 
