@@ -13,6 +13,12 @@ COMMA := ,
 # dependency has wheels for.
 PYTHONS := 3.11 3.14
 PLAIN := $(PYTHONS:%=.venv-%/.done)
+# These start no server and load no weights.
+QUICK_TESTS := tests/core tests/test_docs.py tests/test_release.py tests/test_stability.py \
+	$(addprefix tests/cli/test_,model_lists.py option_scope.py sources.py) \
+	$(addprefix tests/model/test_,formats.py jinja.py own_templates.py) \
+	$(addprefix tests/generation/decode/test_,call_check.py parsing.py text_layer.py) \
+	$(addprefix tests/grammar/test_,schema.py strings.py) tests/engines/test_history.py
 
 ifeq ($(HAS_GPU),yes)
 FOR_TESTS := -e '.[dev,vllm]'
@@ -30,7 +36,7 @@ export DO_NOT_TRACK := 1
 export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install lint llama-server test test-slow test-plain test-image test-gpu bench generated
+.PHONY: serve install lint check llama-server test test-slow test-plain test-image test-gpu bench generated
 
 serve: .venv/.serve
 	$(BIN)/endturn serve $(MODEL) $(FLAGS)
@@ -42,6 +48,9 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(QUICK_TESTS)
 
 llama-server:
 	scripts/install_tools.sh 'llama.cpp=*=cpu*' $(if $(CI),,|| echo "Its tests will be skipped.")

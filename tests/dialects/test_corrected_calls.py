@@ -177,6 +177,7 @@ def test_the_token_limit_holds_across_a_correction(scripted):
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (90, "length")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("level", "has_grammar"), [("auto", False), ("parameter", True)])
 def test_the_operator_can_choose_no_correction_or_a_grammar(tmp_path, level, has_grammar):
     folder = with_tools_template(copy_smol(tmp_path, weights=False))

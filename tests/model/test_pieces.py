@@ -58,7 +58,7 @@ def random_tokenizer(rng):
 
 
 def test_any_tokenizer_gives_the_ids_of_the_whole(monkeypatch):
-    monkeypatch.setattr(pieces, "_SHORTEST_PIECE", 1)
+    monkeypatch.setattr(pieces, "_MIN_PIECE_LENGTH", 1)
     rng, compared = random.Random(0), 0
     for _ in range(250):
         tokenizer = random_tokenizer(rng)

@@ -230,6 +230,16 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         return [{}]
 
 
+def resolve(reference: str, root: Schema) -> Any:
+    """Return the schema at a JSON pointer, or `{}` if there is none."""
+    start, *steps = unquote(reference).split("/")
+    found: Any = root if start == "#" else {}
+    for step in steps:
+        name = step.replace("~1", "/").replace("~0", "~")
+        found = found[int(name)] if isinstance(found, list) else found.get(name, {})
+    return found
+
+
 @dataclass(slots=True)
 class _Expander:
     """Rewrites schemas as lists of alternatives, in a bounded number of steps."""
@@ -254,7 +264,7 @@ class _Expander:
         parts = [[each] for each in schema.get("allOf", ())]
         parts += [schema[word] for word in ("anyOf", "oneOf") if schema.get(word)]
         if "$ref" in schema:
-            parts.append([self._target(schema["$ref"])])
+            parts.append([resolve(schema["$ref"], self.root)])
         found: list[Schema] = [{k: v for k, v in schema.items() if k not in _COMBINATORS}]
         for branches in parts:
             others: dict[int, Schema] = {}
@@ -264,15 +274,6 @@ class _Expander:
                 others |= {id(option): option for option in options}
             merged = (self._merge(one, other) for one in found for other in others.values())
             found = [option for option in merged if option is not None]
-        return found
-
-    def _target(self, reference: str) -> Any:
-        """Return the schema at a JSON pointer, or `{}` if there is none."""
-        start, *steps = unquote(reference).split("/")
-        found: Any = self.root if start == "#" else {}
-        for step in steps:
-            name = step.replace("~1", "/").replace("~0", "~")
-            found = found[int(name)] if isinstance(found, list) else found.get(name, {})
         return found
 
     def _merge(self, one: Schema, other: Schema) -> Schema | None:

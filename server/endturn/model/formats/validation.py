@@ -9,11 +9,10 @@ import operator
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
-from urllib.parse import unquote
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from endturn.model.formats.schemas import Schema
+from endturn.model.formats.schemas import Schema, resolve
 
 _MAX_STEPS = 50_000
 _STEPS_OF_A_PATTERN = 2_000
@@ -87,15 +86,6 @@ def sole_branch(schema: Any, kind: str, root: Schema) -> Schema | None:
         possible = [each for each in schema[keywords.pop()] if admits(_target(each, root), kind)]
         return sole_branch(possible[0], kind, root) if len(possible) == 1 else None
     return schema if admits(schema, kind) else None
-
-
-def resolve(reference: str, root: Schema) -> Any:
-    """Return the target of a `$ref`, which must be a JSON pointer into this schema."""
-    document, *steps = unquote(reference).split("/")
-    target: Any = {"#": root}[document]
-    for step in (step.replace("~1", "/").replace("~0", "~") for step in steps):
-        target = target[int(step) if isinstance(target, list) else step]
-    return target
 
 
 def _target(schema: Schema, root: Schema) -> Schema:
