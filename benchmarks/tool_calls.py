@@ -18,7 +18,8 @@ from benchmarks import bfcl, servers
 from tests.support.models import GRANITE
 from tests.support.server import ROOT
 
-FLAGS = (*servers.ON_VLLM, "--max-model-len", 4096)
+# On a CPU, vLLM's V1 runner dies if the prefill of a request with a seed is split into chunks.
+FLAGS = (*servers.ON_VLLM, "--max-model-len", 4096, "--no-enable-chunked-prefill")
 SERVERS = ("endturn", "vllm")
 MAX_TOKENS, CLIENTS = 256, 16
 
