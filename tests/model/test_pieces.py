@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from endturn.model.checkpoint import load_checkpoint
 from endturn.model.files import Source
 from endturn.model.tokenizer import pieces
+from endturn.model.tokenizer.batch import BatchEncoder
 from endturn.model.tokenizer.codec import Codec
 from endturn.model.tokenizer.pieces import PieceEncoder
 from tests.support.models import SMOL
@@ -63,12 +64,12 @@ def test_any_tokenizer_gives_the_ids_of_the_whole(monkeypatch):
     for _ in range(250):
         tokenizer = random_tokenizer(rng)
         encoder = PieceEncoder(tokenizer, tokenizer.get_added_tokens_decoder().values(), 2**20)
-        words = []
+        plain, words = BatchEncoder(tokenizer), []
         for _ in range(12):  # A history that grows, and is edited anywhere.
             place = rng.randint(0, len(words))
             words[place : place + rng.randrange(3)] = rng.choices(WORDS, k=5)
             text = "".join(words)
-            assert encoder.encode(tokenizer, text, None) == tokenizer.encode(text).ids, text
+            assert encoder.encode(plain, text, None) == tokenizer.encode(text).ids, text
             compared += encoder.can_cut
     assert compared > 2000
 

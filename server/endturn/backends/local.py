@@ -108,7 +108,8 @@ class LocalBackend(Backend, Generates, Tokenizes):
 
         conflict_in = engine.capabilities.conflict_in
         self._support = Support(engine.name, self.supported, self.defaults, conflict_in, obstacles)
-        codec, vocab_size = Codec(checkpoint, policy.token_cache_bytes), checkpoint.vocab_size
+        codec = Codec(checkpoint, policy.token_cache_bytes, tries_fastokens=True)
+        vocab_size = checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
         self._codec = codec
         self._format = checkpoint.format

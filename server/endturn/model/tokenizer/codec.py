@@ -15,6 +15,7 @@ from endturn.model.chat.adapt.apply import TemplateMessage
 from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
 from endturn.model.chat.template import EncodedText
 from endturn.model.checkpoint import Checkpoint
+from endturn.model.tokenizer.batch import BatchEncoder
 from endturn.model.tokenizer.pieces import PieceEncoder
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,13 @@ class Codec:
     apart, a random number (the wedge) is inserted into each control token that the caller wrote.
     The tokenizer then does not match the token, and its normalizer removes the wedge, so the ids
     are exactly those of the plain text.
+
+    `tries_fastokens` spends time and memory at start-up to make long texts quicker.
     """
 
-    def __init__(self, checkpoint: Checkpoint, cache_bytes: int = 0) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, cache_bytes: int = 0, *, tries_fastokens: bool = False
+    ) -> None:
         self.tokenizer: Tokenizer = checkpoint.tokenizer.backend_tokenizer
         self._max_tokens = max(checkpoint.context_length or 0, _MAX_TOKENS)
         self.tokenizer.no_truncation()
@@ -62,7 +67,10 @@ class Codec:
         self._elsewhere = _any_of(structural + markup)
         self._in_json = _any_of(structural + markup, lambda text: to_json(text).decode()[1:-1])
         self._wedge = str(10**23 + secrets.randbelow(10**23))
-        self._unwedging = _remover_of(self._wedge, self.tokenizer, structural + markup)
+        self._plain = BatchEncoder(self.tokenizer, tries_fastokens=tries_fastokens)
+        self._unwedging = BatchEncoder(
+            _remover_of(self._wedge, self.tokenizer, structural + markup)
+        )
         self._pieces = PieceEncoder(self.tokenizer, markup, cache_bytes) if cache_bytes else None
         if self._pieces and markup and not self._pieces.can_cut:
             log.info("Prompts cannot be split safely for this tokenizer, so tokens are not cached.")
@@ -96,14 +104,10 @@ class Codec:
         return value
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        tokenizer = self._tokenizer_for(text)
-        # Unlike encode, this skips the offsets and releases the GIL.
-        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        return self._encoder_for(text).encode([text], add_special_tokens)[0]
 
-    def _tokenizer_for(self, text: str) -> Tokenizer:
-        return self._unwedging if self._wedge in text else self.tokenizer
+    def _encoder_for(self, text: str) -> BatchEncoder:
+        return self._unwedging if self._wedge in text else self._plain
 
     def encode_tail(
         self, text: str, limit: int, *, add_special_tokens: bool, salt: str | None = None
@@ -118,7 +122,7 @@ class Codec:
             return opening + (self._without_wedges(text.ids) if self._wedge in text else text.ids)
         window = (limit + _CUT_MARGIN) * _WINDOW_CHARS_PER_TOKEN
         if self._pieces and not add_special_tokens and _MIN_CACHED_LENGTH <= len(text) <= window:
-            return self._pieces.encode(self._tokenizer_for(text), text, salt)
+            return self._pieces.encode(self._encoder_for(text), text, salt)
         while True:
             ids = self.encode(text[-window:], add_special_tokens=add_special_tokens)
             if window >= len(text) or len(ids) > limit + _CUT_MARGIN:

@@ -11,13 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from transformers import PreTrainedTokenizerBase
 
 from endturn.core.errors import SetupError
-
-_SAMPLES = (
-    "The quick brown fox isn't LAZY, and they'LL say so: camelCase snake_case.",
-    " def f(x):\n\t\treturn {'a': [1, 22, 333, 4444, 1234567.89]}  # ok\r\n\n\n        end  ",
-    "Grüße, ça va? Привет! 你好\uff0c世界abc。こんにちは 안녕 ",
-    "مرحبا नमस्ते e\u0301 🦊👩\u200d🔬 \u00a0½",
-)
+from endturn.model.tokenizer.batch import SAMPLES
 
 
 def from_own_class(original: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
@@ -131,7 +125,7 @@ def _frame(backend: Tokenizer, before: list[int], after: list[int]) -> None:
 
 
 def _verify(backend: Tokenizer, encode: Callable[[str], list[int]]) -> None:
-    for text in _SAMPLES:
+    for text in SAMPLES:
         if backend.encode(text).ids != list(encode(text)):
             raise _differs(f"the text {text!r}")
 

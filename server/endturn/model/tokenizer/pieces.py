@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from endturn.core.cache import Cache
+from endturn.model.tokenizer.batch import BatchEncoder
 
 # A shorter piece costs more to cache than to tokenize.
 _MIN_PIECE_LENGTH = 256
@@ -44,17 +45,16 @@ class PieceEncoder:
         # Sharing one int object for each id saves allocations in caching and joining pieces.
         self._ids = list(range(max(tokenizer.get_vocab().values()) + 1))
 
-    def encode(self, tokenizer: Tokenizer, text: str, salt: str | None) -> list[int]:
+    def encode(self, encoder: BatchEncoder, text: str, salt: str | None) -> list[int]:
         pieces = self._cut(text)
-        known = {p: self._cache.get(salt, (tokenizer, p)) for p in pieces}
+        known = {p: self._cache.get(salt, (encoder, p)) for p in pieces}
         new = [piece for piece, ids in known.items() if ids is None]
         found = {piece: ids for piece, ids in known.items() if ids is not None}
         hits = sum(len(found.get(piece, ())) for piece in pieces)
-        encodings = tokenizer.encode_batch_fast(new, add_special_tokens=False)
-        for piece, encoding in zip(new, encodings, strict=True):
-            ids = found[piece] = [self._ids[i] for i in encoding.ids]
+        for piece, encoded in zip(new, encoder.encode(new), strict=True):
+            ids = found[piece] = [self._ids[i] for i in encoded]
             size = sys.getsizeof(piece) + sys.getsizeof(ids)
-            self._cache.put(salt, (tokenizer, piece), ids, size)
+            self._cache.put(salt, (encoder, piece), ids, size)
         whole: list[int] = []
         for piece in pieces:
             whole += found[piece]
