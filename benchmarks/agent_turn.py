@@ -1,6 +1,8 @@
-"""Compare the API process's CPU time with stock vLLM's, for one more turn of a long chat."""
+"""Compare the API process's CPU time with stock vLLM's, for a turn of a long chat."""
 
+import argparse
 import itertools
+import os
 import secrets
 import statistics
 import tempfile
@@ -21,6 +23,14 @@ CHAT = "chat/completions"
 # This many steps of 2 kB make prompts of about 64,000 and 6,400 tokens.
 LONG, SHORT = 95, 1
 ROUNDS = 5
+PARTS = {
+    "warm": "one more turn of a chat",
+    "unseen": "a history that the server has never seen",
+    "dialects": "one more turn, on Responses and Messages",
+    "short": "one more turn of a chat a tenth as long",
+    "interleaved": "32 conversations against one, on endturn alone",
+    "rust": "add vLLM's Rust front end to the parts warm, unseen and short",
+}
 
 
 class TurnCost(NamedTuple):
@@ -65,6 +75,7 @@ def later_turns(target, *, route=CHAT, steps=LONG, count=1):
 
 
 def first_turns(target):
+    measure(target, [Agent(target, steps=SHORT)], 1)  # A server's first request costs more.
     return lambda: measure(target, [Agent(target) for _ in range(2)], 2)
 
 
@@ -78,25 +89,44 @@ def alternate(title, loads):
         report(f"{title}: {figure}", compare(runs, figure, next(iter(loads))))
 
 
+def chosen_parts():
+    listed = "".join(f"\n  {name:13}{meaning}" for name, meaning in PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"parts:{listed}", formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "--parts",
+        default=os.environ.get("AGENT_TURN_PARTS", ",".join(PARTS)),
+        help="the parts to run, with commas between (AGENT_TURN_PARTS; default: all)",
+    )
+    parts = set(parser.parse_args().parts.split(","))
+    if unknown := parts - set(PARTS):
+        parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    return parts
+
+
 def main():
+    parts = chosen_parts()
     with tempfile.TemporaryDirectory() as folder:
         # A small attention window keeps the engine's prefill of a long history quick.
         shape = {"max_position_embeddings": CONTEXT, "sliding_window": 128}
         model = with_tools_template(write_tiny(Path(folder), "mistral", **shape))
-        on_vllm = (model, "--engine", "vllm", *FLAGS)
-        ours, stock = servers.endturn(*on_vllm, **ENV), servers.stock_vllm(model, *FLAGS, **ENV)
-        uncached = servers.endturn(*on_vllm, "--token-cache-bytes", 0, **ENV)
-        python = {"endturn": ours, "vLLM": stock}
-        everyone = python | servers.rust_if_any(model, *FLAGS, **ENV)
-        with servers.side_by_side(everyone | {"no cache": uncached}):
-            for route in conversation.BODIES:
-                targets = everyone if route == CHAT else python
-                alternate(route, {n: later_turns(t, route=route) for n, t in targets.items()})
-            alternate("a tenth", {n: later_turns(t, steps=SHORT) for n, t in everyone.items()})
-            alternate(
-                "first turn", {"no cache": first_turns(uncached), "endturn": first_turns(ours)}
-            )
-            alternate("interleaved", {"1": later_turns(ours), "32": later_turns(ours, count=32)})
+        ours = servers.endturn(model, "--engine", "vllm", *FLAGS, **ENV)
+        python = {"endturn": ours, "vLLM": servers.stock_vllm(model, *FLAGS, **ENV)}
+        everyone = python | (servers.rust_if_any(model, *FLAGS, **ENV) if "rust" in parts else {})
+        with servers.side_by_side(everyone):
+            if "warm" in parts:
+                alternate("warm", {n: later_turns(t) for n, t in everyone.items()})
+            if "unseen" in parts:
+                alternate("unseen", {n: first_turns(t) for n, t in everyone.items()})
+            if "dialects" in parts:
+                for route in ("responses", "messages"):
+                    alternate(route, {n: later_turns(t, route=route) for n, t in python.items()})
+            if "short" in parts:
+                alternate("short", {n: later_turns(t, steps=SHORT) for n, t in everyone.items()})
+            if "interleaved" in parts:
+                loads = {"1": later_turns(ours), "32": later_turns(ours, count=32)}
+                alternate("interleaved", loads)
 
 
 if __name__ == "__main__":
