@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, Self, TypeVar
 
+from endturn.batches.leaders import Leaders, Turn
 from endturn.batches.requests import Line, Requests, Survey
 from endturn.batches.results import Outcome, Results, State
 from endturn.core.concurrency import gather, in_thread
@@ -60,7 +61,7 @@ class Job:
         return self.total - self.results.completed - self.results.failed
 
     async def run(self, send: Send, concurrency: int, pauses: Sequence[float] = _PAUSES) -> None:
-        """Send the lines that are not done, `concurrency` at a time.
+        """Send the lines that are not done, `concurrency` at a time, in the survey's order.
 
         Raises `UnfinishedError` if some are left, and `InputError` if the input has changed.
         """
@@ -71,20 +72,39 @@ class Job:
             self._lines(states, State.MISSING), self._lines(states, State.UNFINISHED)
         )
         queue: asyncio.Queue[Line | None] = asyncio.Queue(_LINES_PER_READ)
+        leaders, places = Leaders(), asyncio.Semaphore(concurrency)
+        # A line that waits for its leader gives up its place, and the spare workers fill it.
+        workers = 2 * concurrency
 
         async def read() -> None:
             while some := await self.on_disk(lambda: [*itertools.islice(lines, _LINES_PER_READ)]):
                 for line in some:
                     await queue.put(line)
-            for _ in range(concurrency):
+            for _ in range(workers):
                 await queue.put(None)
 
-        async def work() -> None:
-            while line := await queue.get():
-                if outcome := _refusal(line.error) if line.error else await retrier.send(line):
-                    await self.on_disk(self.results.add, line, outcome)
+        async def do(turn: Turn) -> None:
+            line = turn.line
+            outcome = _refusal(line.error) if line.error else await retrier.send(line)
+            turn.end(outcome)
+            if outcome:
+                await self.on_disk(self.results.add, line, outcome)
 
-        await gather([read(), *(work() for _ in range(concurrency))])
+        async def work() -> None:
+            while True:
+                async with places:
+                    if not (line := await queue.get()):
+                        return
+                    turn = leaders.turn_of(line)
+                    if not turn.leader:
+                        await do(turn)
+                if turn.leader:
+                    await turn.leader.wait()
+                    async with places:
+                        await do(turn)
+                del line, turn  # A spare worker must not keep a body in memory.
+
+        await gather([read(), *(work() for _ in range(workers))])
         await self.on_disk(self._requests.check, self._survey)
         if self.remaining:
             count = f"{self.remaining} of {self.total} lines are not done"

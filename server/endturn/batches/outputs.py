@@ -32,7 +32,7 @@ def write_outputs(
                 opened[kind] = stack.enter_context(files.writing(file))
             opened[kind].write(raw)
             lines[kind] += 1
-            tokens.update(_tokens(body_of(raw).get("usage") or {}))
+            tokens.update(count_tokens(body_of(raw).get("usage") or {}))
     total = max(batch["request_counts"]["total"], lines.total())
     counts = {"total": total, "completed": lines["output"], "failed": lines["error"]}
     usage = {
@@ -62,7 +62,7 @@ def readable_results(file: BinaryIO) -> Iterator[bytes]:
         yield file.readline()
 
 
-def _tokens(usage: Object) -> dict[str, int]:
+def count_tokens(usage: Object) -> dict[str, int]:
     """Read the counts from the usage of any dialect."""
     read = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
     written = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}

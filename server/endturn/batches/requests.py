@@ -6,12 +6,14 @@ import itertools
 import zlib
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from pydantic_core import from_json
 
+from endturn.batches.order import Order, Sorter
 from endturn.core.concurrency import stop_if_abandoned
 from endturn.core.errors import RequestError, missing, shorten
 from endturn.core.objections import unsupported_error
@@ -38,6 +40,10 @@ class Line(NamedTuple):
     body: dict[str, Any] = {}  # noqa: RUF012
     ignored: tuple[str, ...] = ()
     error: RequestError | None = None
+    blocks: int = 0
+    """The length of its prompt, in the blocks of `order.py`."""
+    shared: int = 0
+    """How many of those blocks a line that runs earlier has too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +51,22 @@ class Survey:
     """What one pass over the file finds, in a few bytes a line."""
 
     digest: str
-    total: int
-    last_number: int
     repeats: set[int]
     """The lines whose `custom_id` an earlier one has."""
+    numbers: Sequence[int]
+    """The number of each line that is not blank. The fields below have the same indexes."""
+    offsets: Sequence[int]
     checksums: Sequence[int]
-    """A checksum of each line that is not blank, to notice changes to the file."""
+    """These show a change to the file."""
+    order: Order
+
+    @property
+    def total(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def last_number(self) -> int:
+        return self.numbers[-1]
 
 
 class Requests:
@@ -63,17 +79,39 @@ class Requests:
 
     def survey(self) -> Survey:
         """Read the whole file once. Raises `InputError` if it is not a file of requests."""
+        with closing(Sorter()) as sorter:
+            return self._survey(sorter)
+
+    def lines(self, survey: Survey, is_wanted: Callable[[int], bool]) -> Iterator[Line]:
+        """Yield the wanted lines in the order to run them. Raises at one that has changed."""
+        order = survey.order
+        for index in order.indexes:
+            if is_wanted(number := survey.numbers[index]):
+                self._file.seek(survey.offsets[index])
+                if zlib.crc32(raw := self._read_line(), number) != survey.checksums[index]:
+                    raise _changed()
+                line = self._read(number, raw, is_repeat=number in survey.repeats)
+                yield line._replace(blocks=order.blocks[index], shared=order.shared[index])
+
+    def check(self, survey: Survey) -> None:
+        """Raise `InputError` if the file has changed since the survey."""
+        found = (zlib.crc32(raw, number) for number, _, raw in self._raw_lines())
+        if any(now != then for now, then in itertools.zip_longest(found, survey.checksums)):
+            raise _changed()
+
+    def _survey(self, sorter: Sorter) -> Survey:
         self._file.seek(0)
         digest = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
-        numbers, hashes, checksums = array("q"), array("q"), array("I")
+        numbers, offsets, hashes, checksums = array("q"), array("q"), array("q"), array("I")
         first_bad: tuple[Line, bytes] | None = None
-        good = junk = number = 0
-        for number, raw in self._raw_lines():
+        good = junk = 0
+        for number, offset, raw in self._raw_lines():
             line = self._read(number, raw, is_repeat=False)
             checksums.append(zlib.crc32(raw, number))
-            if line.custom_id is not None:
-                numbers.append(number)
-                hashes.append(hash(repr(line.custom_id)))
+            numbers.append(number)
+            offsets.append(offset)
+            hashes.append(number if line.custom_id is None else hash(repr(line.custom_id)))
+            sorter.add(line.url, line.body)
             if not line.error:
                 good += 1
                 continue
@@ -86,30 +124,18 @@ class Requests:
             raise InputError(None, "The input file has no requests.", code="empty_file")
         if first_bad and not good:
             raise _not_requests(*first_bad)
-        _, firsts = np.unique(hashes, return_index=True)
-        repeats = set(np.delete(numbers, firsts).tolist())
-        return Survey(digest, len(checksums), number, repeats, checksums)
+        repeats = {numbers[index] for index in _repeated(hashes)}
+        del hashes  # Sorting needs the room.
+        return Survey(digest, repeats, numbers, offsets, checksums, sorter.order())
 
-    def lines(self, survey: Survey, is_wanted: Callable[[int], bool]) -> Iterator[Line]:
-        """Yield the wanted lines. Raises at the first line that has changed since the survey."""
-        for found, checksum in itertools.zip_longest(self._raw_lines(), survey.checksums):
-            if not found or zlib.crc32(found[1], found[0]) != checksum:
-                reason = "The input file was cut short or changed during the run."
-                raise InputError(None, reason, code="input_changed")
-            number, raw = found
-            if is_wanted(number):
-                yield self._read(number, raw, is_repeat=number in survey.repeats)
-
-    def check(self, survey: Survey) -> None:
-        """Raise `InputError` if the file has changed since the survey."""
-        next(self.lines(survey, lambda _: False), None)
-
-    def _raw_lines(self) -> Iterator[tuple[int, bytes]]:
-        self._file.seek(0)
+    def _raw_lines(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yield the number, offset and bytes of each line that is not blank."""
+        offset = self._file.seek(0)
         for number, raw in enumerate(iter(self._read_line, b""), start=1):
             stop_if_abandoned()
             if raw.strip():
-                yield number, raw
+                yield number, offset, raw
+            offset = self._file.tell()
 
     def _read(self, number: int, raw: bytes, *, is_repeat: bool) -> Line:
         fields: dict[str, Any] = {}
@@ -160,6 +186,13 @@ class Requests:
         return Line(number, fields["custom_id"], url, fields["body"], others)
 
 
+def _repeated(values: Sequence[int]) -> Iterator[int]:
+    """Yield the index of each value that came before, in a third of `np.unique`'s memory."""
+    indexes = np.argsort(values, kind="stable")
+    ordered = np.asarray(values)[indexes]
+    yield from indexes[1:][ordered[1:] == ordered[:-1]]
+
+
 def _not_requests(line: Line, raw: bytes) -> InputError:
     """Name the file's format, from the first of its lines that is not a request."""
     assert line.error
@@ -178,6 +211,11 @@ def _not_requests(line: Line, raw: bytes) -> InputError:
         cause = f"Line {line.number}: {line.error}"
     reason = f"The input file must have one request on each line (JSONL). {cause}"
     return InputError(None, reason, code=line.error.code)
+
+
+def _changed() -> InputError:
+    reason = "The input file was cut short or changed during the run."
+    return InputError(None, reason, code="input_changed")
 
 
 def _not_an_object(why: str) -> RequestError:
