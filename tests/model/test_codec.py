@@ -58,6 +58,15 @@ def test_control_token_of_any_kind_is_shielded(tmp_path, plain, flags):
     ]
 
 
+@pytest.mark.parametrize("token", ["<\uff5cend\u2581of\uff5c>", "🦊🦊", '<"\\\n>'])
+def test_control_token_of_any_characters_is_found_in_keys_and_values(token):
+    checkpoint = load_checkpoint(Source(SMOL))
+    checkpoint.tokenizer.add_tokens([token], special_tokens=True)
+    codec = Codec(checkpoint)
+    for value in ({"a": [1, f"é{token}"]}, [{token: None}], {"a": "\ud83d" + token}):
+        assert codec.escape_control_tokens(value) != value
+
+
 @pytest.mark.parametrize("word", [" cat", " " * 16 + "x", "🦜"])
 def test_tail_of_a_long_text_has_its_true_last_ids(codec, word):
     tail = codec.encode_tail(word * 5000, 100, add_special_tokens=False)

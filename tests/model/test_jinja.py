@@ -3,8 +3,9 @@
 import pytest
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from transformers.utils import chat_template_utils
 
-from endturn.model.chat.template import compile_template
+from endturn.model.chat.jinja import compile_template
 
 MESSAGES = [{"role": "user", "items": 1, "_x": 2}, {"role": None}]
 
@@ -22,7 +23,21 @@ def test_values_are_those_of_the_sandbox(expression):
     assert compile_template(source).render(ms=MESSAGES) == expected
 
 
-@pytest.mark.parametrize("expression", ["m.pop('role')", "m.__class__.mro()", "loop.__class__.x"])
+@pytest.mark.parametrize(
+    "options", ["", "ensure_ascii=false", "ensure_ascii=true", "true", "indent=2", "sort_keys=true"]
+)
+def test_json_is_that_of_transformers(options):
+    source = "{% for v in values %}{{ v | tojson(" + options + ") }};{% endfor %}"
+    values = ['é<"\n', None, 1e100, float("nan"), {"b": [1, True], "a": {"🦊": ()}}]
+    # The comment keeps transformers from sharing the compiled template between the two.
+    theirs = chat_template_utils._compile_jinja_template(source + "{# plain #}")
+    assert compile_template(source).render(values=values) == theirs.render(values=values)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["m.pop('role')", "m.__class__.mro()", "loop.__class__.x", "namespace()._Namespace__attrs.x"],
+)
 def test_what_is_unsafe_stays_refused(expression):
     with pytest.raises(SecurityError):
         compile_template("{% for m in ms %}{{ " + expression + " }}{% endfor %}").render(

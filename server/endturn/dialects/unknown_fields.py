@@ -4,7 +4,7 @@ A field that is in none of the tables here, and is not a typo, is by default ign
 X-Endturn-Ignored. So the tables of other servers' fields hold only those that change the answer.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,6 +15,7 @@ from endturn.core.params import ALIASES, PARAM_INFO, GenerationParams, RequestMo
 # A typo check compares a field with every known name, so only this many fields get one.
 _MAX_TYPO_CHECKS = 256
 _LONG_NAME = 9
+_LEAVES = frozenset({str, int, float, bool, dict})
 
 
 class UnsupportedField(NamedTuple):
@@ -191,7 +192,7 @@ VLLM_ONLY: Mapping[str, UnsupportedField] = {
 
 def check_unknown_fields(body: RequestModel, objections: Objections) -> None:
     """Report every undeclared field of the body, at any depth, to `objections`."""
-    for count, (prefix, owner, name, value) in enumerate(_extras(body, "")):
+    for count, (prefix, owner, name, value) in enumerate(_extras(body)):
         param = prefix + shorten(name)
         if is_empty(value):
             continue
@@ -273,18 +274,23 @@ def _usable_names(kind: type[RequestModel]) -> dict[str, str]:
     return {name: field for name, field in names.items() if field not in refused}
 
 
-def _extras(shape: RequestModel, prefix: str) -> Iterator[tuple[str, RequestModel, str, Any]]:
-    """Yield the path prefix, owner, name and value of each undeclared field."""
+def _extras(shape: RequestModel) -> list[tuple[str, RequestModel, str, Any]]:
+    """Return the path prefix, owner, name and value of each undeclared field.
+
+    This runs for each message, and most have none, so a path is only built for what is found.
+    """
     if isinstance(shape, DialectModel) and shape.allows_unknown_keys:
-        return
-    for name, value in (shape.__pydantic_extra__ or {}).items():
-        yield prefix, shape, name, value
-    fields = shape.__dict__
+        return []
+    extra, fields = shape.__pydantic_extra__, shape.__dict__
+    found = [("", shape, name, value) for name, value in extra.items()] if extra else []
     for name in shape.__pydantic_fields_set__:
-        if type(value := fields.get(name)) is str:  # isinstance is slow on pydantic's classes.
+        value = fields.get(name)
+        if (kind := type(value)) in _LEAVES:  # isinstance is slow on pydantic's classes.
             continue
-        if isinstance(value, RequestModel):
-            yield from _extras(value, f"{prefix}{name}.")
-        elif isinstance(value, list) and value and isinstance(value[0], RequestModel):
+        if kind is list and value and isinstance(value[0], RequestModel):
             for i, item in enumerate(value):
-                yield from _extras(item, f"{prefix}{name}[{i}].")
+                if inner := _extras(item):
+                    found += [(f"{name}[{i}].{each[0]}", *each[1:]) for each in inner]
+        elif isinstance(value, RequestModel) and (inner := _extras(value)):
+            found += [(f"{name}.{each[0]}", *each[1:]) for each in inner]
+    return found

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import gc
 import gzip
 import io
 import json
@@ -147,9 +148,8 @@ def _check_size(size: int, limits: Limits) -> None:
 
 def _decode(raw: bytes, limits: Limits) -> dict[str, Any]:
     """Parse the JSON. What would be costly to build is refused before it is parsed."""
-    containers = raw.count(b"[") + raw.count(b"{")
     # This bounds the number of values. 32 MiB of empty lists would take a gigabyte to parse.
-    if containers + raw.count(b",") > limits.max_json_values:
+    if len(raw) > limits.max_json_values and sum(map(raw.count, b"[{,")) > limits.max_json_values:
         what = "The body has too many commas and opening brackets"
         raise over_limit(None, what, "--max-json-values", limits.max_json_values, 413)
     try:
@@ -164,7 +164,7 @@ def _decode(raw: bytes, limits: Limits) -> dict[str, Any]:
         is_long = isinstance(items, list) and len(items) > limits.max_messages
         if is_long and not isinstance(items[0], int):  # An embedding's input may be token ids.
             raise over_limit(name, f"there are {len(items)}", "--max-messages", limits.max_messages)
-    if containers > limits.max_json_depth:
+    if _is_deeper_than(data, limits.max_json_depth):
         for name, value in data.items():
             if _is_deeper_than(value, limits.max_json_depth - 1):
                 raise _too_deep(shorten(name), limits)
@@ -172,13 +172,12 @@ def _decode(raw: bytes, limits: Limits) -> dict[str, Any]:
 
 
 def _is_deeper_than(value: Any, depth: int) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
+    level = [value]
     for _ in range(depth):
-        children = (c for node in level for c in (node.values() if type(node) is dict else node))
-        level = [child for child in children if type(child) in (dict, list)]
-        if not level:
+        # This lists the items of many lists and dicts at once, ten times as fast as a loop.
+        if not (level := gc.get_referents(*level)):
             return False
-    return bool(level)
+    return not {dict, list}.isdisjoint(map(type, level))
 
 
 def _too_deep(name: str | None, limits: Limits) -> RequestError:

@@ -47,9 +47,12 @@ class QuoteEscaper:
             markers |= {reasoning.open.strip(): False, reasoning.close.strip(): True}
         self._closers = {marker for marker, closes in markers.items() if closes}
         longest_first = sorted(filter(None, markers), key=len, reverse=True)
+        self._has_markers = bool(longest_first)
         self.markers = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def escape(self, chat: Chat) -> Chat:
+        if not self._has_markers:
+            return chat
         # A message that the model continues is the start of its reply, and not a past one.
         past = len(chat.messages) - chat.continue_final_message
         messages = [
@@ -59,9 +62,9 @@ class QuoteEscaper:
         return replace(chat, messages=messages)
 
     def _has_any(self, message: Message) -> bool:
-        arguments = (call.arguments_text for call in message.tool_calls)
-        texts = *message.parts, message.reasoning, *arguments
-        return any(isinstance(text, str) and self.markers.search(text) for text in texts)
+        texts = [part for part in message.parts if isinstance(part, str)]
+        texts += [message.reasoning, *[call.arguments_text for call in message.tool_calls]]
+        return any(map(self.markers.search, texts))
 
     def _escape_reply(self, message: Message) -> Message:
         content, reasoning, calls = message.content, message.reasoning, message.tool_calls

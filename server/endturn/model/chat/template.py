@@ -1,23 +1,17 @@
 """Compile and render a Jinja chat template, as transformers does but with less work."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import jinja2
 import jinja2.meta
 import jinja2.nodes
-from jinja2.runtime import LoopContext
-from jinja2.utils import Namespace
 from transformers.utils import chat_template_utils
 
 from endturn.core.errors import SetupError
 from endturn.model.chat.adapt.apply import TemplateMessage
+from endturn.model.chat.jinja import compile_template
 from endturn.model.chat.samples import ANSWER, QUESTION, assistant, call_shapes, user
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_PLAIN = frozenset({bool, int, str, list, dict})
 
 # The renderer supplies these variables, so chat_template_kwargs cannot set them.
 _RESERVED = {
@@ -30,21 +24,6 @@ _RESERVED = {
     "return_assistant_tokens_mask",
 }
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
-
-
-@functools.lru_cache
-def compile_template(source: str) -> jinja2.Template:
-    try:
-        # Only transformers' own environment knows the tags and filters that templates may use.
-        compiled: jinja2.Template = chat_template_utils._compile_jinja_template(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise SetupError(
-            f"The chat template is not valid Jinja (line {error.lineno}): {error.message}"
-        ) from None
-    # Jinja would otherwise flatten this ChainMap on every render.
-    compiled.globals = dict(compiled.globals)
-    _read_plain_values_directly(compiled.environment)
-    return compiled
 
 
 class EncodedText(str):
@@ -184,21 +163,6 @@ class ChatTemplate:
             return self.render(messages, **options)
         except Exception:
             return None
-
-
-def _read_plain_values_directly(environment: jinja2.Environment) -> None:
-    """Bypass the sandbox's slow lookup for dict keys and plain loop or namespace values."""
-    sandboxed = type(environment).getattr
-
-    def read(owner: Any, name: str) -> Any:
-        if type(owner) is dict and name not in _DICT_ATTRIBUTES:
-            return owner[name] if name in owner else environment.undefined(obj=owner, name=name)
-        is_jinjas = type(owner) in (LoopContext, Namespace) and not name.startswith("_")
-        if is_jinjas and type(value := getattr(owner, name, None)) in _PLAIN:
-            return value
-        return sandboxed(environment, owner, name)
-
-    environment.getattr = read  # type: ignore[method-assign, assignment]
 
 
 def _with_parts(message: TemplateMessage) -> TemplateMessage:

@@ -2,12 +2,12 @@
 
 import itertools
 import logging
+import marshal
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import to_json
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 from endturn.core.errors import RequestError
@@ -65,7 +65,7 @@ class Codec:
         # Past replies keep markup such as <think>: the model wrote it, and templates look for it.
         self._in_replies = _any_of(structural)
         self._elsewhere = _any_of(structural + markup)
-        self._in_json = _any_of(structural + markup, lambda text: to_json(text).decode()[1:-1])
+        self._in_utf8 = re.compile(self._elsewhere.pattern.encode())
         self._wedge = str(10**23 + secrets.randbelow(10**23))
         self._plain = BatchEncoder(self.tokenizer, tries_fastokens=tries_fastokens)
         self._unwedging = BatchEncoder(
@@ -87,10 +87,11 @@ class Codec:
         return self.escape(value, self._elsewhere) if self._may_need_escaping(value) else value
 
     def _may_need_escaping(self, value: Any) -> bool:
-        """Search the value's JSON for control tokens, which is far quicker than walking it."""
+        """Search all the value's strings at once, which is far quicker than walking it."""
         try:
-            return self._in_json.search(to_json(value).decode()) is not None
-        except ValueError:  # It has half a surrogate pair, or is nested too deeply.
+            # marshal copies each string as UTF-8, where JSON would look at every character.
+            return self._in_utf8.search(marshal.dumps(value)) is not None
+        except ValueError:  # It has a type of its own, or is nested too deeply.
             return True
 
     def escape(self, value: Any, controls: re.Pattern[str]) -> Any:
@@ -235,8 +236,8 @@ def _text_written_by_template(checkpoint: Checkpoint) -> str:
     return template.source + template.tool_source + (sample or "")
 
 
-def _any_of(tokens: list[AddedToken], escape: Callable[[str], str] = str) -> re.Pattern[str]:
-    texts = sorted({escape(t.content) for t in tokens if len(t.content) > 1}, key=len, reverse=True)
+def _any_of(tokens: list[AddedToken]) -> re.Pattern[str]:
+    texts = sorted({t.content for t in tokens if len(t.content) > 1}, key=len, reverse=True)
     # Grouping by the first two characters keeps the regex fast with thousands of reserved tokens.
     tails: dict[str, list[str]] = {}
     for text in texts:

@@ -73,8 +73,7 @@ class FastPath:
         if highest < llm.model_config.get_vocab_size():
             llm.renderer.validate_token_ids = lambda *_, **__: None
         if getattr(core_client, "array", None) is array:
-            # Ids are never negative, and packing them as unsigned saves 1 ms for 64,000 ids.
-            core_client.array = lambda kind, ids: array("I" if kind == "i" else kind, ids)
+            core_client.array = _pack
 
     async def open(self, sequence: EngineRequest, arguments: dict[str, Any]) -> Stream:
         arguments["params"] = arguments.pop("sampling_params")
@@ -118,6 +117,15 @@ class FastPath:
             stream.put(Delta(ids))
             others.append(_TAKEN)
         return self._process_in_full(others, at, stats, *more, **named)
+
+
+def _pack(kind: str, ids: Any) -> "array[Any]":
+    """Pack a prompt to the same bytes as vLLM's call of `array`, in 1 ms less for 64,000 ids."""
+    if kind != "i" or not isinstance(ids, list):
+        return array(kind, ids)
+    packed = array("I")  # Ids are never negative, and unsigned integers are packed faster.
+    packed.fromlist(ids)
+    return packed
 
 
 class _PushedStream(Stream):

@@ -20,6 +20,18 @@ CallWriter = Callable[[Sequence[tuple[str, dict[str, Any]]]], str]
 
 _SHORT = re.compile(r"[A-Za-z0-9]{9}")
 
+_ID_RULES = frozenset({ChatRule.SHORT_IDS, ChatRule.NAMED_IDS})
+# Only these can change the usual step, which is one call and its result in text.
+_STEP_RULES = frozenset(
+    {
+        ChatRule.CALLS_AS_TEXT,
+        ChatRule.TEXT_IN_RESULT,
+        ChatRule.TEXT_APART,
+        ChatRule.OLD_TEXT_APART,
+        ChatRule.THOUGHT_IN_TEXT,
+        ChatRule.RESULTS_AS_USER,
+    }
+)
 SCHEMA_RULES = frozenset(
     {
         ChatRule.FILL_SCHEMAS,
@@ -59,12 +71,17 @@ def reshape_calls(
     """Pair each turn of calls with its results, and apply the rules to each such step."""
     answers = (i for i, m in enumerate(messages) if m.role == "assistant" and not m.tool_calls)
     last_answer = max(answers, default=-1)
-    at = 0
+    keeps_usual_steps, at = applied.rules.isdisjoint(_STEP_RULES), 0
     while at < len(messages):
         message, is_old = messages[at], at < last_answer
         at += 1
         if not message.tool_calls:
             yield from _results([message], applied, are_stray=True)
+            continue
+        if keeps_usual_steps and at < len(messages) and _is_usual_step(message, messages[at]):
+            yield message
+            yield messages[at]
+            at += 1
             continue
         waiting, results = {call.id for call in message.tool_calls}, []
         while at < len(messages) and messages[at].role == "tool":
@@ -80,11 +97,14 @@ def reshape_calls(
         yield from _step(message, results, applied, write_calls, is_old=is_old)
 
 
-def normalize_ids(messages: Iterable[Message], applied: AppliedRules) -> Iterator[Message]:
+def normalize_ids(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Message]:
     """Give each call a unique id in the template's form, and give its result the same id.
 
     An id depends only on earlier messages, so it stays the same as the conversation grows.
     """
+    if applied.rules.isdisjoint(_ID_RULES) and _have_usable_ids(messages):
+        yield from messages
+        return
     taken: set[str] = set()
     waiting: defaultdict[str, deque[str]] = defaultdict(deque)
     """Maps an id as sent to the new ids of the calls that still await a result."""
@@ -123,6 +143,15 @@ def write_tool(tool: Tool, applied: AppliedRules) -> dict[str, Any]:
     if not SCHEMA_RULES.isdisjoint(applied.rules):
         tool = tool._replace(parameters=_reshape(tool.schema, tool.path, applied))
     return tool.as_dict()
+
+
+def _is_usual_step(turn: Message, result: Message) -> bool:
+    return (
+        len(turn.tool_calls) == 1
+        and result.role == "tool"
+        and result.tool_call_id == turn.tool_calls[0].id
+        and isinstance(result.content, str)
+    )
 
 
 def _step(
@@ -194,6 +223,13 @@ def _results(
             yield Message("user", join("Tool result:", m.content, separator="\n"), m.path)
         else:
             yield m
+
+
+def _have_usable_ids(messages: Sequence[Message]) -> bool:
+    """Whether each call has an id of its own, and each result has an id."""
+    ids = [call.id for message in messages for call in message.tool_calls]
+    answered = [message.tool_call_id for message in messages if message.role == "tool"]
+    return all(ids) and all(answered) and len(set(ids)) == len(ids)
 
 
 def _new_id(call: PastCall, taken: set[str], path: str, applied: AppliedRules) -> str:

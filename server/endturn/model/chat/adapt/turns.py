@@ -56,6 +56,9 @@ def merge_runs(
     roles: Collection[str] = ("user", "assistant"),
 ) -> Iterator[Message]:
     """Merge consecutive messages of one role, as the template needs."""
+    if applied.rules.isdisjoint(map(_MERGES.get, roles)):
+        yield from messages
+        return
     for role, group in itertools.groupby(messages, lambda m: m.role):
         run = list(group)
         if len(run) > 1 and role in roles and applied.use(_MERGES[role], run[1].path):
@@ -73,6 +76,9 @@ def fill_gaps(messages: Sequence[Message], applied: AppliedRules) -> Iterator[Me
         not any(m.role == "user" for m in rest) and applied.use(ChatRule.USER_NEEDED, path)
     ):
         yield Message("user", "", path)
+    if ChatRule.ANSWER_RESULTS not in applied.rules:
+        yield from rest
+        return
     is_calling = False
     for message in rest:
         if (
