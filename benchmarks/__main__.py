@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "agent_turn",
     "frontend",
+    "prefix_reuse",
     "tool_streams",
     "tool_calls",
     "engine_bound",

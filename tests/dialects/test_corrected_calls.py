@@ -188,3 +188,17 @@ def test_the_operator_can_choose_no_correction_or_a_grammar(tmp_path, level, has
         assert explained["has_grammar"] == has_grammar
         assert choice["message"]["tool_calls"][0]["function"]["arguments"] == "{}"
         assert server.metric("endturn_tool_call_corrections_total", 0) == 0
+
+
+@pytest.mark.slow
+def test_tool_choice_holds_without_corrections_and_the_operator_can_hide_the_tools(tmp_path):
+    folder = with_tools_template(copy_smol(tmp_path, weights=False))
+    flags = "--tool-strict-level", "auto", "--exclude-tools-when-tool-choice-none"
+    tools = [*TOOLS, {"type": "function", "function": {"name": "erase"}}]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"tools": TOOLS}}
+    with Server(folder, *flags, command=COMMAND) as server:
+        script = say(call({}, "erase"), call({}))
+        [choice] = server.chat(script, tools=tools, tool_choice=allowed, max_tokens=99).choices
+        assert [each.function.name for each in choice.message.tool_calls] == ["write"]
+        hidden = server.chat(say("Hi"), tools=tools, tool_choice="none")
+        assert hidden.usage.prompt_tokens == server.chat(say("Hi")).usage.prompt_tokens

@@ -1,6 +1,7 @@
 """A model that was trained to call tools completes an agent's loop through each SDK, unforced."""
 
 import json
+import re
 
 import anthropic
 import pytest
@@ -117,3 +118,52 @@ def test_a_valid_call_is_what_the_model_writes_unwatched(granite):
     reply, corrections = ask_to_set(granite, 21)
     free = granite.complete(reply["prompt_token_ids"], max_tokens=MAX_TOKENS, return_token_ids=True)
     assert (reply["choices"][0]["token_ids"], corrections) == (free.choices[0].token_ids, 0)
+
+
+def second_turn(server, question, **fields):
+    """Ask after a turn that had the same tools. Return the reply, and the share that was cached."""
+    clock = {"name": "get_time", "description": "Get the current time in a city."}
+    tools = [
+        {"type": "function", "function": f | {"parameters": SCHEMA}} for f in (FUNCTION, clock)
+    ]
+    history = [{"role": "user", "content": "Hello."}]
+    first = server.chat(history, tools=tools, max_tokens=1)
+    history += {"role": "assistant", "content": "Hello!"}, {"role": "user", "content": question}
+    reply = server.chat(history, tools=tools, max_tokens=32, **fields)
+    cached = reply.usage.prompt_tokens_details.cached_tokens
+    return reply.choices[0].message, cached / first.usage.prompt_tokens
+
+
+def test_the_model_answers_in_words_under_none_and_keeps_its_cache(granite):
+    message, cached = second_turn(granite, QUESTIONS[0], tool_choice="none")
+    assert not message.tool_calls
+    assert re.fullmatch(r"[^<{]{10,}", message.content), message.content
+    assert cached > 0.5  # vLLM caches whole blocks only.
+
+
+def test_the_model_calls_only_an_allowed_tool_and_keeps_its_cache(granite):
+    allowed = {"tools": [{"type": "function", "function": {"name": "get_time"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    message, cached = second_turn(granite, QUESTIONS[0], tool_choice=choice)
+    assert [call.function.name for call in message.tool_calls] == ["get_time"]
+    assert cached > 0.5
+
+
+def test_the_model_calls_a_tool_that_its_search_found_and_keeps_its_cache(granite):
+    query = {"type": "object", "properties": {"query": {"type": "string"}}}
+    search = {"name": "find_tools", "description": "Find more tools.", "input_schema": query}
+    body = {"tools": [search, FUNCTION | {"input_schema": SCHEMA, "defer_loading": True}]}
+    body |= {"messages": [{"role": "user", "content": QUESTIONS[0]}], "temperature": 0}
+    first = granite.http.post("/v1/messages", json=body | {"max_tokens": 1}).json()["usage"]
+    use = {"type": "tool_use", "id": "c", "name": "find_tools", "input": {"query": "temperature"}}
+    found = [{"type": "tool_reference", "tool_name": FUNCTION["name"]}]
+    result = {"type": "tool_result", "tool_use_id": "c", "content": found}
+    body["messages"] += (
+        {"role": "assistant", "content": [use]},
+        {"role": "user", "content": [result]},
+    )
+    reply = granite.http.post("/v1/messages", json=body | {"max_tokens": MAX_TOKENS}).json()
+    calls = [(each.get("name"), each.get("input")) for each in reply["content"]]
+    assert calls == [(FUNCTION["name"], {"city": "Paris"})], reply["content"]
+    earlier = first["input_tokens"] + first["cache_read_input_tokens"]
+    assert reply["usage"]["cache_read_input_tokens"] > earlier / 2

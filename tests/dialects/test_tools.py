@@ -72,9 +72,9 @@ TURNS = {
         ("", "<tool_call>\n", [], "length"),
     ),
     "tool_choice none": (
-        call_text("Paris"),
+        f"So.{call_text('Paris')}",
         {"tool_choice": "none", **NO_THOUGHT},
-        ("", call_text("Paris"), [], "stop"),
+        ("", "So.", [], "stop"),
     ),
     "a stop string applies to the answer only": (
         "a STOP b</think>c STOP d",

@@ -11,11 +11,11 @@ from endturn.core.chunk import Chunk, Usage, join_chunks
 from endturn.core.conversation import Tool
 from endturn.generation.decode.chunk_parser import ChunkParser
 from endturn.grammar import tags
-from endturn.grammar.continuation import rest_of_call
+from endturn.grammar.continuation import answer_instead, rest_of_call
 from endturn.grammar.convert import to_ebnf
 from endturn.grammar.schema.narrowing import enforceable
 from endturn.model.formats.named import TOOL_FORMATS
-from endturn.model.formats.output import OutputFormat
+from endturn.model.formats.output import Framing, OutputFormat
 from endturn.model.formats.tool_format import CallSyntax, Json, Markup, Python, ToolFormat
 from tests.grammar.walker import Walker
 from tests.support.tool_grammar import WEIGHTS
@@ -53,9 +53,9 @@ def written(syntax):
     return syntax.open + head + arguments + syntax.tail + syntax.close
 
 
-def read(format, text):
+def read(format, text, tools=TOOLS, **options):
     """Return the parser after a turn that is this text, and what it had sent by each character."""
-    parser, chunks = ChunkParser(OutputFormat(format), "", TOOLS, None, Usage()), []
+    parser, chunks = ChunkParser(OutputFormat(format), "", tools, None, Usage(), **options), []
     for character in text:
         chunks.append(chunk := Chunk(0, "", []))
         chunk.text = parser.read_token(chunk, character)
@@ -75,7 +75,7 @@ def test_a_call_that_breaks_off_anywhere_is_completed(format):
     assert json.loads(read(format, whole)[1][-1].tool_calls[0].arguments) == ARGUMENTS
     for length in range(len(whole)):
         parser, chunks = read(format, whole[:length])
-        for _, point in parser.faults:
+        for _, point, _ in parser.faults:
             points[point.string_at or point.position] = point, chunks
     assert len(points) >= 4
     for point, before in points.values():
@@ -92,3 +92,38 @@ def test_a_call_that_breaks_off_anywhere_is_completed(format):
             [call] = chunks[-1].tool_calls
             validate(json.loads(call.arguments), SCHEMA)
             assert call.arguments.startswith(sent(before[: point.position]))
+
+
+@pytest.mark.parametrize("format", [*TOOL_FORMATS, PYTHONIC], ids=lambda format: format.name)
+def test_a_barred_call_never_comes_back_and_an_answer_can_take_its_place(format):
+    parser, chunks = read(format, written(format.syntax), [], barred=TOOLS)
+    whole = join_chunks(chunks)
+    assert (whole.text, whole.tool_calls, sent(chunks)) == ("", None, "")
+    assert [(fault.point.position, fault.is_barred) for fault in parser.faults] == [(0, True)]
+    tag = answer_instead(format, Framing()).tag
+    ebnf = to_ebnf("structural_tag", {"format": tags.sequence(tag)}, WALKER.vocabulary)
+    texts = list(WALKER.texts(ebnf, random.Random(0), 4, limit=800))
+    assert texts
+    for text in texts:
+        parser, chunks = read(format, text, [], barred=TOOLS)
+        assert (parser.faults, join_chunks(chunks).text.strip()) == ([], text.strip())
+
+
+@pytest.mark.parametrize(
+    "syntax",
+    [
+        CallSyntax("<call>{name}<id>{id}<with>", "</call>"),
+        CallSyntax('<call>{"id": "{id}", "name": "{name}", "arguments": ', "}</call>"),
+    ],
+)
+def test_the_models_own_call_id_is_kept_if_it_is_new_and_safe(syntax):
+    given = ["aaaaaaaa1", "aaaaaaaa1", "earlier01", "not.for:all", "7", "bbbbbbbb2"]
+    text = "".join(written(syntax).replace("{id}", each) for each in given)
+    parser, chunks = read(ToolFormat("ids", (syntax,)), text, past_ids={"earlier01"})
+    ids = [call.id for call in chunks[-1].tool_calls]
+    assert [each for each in ids if each in given] == [ids[0], ids[5]] == [given[0], given[5]]
+    assert len(set(ids)) == len(given)
+    parser.restart()  # A correction reads the reply again, after its ids have been sent.
+    parser.read_token(chunk := Chunk(0, "", [], "stop"), text)
+    parser.finish(chunk, "")
+    assert [call.id for call in chunk.tool_calls] == ids

@@ -68,6 +68,11 @@ def test_chat_field_is_carried(to_openai, upstream, fields):
     assert {name: upstream.body[name] for name in fields} == fields
 
 
+def test_vllm_is_shown_no_tool_that_it_must_not_call(to_vllm, upstream):
+    assert to_vllm.post_chat(tools=[WEATHER], tool_choice="none").status_code == 200
+    assert "tools" not in upstream.body
+
+
 @pytest.mark.parametrize(("fields", "name"), FOR_TEMPLATES)
 def test_template_setting_needs_vllm(to_openai, to_vllm, upstream, fields, name):
     assert refusal(to_openai.post_chat(STRICT, **fields)) == (400, "unsupported_parameter", name)

@@ -146,10 +146,14 @@ class LocalBackend(Backend, Generates, Tokenizes):
             policy.grammar_timeout, policy.max_tool_grammar_bytes, level == "parameter"
         )
         self._corrections = None
-        can_correct = "structured_outputs" in self.supported and level != "auto"
-        if can_correct and isinstance(calls := self._format.tools, ToolFormat):
+        calls, framing = self._format.tools, self._format.framing
+        if "structured_outputs" in self.supported and isinstance(calls, ToolFormat):
             end_texts = [token.text for token in checkpoint.end_tokens]
-            self._corrections = CallGrammars(self._grammars, calls, end_texts, self._tool_limits)
+            self._corrections = CallGrammars(
+                self._grammars, calls, framing, end_texts, self._tool_limits, level == "auto"
+            )
+        self._hides_unused_tools = policy.hides_unused_tools
+        self._writes_ids = isinstance(calls, ToolFormat) and calls.has_ids
         self._reasoning = ReasoningLimiter(engine, codec, self._format, self._grammars)
         self._planner.plan(self.defaults)  # A bad default fails here, at start-up.
 
@@ -220,7 +224,9 @@ class LocalBackend(Backend, Generates, Tokenizes):
     async def tokenize(
         self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
     ) -> list[int]:
-        chat = self._screen_chat(source, objections) if isinstance(source, Chat) else None
+        chat = None
+        if isinstance(source, Chat):
+            chat = self._screen_chat(source, self.defaults, objections)
 
         def encode() -> list[int]:
             text = self._chats.render(chat, objections) if chat else str(source)
@@ -262,7 +268,9 @@ class LocalBackend(Backend, Generates, Tokenizes):
     def _prepare(self, request: Request, objections: Objections) -> _Prepared:
         """Do the preparation that needs no I/O. This may run in a thread."""
         first = request.prompts[0]
-        chat = self._screen_chat(first, objections) if isinstance(first, Chat) else None
+        chat = None
+        if isinstance(first, Chat):
+            chat = self._screen_chat(first, request.params, objections)
         if chat and chat is not first:
             request = replace(request, prompts=[chat])
         params = self._support.resolve(request, objections)
@@ -292,14 +300,25 @@ class LocalBackend(Backend, Generates, Tokenizes):
             planned = replace(planned, max_tokens=longest)
         return _Prepared(planned, chat, prompts, constraint, after, hides_reasoning)
 
-    def _screen_chat(self, chat: Chat, objections: Objections) -> Chat:
+    def _screen_chat(self, chat: Chat, params: GenerationParams, objections: Objections) -> Chat:
         """Return the chat without the images and tool settings that this model cannot take."""
         if self._why_no_images and chat.images:
             chat = leave_out_images(chat, self._why_no_images, objections)
         # Images are counted first, since placing each one takes work.
         elif not self._why_no_images:
             check_image_count(chat.images, self._image_policy)
-        return self._chats.settle_tools(chat, objections)
+        return self._chats.settle_tools(chat, objections, can_bar=self._can_bar(chat, params))
+
+    def _can_bar(self, chat: Chat, params: GenerationParams) -> bool:
+        """Whether the tools that `tool_choice` rules out can stay in the prompt."""
+        wanted = not self._hides_unused_tools if chat.tool_choice == "none" else chat.barred_tools
+        if not wanted or self._format.delegate:
+            return False
+        return self._can_correct(params) and self._can_correct(self.defaults)
+
+    def _can_correct(self, params: GenerationParams) -> bool:
+        has_conflict = params.searches_beams or any(map(params.asks_for, NOT_WITH["grammar"]))
+        return self._corrections is not None and not has_conflict
 
     async def _with_images(
         self, prompt: Prompt, chat: Chat, params: GenerationParams, salt: str
@@ -312,12 +331,13 @@ class LocalBackend(Backend, Generates, Tokenizes):
 
     def _corrections_for(self, prepared: _Prepared, cache_scope: str) -> CallGrammars | None:
         """Return what corrects the request's calls, unless a grammar is in force or cannot be."""
-        chat, params = prepared.chat, prepared.planned.params
-        if not (chat and chat.tools and self._corrections) or prepared.constraint:
+        chat, corrections = prepared.chat, self._corrections
+        if not (chat and corrections) or prepared.constraint:
             return None
-        if any(map(params.asks_for, NOT_WITH["grammar"])):
+        is_needed = chat.barred_tools or (chat.tools and not corrections.only_barred)
+        if not (is_needed and self._can_correct(prepared.planned.params)):
             return None
-        return replace(self._corrections, tools=chat.tools, cache_scope=cache_scope)
+        return replace(corrections, tools=chat.tools, cache_scope=cache_scope)
 
     def _parsers(
         self,
@@ -328,10 +348,14 @@ class LocalBackend(Backend, Generates, Tokenizes):
         constrained: bool,
     ) -> Callable[[], ChunkParser] | None:
         """Return a function that makes each choice's parser, or None if the text needs none."""
-        tools = chat.tools if chat else ()
-        format, tail, tokens = self._format, prompt.tail, self._marker_tokens
-        if chat is None or not needs_parser(format, tail, tools, constrained=constrained):
+        if chat is None:
             return None
+        format, tail, tokens, tools = self._format, prompt.tail, self._marker_tokens, chat.tools
+        # A grammar that allows no call may ask for an answer that looks like one.
+        barred = () if constrained and not tools else chat.barred_tools
+        if not needs_parser(format, tail, tools or barred, constrained=constrained):
+            return None
+        past = chat.messages if tools and self._writes_ids else ()
         if not params.skip_special_tokens:
             tokens = tokens._replace(hidden=None)
         variables = self._chats.variables(chat) if format.delegate else None
@@ -344,6 +368,8 @@ class LocalBackend(Backend, Generates, Tokenizes):
             reply.usage,
             variables,
             constrained=constrained,
+            barred=barred,
+            past_ids={call.id for message in past for call in message.tool_calls},
         )
 
 

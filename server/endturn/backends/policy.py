@@ -23,6 +23,7 @@ class Policy:
     max_tool_grammar_bytes: int
     token_cache_bytes: int
     tool_strict_level: str | None
+    hides_unused_tools: bool = field(metadata={"from": "exclude_tools_when_tool_choice_none"})
     template_kwargs: Mapping[str, Any] = field(metadata={"from": "default_chat_template_kwargs"})
     max_logprobs: int = field(metadata={"from": "max_logprobs_per_request"})
     trusts_processor_kwargs: bool = field(metadata={"from": "trust_request_mm_kwargs"})

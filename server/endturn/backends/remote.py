@@ -176,6 +176,9 @@ class _Screen:
             any(m.cache_marks for m in chat.messages) or any(t.cache_control for t in chat.tools)
         ):
             self.objections.ignore("cache_control")
+        if chat.keeps_reasoning:
+            reason = "the upstream decides which past reasoning it shows."
+            self.objections.reject_if_strict(chat.keeps_reasoning, reason)
         effort, thinks = chat.reasoning_effort, chat.enable_thinking
         if effort and not self.passes("reasoning_effort", is_off=effort == "none"):
             effort = None
@@ -184,7 +187,7 @@ class _Screen:
         return replace(chat, reasoning_effort=effort, enable_thinking=thinks)
 
     def _tools(self, chat: Chat) -> Chat:
-        if chat.tool_choice == "none" and "tool_choice" not in self.engine.features:
+        if chat.tool_choice == "none" and "tool_choice_none" not in self.engine.features:
             return replace(chat, tools=())  # A model that sees no tools calls none.
         if chat.tool_choice == "required" and not self.passes("tool_choice"):
             chat = replace(chat, tool_choice="auto", named_tool=None)

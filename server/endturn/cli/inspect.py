@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
     from endturn.cli.summary import defaults_line, format_rows, stop_token_lines, table
     from endturn.launch.checkpoint import open_checkpoint
     from endturn.model.chat.adapt.probe import find_rules
+    from endturn.model.chat.prefix import prefix_losses
     from endturn.model.chat.python_template import PythonTemplate
     from endturn.model.chat.reasoning_controls import ReasoningControls
     from endturn.model.end_tokens import corrected_eos_ids
@@ -43,8 +44,11 @@ def run(args: argparse.Namespace) -> int:
         )
     correction = corrected_eos_ids(checkpoint.end_tokens, checkpoint.generation_config)
     format = checkpoint.format
-    needs = find_rules(checkpoint.template, {}).describe() if checkpoint.template else {}
-    controls = ReasoningControls(checkpoint.template, {}).describe() if checkpoint.template else {}
+    needs, controls, losses = {}, {}, {}
+    if chat_template := checkpoint.template:
+        rules = find_rules(chat_template, {})
+        needs, controls = rules.describe(), ReasoningControls(chat_template, {}).describe()
+        losses = prefix_losses(chat_template, rules, format)
     if args.json:
         report = {
             "model": args.model,
@@ -58,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
             "tokenizer_mode": None if checkpoint.is_partial else checkpoint.tokenizer_mode,
             "adaptations": needs,
             "thinking_controls": controls,
+            "prefix_losses": losses,
             "tool_format": format.tools and format.tools.name,
             "reasoning_format": format.reasoning and format.reasoning.name,
             "formats": _formats(format),
@@ -78,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
         **format_rows(format),
         "Thinking controls": [f"{kind}: {name}" for kind, name in controls.items()] or "none",
         "Adaptations": [f"{rule}: {meaning}" for rule, meaning in needs.items()] or "none",
+        "Prefix losses": [f"{cause}: {meaning}" for cause, meaning in losses.items()] or "none",
     }
     if checkpoint.head:
         rows = {name: rows[name] for name in ("Model", "Context length")}

@@ -62,6 +62,8 @@ class Message(NamedTuple):
     signed_thoughts: tuple[dict[str, Any], ...] = ()
     """Anthropic's thinking blocks. Only Anthropic can verify them, or read redacted ones."""
     cache_marks: tuple[CacheMark, ...] = ()
+    found_tools: "tuple[Tool, ...]" = ()
+    """The tools that a search found, if this is its result."""
 
     @property
     def parts(self) -> list[Part]:
@@ -93,6 +95,7 @@ class Chat:
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
+    """The tools that the reply may call."""
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None
     """The one tool that a required call must go to."""
@@ -102,6 +105,16 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    barred_tools: Sequence[Tool] = ()
+    """The conversation's other tools, which this reply may not call."""
+    listed_tools: Sequence[Tool] | None = None
+    """The tools that earlier prompts listed, if those differ from `tools`.
+
+    A prompt that lists these, and defines each found tool in its search's result, starts as the
+    earlier ones did. With None, a prompt lists `tools` and defines nothing elsewhere.
+    """
+    keeps_reasoning: str = ""
+    """The path of the field that asks for the reasoning of all past turns to be shown, if any."""
 
     @property
     def images(self) -> list[ImagePart]:

@@ -1,13 +1,16 @@
-"""Build the constraint under which a model completes a tool call that it got wrong."""
+"""Build the constraint under which a model completes or replaces a call that it got wrong."""
 
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from endturn.core.conversation import Tool
 from endturn.grammar import call_tags, tags
 from endturn.grammar.tags import Tag
+from endturn.grammar.tool_calls import call_starts, framed
 from endturn.model.formats.markers import KEY, NAME
+from endturn.model.formats.output import Framing
 from endturn.model.formats.schemas import Schema
 from endturn.model.formats.tool_format import Arguments, CallSite, Json, Markup, Python, ToolFormat
 from endturn.model.formats.validation import sole_branch
@@ -50,7 +53,22 @@ class ResumePoint(NamedTuple):
 class Continuation(NamedTuple):
     tag: Tag
     ends_turn: bool
-    """Whether the call's closing marker is an end token, so that nothing can follow it."""
+    """Whether nothing can follow, as when the call's closing marker is an end token."""
+
+
+def answer_instead(format: ToolFormat, framing: Framing) -> Continuation:
+    """Match an answer in the place of a call, up to the end of the turn.
+
+    A model that is denied its marker tries the call without it, or with a similar one. So the
+    answer starts as a sentence does, and holds no other text with which a call could start.
+    """
+    inner = (start for start in format.starts if len(start) > 2)
+    rest = tags.text_without(list(dict.fromkeys([*call_starts(format), *inner])))
+    text = tags.sequence(call_tags.BEFORE_CALLS, tags.regex(r"""[^\s{<\[("'`]"""), rest)
+    # The answer may be open already, if the format has its calls inside one.
+    unopened = framed(text, replace(framing, answer_open=""))
+    tag = tags.either(framed(text, framing), unopened) if framing.answer_open else unopened
+    return Continuation(tag, ends_turn=True)
 
 
 def rest_of_call(

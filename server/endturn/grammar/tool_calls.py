@@ -46,7 +46,7 @@ def reply_constraint(
     if not tools or tool_choice == "none":
         if answer is None or not (reasoning or framing.answer_open):
             return answer
-        return _constraint(reasoning, _framed(tags.of(answer), framing), answer.param)
+        return _constraint(reasoning, framed(tags.of(answer), framing), answer.param)
 
     strict = strict or any(tool.strict for tool in tools)
     if tool_choice == "auto" and parallel and not strict and answer is None:
@@ -60,10 +60,9 @@ def reply_constraint(
     if tool_choice == "required":
         body = tags.sequence(BEFORE_CALLS, calls)
     elif answer:
-        framed = _framed(tags.of(answer), framing)
-        body = tags.either(framed, tags.sequence(BEFORE_CALLS, calls))
+        body = tags.either(framed(tags.of(answer), framing), tags.sequence(BEFORE_CALLS, calls))
     else:
-        text = _framed(_free_text(format.tools), framing)
+        text = framed(_free_text(format.tools), framing)
         body = tags.sequence(tags.optional(text), tags.optional(calls))
     return _constraint(reasoning, body, "tools")
 
@@ -102,7 +101,8 @@ def _reasoning(format: OutputFormat, prompt_tail: str) -> Tag | None:
     return tags.optional("" if reasoning.reopen else _LINE_BREAKS, _spaced(reasoning.open), rest)
 
 
-def _framed(content: Tag, framing: Framing) -> Tag:
+def framed(content: Tag, framing: Framing) -> Tag:
+    """Match an answer with the markers around it."""
     closers = pieces(framing.answer_close + framing.turn_close)
     return tags.sequence(_spaced(framing.answer_open), content, _optional_closers(closers))
 
@@ -112,14 +112,17 @@ def _spaced(marker: str) -> Tag | str:
     return tags.sequence(tags.optional(" "), marker) if marker[:1].isalpha() else marker
 
 
-def _free_text(format: ToolFormat) -> Tag:
-    """Match any text that does not start a tool call."""
+def call_starts(format: ToolFormat) -> list[str]:
+    """Return the texts that free text must not hold, because they would start a call."""
     triggers = dict.fromkeys(words(trigger)[0] for trigger in format.triggers)
     # An answer may contain a plain word, so only the whole marker that it starts is excluded.
     excluded = [t for t in format.triggers if words(t)[0].isidentifier() or len(words(t)[0]) < 3]
-    text = tags.text_without(
-        [t for t in triggers if not t.isidentifier() and len(t) > 2] + excluded
-    )
+    return [t for t in triggers if not t.isidentifier() and len(t) > 2] + excluded
+
+
+def _free_text(format: ToolFormat) -> Tag:
+    """Match any text that does not start a tool call."""
+    text = tags.text_without(call_starts(format))
     if all(syntax.is_marked for syntax in format.syntaxes):
         return text
     # Where a call needs no marker, its first character is all that tells it from an answer.

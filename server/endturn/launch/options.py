@@ -227,6 +227,13 @@ class ModelOptions:
         scope="every model",
         tasks=("generate",),
     )
+    exclude_tools_when_tool_choice_none: bool = _generation(
+        False,
+        SWITCH,
+        'Leave the tools out of the prompt under `tool_choice: "none"`, at the cost of its cache.',
+        scope="every model",
+        tasks=("generate",),
+    )
     allowed_media_domains: Sequence[str] = _generation(
         (),
         ValueType("HOST", nargs="+"),

@@ -93,9 +93,9 @@ def test_tools_may_come_as_an_item_of_the_input(scripted):
     assert count(scripted, input=items) == count(scripted, tools=[FILES]) > count(scripted)
 
 
-def test_allowed_tools_are_the_only_ones_shown(scripted):
+def test_allowed_tools_leave_the_list_of_tools_as_it_is(scripted):
     choice = {"type": "allowed_tools", "mode": "auto", "tools": [PATCH]}
-    assert count(scripted, tools=TOOLS, tool_choice=choice) == count(scripted, tools=[PATCH])
+    assert count(scripted, tools=TOOLS, tool_choice=choice) == count(scripted, tools=TOOLS)
 
 
 def test_real_model_is_made_to_call_a_member_of_a_namespace(agent_server):

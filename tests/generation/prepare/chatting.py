@@ -29,7 +29,7 @@ class Chatter:
     def __init__(self, source, tokens=None, format=None, **images):
         self.template = ChatTemplate(source, tokens or {}) if isinstance(source, str) else source
         format = format or OutputFormat()
-        self._renderer = ChatRenderer(_codec(), self.template, format, {}, **images)
+        self.renderer = ChatRenderer(_codec(), self.template, format, {}, **images)
 
     def prompt(self, *messages, policy="auto", **fields):
         """Render a chat. Afterwards `ignored` has the ignored fields and `rules` the rules used."""
@@ -37,7 +37,7 @@ class Chatter:
         chat = validate(ChatBody, {"messages": list(messages), **fields}, objections).to_chat(
             objections
         )
-        text = self._renderer.render(chat, objections)
+        text = self.renderer.render(chat, objections)
         self.ignored, self._chat = objections.ignored, chat
         return text
 
@@ -47,7 +47,7 @@ class Chatter:
 
     @property
     def rules(self):
-        return {rule.label for rule, _ in self._renderer.adaptations(self._chat)}
+        return {rule.label for rule, _ in self.renderer.adaptations(self._chat)}
 
 
 @functools.cache

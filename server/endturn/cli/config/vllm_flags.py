@@ -66,7 +66,6 @@ SWITCHES = {
     "--enable-auto-tool-choice": warn("tool calls are always read.", "true"),
     "--enable-prompt-tokens-details": warn("usage always has the details.", "true"),
     "--enable-request-id-headers": warn("every reply has X-Request-Id.", "true"),
-    "--exclude-tools-when-tool-choice-none": warn("the tools are always left out then.", "true"),
     "--trust-request-chat-template": warn("a request cannot bring a template.", "false"),
     "--enable-tokenizer-info-endpoint": warn("/tokenizer_info is not served.", "false"),
     "--enable-server-load-tracking": warn(

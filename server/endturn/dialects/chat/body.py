@@ -137,7 +137,7 @@ class ChatBody(OpenAIBody, Conversation):
 
 
 def _tool_fields(tools: list[Tool], choice: ToolMode | ChatToolChoice) -> dict[str, Any]:
-    """Return the `Chat` fields that say which tools the model sees, and which it must call."""
+    """Return the `Chat` fields that say which tools the model sees, may call and must call."""
     if isinstance(choice, str):
         return {"tools": tools, "tool_choice": choice}
     if choice.type == "function":
@@ -148,4 +148,9 @@ def _tool_fields(tools: list[Tool], choice: ToolMode | ChatToolChoice) -> dict[s
     for name in names - offered:
         reason = f"no tool is named '{shorten(name)}'.{did_you_mean(name, offered)}"
         raise RequestError("tool_choice.allowed_tools", reason)
-    return {"tools": [t for t in tools if t.name in names], "tool_choice": allowed.mode}
+    return {
+        "tools": [tool for tool in tools if tool.name in names],
+        "barred_tools": [tool for tool in tools if tool.name not in names],
+        "listed_tools": tools,
+        "tool_choice": allowed.mode,
+    }

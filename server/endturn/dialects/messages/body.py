@@ -135,6 +135,7 @@ class MessagesBody(SingleChoiceBody):
         return Chat(
             history.messages,
             tools=tools.shown,
+            listed_tools=tools.listed,
             tool_choice=_TOOL_CHOICES[choice.type],
             named_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,

@@ -109,8 +109,10 @@ class ContextManagement(DialectModel):
                 reason = f"only {_THINKING} and {_TOOL_USES} apply, not '{shorten(edit.type)}'."
                 objections.reject_if_strict(path, reason)
             elif getattr(edit.keep, "type", edit.keep) == "all":
-                # Nothing is cleared here, but the template decides which old reasoning it shows.
-                objections.ignore(path if len(self.edits) > 1 else "context_management")
+                field = path if len(self.edits) > 1 else "context_management"
+                if edit.type == _THINKING:
+                    chat = replace(chat, keeps_reasoning=field)
+                    objections.optional.add(field)  # Claude Code always sends it.
             elif count is None:
                 objections.reject_if_strict(path, "this engine has no tokenizer to count tokens.")
             else:

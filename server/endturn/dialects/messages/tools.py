@@ -65,13 +65,15 @@ class ToolChange(DialectModel):
 class ToolSet:
     """Tracks which tools the model is shown, as the conversation loads and removes them.
 
-    A tool that is loaded later goes last, so that the start of the prompt stays cached.
+    A tool that a search finds is defined in the search's result, so that the start of the prompt
+    stays cached. One that is loaded in another way goes last in the list.
     """
 
     def __init__(self, offered: Sequence[MessagesTool], objections: Objections) -> None:
         self._objections = objections
         self._shown: dict[str, Tool] = {}
         self._hidden: dict[str, Tool] = {}
+        self._found: set[str] = set()
         self.left_out: set[str | None] = set()
         # endturn does not run the hosted search, so nothing would ever load a deferred tool.
         shows_all = any(tool.type.startswith(HOSTED_SEARCH) for tool in offered)
@@ -91,10 +93,29 @@ class ToolSet:
     def shown(self) -> list[Tool]:
         return list(self._shown.values())
 
+    @property
+    def listed(self) -> list[Tool] | None:
+        """The tools that no search's result defines, or None if that is all of them."""
+        return [t for t in self.shown if t.name not in self._found] if self._found else None
+
+    def find(self, name: str | None, param: str) -> Tool | None:
+        """Load a tool that a search has found, and return it."""
+        was_hidden = name in self._hidden
+        if not (self.load(name, param) and name):
+            return None
+        if was_hidden:
+            self._found.add(name)
+        return self._shown[name]
+
+    def list_found(self) -> None:
+        """List the tools found so far, since the results that defined them are gone."""
+        self._found.clear()
+
     def show(self, name: str) -> bool:
         """Show the tool if it is hidden. Return whether it exists."""
         if tool := self._hidden.pop(name, None):
             self._shown[name] = tool
+            self._found.discard(name)
         return name in self._shown
 
     def load(self, name: str | None, param: str) -> bool:

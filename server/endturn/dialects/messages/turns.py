@@ -12,6 +12,7 @@ from endturn.core.conversation import (
     Part,
     PastCall,
     Role,
+    Tool,
     join_parts,
     place_marks,
 )
@@ -139,6 +140,7 @@ class History:
 
     def _tool_result(self, block: Block, path: str) -> Message:
         parts: list[Part] = []
+        found: tuple[Tool, ...] = ()
         control = block.cache_control
         if isinstance(block.content, str):
             parts.append(block.content)
@@ -150,8 +152,9 @@ class History:
                     parts.append("[A document was left out: only plain text can be read.]")
                 elif inner.type != "tool_reference":
                     parts += inner.to_parts(at, self._objections)
-                elif self._tools.load(inner.tool_name, f"{at}.tool_name"):
-                    parts.append(f"The tool {inner.tool_name} can now be called.")
+                elif tool := self._tools.find(inner.tool_name, f"{at}.tool_name"):
+                    parts.append(f"The tool {tool.name} can now be called.")
+                    found += (tool,)
         if block.status == "running":  # The model will take this for the final result.
             self._objections.ignore(f"{path}.status")
         content = join_parts(parts)
@@ -165,11 +168,13 @@ class History:
             tool_call_id=block.tool_use_id,
             is_error=failed,
             cache_marks=(CacheMark(None, control),) if control else (),
+            found_tools=found,
         )
 
     def _compact(self, block: Block, path: str) -> None:
         """Replace all earlier turns with the block's summary."""
         del self.messages[self._first_turn :]
+        self._tools.list_found()
         summary = [text for _, inner in with_paths(block.content, path) if (text := inner.text)]
         self.messages.append(Message("user", "\n".join(summary), path))
         for at, change in with_paths(block.tool_changes or [], f"{path}.tool_changes"):

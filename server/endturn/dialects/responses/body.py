@@ -162,12 +162,15 @@ class ResponsesBody(SingleChoiceBody):
         return isinstance(self.input, list) and CompactionTrigger in map(type, self.input[-1:])
 
     def _chat(self, transcript: Transcript) -> Chat:
-        tools, mode, named = transcript.toolbox.select(self.tool_choice)
+        tools = transcript.toolbox.fields(self.tool_choice)
+        if self._compacts:
+            tools["tool_choice"] = "none"
+        if self.reasoning.context == "current_turn":
+            transcript.clear_old_reasoning()
         return Chat(
             transcript.messages,
-            tools=tools,
-            tool_choice="none" if self._compacts else mode,
-            named_tool=named,
+            **tools,
+            keeps_reasoning="reasoning.context" if self.reasoning.context == "all_turns" else "",
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=transcript.effort or None,
             template_kwargs=self.chat_template_kwargs,

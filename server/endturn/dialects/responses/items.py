@@ -43,12 +43,12 @@ class TextOptions(DialectModel):
 
 class Reasoning(DialectModel):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
-        "context": ignorable("the chat template decides which past reasoning is shown.", "auto"),
         "experimental": UnsupportedField("reasoning cannot continue across requests."),
         "generate_summary": ignorable("reasoning is returned in full, with no summary."),
         "mode": ignorable("a model here has one way to reason.", "standard"),
     }
 
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
     effort: str | None = None
     summary: str | None = None
 

@@ -34,6 +34,14 @@ class Address(NamedTuple):
     namespace: str = ""
 
 
+class Selection(NamedTuple):
+    """The tools that a reply may call, whether it must call one, and which one."""
+
+    allowed: list[Address]
+    mode: Mode
+    named: str | None = None
+
+
 SEARCH = Address("tool_search", "tool_search")
 
 
@@ -47,6 +55,8 @@ class Toolbox:
         """Each tool's address, by the name that the model knows."""
         self._tools: dict[Address, Tool] = {}
         self._deferred: set[Address] = set()
+        self._found: set[Address] = set()
+        """The tools that only a search has loaded."""
         self._namespaces: dict[str, str] = {}
 
     def name_of(self, address: Address) -> str:
@@ -58,8 +68,8 @@ class Toolbox:
             self._names[address], self.addresses[name] = name, address
         return self._names[address]
 
-    def add(self, tools: Sequence[AnyTool], path: str, *, found: bool = False) -> list[str]:
-        """Add tools, replacing earlier definitions, and return their names.
+    def add(self, tools: Sequence[AnyTool], path: str, *, found: bool = False) -> list[Tool]:
+        """Add tools, replacing earlier definitions, and return them as functions.
 
         Tools that a search has `found` are loaded at once, even if they are marked as deferred.
         """
@@ -68,6 +78,10 @@ class Toolbox:
             if address in added:
                 raise RequestError(path, f"two tools are named '{shorten(address.name)}'.")
             added[address] = self.name_of(address)
+            if not found:
+                self._found.discard(address)
+            elif address in self._deferred or address not in self._tools:
+                self._found.add(address)
             self._tools[address] = _as_function(given, added[address], place)
             if isinstance(given, CustomTool) and given.format and given.format.type == "grammar":
                 reason = "the model is shown the grammar, but is not held to it."
@@ -75,25 +89,38 @@ class Toolbox:
             self._deferred.discard(address)
             if not (found or isinstance(given, ToolSearch)) and given.defer_loading:
                 self._deferred.add(address)
-        return list(added.values())
+        return self._shown(list(added))
 
-    def select(self, choice: Mode | ResponsesToolChoice) -> tuple[list[Tool], Mode, str | None]:
-        """Return the tools that the model is shown, whether it must call one, and which one."""
+    def fields(self, choice: Mode | ResponsesToolChoice) -> dict[str, Any]:
+        """Return the `Chat` fields that say which tools the model sees, may call and must call."""
+        allowed, mode, named = self._select(choice)
+        loaded, may_call = self._loaded(), set(allowed)
+        listed = [address for address in loaded if address not in self._found]
+        return {
+            "tools": self._shown(allowed),
+            "barred_tools": [self._tools[each] for each in loaded if each not in may_call],
+            "listed_tools": None if listed == allowed else self._shown(listed),
+            "tool_choice": mode,
+            "named_tool": named,
+        }
+
+    def _select(self, choice: Mode | ResponsesToolChoice) -> Selection:
+        """Read the choice. A deferred tool that it names is loaded."""
         if isinstance(choice, str):
-            return self._shown(self._loaded()), choice, None
+            return Selection(self._loaded(), choice)
         if choice.type == "allowed_tools":
             listed = required(choice.tools, "tool_choice.tools")
             allowed = {address for each in listed for address in self._matching(each)}
-            shown = self._shown([address for address in self._tools if address in allowed])
-            return shown, choice.mode or "auto", None
+            self._deferred -= allowed
+            return Selection([a for a in self._tools if a in allowed], choice.mode or "auto")
         if not (forced := self._matching(choice)):
             reason = f"it demands a call to '{shorten(choice.type)}', which cannot be made here."
             self._objections.reject_unless_warn("tool_choice", reason)
-            return self.select("auto")
+            return self._select("auto")
+        self._deferred.difference_update(forced)
         if len(forced) > 1:
-            return self._shown(forced), "required", None
-        self._deferred.discard(forced[0])
-        return self._shown(self._loaded()), "required", self.name_of(forced[0])
+            return Selection(forced, "required")
+        return Selection(self._loaded(), "required", self.name_of(forced[0]))
 
     def _flatten(
         self, tools: Sequence[AnyTool], path: str, namespace: str
@@ -116,12 +143,12 @@ class Toolbox:
 
     def _loaded(self) -> list[Address]:
         """Return the tools that are not waiting for a search to load them."""
-        if SEARCH in self._tools:
-            return [address for address in self._tools if address not in self._deferred]
-        for address, tool in self._tools.items():
-            if address in self._deferred:  # There is no search tool to load it later.
-                self._objections.ignore(f"{tool.path}.defer_loading")
-        return list(self._tools)
+        if SEARCH not in self._tools:  # Nothing could load a tool later.
+            for address, tool in self._tools.items():
+                if address in self._deferred:
+                    self._objections.ignore(f"{tool.path}.defer_loading")
+            self._deferred.clear()
+        return [address for address in self._tools if address not in self._deferred]
 
     def _shown(self, addresses: list[Address]) -> list[Tool]:
         """Return the tools as functions. A namespace is described once, with its first tool."""

@@ -49,9 +49,11 @@ class Transcript:
             case items.ShellCall():
                 self._add_call(_SHELL, PastCall(item.call_id, "", item.action), item, path)
             case items.SearchOutput():
-                names = ", ".join(self.toolbox.add(item.tools, f"{path}.tools", found=True))
+                found = tuple(self.toolbox.add(item.tools, f"{path}.tools", found=True))
+                names = ", ".join(tool.name for tool in found)
                 text = f"These tools can now be called: {names}." if names else "No tool was found."
                 self._add_result(text, item.call_id, path)
+                self.messages[-1] = self.messages[-1]._replace(found_tools=found)
             case items.AdditionalTools():
                 self.toolbox.add(item.tools, f"{path}.tools")
             case items.AgentMessage():
@@ -77,6 +79,12 @@ class Transcript:
                     self._objections.reject_if_strict(path, reason)
                 else:
                     self._objections.reject_unless_warn(path, reason)
+
+    def clear_old_reasoning(self) -> None:
+        """Clear the reasoning that comes before the last user message."""
+        messages = self.messages
+        last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+        messages[:last] = [m._replace(reasoning="") if m.reasoning else m for m in messages[:last]]
 
     def _turn(self, path: str) -> Message:
         """Return the assistant message to extend. Reasoning, text and calls share one in a chat."""

@@ -1,10 +1,12 @@
 """Move a reply's reasoning and tool calls out of its text and into the fields of its chunks."""
 
 import bisect
+import re
 import secrets
 import string
 import sys
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ from endturn.model.formats.tool_format import CallEvent
 # The strictest templates accept only ids of nine letters or digits.
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
+# Every API takes such an id, and it is too long to be a mere count that another turn would repeat.
+_USABLE_ID = re.compile(r"[A-Za-z0-9_-]{9,40}")
 _INSIDE_A_CHARACTER = sys.maxsize
 
 
@@ -29,6 +33,8 @@ class Fault(NamedTuple):
 
     cause: CallFault
     point: ResumePoint | None
+    is_barred: bool = False
+    """Whether the request's `tool_choice` rules the call out, so that it is never passed on."""
 
 
 class ChunkParser:
@@ -44,12 +50,26 @@ class ChunkParser:
         variables: Mapping[str, Any] | None = None,
         *,
         constrained: bool = False,
+        barred: Sequence[Tool] = (),
+        past_ids: Collection[str] = (),
     ) -> None:
-        self._new_parser = partial(ReplyParser, format, prompt_tail, tools, variables, tokens)
+        """With `barred` tools, only calls to `tools` come back. `past_ids` are not given again."""
+        known = [*tools, *barred]
+        self._new_parser = partial(
+            ReplyParser,
+            format,
+            prompt_tail,
+            known,
+            variables,
+            tokens,
+            shows_broken_calls=bool(tools),
+        )
+        self._reads_calls, self._bars = bool(known), bool(barred)
+        self._past_ids = past_ids
         self._schemas = {tool.name: tool.schema for tool in tools}
         self._constrained_from = 0 if constrained else sys.maxsize
         self._usage = usage
-        self._ids: list[str] = []
+        self._random_ids: defaultdict[int, str] = defaultdict(_new_id)
         self._reasoning_tokens = 0
         self.restart()
 
@@ -59,9 +79,10 @@ class ChunkParser:
         self._parser, self._calls = self._new_parser(), CallStream()
         self._parser.constrain(self._constrained_from)
         self._check: CallCheck | None = None
-        self._is_faulty = False
+        self._is_faulty = self._is_barred = False
+        self._ids: set[str] = set()
         self._pieces: list[str] = []
-        self._length = self._begun = self._reasoning_tokens = 0
+        self._length = self._reasoning_tokens = 0
         self.faults: list[Fault] = []
         """The first fault of each call that has one."""
         self.token_ends: list[int] = []
@@ -91,7 +112,7 @@ class ChunkParser:
         if was_reasoning or self._parser.in_reasoning:
             self._usage.reasoning_tokens += 1
             self._reasoning_tokens += 1
-        if self._schemas:
+        if self._reads_calls:
             self._record(piece)
         return self._distribute(chunk, parsed)
 
@@ -132,7 +153,9 @@ class ChunkParser:
             chunk.reasoning += parsed.reasoning
         arguments = ""
         for event in parsed.events:
-            if event.kind == "arguments":
+            if self._is_barred:
+                self._is_barred = event.kind == "arguments"
+            elif event.kind == "arguments":
                 assert self._check
                 arguments += self._check.feed(event.text, event.position)
             else:
@@ -147,14 +170,15 @@ class ChunkParser:
     def _take_step(self, chunk: Chunk, event: CallEvent, arguments: str) -> None:
         """Begin, end or abandon a call. `arguments` are its last ones, which are not sent yet."""
         check, self._check = self._check, None
-        if event.kind == "begin":
-            if self._begun == len(self._ids):
-                self._ids.append(_new_id())
-            self._calls.begin(self._ids[self._begun], event.text)
+        start = event.site and ResumePoint(event.site.position, event.site)
+        if event.kind == "begin" and self._bars and event.text not in self._schemas:
+            self._is_barred = True
+            self.faults.append(Fault("name", start, is_barred=True))
+        elif event.kind == "begin":
+            self._calls.begin(self._id_for(event.id), event.text)
             self._check = CallCheck(event.text, self._schemas.get(event.text), event.site)
-            self._begun += 1
         elif check is None:
-            self._note("syntax", event.site and ResumePoint(event.site.position, event.site))
+            self.faults.append(Fault("syntax", start, is_barred=not self._schemas))
         elif event.kind == "abandon":
             self._calls.extend(chunk, arguments)
             self._calls.abandon(chunk)
@@ -165,6 +189,13 @@ class ChunkParser:
             if check.fault:
                 self._note(check.fault, check.resume_point)
         self._is_faulty = False
+
+    def _id_for(self, written: str) -> str:
+        """Keep the model's own id if it can be used, so that the next prompt repeats this reply."""
+        if not _USABLE_ID.fullmatch(written) or written in self._ids or written in self._past_ids:
+            written = self._random_ids[len(self._ids)]
+        self._ids.add(written)
+        return written
 
     def _note(self, cause: CallFault, point: ResumePoint | None) -> None:
         if not self._is_faulty:

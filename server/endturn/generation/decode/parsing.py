@@ -43,6 +43,8 @@ class ReplyParser:
         tools: Sequence[Tool],
         variables: Mapping[str, Any] | None = None,
         tokens: MarkerTokens | None = None,
+        *,
+        shows_broken_calls: bool = True,
     ) -> None:
         """With `tokens`, each piece must be one token's text."""
         state = format.reasoning_after(prompt_tail)
@@ -72,6 +74,7 @@ class ReplyParser:
             tokens=tokens,
             in_reasoning=self.in_reasoning,
             has_reasoned=state == "over",
+            shows_broken_calls=shows_broken_calls,
         )
         self._output = self._reader.output
         self._reasoning = _Trimmer()

@@ -19,7 +19,8 @@ from endturn.model.chat.adapt.apply import Adapted, TemplateMessage, adapt
 from endturn.model.chat.adapt.probe import find_rules, shows_images
 from endturn.model.chat.adapt.rules import ChatRule
 from endturn.model.chat.adapt.tools import CallWriter, as_json_lines
-from endturn.model.chat.adapt.turns import images_as_text
+from endturn.model.chat.adapt.turns import images_as_text, join
+from endturn.model.chat.prefix import OldReasoning
 from endturn.model.chat.reasoning_controls import ReasoningControls
 from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
 from endturn.model.chat.template import ChatTemplate
@@ -59,26 +60,34 @@ class ChatRenderer:
             self._guard = ShapeGuard(template, needs, default_variables)
             self._quotes = QuoteEscaper(codec, template, needs, default_variables, format.reasoning)
             self._controls = ReasoningControls(template, default_variables)
+            self._old_reasoning = OldReasoning(template, needs, default_variables)
             self._shows_images = {
                 has_tools: shows_images(template, needs, default_variables, has_tools=has_tools)
                 for has_tools in (False, True)
             }
 
-    def settle_tools(self, chat: Chat, objections: Objections) -> Chat:
-        """Return the chat with only the tools that the model should see."""
-        if not chat.tools and chat.tool_choice == "auto":
+    def settle_tools(self, chat: Chat, objections: Objections, *, can_bar: bool) -> Chat:
+        """Settle which tools the model sees, and which of them it may call.
+
+        `can_bar` says that the model can be kept from calling a tool that it sees. Barred tools
+        then stay in the prompt, whose start would otherwise change.
+        """
+        if not (chat.tools or chat.barred_tools) and chat.tool_choice == "auto":
             return chat
         chat = check_tool_choice(chat, objections)
-        if chat.tool_choice == "none":  # A model that sees no tools calls none.
-            return replace(chat, tools=())
-        if chat.tools and self.format.tools is None:
-            lost = ["tools", "tool_choice"] if chat.tool_choice == "required" else []
-            objections.reject_unless_warn("tools", self.format.tools_refusal, lost=lost)
-            return replace(chat, tools=(), tool_choice="none", named_tool=None)
-        return chat
+        if chat.tool_choice == "none":
+            barred, listed = [*chat.tools, *chat.barred_tools], chat.listed_tools or chat.tools
+            chat = replace(chat, tools=(), barred_tools=barred, listed_tools=listed)
+        if self.format.tools is None:
+            if chat.tools:
+                lost = ["tools", "tool_choice"] if chat.tool_choice == "required" else []
+                objections.reject_unless_warn("tools", self.format.tools_refusal, lost=lost)
+            chat = replace(chat, tools=(), barred_tools=(), listed_tools=None)
+            return replace(chat, tool_choice="none", named_tool=None)
+        return replace(chat, listed_tools=None) if chat.barred_tools and not can_bar else chat
 
     def render(self, chat: Chat, objections: Objections) -> str:
-        template = self.template
+        template, chat = self.template, _as_shown(chat)
         if template is None:
             raise RequestError(
                 "messages",
@@ -129,7 +138,7 @@ class ChatRenderer:
 
     def adaptations(self, chat: Chat) -> list[tuple[ChatRule, str]]:
         """Return the rules that `render` applies to the chat, each with the path of a message."""
-        silent = Objections.silent()
+        silent, chat = Objections.silent(), _as_shown(chat)
         used = []
         if self._placeholders(chat):
             paths = (m.path for m in chat.messages if not isinstance(m.content, str))
@@ -153,7 +162,15 @@ class ChatRenderer:
     def _asked(self, chat: Chat, objections: Objections) -> dict[str, Any]:
         assert self.template
         has_reasoning = self.format.reasoning is not None
-        return template_variables(chat, self.template, self._controls, has_reasoning, objections)
+        asked = template_variables(chat, self.template, self._controls, has_reasoning, objections)
+        if not chat.keeps_reasoning:
+            return asked
+        keeping = self._old_reasoning.kept_by(has_tools=bool(chat.listed_tools or chat.tools))
+        # Agents ask for this unprompted, so a caller's own chat_template_kwargs win.
+        if keeping is None or any(asked.get(name, on) != on for name, on in keeping.items()):
+            reason = "this model's chat template does not show the reasoning of earlier turns."
+            objections.reject_if_strict(chat.keeps_reasoning, reason)
+        return (keeping or {}) | asked
 
     def _adapt(self, chat: Chat, variables: Mapping[str, Any], objections: Objections) -> Adapted:
         needs, lost = self._guard.check(chat, variables)
@@ -166,6 +183,19 @@ class ChatRenderer:
         if lost:
             _object_to_drop(lost, objections)
         return adapt(chat.messages, chat.tools, needs, self._write_calls or as_json_lines)
+
+
+def _as_shown(chat: Chat) -> Chat:
+    """Return the chat with the tools that its prompt lists, and found tools defined in place."""
+    if not chat.listed_tools:  # Without a list, a template would not say how to write a call.
+        return chat
+    messages, listed = list(chat.messages), {tool.name for tool in chat.listed_tools}
+    for i, message in enumerate(messages):
+        if message.found_tools:
+            found = (tool.as_dict() for tool in message.found_tools if tool.name not in listed)
+            lines = (json.dumps(tool, ensure_ascii=False) for tool in found)
+            messages[i] = message._replace(content=join(message.content, *lines, separator="\n"))
+    return replace(chat, messages=messages, tools=chat.listed_tools)
 
 
 def _call_writer(format: OutputFormat) -> CallWriter | None:
@@ -219,7 +249,7 @@ def _find_refused(
 def check_tool_choice(chat: Chat, objections: Objections) -> Chat:
     """Check that tool names are unique and that `tool_choice` can be satisfied."""
     names = Counter(tool.name for tool in chat.tools)
-    for name, count in names.items():
+    for name, count in (names + Counter(tool.name for tool in chat.barred_tools)).items():
         if count > 1:
             raise RequestError("tools", f"two tools are named '{shorten(name)}'.")
     if chat.tool_choice == "required" and not names:

@@ -4,6 +4,9 @@ The model generates freely, and each call is checked as it arrives. Tokens are h
 last place at which a grammar could complete the call. At a fault, the held tokens are dropped, and
 a second sequence completes the call from there under the tool's grammar. A third one goes on freely
 after it. Both find the reply so far in the engine's prefix cache.
+
+A call that `tool_choice` rules out is such a fault. If no tool may be called, the second sequence
+writes the rest of the turn as text.
 """
 
 import asyncio
@@ -28,7 +31,8 @@ from endturn.generation.run.pacing import Starter
 from endturn.grammar import tags
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint, Grammar
-from endturn.grammar.continuation import ResumePoint, rest_of_call
+from endturn.grammar.continuation import ResumePoint, answer_instead, rest_of_call
+from endturn.model.formats.output import Framing
 from endturn.model.formats.tool_format import ToolFormat
 
 log = logging.getLogger(__name__)
@@ -51,8 +55,11 @@ class CallGrammars:
 
     builder: GrammarBuilder
     format: ToolFormat
+    framing: Framing
     end_texts: Sequence[str]
     limits: ToolLimits
+    only_barred: bool
+    """Whether the operator wants every call that `tool_choice` allows left as it is."""
     tools: Sequence[Tool] = ()
     cache_scope: str = ""
 
@@ -60,9 +67,12 @@ class CallGrammars:
         """Return the grammar for what follows `reply[:kept]`, or None if there can be none."""
         narrowed = partial(narrowed_tools, scope=self.cache_scope, limits=self.limits)
         try:
-            rest = await in_thread(
-                rest_of_call, point, reply, self.format, self.tools, narrowed, self.end_texts
-            )
+            if self.tools:
+                rest = await in_thread(
+                    rest_of_call, point, reply, self.format, self.tools, narrowed, self.end_texts
+                )
+            else:
+                rest = answer_instead(self.format, self.framing)
             # A token that straddles the point is dropped, so its first part is written again.
             tag = tags.sequence(reply[kept : point.position], rest.tag)
             value = {"type": "structural_tag", "format": tag}
@@ -151,7 +161,9 @@ class CorrectingChoice:
         """Return where to correct the next fault, passing on those that have had their attempts."""
         faults = self._parser.faults
         while self._handled < len(faults):
-            point = faults[self._handled].point
+            _, point, is_barred = faults[self._handled]
+            if self._grammars.only_barred and not is_barred:
+                point = None
             is_spent = self._attempts.total() >= MAX_FOR_A_CHOICE
             if point and not is_spent and self._attempts[point.site.position] < MAX_FOR_A_CALL:
                 return point

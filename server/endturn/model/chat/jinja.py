@@ -1,5 +1,6 @@
 """Compile a chat template as transformers does, with shortcuts for what it does per message."""
 
+import datetime
 import functools
 import json
 from typing import Any
@@ -10,6 +11,9 @@ from jinja2.utils import Namespace
 from transformers.utils import chat_template_utils
 
 from endturn.core.errors import SetupError
+
+CLOCK = "strftime_now"
+"""The function with which a template reads the date and time."""
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN = frozenset({bool, int, str, list, dict})
@@ -28,9 +32,16 @@ def compile_template(source: str) -> jinja2.Template:
         ) from None
     # Jinja would otherwise flatten this ChainMap on every render.
     compiled.globals = dict(compiled.globals)
+    # transformers caches this object, so its own rendering of the template gets our clock too.
+    compiled.globals[CLOCK] = _format_today
     _read_plain_values_directly(compiled.environment)
     _reuse_json_encoder(compiled.environment)
     return compiled
+
+
+def _format_today(format: str) -> str:
+    """Format the start of today. With the time of day, no prompt would start as the last did."""
+    return datetime.date.today().strftime(format)
 
 
 def _read_plain_values_directly(environment: jinja2.Environment) -> None:

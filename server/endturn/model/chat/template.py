@@ -10,7 +10,7 @@ from transformers.utils import chat_template_utils
 
 from endturn.core.errors import SetupError
 from endturn.model.chat.adapt.apply import TemplateMessage
-from endturn.model.chat.jinja import compile_template
+from endturn.model.chat.jinja import CLOCK, compile_template
 from endturn.model.chat.samples import ANSWER, QUESTION, assistant, call_shapes, user
 
 # The renderer supplies these variables, so chat_template_kwargs cannot set them.
@@ -44,6 +44,8 @@ class ChatTemplate:
     `apply_chat_template` of a tokenizer that overrides it.
     """
 
+    reads_clock = False
+
     def __init__(
         self,
         source: str,
@@ -59,6 +61,7 @@ class ChatTemplate:
         used = _variables(source) | _variables(self.tool_source)
         self.variables = used - _RESERVED - set(special_tokens)
         self._apply = apply
+        self.reads_clock = CLOCK in source + self.tool_source
         # The two templates may read content in different forms, so each is probed separately.
         self._for_tools: ChatTemplate | None = None
         if self.tool_source != source and content_format == "auto":

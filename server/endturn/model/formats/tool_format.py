@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from endturn.model.formats.markers import KEY, MARKER, NAME, SLOT, words
+from endturn.model.formats.markers import ID, KEY, MARKER, NAME, SLOT, words
 
 _MEMBER = r"""\s*["']\w+["']\s*:\s*(?:"[^"]*"|'[^']*'|[\w{}]+?)\s*"""
 _ENVELOPE_HEAD = re.compile(rf"""(.*?)\{{((?:{_MEMBER},)*\s*["'](\w+)["']\s*:\s*)""", re.DOTALL)
@@ -44,6 +44,8 @@ class CallEvent(NamedTuple):
     """For a fragment, the offset in the reply up to which it was read."""
     site: CallSite | None = None
     """Set at `begin` and `abandon`, unless an external parser read the call."""
+    id: str = ""
+    """At `begin`, the id that the model wrote before the arguments, if the format has one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +206,11 @@ class ToolFormat:
     @property
     def syntax(self) -> CallSyntax:
         return self.syntaxes[0]
+
+    @cached_property
+    def has_ids(self) -> bool:
+        """Whether the model may write a call's id before its arguments."""
+        return any(ID in each.head for each in self.syntaxes)
 
     @cached_property
     def accepted(self) -> tuple[CallSyntax, ...]:

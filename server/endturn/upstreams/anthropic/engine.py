@@ -32,7 +32,13 @@ class AnthropicEngine(RemoteEngine):
     params = ANTHROPIC_PARAMS
     features = frozenset(
         {
-            *("response_format", "tool_choice", "parallel_tool_calls", "strict"),
+            *(
+                "response_format",
+                "tool_choice",
+                "tool_choice_none",
+                "parallel_tool_calls",
+                "strict",
+            ),
             *("reasoning_effort", "enable_thinking", "continue_final_message", "cache_control"),
         }
     )

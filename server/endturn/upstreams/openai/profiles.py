@@ -42,7 +42,10 @@ class Profile:
 
 
 PROFILES = {
-    "openai": Profile(OPENAI_PARAMS, _OPENAI_FEATURES | {"hints"}, "max_completion_tokens"),
+    "openai": Profile(
+        OPENAI_PARAMS, _OPENAI_FEATURES | {"hints", "tool_choice_none"}, "max_completion_tokens"
+    ),
+    # Under "none", vLLM shows the tools and lets the model write a call into its answer.
     "vllm": Profile(VLLM_PARAMS, _VLLM_FEATURES),
 }
 

@@ -15,6 +15,7 @@ from endturn.model.chat.adapt.rules import CALL_SHAPES, ChatRule, TemplateRules
 from endturn.model.chat.samples import (
     QUESTION,
     REASONING,
+    THINKING_ON,
     TOOL,
     ChatShape,
     TurnShape,
@@ -60,7 +61,7 @@ _REASONING_FIELD = re.compile(r"""[.'"](\w*(?:reason|think|thought|plan)\w*)""")
 
 def find_rules(template: ChatTemplate, variables: Mapping[str, Any]) -> TemplateRules:
     """Return the rules that a template needs, given the operator's default `variables`."""
-    probe = _Probe(template, variables, TemplateRules())  # Each step adds to these rules.
+    probe = Probe(template, variables, TemplateRules())  # Each step adds to these rules.
     probe.choose(["user answer user"], ChatRule.EMPTY_THOUGHT)
     probe.choose(["user user"], ChatRule.MERGE_USERS)
     probe.choose(["user answer answer user"], ChatRule.MERGE_ASSISTANTS)
@@ -71,6 +72,7 @@ def find_rules(template: ChatTemplate, variables: Mapping[str, Any]) -> Template
     probe.choose(["answer user", "system answer user"], ChatRule.USER_FIRST)
     probe.choose(["system"], ChatRule.USER_NEEDED)
     _probe_reasoning(probe)
+    _probe_system_in_loop(probe)
     _probe_schemas(probe)
     return probe.needs
 
@@ -79,11 +81,13 @@ def shows_images(
     template: ChatTemplate, needs: TemplateRules, variables: Mapping[str, Any], *, has_tools: bool
 ) -> bool:
     """Whether the template renders a user's image. Its variant for tools may differ."""
-    return _shows_image(_Probe(template, variables, needs, has_tools), "user{}")
+    return _shows_image(Probe(template, variables, needs, has_tools), "user{}")
 
 
 @dataclass(slots=True)
-class _Probe:
+class Probe:
+    """Renders sample chats through a template, with the rules found so far."""
+
     template: ChatTemplate
     variables: Mapping[str, Any]
     needs: TemplateRules
@@ -95,6 +99,11 @@ class _Probe:
 
     def keeps(self, chat: str, needs: TemplateRules | None = None) -> bool:
         return first_lost(self.render(chat, needs), _turns(chat)) is None
+
+    def keeps_start(self, chat: str, longer: str, needs: TemplateRules | None = None) -> bool:
+        """Whether a chat's prompt, up to its last message's text, starts that of a longer one."""
+        start = self.render(chat, needs).rpartition(f"qz{len(chat.split()) - 1}textz")[0]
+        return self.render(longer, needs).startswith(start)
 
     def takes(self, tool: Tool, needs: TemplateRules) -> bool:
         adapted = adapt([Message("user", QUESTION)], [tool], needs)
@@ -121,7 +130,7 @@ def _turns(chat: str) -> tuple[TurnShape, ...]:
     return tuple(_TURNS[word] for word in chat.split())
 
 
-def _probe_calls(probe: _Probe) -> None:
+def _probe_calls(probe: Probe) -> None:
     steps = ["user call result call result"]
     if not probe.choose(steps, *CALL_SHAPES):
         probe.add(ChatRule.CALLS_AS_TEXT)
@@ -146,7 +155,7 @@ def _probe_calls(probe: _Probe) -> None:
         probe.add(ChatRule.IMAGES_AFTER_RESULTS)
 
 
-def _names_tool_by_id(probe: _Probe) -> bool:
+def _names_tool_by_id(probe: Probe) -> bool:
     """Whether the template writes a call's id in place of its name, or invents such an id."""
     named = probe.needs.plus(ChatRule.NAMED_IDS)
     if not probe.keeps("user call"):
@@ -156,14 +165,14 @@ def _names_tool_by_id(probe: _Probe) -> bool:
     return is_made_up and text != probe.render("user call result", named)
 
 
-def _shows_image(probe: _Probe, chat: str) -> bool:
+def _shows_image(probe: Probe, chat: str) -> bool:
     with_image = chat.format("+image")
     text = probe.render(with_image)
     is_printed = '"type": "image"' in text
     return probe.keeps(with_image) and not is_printed and text != probe.render(chat.format(""))
 
 
-def _probe_system(probe: _Probe) -> None:
+def _probe_system(probe: Probe) -> None:
     opening = ["system user", "system user answer user", "system user call result"]
     probe.choose(opening, ChatRule.SYSTEM_AS_USER)
     probe.choose(["system system user"], ChatRule.JOIN_SYSTEM)
@@ -183,7 +192,7 @@ def _probe_system(probe: _Probe) -> None:
         probe.add(ChatRule.DEVELOPER_AS_SYSTEM)
 
 
-def _probe_place_of_tools(probe: _Probe) -> None:
+def _probe_place_of_tools(probe: Probe) -> None:
     """Give a template that shows the tools beside each system message exactly one of those."""
     with_tools = replace(probe, has_tools=True)
     alone, once = (with_tools.render(chat).count(TOOL.name) for chat in ("user", "system user"))
@@ -198,7 +207,17 @@ def _probe_place_of_tools(probe: _Probe) -> None:
             probe.add(rule)
 
 
-def _probe_reasoning(probe: _Probe) -> None:
+def _probe_system_in_loop(probe: Probe) -> None:
+    """Keep a system message in a tool loop from changing how the steps before it are rendered."""
+    loop = "system user reasoning+call result"
+    longer, quoting = f"{loop} system", probe.needs.plus(ChatRule.LATE_SYSTEM_IN_RESULT)
+    for each in (probe, replace(probe, variables={**probe.variables, **THINKING_ON})):
+        is_cured = each.keeps_start(loop, longer, quoting) and each.keeps(longer, quoting)
+        if is_cured and not each.keeps_start(loop, longer):
+            probe.needs = quoting
+
+
+def _probe_reasoning(probe: Probe) -> None:
     """Find the field in which the template reads past reasoning, for calls and for answers."""
     mentioned = _REASONING_FIELD.findall(probe.template.source + probe.template.tool_source)
     others = sorted(set(mentioned) - set(probe.needs.reasoning_fields))
@@ -210,7 +229,7 @@ def _probe_reasoning(probe: _Probe) -> None:
         probe.needs = next(filter(shows, [probe.needs, *options]), probe.needs)
 
 
-def _shows_reasoning(probe: _Probe, chat: str, needs: TemplateRules, *, is_open: bool) -> bool:
+def _shows_reasoning(probe: Probe, chat: str, needs: TemplateRules, *, is_open: bool) -> bool:
     text = probe.render(chat, needs, is_open=is_open)
     is_printed = re.search(rf"""thinking['"]: ['"]{REASONING}""", text)
     # A template that just joins the parts would make the reasoning part of the answer.
@@ -221,7 +240,7 @@ def _shows_reasoning(probe: _Probe, chat: str, needs: TemplateRules, *, is_open:
     return REASONING in text and first_lost(text, _turns(chat)) is None
 
 
-def _probe_schemas(probe: _Probe) -> None:
+def _probe_schemas(probe: Probe) -> None:
     def taken(schemas: list[dict[str, Any]], needs: TemplateRules) -> int:
         return sum(probe.takes(TOOL._replace(parameters=schema), needs) for schema in schemas)
 

@@ -12,6 +12,7 @@ class ChatRule(Enum):
     JOIN_SYSTEM = "the opening system messages become one"
     SYSTEM_AS_USER = "the opening system message is put before the first user message's text"
     LATE_SYSTEM_AS_USER = "a later system message becomes a user message, in its place"
+    LATE_SYSTEM_IN_RESULT = "a system message that follows a tool result is quoted at its end"
     SYSTEM_NEEDED = "a chat with tools gets an empty system message, if it opens with none"
     SKIP_EMPTY = "a message with no content is left out"
     MERGE_USERS = "user messages in a row become one"

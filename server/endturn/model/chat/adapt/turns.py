@@ -21,6 +21,8 @@ def skip_empty(messages: Sequence[Message], applied: AppliedRules) -> Iterator[M
 
 def place_system(messages: Sequence[Message], applied: AppliedRules) -> list[Message]:
     """Convert or join system and developer messages, as the template needs."""
+    if ChatRule.LATE_SYSTEM_IN_RESULT in applied.rules:
+        messages = _with_system_in_results(messages, applied)
     placed = [
         m._replace(role="system")
         if m.role == "developer" and applied.use(ChatRule.DEVELOPER_AS_SYSTEM, m.path)
@@ -40,6 +42,18 @@ def place_system(messages: Sequence[Message], applied: AppliedRules) -> list[Mes
     if len(opening) > 1 and applied.use(ChatRule.JOIN_SYSTEM, opening[1].path):
         return [merge(opening), *rest]
     return opening + rest
+
+
+def _with_system_in_results(messages: Sequence[Message], applied: AppliedRules) -> list[Message]:
+    kept = list(messages[:1])
+    for message in messages[1:]:
+        if message.role in SYSTEM_ROLES and kept[-1].role == "tool":
+            applied.use(ChatRule.LATE_SYSTEM_IN_RESULT, message.path)
+            quoted = join("[System message: ", message.content, "]", separator="")
+            kept[-1] = kept[-1]._replace(content=join(kept[-1].content, quoted))
+        else:
+            kept.append(message)
+    return kept
 
 
 def ensure_system(messages: Sequence[Message], applied: AppliedRules) -> Sequence[Message]:

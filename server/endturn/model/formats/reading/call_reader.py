@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from endturn.model.formats.markers import MARKER, NAME, SLOT, words
+from endturn.model.formats.markers import ID, MARKER, NAME, SLOT, words
 from endturn.model.formats.reading.arguments import MarkupReader, read_keywords
 from endturn.model.formats.reading.cursor import Cursor, MalformedError, Reading, Write
 from endturn.model.formats.reading.damage import at_end, loosely, repeats, sees, sees_any, units
@@ -57,6 +57,7 @@ class _Call:
     is_meant: bool = False
     """Whether enough of it was read to show that the model meant a call."""
     name: str = ""
+    id: str = ""
     unsent: list[str] = field(default_factory=list)
     has_begun: bool = False
     last: tuple[str, int] | None = None
@@ -239,6 +240,7 @@ class CallReader:
         has_tag = bool(_TAG.search("".join(seen or ())))
         call.is_marked = is_intact and (syntax.is_marked or has_tag)
         name = offered_name(slots.get(NAME, ""), self.schemas)
+        call.id = slots.get(ID, "")
         is_opened = is_marked or not syntax.open.strip()
         call.is_meant = call.is_marked and is_opened and name in self.schemas
         if seen is None:
@@ -310,7 +312,7 @@ class CallReader:
             if not call.name:
                 return
             call.has_begun, fragment = True, "".join(call.unsent)
-            self._emit(CallEvent("begin", call.name, site=call.site))
+            self._emit(CallEvent("begin", call.name, site=call.site, id=call.id))
         if fragment:
             event = CallEvent("arguments", fragment, position or self.cursor.position)
             (self.report if self._unconfirmed is None else self._unconfirmed.append)(event)
@@ -427,7 +429,9 @@ class CallReader:
             elif key in (envelope.arguments_key, *_ARGUMENT_KEYS) and not call.last:
                 yield from self._enveloped_arguments(syntax)
             elif is_known or (call.last and not self._is_argument(key)):
-                yield from self._whole(LiteralReader.value)
+                value = yield from self._whole(LiteralReader.value)
+                if isinstance(value, str) and f'"{key}":"{ID}"' in syntax.head.replace(" ", ""):
+                    call.id = value
             else:
                 raise MalformedError
             # After the arguments, the last brace may be missing.

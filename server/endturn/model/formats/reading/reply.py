@@ -10,6 +10,7 @@ from endturn.model.formats.output import Framing, ReasoningFormat
 from endturn.model.formats.reading.call_reader import CallReader
 from endturn.model.formats.reading.code_blocks import CodeBlocks
 from endturn.model.formats.reading.cursor import Cursor, Reading, Write
+from endturn.model.formats.reading.damage import ignore
 from endturn.model.formats.reading.last_calls import LastCalls
 from endturn.model.formats.reading.reply_markers import reply_markers
 from endturn.model.formats.schemas import Schema
@@ -18,6 +19,7 @@ from endturn.model.formats.tool_format import CallEvent, ToolFormat
 _OPENING_BACKTICKS = re.compile(r"(?:\A|[\s(])``?\Z")
 _SPAN_END = re.compile(r"`|\n[ \t]*\n")
 _BEFORE_A_WORD, _AFTER_A_WORD = frozenset(" \n\"'`(*"), frozenset(" \"'`)*.,:;?!")
+_NOTHING = re.compile("(?!)")
 _MAX_HEADER_LENGTH = 128
 
 
@@ -60,11 +62,16 @@ class ReplyReader:
         tokens: MarkerTokens | None = None,
         in_reasoning: bool = False,
         has_reasoned: bool = False,
+        shows_broken_calls: bool = True,
     ) -> None:
-        """Without `tokens`, a marker counts however it is split into pieces."""
+        """Without `tokens`, a marker counts however it is split into pieces.
+
+        Without `shows_broken_calls`, the answer ends where a call that cannot be read begins.
+        """
         self.output = ReaderOutput()
         self.in_reasoning = in_reasoning
         self._has_reasoned = has_reasoned
+        self._shows_broken_calls = shows_broken_calls
         self._reasoning = reasoning
         self._cursor = cursor = Cursor(tokens)
         self._markers = reply_markers(
@@ -228,6 +235,8 @@ class ReplyReader:
             return False
         self._step = cursor.position
         is_broken = self._broken_to > start
+        if is_broken and not self._shows_broken_calls:  # Nothing shows where the call's rest ends.
+            yield from cursor.copy_until(_NOTHING, ignore)
         while not is_broken and (yield from cursor.any_of(self._markers.call_closes)):
             pass
         self._message = _Message(cursor.position, cursor.position, shows_markers=is_broken)
@@ -243,7 +252,8 @@ class ReplyReader:
 
     def _broken(self, text: str) -> None:
         self._broken_to = self._cursor.position
-        self.output.content.append(self._cursor.visible(text))
+        if self._shows_broken_calls:
+            self.output.content.append(self._cursor.visible(text))
 
     def _is_in_code(self) -> Reading[bool]:
         cursor, message = self._cursor, self._message
