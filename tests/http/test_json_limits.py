@@ -10,7 +10,7 @@ from endturn.http.settings import Limits
 @pytest.mark.parametrize("innermost", ["[]", "{}", '["[[", 1]', '{"a": null}'])
 @pytest.mark.parametrize("level", ["[1, %s]", '{"a": %s, "b": "{"}'])
 def test_nesting_is_refused_from_one_level_past_the_limit(level, innermost):
-    raw = ('{"model": "m", "metadata": %s}' % (level % level % innermost)).encode()  # noqa: UP031
+    raw = ('{"model": "m", "metadata": %s}' % (level % level % innermost)).encode()
     assert _decode(raw, Limits(max_json_depth=4))["model"] == "m"
     with pytest.raises(RequestError, match="--max-json-depth") as refusal:
         _decode(raw, Limits(max_json_depth=3))

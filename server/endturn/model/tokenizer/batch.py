@@ -47,7 +47,7 @@ class BatchEncoder:
 
     def __init__(self, tokenizer: Tokenizer, *, tries_fastokens: bool = False) -> None:
         self._tokenizer = tokenizer
-        self._fast = _load_fastokens(tokenizer) if tries_fastokens else None
+        self._fast: Any = _load_fastokens(tokenizer) if tries_fastokens else None
         if self._fast and not self._agree():
             self._fast = None
         if tries_fastokens and not self._fast:
