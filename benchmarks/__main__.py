@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "agent_turn",
+    "batch_order",
     "frontend",
     "prefix_reuse",
     "tool_streams",

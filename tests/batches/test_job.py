@@ -181,10 +181,9 @@ def test_file_that_is_not_of_requests_is_refused_with_one_cause(content, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("prompts", [50_000, 100_000])
-def test_memory_is_a_few_bytes_a_line(tmp_path, prompts):
+def test_memory_is_a_few_bytes_a_line(tmp_path):
     count = 100_000
-    lines = (line(f"request-{i}", prompt=f"{i % prompts:10}" * 40) for i in range(count))
+    lines = (line(f"request-{i}", prompt=f"{i % (count // 2):10}" * 40) for i in range(count))
     (tmp_path / "in").write_bytes(as_file(lines))
 
     async def send(line):

@@ -32,14 +32,15 @@ def model_of(url: str, body: dict[str, Any]) -> int:
 def sketch(body: dict[str, Any]) -> bytes:
     """Return bytes whose start two requests share about as far as their prompts do."""
     turns = body.get("messages") or body.get("input")
-    system = [*itertools.takewhile(_is_system, turns)] if isinstance(turns, list) else []
+    turns = turns if isinstance(turns, list) else [turns]
+    system = [*itertools.takewhile(_is_system, turns)]
     pieces = [*_texts([*map(body.get, _SYSTEM_FIELDS), *system])]
     # Some templates show the tools first. Lines with the same tools and system prompt still meet.
     if tools := body.get("tools"):
         pieces.append(json.dumps(tools, sort_keys=True))
     pieces += map(_opaque, filter(None, map(body.get, _STORED_FIELDS)))
     pieces += _texts([*filter(None, map(body.get, _QUERY_FIELDS + _TEXT_FIELDS))])
-    pieces += _texts(turns[len(system) :] if system else turns)
+    pieces += _texts(turns[len(system) :])
     return "\n".join(pieces).encode(errors="replace")
 
 
