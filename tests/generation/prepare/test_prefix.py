@@ -45,6 +45,20 @@ def test_a_system_message_stays_apart_from_a_result_where_that_loses_nothing():
     assert "R<end><user>Hurry." in prompt
 
 
+@pytest.mark.parametrize(("shows_old", "before"), [("true", "<end><user>"), ("false", "\n")])
+def test_the_reminder_of_a_found_tool_follows_all_results_and_costs_no_reasoning(shows_old, before):
+    search = {"type": "tool_search_call", "arguments": {}}
+    found = {"type": "tool_search_output", "tools": [{"type": "function", "name": "lamp"}]}
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]}
+    items = [ASK, thought, search | {"call_id": "a"}, search | {"call_id": "b"}]
+    items += found | {"call_id": "a"}, found | {"call_id": "b", "tools": []}
+    fields = {"input": items, "tools": [{"type": "tool_search", "execution": "client"}]}
+    chat = validate(ResponsesBody, fields, objections := Objections("error")).to_chat(objections)
+    prompt = Chatter(template(shows_old)).renderer.render(chat, objections)
+    assert f"No tool was found.{before}Continue. Call lamp if it helps.<end>" in prompt
+    assert "Hm." in prompt
+
+
 @pytest.mark.parametrize("continues", [False, True])
 def test_a_templates_clock_stands_at_the_start_of_the_day(continues):
     chatter = Chatter(template("true", "{{ strftime_now('%d %H:%M:%S.%f') }}"))

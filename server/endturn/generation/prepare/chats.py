@@ -13,14 +13,15 @@ from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, did_you_mean, first_line, shorten
 from endturn.core.objections import Objections
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
+from endturn.generation.prepare.found_tools import with_found_tools
 from endturn.generation.prepare.quotes import QuoteEscaper
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, TemplateMessage, adapt
 from endturn.model.chat.adapt.probe import find_rules, shows_images
 from endturn.model.chat.adapt.rules import ChatRule
 from endturn.model.chat.adapt.tools import CallWriter, as_json_lines
-from endturn.model.chat.adapt.turns import images_as_text, join
-from endturn.model.chat.prefix import OldReasoning
+from endturn.model.chat.adapt.turns import images_as_text
+from endturn.model.chat.prefix import OldReasoning, takes_user_in_loop
 from endturn.model.chat.reasoning_controls import ReasoningControls
 from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
 from endturn.model.chat.template import ChatTemplate
@@ -61,6 +62,7 @@ class ChatRenderer:
             self._quotes = QuoteEscaper(codec, template, needs, default_variables, format.reasoning)
             self._controls = ReasoningControls(template, default_variables)
             self._old_reasoning = OldReasoning(template, needs, default_variables)
+            self._takes_user_in_loop = takes_user_in_loop(template, needs, default_variables)
             self._shows_images = {
                 has_tools: shows_images(template, needs, default_variables, has_tools=has_tools)
                 for has_tools in (False, True)
@@ -87,7 +89,7 @@ class ChatRenderer:
         return replace(chat, listed_tools=None) if chat.barred_tools and not can_bar else chat
 
     def render(self, chat: Chat, objections: Objections) -> str:
-        template, chat = self.template, _as_shown(chat)
+        template = self.template
         if template is None:
             raise RequestError(
                 "messages",
@@ -95,6 +97,7 @@ class ChatRenderer:
                 "or start the server with --chat-template.",
                 code="no_chat_template",
             )
+        chat = with_found_tools(chat, user_speaks=self._takes_user_in_loop)
         asked = self._asked(chat, objections)
         # A mark stands in for the placeholders until the caller's text has been escaped.
         placeholders, mark = self._placeholders(chat), ""
@@ -138,7 +141,8 @@ class ChatRenderer:
 
     def adaptations(self, chat: Chat) -> list[tuple[ChatRule, str]]:
         """Return the rules that `render` applies to the chat, each with the path of a message."""
-        silent, chat = Objections.silent(), _as_shown(chat)
+        silent = Objections.silent()
+        chat = with_found_tools(chat, user_speaks=self._takes_user_in_loop)
         used = []
         if self._placeholders(chat):
             paths = (m.path for m in chat.messages if not isinstance(m.content, str))
@@ -183,19 +187,6 @@ class ChatRenderer:
         if lost:
             _object_to_drop(lost, objections)
         return adapt(chat.messages, chat.tools, needs, self._write_calls or as_json_lines)
-
-
-def _as_shown(chat: Chat) -> Chat:
-    """Return the chat with the tools that its prompt lists, and found tools defined in place."""
-    if not chat.listed_tools:  # Without a list, a template would not say how to write a call.
-        return chat
-    messages, listed = list(chat.messages), {tool.name for tool in chat.listed_tools}
-    for i, message in enumerate(messages):
-        if message.found_tools:
-            found = (tool.as_dict() for tool in message.found_tools if tool.name not in listed)
-            lines = (json.dumps(tool, ensure_ascii=False) for tool in found)
-            messages[i] = message._replace(content=join(message.content, *lines, separator="\n"))
-    return replace(chat, messages=messages, tools=chat.listed_tools)
 
 
 def _call_writer(format: OutputFormat) -> CallWriter | None:

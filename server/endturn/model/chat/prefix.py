@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from endturn.model.chat.adapt.probe import Probe
-from endturn.model.chat.adapt.rules import TemplateRules
+from endturn.model.chat.adapt.rules import ChatRule, TemplateRules
 from endturn.model.chat.reasoning_controls import ReasoningControls
 from endturn.model.chat.samples import REASONING, THINKING_ON
 from endturn.model.chat.template import ChatTemplate
@@ -54,6 +54,15 @@ def _keeping(probe: Probe, names: list[str]) -> dict[str, Any] | None:
         if (on := shown({name: True})) != (off := shown({name: False})):
             return {name: on > off}
     return {} if shown({}) == 1 + probe.has_tools else None
+
+
+def takes_user_in_loop(
+    template: ChatTemplate, needs: TemplateRules, defaults: Mapping[str, Any]
+) -> bool:
+    """Whether a user message can follow a tool result, and leave the steps before it unchanged."""
+    probes = (Probe(template, each, needs) for each in (defaults, {**defaults, **THINKING_ON}))
+    is_direct = ChatRule.ANSWER_RESULTS not in needs.rules
+    return is_direct and all(probe.keeps_start(_STEP, f"{_STEP} user") for probe in probes)
 
 
 def prefix_losses(
