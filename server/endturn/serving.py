@@ -59,6 +59,8 @@ def translate(
         routing = routing._replace(session_id=body.session_id)
         if not served.backend.takes_routing:
             objections.ignore("session_id")
+    if cache_key := body.cache_key:
+        routing = routing._replace(cache_key=cache_key)
     hides = not body.include_reasoning
     if hides and not isinstance(request.prompts[0], Chat):
         reason = "a completion's text is not split into reasoning and an answer."

@@ -31,6 +31,18 @@ def test_one_request_moves_each_series_by_its_share(guarded):
     assert (generated > 0) == (guarded.engine == "vllm")
 
 
+def test_prompt_tokens_are_counted_as_computed_unless_they_are_cached(guarded):
+    def computed_and_cached():
+        before = guarded.metric("endturn_prompt_tokens_computed_total")
+        usage = guarded.complete([CAT] * 300, max_tokens=1, cache_salt="counted").usage
+        after = guarded.metric("endturn_prompt_tokens_computed_total")
+        return after - before, usage.prompt_tokens_details.cached_tokens
+
+    assert computed_and_cached() == (300, 0)
+    computed, cached = computed_and_cached()
+    assert computed == 300 - cached < 300
+
+
 def test_callers_text_never_becomes_a_label(guarded):
     guarded.post_chat(**{"zzsecret, no field's name": 1})
     guarded.http.get("/zzsecret")
@@ -51,6 +63,7 @@ def test_each_request_has_an_id_and_one_log_line_without_prompt_or_key(guarded):
         "/v1/chat/completions",
         1,
     )
+    assert 0 <= entry["cached_tokens"] < entry["prompt_tokens"] and "rank" not in entry
     assert "private words" not in guarded.log and KEY not in guarded.log
     refused = guarded.post_chat(headers={"X-Request-Id": 'a "b"'}, n=0)
     assert refused.headers["x-request-id"].isalnum()

@@ -46,6 +46,7 @@ from endturn.generation.prepare.prompts import (
     too_long,
 )
 from endturn.generation.run.correction import CallGrammars
+from endturn.generation.run.dispatch import Dispatcher
 from endturn.generation.run.fanout import fan_out
 from endturn.generation.run.reasoning_budget import ReasoningLimiter, obstacles_in
 from endturn.grammar.builder import GrammarBuilder
@@ -154,7 +155,8 @@ class LocalBackend(Backend, Generates, Tokenizes):
             )
         self._hides_unused_tools = policy.hides_unused_tools
         self._writes_ids = isinstance(calls, ToolFormat) and calls.has_ids
-        self._reasoning = ReasoningLimiter(engine, codec, self._format, self._grammars)
+        ending = engine.capabilities.reasoning_ending
+        self._reasoning = ReasoningLimiter(codec, self._format, self._grammars, ending)
         self._planner.plan(self.defaults)  # A bad default fails here, at start-up.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:
@@ -186,10 +188,9 @@ class LocalBackend(Backend, Generates, Tokenizes):
                     parsers,
                     end_strings_for(request, params, self._end_strings),
                 )
-                limit = self._reasoning.limit_for(sequence, prompt, chat, prepared.after_reasoning)
-                await fan_out(
-                    self.engine, sequence, context, reply, i * params.n, limit, corrections
-                )
+                engine, after = Dispatcher(self.engine, chat, reply.usage), prepared.after_reasoning
+                limit = self._reasoning.limit_for(engine, sequence, prompt, chat, after)
+                await fan_out(engine, sequence, context, reply, i * params.n, limit, corrections)
         except BaseException:
             await reply.aclose()
             raise

@@ -123,3 +123,7 @@ class Usage:
     reasoning_tokens: int = 0
     cache_write_tokens: int = 0
     """The prompt tokens that an upstream charged for writing to its cache."""
+    computed_tokens: int = 0
+    """The prompt tokens that a local engine computed, over every choice, beam and continuation."""
+    rank: int | None = None
+    """The data-parallel rank that ran the first prompt, if endturn balances several."""

@@ -29,6 +29,10 @@ class Routing(NamedTuple):
     trace_headers: Mapping[str, str] | None = None
     cache_scope: str = ""
     """Requests share cached work only within one scope. It is empty where all may share."""
+    agent_ids: str = ""
+    """The ids that a coding agent's own headers give its conversation."""
+    cache_key: str = ""
+    """The body's label for prompts that begin alike. Many conversations may share one."""
 
 
 NO_ROUTING = Routing()

@@ -16,6 +16,11 @@ from endturn.core.reply import Reply
 from endturn.core.request import Edited, Request, Task, TokenCounter
 from endturn.dialects.unknown_fields import DialectModel
 
+# Codex and Claude Code name their conversation in these objects, which outlast a proxy that drops
+# their headers.
+_IDS_IN_METADATA = (("client_metadata", "thread_id"), ("metadata", "user_id"))
+_MAX_CACHE_KEY_LENGTH = 1024
+
 
 class Writer(Protocol):
     """Writes one reply in a dialect's format, whole or as server-sent events."""
@@ -67,6 +72,15 @@ class GenerationBody(Body, GenerationParams):
     @property
     def context_edits(self) -> ContextEdits | None:
         return None
+
+    @property
+    def cache_key(self) -> str:
+        """The hint that groups this prompt with others for caching, or "" if there is none."""
+        if not (hints := self.model_extra):
+            return ""
+        ids = [hints[a].get(b) for a, b in _IDS_IN_METADATA if isinstance(hints.get(a), dict)]
+        texts = (key for key in (*ids, hints.get("prompt_cache_key")) if isinstance(key, str))
+        return " ".join(text[:_MAX_CACHE_KEY_LENGTH] for text in texts)
 
     def translate(self, objections: Objections) -> tuple[Request, MakeWriter]:
         """Return the request, and the function that makes the writer of its reply."""

@@ -61,6 +61,8 @@ class Capabilities:
     """The operator wants each placeholder left where its image was sent."""
     takes_routing: bool = False
     """Whether the engine acts on a request's session id and data-parallel rank."""
+    choose_rank: Callable[["EngineRequest", bool], int] | None = None
+    """Picks one of several ranks for a prompt, given whether it is a chat with no answer yet."""
 
 
 class ReasoningSpan(NamedTuple):

@@ -42,6 +42,7 @@ class ModelSeries(NamedTuple):
     first_token: Histogram
     duration: Histogram
     prompt_tokens: Counter
+    computed_tokens: Counter
     generated_tokens: Counter
     dropped: Counter
 
@@ -74,6 +75,7 @@ class Metrics(Collector):
             seconds("time_to_first_token", "From arrival to the first token."),
             seconds("request_duration", "From arrival to the end of a generation."),
             counter("prompt_tokens", "Prompt tokens, counted once a prompt."),
+            counter("prompt_tokens_computed", "Prompt tokens that a local engine computed."),
             counter("generated_tokens", "Generated tokens."),
             counter("requests_dropped", "Requests whose client left or was dropped."),
         )
@@ -108,6 +110,7 @@ class Metrics(Collector):
         if usage := context.usage:
             series.duration.observe(duration)
             series.prompt_tokens.inc(usage.prompt_tokens)
+            series.computed_tokens.inc(usage.computed_tokens)
             series.generated_tokens.inc(usage.completion_tokens)
             if key:
                 self._key_prompt.labels(key, *model).inc(usage.prompt_tokens)

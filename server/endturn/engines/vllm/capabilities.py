@@ -11,6 +11,7 @@ from endturn.core.params import GenerationParams
 from endturn.engines.base import Capabilities, Conflict, no_conflict, unusable_images
 from endturn.engines.logits import GREEDY_TEMPERATURE, is_greedy
 from endturn.engines.vllm import private
+from endturn.engines.vllm.balancer import RankTable
 from endturn.engines.vllm.sampling import LOWEST_TEMPERATURE
 from endturn.engines.vllm.startup.config import our_processors
 from endturn.engines.vllm.support import ALWAYS, NATIVE, NOT_IN_DIFFUSION, OF_OUR_PROCESSOR
@@ -58,6 +59,15 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
 def native_bans(config: VllmConfig) -> ModuleType | None:
     """Return the module that makes vLLM ban words of several tokens, if our processor cannot."""
     return None if our_processors(config) else private.load("bad_words", "bad_words is refused")
+
+
+def rank_table(config: VllmConfig, front_ends: int = 1) -> RankTable | None:
+    """Return the table for balancing this server's ranks, unless there is no cache to stay with."""
+    ranks = _ranks(config.parallel_config)
+    generates = config.model_config.runner_type == "generate"
+    if ranks > 1 and generates and config.cache_config.enable_prefix_caching:
+        return RankTable(ranks, front_ends)
+    return None
 
 
 def _ranks(parallel: ParallelConfig) -> int:

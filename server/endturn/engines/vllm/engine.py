@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +24,8 @@ from endturn.core.request import NO_ROUTING, Routing
 from endturn.engines.base import Clip, Encoded, EngineRequest, Score, unusable_images
 from endturn.engines.vllm import encoders, private
 from endturn.engines.vllm.adapters import Adapters
-from endturn.engines.vllm.capabilities import capabilities_of, native_bans
+from endturn.engines.vllm.balancer import Balancer
+from endturn.engines.vllm.capabilities import capabilities_of, native_bans, rank_table
 from endturn.engines.vllm.reasoning import native_budget
 from endturn.engines.vllm.sampling import blanks_special_tokens, to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
@@ -65,6 +68,7 @@ class VllmEngine:
         heartbeat: Heartbeat,
         adapters: Adapters,
         vocab_size: int,
+        balancer: Balancer | None,
     ) -> None:
         self._llm = llm
         self._heartbeat = heartbeat
@@ -78,6 +82,10 @@ class VllmEngine:
         self._path: PublicPath = fast.FastPath(llm, vocab_size) if fast else PublicPath(llm)
         self._native_bans = native_bans(llm.vllm_config)
         self.capabilities = capabilities_of(llm, tuple(adapters.by_name))
+        self._balancer = balancer
+        if balancer:
+            choose_rank = partial(_choose_rank, balancer)
+            self.capabilities = replace(self.capabilities, choose_rank=choose_rank)
 
     @classmethod
     async def launch(
@@ -91,6 +99,8 @@ class VllmEngine:
         link = member.join(args) if member else {}
         config = create_config(args)
         heartbeat = Heartbeat(member)
+        table = member.ranks if member else rank_table(config)
+        balancer = Balancer(table, member.index if member else 0) if table else None
         if shared := private.load("shared_metrics", "/metrics has only the last engine's series"):
             shared.keep_earlier_series()
         try:
@@ -110,7 +120,7 @@ class VllmEngine:
         await llm.get_supported_tasks()
         loaded = Adapters(llm)
         await loaded.load_at_start(adapters)
-        return cls(llm, args, heartbeat, loaded, vocab_size)
+        return cls(llm, args, heartbeat, loaded, vocab_size, balancer)
 
     async def start(self, sequence: EngineRequest) -> Stream:
         budget = native_budget(sequence, self._llm.vllm_config.reasoning_config)
@@ -136,8 +146,12 @@ class VllmEngine:
             self._open_ids.discard(request_id)
             if adapter:
                 self._adapters.release(adapter)
+            if self._balancer:
+                self._balancer.count(routing.data_parallel_rank, -1)
 
         self._open_ids.add(request_id)
+        if self._balancer:
+            self._balancer.count(routing.data_parallel_rank, 1)
         try:
             stream = await self._path.open(sequence, arguments)
         except BaseException:
@@ -201,6 +215,22 @@ class VllmEngine:
         while not request_id or request_id in self._open_ids:
             request_id = f"{routing.request_id or 'endturn'}-{next(self._numbers)}"
         return request_id
+
+
+def _choose_rank(balancer: Balancer, sequence: EngineRequest, is_opening: bool) -> int:
+    media = sequence.media or {}
+    images = [
+        (place.offset, image_hash)
+        for modality, places in media.get("mm_placeholders", {}).items()
+        for place, image_hash in zip(places, media["mm_hashes"][modality], strict=True)
+    ]
+    return balancer.choose(
+        sequence.prompt_ids,
+        sequence.routing,
+        is_opening=is_opening,
+        namespace=(sequence.params.cache_salt, sequence.adapter),
+        images=images,
+    )
 
 
 def _to_prompt(sequence: EngineRequest) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from functools import partial
 from endturn.core.chunk import Chunk, join_chunks
 from endturn.core.concurrency import gather, yield_to_loop
 from endturn.core.reply import Reply, Sink
-from endturn.engines.base import DeltaStream, Engine, EngineRequest
+from endturn.engines.base import DeltaStream, EngineRequest
 from endturn.generation.decode.choice import ChoiceContext, ChoiceDecoder
 from endturn.generation.prepare.engine_requests import for_choice
 from endturn.generation.run import beams
@@ -17,7 +17,7 @@ _Choice = ChoiceDecoder | CorrectingChoice
 
 
 async def fan_out(
-    engine: Engine,
+    engine: Starter,
     sequence: EngineRequest,
     context: ChoiceContext,
     reply: Reply,

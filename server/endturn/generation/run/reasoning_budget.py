@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from endturn.core.concurrency import cancel_all
 from endturn.core.conversation import Chat
 from endturn.core.params import GenerationParams
-from endturn.engines.base import Delta, DeltaStream, Engine, EngineRequest, ReasoningSpan, Score
+from endturn.engines.base import Delta, DeltaStream, EngineRequest, ReasoningSpan, Score
 from endturn.engines.mailbox import Mailbox
 from endturn.generation.decode.detokenizer import Detokenizer
 from endturn.generation.prepare.engine_requests import continued
 from endturn.generation.prepare.prompts import Prompt
+from endturn.generation.run.pacing import Starter
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint
 from endturn.model.formats.output import OutputFormat, ReasoningFormat
@@ -87,13 +88,19 @@ def obstacles_in(format: OutputFormat) -> dict[str, str]:
 class ReasoningLimiter:
     """Makes a `ReasoningLimit` for each prompt that needs one."""
 
-    engine: Engine
     codec: Codec
     format: OutputFormat
     grammars: GrammarBuilder
+    ending: str
+    """The engine's `reasoning_ending`."""
 
     def limit_for(
-        self, sequence: EngineRequest, prompt: Prompt, chat: Chat | None, after: Constraint | None
+        self,
+        engine: Starter,
+        sequence: EngineRequest,
+        prompt: Prompt,
+        chat: Chat | None,
+        after: Constraint | None,
     ) -> "ReasoningLimit | None":
         """Return the limit for a prompt, or None if its reasoning cannot exceed the budget."""
         budget, reasoning = sequence.params.thinking_token_budget, self.format.reasoning
@@ -103,7 +110,7 @@ class ReasoningLimiter:
         if (state := self.format.reasoning_after(tail)) == "over":
             return None
 
-        ending = self.engine.capabilities.reasoning_ending
+        ending = self.ending
         last_words = (
             ending.removesuffix(reasoning.close) if ending.endswith(reasoning.close) else ""
         )
@@ -116,7 +123,7 @@ class ReasoningLimiter:
         )
         span = ReasoningSpan(budget, is_open=state == "open")
         return ReasoningLimit(
-            self.engine, self.codec, self.grammars, reasoning, span, (first, later), after
+            engine, self.codec, self.grammars, reasoning, span, (first, later), after
         )
 
 
@@ -124,7 +131,7 @@ class ReasoningLimiter:
 class ReasoningLimit:
     """Wraps the engine for one prompt, and starts sequences whose reasoning is limited."""
 
-    engine: Engine
+    engine: Starter
     codec: Codec
     grammars: GrammarBuilder
     format: ReasoningFormat

@@ -34,6 +34,13 @@ STREAM_HEADERS = [
 _HEAVY_LOGPROBS = 256
 _PRIORITY, _RANK, _SESSION = "X-Vllm-Priority", "X-Data-Parallel-Rank", "X-Session-Id"
 _MAX_HEADER_LENGTH = 1024
+# Codex, Claude Code and opencode name a conversation with these. A subagent has its parent's
+# session, and a thread or agent id of its own.
+_AGENT_IDS = (
+    *(b"session-id", b"thread-id"),
+    *(b"x-claude-code-session-id", b"x-claude-code-agent-id"),
+    b"x-session-affinity",
+)
 
 
 class GenerationRoute(Response):
@@ -180,7 +187,7 @@ def _translate(
 
 
 def _routing_of(shape: type[GenerationBody], context: RequestContext) -> Routing:
-    """Read the headers of vLLM's routers. This never refuses, since a refusal needs the result."""
+    """Read the headers of routers and agents. This never refuses: a refusal needs the result."""
     request_id, traces = _header(context, b"x-request-id"), ("traceparent", "tracestate")
     return Routing(
         request_id and shape.ID_PREFIX + request_id,
@@ -188,6 +195,7 @@ def _routing_of(shape: type[GenerationBody], context: RequestContext) -> Routing
         _int32(_header(context, b"x-data-parallel-rank")),
         {name: value for name in traces if (value := _header(context, name.encode()))},
         context.cache_scope,
+        " ".join(_header(context, name) for name in _AGENT_IDS if name in context.headers),
     )
 
 

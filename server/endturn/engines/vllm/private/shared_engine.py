@@ -19,6 +19,7 @@ from vllm.v1.engine.utils import (
 from vllm.v1.executor import Executor
 from vllm.v1.utils import APIServerProcessManager
 
+from endturn.engines.vllm.capabilities import rank_table
 from endturn.engines.vllm.private import expect_attributes, expect_parameters
 from endturn.engines.vllm.startup.config import create_config
 from endturn.engines.vllm.startup.group import FrontEnd, Member
@@ -55,9 +56,11 @@ class SharedEngine:
         # vLLM unlinks the socket files when this object is collected. The engine needs them for
         # as long as it runs, since it reconnects to a front end that was slow to start.
         self._sockets = sockets = bind_engine_zmq_listeners(config, size)
-        shared = Namespace(
+        # The shared memory is freed for reuse when this object is collected, so it is kept too.
+        self._shared = shared = Namespace(
             front_end=front_end,
             beats=multiprocessing.get_context("spawn").RawArray("q", size),
+            ranks=rank_table(config, size),
             max_num_queued_reqs=args.max_num_queued_reqs,
         )
         # `Heartbeat` counts the statistics.
@@ -101,4 +104,4 @@ def _run_member(_: str, listener: socket.socket, shared: Namespace, link: dict[s
         args._api_process_count, args._api_process_rank = count, index
         return {"client_addresses": link, "client_count": count, "client_index": index}
 
-    shared.front_end(listener, Member(index, shared.beats, join))
+    shared.front_end(listener, Member(index, shared.beats, shared.ranks, join))

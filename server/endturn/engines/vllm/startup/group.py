@@ -17,6 +17,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from endturn.core.errors import SetupError, first_line
 from endturn.engines.base import FAIL_SIGNAL, HURRY_SIGNAL, STOP_SIGNALS
 from endturn.engines.vllm import private
+from endturn.engines.vllm.balancer import RankTable
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class Member:
     index: int
     beats: MutableSequence[int]
     """Each member's heartbeat count, in shared memory. The engine may be busy with the others."""
+    ranks: RankTable | None
+    """Where each conversation is cached and how busy each rank is, if there are several."""
     join: Callable[[AsyncEngineArgs], dict[str, Any]]
     """Sets this member's rank in the engine's arguments, and returns those for `AsyncLLM`."""
 
