@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 NAMES = (
+    "real_ranks",
+    "simulated_ranks",
     "agent_turn",
     "batch_order",
     "frontend",
@@ -17,7 +19,7 @@ NAMES = (
     "soak",
 )
 # These generate few tokens, so the official vLLM wheel's speed without a GPU does not matter.
-ON_THE_OFFICIAL_WHEEL = ("agent_turn",)
+ON_THE_OFFICIAL_WHEEL = ("agent_turn", "simulated_ranks")
 
 for name in sys.argv[1:] or NAMES:
     print(f"# {name}", flush=True)

@@ -112,6 +112,11 @@ def stock_vllm(model, *flags, **env):
     return Target([*command, *flags], model, env)
 
 
+def vllm_group(model, *flags, **env):
+    """Run `vllm serve` in any build. Unlike `stock_vllm`, it can have several front ends."""
+    return Target([sys.executable, "-c", _VLLM_COMMAND, "serve", model, *flags], model, env)
+
+
 def vllm_serve(model, *flags):
     """Run the `vllm serve` command, which works only in the official wheel."""
     return Target([Path(sys.executable).with_name("vllm"), "serve", model, *flags], model)
