@@ -159,6 +159,35 @@ def test_a_call_that_stays_wrong_is_passed_on_as_a_call(scripted):
     assert (line["corrected_calls"], line["invalid_calls"]) == (["name"] * MAX_FOR_A_CALL, ["name"])
 
 
+def test_a_value_that_no_grammar_can_put_right_is_streamed_once_and_passed_on(scripted):
+    parameters = {"properties": {"a": {"type": "string"}, "b": {"uniqueItems": True}}}
+    tools = [{"type": "function", "function": {"name": "write", "parameters": parameters}}]
+    wrong = {"a": TEXT, "b": [1, 1]}
+    before = scripted.metric("endturn_tool_call_corrections_total", 0)
+    chunks = scripted.chat(asking(*[call(wrong)] * 2), tools=tools, max_tokens=500, stream=True)
+    entries = [entry for chunk in chunks for entry in chunk.choices[0].delta.tool_calls or ()]
+    assert json.loads("".join(entry.function.arguments for entry in entries)) == wrong
+    assert scripted.metric("endturn_tool_call_corrections_total") == before + MAX_FOR_A_CALL
+
+
+def test_a_call_inside_unclosed_reasoning_is_corrected(scripted):
+    script = say("Hm.\n" + call({"text": TEXT}), "Hm.\n" + call(GOOD))
+    assert over_chat_stream(scripted, script) == ("", [GOOD])
+
+
+def test_an_answer_that_replaces_a_call_inside_reasoning_is_not_more_reasoning(scripted):
+    script = say("Hm.\n" + call(GOOD), "Hm.\n</think>\n\nNo need.")
+    [choice] = scripted.chat(script, tools=TOOLS, tool_choice="none", max_tokens=500).choices
+    assert (choice.message.reasoning, choice.message.content) == ("Hm.", "No need.")
+
+
+def test_the_reasoning_budget_holds_after_a_correction(scripted):
+    script = say("Hm.\n" + call({}), "Hm.\n" + call({"path": "a"}) + " hm" * 200)
+    [choice] = scripted.chat(script, tools=TOOLS, thinking_token_budget=100, max_tokens=150).choices
+    assert 0 < choice.message.reasoning.count(" hm") < 100
+    assert choice.message.content
+
+
 @pytest.mark.parametrize("schema", [{"required": True}, {"required": ["x"], "$ref": "#/nowhere"}])
 def test_a_schema_that_has_no_grammar_loses_no_call(scripted, schema):
     parameters = {"required": ["x"], "properties": {"y": schema}}

@@ -147,16 +147,19 @@ class LocalBackend(Backend, Generates, Tokenizes):
             policy.grammar_timeout, policy.max_tool_grammar_bytes, level == "parameter"
         )
         self._corrections = None
-        calls, framing = self._format.tools, self._format.framing
-        if "structured_outputs" in self.supported and isinstance(calls, ToolFormat):
+        calls = self._format.tools
+        # An external parser returns new text, in which a fault's place says nothing about tokens.
+        is_ours = isinstance(calls, ToolFormat) and not self._format.delegates_reasoning
+        if "structured_outputs" in self.supported and is_ours:
             end_texts = [token.text for token in checkpoint.end_tokens]
             self._corrections = CallGrammars(
-                self._grammars, calls, framing, end_texts, self._tool_limits, level == "auto"
+                self._grammars, self._format, end_texts, self._tool_limits, level == "auto"
             )
         self._hides_unused_tools = policy.hides_unused_tools
         self._writes_ids = isinstance(calls, ToolFormat) and calls.has_ids
         ending = engine.capabilities.reasoning_ending
-        self._reasoning = ReasoningLimiter(codec, self._format, self._grammars, ending)
+        tokens = self._marker_tokens.pattern
+        self._reasoning = ReasoningLimiter(codec, self._format, tokens, self._grammars, ending)
         self._planner.plan(self.defaults)  # A bad default fails here, at start-up.
 
     async def start(self, request: Request, objections: Objections, *, heavy: bool) -> Reply:

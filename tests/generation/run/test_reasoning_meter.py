@@ -1,5 +1,6 @@
 """Reasoning is measured the same however its markers are split into tokens."""
 
+import re
 from itertools import pairwise
 
 import pytest
@@ -21,8 +22,8 @@ def splits(text):
     return cuts.map(lambda places: [text[a:b] for a, b in pairwise(places)])
 
 
-def admitted(format, budget, pieces, is_open=False):
-    meter = ReasoningMeter(format, budget, is_open=is_open)
+def admitted(format, budget, pieces, is_open=False, tokens=None):
+    meter = ReasoningMeter(format, budget, is_open=is_open, tokens=tokens)
     return next((i for i, piece in enumerate(pieces) if not meter.admits(piece)), len(pieces))
 
 
@@ -37,6 +38,22 @@ def test_a_close_that_began_in_time_is_finished_and_the_answer_is_free(closing):
     assert admitted(THINK, 2, pieces, is_open=True) == len(pieces)
 
 
+@pytest.mark.parametrize(
+    ("marker", "is_quoted"),
+    [
+        (["</", "think", ">"], True),
+        ([" `", "</think>", "`"], True),
+        (["</think>"], False),
+        ([" `", "</think>", "\n"], False),
+        (["`x", "`", "</think>", "`"], False),
+    ],
+)
+def test_a_quoted_close_does_not_stop_the_count(marker, is_quoted):
+    pieces = ["<think>", "hm", *marker, *[" hm"] * 20]
+    count = admitted(THINK, 8, pieces, tokens=re.compile("</?think>"))
+    assert count <= 10 if is_quoted else count == len(pieces)
+
+
 def test_what_only_looks_like_a_close_buys_no_time():
     assert admitted(THINK, 2, ["<"] * 9, is_open=True) == 2
 
@@ -48,6 +65,7 @@ def test_a_marker_inside_an_answer_opens_nothing():
 def test_several_reasoning_blocks_share_the_budget():
     pieces = ["<analysis>", "a", "b", "<end>", "<start>", "<analysis>", "c", "d"]
     assert admitted(CHANNELS, 3, pieces) == 7
+    assert admitted(CHANNELS, 3, pieces, tokens=re.compile(r"<\w+>")) == 7
 
 
 @needs_shared

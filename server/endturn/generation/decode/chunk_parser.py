@@ -70,19 +70,19 @@ class ChunkParser:
         self._constrained_from = 0 if constrained else sys.maxsize
         self._usage = usage
         self._random_ids: defaultdict[int, str] = defaultdict(_new_id)
-        self._reasoning_tokens = 0
+        self.reasoning_tokens = 0
         self.restart()
 
     def restart(self) -> None:
         """Go back to the start of the reply. Calls keep their ids, which may have been sent."""
-        self._usage.reasoning_tokens -= self._reasoning_tokens
+        self._usage.reasoning_tokens -= self.reasoning_tokens
         self._parser, self._calls = self._new_parser(), CallStream()
         self._parser.constrain(self._constrained_from)
         self._check: CallCheck | None = None
         self._is_faulty = self._is_barred = False
         self._ids: set[str] = set()
         self._pieces: list[str] = []
-        self._length = self._reasoning_tokens = 0
+        self._length = self.reasoning_tokens = 0
         self.faults: list[Fault] = []
         """The first fault of each call that has one."""
         self.token_ends: list[int] = []
@@ -91,6 +91,10 @@ class ChunkParser:
     def constrain(self, offset: int) -> None:
         """Say that after the next restart, a grammar guides the reply from this offset on."""
         self._constrained_from = min(self._constrained_from, offset)
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._parser.in_reasoning
 
     @property
     def text(self) -> str:
@@ -111,7 +115,7 @@ class ChunkParser:
         parsed = self._parser.feed(piece)
         if was_reasoning or self._parser.in_reasoning:
             self._usage.reasoning_tokens += 1
-            self._reasoning_tokens += 1
+            self.reasoning_tokens += 1
         if self._reads_calls:
             self._record(piece)
         return self._distribute(chunk, parsed)

@@ -27,12 +27,13 @@ from endturn.engines.base import Delta, DeltaStream, EngineRequest
 from endturn.generation.decode.choice import ChoiceDecoder
 from endturn.generation.prepare.constraints import ToolLimits, narrowed_tools
 from endturn.generation.prepare.engine_requests import continued
-from endturn.generation.run.pacing import Starter
+from endturn.generation.run.pacing import Starter, paced
+from endturn.generation.run.reasoning_budget import ReasoningLimit
 from endturn.grammar import tags
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint, Grammar
 from endturn.grammar.continuation import ResumePoint, answer_instead, rest_of_call
-from endturn.model.formats.output import Framing
+from endturn.model.formats.output import OutputFormat
 from endturn.model.formats.tool_format import ToolFormat
 
 log = logging.getLogger(__name__)
@@ -54,8 +55,7 @@ class CallGrammars:
     """Builds the grammars that complete one request's calls."""
 
     builder: GrammarBuilder
-    format: ToolFormat
-    framing: Framing
+    format: OutputFormat
     end_texts: Sequence[str]
     limits: ToolLimits
     only_barred: bool
@@ -63,18 +63,24 @@ class CallGrammars:
     tools: Sequence[Tool] = ()
     cache_scope: str = ""
 
-    async def build(self, point: ResumePoint, reply: str, kept: int) -> _Correction | None:
+    async def build(
+        self, point: ResumePoint, reply: str, kept: int, *, in_reasoning: bool
+    ) -> _Correction | None:
         """Return the grammar for what follows `reply[:kept]`, or None if there can be none."""
         narrowed = partial(narrowed_tools, scope=self.cache_scope, limits=self.limits)
+        calls, closing = self.format.tools, ""
+        assert isinstance(calls, ToolFormat)
         try:
             if self.tools:
                 rest = await in_thread(
-                    rest_of_call, point, reply, self.format, self.tools, narrowed, self.end_texts
+                    rest_of_call, point, reply, calls, self.tools, narrowed, self.end_texts
                 )
             else:
-                rest = answer_instead(self.format, self.framing)
+                rest = answer_instead(calls, self.format.framing)
+                if in_reasoning:  # Otherwise the answer would be read as more reasoning.
+                    closing = (self.format.end_of_reasoning() or "").lstrip()
             # A token that straddles the point is dropped, so its first part is written again.
-            tag = tags.sequence(reply[kept : point.position], rest.tag)
+            tag = tags.sequence(reply[kept : point.position], closing, rest.tag)
             value = {"type": "structural_tag", "format": tag}
             constraint = Constraint("structural_tag", value, "tools", self.cache_scope)
             return _Correction(await self.builder.build(constraint), rest.ends_turn)
@@ -92,13 +98,14 @@ class CorrectingChoice:
         decoder: ChoiceDecoder,
         sequence: EngineRequest,
         engine: Starter,
+        limit: ReasoningLimit | None,
         grammars: CallGrammars,
         reply: Reply,
     ) -> None:
         assert decoder.parser
         self._decoder, self._parser = decoder, decoder.parser
         self._sequence = sequence
-        self._engine = engine
+        self._engine, self._limit = engine, limit
         self._grammars = grammars
         self._reply = reply
         self._sent: list[Delta] = []
@@ -187,7 +194,9 @@ class CorrectingChoice:
             ends = self._parser.token_ends
             count = max(bisect.bisect_right(ends, point.position), _length(self._sent))
             kept = min(ends[count - 1], point.position) if count else 0
-            if correction := await self._grammars.build(point, self._parser.text, kept):
+            text, in_reasoning = self._parser.text, self._parser.in_reasoning
+            correction = await self._grammars.build(point, text, kept, in_reasoning=in_reasoning)
+            if correction:
                 self._corrected.append(self._parser.faults[self._handled].cause)
                 self._parser.constrain(kept)
                 await self._keep_only(count, sink)
@@ -216,14 +225,15 @@ class CorrectingChoice:
     async def _start(self, correction: _Correction | None) -> DeltaStream:
         deltas = (*self._sent, *(delta for delta, _, _ in self._held))
         sequence = continued(self._sequence, [i for delta in deltas for i in delta.token_ids])
-        if (
-            sequence.seed is not None
-        ):  # With the same seed, a second attempt would repeat the first.
+        # With the same seed, a second attempt would repeat the first.
+        if sequence.seed is not None:
             seed = (sequence.seed + _SEED_STEP * self._attempts.total()) % 2**63
             sequence = replace(sequence, seed=seed)
-        stream = await self._engine.start(
-            replace(sequence, grammar=correction and correction.grammar)
-        )
+        engine, grammar = self._engine, correction and correction.grammar
+        # After a call inside reasoning that was never closed, the model may reason on.
+        if self._limit and self._parser.in_reasoning and not correction:
+            engine = self._limit.after(self._parser.reasoning_tokens)
+        stream = await paced(engine).start(replace(sequence, grammar=grammar))
         self._reply.own(stream)
         return stream
 

@@ -37,7 +37,7 @@ async def fan_out(
         reply.own(stream := await paced(limit or engine).start(own))
         decoder = ChoiceDecoder(context, first_index + i, counts_prompt=i == 0)
         correcting = corrections and CorrectingChoice(
-            decoder, own, paced(engine), corrections, reply
+            decoder, own, engine, limit, corrections, reply
         )
         running.append((correcting or decoder, stream))
     if len(running) > params.n:

@@ -5,6 +5,7 @@ is appended for the model, and a second sequence continues from there with the a
 """
 
 import asyncio
+import re
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -20,39 +21,66 @@ from endturn.generation.run.pacing import Starter
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint
 from endturn.model.formats.output import OutputFormat, ReasoningFormat
+from endturn.model.formats.reading.reply import OPENING_BACKTICKS
 from endturn.model.tokenizer.codec import Codec
 
 # For a prompt given as ids, this many tokens are decoded to see if reasoning is open.
 _TAIL_TOKENS = 64
+# This noncharacter stands before each marker token, which tells it from the same text spelt out.
+_TOKEN_SIGN = "\ufdd0"
 
 
 class ReasoningMeter:
     """Counts reasoning tokens against a budget. It reads text, so markers may be split anywhere."""
 
-    def __init__(self, format: ReasoningFormat, budget: int, *, is_open: bool) -> None:
-        self._format = format
+    def __init__(
+        self,
+        format: ReasoningFormat,
+        budget: int,
+        *,
+        is_open: bool,
+        tokens: re.Pattern[str] | None = None,
+    ) -> None:
+        """`tokens` matches the model's marker tokens. Without it, no marker is a quotation."""
+        self._tokens = tokens
+        open, close, reopen = map(self._signed, (format.open, format.close, format.reopen))
+        self._format = format = replace(format, open=open, close=close, reopen=reopen)
         self._opening = format.reopen + format.open.strip()
         self._left = budget
         self._is_open = is_open
         self._recent = "" if is_open else format.reopen
         """The end of the text, as far as it could be the start of the next marker."""
+        self._before = ""
+        """The last characters of the reasoning."""
+        self._may_be_code = False
+        """Whether the closing marker has just come, right after an opening backtick."""
         self.is_done = False
         """Whether no more reasoning can follow."""
 
     def admits(self, piece: str) -> bool:
         """Count one token's text. Return False if it would be reasoning beyond the budget."""
-        text = self._recent + piece
+        if self._may_be_code:
+            self._may_be_code, self._is_open = False, piece.startswith("`")
+            self.is_done = not (self._is_open or self._format.reopen)
+        text = self._recent + self._signed(piece)
         if self._is_open:
             return self._count(text)
         if not self.is_done:
             self._look_for_opening(text)
         return True
 
+    def _signed(self, text: str) -> str:
+        tokens = self._tokens
+        return tokens.sub(rf"{_TOKEN_SIGN}\g<0>", text) if tokens and tokens.search(text) else text
+
     def _count(self, text: str) -> bool:
         close = self._format.close
         if close in text:
-            self._is_open, self.is_done = False, not self._format.reopen
-            self._recent = text.partition(close)[2]
+            before, _, self._recent = text.partition(close)
+            is_ticked = self._tokens and OPENING_BACKTICKS.search(self._before + before)
+            self._may_be_code = bool(is_ticked) and not self._recent
+            self._is_open, self.is_done = False, not (self._format.reopen or self._may_be_code)
+            self._before = ""
             return True
         begun = _unfinished(close, text)
         # A closing marker that has begun may finish, or half of it would stay in the reasoning.
@@ -60,6 +88,7 @@ class ReasoningMeter:
             return False
         self._left -= 1
         self._recent = begun
+        self._before = (self._before + text.removesuffix(begun))[-len("x ``") :]
         return True
 
     def _look_for_opening(self, text: str) -> None:
@@ -90,6 +119,8 @@ class ReasoningLimiter:
 
     codec: Codec
     format: OutputFormat
+    tokens: re.Pattern[str]
+    """Matches the markers that the model has tokens for."""
     grammars: GrammarBuilder
     ending: str
     """The engine's `reasoning_ending`."""
@@ -122,8 +153,9 @@ class ReasoningLimiter:
             for opens in (to_answer and not (chat and chat.tools), to_answer)
         )
         span = ReasoningSpan(budget, is_open=state == "open")
+        tokens = None if sequence.grammar else self.tokens  # To a grammar, a spelt marker counts.
         return ReasoningLimit(
-            engine, self.codec, self.grammars, reasoning, span, (first, later), after
+            engine, self.codec, self.grammars, reasoning, tokens, span, (first, later), after
         )
 
 
@@ -135,6 +167,7 @@ class ReasoningLimit:
     codec: Codec
     grammars: GrammarBuilder
     format: ReasoningFormat
+    tokens: re.Pattern[str] | None
     span: ReasoningSpan
     closings: tuple[str, str]
     """The text that ends the first reasoning block, and the text that ends any later one."""
@@ -144,6 +177,10 @@ class ReasoningLimit:
     async def start(self, sequence: EngineRequest) -> DeltaStream:
         stream = await self.engine.start(replace(sequence, reasoning=self.span))
         return _LimitedStream(self, sequence, stream)
+
+    def after(self, spent: int) -> "ReasoningLimit":
+        """Return the limit for a sequence that goes on inside reasoning of this many tokens."""
+        return replace(self, span=ReasoningSpan(max(self.span.budget - spent, 0), is_open=True))
 
 
 def _unfinished(marker: str, text: str) -> str:
@@ -161,7 +198,8 @@ class _LimitedStream(Mailbox):
         super().__init__()
         self._limit = limit
         self._sequence = sequence
-        self._meter = ReasoningMeter(limit.format, limit.span.budget, is_open=limit.span.is_open)
+        budget, is_open = limit.span
+        self._meter = ReasoningMeter(limit.format, budget, is_open=is_open, tokens=limit.tokens)
         self._answer: list[int] = []
         self._closing = limit.closings[0]
         self._tasks: list[asyncio.Task[None]] = []

@@ -16,7 +16,7 @@ from endturn.model.formats.reading.reply_markers import reply_markers
 from endturn.model.formats.schemas import Schema
 from endturn.model.formats.tool_format import CallEvent, ToolFormat
 
-_OPENING_BACKTICKS = re.compile(r"(?:\A|[\s(])``?\Z")
+OPENING_BACKTICKS = re.compile(r"(?:\A|[\s(])``?\Z")
 _SPAN_END = re.compile(r"`|\n[ \t]*\n")
 _BEFORE_A_WORD, _AFTER_A_WORD = frozenset(" \n\"'`(*"), frozenset(" \"'`)*.,:;?!")
 _NOTHING = re.compile("(?!)")
@@ -272,7 +272,7 @@ class ReplyReader:
     def _follows_backtick(self) -> bool:
         start = max(self._message.start, self._cursor.position - len(" ``"))
         before = self._cursor.since(start)
-        return bool(_OPENING_BACKTICKS.search(before))
+        return bool(OPENING_BACKTICKS.search(before))
 
     def _skip_stray_token(self) -> Reading[bool]:
         """Consume a closing marker that closes nothing, or the first of two equal call openers."""
