@@ -127,3 +127,12 @@ def test_the_models_own_call_id_is_kept_if_it_is_new_and_safe(syntax):
     parser.read_token(chunk := Chunk(0, "", [], "stop"), text)
     parser.finish(chunk, "")
     assert [call.id for call in chunk.tool_calls] == ids
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_an_id_after_the_arguments_is_kept_unless_another_has_been_sent(is_streamed):
+    syntax = CallSyntax('<call>{"name": "{name}", "arguments": ', ', "id": "{id}"}</call>')
+    text = written(syntax).replace("{id}", "aaaaaaaa1")
+    _, chunks = read(ToolFormat("ids", (syntax,)), text, is_streamed=is_streamed)
+    first = next(chunk.call_deltas[0].id for chunk in chunks if chunk.call_deltas)
+    assert chunks[-1].tool_calls[0].id == (first if is_streamed else "aaaaaaaa1")

@@ -179,7 +179,9 @@ class LocalBackend(Backend, Generates, Tokenizes):
                     routing=request.routing,
                 )
                 reply.usage.prompt_tokens += len(prompt.ids)
-                parsers = self._parsers(chat, prompt, params, reply, grammar is not None)
+                parsers = self._parsers(
+                    chat, prompt, params, reply, grammar is not None, request.stream
+                )
                 context = ChoiceContext(
                     self._codec,
                     self._labels,
@@ -350,6 +352,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         params: GenerationParams,
         reply: Reply,
         constrained: bool,
+        is_streamed: bool,
     ) -> Callable[[], ChunkParser] | None:
         """Return a function that makes each choice's parser, or None if the text needs none."""
         if chat is None:
@@ -373,6 +376,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
             variables,
             constrained=constrained,
             barred=barred,
+            is_streamed=is_streamed,
             past_ids={call.id for message in past for call in message.tool_calls},
         )
 

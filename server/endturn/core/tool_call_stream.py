@@ -44,10 +44,11 @@ class CallStream:
         self._held = text[ready:]
         self._send(chunk, text[:ready])
 
-    def end(self, chunk: Chunk) -> None:
+    def end(self, chunk: Chunk, id: str = "") -> None:
+        """End the open call. An `id` replaces its first one, so the deltas must not be sent."""
         self._send(chunk, self._held if self._sent or self._held.strip() else "{}")
         call = self._step(chunk, "end")
-        self.whole.append(ToolCall(call.id, call.name, "".join(self._sent)))
+        self.whole.append(ToolCall(id or call.id, call.name, "".join(self._sent)))
         self._open = None
 
     def abandon(self, chunk: Chunk) -> None:

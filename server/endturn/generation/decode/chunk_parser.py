@@ -52,6 +52,7 @@ class ChunkParser:
         constrained: bool = False,
         barred: Sequence[Tool] = (),
         past_ids: Collection[str] = (),
+        is_streamed: bool = True,
     ) -> None:
         """With `barred` tools, only calls to `tools` come back. `past_ids` are not given again."""
         known = [*tools, *barred]
@@ -66,6 +67,7 @@ class ChunkParser:
         )
         self._reads_calls, self._bars = bool(known), bool(barred)
         self._past_ids = past_ids
+        self._is_streamed = is_streamed
         self._schemas = {tool.name: tool.schema for tool in tools}
         self._constrained_from = 0 if constrained else sys.maxsize
         self._usage = usage
@@ -179,7 +181,7 @@ class ChunkParser:
             self._is_barred = True
             self.faults.append(Fault("name", start, is_barred=True))
         elif event.kind == "begin":
-            self._calls.begin(self._id_for(event.id), event.text)
+            self._calls.begin(self._claim(event.id) or self._claim_random(), event.text)
             self._check = CallCheck(event.text, self._schemas.get(event.text), event.site)
         elif check is None:
             self.faults.append(Fault("syntax", start, is_barred=not self._schemas))
@@ -189,17 +191,22 @@ class ChunkParser:
             self._note(check.fault or "syntax", check.resume_point)
         else:
             self._calls.extend(chunk, arguments + check.finish())
-            self._calls.end(chunk)
+            # A stream has sent an id by now, so one that follows the arguments is too late for it.
+            self._calls.end(chunk, "" if self._is_streamed else self._claim(event.id))
             if check.fault:
                 self._note(check.fault, check.resume_point)
         self._is_faulty = False
 
-    def _id_for(self, written: str) -> str:
-        """Keep the model's own id if it can be used, so that the next prompt repeats this reply."""
+    def _claim(self, written: str) -> str:
+        """Return the model's own id if it can be used, so that the next prompt repeats it."""
         if not _USABLE_ID.fullmatch(written) or written in self._ids or written in self._past_ids:
-            written = self._random_ids[len(self._ids)]
+            return ""
         self._ids.add(written)
         return written
+
+    def _claim_random(self) -> str:
+        self._ids.add(drawn := self._random_ids[len(self._ids)])
+        return drawn
 
     def _note(self, cause: CallFault, point: ResumePoint | None) -> None:
         if not self._is_faulty:

@@ -89,9 +89,7 @@ def prefix_losses(
     if not (is_opening_kept or "reasoning" in losses):
         losses["reply_opening"] = "a past reply opens unlike a new one, so the last reply is lost"
     if isinstance(format.tools, ToolFormat) and ID in format.tools.syntax.tail:
-        losses["call_id"] = (
-            "a call's id follows its arguments, too late to be kept, and is replaced"
-        )
+        losses["call_id"] = "a call's id follows its arguments, too late for a stream to keep it"
     if has_tools and format.delegate:
         losses["tool_choice"] = "with vLLM's parser, none and allowed_tools change the tool list"
     return losses

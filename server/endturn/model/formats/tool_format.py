@@ -45,7 +45,7 @@ class CallEvent(NamedTuple):
     site: CallSite | None = None
     """Set at `begin` and `abandon`, unless an external parser read the call."""
     id: str = ""
-    """At `begin`, the id that the model wrote before the arguments, if the format has one."""
+    """At `begin` and `end`, the id that the model has written so far, if the format has one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,8 +209,8 @@ class ToolFormat:
 
     @cached_property
     def has_ids(self) -> bool:
-        """Whether the model may write a call's id before its arguments."""
-        return any(ID in each.head for each in self.syntaxes)
+        """Whether the model writes an id for each call."""
+        return any(ID in each.head + each.tail for each in self.syntaxes)
 
     @cached_property
     def accepted(self) -> tuple[CallSyntax, ...]:

@@ -193,7 +193,7 @@ class CallReader:
             # This text is not searched again, since a marker inside its strings is not a call.
             self.write_text(self.cursor.since(call.site.position))
             return None
-        self._emit(CallEvent("end"))
+        self._emit(CallEvent("end", id=call.id))
         if _TAG.search(tail := syntax.frame[1]):
             self._confirm()
             if self._unconfirmed is None:
@@ -430,7 +430,8 @@ class CallReader:
                 yield from self._enveloped_arguments(syntax)
             elif is_known or (call.last and not self._is_argument(key)):
                 value = yield from self._whole(LiteralReader.value)
-                if isinstance(value, str) and f'"{key}":"{ID}"' in syntax.head.replace(" ", ""):
+                members = (syntax.head + syntax.tail).replace(" ", "")
+                if isinstance(value, str) and f'"{key}":"{ID}"' in members:
                     call.id = value
             else:
                 raise MalformedError
