@@ -287,19 +287,3 @@ def test_a_schema_that_would_take_too_long_gives_no_type():
     slow = {"patternProperties": {"^(a+)+$": TEXT}}
     assert (alternatives(wide, wide), alternatives(loop, loop)) == ([{}], [TEXT])
     assert options_of("a" * 60 + "b", [slow], slow) == [TEXT]
-
-
-@pytest.mark.parametrize(
-    ("first", "other", "ending"),
-    [
-        ("a.txt", TEXT, "abandon"),
-        ("a.txt", {"enum": ["some words"]}, "abandon"),
-        ("a.txt", {"enum": ["append"]}, "end"),
-        ("a.txt", INTEGER, "end"),
-        ("two\nlines", TEXT, "end"),
-    ],
-)
-def test_an_optional_string_without_its_tag_does_not_join_a_line_before_it(first, other, ending):
-    reply = text(XML, ("find", {"path": first, "query": "some words"}))
-    reply = reply.replace("<parameter=query>\n", "")
-    assert events(XML, reply, [tool("find", path=TEXT, query=other)])[-1].kind == ending

@@ -106,14 +106,7 @@ class MarkupReader:
         def describes(key: str) -> bool:
             return not is_list and options_of(key, parents, self.root) != [{}]
 
-        def takes_text(key: str, text: str) -> bool:
-            options = options_of(key, parents, self.root)
-            listed = listed_values(options)
-            return text in listed if listed else "string" in types_of(options)
-
-        tags = Tags(
-            cursor, self.syntax, self.style, closer, declared, given.spans, describes, takes_text
-        )
+        tags = Tags(cursor, self.syntax, self.style, closer, declared, given.spans, describes)
         open, close = "[]" if is_list else "{}"
         while slots := (yield from tags.opening()):
             if is_list and slots[KEY] != self.style.item:

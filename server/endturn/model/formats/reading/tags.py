@@ -43,8 +43,6 @@ class Tags:
     given: Collection[str]
     describes: Callable[[str], bool]
     """Whether the schema says anything about a name, as it does for the keys of a map."""
-    takes_text: Callable[[str, str], bool]
-    """Whether the member with a name can be a string with this text."""
     key: str = ""
     """The name of the value that is being read."""
     _is_item: bool = False

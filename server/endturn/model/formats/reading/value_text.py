@@ -76,7 +76,7 @@ class _ValueText:
     def read(self) -> Reading[None]:
         cursor, tags = self.tags.cursor, self.tags
         self._is_cdata = tags.style.has_cdata and (yield from cursor.take(_CDATA_OPEN))
-        start, stops, end = cursor.position, self._stops(), None
+        stops, end = self._stops(), None
         stop = beginnings(*stops)
         while end is None:
             if (yield from cursor.copy_until(stop, self._sink())):
@@ -84,7 +84,7 @@ class _ValueText:
             elif not (end := self._fallback) or cursor.cut_off:
                 raise MalformedError
         self.rereads.add(cursor.position - end.markup)
-        if self._strays and (yield from self._swallows_argument(start, end)):
+        if self._strays and (yield from self._swallows_argument(end)):
             raise MalformedError
         if self._held_from is not None:
             cursor.move_to(self._held_from)
@@ -214,7 +214,7 @@ class _ValueText:
         if self._held_from is None:
             self._held_from = position
 
-    def _swallows_argument(self, start: int, end: _End) -> Reading[bool]:
+    def _swallows_argument(self, end: _End) -> Reading[bool]:
         """Whether the text after a stray closing tag is an argument that lost its opening tag."""
         tags, cursor = self.tags, self.tags.cursor
         strays = [stray.markup for stray in self._strays if stray.markup <= end.text]
@@ -224,10 +224,6 @@ class _ValueText:
             return True
         cursor.move_to(end.text)
         text = cursor.since(strays[0]).strip()
-        # A file seldom has its only loose tag after its first line, laid out as the format does.
-        before, close, _ = cursor.since(start).partition(tags.close.rstrip() + "\n")
-        is_laid_out = close and "\n" in tags.close
-        is_second = text and is_laid_out and len(strays) == 1 and "\n" not in before
         cursor.move_to(end.markup)
         missing, first = set(tags.missing), words(tags.close)[0]
         while slots := (yield from tags.opening()):
@@ -241,6 +237,4 @@ class _ValueText:
         named = {*re.findall(r"""([\w.-]+)["'\s]*(?:[<>]|\w+=)""", line)}
         has_marker = any(line.startswith(u) for u in units(tags.opener) if MARKER.fullmatch(u))
         is_value = has_marker or as_json(text) is not None
-        if is_second and any(tags.takes_text(key, text) for key in missing):
-            return True
         return any(is_value or key in named or tags.declared[key] for key in missing)
