@@ -18,7 +18,7 @@ QUICK_TESTS := tests/core tests/test_docs.py tests/test_release.py tests/test_st
 	$(addprefix tests/cli/test_,model_lists.py option_scope.py sources.py) \
 	$(addprefix tests/model/test_,formats.py jinja.py own_templates.py) \
 	$(addprefix tests/generation/decode/test_,call_check.py parsing.py text_layer.py) \
-	$(addprefix tests/grammar/test_,schema.py strings.py) tests/engines/test_history.py
+	$(addprefix tests/grammar/test_,schema.py strings.py)
 
 ifeq ($(HAS_GPU),yes)
 FOR_TESTS := -e '.[dev,vllm]'
