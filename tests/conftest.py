@@ -102,13 +102,14 @@ def vllm_server(stale_checkpoint):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def granite_server():
+    """It takes 3 GB, so it does not stay for the whole session."""
     with Server(models.GRANITE) as server:
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def granite_vllm_server():
     with Server(models.GRANITE, "--max-model-len", 2048, engine="vllm") as server:
         yield server

@@ -126,6 +126,7 @@ def test_embedder_scores_by_the_cosine(embedder, expected):
 
 
 @pytest.mark.parametrize("engine", BOTH_ENGINES)
+@pytest.mark.slow
 def test_dense_layer_shorter_vectors_and_the_operators_truncation(tmp_path, expected, engine):
     patterns = ["*.json", "model.safetensors"]
     folder = shutil.copytree(snapshot_download(MINILM, allow_patterns=patterns), tmp_path / "m")

@@ -115,6 +115,7 @@ def test_common_formats_are_read(whisper, kind):
     assert SAID in transcribe(whisper, file, language="en-US", response_format="text").lower()
 
 
+@pytest.mark.slow
 def test_long_recording_is_heard_whole_with_its_times(whisper):
     # The second sentence lies across the 30th second, and a window of silence follows it.
     spoken = samples(ENGLISH)

@@ -23,6 +23,7 @@ from tests.support.server import (
 
 
 @pytest.mark.parametrize("engine", BOTH_ENGINES)
+@pytest.mark.slow
 def test_killed_run_goes_on_and_ends_with_every_line_once_in_order(
     tiny_checkpoint, tmp_path, engine
 ):

@@ -57,6 +57,7 @@ def edit(state_dir, statement):
 
 
 @pytest.mark.parametrize("engine", BOTH_ENGINES)
+@pytest.mark.slow
 def test_server_answers_two_named_keys_and_finishes_a_batch_across_a_restart(engine, tmp_path):
     flags = "--state-dir", tmp_path, "--max-model-len", 512, "--max-num-seqs", 2
     keys = "--named-api-key", "bob=key-b"

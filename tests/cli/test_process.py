@@ -48,6 +48,7 @@ def unread(tiny_checkpoint):
         yield started
 
 
+@pytest.mark.slow
 def test_log_that_nobody_reads_holds_up_no_request_and_loses_no_line(unread):
     process, http = unread
     for _ in range(600):  # Over twice what a pipe holds.

@@ -53,6 +53,7 @@ def engine_values(flags):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_every_recipe_is_accepted_and_means_the_same(dry_run, stock, ours, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
     lines = (SHARED / "vllm-official/commands.jsonl").read_text().splitlines()

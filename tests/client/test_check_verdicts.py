@@ -43,6 +43,7 @@ def accused(report):
     return having(report, "ignored", "refused")
 
 
+@pytest.mark.slow
 def test_everything_works_on_a_correct_server(upstream):
     report = report_on(upstream, upstream.model)
     assert having(report, "ignored", "refused", "inconclusive") == {}

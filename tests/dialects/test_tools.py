@@ -128,6 +128,7 @@ def test_reasoning_settings_reach_the_template(scripted, tokenizer, fields, endi
     assert tokenizer.decode(ids).endswith(ending)
 
 
+@pytest.mark.slow
 def test_grammar_waits_for_the_end_of_a_real_models_reasoning(tmp_path, tokenizer):
     from tests.support.models import SMOL
     from tests.support.server import Server

@@ -62,6 +62,7 @@ def test_answer_fits_its_constraint_and_ends(server, constraint, pattern):
     assert choice.finish_reason == "stop"
 
 
+@pytest.mark.slow
 def test_model_that_only_wants_newlines_still_finishes(server):
     schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]}
     reply = server.chat(response_format=schema_format(schema), max_tokens=120, **force(NEWLINE))

@@ -131,6 +131,7 @@ def test_each_keys_grammar_is_enforced(tenants):
             assert reply["choices"][0]["message"]["content"] == "left"
 
 
+@pytest.mark.slow
 def test_operator_may_share_the_caches(serve):
     with serve("transformers", "--share-caches") as server:
         assert [is_hit(cached(server, key, "Shared")) for key in (ALICE, BOB)] == [False, True]

@@ -48,6 +48,7 @@ def test_broken_engine_fails_every_request_and_the_process(start, how, tmp_path)
         assert none_left(processes)
 
 
+@pytest.mark.slow
 def test_sigterm_lets_open_requests_finish_within_the_grace_period(start, engine):
     length = 20 if engine == "vllm" else 150  # Without a GPU, its sampler is interpreted.
     requests = completion(length), completion(8000, n=8)
@@ -63,6 +64,7 @@ def test_sigterm_lets_open_requests_finish_within_the_grace_period(start, engine
         assert none_left(processes)
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_server(start):
     with start() as server:
         assert server.post_chat(structured_outputs={"choice": ["a"]}).status_code == 200
@@ -72,6 +74,7 @@ def test_nothing_outlives_a_killed_server(start):
         assert none_left(processes)
 
 
+@pytest.mark.slow
 def test_first_request_gets_time_to_compile(tiny_checkpoint, tmp_path):
     (tmp_path / "freeze").touch()
     env = {"FAULT_FOLDER": str(tmp_path)}

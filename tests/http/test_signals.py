@@ -31,6 +31,7 @@ def is_draining(server):
     return server.http.get("/ready").status_code == 503
 
 
+@pytest.mark.slow
 def test_helper_processes_and_llama_server_stay_until_a_second_signal(tiny_gguf):
     with serve_gguf(tiny_gguf, *PATIENT, "--max-model-len", 8192) as server:
         assert server.post_chat(structured_outputs={"choice": ["a"]}).status_code == 200

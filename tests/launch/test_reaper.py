@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.support.server import wait_until
 
@@ -26,6 +27,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.slow
 def test_kill_ends_our_processes_and_folders_and_spares_the_users(tmp_path):
     kept, temporary = tmp_path / "kept", tmp_path / "temporary"
     for path in (kept / "keep", temporary / "data"):

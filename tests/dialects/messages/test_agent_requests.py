@@ -23,6 +23,7 @@ def replay(server, amend):
             assert events(reply)[-1] in ("[DONE]", '{"type":"message_stop"}'), reply.text
 
 
+@pytest.mark.slow
 def test_every_body_is_served(scripted):
     script = {"role": "user", "content": say("{}")}
     replay(scripted, lambda b: b | {"model": None, "messages": [script, *b["messages"]]})

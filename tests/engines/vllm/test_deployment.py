@@ -22,6 +22,8 @@ TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_bloc
 STALL_TIMEOUT = 6
 ADMITTED = 8
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):

@@ -52,6 +52,7 @@ def test_explain_shows_the_string_unless_a_grammar_ends_the_answer(plain):
     assert shown(structured_outputs={"choice": [RUN_ON]}) == []
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_string():
     report = endturn("inspect", SMOL, "--chat-template", TEMPLATE, "--json")
     assert json.loads(report.stdout)["stop_strings"] == ["\n### Human:"]

@@ -48,6 +48,7 @@ def test_requests_bans_add_to_the_operators(operated):
     assert {THE, PARIS}.isdisjoint(choice.token_ids)
 
 
+@pytest.mark.slow
 def test_beams_keep_the_operators_bans(operated, transformers_server):
     def beams(server):
         fields = {"beam_width": 2, "n": 2, "return_token_ids": True}
