@@ -38,7 +38,7 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # One is made for each token, and a frozen one takes three times as long.
 class CallDelta:
     """One step of a streamed tool call: `begin`, any `arguments`, then `end` or `abandon`.
 

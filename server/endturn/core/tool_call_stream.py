@@ -12,6 +12,8 @@ _UNDECIDED = re.compile(rf"{_HIGH}{_LOW}|\\\\|((?:{_HIGH})?\\(?:u[0-9a-fA-F]{{0,
 
 def mend_surrogates(json_text: str) -> str:
     """Replace each lone surrogate with U+FFFD. JSON can escape one, but UTF-8 cannot encode it."""
+    if json_text.isascii() and "\\u" not in json_text:
+        return json_text
     return _HALF_PAIR.sub(lambda found: "\ufffd" if found[1] else found[0], json_text)
 
 

@@ -86,7 +86,8 @@ class CallCheck:
     def feed(self, fragment: str, position: int) -> str:
         """Take a fragment that was read up to `position`, and return the JSON to pass on."""
         if self._free_text_at is not None and '"' not in fragment and not self.fault:
-            self._settle(position)  # Nearly every token of a long call takes this path.
+            assert self._level  # Nearly every token of a long call takes this path.
+            self.settled, self._resumable = position, (self._level, self._free_text_at)
             self._lacks_text = False
             return fragment
         if self._opening is None:

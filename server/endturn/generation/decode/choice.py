@@ -71,7 +71,7 @@ class ChoiceDecoder:
         )
         stops, kept = context.stop_strings, params.stop if params.include_stop_str_in_output else ()
         self._stops = StopStrings(stops, kept=kept) if stops else None
-        self._is_plain = params.detokenize and not (self._stops or self.parser or params.logprobs)
+        self._is_plain = params.detokenize and not (self._stops or params.logprobs)
         self._produced = 0
         self._offset = 0
         self.total_logprob = 0.0
@@ -132,7 +132,10 @@ class ChoiceDecoder:
         if self._is_plain and len(ids) == 1 and not (delta.finish or delta.scores):
             self._produced += 1  # Nearly every token takes this path.
             self._usage.completion_tokens += 1
-            return Chunk(self._index, self._detokenizer.step(ids[0]), ids)
+            chunk = Chunk(self._index, self._detokenizer.step(ids[0]), ids)
+            if self.parser:
+                chunk.text = self.parser.read_token(chunk, chunk.text)
+            return chunk
 
         params, stops = self._params, self._stops
         chunk = Chunk(self._index, "", ids, transfer_params=delta.transfer_params)

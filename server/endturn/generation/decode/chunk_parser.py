@@ -109,7 +109,10 @@ class ChunkParser:
             offset = None if self._is_faulty else self._check.settled
         else:
             offset = self._parser.undecided_from
-        return None if offset is None else bisect.bisect_right(self.token_ends, offset)
+        ends = self.token_ends
+        if offset is None or (ends and ends[-1] <= offset):
+            return None
+        return bisect.bisect_right(ends, offset)
 
     def read_token(self, chunk: Chunk, piece: str) -> str:
         """Parse one token's text into the chunk, and return the part that belongs to the answer."""
@@ -120,7 +123,9 @@ class ChunkParser:
             self.reasoning_tokens += 1
         if self._reads_calls:
             self._record(piece)
-        return self._distribute(chunk, parsed)
+        return (
+            self._distribute(chunk, parsed) if parsed.events or parsed.reasoning else parsed.content
+        )
 
     def finish(self, chunk: Chunk, last_piece: str) -> str:
         answer = self._distribute(chunk, self._parser.feed(last_piece))

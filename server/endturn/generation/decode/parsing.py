@@ -144,8 +144,9 @@ class ReplyParser:
                 content = self._content.push(content)
         if output.reasoning:
             reasoning = self._reasoning.push(_take(output.reasoning), skip_leading=True)
-        if self._hidden:
-            content, reasoning = self._hidden.sub("", content), self._hidden.sub("", reasoning)
+        if hidden := self._hidden:
+            content = content and hidden.sub("", content)
+            reasoning = reasoning and hidden.sub("", reasoning)
         if not output.events:
             return Parsed(content, reasoning)
         events = output.events.copy()

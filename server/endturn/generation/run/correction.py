@@ -138,7 +138,7 @@ class CorrectingChoice:
     async def _relay(self, stream: DeltaStream, sink: Sink, correction: _Correction | None) -> None:
         """Decode a sequence until the choice finishes, a call has a fault or a correction ends."""
         paused: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        decoder, parser = self._decoder, self._parser
+        decoder, parser, held = self._decoder, self._parser, self._held
         goes_on = correction is not None and not correction.ends_turn
 
         def receive(output: Delta | Exception) -> None:
@@ -150,7 +150,13 @@ class CorrectingChoice:
                 # The grammar forces an end token, but the model may have more to say.
                 if is_corrected := goes_on and decoder.ends_turn(output):
                     output = output.first(len(output.token_ids) - 1)
-                self._held.append((output, decoder.decode(output), len(parser.token_ends)))
+                chunk = decoder.take(output) if decoder.has_begun else decoder.begin(output)
+                is_unusual = held or parser.faults or chunk.finish_reason or is_corrected
+                if not is_unusual and parser.settled_tokens is None:  # This is nearly every token.
+                    self._sent.append(output)
+                    sink(chunk)
+                    return
+                held.append((output, chunk, len(parser.token_ends)))
                 if self._next_point() or decoder.is_finished or is_corrected:
                     paused.set_result(None)
                 else:
