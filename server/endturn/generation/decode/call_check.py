@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 
 from endturn.core.chunk import CallFault
 from endturn.grammar.continuation import Container, ResumePoint
-from endturn.model.formats.schemas import Schema, as_json, as_literal, options_of, quoted
+from endturn.model.formats.schemas import (
+    Schema,
+    as_json,
+    as_literal,
+    literal_kind,
+    options_of,
+    quoted,
+)
 from endturn.model.formats.tool_format import CallSite
 from endturn.model.formats.validation import (
     UNDECIDABLE,
@@ -27,7 +34,6 @@ _STRING_TEXT = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
 _FIRST_KEY = re.compile(r'\s*\{\s*(?:"((?:[^"\\]|\\.)*+)"|\})')
 _LONGEST_KEY = 512
 _WRAPPED = re.compile(r'\s*\{\s*(?:"name"\s*:\s*"[^"]*"\s*,\s*)?"[^"]*"\s*:(.*)\}\s*', re.DOTALL)
-_KINDS = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 # With only these keywords, the start of a value that is right so far can always be completed.
 _STREAMABLE = {
     "object": {"type", "properties", "required", "additionalProperties"},
@@ -157,7 +163,7 @@ class CallCheck:
 
     def _begin_value(self, token: str, position: int) -> bool:
         """Take the first token of a value, and return whether that is all of it."""
-        kind, options = _KINDS.get(token[0], "number"), self._options()
+        kind, options = literal_kind(token), self._options()
         is_allowed = _allows(options, kind)
         if kind == "string" and not is_allowed:
             self._in_string, self._string = True, []
@@ -209,7 +215,7 @@ class CallCheck:
             self._level, self._expects_key = self._level._replace(container=container), False
             return False
         literal = as_literal(json.loads(text))
-        if literal and _allows(self._options(), _KINDS.get(literal[0], "number")):
+        if literal and _allows(self._options(), literal_kind(literal)):
             self._scan(literal, _NOWHERE)
         else:
             self._enter("scalar")

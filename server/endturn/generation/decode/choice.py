@@ -87,7 +87,7 @@ class ChoiceDecoder:
             try:
                 if isinstance(output, Exception):
                     raise output
-                chunk = self.take(output) if self.has_begun else self.begin(output)
+                chunk = self.take(output)
                 sink(chunk)
                 if chunk.finish_reason:
                     finished.set_result(None)
@@ -98,14 +98,11 @@ class ChoiceDecoder:
         await finished
         await stream.aclose()  # After a stop string, the engine is still generating.
 
-    def decode(self, delta: Delta) -> Chunk:
-        return self.take(delta) if self.has_begun else self.begin(delta)
-
     def ends_turn(self, delta: Delta) -> bool:
         """Whether the delta's last token is one with which the model ends its turn."""
         return delta.finish == "stop" and delta.token_ids[-1] in self._context.end_ids
 
-    def begin(self, delta: Delta) -> Chunk:
+    def _begin(self, delta: Delta) -> Chunk:
         """Decode the first delta as `take` does, and add the prompt's echo, ids and logprobs."""
         params, prompt = self._params, self._context.prompt
         if self._counts_prompt and not self._first_token_at:
@@ -128,6 +125,8 @@ class ChoiceDecoder:
 
     def take(self, delta: Delta) -> Chunk:
         """Decode a delta token by token, so that the engine's grouping cannot change the result."""
+        if not self.has_begun:
+            return self._begin(delta)
         ids = delta.token_ids
         if self._is_plain and len(ids) == 1 and not (delta.finish or delta.scores):
             self._produced += 1  # Nearly every token takes this path.

@@ -150,7 +150,7 @@ class CorrectingChoice:
                 # The grammar forces an end token, but the model may have more to say.
                 if is_corrected := goes_on and decoder.ends_turn(output):
                     output = output.first(len(output.token_ids) - 1)
-                chunk = decoder.take(output) if decoder.has_begun else decoder.begin(output)
+                chunk = decoder.take(output)
                 is_unusual = held or parser.faults or chunk.finish_reason or is_corrected
                 if not is_unusual and parser.settled_tokens is None:  # This is nearly every token.
                     self._sent.append(output)
@@ -215,7 +215,7 @@ class CorrectingChoice:
         decoder = self._decoder
         decoder.restart()
         for i, delta in enumerate(self._sent, start=1):
-            decoder.decode(delta)
+            decoder.take(delta)
             if i % _REPLAYED_AT_ONCE == 0:
                 await yield_to_loop()
         left, held, self._held = count - _length(self._sent), self._held, deque()
@@ -224,7 +224,7 @@ class CorrectingChoice:
             if left > 0 or not decoder.has_begun:
                 delta = delta.first(left)
                 left -= len(delta.token_ids)
-                self._held.append((delta, decoder.decode(delta), count))
+                self._held.append((delta, decoder.take(delta), count))
         self._handled = len(self._parser.faults)
         self._release(sink, None)
 

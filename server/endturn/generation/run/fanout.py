@@ -81,4 +81,4 @@ async def _beam_search(
         return any(after.count(stop) > before.count(stop) for stop in context.stop_strings)
 
     for i, delta in enumerate(await beams.search(engine, sequence, has_stop_string)):
-        sink(ChoiceDecoder(context, first_index + i, counts_prompt=i == 0).begin(delta))
+        sink(ChoiceDecoder(context, first_index + i, counts_prompt=i == 0).take(delta))

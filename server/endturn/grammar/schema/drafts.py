@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 from jsonschema import Draft7Validator, validators
 from jsonschema.exceptions import ValidationError, best_match
 
 from endturn.core.concurrency import stop_if_abandoned
 from endturn.core.errors import shorten
+from endturn.model.formats.schemas import pointer_steps
 
 KeyPath = tuple[str, ...]
 """The keys that lead from the top of a schema to a place in it."""
@@ -137,8 +137,7 @@ def follow(root: Mapping[str, Any], reference: str) -> SchemaPart | None:
     """Return the target of a `$ref`, or None unless it is a pointer into this document."""
     if reference != "#" and not reference.startswith("#/"):
         return None
-    steps = unquote(reference).split("/")[1:]
-    path = tuple(step.replace("~1", "/").replace("~0", "~") for step in steps)
+    path = tuple(pointer_steps(reference)[1:])
     target: Any = root
     try:
         for step in path:

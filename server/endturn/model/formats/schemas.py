@@ -117,6 +117,11 @@ def _survives(scalar: str, types: set[str]) -> bool:
     return repr(float(scalar)) == scalar and not types.isdisjoint(("number", "other"))
 
 
+def literal_kind(literal: str) -> str:
+    """Return the type of the JSON value that starts with this text. An integer is a number."""
+    return _KINDS.get(literal[0], "number")
+
+
 def allows(options: list[Schema], literal: str) -> bool:
     """Whether any alternative takes the type of this JSON value. An integer is any number here."""
     kinds = [_KINDS[literal[0]]] if literal[0] in _KINDS else ["number", "integer"]
@@ -230,12 +235,16 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         return [{}]
 
 
+def pointer_steps(reference: str) -> list[str]:
+    """Split a `$ref` into its document and the keys that lead to its target."""
+    return [step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")]
+
+
 def resolve(reference: str, root: Schema) -> Any:
     """Return the schema at a JSON pointer, or `{}` if there is none."""
-    start, *steps = unquote(reference).split("/")
+    start, *steps = pointer_steps(reference)
     found: Any = root if start == "#" else {}
-    for step in steps:
-        name = step.replace("~1", "/").replace("~0", "~")
+    for name in steps:
         found = found[int(name)] if isinstance(found, list) else found.get(name, {})
     return found
 
