@@ -22,6 +22,7 @@ from endturn.generation.prepare.chats import check_tool_choice
 from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.parameters import Support, withhold_tokens
+from endturn.generation.prepare.roles import RoleVerdict, refuse_role, screen_roles, unless_typo
 from endturn.model.checkpoint import Checkpoint
 from endturn.upstreams.base import EventReader, RemoteEngine
 from endturn.upstreams.transport import Events, cut_short, malformed
@@ -170,7 +171,7 @@ class _Screen:
         return False
 
     def chat(self, chat: Chat) -> Chat:
-        chat = check_tool_choice(chat, self.objections)
+        chat = check_tool_choice(screen_roles(chat, self.objections, self._role), self.objections)
         chat = self._template(self._tools(chat) if chat.tools else chat)
         if "cache_control" not in self.engine.features and (
             any(m.cache_marks for m in chat.messages) or any(t.cache_control for t in chat.tools)
@@ -185,6 +186,11 @@ class _Screen:
         if thinks is not None and not self.passes("enable_thinking", is_off=not thinks):
             thinks = None
         return replace(chat, reasoning_effort=effort, enable_thinking=thinks)
+
+    def _role(self, role: str) -> RoleVerdict:
+        if self.engine.takes_any_role:
+            return unless_typo(role)
+        return refuse_role(role, f"the {self.engine.name} engine has no such role")
 
     def _tools(self, chat: Chat) -> Chat:
         if chat.tool_choice == "none" and "tool_choice_none" not in self.engine.features:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+ROLES: tuple[Role, ...] = get_args(Role)
 ERROR_LABEL = "Error: "
 
 
@@ -49,7 +50,8 @@ class PastCall(NamedTuple):
 
 
 class Message(NamedTuple):
-    role: Role
+    role: str
+    """One of `ROLES`, or any text from a chat request. The backend checks the latter."""
     content: Content = ""
     path: str = "messages"
     """Its path in the request body, for error messages."""

@@ -43,6 +43,8 @@ class RemoteEngine(ABC):
     defaults: Mapping[str, Any] = {}
     takes_prompts = True
     """Whether it continues a plain prompt, as well as a chat."""
+    takes_any_role = True
+    """Whether a message may have a role besides OpenAI's five."""
 
     def __init__(self, upstream: Upstream, model: str) -> None:
         self.upstream = upstream

@@ -45,7 +45,7 @@ def test_unknown_switch_that_is_off_is_served_and_named(transformers_server):
 NOT_APPLIED = [
     ({"temprature": 0}, "unknown_parameter", "temprature"),
     (message(nmae="x"), "unknown_parameter", "messages[0].nmae"),
-    (message(role="robot"), "unknown_parameter", "messages[0].role"),
+    (message(role="assistent"), "unknown_parameter", "messages[0].role"),
     ({"response_format": {"typo": 1}}, "unknown_parameter", "response_format.typo"),
     (
         {"guided_decoding": {"regex": "a", "backend": "x"}},

@@ -1,10 +1,11 @@
 """Chat messages, in all the forms that clients send."""
 
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import Field
 
 from endturn.core.conversation import (
+    ROLES,
     CacheMark,
     Content,
     ImagePart,
@@ -21,7 +22,6 @@ from endturn.core.params import Items
 from endturn.dialects.unknown_fields import DialectModel
 from endturn.dialects.validation import required
 
-ROLES: tuple[Role, ...] = get_args(Role)
 CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 
@@ -80,7 +80,7 @@ class ChatCall(DialectModel):
 class ChatMessage(DialectModel):
     HINTS = CACHE_HINTS
 
-    role: str = Field(json_schema_extra={"enum": list(ROLES)})
+    role: str = Field(examples=["user", "system", "developer", "assistant", "tool"])
     content: str | Items[ChatPart] | None = None
     name: str | None = None
     refusal: str | None = None
@@ -98,7 +98,7 @@ class ChatMessage(DialectModel):
 
     def to_message(self, path: str, objections: Objections) -> Message:
         # The role `function` and `function_call` are the old names of `tool` and `tool_calls`.
-        role = "tool" if self.role == "function" else known_role(self.role, path, objections)
+        role = "tool" if self.role == "function" else self.role
         content, marks = self._content(path, objections)
         if self.cache_control:
             marks += (CacheMark(None, self.cache_control),)

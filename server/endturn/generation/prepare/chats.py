@@ -15,6 +15,7 @@ from endturn.core.objections import Objections
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.found_tools import with_found_tools
 from endturn.generation.prepare.quotes import QuoteEscaper
+from endturn.generation.prepare.roles import RoleProbe, path_to_blame
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, TemplateMessage, adapt
 from endturn.model.chat.adapt.probe import find_rules, shows_images
@@ -58,6 +59,7 @@ class ChatRenderer:
         self._interleaves_images = interleaves_images
         if template:
             needs = find_rules(template, default_variables)
+            self._roles = RoleProbe(codec, template, needs, default_variables)
             self._guard = ShapeGuard(template, needs, default_variables)
             self._quotes = QuoteEscaper(codec, template, needs, default_variables, format.reasoning)
             self._controls = ReasoningControls(template, default_variables)
@@ -98,6 +100,7 @@ class ChatRenderer:
                 code="no_chat_template",
             )
         chat = with_found_tools(chat, user_speaks=self._takes_user_in_loop)
+        chat = self._roles.screen(chat, objections)
         asked = self._asked(chat, objections)
         # A mark stands in for the placeholders until the caller's text has been escaped.
         placeholders, mark = self._placeholders(chat), ""
@@ -118,8 +121,9 @@ class ChatRenderer:
             said = first_line(error)
             escaped = adapted._replace(messages=messages, tools=tools)
             path = _find_refused(partial(template.render, **options), chat, escaped, said)
+            param = path_to_blame(chat, path) if path else "messages"
             reason = f"the chat template refused {'it' if path else 'them'}: {said}"
-            raise RequestError(path or "messages", reason, code="template_error") from None
+            raise RequestError(param, reason, code="template_error") from None
         render_again = partial(template.probe, tools=tools, **options)
         lost = find_lost_text(prompt, messages, render_again, self._quotes.markers)
         if lost is not None:
@@ -143,6 +147,7 @@ class ChatRenderer:
         """Return the rules that `render` applies to the chat, each with the path of a message."""
         silent = Objections.silent()
         chat = with_found_tools(chat, user_speaks=self._takes_user_in_loop)
+        chat = self._roles.screen(chat, silent)
         used = []
         if self._placeholders(chat):
             paths = (m.path for m in chat.messages if not isinstance(m.content, str))
@@ -185,7 +190,7 @@ class ChatRenderer:
                 reason = "this model's chat template cannot show a past tool call or result."
                 objections.reject_unless_warn(message.path, f"{reason} {_OTHER_TEMPLATE}")
         if lost:
-            _object_to_drop(lost, objections)
+            _object_to_drop(path_to_blame(chat, lost), objections)
         return adapt(chat.messages, chat.tools, needs, self._write_calls or as_json_lines)
 
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from endturn.core.conversation import Content, ImagePart, Message, PastCall, Role, Tool
+from endturn.core.conversation import Content, ImagePart, Message, PastCall, Tool
 from endturn.model.chat.adapt.apply import TemplateMessage, adapt
 from endturn.model.chat.adapt.rules import CALL_SHAPES, ChatRule, TemplateRules
 from endturn.model.chat.adapt.turns import SYSTEM_ROLES
@@ -141,7 +141,7 @@ def render_calls(template: "ChatTemplate") -> tuple[str, str | None] | None:
 class TurnShape(NamedTuple):
     """The features of a message that a template is likely to branch on."""
 
-    role: Role
+    role: str
     has_text: bool = True
     calls: tuple[bool, ...] = ()
     """For each call, whether it has arguments."""

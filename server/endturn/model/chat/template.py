@@ -136,7 +136,11 @@ class ChatTemplate:
                 variables=variables,
             )
         if roles := self.roles_with_parts:
-            messages = [_with_parts(m) if m["role"] in roles else m for m in messages]
+            # Any other role takes the form of the user's.
+            messages = [
+                _with_parts(m) if (m["role"] if m["role"] in _ROLES else "user") in roles else m
+                for m in messages
+            ]
         arguments = {
             **(variables or {}),
             "tools": tools or self._no_tools,

@@ -48,7 +48,7 @@ class Codec:
         self.tokenizer.no_padding()
         self.tokenizer.encode_special_tokens = False
         added: dict[int, AddedToken] = self.tokenizer.get_added_tokens_decoder()
-        self._added_ids = frozenset(added)
+        self.added_ids = frozenset(added)
         self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
         """The tokenizer's vocabulary size. The model's may be larger or smaller."""
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
@@ -59,6 +59,8 @@ class Codec:
         """A cache of the text of byte-level tokens that hold only whole characters."""
 
         ends = {token.id for token in checkpoint.end_tokens}
+        self.other_end_ids = frozenset(ends - {checkpoint.tokenizer.eos_token_id})
+        """The end tokens besides the tokenizer's own end of text."""
         structural = [t for i, t in added.items() if t.special or i in ends]
         written = _text_written_by_template(checkpoint)
         markup = [t for t in added.values() if t.content.strip() and t.content in written]
@@ -133,7 +135,7 @@ class Codec:
     def _without_wedges(self, ids: list[int]) -> list[int]:
         """Tokenize again each stretch between added tokens in which a renderer left a wedge."""
         clean: list[int] = []
-        for _, group in itertools.groupby(ids, self._added_ids.__contains__):
+        for _, group in itertools.groupby(ids, self.added_ids.__contains__):
             stretch = list(group)
             text = self.decode(stretch)
             clean += self.encode(text) if self._wedge in text else stretch
@@ -162,7 +164,7 @@ class Codec:
         whole = "".join(text + placeholder for text, placeholder in pairs)
         own = {placeholder: self.encode(placeholder) for placeholder in set(placeholders)}
         quoted = [each for each in own if any(each in text for text in texts)]
-        if not quoted and all({ids[0], ids[-1]} <= self._added_ids for ids in own.values()):
+        if not quoted and all({ids[0], ids[-1]} <= self.added_ids for ids in own.values()):
             return whole
         ids: list[int] = []
         for text, placeholder in pairs:

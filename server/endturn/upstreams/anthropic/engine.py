@@ -45,6 +45,7 @@ class AnthropicEngine(RemoteEngine):
     # The API requires a limit, and refuses one above the model's own.
     defaults: Mapping[str, Any] = {"max_tokens": 4096}
     takes_prompts = False
+    takes_any_role = False
 
     def write(self, request: Request, objections: Objections) -> tuple[str, Json]:
         chat = request.prompts[0]
