@@ -33,6 +33,7 @@ def test_only_the_probes_and_static_pages_answer_without_the_key(guarded):
     assert answered == {
         "/health",
         "/ready",
+        "/ping",
         "",
         "/docs/swagger-ui.css",
         "/docs/swagger-ui-bundle.js",

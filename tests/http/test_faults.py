@@ -34,6 +34,8 @@ def test_broken_engine_fails_every_request_and_the_process(start, how, tmp_path)
     with start("--stall-timeout", 5) as server, running(warmed(server), *requests) as replies:
         processes = server.descendants()
         break_engine(server, how, tmp_path)
+        probe = {"url": "/health_generate", "params": {"timeout_s": 0.5}}
+        wait_until(lambda: server.http.get(**probe).status_code == 503, "the probe fails", 4)
         streamed, whole, responses, messages = (reply.result(timeout=30) for reply in replies)
         assert outcome_of(streamed.text)[1] == "engine_unavailable"
         assert refusal(whole) == (503, "engine_unavailable", None)

@@ -85,6 +85,12 @@ def test_wrong_path_names_the_nearest_route(http, path, nearest):
     assert reply.json()["error"]["message"].endswith(f"Did you mean {nearest}?")
 
 
+@pytest.mark.parametrize("path", ["/api/chat", "/infill", "/v1/moderations", "/v1/threads"])
+def test_wrong_path_suggests_no_unrelated_route(http, path):
+    message = http.post(path, content=BODY).json()["error"]["message"]
+    assert message == f"There is no route {path}. The routes are listed at /docs."
+
+
 def test_wrong_method_names_the_right_one(http):
     reply = http.get("/v1/completions")
     assert (reply.status_code, "takes POST" in reply.text) == (405, True)

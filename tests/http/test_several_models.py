@@ -102,6 +102,12 @@ def test_each_request_gets_its_own_models_answer(several, folders):
     assert answers == [expected[name] for name in names]
 
 
+@pytest.mark.parametrize(("name", "kind"), [("embedder", "list"), ("first", "response")])
+def test_invocation_goes_to_the_route_of_its_models_task(several, name, kind):
+    body = {"model": name, "input": "Hi", **({"max_output_tokens": 16} if name == "first" else {})}
+    assert several.http.post("/invocations", json=body).json()["object"] == kind
+
+
 def test_remote_model_gets_its_own_key(several, remote):
     assert several.post_chat(model="far").json()["choices"][0]["message"]["content"] == "Hello"
     assert remote.received[-1].headers["authorization"] == "Bearer key-3"

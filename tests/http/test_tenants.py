@@ -67,11 +67,19 @@ def test_data_belongs_to_the_name_whichever_secret_is_sent(shared):
     assert statuses == [200, 200, 404, 404, 401]
 
 
+def test_named_key_is_told_that_it_gets_no_load_report(shared):
+    headers = shared.post_chat(ALICE | {"endpoint-load-metrics-format": "JSON"}).headers
+    assert "endpoint-load-metrics" not in headers
+    assert headers["x-endturn-ignored"] == "endpoint-load-metrics-format"
+
+
 def test_key_has_its_share_while_another_holds_every_place(shared):
     body = {"prompt": "Red fox", "n": PLACES, "max_tokens": 8000, "ignore_eos": True}
     with shared.open_post("/v1/completions", body):
         wait_until(lambda: shared.metric("endturn_requests_running") == 1, "the places are taken")
         assert refusal(shared.post_chat()) == (429, "overloaded", None)
+        loads = [shared.http.get("/load", headers=key).json() for key in (shared.headers, ALICE)]
+        assert loads == [{"server_load": 1}, {"server_load": 0}]
         assert shared.post_chat(ALICE, n=PLACES // 2).status_code == 200
         assert shared.post_chat(ALICE, n=PLACES // 2 + 1).status_code == 429
     wait_until(lambda: shared.metric("endturn_requests_running") == 0, "the places are free")

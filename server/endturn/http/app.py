@@ -21,10 +21,15 @@ from endturn.http.routes.audio import AudioRoute
 from endturn.http.routes.batches import batch_routes, file_routes
 from endturn.http.routes.generate import GenerationRoute
 from endturn.http.routes.info import info_routes
+from endturn.http.routes.invocations import InvocationRoute
 from endturn.http.routes.json_route import JsonRoute
+from endturn.http.routes.probes import probe_routes
 from endturn.http.routes.responses import response_routes
 from endturn.http.routes.table import AUDIO, DIALECTS, QUERIES
 from endturn.http.state import ServerState
+
+# A missing or doubled `/v1` is this alike, while `/v1/moderations` and `/v1/models` are not.
+_CLOSE_ROUTE = 0.8
 
 
 def create_app(state: ServerState) -> FastAPI:
@@ -46,8 +51,10 @@ def create_app(state: ServerState) -> FastAPI:
         **{path: JsonRoute(state, *query) for path, query in QUERIES.items()},
         **{path: AudioRoute(state, shape) for path, shape in AUDIO.items()},
     }
+    posts["/invocations"] = InvocationRoute(state, posts)
     for path, response in posts.items():
         _add_post(app, path, response)
+    app.include_router(probe_routes(state))
     for routes in (info_routes, response_routes, file_routes, batch_routes, adapter_routes):
         app.include_router(routes(state))
     if has_pages:
@@ -93,8 +100,11 @@ def _add_post(app: FastAPI, path: str, response: Response) -> None:
 async def _no_such_route(has_pages: bool, request: Request, _: Exception) -> Response:
     path = shorten(request.scope["path"])
     routes = [*request.app.openapi()["paths"], *(["/docs"] if has_pages else [])]
-    [nearest] = difflib.get_close_matches(path, routes, n=1, cutoff=0)
-    reason = f"There is no route {path}. Did you mean {nearest}?"
+    reason = f"There is no route {path}."
+    if near := difflib.get_close_matches(path, routes, n=1, cutoff=_CLOSE_ROUTE):
+        reason += f" Did you mean {near[0]}?"
+    elif has_pages:
+        reason += " The routes are listed at /docs."
     raise NotFoundError(None, reason, code="route_not_found")
 
 

@@ -7,7 +7,7 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Self, TypeVar
 
 from pydantic_core import from_json, to_json
@@ -23,6 +23,7 @@ from endturn.http.errors import ClientGoneError, HttpError, over_limit
 from endturn.http.settings import Limits
 from endturn.http.state import ServerState
 
+T = TypeVar("T")
 ShapeT = TypeVar("ShapeT", bound=Body)
 
 # Handling a larger body takes over a millisecond, for which other streams should not wait.
@@ -55,15 +56,24 @@ class BodyReader:
         self, shape: type[ShapeT], receive: Receive, keep: Collection[str] = ()
     ) -> ShapeT:
         """Receive and validate the body. `raw_fields` is filled even if validation fails."""
+
+        def check(data: dict[str, Any]) -> ShapeT:
+            self.raw_fields = {name: data[name] for name in keep if name in data}
+            return validate(shape, data, self._context.objections)
+
+        body = await self.read_json(receive, check)
+        self._context.adopt_id(body.request_id)
+        return body
+
+    async def read_json(self, receive: Receive, convert: Callable[[dict[str, Any]], T]) -> T:
+        """Receive a JSON object, and return what `convert` makes of it, perhaps in a thread."""
         context, limits = self._context, self._state.settings.limits
         pieces: list[bytes] = []
 
-        def parse() -> ShapeT:
+        def parse() -> T:
             raw = b"".join(pieces)
             pieces.clear()
-            data = _decode(raw, limits)
-            self.raw_fields = {name: data[name] for name in keep if name in data}
-            return validate(shape, data, context.objections)
+            return convert(_decode(raw, limits))
 
         _check_size(int(context.headers.get(b"content-length", 0)), limits)
         is_gzip = _is_gzip(context.headers.get(b"content-encoding", b""))
@@ -80,11 +90,9 @@ class BodyReader:
             if is_gzip:
                 pieces[:] = [await asyncio.to_thread(_inflate, b"".join(pieces), limits)]
                 self.count(len(pieces[0]))
-            body = await asyncio.to_thread(parse) if self.heavy else parse()
+            return await asyncio.to_thread(parse) if self.heavy else parse()
         finally:
             pieces.clear()  # An error's traceback would keep the pieces alive.
-        context.adopt_id(body.request_id)
-        return body
 
     def count(self, size: int) -> None:
         """Count more bytes as part of this body, or refuse it if too many are in flight."""

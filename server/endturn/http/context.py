@@ -40,7 +40,11 @@ class RequestContext:
         self.error_event: Callable[[RequestError], bytes] | None = None
         """Writes an error as an event. It is set once a stream has begun and its status is sent."""
         self.model: ServedModel | None = None
+        self.late_headers: list[Callable[[], list[tuple[bytes, bytes]]]] = []
+        """Sources of headers whose values are known only when the reply starts."""
         self.status: int | None = None
+        self.reply_bytes = 0
+        """The reply's Content-Length. A stream has none."""
         self.error: RequestError | None = None
         self.usage: Usage | None = None
         self.finish_reasons: list[str] = []
@@ -58,6 +62,10 @@ class RequestContext:
                 *message["headers"],
                 (b"x-request-id", self.id.encode()),
             ]
+            self.reply_bytes = int(dict(headers).get(b"content-length", 0))
+            for source in self.late_headers:
+                headers += source()
+            self.late_headers.clear()  # They refer to this context, which makes a cycle.
             if self.objections.ignored:
                 # The names are the caller's text, so they must not be able to end the header.
                 names = ", ".join(quote(name, safe="[]$") for name in self.ignored)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,11 +17,13 @@ from prometheus_client import (
 )
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from endturn.backends.models import Models, ServedModel
 from endturn.core.params import ALIASES, PARAM_INFO
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError
+from endturn.http.traffic import traffic_series
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _FIELDS = {
@@ -101,6 +103,7 @@ class Metrics(Collector):
         self._key_requests = counter("key_requests", "Requests of a named key.", "key", "status")
         self._key_prompt = counter("key_prompt_tokens", "Prompt tokens of a named key.", "key")
         self._key_generated = counter("key_generated_tokens", "Tokens for a named key.", "key")
+        self._traffic = traffic_series(registry)
 
     def record(self, context: RequestContext, route: str, duration: float) -> None:
         series, model = self.series[context.model], self._model_label(context.model)
@@ -137,12 +140,22 @@ class Metrics(Collector):
                 parameter = self._label(error.param or "", learns=False)
                 self._refused_params.labels(parameter, *model).inc()
 
+    def record_traffic(
+        self, context: RequestContext, route: str, method: str, duration: float
+    ) -> None:
+        """Count a request in the `http_*` series."""
+        record = self._traffic("none" if route == "other" else route, method, context.status or 0)
+        record(duration, int(context.headers.get(b"content-length", 0)), context.reply_bytes)
+
     def render(self, key_name: str | None = None) -> bytes:
         """Write out every series, or only those of one named key."""
-        source: Collector = self
-        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # Every process of a group writes there.
-            source = MultiProcessCollector(None)  # type: ignore[no-untyped-call]
+        source = self._whole_server()
         return generate_latest(_KeySeries(source, key_name) if key_name else source)
+
+    def samples(self, names: Container[str]) -> list[Sample]:
+        """Return the current values of these gauges."""
+        families = self._whole_server().collect()
+        return [sample for family in families if family.name in names for sample in family.samples]
 
     def collect(self) -> Iterable[Metric]:
         """Merge families of one name. Each vLLM engine has its own, and the format allows one."""
@@ -152,6 +165,11 @@ class Metrics(Collector):
             if (first := families.setdefault(family.name, family)) is not family:
                 first.samples += family.samples
         return families.values()
+
+    def _whole_server(self) -> Collector:
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # Every process of a group writes there.
+            return MultiProcessCollector(None)  # type: ignore[no-untyped-call]
+        return self
 
     def _model_label(self, model: ServedModel | None) -> tuple[str, ...]:
         """Return the `model_name` label, if there is one. Prometheus drops an empty label."""

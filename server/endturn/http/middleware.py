@@ -15,14 +15,15 @@ from endturn.core.objections import POLICIES
 from endturn.dialects.errors import anthropic_error, openai_error
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError
+from endturn.http.load_report import FORMAT_HEADER, LoadReports
 from endturn.http.pages import is_public
 from endturn.http.state import ServerState
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("endturn.requests")
 
-PROBES = ("/health", "/ready")
-_MONITORING = (*PROBES, "/metrics")
+PROBES = ("/health", "/ready", "/ping")
+_MONITORING = (*PROBES, "/health_generate", "/load", "/metrics")
 _ON_UNSUPPORTED = b"x-endturn-on-unsupported"
 _INDEX = re.compile(r"\[\d+\]")
 _MAX_LOGGED_NAMES = 1024
@@ -36,6 +37,7 @@ class RequestMiddleware:
         self._posts = posts
         self._app = app
         self._state = state
+        self._load_reports = LoadReports(state.metrics)
         self._logged: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,6 +79,8 @@ class RequestMiddleware:
             if policy not in POLICIES:
                 raise RequestError("X-Endturn-On-Unsupported", "must be 'auto', 'error' or 'warn'.")
             context.objections.policy = policy
+        if context.headers.get(FORMAT_HEADER):
+            self._load_reports.add_to(context)
 
     async def _run(
         self, context: RequestContext, path: str, scope: Scope, receive: Receive
@@ -97,6 +101,8 @@ class RequestMiddleware:
             return
         route = path if path in self._posts else getattr(scope.get("route"), "path", "other")
         self._state.metrics.record(context, route, duration)
+        if not context.is_batched and path not in _MONITORING:
+            self._state.metrics.record_traffic(context, route, scope["method"], duration)
         ignored = self._worth_logging(context)
         failed = context.error and context.error.status >= 500
         level = logging.ERROR if failed else logging.WARNING if ignored else logging.INFO
