@@ -68,9 +68,7 @@ SWITCHES = {
     "--enable-request-id-headers": warn("every reply has X-Request-Id.", "true"),
     "--trust-request-chat-template": warn("a request cannot bring a template.", "false"),
     "--enable-tokenizer-info-endpoint": warn("/tokenizer_info is not served.", "false"),
-    "--enable-server-load-tracking": warn(
-        "/load is not served. /metrics has endturn_requests_running.", "false"
-    ),
+    "--enable-server-load-tracking": warn("/load always counts the requests.", "true"),
     "--enable-scale-out": warn(_NO_TOKEN_ROUTES, "false"),
     "--enable-offline-docs": warn("the page at /docs never needs a network.", "true"),
     "--enable-log-outputs": warn(_NO_TEXT_IN_LOG, "false"),
