@@ -8,6 +8,7 @@ refusal is raised by then, before the first byte of the reply. `reply_to` is the
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -20,7 +21,7 @@ from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
 from endturn.core.params import GenerationParams
-from endturn.core.reply import Reply
+from endturn.core.reply import Reply, beginning_with
 from endturn.core.request import NO_ROUTING, EditReports, Request, Routing, TokenCounter
 from endturn.dialects.base import GenerationBody, MakeWriter
 from endturn.engines.base import TransfersCache
@@ -74,9 +75,14 @@ async def start(
     served: Served, body: GenerationBody, request: Request, objections: Objections, *, heavy: bool
 ) -> Reply:
     """Start generating. A `heavy` request is prepared off the event loop."""
+    if len(request.prompts) > 1 and isinstance(request.prompts[0], Chat):
+        return await _start_each(served, body, request, objections, heavy)
     request, reports = await _edit_context(served.backend, body, request, objections)
+    request, echo = _take_echo(served.backend, request, objections)
     await yield_to_loop()
     reply = await served.generator.start(request, objections, heavy=heavy)
+    if echo:
+        reply.add_filter(partial(beginning_with, echo))
     reply.applied_edits = reports
     return reply
 
@@ -86,6 +92,7 @@ async def explain(
 ) -> Explanation:
     """Return what `start` would do, without generating."""
     request, _ = await _edit_context(served.backend, body, request, objections)
+    request, _ = _take_echo(served.backend, request, objections)
     return await served.generator.explain(request, objections)
 
 
@@ -120,6 +127,47 @@ def token_counter(backend: Backend, salt: str) -> TokenCounter | None:
         return len(await backend.tokenize(chat, None, Objections.silent(), salt))
 
     return count
+
+
+async def _start_each(
+    served: Served, body: GenerationBody, request: Request, objections: Objections, heavy: bool
+) -> Reply:
+    """Start each of several chats as a request of its own, and join their replies."""
+    reply = Reply(0, request.params)
+    chats = [chat for chat in request.prompts if isinstance(chat, Chat)]
+    try:
+        for i, chat in enumerate(chats):
+            one = replace(request, prompts=[chat], batch_size=len(chats))
+            try:
+                reply.include(await start(served, body, one, objections, heavy=heavy))
+            except RequestError as error:
+                if error.param == "messages":
+                    error.param = f"messages[{i}]"
+                raise
+    except BaseException:
+        await reply.aclose()
+        raise
+    return reply
+
+
+def _take_echo(backend: Backend, request: Request, objections: Objections) -> tuple[Request, str]:
+    """Take `echo` out of a chat's request, and return the text that goes before the answer."""
+    params, chat = request.params, request.prompts[0]
+    if not (params.echo and isinstance(chat, Chat)):
+        return request, ""
+    changes: dict[str, Any] = {"echo": False, "exclude_input_from_output": True}
+    # As in vLLM, an echo with logprobs also scores the prompt, where a reply can hold that.
+    can_score = "prompt_logprobs" in backend.supported and not (request.stream or chat.images)
+    if scores := can_score and params.logprobs and params.prompt_logprobs is None:
+        changes["prompt_logprobs"] = params.top_logprobs
+    last, text = chat.messages[-1], ""
+    if params.detokenize and (last.role == "assistant" or not chat.add_generation_prompt):
+        text = "\n".join(part for part in last.parts if isinstance(part, str))
+    elif not scores:
+        objections.reject_if_strict(
+            "echo", "a chat echoes only the text that its answer continues."
+        )
+    return replace(request, params=params.model_copy(update=changes)), text
 
 
 async def _edit_context(

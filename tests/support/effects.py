@@ -164,6 +164,17 @@ def check_prompt_logprobs(ask, plain):
     assert (first, [entry["rank"] for entry in second.values()][-2:]) == (None, [1, 2])
 
 
+def check_scored_ids(ask, plain):
+    [top] = ask(max_tokens=1, logprobs=1, **force(START_OF_TURN)).choices[0].logprobs.top_logprobs
+    [dog] = plain(max_tokens=1, logprobs=0, **force(DOG)).choices[0].logprobs.token_logprobs
+    assert top.keys() == {"<|im_start|>", " cat", " dog"}
+    assert top[" dog"] == pytest.approx(dog, abs=0.2)
+
+
+def check_prompt_text(ask, plain):
+    assert ask([START_OF_TURN, CAT], max_tokens=1).choices[0].prompt_text == "<|im_start|> cat"
+
+
 def check_token_ids(ask, plain):
     [choice] = ask([7, 8], max_tokens=1, **force(CAT)).choices
     assert (choice.prompt_token_ids, choice.token_ids) == ([7, 8], [CAT])
@@ -236,6 +247,8 @@ EFFECTS = {
     ),
     "logprobs": Effect(True, check_logprobs),
     "top_logprobs": Effect(3, check_top_logprobs),
+    "logprob_token_ids": Effect([CAT, DOG], check_scored_ids),
+    "return_prompt_text": Effect(True, check_prompt_text),
     "prompt_logprobs": Effect(2, check_prompt_logprobs),
     "return_token_ids": Effect(True, check_token_ids),
     "return_perf_metrics": Effect(True, check_timings),

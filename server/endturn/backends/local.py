@@ -28,6 +28,7 @@ from endturn.generation.prepare.constraints import (
     constrain,
     constrain_after_reasoning,
     drop_conflicting_params,
+    report_short_answers,
 )
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
 from endturn.generation.prepare.images import (
@@ -108,7 +109,15 @@ class LocalBackend(Backend, Generates, Tokenizes):
                 log.warning("The default %s=%s is unused: %s", name, value, reason)
 
         conflict_in = engine.capabilities.conflict_in
-        self._support = Support(engine.name, self.supported, self.defaults, conflict_in, obstacles)
+        self._support = Support(
+            engine.name,
+            self.supported,
+            self.defaults,
+            conflict_in,
+            obstacles,
+            policy.max_logprobs,
+            checkpoint.vocab_size,
+        )
         codec = Codec(checkpoint, policy.token_cache_bytes, tries_fastokens=True)
         vocab_size = checkpoint.vocab_size
         end_ids = frozenset(token.id for token in checkpoint.end_tokens)
@@ -120,7 +129,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         self._image_policy = policy.images
         self._why_no_images = _why_no_images(checkpoint, engine)
         self._default_sources = policy.default_sources
-        self._max_logprobs = policy.max_logprobs
+        self._max_logprobs = policy.max_logprobs_per_request
         self._chats = ChatRenderer(
             codec,
             checkpoint.template,
@@ -169,6 +178,10 @@ class LocalBackend(Backend, Generates, Tokenizes):
         reply = Reply(len(prompts) * params.n, params, hides_reasoning=prepared.hides_reasoning)
         end_ids = self._planner.end_ids_for(params)
         corrections = self._corrections_for(prepared, request.routing.cache_scope)
+        if params.min_tokens and (grammar or corrections):
+            report_short_answers(reply, objections)
+        if params.min_tokens and grammar and request.stream:
+            objections.ignore("min_tokens")  # The header leaves before it is known to hold.
         try:
             for i, prompt in enumerate(prompts):
                 sequence = self._planner.place(
@@ -293,14 +306,14 @@ class LocalBackend(Backend, Generates, Tokenizes):
             chat = replace(chat, tools=tools)
         after = None
         if constraint:
-            params = drop_conflicting_params(params, objections)
+            params = drop_conflicting_params(params, tools, objections)
             params, after = constrain_after_reasoning(
                 request, params, self._format, objections, self._tool_limits
             )
         if hides_reasoning := request.hides_reasoning and self._format.may_reason_after(tail):
             params = withhold_tokens(request, params, objections)
         planned = self._planner.plan(params)
-        lengths = [len(prompt.ids) for prompt in prompts]
+        lengths = [len(prompt.ids) for prompt in prompts] * request.batch_size
         longest = check_logprobs(params, lengths, self.context_length, self._max_logprobs)
         if longest < planned.max_tokens:
             planned = replace(planned, max_tokens=longest)

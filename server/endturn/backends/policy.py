@@ -25,7 +25,8 @@ class Policy:
     tool_strict_level: str | None
     hides_unused_tools: bool = field(metadata={"from": "exclude_tools_when_tool_choice_none"})
     template_kwargs: Mapping[str, Any] = field(metadata={"from": "default_chat_template_kwargs"})
-    max_logprobs: int = field(metadata={"from": "max_logprobs_per_request"})
+    max_logprobs: int
+    max_logprobs_per_request: int
     trusts_processor_kwargs: bool = field(metadata={"from": "trust_request_mm_kwargs"})
     grammar_ms_per_token: int | None = field(metadata={"from": "max_grammar_ms_per_token"})
 

@@ -44,15 +44,18 @@ class RemoteBackend(Backend, Generates):
         sampling_defaults: Mapping[str, Any],
         images: ImagePolicy,
         max_logprobs: int,
+        max_logprobs_per_request: int,
     ) -> None:
         self.engine = engine
         self.checkpoint = checkpoint
         self.supported = engine.params
         self.defaults = GenerationParams(**{**engine.defaults, **sampling_defaults})
-        self._support = Support(engine.name, self.supported, self.defaults)
+        self._support = Support(
+            engine.name, self.supported, self.defaults, max_logprobs=max_logprobs
+        )
         self._default_sources = dict.fromkeys(sampling_defaults, "operator")
         self._image_policy = images
-        self._max_logprobs = max_logprobs
+        self._max_logprobs = max_logprobs_per_request
 
     def default_of(self, name: str) -> Any:
         is_ours = name in self.defaults.model_fields_set  # Otherwise the upstream has its own.
@@ -123,7 +126,7 @@ class RemoteBackend(Backend, Generates):
             params = params.model_copy(update={"max_tokens": limit})
         # Only the upstream knows a text's token count and the context length.
         lengths = [len(prompt) if isinstance(prompt, list) else 0 for prompt in request.prompts]
-        check_logprobs(params, lengths, sys.maxsize, self._max_logprobs)
+        check_logprobs(params, lengths * request.batch_size, sys.maxsize, self._max_logprobs)
         return params
 
     def _prepare(self, request: Request, objections: Objections) -> tuple[Request, str, bytes]:

@@ -1,7 +1,7 @@
 """A model's output in pieces, which every dialect translates into its own reply format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
@@ -81,6 +81,7 @@ class Chunk:
     """In the last chunk, the fault behind each time that the model had to correct a call."""
     invalid_calls: Sequence[CallFault] = ()
     """In the last chunk, the fault of each call that was passed on as it was written."""
+    prompt_text: str | None = None
 
     @property
     def has_looped(self) -> bool:
@@ -110,6 +111,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         signed_thoughts=[each for chunk in chunks for each in chunk.signed_thoughts or ()] or None,
         corrected_calls=last.corrected_calls,
         invalid_calls=last.invalid_calls,
+        prompt_text=first.prompt_text,
     )
 
 
@@ -127,3 +129,10 @@ class Usage:
     """The prompt tokens that a local engine computed, over every choice, beam and continuation."""
     rank: int | None = None
     """The data-parallel rank that ran the first prompt, if endturn balances several."""
+
+    def add(self, other: "Usage") -> None:
+        """Count the tokens of another part of the same request."""
+        for name in (each.name for each in fields(self) if each.name != "rank"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        if self.rank is None:
+            self.rank = other.rank

@@ -10,6 +10,8 @@ from endturn.core.concurrency import gather
 from endturn.core.params import GenerationParams
 
 Sink = Callable[[Chunk], None]
+Filter = Callable[[Sink], Sink]
+"""Returns a sink that sees or changes each chunk on its way to the given one."""
 Source = Callable[[Sink], Coroutine[Any, Any, None]]
 
 
@@ -34,7 +36,7 @@ class Reply:
         """What was cleared from the conversation, if the request asked for edits."""
         self.opening: asyncio.Task[Any] | None = None
         """On a remote engine, the task that waits for the upstream to accept or refuse."""
-        self._hides_reasoning = hides_reasoning
+        self._filters: list[Filter] = [_without_reasoning] if hides_reasoning else []
         self._sources: list[Source] = []
         self._owned: list[Closable] = []
 
@@ -44,6 +46,24 @@ class Reply:
 
     def add(self, source: Source) -> None:
         self._sources.append(source)
+
+    def add_filter(self, filter: Filter) -> None:
+        """Pass every chunk through the filter. The filter added last sees a chunk first."""
+        self._filters.append(filter)
+
+    def include(self, part: "Reply") -> None:
+        """Take over another reply, whose choices are numbered on from this one's."""
+        first_index = self.choices
+        self.choices += part.choices
+        self.own(part)
+
+        async def run(sink: Sink) -> None:
+            try:
+                await part.run(lambda chunk: sink(replace(chunk, index=first_index + chunk.index)))
+            finally:
+                self.usage.add(part.usage)
+
+        self.add(run)
 
     async def opens_within(self, seconds: float | None) -> bool:
         """Wait for the upstream to accept the request, and return whether it did in time.
@@ -59,8 +79,8 @@ class Reply:
 
     async def run(self, sink: Sink) -> None:
         """Push every chunk to the sink, and return once every choice has finished."""
-        if self._hides_reasoning:
-            sink = _without_reasoning(sink)
+        for filter in self._filters:
+            sink = filter(sink)
         sources, self._sources = self._sources, []
         if len(sources) == 1:
             await sources[0](sink)
@@ -82,6 +102,19 @@ class Reply:
     async def aclose(self) -> None:
         while self._owned:
             await self._owned.pop().aclose()
+
+
+def beginning_with(text: str, sink: Sink) -> Sink:
+    """Put the text before that of each choice."""
+    begun: set[int] = set()
+
+    def forward(chunk: Chunk) -> None:
+        if chunk.index not in begun:
+            begun.add(chunk.index)
+            chunk.text = text + chunk.text
+        sink(chunk)
+
+    return forward
 
 
 def _without_reasoning(sink: Sink) -> Sink:

@@ -55,7 +55,7 @@ class Request:
     """A request to generate text, in the one form that every dialect translates into."""
 
     prompts: Sequence[Chat] | Sequence[str] | Sequence[list[int]]
-    """One chat, or any number of texts or of token id lists."""
+    """Chats, texts or lists of token ids. A backend gets chats one at a time."""
     params: GenerationParams
     stream: bool = False
     response_format: JsonFormat | None = None
@@ -65,6 +65,8 @@ class Request:
     """The caller wants usage in every chunk."""
     routing: Routing = NO_ROUTING
     hides_reasoning: bool = False
+    batch_size: int = 1
+    """The number of chats that the caller sent at once. They share one request's limits."""
 
     @property
     def cache_salt(self) -> str:

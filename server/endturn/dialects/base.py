@@ -97,12 +97,11 @@ class GenerationBody(Body, GenerationParams):
 class SingleChoiceBody(GenerationBody):
     """The body of a dialect whose reply is one message, without a chat choice's extra fields."""
 
-    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = (*NOT_WITH["chat"], *NOT_WITH["one message"])
+    NO_PLACE_FOR: ClassVar[tuple[str, ...]] = NOT_WITH["one message"]
 
     def params_for_one_choice(self, objections: Objections) -> GenerationParams:
         """Return the parameters, after objecting to those whose results the reply cannot carry."""
-        names = [name for name in self.NO_PLACE_FOR if name not in NOT_WITH["chat"]]
-        return objections.strip(self, names, "it needs /v1/chat/completions.")
+        return objections.strip(self, self.NO_PLACE_FOR, "it needs /v1/chat/completions.")
 
 
 def event(data: dict[str, Any]) -> bytes:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, cast
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 
 from endturn.core.chunk import Chunk, ScoredToken
 from endturn.core.objections import Objections
-from endturn.core.params import MAX_LOGPROBS, Items, refusal_at
+from endturn.core.params import Items, refusal_at
 from endturn.core.reply import Reply
 from endturn.core.request import Request
 from endturn.dialects.openai_common import OpenAIBody, OpenAIWriter, prompt_details
@@ -18,6 +18,9 @@ Prompts = str | Items[str] | TokenIds | Items[TokenIds]
 
 # OpenAI's default, which vLLM shares.
 _DEFAULT_MAX_TOKENS = 16
+# vLLM writes these as null unless they have a value, and programs index them.
+_NULL_IN_CHOICE = dict.fromkeys(("prompt_logprobs", "prompt_token_ids"))
+_NULL_IN_STREAMED_CHOICE = dict.fromkeys(("stop_reason", "prompt_token_ids", "weight_versions"))
 
 
 def as_batch(prompts: Prompts) -> list[str] | list[list[int]]:
@@ -39,15 +42,17 @@ class CompletionBody(OpenAIBody):
 
     @model_validator(mode="before")
     @classmethod
-    def _split_logprobs(cls, data: Any) -> Any:
+    def _split_logprobs(cls, data: Any, info: ValidationInfo) -> Any:
         """On this route, a number in `logprobs` also sets `top_logprobs`."""
         count = data.get("logprobs") if isinstance(data, dict) else None
         if count is None or isinstance(count, bool) or count == "":
             return data
         if data.get("top_logprobs") not in (None, count):
             raise refusal_at("top_logprobs", "disagrees with 'logprobs'. Send one of them")
-        if count not in range(MAX_LOGPROBS + 1):
-            raise refusal_at("logprobs", f"must be a whole number from 0 to {MAX_LOGPROBS}")
+        if not isinstance(count, int | float) or count % 1 or count < -1:
+            raise refusal_at("logprobs", "must be a whole number of -1 or more")
+        if info.context is not None:
+            info.context["top_logprobs"] = "logprobs"
         return {**data, "logprobs": True, "top_logprobs": count}
 
     def to_request(self, objections: Objections) -> Request:
@@ -59,11 +64,16 @@ class CompletionBody(OpenAIBody):
 
 class CompletionWriter(OpenAIWriter):
     OBJECT = CHUNK_OBJECT = "text_completion"
-    PLAIN_CHOICE = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
+    PLAIN_CHOICE = (
+        b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null,"stop_reason":null,'
+        b'"prompt_token_ids":null,"token_ids":null,"weight_versions":null}'
+    )
+    NULL_IN_CHUNK: ClassVar[Mapping[str, None]] = {"kv_transfer_params": None}
 
-    def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
+    def choice(self, chunk: Chunk, *, streamed: bool) -> dict[str, Any]:
         logprobs = None if chunk.logprobs is None else _logprobs(chunk.logprobs)
-        return {"text": chunk.text, "logprobs": logprobs, **prompt_details(chunk)}
+        unasked = _NULL_IN_STREAMED_CHOICE if streamed else _NULL_IN_CHOICE
+        return {"text": chunk.text, "logprobs": logprobs, **unasked, **prompt_details(chunk)}
 
 
 def _logprobs(tokens: list[ScoredToken]) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """The request fields and the reply writer that OpenAI's chat and completions routes share."""
 
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
+from importlib.metadata import version
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +15,7 @@ from pydantic import Field
 from endturn.core.chunk import Chunk, ScoredToken
 from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams, Items, StructuredOutputs
 from endturn.core.reply import Reply
 from endturn.core.request import JsonFormat, Request
 from endturn.dialects.base import GenerationBody, event
@@ -25,6 +29,13 @@ OPENAI_HINTS = frozenset(
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     }
 )
+# OpenAI's schema allows no null here, and programs written for vLLM expect the field.
+_FINGERPRINT = {"system_fingerprint": f"endturn-{version('endturn')}"}
+# vLLM writes these as null unless they were asked for, and programs index them.
+_NULL_IN_REPLY = dict.fromkeys(
+    ("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics")
+)
+_TAG_FIELDS = ("format", "structures", "triggers")
 
 
 class PaddingOptions(DialectModel):
@@ -37,6 +48,12 @@ class StreamOptions(PaddingOptions):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
+    @property
+    def has_running_usage(self) -> bool:
+        """Whether every chunk carries usage. As in vLLM, `include_usage: false` rules that out."""
+        is_refused = "include_usage" in self.model_fields_set and not self.include_usage
+        return self.continuous_usage_stats and not is_refused
+
 
 class JsonSchema(DialectModel):
     HINTS = frozenset({"name", "description"})
@@ -46,8 +63,23 @@ class JsonSchema(DialectModel):
 
 
 class ResponseFormat(DialectModel):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
     json_schema: JsonSchema | None = None
+    format: dict[str, Any] | None = None
+    structures: Items[dict[str, Any]] | None = None
+    triggers: Items[str] | None = None
+
+    def to_tag(self, objections: Objections) -> str | None:
+        """Return the JSON of the structural tag, in xgrammar's present or legacy form."""
+        given = {name: value for name in _TAG_FIELDS if (value := getattr(self, name)) is not None}
+        if self.type != "structural_tag":
+            for name in given:
+                reason = "it needs the type 'structural_tag'."
+                objections.reject_unless_warn(f"response_format.{name}", reason)
+            return None
+        name = "format" if self.structures is None else "triggers"
+        required(given.get(name), f"response_format.{name}")
+        return json.dumps({"type": self.type, **given})
 
     def to_format(self, objections: Objections) -> JsonFormat | None:
         field = "response_format.json_schema"
@@ -75,14 +107,27 @@ class OpenAIBody(GenerationBody):
         options = self.stream_options
         if not self.stream and (options.include_usage or options.continuous_usage_stats):
             objections.reject_if_strict("stream_options", "it applies only when stream is true.")
+        elif options.continuous_usage_stats and not options.has_running_usage:
+            objections.ignore("stream_options.continuous_usage_stats")
         return Request(
             prompts,
-            self,
+            self._params(objections),
             self.stream,
             self.response_format.to_format(objections),
             default_max_tokens,
-            running_usage=self.stream and options.continuous_usage_stats,
+            running_usage=self.stream and options.has_running_usage,
         )
+
+    def _params(self, objections: Objections) -> GenerationParams:
+        """Return the parameters, in which a format that is a structural tag has its usual place."""
+        if not (tag := self.response_format.to_tag(objections)):
+            return self
+        if self.structured_outputs:
+            reason = "cannot be combined with a structural tag. Send one of them."
+            raise RequestError("structured_outputs", reason)
+        objections.client_names["structured_outputs"] = "response_format"
+        constraint = StructuredOutputs.model_validate({"structural_tag": tag})
+        return self.model_copy(update={"structured_outputs": constraint})
 
 
 class OpenAIWriter(ABC):
@@ -92,10 +137,14 @@ class OpenAIWriter(ABC):
     CHUNK_OBJECT: ClassVar[str]
     PLAIN_CHOICE: ClassVar[bytes]
     """The JSON of a text-only choice, with `%` placeholders for its index and its text."""
+    NULL_IN_CHUNK: ClassVar[Mapping[str, None]] = {}
+    """The fields that vLLM writes at the top level of every chunk that has a choice."""
 
     def __init__(self, body: OpenAIBody, model: str, reply: Reply, reply_id: str) -> None:
         self._usage = reply.usage
-        self._options = body.stream_options
+        self._ends_with_usage = body.stream_options.include_usage
+        self._has_running_usage = body.stream_options.has_running_usage
+        self._tokens_sent = 0
         self._with_ids = body.return_token_ids or not body.detokenize
         self._head = {
             "id": reply_id or body.ID_PREFIX + secrets.token_hex(16),
@@ -104,69 +153,107 @@ class OpenAIWriter(ABC):
             "model": model,
         }
         self._begun: set[int] = set()
-        self._is_plain = not (
-            self._with_ids or body.logprobs or self._options.continuous_usage_stats
-        )
+        self._is_plain = not (self._with_ids or body.logprobs or self._has_running_usage)
         if body.stream:
-            head = event(self._head).removesuffix(b"}\n\n").replace(b"%", b"%%")
+            head = (
+                event({**self._head, **self.NULL_IN_CHUNK})
+                .removesuffix(b"}\n\n")
+                .replace(b"%", b"%%")
+            )
             self._plain_event = head + b',"choices":[' + self.PLAIN_CHOICE + b"]}\n\n"
 
     @abstractmethod
-    def choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
+    def choice(self, chunk: Chunk, *, streamed: bool) -> dict[str, Any]:
         """Return the dialect's own fields of a choice: its text and its logprobs."""
 
-    def whole(self, choices: list[Chunk]) -> dict[str, Any]:
-        written = [self._choice(chunk, first=True, streamed=False) for chunk in choices]
-        extra = self.extra_fields(choices[0])
-        return {**self._head, "choices": written, **extra, "usage": self._token_usage()}
+    def opening(self, chunk: Chunk) -> dict[str, Any]:
+        """Return the fields of any event that goes before a choice's first chunk."""
+        return {}
 
     def extra_fields(self, chunk: Chunk) -> dict[str, Any]:
-        """Return the fields that go at the reply's top level, beside its choices."""
-        return chunk.transfer_params or {}
+        """Return the dialect's own fields at the top level of a whole reply."""
+        return {}
+
+    def whole(self, choices: list[Chunk]) -> dict[str, Any]:
+        return {
+            **self._head,
+            "choices": [self._choice(chunk, streamed=False) for chunk in choices],
+            "usage": self._token_usage(),
+            **_FINGERPRINT,
+            **_NULL_IN_REPLY,
+            **self.extra_fields(choices[0]),
+            **(choices[0].transfer_params or {}),
+        }
 
     def events(self, chunk: Chunk) -> bytes:
-        first = chunk.index not in self._begun
+        if chunk.index not in self._begun:
+            return self._first_events(chunk)
         if self._is_plain and not (
-            first or chunk.finish_reason or chunk.reasoning or chunk.call_deltas
+            chunk.finish_reason or chunk.reasoning or chunk.call_deltas
         ):  # Nearly every token takes this fast path.
             text = chunk.text
             if not text:
                 return b""
             return self._plain_event % (chunk.index, encode_basestring_ascii(text).encode())
-        self._begun.add(chunk.index)
-        choice = self._choice(chunk, first=first, streamed=True)
-        usage = {"usage": self._token_usage()} if self._options.continuous_usage_stats else {}
-        return event({**self._head, "choices": [choice], **self.extra_fields(chunk), **usage})
+        return self._full_event(chunk)
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"  # Load testers would take an empty chunk for the first token.
 
     def last_events(self) -> bytes:
-        wanted = self._options.include_usage
-        usage = (
-            event({**self._head, "choices": [], "usage": self._token_usage()}) if wanted else b""
-        )
+        usage = b""
+        if self._ends_with_usage:
+            usage = event(
+                {**self._head, "choices": [], "usage": self._token_usage(), **_FINGERPRINT}
+            )
         return usage + b"data: [DONE]\n\n"
 
     def error_event(self, error: RequestError) -> bytes:
         return event(openai_error(error))
 
-    def _choice(self, chunk: Chunk, *, first: bool, streamed: bool) -> dict[str, Any]:
-        choice = {
-            "index": chunk.index,
-            **self.choice(chunk, first=first, streamed=streamed),
-            "finish_reason": chunk.finish_reason,
+    def _first_events(self, chunk: Chunk) -> bytes:
+        self._begun.add(chunk.index)
+        if not (opening := self.opening(chunk)):
+            return self._full_event(chunk)
+        if self._has_running_usage:
+            opening["usage"] = self._token_usage(self._tokens_sent)
+        return event(self._head | opening) + self.events(chunk)
+
+    def _full_event(self, chunk: Chunk) -> bytes:
+        fields = {
+            **self._head,
+            "choices": [self._choice(chunk, streamed=True)],
+            **self.NULL_IN_CHUNK,
         }
         if chunk.finish_reason:
-            choice["stop_reason"] = chunk.stop_reason
-        if self._with_ids:
-            choice["token_ids"] = chunk.token_ids
+            fields |= {"kv_transfer_params": None, **(chunk.transfer_params or {})}
+            if not self._ends_with_usage:
+                fields |= _FINGERPRINT
+        if self._has_running_usage:
+            fields["usage"], self._tokens_sent = self._token_usage(), self._usage.completion_tokens
+        return event(fields)
+
+    def _choice(self, chunk: Chunk, *, streamed: bool) -> dict[str, Any]:
+        choice = {
+            "index": chunk.index,
+            **self.choice(chunk, streamed=streamed),
+            "finish_reason": chunk.finish_reason,
+            "token_ids": chunk.token_ids if self._with_ids else None,
+        }
+        if chunk.finish_reason:
+            choice |= {"stop_reason": chunk.stop_reason, "weight_versions": None}
+        if not streamed:
+            choice["routed_experts"] = None
         if chunk.perf_metrics:
             choice["perf_metrics"] = chunk.perf_metrics
         return choice
 
-    def _token_usage(self) -> dict[str, Any]:
+    def _token_usage(self, produced: int | None = None) -> dict[str, Any]:
+        """Return the usage now, or as it was when the reply had `produced` tokens."""
         usage = self._usage
+        if produced is not None:
+            reasoning = min(usage.reasoning_tokens, produced)
+            usage = replace(usage, completion_tokens=produced, reasoning_tokens=reasoning)
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -177,8 +264,10 @@ class OpenAIWriter(ABC):
 
 
 def prompt_details(chunk: Chunk) -> dict[str, Any]:
-    """Return vLLM's `prompt_token_ids` and `prompt_logprobs`, if they were requested."""
+    """Return those of vLLM's fields about the prompt that were requested."""
     fields: dict[str, Any] = {}
+    if chunk.prompt_text is not None:
+        fields["prompt_text"] = chunk.prompt_text
     if chunk.prompt_token_ids is not None:
         fields["prompt_token_ids"] = chunk.prompt_token_ids
     if chunk.prompt_logprobs is not None:

@@ -10,13 +10,13 @@ from endturn.dialects.base import Body
 from endturn.dialects.chat.body import Conversation
 from endturn.dialects.chat.messages import ChatMessage
 from endturn.dialects.completions import TokenIds
-from endturn.dialects.unknown_fields import UnsupportedField
+from endturn.dialects.unknown_fields import UnsupportedField, ignorable
 
 
 class TokenizeBody(Body, Conversation):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         "mm_processor_kwargs": UnsupportedField("images are counted with the server's settings."),
-        "response_format": UnsupportedField("it does not change the prompt."),
+        "response_format": ignorable("it does not change the prompt."),
     }
 
     prompt: str | None = None

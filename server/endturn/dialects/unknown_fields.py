@@ -171,16 +171,14 @@ VLLM_ONLY: Mapping[str, UnsupportedField] = {
     "embed_dtype": UnsupportedField(_FLOATS, "float32"),
     "enable_response_messages": UnsupportedField(_HARMONY),
     "endianness": UnsupportedField(_FLOATS, "native"),
-    "logprob_token_ids": UnsupportedField("chosen tokens cannot be scored. Use top_logprobs."),
     "media_io_kwargs": UnsupportedField("endturn loads images itself, and no audio or video."),
     "mm_payload": ignorable(_RENDER, "tensors"),
     "padding": UnsupportedField("inputs are never padded.", "do_not_pad"),
     "previous_input_messages": UnsupportedField(_HARMONY),
     "prompt_embeds": UnsupportedField("a prompt must be text or token ids."),
     "return_mm_kwargs": ignorable(_RENDER, True),
-    "return_prompt_text": UnsupportedField("use return_token_ids, then /detokenize."),
-    "return_token_offsets": UnsupportedField(_RENDER),
-    "return_weight_versions": UnsupportedField("the weights never change while endturn runs."),
+    "return_token_offsets": ignorable(_RENDER),
+    "return_weight_versions": UnsupportedField("replies do not say which weights wrote them."),
     "routed_experts_prompt_start": UnsupportedField("expert routing is not returned.", 0),
     "stream_interval": ignorable("it is set for the whole server, with --stream-interval.", 1),
     "watermarking": UnsupportedField(
@@ -287,10 +285,21 @@ def _extras(shape: RequestModel) -> list[tuple[str, RequestModel, str, Any]]:
         value = fields.get(name)
         if (kind := type(value)) in _LEAVES:  # isinstance is slow on pydantic's classes.
             continue
-        if kind is list and value and isinstance(value[0], RequestModel):
-            for i, item in enumerate(value):
-                if inner := _extras(item):
-                    found += [(f"{name}[{i}].{each[0]}", *each[1:]) for each in inner]
+        if kind is list:
+            found += _extras_of_items(name, value)
         elif isinstance(value, RequestModel) and (inner := _extras(value)):
             found += [(f"{name}.{each[0]}", *each[1:]) for each in inner]
+    return found
+
+
+def _extras_of_items(path: str, items: list[Any]) -> list[tuple[str, RequestModel, str, Any]]:
+    """Return what `_extras` finds in a list of schemas, or in a list of such lists."""
+    found: list[tuple[str, RequestModel, str, Any]] = []
+    if items and isinstance(items[0], RequestModel):
+        for i, item in enumerate(items):
+            if inner := _extras(item):
+                found += [(f"{path}[{i}].{each[0]}", *each[1:]) for each in inner]
+    elif items and type(items[0]) is list and items[0] and isinstance(items[0][0], RequestModel):
+        for i, item in enumerate(items):
+            found += _extras_of_items(f"{path}[{i}]", item)
     return found

@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails
 
 from endturn.core.errors import RequestError, missing
 from endturn.core.objections import Objections
+from endturn.core.params import GenerationParams, is_empty
 from endturn.core.validation_errors import path_of, rule_of
 from endturn.dialects.unknown_fields import DialectModel, check_unknown_fields
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 def validate(shape: type[ShapeT], data: dict[str, Any], objections: Objections) -> ShapeT:
     """Parse `data` as `shape`, and report its undeclared fields to `objections`."""
+    if "max_completion_tokens" in data and issubclass(shape, GenerationParams):
+        data = _with_one_limit(data, objections)
     try:
         body = shape.model_validate(data, context=objections.client_names)
     except ValidationError as error:
@@ -40,6 +43,15 @@ def required(value: T | None, param: str) -> T:
     if value is None:
         raise RequestError(param, "is required.", code="missing_parameter")
     return value
+
+
+def _with_one_limit(data: dict[str, Any], objections: Objections) -> dict[str, Any]:
+    """Drop and name a `max_tokens` that its newer name contradicts, as vLLM prefers that one."""
+    older, newer = data.get("max_tokens"), data["max_completion_tokens"]
+    if is_empty(older) or is_empty(newer) or older == newer:
+        return data
+    objections.ignore("max_tokens")
+    return {name: value for name, value in data.items() if name != "max_tokens"}
 
 
 def _locate(detail: ErrorDetails, data: Any, client_names: Mapping[str, str]) -> list[str | int]:

@@ -89,6 +89,8 @@ class EngineRequest:
     grammar: Grammar | None = None
     logprobs: int | None = None
     """How many alternatives to score beside each token, if tokens are scored at all."""
+    scored_ids: tuple[int, ...] = ()
+    """The tokens to score beside each new one, in place of the likeliest."""
     prompt_logprobs: int | None = None
     media: Any = None
     """What this engine's `attach_images` returned."""
@@ -99,7 +101,10 @@ class EngineRequest:
 
 
 class Score(NamedTuple):
-    """The raw model's logprob and rank of one token, and the likeliest tokens, best first."""
+    """The raw model's logprob and rank of one token, and its alternatives.
+
+    Those are the likeliest tokens, best first, or the request's `scored_ids`.
+    """
 
     logprob: float
     rank: int

@@ -115,8 +115,15 @@ def check_limits(request: Request, limits: Limits) -> None:
         (limits.max_concurrent_requests, "--max-concurrent-requests"),
     )
     if (count := request.sequences) > limit:
-        param = "prompt" if len(request.prompts) > 1 else widest
+        several = "messages" if isinstance(first, Chat) else "prompt"
+        param = several if len(request.prompts) > 1 else widest
         raise over_limit(param, f"the request needs {count} sequences", flag, limit)
+    if len(request.prompts) > 1 and isinstance(first, Chat):  # Parsing counted only the chats.
+        total = sum(len(chat.messages) for chat in request.prompts if isinstance(chat, Chat))
+        if total > limits.max_messages:
+            raise over_limit(
+                "messages", f"there are {total}", "--max-messages", limits.max_messages
+            )
     if len(params.stop) > limits.max_stop_strings:
         what = f"there are {len(params.stop)} stop strings"
         raise over_limit("stop", what, "--max-stop-strings", limits.max_stop_strings)

@@ -15,11 +15,11 @@ from endturn.backends.base import Tokenizes
 from endturn.backends.examples import FIRST_FIELDS, FIRST_PROMPT, takes_chats
 from endturn.backends.models import Models, ServedModel
 from endturn.backends.remote import RemoteBackend
-from endturn.core.params import MAX_LOGPROBS, PARAM_INFO, GenerationParams
+from endturn.core.params import PARAM_INFO, GenerationParams
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
 from endturn.dialects.base import Body
 from endturn.dialects.batches import BatchBody, FileBody
-from endturn.dialects.chat.body import ChatBody
+from endturn.dialects.chat.body import ChatBatchBody, ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
@@ -33,6 +33,7 @@ _CHAT, _PAIRS = FIRST_FIELDS["generate"], FIRST_FIELDS["score"]
 
 _EXAMPLES: Mapping[type[DialectModel], dict[str, Any]] = {
     ChatBody: {**_CHAT, "max_tokens": 256},
+    ChatBatchBody: {"messages": [_CHAT["messages"]] * 2, "max_tokens": 256},
     MessagesBody: {**_CHAT, "max_tokens": 256},
     ResponsesBody: {"input": "Hello!", "max_output_tokens": 256},
     CompletionBody: {**FIRST_PROMPT, "max_tokens": 32},
@@ -155,7 +156,7 @@ def _leave_blank(properties: dict[str, Any]) -> None:
 
 def _describe_parameters(properties: dict[str, Any], *, counts_logprobs: bool) -> None:
     if counts_logprobs:
-        properties["logprobs"] = {"type": "integer", "minimum": 0, "maximum": MAX_LOGPROBS}
+        properties["logprobs"] = {"type": "integer", "minimum": -1}
     for name, about in PARAM_INFO.items():
         properties[name]["description"] = about.description
         for alias in about.aliases:

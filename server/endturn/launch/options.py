@@ -30,6 +30,7 @@ from endturn.core.options.values import (
     SWITCH,
     ValueType,
 )
+from endturn.core.params import MAX_LOGPROBS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKPOINT = "checkpoint"
@@ -266,6 +267,13 @@ class ModelOptions:
         256 * 2**20, COUNT_OR_ZERO, "The size of the cache of decoded images."
     )
 
+    max_logprobs: int = _limit(
+        MAX_LOGPROBS,
+        ValueType("N", values.limit_or_minus_one),
+        "The largest `top_logprobs` or `prompt_logprobs` that a request may have. -1 is no limit.",
+        engines=ENGINES,
+        forwarded=True,
+    )
     max_logprobs_per_request: int = _limit(
         2**22,
         COUNT,

@@ -57,7 +57,12 @@ async def open_remote(
         await engine.aclose()
         raise
     return RemoteBackend(
-        engine, checkpoint, sampling_defaults, images, options.max_logprobs_per_request
+        engine,
+        checkpoint,
+        sampling_defaults,
+        images,
+        options.max_logprobs,
+        options.max_logprobs_per_request,
     )
 
 

@@ -89,6 +89,7 @@ NOT_APPLIED = [
 NAMED_BY_DEFAULT = {
     *("guided_decoding.backend", "store", "reasoning_effort", "enable_thinking", "stream_options"),
     *("chat_template_kwargs.a", "next_months", "seeds", "typical_p", "cache_prompt", "priority"),
+    "echo",
 }
 
 
@@ -126,7 +127,7 @@ def test_misspelling_gets_the_nearest_name(transformers_server):
     assert error["message"] == "temprature: unknown parameter. Did you mean 'temperature'?"
 
 
-@pytest.mark.parametrize("name", ["echoo", "pad_ids", "client_metadata", "container"])
+@pytest.mark.parametrize("name", ["pad_ids", "client_metadata", "container"])
 def test_no_suggestion_is_far_off_or_invalid_on_the_route(transformers_server, name):
     error = transformers_server.post_chat(headers=ERROR, **{name: 1}).json()["error"]
     assert error["message"] == f"{name}: unknown parameter."
@@ -158,9 +159,9 @@ def test_ignored_name_stays_text_in_the_header_and_the_log(transformers_server):
         ({"temperature": True}, "temperature"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"max_tokens": None, "max_new_tokens": -2}, "max_new_tokens"),
-        ({"max_completion_tokens": 2}, "max_completion_tokens"),
+        ({"max_new_tokens": 2}, "max_new_tokens"),
         ({"min_length": 2}, "min_length"),
-        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"logit_bias": {"5": "high"}}, "logit_bias.5"),
         ({"logit_bias": {"cat": 1}}, "logit_bias.cat"),
         ({"stop": [1]}, "stop[0]"),
         ({"n": 10**6}, "n"),

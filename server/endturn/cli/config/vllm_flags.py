@@ -56,7 +56,7 @@ _NO_TEXT_IN_LOG = "prompts and answers are never logged."
 _NO_GRPC = "endturn serves HTTP only."
 _NO_COHERE = "Cohere's chat API is not served."
 _NO_SUPERVISOR = "there is no supervisor of a server for each rank."
-_NO_FINGERPRINT = "replies have no system_fingerprint."
+_NO_FINGERPRINT = "system_fingerprint is always endturn's version."
 _NO_TOKEN_ROUTES = "the /inference and /render routes are not served."
 FIXED_TOKENIZE_LIMIT = stop_below(
     2**18, "/tokenize takes 262,144 tokens, or the context if that is longer."
@@ -92,7 +92,7 @@ VALUES = {
     "--allowed-local-media-path": warn("file: URLs are refused. Send a data: URL.", ""),
     "--media-io-kwargs": warn("endturn reads images itself, and takes no audio or video.", "{}"),
     "--max-log-len": warn(_NO_TEXT_IN_LOG, "0"),
-    "--fingerprint-mode": warn(_NO_FINGERPRINT, "none"),
+    "--fingerprint-mode": warn(_NO_FINGERPRINT),
     "--fingerprint-value": warn(_NO_FINGERPRINT),
     "--data-parallel-supervisor-port": warn(_NO_SUPERVISOR),
     "--dp-supervisor-probe-interval-s": warn(_NO_SUPERVISOR),

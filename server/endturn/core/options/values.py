@@ -86,6 +86,10 @@ def size_or_zero(text: str) -> int:
     return 0 if text.strip() == "0" else size(text)
 
 
+def limit_or_minus_one(text: str) -> int:
+    return -1 if text.strip() == "-1" else size_or_zero(text)
+
+
 def seconds(text: str) -> float:
     try:
         value = float(text.strip().removesuffix("s"))

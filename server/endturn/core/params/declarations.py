@@ -22,6 +22,7 @@ from endturn.core.params.types import (
     MAX_BIASES,
     MAX_CHOICES,
     MAX_LOGPROBS,
+    MAX_SCORED_IDS,
     EngineJson,
     Items,
     Listed,
@@ -35,6 +36,7 @@ from endturn.core.params.types import (
     TokenId,
     check_msgpack,
     check_reserved_keys,
+    clamp_bias,
     early_stopping_mode,
     is_empty,
     limit_biases,
@@ -87,9 +89,9 @@ class GenerationParams(RequestModel):
         Field(ge=0),
         Number,
         ParamInfo(
-            "The fewest tokens to generate before the answer may stop.",
+            "The fewest tokens to generate before the answer may stop. A constraint that allows "
+            "no further token still ends it.",
             aliases=("min_length",),
-            not_with={"grammar"},
         ),
     ] = 0
     thinking_token_budget: Annotated[
@@ -215,10 +217,12 @@ class GenerationParams(RequestModel):
         ),
     ] = 0
     logit_bias: Annotated[
-        dict[TokenId, Annotated[float, Field(ge=-100, le=100), Number]],
+        dict[
+            TokenId, Annotated[float, Field(ge=-100, le=100), Number, BeforeValidator(clamp_bias)]
+        ],
         BeforeValidator(limit_biases),
         ParamInfo(
-            "Added to the logits of the given token ids, each from -100 to 100.",
+            "Added to the logits of the given token ids. A bias past 100 or -100 counts as that.",
             token_ids=True,
             default="added to",
             not_with={"beams"},
@@ -410,10 +414,15 @@ class GenerationParams(RequestModel):
     # The reply
     echo: Annotated[
         bool,
-        ParamInfo("Puts the prompt before a completion's text.", not_with={"chat"}, by="server"),
+        ParamInfo(
+            "Puts the prompt before a completion's text, or the message that a chat continues "
+            "before its answer.",
+            not_with={"one message"},
+            by="server",
+        ),
     ] = False
     exclude_input_from_output: Annotated[
-        bool, ParamInfo("The opposite of `echo`.", not_with={"chat"}, by="server")
+        bool, ParamInfo("The opposite of `echo`.", not_with={"one message"}, by="server")
     ] = True
     detokenize: Annotated[
         bool,
@@ -437,16 +446,32 @@ class GenerationParams(RequestModel):
     ] = False
     top_logprobs: Annotated[
         int,
-        Field(ge=0, le=MAX_LOGPROBS),
-        Number,
-        ParamInfo("Also returns this many likeliest tokens per position.", needs="logprobs"),
-    ] = 0
-    prompt_logprobs: Annotated[
-        int | None,
-        Field(ge=0, le=MAX_LOGPROBS),
+        Field(ge=-1),
         Number,
         ParamInfo(
-            "Returns the prompt's logprobs, with this many likeliest tokens per position.",
+            "Also returns this many likeliest tokens per position, up to `--max-logprobs`. "
+            "-1 is the whole vocabulary.",
+            needs="logprobs",
+        ),
+    ] = 0
+    logprob_token_ids: Annotated[
+        tuple[TokenId, ...],
+        Field(max_length=MAX_SCORED_IDS),
+        Listed,
+        ParamInfo(
+            "Returns the chosen token and these for each new position, in place of the likeliest.",
+            needs="logprobs",
+            token_ids=True,
+            not_with={"beams"},
+        ),
+    ] = ()
+    prompt_logprobs: Annotated[
+        int | None,
+        Field(ge=-1),
+        Number,
+        ParamInfo(
+            "Returns the prompt's logprobs, with this many likeliest tokens per position, up to "
+            "`--max-logprobs`. -1 is the whole vocabulary.",
             not_with={"images", "one message"},
         ),
     ] = None
@@ -454,6 +479,14 @@ class GenerationParams(RequestModel):
         bool,
         ParamInfo(
             "Returns `prompt_token_ids` and `token_ids`.", not_with={"one message"}, by="server"
+        ),
+    ] = False
+    return_prompt_text: Annotated[
+        bool,
+        ParamInfo(
+            "Returns `prompt_text`, the text of the tokens that the model read.",
+            not_with={"one message"},
+            by="server",
         ),
     ] = False
     return_tokens_as_token_ids: Annotated[

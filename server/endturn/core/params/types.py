@@ -9,13 +9,17 @@ from pydantic_core import PydanticCustomError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+"""The default of --max-logprobs, and the most tokens that a step of beam search chooses among."""
+# vLLM's GPU sampler has a buffer of this size.
+MAX_SCORED_IDS = 128
 # vLLM tries every pattern size at each token, inside the loop that schedules all requests.
 MAX_PATTERN_SIZE = 1024
 # vLLM's GPU sampler has buffers of this size, and overflowing one kills the engine for everyone.
 MAX_BIASES = 1024
+STRONGEST_BIAS = 100
 INT32 = 2**31 - 1
 
-Situation = Literal["beams", "chat", "grammar", "images", "one message", "stream"]
+Situation = Literal["beams", "grammar", "images", "one message", "stream"]
 """What can rule a parameter out. "one message" is an API whose reply has no list of choices."""
 
 
@@ -80,6 +84,13 @@ def limit_biases(value: Any) -> Any:
     """Check the size first, or pydantic would build an error for each entry of a huge bad map."""
     if isinstance(value, dict) and len(value) > MAX_BIASES:
         raise ValueError(f"has {len(value)} tokens, and the limit is {MAX_BIASES}")
+    return value
+
+
+def clamp_bias(value: Any) -> Any:
+    """Bring a number within OpenAI's range for a bias, as vLLM does."""
+    if isinstance(value, int | float) and abs(value) > STRONGEST_BIAS:
+        return STRONGEST_BIAS if value > 0 else -STRONGEST_BIAS
     return value
 
 

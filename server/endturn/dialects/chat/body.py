@@ -1,18 +1,21 @@
-"""The chat request, with its `tools` and `tool_choice`. Only function tools can be used."""
+"""The requests for one chat and for several, with `tools` and `tool_choice`.
+
+Only function tools can be used.
+"""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from endturn.core.conversation import Chat, Tool
 from endturn.core.errors import RequestError, did_you_mean, shorten
 from endturn.core.objections import Objections
-from endturn.core.params import NOT_WITH, Items
+from endturn.core.params import Items
 from endturn.core.reply import Reply
 from endturn.core.request import Request
 from endturn.dialects.chat.messages import CACHE_HINTS, ChatMessage
-from endturn.dialects.chat.writer import ChatWriter
+from endturn.dialects.chat.writer import ChatBatchWriter, ChatWriter
 from endturn.dialects.openai_common import OpenAIBody
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
@@ -74,10 +77,9 @@ class ChatToolChoice(DialectModel):
     allowed_tools: AllowedTools | None = None
 
 
-class Conversation(DialectModel):
-    """The fields that determine a chat's prompt."""
+class ChatSettings(DialectModel):
+    """The fields besides its messages that determine a chat's prompt."""
 
-    messages: Items[ChatMessage] = Field(min_length=1)
     tools: Items[ChatTool] = Field(default_factory=list)
     tool_choice: ToolMode | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -88,7 +90,7 @@ class Conversation(DialectModel):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    def to_chat(self, objections: Objections) -> Chat:
+    def chat_of(self, messages: list[ChatMessage], path: str, objections: Objections) -> Chat:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError(
                 "continue_final_message", "cannot be combined with add_generation_prompt."
@@ -97,8 +99,7 @@ class Conversation(DialectModel):
         documents = {"documents": self.documents} if self.documents else {}
         return Chat(
             messages=[
-                message.to_message(f"messages[{i}]", objections)
-                for i, message in enumerate(self.messages)
+                message.to_message(f"{path}[{i}]", objections) for i, message in enumerate(messages)
             ],
             **_tool_fields([tool for tool in tools if tool], self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
@@ -111,9 +112,19 @@ class Conversation(DialectModel):
         )
 
 
-class ChatBody(OpenAIBody, Conversation):
+class Conversation(ChatSettings):
+    """The fields that determine a chat's prompt."""
+
+    messages: Items[ChatMessage] = Field(min_length=1)
+
+    def to_chat(self, objections: Objections) -> Chat:
+        return self.chat_of(self.messages, "messages", objections)
+
+
+class _ChatsBody(OpenAIBody):
+    """What the requests for one chat and for several share."""
+
     ID_PREFIX = "chatcmpl-"
-    NO_PLACE_FOR = NOT_WITH["chat"]
     HINTS = OpenAIBody.HINTS | {"prediction"}
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **OpenAIBody.UNSUPPORTED,
@@ -127,13 +138,40 @@ class ChatBody(OpenAIBody, Conversation):
 
     modalities: list[str] = Field(default_factory=list)
 
-    def to_request(self, objections: Objections) -> Request:
+    def _check_modalities(self, objections: Objections) -> None:
         if set(self.modalities) - {"text"}:
             objections.reject_unless_warn("modalities", "endturn generates text only.")
+
+
+class ChatBody(_ChatsBody, Conversation):
+    def to_request(self, objections: Objections) -> Request:
+        self._check_modalities(objections)
         return self.request_for([self.to_chat(objections)], objections)
 
     def writer(self, model: str, reply: Reply, reply_id: str) -> ChatWriter:
         return ChatWriter(self, model, reply, reply_id)
+
+
+class ChatBatchBody(_ChatsBody, ChatSettings):
+    """Several conversations with the same settings, as on vLLM's `/v1/chat/completions/batch`."""
+
+    messages: Items[Annotated[Items[ChatMessage], Field(min_length=1)]] = Field(min_length=1)
+
+    def to_request(self, objections: Objections) -> Request:
+        self._check_modalities(objections)
+        if self.stream:
+            objections.reject_unless_warn("stream", "several chats are answered in one reply.")
+        chats = [
+            self.chat_of(messages, f"messages[{i}]", objections)
+            for i, messages in enumerate(self.messages)
+        ]
+        return self._unstreamed().request_for(chats, objections)
+
+    def writer(self, model: str, reply: Reply, reply_id: str) -> ChatBatchWriter:
+        return ChatBatchWriter(self._unstreamed(), model, reply, reply_id)
+
+    def _unstreamed(self) -> "ChatBatchBody":
+        return self.model_copy(update={"stream": False})
 
 
 def _tool_fields(tools: list[Tool], choice: ToolMode | ChatToolChoice) -> dict[str, Any]:

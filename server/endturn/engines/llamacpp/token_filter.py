@@ -38,7 +38,10 @@ class TokenFilter:
 
     def full_mask(self, produced: int) -> list[int]:
         """Return every token that may not come next."""
-        allowed = self._allowed(produced) & self._grammar_mask()
+        legal = self._grammar_mask()
+        allowed = self._allowed(produced) & legal
+        if self._matcher and not allowed.any():  # A complete grammar ends despite min_tokens.
+            allowed = self._allowed(self._sequence.params.min_tokens) & legal
         narrowed = allowed.copy()
         narrowed[list(self._bans.banned_next())] = False
         # As on the other engines, word and n-gram bans are skipped if they would leave no token.

@@ -29,7 +29,7 @@ PARAMS = frozenset(
         *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
         *("logit_bias", "embedding_bias", "bad", "bad_token_ids", "allowed_token_ids"),
         *("structured_outputs", "logprobs", "top_logprobs", "repetition_detection"),
-        *("prompt_logprobs", "cache_salt"),
+        *("prompt_logprobs", "logprob_token_ids", "cache_salt"),
     }
 )
 

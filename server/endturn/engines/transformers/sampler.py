@@ -1,6 +1,7 @@
 """Choose one sequence's next token, with the steps in the order of vLLM's GPU sampler."""
 
 import secrets
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -60,7 +61,11 @@ class Sampler:
         if sequence.bias:
             logits[list(sequence.bias)] += logits.new_tensor(list(sequence.bias.values()))
         if produced < params.min_tokens:
-            logits[list(sequence.stop_ids)] = NEVER
+            stop_ids = list(sequence.stop_ids)
+            held_back = logits[stop_ids]
+            logits[stop_ids] = NEVER
+            if self._matcher and logits.max() == NEVER:  # A complete grammar can only end.
+                logits[stop_ids] = held_back
         return logits
 
     def _penalize(self, logits: Tensor, history: Tensor, prompt_length: int) -> Tensor:
@@ -80,13 +85,22 @@ class Sampler:
         return torch.multinomial(logits.softmax(dim=0), 1, generator=self._random)
 
 
-def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
-    """Return each token's logprob, rank and alternatives, from the raw logits that preceded it."""
+def score(
+    logits: Tensor, tokens: list[int], alternatives: int, scored_ids: Sequence[int] = ()
+) -> list[Score]:
+    """Return each token's logprob, rank and alternatives, from the raw logits that preceded it.
+
+    The alternatives are the `scored_ids` if there are any, and otherwise the likeliest tokens.
+    """
     logprobs = logits.float().log_softmax(dim=-1)
     chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
     ranks = (logprobs > chosen).sum(dim=-1) + 1
-    top = logprobs.topk(alternatives, dim=-1)
-    columns = chosen[:, 0].tolist(), ranks.tolist(), top.indices.tolist(), top.values.tolist()
+    if scored_ids:
+        others = torch.tensor(scored_ids, device=logits.device).expand(len(tokens), -1)
+    else:
+        others = logprobs.topk(alternatives, dim=-1).indices
+    theirs = logprobs.gather(1, others)
+    columns = chosen[:, 0].tolist(), ranks.tolist(), others.tolist(), theirs.tolist()
     return [
         Score(logprob, rank, list(zip(ids, values, strict=True)))
         for logprob, rank, ids, values in zip(*columns, strict=True)

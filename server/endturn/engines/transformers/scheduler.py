@@ -67,7 +67,9 @@ class ScheduledRow:
         if finish:
             self.done = True
         wanted = sequence.logprobs
-        scores = None if wanted is None else score(logits[None], [token], wanted)
+        scores = (
+            None if wanted is None else score(logits[None], [token], wanted, sequence.scored_ids)
+        )
         prompt_scores, self.prompt_scores = self.prompt_scores, None
         return Delta([token], finish, scores, prompt_scores, self.cached_tokens)
 

@@ -3,6 +3,7 @@
 from functools import partial
 from types import ModuleType
 
+import vllm
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -30,6 +31,8 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
         "priority": config.scheduler_config.policy == "priority",
     }
     params = ALWAYS | _native(llm) | {name for name, is_on in switched_on.items() if is_on}
+    if not _scores_chosen_tokens(config):
+        params -= {"logprob_token_ids"}
     if our_processors(config):
         params |= OF_OUR_PROCESSOR
     elif not native_bans(config):
@@ -74,6 +77,15 @@ def _ranks(parallel: ParallelConfig) -> int:
     """Count the data-parallel ranks that this server feeds. Each runs `max_num_seqs` sequences."""
     is_local = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
     return int(parallel.data_parallel_size_local if is_local else parallel.data_parallel_size)
+
+
+def _scores_chosen_tokens(config: VllmConfig) -> bool:
+    """Whether vLLM applies `logprob_token_ids` to every token, and to that request alone."""
+    # The V1 runner would replace the likeliest tokens of every other request in the batch.
+    if not getattr(config, "use_v2_model_runner", True):
+        return False
+    # Older releases leave it out when they verify a draft.
+    return not config.speculative_config or vllm.__version_tuple__[:2] >= (0, 36)
 
 
 def _temperature_too_low(params: GenerationParams) -> Conflict | None:

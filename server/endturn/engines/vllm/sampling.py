@@ -88,7 +88,8 @@ def to_sampling_params(
         # end on one of vLLM's, though, and generation must then stop.
         stop_token_ids=list(sequence.stop_ids),
         ignore_eos=sequence.grammar is None,
-        logprobs=sequence.logprobs,
+        logprobs=None if sequence.scored_ids else sequence.logprobs,
+        logprob_token_ids=list(sequence.scored_ids) or None,
         prompt_logprobs=sequence.prompt_logprobs,
         extra_args=extra_args or None,
         detokenize=False,

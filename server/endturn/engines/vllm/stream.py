@@ -60,7 +60,8 @@ class Stream(Mailbox):
                 name: value for name in TRANSFERS if (value := getattr(output, name, None))
             }
         if sequence.logprobs is not None:
-            delta.scores = scores_of(ids, completion.logprobs, sequence.logprobs)
+            count = None if sequence.scored_ids else sequence.logprobs
+            delta.scores = scores_of(ids, completion.logprobs, count)
         if sequence.prompt_logprobs is not None and output.prompt_logprobs:
             delta.prompt_scores = scores_of(
                 sequence.prompt_ids[1:], output.prompt_logprobs[1:], sequence.prompt_logprobs
@@ -106,7 +107,10 @@ class _PulledStream(Stream):
             self.receive(error)
 
 
-def scores_of(ids: list[int], positions: list[Mapping[int, Logprob]], count: int) -> list[Score]:
+def scores_of(
+    ids: list[int], positions: list[Mapping[int, Logprob]], count: int | None
+) -> list[Score]:
+    """Convert vLLM's logprobs, keeping the `count` likeliest tokens of each position, or all."""
     scores = []
     for token_id, position in zip(ids, positions, strict=True):
         # vLLM lists the chosen token first, whether or not it is among the likeliest.

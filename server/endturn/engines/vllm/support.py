@@ -11,6 +11,7 @@ NATIVE: dict[str, dict[str, Any]] = {
     "embedding_bias": _BIAS,
     "frequency_penalty": {"frequency_penalty": 1.0},
     "logit_bias": _BIAS,
+    "logprob_token_ids": {"logprob_token_ids": [0]},
     "logprobs": {"logprobs": 0},
     "min_p": {"min_p": 0.5},
     "min_tokens": {"min_tokens": 1},

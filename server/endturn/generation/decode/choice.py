@@ -121,6 +121,8 @@ class ChoiceDecoder:
             chunk.prompt_logprobs = self._label(scores, params.prompt_logprobs, [0] * len(scores))
         if params.return_token_ids or not params.detokenize:
             chunk.prompt_token_ids = prompt.ids
+        if params.return_prompt_text:
+            chunk.prompt_text = self._context.codec.decode(prompt.ids)
         return chunk
 
     def take(self, delta: Delta) -> Chunk:
@@ -152,8 +154,8 @@ class ChoiceDecoder:
                 score = delta.scores[position]
                 self.total_logprob += score.logprob
                 if chunk.logprobs is not None:
-                    scored = self._scored(token_id, score, params.top_logprobs, self._offset)
-                    chunk.logprobs.append(scored)
+                    count = None if params.logprob_token_ids else params.top_logprobs
+                    chunk.logprobs.append(self._scored(token_id, score, count, self._offset))
             if position == stop_position and not self._record_stop_token(chunk, token_id):
                 break
             piece = self._detokenizer.step(token_id)
@@ -202,7 +204,9 @@ class ChoiceDecoder:
         if self._params.return_perf_metrics:
             chunk.perf_metrics = self._timings()
 
-    def _scored(self, token_id: int, score: Score | None, count: int, offset: int) -> ScoredToken:
+    def _scored(
+        self, token_id: int, score: Score | None, count: int | None, offset: int
+    ) -> ScoredToken:
         scored = self._context.labels.scored(token_id, score, count, offset)
         if not self._params.return_tokens_as_token_ids:
             return scored
@@ -221,7 +225,7 @@ class ChoiceDecoder:
     def _decode_prompt(self) -> tuple[str, list[int]]:
         """Return the prompt's text, and the offset at which each of its tokens starts."""
         codec, prompt = self._context.codec, self._context.prompt
-        hidden = self._hidden
+        hidden: frozenset[int] = frozenset()
         if prompt.text is not None:  # Hide only the special tokens that the tokenizer added.
             specials = codec.special_ids.intersection(prompt.ids)
             hidden = frozenset(i for i in specials if codec.decode([i]) not in prompt.text)

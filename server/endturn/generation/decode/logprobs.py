@@ -18,15 +18,20 @@ class TokenLabels:
         ).decoded_vocab
 
     def scored(
-        self, token_id: int, score: Score | None, alternatives: int, offset: int
+        self, token_id: int, score: Score | None, alternatives: int | None, offset: int
     ) -> ScoredToken:
+        """Label a token and this many alternatives. With None, they are the caller's choice."""
         if score is None:
             return ScoredToken(self._token(token_id, None, 0), [], offset)
-        top = [
-            self._token(other_id, logprob, rank)
-            for rank, (other_id, logprob) in enumerate(score.top[:alternatives], start=1)
-        ]
-        return ScoredToken(self._token(token_id, score.logprob, score.rank), top, offset)
+        token = self._token(token_id, score.logprob, score.rank)
+        if alternatives is None:  # Engines do not rank these.
+            top = [token, *(self._token(*pair, 0) for pair in score.top if pair[0] != token_id)]
+        else:
+            top = [
+                self._token(other_id, logprob, rank)
+                for rank, (other_id, logprob) in enumerate(score.top[:alternatives], start=1)
+            ]
+        return ScoredToken(token, top, offset)
 
     def _token(self, token_id: int, logprob: float | None, rank: int) -> Token:
         # An embedding matrix is often padded past the tokenizer's last id.

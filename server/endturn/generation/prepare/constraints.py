@@ -1,17 +1,20 @@
 """Work out which constraint a request puts on its reply, if any."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from endturn.core.chunk import Chunk
 from endturn.core.concurrency import stop_if_abandoned
 from endturn.core.conversation import Chat, Tool
 from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
 from endturn.core.params import NOT_WITH, GenerationParams, StructuredOutputs
+from endturn.core.reply import Reply, Sink
 from endturn.core.request import JsonFormat, Request
 from endturn.grammar.constraint import Constraint, UnenforceableError
 from endturn.grammar.schema.narrowing import read_schema
@@ -95,10 +98,33 @@ def constrain_after_reasoning(
     return params, constrain(request, params, format, tail, None, silent, limits)[0]
 
 
-def drop_conflicting_params(params: GenerationParams, objections: Objections) -> GenerationParams:
+def drop_conflicting_params(
+    params: GenerationParams, tools: Sequence[Tool], objections: Objections
+) -> GenerationParams:
     """Object to the parameters that restrict tokens or the end, since a grammar decides both."""
+    if tools and params.min_tokens:
+        # After a call, the grammar allows only the end or another call, which an agent would run.
+        objections.reject_if_strict("min_tokens", "it could force a call that is not needed.")
+        params = params.model_copy(update={"min_tokens": 0})
     reason = "it cannot be combined with a constrained answer."
     return objections.strip(params, NOT_WITH["grammar"], reason)
+
+
+def report_short_answers(reply: Reply, objections: Objections) -> None:
+    """Name `min_tokens` as ignored if a grammar ends one of the reply's choices before it."""
+    counts: Counter[int] = Counter()
+
+    def watch(sink: Sink) -> Sink:
+        def forward(chunk: Chunk) -> None:
+            counts[chunk.index] += len(chunk.token_ids)
+            has_ended = chunk.finish_reason in ("stop", "tool_calls")
+            if has_ended and counts[chunk.index] <= reply.params.min_tokens:  # It has an end token.
+                objections.ignore("min_tokens")
+            sink(chunk)
+
+        return forward
+
+    reply.add_filter(watch)
 
 
 def narrowed_tools(tools: Sequence[Tool], scope: str, limits: ToolLimits) -> list[Tool]:

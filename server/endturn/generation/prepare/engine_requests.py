@@ -47,6 +47,7 @@ class EngineRequestBuilder:
             reason = "every id is banned, or is a stop token that min_tokens forbids."
             raise RequestError("allowed_token_ids", reason)
         ranked = (params.best_of or 0) > params.n
+        likeliest = 0 if params.logprob_token_ids else params.top_logprobs
         return EngineRequest(
             prompt_ids=[],
             params=params,
@@ -54,7 +55,8 @@ class EngineRequestBuilder:
             stop_ids=stop_ids,
             bias=_merge_biases(params, banned),
             banned_runs=tuple(run for run in runs if len(run) > 1),
-            logprobs=params.top_logprobs if params.logprobs or ranked else None,
+            logprobs=likeliest if params.logprobs or ranked else None,
+            scored_ids=tuple(dict.fromkeys(params.logprob_token_ids)),
             prompt_logprobs=prompt_alternatives(params),
         )
 

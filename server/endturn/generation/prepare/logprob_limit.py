@@ -33,7 +33,8 @@ def check_logprobs(
     if not (params.logprobs or params.searches_beams):
         return context_length
 
-    each = 1 + max(params.top_logprobs, 2 * sequences if params.searches_beams else 0)
+    listed = len(params.logprob_token_ids) or params.top_logprobs
+    each = 1 + max(listed, 2 * sequences if params.searches_beams else 0)
     longest = params.max_tokens
     if longest is None:
         longest = max(_OPEN_ENDED_TOKENS, params.min_tokens)

@@ -12,6 +12,7 @@ from endturn.core.request import Request
 from endturn.engines.base import Conflict, no_conflict
 
 _UNSTREAMABLE = "the best sequence is known only at the end, so it cannot be streamed."
+_COUNTS_OF_ALTERNATIVES = {"top_logprobs", "prompt_logprobs"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,10 @@ class Support:
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
     obstacles: Mapping[str, str] = field(default_factory=dict)
     """The reason why a parameter is not supported, if the engine is not the cause."""
+    max_logprobs: int = MAX_LOGPROBS
+    """The most alternatives at one position, or -1 for the whole vocabulary."""
+    vocab_size: int | None = None
+    """None for an upstream, whose vocabulary is unknown."""
 
     def resolve(self, request: Request, objections: Objections) -> GenerationParams:
         """Merge the request's parameters over the defaults. A default never causes an objection."""
@@ -39,6 +44,12 @@ class Support:
             else:
                 objections.reject_if_strict(name, reason)
             del values[name], asked[name]
+        for name in asked.keys() & _COUNTS_OF_ALTERNATIVES:
+            values[name] = self._alternatives(name, values[name])
+        is_chat = isinstance(request.prompts[0], Chat)
+        # A completion turns logprobs on by giving this count, so only a chat's is reported.
+        if is_chat and "logprob_token_ids" in asked and "top_logprobs" in asked:
+            objections.ignore("top_logprobs")
         params = self._over_defaults(values, request.default_max_tokens)
         while conflict := self.conflict_in(params):
             # A default gives way to what the caller asked for.
@@ -51,6 +62,20 @@ class Support:
             raise RequestError("structured_outputs", reason)
         _check_counts(params)
         return params
+
+    def _alternatives(self, name: str, count: int) -> int:
+        """Check a number of likeliest tokens against --max-logprobs, and resolve -1."""
+        size, limit = self.vocab_size, self.max_logprobs
+        if count == -1:
+            if size is None:
+                raise RequestError(name, "the upstream's vocabulary is unknown, so give a number.")
+            count = size
+        if 0 <= limit < count:
+            reason = f"that is {count} tokens a position; the limit is {limit} (--max-logprobs)."
+            raise RequestError(name, reason)
+        if size is not None and count > size:
+            raise RequestError(name, f"{count} is more than the vocabulary's {size} tokens.")
+        return count
 
     def _over_defaults(self, values: dict[str, Any], route_limit: int | None) -> GenerationParams:
         defaults = self.defaults
@@ -78,11 +103,12 @@ class Support:
 
         first = request.prompts[0]
         if isinstance(first, Chat):
-            yield from _among(asked, NOT_WITH["chat"], "needs /v1/completions.")
             if first.images:
                 yield from _among(asked, NOT_WITH["images"], "it cannot be used with images.")
         elif not isinstance(first, str) and asked.get("add_special_tokens"):
             yield "add_special_tokens", "a prompt of token ids is used as it is."
+        if asked.get("max_tokens") == 0:
+            yield from _among(asked, ("logprob_token_ids",), "it scores only new tokens.")
         if "ignore_eos" in asked:
             yield from _among(asked, ("end_id",), "ignore_eos switches every end token off.")
         if request.stream:
@@ -124,13 +150,14 @@ def withhold_tokens(
         )
         objections.reject_unless_warn("detokenize", reason)
         params = params.model_copy(update={"detokenize": True})
-    for name in ("logprobs", "top_logprobs", "return_token_ids"):
+    for name in ("logprobs", "top_logprobs", "logprob_token_ids", "return_token_ids"):
         if request.params.asks_for(name):
             objections.reject_if_strict(
                 name, "it would reveal what include_reasoning false leaves out."
             )
     if params.logprobs:
-        params = params.model_copy(update={"logprobs": False, "top_logprobs": 0})
+        off = {"logprobs": False, "top_logprobs": 0, "logprob_token_ids": ()}
+        params = params.model_copy(update=off)
     return params
 
 

@@ -33,10 +33,11 @@ async def search(
     params = sequence.params
     width = beam_width(params)
     # With this many, every beam still has `width` continuations that do not end it.
-    wanted = max(2 * width, width + len(sequence.stop_ids), params.top_logprobs)
+    wanted = max(2 * width, width + len(sequence.stop_ids))
     # Beams are ranked by raw logprobs, which show no ban, so the bans are applied here.
     banned = {token: -math.inf for token, bias in sequence.bias.items() if bias <= _BAN}
     bans = BanTracker(sequence)
+    candidates_per_beam = MAX_LOGPROBS if banned or bans.is_active else min(wanted, MAX_LOGPROBS)
     step = EngineRequest(
         prompt_ids=sequence.prompt_ids,
         params=GenerationParams(
@@ -45,7 +46,7 @@ async def search(
         max_tokens=1,
         stop_ids=frozenset(),
         bias=banned,  # The bias keeps the chosen token legal even if no likely one is.
-        logprobs=MAX_LOGPROBS if banned or bans.is_active else min(wanted, MAX_LOGPROBS),
+        logprobs=max(candidates_per_beam, params.top_logprobs),
         adapter=sequence.adapter,
         routing=sequence.routing,
     )

@@ -5,7 +5,7 @@ The app and batches both read this.
 
 from endturn.dialects.audio import TranscriptionBody, TranslationBody
 from endturn.dialects.base import Body, GenerationBody
-from endturn.dialects.chat.body import ChatBody
+from endturn.dialects.chat.body import ChatBatchBody, ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
@@ -18,6 +18,7 @@ from endturn.http.routes.pooling import embed, score
 
 DIALECTS: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,
+    "/v1/chat/completions/batch": ChatBatchBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
@@ -38,4 +39,7 @@ QUERIES: dict[str, tuple[type[Body], Handler]] = {
     "/detokenize": (DetokenizeBody, tokens.detokenize),
 }
 AUDIO = {"/v1/audio/transcriptions": TranscriptionBody, "/v1/audio/translations": TranslationBody}
-IN_BATCHES: dict[str, type[Body]] = {**DIALECTS, **{k: shape for k, (shape, _) in _POOLING.items()}}
+IN_BATCHES: dict[str, type[Body]] = {
+    **{k: shape for k, shape in DIALECTS.items() if shape is not ChatBatchBody},
+    **{k: shape for k, (shape, _) in _POOLING.items()},
+}

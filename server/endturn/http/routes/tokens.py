@@ -27,8 +27,12 @@ async def tokenize(
     source: Chat | str | None = body.prompt
     if source is not None:
         for name in sorted(body.model_fields_set & Conversation.model_fields.keys()):
-            if getattr(body, name):
-                objections.reject_unless_warn(name, "it applies to messages, not to a prompt.")
+            if value := getattr(body, name):
+                # A switch holds no text, so the count is right without it.
+                report = (
+                    objections.reject_if_strict if value is True else objections.reject_unless_warn
+                )
+                report(name, "it applies to messages, not to a prompt.")
     else:
         source = await asyncio.to_thread(body.to_chat, objections)
     ids = await _tokenizer(served).tokenize(source, body.add_special_tokens, objections, salt)
