@@ -95,6 +95,11 @@ def test_chosen_or_default_prompt_goes_before_each_text(served, fields, prompt):
     assert by_hand != close_to(embed(served, TEXTS, prompt_name=""))
 
 
+def test_truncation_on_the_left_spares_the_prompt(served):
+    cut = embed(served, "owl " * 2000 + "a cat", truncate_prompt_tokens=6, truncation_side="left")
+    assert cut == close_to(embed(served, "a cat"))
+
+
 def test_text_is_lower_cased_where_the_checkpoint_says_so(served):
     assert embed(served, "A SWALLOW") == close_to(embed(served, "a swallow"))
 

@@ -1,27 +1,36 @@
 """`/v1/embeddings`, on a sentence-transformers checkpoint."""
 
+import base64
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 from transformers import AutoModel, AutoTokenizer
 
 from tests.support.models import MINILM, edit_json
 from tests.support.openapi import violations
-from tests.support.server import BOTH_ENGINES, Server, endturn, refusal
+from tests.support.server import BOTH_ENGINES, Server, endturn, refusal, require_vllm
 from tests.support.shared import needs_shared
 
 TEXTS = ["A cat.", "The weather in Paris is mild in spring, and the owl 🦉 likes it.", "Ja"]
 LONG = "one two three " * 200
+TEMPLATE = (
+    "{{ lead }}{% for m in messages %}{{ m.role }}: {{ m.content }} [SEP] {% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+CHAT = [{"role": "user", "content": "A cat?"}, {"role": "assistant", "content": "An owl"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
 @pytest.fixture(scope="module", params=BOTH_ENGINES)
 def embedder(request):
-    with Server(MINILM, engine=request.param) as server:
+    flags = ["--scheduling-policy", "priority"] * (request.param == "vllm")
+    with Server(MINILM, "--chat-template", TEMPLATE, *flags, engine=request.param) as server:
         yield server
 
 
@@ -100,11 +109,114 @@ def test_long_input_is_cut_only_on_request(embedder, expected):
 
 @pytest.mark.parametrize(
     ("fields", "param"),
-    [({"dimensions": 8}, "dimensions"), ({"input": []}, "input"), ({"input": [10**6]}, "input")],
+    [
+        ({"dimensions": 8}, "dimensions"),
+        ({"input": []}, "input"),
+        ({"input": None}, "input"),
+        ({"input": [10**6]}, "input"),
+        ({"input": [[1], []]}, "input"),
+        ({"input": "", "add_special_tokens": False}, "input"),
+        ({"truncate_prompt_tokens": 257}, "truncate_prompt_tokens"),
+        ({"embed_dtype": "int8"}, "embed_dtype"),
+        ({"chat_template_kwargs": {"lead": "a"}}, "chat_template_kwargs"),
+        ({"messages": CHAT}, "messages"),
+        ({"input": None, "messages": [{"role": "user", "content": LONG}]}, "messages"),
+        ({"input": [CHAT, [{"role": "user"}]]}, "input[1][0].content"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content"),
+    ],
 )
 def test_bad_request_is_refused_by_name(embedder, fields, param):
     reply = embedder.http.post("/v1/embeddings", json={"input": "Hi", **fields})
     assert refusal(reply)[::2] == (400, param)
+
+
+def post(server, **body):
+    reply = server.http.post("/v1/embeddings", json=body)
+    assert reply.status_code == 200, reply.text
+    return reply
+
+
+def embedded(server, **body):
+    return np.array([item["embedding"] for item in post(server, **body).json()["data"]])
+
+
+def test_reply_has_vllms_id_time_and_usage(embedder):
+    reply = post(embedder, input="", request_id="job 7").json()
+    assert (reply["id"], reply["created"] > 0) == ("embd-job 7", True)
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (2, 0)
+
+
+@pytest.mark.parametrize("order", ["native", "big", "little"])
+@pytest.mark.parametrize("kind", ["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"])
+def test_packed_vectors_are_the_bytes_that_vllm_writes(embedder, kind, order):
+    require_vllm()
+    from vllm.utils.serial_utils import tensor2binary
+
+    [vector] = embedded(embedder, input="Ja")
+    theirs = tensor2binary(torch.tensor(vector, dtype=torch.float32), kind, order)
+    body = {"input": "Ja", "embed_dtype": kind, "endianness": order}
+    [item] = post(embedder, **body, encoding_format="base64").json()["data"]
+    bare = post(embedder, **body, encoding_format="bytes_only")
+    assert (base64.b64decode(item["embedding"]), bare.content) == (theirs, theirs)
+    assert "metadata" not in bare.headers
+
+
+def test_header_of_a_binary_reply_says_where_each_vector_is(embedder, expected):
+    reply = post(embedder, input=TEXTS, encoding_format="bytes", embed_dtype="float16")
+    items = json.loads(reply.headers["metadata"])["data"]
+    rows = [np.frombuffer(reply.content[i["start"] : i["end"]], i["embed_dtype"]) for i in items]
+    np.testing.assert_allclose(rows, expected[:-1], atol=1e-3)
+    assert [(item["index"], item["shape"]) for item in items] == [(i, [384]) for i in range(3)]
+
+
+def test_fields_that_do_nothing_here_are_named(embedder):
+    chats = [CHAT, [CHAT[0] | {"mood": "calm"}]]
+    reply = post(embedder, messages=chats, embed_dtype="float16", priority=-1)
+    named = {"messages[1][0].mood", "embed_dtype"}
+    named |= {"priority"} if embedder.engine == "transformers" else set()
+    assert set(reply.headers["x-endturn-ignored"].split(", ")) == named
+
+
+def test_truncation_on_the_left_keeps_the_end_and_the_special_tokens(embedder):
+    left = {"truncate_prompt_tokens": 5, "truncation_side": "left"}
+    cut = embedded(embedder, input=["an owl and a cat", LONG * 9 + "and a cat"], **left)
+    np.testing.assert_allclose(cut, embedded(embedder, input=["and a cat"] * 2), atol=1e-4)
+    ids = list(range(2000, 2009))
+    cut = embedded(embedder, input=ids, **left)
+    np.testing.assert_allclose(cut, embedded(embedder, input=ids[-5:]), atol=1e-4)
+
+
+def test_padding_fills_the_context(embedder):
+    ids = embedder.http.post("/tokenize", json={"prompt": "Ja"}).json()["tokens"]
+    padded = embedded(embedder, input="Ja", padding="max_length")
+    np.testing.assert_allclose(padded, embedded(embedder, input=(ids + [0] * 256)[:256]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({}, "user: A cat? [SEP] assistant: An owl [SEP]"),
+        ({"add_generation_prompt": True}, "user: A cat? [SEP] assistant: An owl [SEP] assistant:"),
+        ({"continue_final_message": True}, "user: A cat? [SEP] assistant: An owl"),
+        ({"add_special_tokens": True}, "[CLS] user: A cat? [SEP] assistant: An owl [SEP] [SEP]"),
+        (
+            {"chat_template_kwargs": {"lead": "Go "}},
+            "Go user: A cat? [SEP] assistant: An owl [SEP]",
+        ),
+    ],
+)
+def test_chat_is_embedded_as_its_template_writes_it(embedder, fields, text):
+    [vector] = embedded(embedder, input=text, add_special_tokens=False)
+    for field in ("messages", "input"):
+        for chats, count in ((CHAT, 1), ([CHAT, CHAT], 2)):
+            ours = embedded(embedder, **{field: chats}, **fields)
+            np.testing.assert_allclose(ours, [vector] * count, atol=1e-4)
+
+
+def test_chat_is_tokenized_as_it_is_embedded(embedder):
+    counted = embedder.http.post("/tokenize", json={"messages": CHAT}).json()["count"]
+    usage = post(embedder, messages=CHAT, add_generation_prompt=True).json()["usage"]
+    assert counted == usage["prompt_tokens"]
 
 
 def test_route_that_the_model_cannot_serve_says_so(embedder, transformers_server):

@@ -122,6 +122,20 @@ def test_bad_request_is_refused_by_name(reranker, path, body, param):
     assert refusal(reranker.http.post(path, json=body))[::2] == (400, param)
 
 
+def test_truncation_on_the_left_keeps_the_query_and_the_documents_end(reranker, expected):
+    body = {"queries": QUERY, "truncation_side": "left", "truncate_prompt_tokens": 17}
+    ending = "The owls hunt there at night."
+    assert scores(reranker, **body, items=LONG * 9 + ending) == [expected(ending)]
+    first = scores(reranker, **body, items=LONG + ending, max_tokens_per_doc=12)
+    assert first == [expected(". Berlin is a large city.")]
+
+
+def test_padded_pair_fills_the_context(reranker):
+    body = {"query": QUERY, "documents": DOCUMENTS[0], "padding": "max_length"}
+    reply = reranker.http.post("/rerank", json=body, headers={"X-Request-Id": "job-7"}).json()
+    assert (reply["id"], reply["usage"]["prompt_tokens"]) == ("score-job-7", 512)
+
+
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(5, 50))
 def test_any_pair_is_cut_as_its_tokenizer_would(marco_tokenizer, first, second, limit):
     theirs = marco_tokenizer("cat " * first, "dog " * second, truncation=True, max_length=limit)

@@ -1,6 +1,7 @@
 """Transcriptions and translations. The two recordings were spoken by eSpeak NG."""
 
 import io
+import json
 import random
 import re
 import wave
@@ -147,6 +148,81 @@ def test_prompt_temperature_and_seed_take_effect(whisper):
     assert warm[0] == warm[1] != warm[2]
 
 
+def heard(server, **fields):
+    reply = post(server, language="en", **fields)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["text"]
+
+
+def chunks(server, route="transcriptions", file=ENGLISH, **fields):
+    form = {"stream": "true", "language": "en", **fields}
+    lines = server.http.post(f"/v1/audio/{route}", files={"file": file}, data=form).text.split(
+        "\n\n"
+    )
+    assert lines[-2:] == ["data: [DONE]", ""], lines
+    return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
+
+
+def test_client_that_sends_vllms_fields_gets_its_stream(whisper):
+    options = {"stream_include_usage": "true", "stream_continuous_usage_stats": "true"}
+    text, end, last = chunks(whisper, **options, max_completion_tokens=3)
+    assert text["object"] == "transcription.chunk"
+    assert len(text["choices"][0]["delta"]["content"].replace(",", " ,").split()) == 3
+    assert (end["choices"][0]["finish_reason"], last["choices"]) == ("length", [])
+    assert text["usage"] == last["usage"]
+    assert last["usage"]["completion_tokens"] == 3
+    assert last["usage"]["prompt_tokens"] == pytest.approx(4 + len(SPOKEN) / 160, abs=2)
+
+    [end] = chunks(whisper, "translations", wav(pause(1)), to_language="en")
+    assert (end["object"], end["choices"][0]["finish_reason"]) == ("translation.chunk", "stop")
+    assert "usage" not in end
+    assert chunks(whisper, file=wav(pause(1))) == [{"type": "transcript.text.done", "text": ""}]
+
+
+def test_end_token_can_be_ignored(whisper):
+    fields = {"ignore_eos": "true", "max_completion_tokens": 40, "stream_include_usage": "true"}
+    assert chunks(whisper, **fields)[-1]["usage"]["completion_tokens"] == 40
+
+
+@pytest.mark.slow
+def test_sampling_fields_and_hotwords_take_effect(whisper):
+    short = {"max_completion_tokens": 30}
+    greedy, hot = heard(whisper, **short), {"temperature": 2, "seed": -7, **short}
+    assert heard(whisper, **hot) != greedy
+    for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}):
+        assert heard(whisper, **hot, **narrow) == greedy
+    # The model is unsure of German that it must write as English, so a penalty can sway it.
+    unsure = {"file": GERMAN, **short}
+    plain = heard(whisper, **unsure)
+    for name in ("frequency_penalty", "presence_penalty", "repetition_penalty"):
+        assert heard(whisper, **unsure, **{name: 2}) != plain, name
+    words = "we are going to the Stashun, to the Stashun, we are"
+    assert heard(whisper, hotwords=words) == heard(whisper, prompt=words) != greedy
+
+
+@pytest.mark.slow
+def test_beams_find_what_transformers_finds(whisper):
+    from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(WHISPER)
+    features = processor(samples(GERMAN) / 2**15, sampling_rate=RATE, return_tensors="pt")
+    model = AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
+    ids = model.generate(**features, language="en", num_beams=3, max_new_tokens=8)[0]
+    fields = {"file": GERMAN, "max_completion_tokens": 8}
+    ours = heard(whisper, **fields, use_beam_search="true", n=3)
+    assert ours == processor.decode(ids, skip_special_tokens=True).strip()
+    assert ours != heard(whisper, **fields)
+
+
+def test_fields_that_do_nothing_here_are_named(whisper):
+    fields = {"n": 2, "length_penalty": 2, "to_language": "fr", "stream_include_usage": "true"}
+    reply = post(whisper, wav(pause(1)), **fields, vllm_xargs='{"window": 1}')
+    named = {*fields, "vllm_xargs"} if whisper.engine == "transformers" else set(fields)
+    assert set(reply.headers["x-endturn-ignored"].split(", ")) == named
+    form = {"files": {"file": ENGLISH}, "data": {"to_language": "fr"}}
+    assert refusal(whisper.http.post("/v1/audio/translations", **form))[2] == "to_language"
+
+
 def test_subtitles(whisper):
     srt, vtt = (transcribe(whisper, response_format=format) for format in ("srt", "vtt"))
     assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\n.*friends", srt)
@@ -288,7 +364,13 @@ def test_duration_is_limited(whisper, options):
         ({"langauge": "en"}, "langauge"),
         ({"prompt": "cat " * 300}, "prompt"),
         ({"temperature": "nan"}, "temperature"),
-        ({"top_p": "0.5"}, "top_p"),
+        ({"top_p": "1.5"}, "top_p"),
+        ({"hotwords": "cat " * 300}, "hotwords"),
+        ({"vllm_xargs": "{"}, "vllm_xargs"),
+        ({"vllm_xargs": '{"endturn_bans": 1}'}, "vllm_xargs"),
+        ({"use_beam_search": "true", "n": "11"}, "n"),
+        ({"use_beam_search": "true", "top_k": "2"}, "top_k"),
+        ({"use_beam_search": "true", "stream": "true"}, "use_beam_search"),
         ({"timestamp_granularities[]": "word"}, "timestamp_granularities"),
         ({"response_format": "diarized_json"}, "response_format"),
     ],

@@ -21,9 +21,14 @@ class PoolingOptions:
     prompt_name: str | None = None
     """With None the checkpoint's default prompt applies, and with "" no prompt does."""
     input_type: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    """With None a text gets them, and a chat does not."""
     use_activation: bool | None = None
     cache_salt: str = ""
+    truncation_side: str = "right"
+    pads: bool = False
+    """Whether each input is filled up to the context's length with pad tokens."""
+    priority: int = 0
 
 
 class Backend:
@@ -61,7 +66,7 @@ class Generates(Protocol):
 class Embeds(Protocol):
     async def embed(
         self,
-        inputs: Sequence[str] | Sequence[list[int]],
+        inputs: Sequence[str] | Sequence[list[int]] | Sequence[Chat],
         truncate_to: int | None,
         dimensions: int | None,
         objections: Objections,
@@ -79,9 +84,12 @@ class Scores(Protocol):
 
 class Transcribes(Protocol):
     async def transcribe(
-        self, speech: Speech, on_text: Callable[[str], Awaitable[None]]
+        self,
+        speech: Speech,
+        objections: Objections,
+        on_text: Callable[[str, Transcript], Awaitable[None]],
     ) -> Transcript:
-        """Return the whole transcript, and pass each piece to `on_text` as soon as it is known."""
+        """Return the whole transcript, and give `on_text` each new piece and all so far."""
 
 
 @runtime_checkable

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from endturn.backends.base import Embeds, PoolingOptions, Scores
-from endturn.backends.pooling import PoolingBackend, choose_prompt, search_prompts
+from endturn.backends.pooling import PoolingBackend, choose_prompt, search_prompts, truncate
 from endturn.core.concurrency import in_thread, stop_if_abandoned
+from endturn.core.conversation import Chat
 from endturn.core.objections import Objections
 from endturn.core.request import Pairs
 from endturn.engines.base import Encoded, PoolingEngine
-from endturn.generation.run.pacing import pool_paced
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.heads import Embedder
 
@@ -31,7 +32,7 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
 
     async def embed(
         self,
-        inputs: Sequence[str] | Sequence[list[int]],
+        inputs: Sequence[str] | Sequence[list[int]] | Sequence[Chat],
         truncate_to: int | None,
         dimensions: int | None,
         objections: Objections,
@@ -42,13 +43,17 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
         is_asked = options.prompt_name or options.input_type
         if prompt and is_asked and not isinstance(inputs[0], str):
             param = "prompt_name" if options.prompt_name else "input_type"
-            objections.reject_unless_warn(
-                param, "a prompt goes before text, and the input is token ids."
-            )
-        batch = await in_thread(
-            lambda: [self._encode("input", prompt, each, keep, options) for each in inputs]
-        )
-        vectors = await pool_paced(self.engine, batch)
+            objections.reject_unless_warn(param, "a prompt goes only before a plain text.")
+
+        def encode(source: str | list[int] | Chat) -> Encoded:
+            if isinstance(source, Chat):
+                # The template writes its own prompt and special tokens.
+                bare = replace(options, add_special_tokens=bool(options.add_special_tokens))
+                return self._encode("input", "", self._render(source, objections), keep, bare)
+            return self._encode("input", prompt, source, keep, options)
+
+        batch = await in_thread(lambda: [encode(each) for each in inputs])
+        vectors, tokens = await self._pool(batch, options, objections)
         whole = len(vectors[0])
         if (
             dimensions
@@ -62,7 +67,7 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
             usually = bool(dimensions) and self._embedder.normalize
             normalize = usually if options.use_activation is None else options.use_activation
             vectors = await asyncio.to_thread(_shorten, vectors, size, normalize)
-        return vectors, sum(len(each.ids) for each in batch)
+        return vectors, tokens
 
     async def score(
         self, pairs: Pairs, objections: Objections, options: PoolingOptions
@@ -72,7 +77,7 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
             objections.reject_unless_warn(name, "an embedding model has no template to put it in.")
         if options.use_activation is False:
             reason = "an embedding model scores by the cosine, which has no activation."
-            objections.reject_unless_warn("use_activation", reason)
+            objections.reject_if_strict("use_activation", reason)
         for_query, for_document = search_prompts(self._text) or (self._text.default_prompt,) * 2
         if options.prompt_name is not None:
             for_query = choose_prompt(self._text, options, objections)
@@ -88,10 +93,10 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
                 for text in texts
             ]
         )
-        vectors = await pool_paced(self.engine, batch)
+        vectors, tokens = await self._pool(batch, options, objections)
         units = await asyncio.to_thread(_unit, vectors, self._embedder.truncate_dim)
         queries, documents = np.split(units, [len(pairs.queries)])
-        return (queries * documents).sum(axis=1).tolist(), sum(len(each.ids) for each in batch)
+        return (queries * documents).sum(axis=1).tolist(), tokens
 
     def _encode(
         self,
@@ -103,10 +108,12 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
         most: int | None = None,
     ) -> Encoded:
         stop_if_abandoned()
-        frame, unpooled = self._frames[options.add_special_tokens], 0
+        frame, unpooled = self._frames[options.add_special_tokens is not False], 0
+        side = options.truncation_side
         if isinstance(source, str):
-            head = self._head(prompt, source, keep, most)
-            ids = frame.around(head[: max(keep - frame.size, 1)])[0] if source else []
+            ids = self._tokens(prompt, source, keep, most, side)
+            ids = truncate(ids, max(keep - frame.size, 1), side, len(self._prompt_ids(prompt)))
+            ids = frame.around(ids)[0]
             if prompt and not self._embedder.include_prompt:
                 # sentence-transformers tokenizes the prompt alone, and omits a closing special
                 # token.
@@ -114,7 +121,7 @@ class EmbeddingBackend(PoolingBackend, Embeds, Scores):
                 is_closed = not self._codec.special_ids.isdisjoint(alone[-1:])
                 unpooled = min(len(alone) - is_closed, len(ids) - 1)
         else:
-            ids = source[:keep]
+            ids = truncate(source, keep, side)
         self._check(param, ids)
         return Encoded(ids, None, unpooled, options.use_activation, options.cache_salt)
 

@@ -1,15 +1,18 @@
 """What embedders and cross-encoders share: tokenizing, truncation and the checkpoint's prompts."""
 
 import asyncio
+from functools import cached_property
 
 from tokenizers import normalizers
 
 from endturn.backends.base import Backend, PoolingOptions, Tokenizes
 from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, shorten
-from endturn.core.objections import Objections
-from endturn.engines.base import PoolingEngine
+from endturn.core.objections import Objections, unsupported_error
+from endturn.engines.base import Encoded, PoolingEngine
+from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.prompts import check_token_ids, too_long
+from endturn.generation.run.pacing import pool_paced
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.heads import Embedder, Scorer, TextSettings
 from endturn.model.tokenizer.codec import Codec, Frame
@@ -42,6 +45,9 @@ class PoolingBackend(Backend, Tokenizes):
             steps = [normalizers.Lowercase(), tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         self._codec = Codec(checkpoint)
+        self._template = checkpoint.template
+        self._format = checkpoint.format
+        self._pad_id: int | None = checkpoint.tokenizer.pad_token_id
         texts = 1 if self.task == "embed" else 2
         self._frames = {special: Frame(tokenizer, texts, special) for special in (True, False)}
 
@@ -49,7 +55,8 @@ class PoolingBackend(Backend, Tokenizes):
         self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
     ) -> list[int]:
         if isinstance(source, Chat):
-            raise RequestError("messages", "this model takes a prompt, not a chat.")
+            source = await asyncio.to_thread(self._render, source, objections)
+            add_special_tokens = bool(add_special_tokens)  # A template writes its own.
         special = add_special_tokens is not False
         return await asyncio.to_thread(self._codec.encode_all, source, add_special_tokens=special)
 
@@ -57,24 +64,73 @@ class PoolingBackend(Backend, Tokenizes):
         check_token_ids("tokens", ids, self._vocab_size)
         return await asyncio.to_thread(self._codec.decode, ids)
 
+    @cached_property
+    def _chats(self) -> ChatRenderer:
+        return ChatRenderer(self._codec, self._template, self._format, {})
+
+    def _render(self, chat: Chat, objections: Objections) -> str:
+        if self._template is None:
+            reason = "this model has no chat template. Send text, or give it a --chat-template."
+            raise RequestError("messages", reason, code="no_chat_template")
+        for message in chat.messages:
+            if not isinstance(message.content, str):
+                raise unsupported_error(f"{message.path}.content", "this model reads only text.")
+        return self._chats.render(chat, objections)
+
+    async def _pool(
+        self, batch: list[Encoded], options: PoolingOptions, objections: Objections
+    ) -> tuple[list[list[float]], int]:
+        """Return the engine's output for each input, and the number of tokens that it read."""
+        if options.pads and self._pad_id is None:
+            objections.reject_unless_warn("padding", "this model's tokenizer has no pad token.")
+        elif options.pads:
+            batch = await asyncio.to_thread(lambda: [self._padded(each) for each in batch])
+        if options.priority and "priority" not in self.engine.capabilities.params:
+            reason = "it needs the vllm engine, started with --scheduling-policy priority."
+            objections.reject_if_strict("priority", reason)
+        elif options.priority:
+            batch = [each._replace(priority=options.priority) for each in batch]
+        return await pool_paced(self.engine, batch), sum(len(each.ids) for each in batch)
+
+    def _padded(self, source: Encoded) -> Encoded:
+        """Fill the context with pad tokens. As in vLLM, the model reads them like any other."""
+        assert self._pad_id is not None
+        count, types = self.context_length - len(source.ids), source.types
+        ids = source.ids + [self._pad_id] * count
+        return source._replace(ids=ids, types=types and types + types[-1:] * count)
+
     def _kept_length(self, truncate_to: int | None) -> int:
         """Return the number of tokens to keep of an input.
 
         Without truncation it is one more than the context, enough to show that an input is too
         long.
         """
+        if truncate_to and truncate_to > self.context_length:
+            reason = f"is over this model's context length, which is {self.context_length} tokens."
+            raise RequestError("truncate_prompt_tokens", f"{reason} Use -1 to keep all that fit.")
         wanted = truncate_to or self._truncate
         if wanted is None:
             return self.context_length + 1
         return self.context_length if wanted == -1 else min(wanted, self.context_length)
 
-    def _head(self, prompt: str, text: str, keep: int, most: int | None) -> list[int]:
-        """Encode the prompt and the start of the text. The prompt does not count toward `most`."""
-        ids = self._codec.encode_head(prompt + text, keep)
-        if most and prompt:
-            # A space at the prompt's end usually joins the text's first token.
-            most += len(self._codec.encode(prompt.rstrip(" ")))
-        return ids[:most]
+    def _tokens(self, prompt: str, text: str, keep: int, most: int | None, side: str) -> list[int]:
+        """Encode the prompt and enough of the text for `truncate` to keep `keep` tokens.
+
+        `most` first limits the text to its start. The prompt does not count toward it.
+        """
+        codec, opening = self._codec, self._prompt_ids(prompt)
+        if side == "right":
+            ids = codec.encode_head(prompt + text, keep)
+        elif most:
+            ids = codec.encode_all(prompt + text, add_special_tokens=False)
+        else:
+            ids = codec.encode_tail(prompt + text, keep, add_special_tokens=False)
+            return ids if len(ids) <= keep else opening + ids[len(opening) :]
+        return ids[: most and most + len(opening)]
+
+    def _prompt_ids(self, prompt: str) -> list[int]:
+        # A space at the prompt's end usually joins the text's first token.
+        return self._codec.encode(prompt.rstrip(" ")) if prompt else []
 
     def _check(self, param: str, ids: list[int]) -> None:
         if not ids:
@@ -82,6 +138,14 @@ class PoolingBackend(Backend, Tokenizes):
         if len(ids) > self.context_length:
             raise too_long(param, len(ids), self.context_length)
         check_token_ids(param, ids, self._vocab_size)
+
+
+def truncate(ids: list[int], count: int, side: str, spared: int = 0) -> list[int]:
+    """Keep `count` tokens. A cut on the left spares that many at the start, which are a prompt."""
+    if side == "right" or len(ids) <= count:
+        return ids[:count]
+    spared = max(min(spared, count - 1), 0)
+    return ids[:spared] + ids[len(ids) - count + spared :]
 
 
 def choose_prompt(text: TextSettings, options: PoolingOptions, objections: Objections) -> str:

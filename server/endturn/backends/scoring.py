@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from endturn.backends.base import PoolingOptions, Scores
-from endturn.backends.pooling import PoolingBackend, choose_prompt
+from endturn.backends.pooling import PoolingBackend, choose_prompt, truncate
 from endturn.core.concurrency import in_thread, stop_if_abandoned
 from endturn.core.errors import RequestError, first_line
 from endturn.core.objections import Objections
 from endturn.core.request import Pairs
 from endturn.engines.base import Encoded, PoolingEngine
-from endturn.generation.run.pacing import pool_paced
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.heads import Scorer
 
@@ -39,29 +38,31 @@ class ScoringBackend(PoolingBackend, Scores):
         prompt = choose_prompt(self._text, options, objections)
         batch = await in_thread(self._encode, pairs, prompt, variables, options)
         activation = float if options.use_activation is False else self._activation
-        scores = [activation(logit) for [logit] in await pool_paced(self.engine, batch)]
-        return scores, sum(len(each.ids) for each in batch)
+        logits, tokens = await self._pool(batch, options, objections)
+        return [activation(logit) for [logit] in logits], tokens
 
     def _encode(
         self, pairs: Pairs, prompt: str, variables: Mapping[str, Any], options: PoolingOptions
     ) -> list[Encoded]:
         """Tokenize each pair. The prompt precedes the query, or is a template's system message."""
-        keep, frame = self._kept_length(pairs.truncate_to), self._frames[options.add_special_tokens]
+        keep, side = self._kept_length(pairs.truncate_to), options.truncation_side
+        frame = self._frames[options.add_special_tokens is not False]
+        spared = len(self._prompt_ids(prompt))
 
-        def head(prefix: str, text: str, most: int | None) -> list[int]:
+        def tokens(prefix: str, text: str, most: int | None) -> list[int]:
             stop_if_abandoned()
             if self._template:
-                return self._head("", self._codec.escape_control_tokens(text), keep, most)
-            return self._head(prefix, text, keep, most)
+                return self._tokens("", self._codec.escape_control_tokens(text), keep, most, side)
+            return self._tokens(prefix, text, keep, most, side)
 
-        queries = [head(prompt, query, pairs.query_tokens) for query in pairs.queries]
+        queries = [tokens(prompt, query, pairs.query_tokens) for query in pairs.queries]
         batch = []
         for query, text in zip(itertools.cycle(queries), pairs.documents):
-            document = head("", text, pairs.document_tokens)
+            document = tokens("", text, pairs.document_tokens)
             if self._template:
-                ids, types = self._rendered(prompt, query, document, keep, variables), None
+                ids, types = self._rendered(prompt, query, document, keep, side, variables), None
             else:
-                ids, types = frame.around(*_cut(query, document, keep - frame.size))
+                ids, types = frame.around(*_cut(query, document, keep - frame.size, side, spared))
             self._check("documents", ids)
             types = types if self._has_types else None
             batch.append(Encoded(ids, types, cache_salt=options.cache_salt))
@@ -73,6 +74,7 @@ class ScoringBackend(PoolingBackend, Scores):
         query: list[int],
         document: list[int],
         keep: int,
+        side: str,
         variables: Mapping[str, Any],
     ) -> list[int]:
         """Render a pair, truncating only the texts: the model scores at the template's end."""
@@ -95,13 +97,14 @@ class ScoringBackend(PoolingBackend, Scores):
             room = len(query) + len(document) - (len(ids) - keep)
             if len(ids) <= keep or keep > self.context_length or room < 2:
                 return ids
-            query, document = _cut(query, document, room)
+            query, document = _cut(query, document, room, side)
 
 
-def _cut(query: list[int], document: list[int], room: int) -> tuple[list[int], list[int]]:
+def _cut(
+    query: list[int], document: list[int], room: int, side: str = "right", spared: int = 0
+) -> tuple[list[int], list[int]]:
     """Truncate a pair to `room` tokens. The longer text goes first, as in sentence-transformers."""
     room = max(room, 2)
     shorter = min(len(query), len(document), room // 2)
-    if len(query) > len(document):
-        return query[: room - shorter], document[:shorter]
-    return query[:shorter], document[: room - shorter]
+    for_query = room - shorter if len(query) > len(document) else shorter
+    return truncate(query, for_query, side, spared), truncate(document, room - for_query, side)

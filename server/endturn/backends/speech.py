@@ -5,7 +5,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -15,14 +15,19 @@ from endturn.backends.base import Backend, Transcribes
 from endturn.backends.recording import Samples, is_steady, read_windows
 from endturn.core.concurrency import gather
 from endturn.core.errors import RequestError, did_you_mean, shorten
+from endturn.core.objections import Objections
+from endturn.core.params import PARAM_INFO, GenerationParams
 from endturn.core.request import Segment, Speech, Transcript
-from endturn.engines.base import Clip, SpeechEngine
+from endturn.engines.base import Clip, Delta, EngineRequest, Score, SpeechEngine
+from endturn.engines.mailbox import Mailbox
+from endturn.generation.run import beams
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.heads import Transcriber
 from endturn.model.tokenizer.codec import Codec
 
 _WINDOWS_AT_ONCE = 8
 _SECONDS_PER_TIMESTAMP = 0.02
+_FRAMES_PER_SECOND = 100
 # From Whisper's paper: text that compresses this well is a loop, and is retried at these
 # temperatures.
 _LOOP_RATIO, _RETRY_TEMPERATURES = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -49,6 +54,22 @@ class _Window:
     seconds: float
     is_steady: bool
     guess: _Guess | None = None
+    written: int = 0
+    """The number of tokens in the decoding that was kept."""
+    is_cut: bool = False
+
+
+class _Listening(NamedTuple):
+    """An engine with one window of sound, in the form that beam search takes."""
+
+    engine: SpeechEngine
+    samples: Samples
+
+    async def start(self, sequence: EngineRequest) -> Mailbox:
+        ids, scores = zip(*await self.engine.transcribe(Clip(self.samples, sequence)), strict=True)
+        stream = Mailbox()
+        stream.put(Delta(list(ids), "length", list(scores)))
+        return stream
 
 
 class SpeechBackend(Backend, Transcribes):
@@ -68,29 +89,48 @@ class SpeechBackend(Backend, Transcribes):
         self._codec = Codec(checkpoint)
 
     async def transcribe(
-        self, speech: Speech, on_text: Callable[[str], Awaitable[None]]
+        self,
+        speech: Speech,
+        objections: Objections,
+        on_text: Callable[[str, Transcript], Awaitable[None]],
     ) -> Transcript:
+        speech = replace(speech, params=self._supported(speech.params, objections))
         transcript = Transcript([])
         language = self._language(speech)
         earlier = await asyncio.to_thread(self._earlier_ids, speech.earlier_text)
         windows = self._windows(speech.file)
+        # vLLM counts the text prompt once, and each frame of the spectrogram as a token.
+        text_tokens = len(earlier) + len(self._opening(speech, language or "en"))
         while some := await asyncio.to_thread(list, itertools.islice(windows, _WINDOWS_AT_ONCE)):
             transcript.duration = some[-1].start + some[-1].seconds
+            frames = math.ceil(round(transcript.duration * _FRAMES_PER_SECOND, 2))
+            transcript.prompt_tokens = text_tokens + frames
             # The model would make up words for steady sound, so those windows are skipped.
             if not (audible := [window for window in some if not window.is_steady]):
                 continue
             likeliest = language or await self._detect_language(audible)
             prompt = [*earlier, *self._opening(speech, likeliest)]
-            for segments in await gather(
-                self._transcribe_window(each, prompt, speech) for each in audible
-            ):
+            heard = await gather(self._transcribe_window(each, prompt, speech) for each in audible)
+            for window, segments in zip(audible, heard, strict=True):
                 transcript.segments += segments
-                await on_text("".join(segment.text for segment in segments))
+                transcript.completion_tokens += window.written
+                transcript.is_cut |= window.is_cut
+                await on_text("".join(segment.text for segment in segments), transcript)
             if transcript.segments:  # Until there is text, the language is a guess about noise.
                 language = likeliest
         spoken = "en" if speech.task == "translate" else language or "en"
         transcript.language = LANGUAGES.get(spoken, spoken)
         return transcript
+
+    def _supported(self, params: GenerationParams, objections: Objections) -> GenerationParams:
+        """Object to the parameters that this engine cannot apply, and return the others."""
+        reason = f"the {self.engine.name} engine cannot apply it to this model."
+        lacking = [name for name, info in PARAM_INFO.items() if info.by == "engine"]
+        lacking = [name for name in lacking if name not in self.engine.capabilities.params]
+        if params.vllm_xargs and "vllm_xargs" in lacking:
+            objections.reject_if_strict("vllm_xargs", reason)  # No plugin is there to read it.
+            params = params.model_copy(update={"vllm_xargs": {}})
+        return objections.strip(params, lacking, reason)
 
     def _windows(self, file: bytes) -> Iterator[_Window]:
         rate, start = self._model.sample_rate, 0
@@ -143,8 +183,9 @@ class SpeechBackend(Backend, Transcribes):
     async def _guess(self, window: _Window) -> _Guess:
         if window.guess is None:
             model = self._model
-            clip = Clip(window.samples, [model.start_id], 1, model.end_id, alternatives=20)
-            [(_, score)] = await self.engine.transcribe(clip)
+            greedy = GenerationParams(temperature=0)
+            first = EngineRequest([model.start_id], greedy, 1, frozenset(), logprobs=20)
+            [(_, score)] = await self.engine.transcribe(Clip(window.samples, first))
             probs = {token_id: math.exp(logprob) for token_id, logprob in score.top}
             languages = {code: probs[i] for code, i in model.languages.items() if i in probs}
             language = max(languages, key=languages.__getitem__, default="en")
@@ -155,15 +196,13 @@ class SpeechBackend(Backend, Transcribes):
     async def _transcribe_window(
         self, window: _Window, prompt: list[int], speech: Speech
     ) -> list[Segment]:
-        model, room = self._model, self.context_length - len(prompt)
-        banned = model.suppressed | {model.no_timestamps_id}
-        for temperature in (
-            [speech.temperature] if speech.temperature else (0, *_RETRY_TEMPERATURES)
-        ):
-            # A retry is seeded, so that temperature 0 gives one answer.
-            seed = speech.seed if speech.temperature else speech.seed or 0
-            clip = Clip(window.samples, prompt, room, model.end_id, banned, temperature, seed)
-            ids, scores = zip(*await self.engine.transcribe(clip), strict=True)
+        params = speech.params
+        # A text that may not end is bound to loop, so it is not retried.
+        retries = () if params.temperature or params.ignore_eos else _RETRY_TEMPERATURES
+        for temperature in (params.temperature, *retries):
+            ids, scores = zip(*await self._decode(window, prompt, params, temperature), strict=True)
+            window.written = len(ids)
+            window.is_cut = params.ignore_eos or ids[-1] != self._model.end_id
             text = self._text(list(ids)).encode()
             if (ratio := len(text) / len(zlib.compress(text))) <= _LOOP_RATIO:
                 break
@@ -190,6 +229,28 @@ class SpeechBackend(Backend, Transcribes):
             )
             for begins, ends, phrase in self._phrases(list(ids), window.seconds)
         ]
+
+    async def _decode(
+        self, window: _Window, prompt: list[int], params: GenerationParams, temperature: float
+    ) -> list[tuple[int, Score]]:
+        """Decode a window once. As in Whisper's paper, a retry samples instead of using beams."""
+        model, room = self._model, self.context_length - len(prompt)
+        # A retry is seeded, so that temperature 0 gives one answer.
+        seed = params.seed if params.temperature else params.seed or 0
+        sequence = EngineRequest(
+            prompt,
+            params.model_copy(update={"temperature": temperature}),
+            min(params.max_tokens or room, room),
+            frozenset() if params.ignore_eos else frozenset({model.end_id}),
+            seed and seed % 2**63,
+            dict.fromkeys(model.suppressed | {model.no_timestamps_id}, -math.inf),
+            logprobs=0,
+        )
+        if temperature or params.beam_width == 1:
+            return await self.engine.transcribe(Clip(window.samples, sequence))
+        listening = _Listening(self.engine, window.samples)
+        [best] = await beams.search(listening, sequence, lambda _: False)
+        return list(zip(best.token_ids, best.scores or (), strict=True))
 
     def _phrases(self, ids: list[int], length: float) -> list[tuple[float, float, list[int]]]:
         """Split the tokens at timestamps into (start, end, ids). Times never run backwards."""

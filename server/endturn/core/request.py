@@ -107,8 +107,8 @@ class Speech:
     task: Literal["transcribe", "translate"]
     language: str | None
     earlier_text: str
-    temperature: float
-    seed: int | None
+    params: GenerationParams
+    """How each window of the recording is decoded."""
     is_timed: bool
     """Whether the text must come in segments, each with its start and end time."""
 
@@ -134,6 +134,10 @@ class Transcript:
     segments: list[Segment]
     language: str = ""
     duration: float = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    is_cut: bool = False
+    """Whether the text of any window reached its limit of tokens."""
 
     @property
     def text(self) -> str:

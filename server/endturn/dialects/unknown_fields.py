@@ -162,18 +162,14 @@ _FOREIGN: Mapping[str, UnsupportedField] = {
 
 _RENDER = "it belongs to vLLM's /render routes. Use /tokenize."
 _HARMONY = "conversations are sent and returned as items only."
-_FLOATS = "vectors are always little-endian float32."
 
 VLLM_ONLY: Mapping[str, UnsupportedField] = {
     "chat_template": UnsupportedField(
         "a template is code, so only the operator can set it, with --chat-template."
     ),
-    "embed_dtype": UnsupportedField(_FLOATS, "float32"),
     "enable_response_messages": UnsupportedField(_HARMONY),
-    "endianness": UnsupportedField(_FLOATS, "native"),
     "media_io_kwargs": UnsupportedField("endturn loads images itself, and no audio or video."),
     "mm_payload": ignorable(_RENDER, "tensors"),
-    "padding": UnsupportedField("inputs are never padded.", "do_not_pad"),
     "previous_input_messages": UnsupportedField(_HARMONY),
     "prompt_embeds": UnsupportedField("a prompt must be text or token ids."),
     "return_mm_kwargs": ignorable(_RENDER, True),

@@ -204,6 +204,7 @@ class Encoded(NamedTuple):
     normalize: bool | None = None
     """Whether an embedder's vector is normalised. With None, the checkpoint decides."""
     cache_salt: str = ""
+    priority: int = 0
 
 
 class PoolingEngine(Supervised, Protocol):
@@ -218,13 +219,7 @@ class Clip:
     """One window of sound, and how to decode its words."""
 
     samples: NDArray[np.float32]
-    prompt_ids: list[int]
-    max_tokens: int
-    stop_id: int
-    banned: frozenset[int] = frozenset()
-    temperature: float = 0
-    seed: int | None = None
-    alternatives: int = 0
+    sequence: EngineRequest
 
 
 class SpeechEngine(Supervised, Protocol):

@@ -17,7 +17,6 @@ from endturn.batches.worker import Worker
 from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
 from endturn.dialects.base import GenerationBody
-from endturn.dialects.completions import as_batch
 from endturn.dialects.pooling import EmbeddingBody, ScoringBody
 from endturn.dialects.validation import validate
 from endturn.generation.run.pacing import at_most
@@ -121,7 +120,7 @@ def _count_sequences(line: Line) -> int:
             case GenerationBody():
                 return body.to_request(objections).sequences or 1
             case EmbeddingBody():
-                return len(as_batch(body.input))
+                return len(body.to_inputs(objections))
             case ScoringBody():
                 return len(body.to_pairs(objections).documents)
     return 1

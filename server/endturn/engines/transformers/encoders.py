@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -14,10 +16,9 @@ from transformers import AutoFeatureExtractor
 
 from endturn.core.errors import EngineError, SetupError, first_line
 from endturn.engines.base import Capabilities, Clip, Encoded, Score
-from endturn.engines.logits import GREEDY_TEMPERATURE
 from endturn.engines.transformers.loading import TransformersSettings, context_length, load_model
 from endturn.engines.transformers.paths.forward import cache_name
-from endturn.engines.transformers.sampler import score
+from endturn.engines.transformers.sampler import Sampler, score
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import read_json
 from endturn.model.heads import Embedder
@@ -35,6 +36,12 @@ _POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 # Requests take turns batch by batch, so this bounds how long a small one waits for a large one.
 _BATCH_TOKENS = 4096
+_SPEECH_PARAMS = frozenset(
+    {
+        *("temperature", "seed", "top_p", "top_k", "min_p"),
+        *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    }
+)
 
 
 class _ThreadedModel:
@@ -126,6 +133,8 @@ class TransformersSpeech(_ThreadedModel):
         super().__init__(checkpoint, settings)
         self._features = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
         self._slots = asyncio.Semaphore(self.capabilities.max_sequences)  # Each clip holds a cache.
+        self._heard: dict[int, Any] = {}
+        self.capabilities = replace(self.capabilities, params=_SPEECH_PARAMS)
 
     async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
         """Decode one token per step, so that clips take turns and an abandoned one ends at once."""
@@ -135,14 +144,21 @@ class TransformersSpeech(_ThreadedModel):
                 tokens.append(token)
         return tokens
 
+    def _encode(self, clip: Clip) -> Any:
+        """Run the encoder once for a window. Retries and beams reuse it while the window lives."""
+        if (key := id(clip.samples)) not in self._heard:
+            model, rate = self._model, self._features.sampling_rate
+            features = self._features(clip.samples, sampling_rate=rate, return_tensors="pt")
+            inputs = features.input_features.to(model.device, model.dtype)
+            self._heard[key] = model.get_encoder()(inputs)
+            weakref.finalize(clip.samples, self._heard.pop, key)
+        return self._heard[key]
+
     def _decode(self, clip: Clip) -> Iterator[tuple[int, Score]]:
-        model, rate = self._model, self._features.sampling_rate
-        features = self._features(clip.samples, sampling_rate=rate, return_tensors="pt")
-        encoded = model.get_encoder()(features.input_features.to(model.device, model.dtype))
-        generator = None if clip.seed is None else torch.Generator().manual_seed(clip.seed)
-        banned = torch.tensor(list(clip.banned), dtype=torch.long)
-        ids, cache = clip.prompt_ids, None
-        for _ in range(clip.max_tokens):
+        model, sequence, encoded = self._model, clip.sequence, self._encode(clip)
+        sampler, tokens = Sampler(sequence, None), list(sequence.prompt_ids)
+        ids, cache = sequence.prompt_ids, None
+        for _ in range(sequence.max_tokens):
             output = model(
                 encoder_outputs=encoded,
                 decoder_input_ids=torch.tensor([ids], device=model.device),
@@ -150,14 +166,9 @@ class TransformersSpeech(_ThreadedModel):
                 **{cache_name(model): cache},
             )
             logits = output.logits[0, -1].float().cpu()
-            allowed = logits.log_softmax(0).index_fill(0, banned, -torch.inf)
-            if clip.temperature < GREEDY_TEMPERATURE:
-                chosen = int(allowed.argmax())
-            else:
-                weights = (allowed / clip.temperature).softmax(0)
-                chosen = int(weights.multinomial(1, generator=generator))
-            yield chosen, score(logits[None], [chosen], clip.alternatives)[0]
-            if chosen == clip.stop_id:
+            tokens.append(chosen := sampler.choose(logits, tokens))
+            yield chosen, score(logits[None], [chosen], sequence.logprobs or 0)[0]
+            if chosen in sequence.stop_ids:
                 return
             ids, cache = [chosen], output[cache_name(model)]
 

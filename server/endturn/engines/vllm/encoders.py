@@ -1,19 +1,19 @@
 """The requests that vLLM answers in one piece: embeddings, scores and transcriptions."""
 
-import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from vllm.inputs import tokens_input
 from vllm.pooling_params import PoolingParams
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from endturn.core.errors import EngineError
 from endturn.core.objections import unsupported_error
 from endturn.engines.base import Clip, Encoded, Score
 from endturn.engines.vllm import private
+from endturn.engines.vllm.sampling import to_sampling_params
 from endturn.engines.vllm.stream import scores_of, translate_error
 
 
@@ -32,7 +32,7 @@ async def pool(llm: AsyncLLM, source: Encoded, request_id: str) -> list[float]:
             raise EngineError("This vLLM cannot be given token types. Use --engine transformers.")
         params.extra_kwargs = types.as_arguments(source.types)
     prompt = tokens_input(source.ids, cache_salt=source.cache_salt or None)
-    output = await _last(llm.encode(prompt, params, request_id))
+    output = await _last(llm.encode(prompt, params, request_id, priority=source.priority))
     vector: list[float] = output.outputs.data.flatten().tolist()
     return vector
 
@@ -40,25 +40,18 @@ async def pool(llm: AsyncLLM, source: Encoded, request_id: str) -> list[float]:
 async def transcribe(llm: AsyncLLM, clip: Clip, request_id: str) -> list[tuple[int, Score]]:
     prompt = {
         "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": clip.samples}},
-        "decoder_prompt": {"prompt_token_ids": clip.prompt_ids},
+        "decoder_prompt": {"prompt_token_ids": clip.sequence.prompt_ids},
     }
-    params = SamplingParams(
-        temperature=clip.temperature,
-        seed=clip.seed,
-        max_tokens=clip.max_tokens,
-        stop_token_ids=[clip.stop_id],
-        logprobs=clip.alternatives,
-        logit_bias=dict.fromkeys(clip.banned, -math.inf) or None,
-        detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
-    )
+    params = to_sampling_params(clip.sequence, blanks=False)
+    params.output_kind = RequestOutputKind.FINAL_ONLY
     # vLLM's media cache would mark the clip as sent, though the request may still be abandoned.
     [rendered] = await llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
     [completion] = (await _last(llm.generate(rendered, params, request_id))).outputs
     if completion.finish_reason not in ("stop", "length"):
         raise EngineError(f"vLLM ended the request with the reason '{completion.finish_reason}'.")
     ids = list(completion.token_ids)
-    return list(zip(ids, scores_of(ids, completion.logprobs, clip.alternatives), strict=True))
+    scores = scores_of(ids, completion.logprobs, clip.sequence.logprobs or 0)
+    return list(zip(ids, scores, strict=True))
 
 
 async def _last(outputs: AsyncGenerator[Any]) -> Any:

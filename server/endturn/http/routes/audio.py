@@ -6,7 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from endturn.dialects.audio import TranscriptionBody
+from endturn.core.request import Transcript
+from endturn.dialects.audio import ChunkEvents, TextEvents, TranscriptionBody
 from endturn.dialects.base import event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.validation import validate
@@ -33,14 +34,21 @@ class AudioRoute(Response):
             context.adopt_id(body.request_id)
             served = state.resolve(body, context)
             speech = body.to_speech(context.objections)
-            stream = _TextStream(context, is_on=body.stream and not speech.is_timed)
+            forces_usage = state.settings.enable_force_include_usage
+            writer = body.stream_writer(context.id, served.name, forces_usage=forces_usage)
+            stream = _TextStream(context, writer, is_on=body.stream and not speech.is_timed)
             context.end_if_client_leaves()
             running = state.metrics.series[served.model].running
-            with state.sequences.borrow(context, 1), running.track_inprogress():
-                transcript = await served.transcriber.transcribe(speech, stream.add)
+            with (
+                state.sequences.borrow(context, speech.params.beam_width),
+                running.track_inprogress(),
+            ):
+                transcript = await served.transcriber.transcribe(
+                    speech, context.objections, stream.add
+                )
         served.model.is_warm |= bool(transcript.segments)
         if stream.is_on:
-            await stream.end(transcript.text)
+            await stream.end(transcript)
         else:
             content, media_type = body.reply(transcript)
             await Response(content, media_type=media_type)(scope, receive, send)
@@ -51,16 +59,16 @@ class _TextStream:
     """Streams a transcript. It starts at the first text, so a refusal can still be a status."""
 
     context: RequestContext
+    writer: TextEvents | ChunkEvents
     is_on: bool
 
-    async def add(self, text: str) -> None:
+    async def add(self, text: str, so_far: Transcript) -> None:
         delta = text if self.context.status else text.lstrip()
         if self.is_on and delta:
-            await self._send(event({"type": "transcript.text.delta", "delta": delta}), more=True)
+            await self._send(self.writer.piece(delta, so_far), more=True)
 
-    async def end(self, text: str) -> None:
-        done = event({"type": "transcript.text.done", "text": text})
-        await self._send(done + b"data: [DONE]\n\n", more=False)
+    async def end(self, transcript: Transcript) -> None:
+        await self._send(self.writer.end(transcript), more=False)
 
     async def _send(self, events: bytes, *, more: bool) -> None:
         context = self.context

@@ -16,7 +16,7 @@ from endturn.http.context import RequestContext, context_of
 from endturn.http.conversations import with_stored_items
 from endturn.http.state import ServerState
 
-Handler = Callable[[Any, Served, ServerState, RequestContext], Awaitable[dict[str, Any]]]
+Handler = Callable[[Any, Served, ServerState, RequestContext], Awaitable[dict[str, Any] | Response]]
 """Computes a route's answer from its body."""
 
 
@@ -40,5 +40,7 @@ class JsonRoute(Response):
             with state.sequences.borrow(context, 1):
                 answer = await self._handler(body, served, state, context)
         served.model.is_warm |= context.usage is not None
-        content = await asyncio.to_thread(to_json, answer)
-        await Response(content, media_type="application/json")(scope, receive, send)
+        if not isinstance(answer, Response):
+            content = await asyncio.to_thread(to_json, answer)
+            answer = Response(content, media_type="application/json")
+        await answer(scope, receive, send)

@@ -1,16 +1,17 @@
 """The routes for embeddings, reranking and scores."""
 
-import base64
-import struct
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
+
+from starlette.responses import Response
 
 from endturn.backends.base import PoolingOptions
 from endturn.backends.models import Served
 from endturn.core.cache import scoped_salt
 from endturn.core.chunk import Usage
-from endturn.dialects.completions import as_batch
+from endturn.core.objections import unsupported_error
 from endturn.dialects.pooling import EmbeddingBody, PoolingBody, ScoringBody
 from endturn.generation.run.pacing import at_most
 from endturn.http.context import RequestContext
@@ -23,25 +24,22 @@ _SHARE_OF_FREE_PLACES = 1 / 8
 
 async def embed(
     body: EmbeddingBody, served: Served, state: ServerState, context: RequestContext
-) -> dict[str, Any]:
-    body.check_fields(context.objections)
-    inputs = as_batch(body.input)
+) -> dict[str, Any] | Response:
+    is_binary = body.encoding_format in ("bytes", "bytes_only")
+    if is_binary and context.is_batched:
+        raise unsupported_error("encoding_format", "a batch's results are JSON. Use 'base64'.")
+    inputs = await asyncio.to_thread(body.to_inputs, context.objections)
     options = _options(body, context, body.input_type)
     with _running("input", len(inputs), served, state, context):
         vectors, tokens = await served.embedder.embed(
             inputs, body.truncate_prompt_tokens, body.dimensions, context.objections, options
         )
     context.usage = Usage(prompt_tokens=tokens)
-    write = _to_base64 if body.encoding_format == "base64" else list
-    return {
-        "object": "list",
-        "model": served.name,
-        "data": [
-            {"object": "embedding", "index": i, "embedding": write(vector)}
-            for i, vector in enumerate(vectors)
-        ],
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
+    result = _request_id(body, context), served.name, vectors, tokens
+    if not is_binary:
+        return await asyncio.to_thread(body.reply, *result)
+    content, headers = await asyncio.to_thread(body.binary_reply, *result)
+    return Response(content, headers=headers, media_type="application/octet-stream")
 
 
 async def score(
@@ -52,7 +50,12 @@ async def score(
     with _running("documents", len(pairs.documents), served, state, context):
         scores, tokens = await served.scorer.score(pairs, context.objections, options)
     context.usage = Usage(prompt_tokens=tokens)
-    return body.reply(served.name, scores, tokens)
+    return body.reply(_request_id(body, context), served.name, scores, tokens)
+
+
+def _request_id(body: PoolingBody, context: RequestContext) -> str:
+    """Return the id for the reply. As in vLLM, a header's wins over the body's."""
+    return context.id if b"x-request-id" in context.headers else body.request_id or context.id
 
 
 def _options(
@@ -64,6 +67,9 @@ def _options(
         add_special_tokens=body.add_special_tokens,
         use_activation=body.use_activation,
         cache_salt=scoped_salt(context.cache_scope, body.cache_salt),
+        truncation_side=body.truncation_side,
+        pads=body.padding == "max_length",
+        priority=body.priority,
     )
 
 
@@ -83,7 +89,3 @@ def _running(
         state.metrics.series[served.model].running.track_inprogress(),
     ):
         yield
-
-
-def _to_base64(vector: list[float]) -> str:
-    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
