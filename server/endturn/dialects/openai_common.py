@@ -35,6 +35,7 @@ _FINGERPRINT = {"system_fingerprint": f"endturn-{version('endturn')}"}
 _NULL_IN_REPLY = dict.fromkeys(
     ("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics")
 )
+_NULL_IN_USAGE = dict.fromkeys(("created_cache_tokens", "multimodal_tokens"))
 _TAG_FIELDS = ("format", "structures", "triggers")
 
 
@@ -175,10 +176,12 @@ class OpenAIWriter(ABC):
         return {}
 
     def whole(self, choices: list[Chunk]) -> dict[str, Any]:
+        usage = self._token_usage()
+        usage["prompt_tokens_details"] |= _NULL_IN_USAGE
         return {
             **self._head,
             "choices": [self._choice(chunk, streamed=False) for chunk in choices],
-            "usage": self._token_usage(),
+            "usage": usage,
             **_FINGERPRINT,
             **_NULL_IN_REPLY,
             **self.extra_fields(choices[0]),
