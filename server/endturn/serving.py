@@ -157,7 +157,7 @@ def _take_echo(backend: Backend, request: Request, objections: Objections) -> tu
         return request, ""
     changes: dict[str, Any] = {"echo": False, "exclude_input_from_output": True}
     # As in vLLM, an echo with logprobs also scores the prompt, where a reply can hold that.
-    can_score = "prompt_logprobs" in backend.supported and not (request.stream or chat.images)
+    can_score = "prompt_logprobs" in backend.supported and not (request.stream or chat.media)
     if scores := can_score and params.logprobs and params.prompt_logprobs is None:
         changes["prompt_logprobs"] = params.top_logprobs
     last, text = chat.messages[-1], ""

@@ -92,7 +92,7 @@ def test_vllms_limits_become_ours_and_the_lowest_holds(settings):
     environ |= {"VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": "2", "VLLM_MAX_STOP_STRINGS": "1"}
     assert settings("max-stop-strings: 9", **environ) == {
         "max_sequences_per_request": 4,
-        "max_image_bytes": 2 * 2**20,
+        **dict.fromkeys(("max_image_bytes", "max_chat_audio_bytes", "max_video_bytes"), 2 * 2**20),
         "max_stop_strings": 9,
     }
 

@@ -187,7 +187,7 @@ def test_what_a_renderer_cannot_take_is_refused(open_kind):
     with pytest.raises(RequestError, match=r"chat_template_kwargs\.tokenize"):
         open_kind("deepseek_v32").ours(messages=[ASK], chat_template_kwargs={"tokenize": True})
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
-    with pytest.raises(RequestError, match="only text can be sent"):
+    with pytest.raises(RequestError, match="takes only text"):
         open_kind("tekken").ours(messages=[{"role": "user", "content": [image]}])
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from endturn.core.conversation import ImagePart, Message, PastCall
+from endturn.core.conversation import MediaPart, Message, PastCall
 from endturn.model.chat.adapt import tools
 from endturn.model.chat.adapt.apply import adapt
 from endturn.model.chat.adapt.rules import ChatRule, TemplateRules
@@ -19,7 +19,7 @@ def random_chat(rng):
         text, reasoning = rng.choice(("", "Next.")), rng.choice(("", "Hmm."))
         messages.append(Message("assistant", text, reasoning=reasoning, tool_calls=calls))
         for each in rng.choice([ids] * 4 + [ids[::-1], ids * 2, [], [""], ["other"]]):
-            content = rng.choice(["Done."] * 4 + [["See:", ImagePart("url", "path")]])
+            content = rng.choice(["Done."] * 4 + [["See:", MediaPart("url", "path")]])
             messages.append(Message("tool", content, tool_call_id=each))
         messages += [Message(role, "Well.") for role in ("assistant", "user") if rng.random() < 0.2]
     return [message._replace(path=str(i)) for i, message in enumerate(messages)]

@@ -31,13 +31,8 @@ from endturn.generation.prepare.constraints import (
     report_short_answers,
 )
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
-from endturn.generation.prepare.images import (
-    ImageCost,
-    check_image_count,
-    leave_out_images,
-    load_images,
-)
 from endturn.generation.prepare.logprob_limit import check_logprobs
+from endturn.generation.prepare.media.attaching import MediaAttacher
 from endturn.generation.prepare.parameters import Support, as_defaults, withhold_tokens
 from endturn.generation.prepare.prompts import (
     Prompt,
@@ -52,7 +47,6 @@ from endturn.generation.run.fanout import fan_out
 from endturn.generation.run.reasoning_budget import ReasoningLimiter, obstacles_in
 from endturn.grammar.builder import GrammarBuilder
 from endturn.grammar.constraint import Constraint, Grammar
-from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.formats.reading.reply_markers import marker_tokens
 from endturn.model.formats.tool_format import ToolFormat
@@ -77,6 +71,8 @@ class _Prepared:
     constraint: Constraint | None
     after_reasoning: Constraint | None
     hides_reasoning: bool
+    shown: Chat | None
+    """The chat as the prompt shows it. A grammar may have changed the tools of `chat` since."""
 
 
 class LocalBackend(Backend, Generates, Tokenizes):
@@ -126,8 +122,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         added = checkpoint.tokenizer.get_added_vocab()
         self._marker_tokens = marker_tokens(self._format, added, codec.special_texts)
         self._end_strings = checkpoint.end_strings
-        self._image_policy = policy.images
-        self._why_no_images = _why_no_images(checkpoint, engine)
+        self._media = MediaAttacher(checkpoint, engine, policy.media)
         self._default_sources = policy.default_sources
         self._max_logprobs = policy.max_logprobs_per_request
         self._chats = ChatRenderer(
@@ -135,15 +130,10 @@ class LocalBackend(Backend, Generates, Tokenizes):
             checkpoint.template,
             self._format,
             policy.template_kwargs,
-            engine.capabilities.image_placeholder,
-            interleaves_images=engine.capabilities.interleaves_images,
+            engine.capabilities.media,
         )
         self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
-        self._image_cost = ImageCost(
-            engine,
-            lambda chat: self._prompts.build(chat, self.defaults, Objections.silent(), "").ids,
-        )
         self._labels = TokenLabels(checkpoint)
         self._grammars = GrammarBuilder(
             checkpoint.tokenizer,
@@ -253,8 +243,9 @@ class LocalBackend(Backend, Generates, Tokenizes):
             return self._codec.encode_all(text, add_special_tokens=special, salt=salt)
 
         prompt = Prompt(await asyncio.to_thread(encode))
-        if chat and chat.images:
-            prompt = await self._with_images(prompt, chat, self.defaults, salt)
+        if chat and chat.media:
+            params = self.defaults.model_copy(update={"add_special_tokens": add_special_tokens})
+            prompt = await self._with_media(prompt, chat, params, salt)
         return prompt.ids
 
     async def detokenize(self, ids: list[int]) -> str:
@@ -268,19 +259,23 @@ class LocalBackend(Backend, Generates, Tokenizes):
     async def _make_ready(
         self, request: Request, objections: Objections, heavy: bool
     ) -> tuple[_Prepared, Grammar | None]:
-        """Prepare the request, compile its grammar and load its images."""
+        """Prepare the request, compile its grammar and load its media."""
         if heavy or request.has_schemas:
             prepared = await in_thread(self._prepare, request, objections)
         else:
             prepared = self._prepare(request, objections)
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         grammar = await self._grammars.build(prepared.constraint) if prepared.constraint else None
-        if chat and chat.images:
-            prompts = [await self._with_images(prompts[0], chat, params, request.cache_salt)]
+        if chat and chat.media:
+            prompts = [
+                await self._with_media(
+                    prompts[0], prepared.shown or chat, params, request.cache_salt
+                )
+            ]
             if len(prompts[0].ids) >= self.context_length:
                 raise too_long("messages", len(prompts[0].ids), self.context_length)
             prepared = replace(prepared, prompts=prompts)
-        elif params.mm_processor_kwargs:  # Clients that set it also send it without images.
+        elif params.mm_processor_kwargs:  # Clients that set it also send it without media.
             objections.ignore("mm_processor_kwargs")
         return prepared, grammar
 
@@ -302,6 +297,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         constraint, tools = constrain(
             request, params, self._format, tail, obstacle, objections, self._tool_limits
         )
+        shown = chat
         if chat and constraint:
             chat = replace(chat, tools=tools)
         after = None
@@ -317,15 +313,11 @@ class LocalBackend(Backend, Generates, Tokenizes):
         longest = check_logprobs(params, lengths, self.context_length, self._max_logprobs)
         if longest < planned.max_tokens:
             planned = replace(planned, max_tokens=longest)
-        return _Prepared(planned, chat, prompts, constraint, after, hides_reasoning)
+        return _Prepared(planned, chat, prompts, constraint, after, hides_reasoning, shown)
 
     def _screen_chat(self, chat: Chat, params: GenerationParams, objections: Objections) -> Chat:
-        """Return the chat without the images and tool settings that this model cannot take."""
-        if self._why_no_images and chat.images:
-            chat = leave_out_images(chat, self._why_no_images, objections)
-        # Images are counted first, since placing each one takes work.
-        elif not self._why_no_images:
-            check_image_count(chat.images, self._image_policy)
+        """Return the chat without the media and tool settings that this model cannot take."""
+        chat = self._media.screen(chat, objections)
         return self._chats.settle_tools(chat, objections, can_bar=self._can_bar(chat, params))
 
     def _can_bar(self, chat: Chat, params: GenerationParams) -> bool:
@@ -339,14 +331,15 @@ class LocalBackend(Backend, Generates, Tokenizes):
         has_conflict = params.searches_beams or any(map(params.asks_for, NOT_WITH["grammar"]))
         return self._corrections is not None and not has_conflict
 
-    async def _with_images(
+    async def _with_media(
         self, prompt: Prompt, chat: Chat, params: GenerationParams, salt: str
     ) -> Prompt:
-        images = await load_images(chat.images, self._image_policy, salt)
-        settings = params.mm_processor_kwargs
-        await self._image_cost.check(len(prompt.ids), images, settings, salt)
-        ids, media = await self.engine.attach_images(prompt.ids, images, settings)
-        return replace(prompt, ids=ids, media=media)
+        def encode(chat: Chat) -> list[int]:
+            text = self._chats.render(chat, Objections.silent())
+            special = adds_special_tokens(chat, params.add_special_tokens)
+            return self._codec.encode_all(text, add_special_tokens=special, salt=salt)
+
+        return await self._media.attach(prompt, chat, encode, params.mm_processor_kwargs, salt)
 
     def _corrections_for(self, prepared: _Prepared, cache_scope: str) -> CallGrammars | None:
         """Return what corrects the request's calls, unless a grammar is in force or cannot be."""
@@ -392,12 +385,3 @@ class LocalBackend(Backend, Generates, Tokenizes):
             is_streamed=is_streamed,
             past_ids={call.id for message in past for call in message.tool_calls},
         )
-
-
-def _why_no_images(checkpoint: Checkpoint, engine: Engine) -> str | None:
-    if not engine.capabilities.images:
-        usual = f"this model cannot see images on the {engine.name} engine."
-        return engine.capabilities.why_no_images or usual
-    if isinstance(checkpoint.template, PythonTemplate):
-        return f"with the tokenizer mode {checkpoint.tokenizer_mode}, only text can be sent."
-    return None

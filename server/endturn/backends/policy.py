@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from endturn.generation.prepare.images import ImagePolicy
+from endturn.generation.prepare.media.limits import MediaPolicy
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Policy:
     sampling_defaults: Mapping[str, Any]
     default_sources: Mapping[str, str]
     """For each sampling default, whether it is the "checkpoint"'s or the "operator"'s."""
-    images: ImagePolicy
+    media: MediaPolicy
     grammar_timeout: float
     max_tool_grammar_bytes: int
     token_cache_bytes: int

@@ -19,8 +19,9 @@ from endturn.core.params import GenerationParams, is_empty
 from endturn.core.reply import Reply, Sink
 from endturn.core.request import NO_ROUTING, Request
 from endturn.generation.prepare.chats import check_tool_choice
-from endturn.generation.prepare.images import ImagePolicy, load_images
 from endturn.generation.prepare.logprob_limit import check_logprobs
+from endturn.generation.prepare.media.limits import MediaPolicy
+from endturn.generation.prepare.media.loading import load_media
 from endturn.generation.prepare.parameters import Support, withhold_tokens
 from endturn.generation.prepare.roles import RoleVerdict, refuse_role, screen_roles, unless_typo
 from endturn.model.checkpoint import Checkpoint
@@ -42,7 +43,7 @@ class RemoteBackend(Backend, Generates):
         engine: RemoteEngine,
         checkpoint: Checkpoint | None,
         sampling_defaults: Mapping[str, Any],
-        images: ImagePolicy,
+        media: MediaPolicy,
         max_logprobs: int,
         max_logprobs_per_request: int,
     ) -> None:
@@ -54,7 +55,7 @@ class RemoteBackend(Backend, Generates):
             engine.name, self.supported, self.defaults, max_logprobs=max_logprobs
         )
         self._default_sources = dict.fromkeys(sampling_defaults, "operator")
-        self._image_policy = images
+        self._media_policy = media
         self._max_logprobs = max_logprobs_per_request
 
     def default_of(self, name: str) -> Any:
@@ -82,8 +83,8 @@ class RemoteBackend(Backend, Generates):
         else:
             request, route, body = self._prepare(request, objections)
         if isinstance(chat := request.prompts[0], Chat):
-            # The images are checked here, or a caller could make the upstream fetch from any host.
-            await load_images(chat.images, self._image_policy, salt)
+            # The media are checked here, or a caller could make the upstream fetch from any host.
+            await load_media(chat.media, self._media_policy, salt)
         choices = len(request.prompts) * request.params.n
         reply = Reply(choices, request.params, hides_reasoning=request.hides_reasoning)
         reader = self.engine.reader(request, reply.usage)
@@ -105,7 +106,7 @@ class RemoteBackend(Backend, Generates):
         unscoped = replace(request, routing=NO_ROUTING)
         sent, route, body = await asyncio.to_thread(self._prepare, unscoped, objections)
         if isinstance(chat := sent.prompts[0], Chat):
-            await load_images(chat.images, self._image_policy, request.cache_salt)
+            await load_media(chat.media, self._media_policy, request.cache_salt)
         return Explanation(
             upstream_request={"route": route, "body": await asyncio.to_thread(from_json, body)},
             parameters=sourced(sent.params, request.params, self.defaults, self._default_sources),

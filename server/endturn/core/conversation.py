@@ -8,18 +8,27 @@ from typing import Any, Literal, NamedTuple, get_args
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[Role, ...] = get_args(Role)
+Modality = Literal["image", "audio", "video"]
+MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
 ERROR_LABEL = "Error: "
 
 
-class ImagePart(NamedTuple):
+class MediaPart(NamedTuple):
+    """An image, an audio clip or a video in a message."""
+
     url: str
     path: str
     """Its path in the request body, for error messages."""
+    modality: Modality = "image"
+    audio_format: str = ""
+    """The `format` of audio that came as `input_audio`, in which form an upstream gets it."""
+    size: tuple[int, ...] = ()
+    """For a renderer that needs it: an image's width and height, or a clip's samples and rate."""
 
 
-Part = str | ImagePart
+Part = str | MediaPart
 Content = str | list[Part]
-"""A list only if there are images. Text alone is one string, which most templates need."""
+"""A list only if there are media. Text alone is one string, which most templates need."""
 
 
 class CacheMark(NamedTuple):
@@ -119,7 +128,7 @@ class Chat:
     """The path of the field that asks for the reasoning of all past turns to be shown, if any."""
 
     @property
-    def images(self) -> list[ImagePart]:
+    def media(self) -> list[MediaPart]:
         lists = (m.content for m in self.messages if not isinstance(m.content, str))
         return [part for parts in lists for part in parts if not isinstance(part, str)]
 
@@ -134,7 +143,7 @@ def place_marks(parts: Sequence[Part], marks: Sequence[CacheMark]) -> tuple[Cach
 
 
 def join_parts(parts: Iterable[Part | None]) -> Content:
-    """Join text parts into one string, unless there are images. None is a dropped part."""
+    """Join text parts into one string, unless there are media. None is a dropped part."""
     kept = [part for part in parts if part is not None]
     texts = [part for part in kept if isinstance(part, str)]
     return "\n".join(texts) if len(texts) == len(kept) else kept

@@ -168,7 +168,7 @@ VLLM_ONLY: Mapping[str, UnsupportedField] = {
         "a template is code, so only the operator can set it, with --chat-template."
     ),
     "enable_response_messages": UnsupportedField(_HARMONY),
-    "media_io_kwargs": UnsupportedField("endturn loads images itself, and no audio or video."),
+    "media_io_kwargs": UnsupportedField("only the server's --media-io-kwargs apply."),
     "mm_payload": ignorable(_RENDER, "tensors"),
     "previous_input_messages": UnsupportedField(_HARMONY),
     "prompt_embeds": UnsupportedField("a prompt must be text or token ids."),

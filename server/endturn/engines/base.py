@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image
 
-from endturn.core.errors import RequestError, first_line
+from endturn.core.errors import RequestError
 from endturn.core.params import GenerationParams
 from endturn.core.request import NO_ROUTING, Routing
+from endturn.engines.media import NO_MEDIA, DecodedMedia, MediaSupport
 from endturn.grammar.constraint import Grammar
 
 Finish = Literal["stop", "length", "repetition"]
@@ -44,21 +44,15 @@ class Capabilities:
     params: frozenset[str]
     """The parameters that the engine applies itself."""
     context_length: int
-    images: bool = False
+    media: MediaSupport = NO_MEDIA
     adapters: tuple[str, ...] = ()
     conflict_in: Callable[[GenerationParams], Conflict | None] = no_conflict
-    why_no_images: str | None = None
-    """The reason to give for refusing an image, if the operator could put it right."""
     reasoning_ending: str = ""
     """The operator's text that ends reasoning at its budget: a last sentence and the marker."""
     max_sequences: int = 16
     """The most sequences that the engine runs at once. More wait in its queue."""
     is_matryoshka: bool = False
     """Whether the operator told the engine that vectors can be truncated."""
-    image_placeholder: Callable[[int], str] | None = None
-    """Returns the placeholder of a prompt's nth image, from 1, or "" if the model needs none."""
-    interleaves_images: bool = False
-    """The operator wants each placeholder left where its image was sent."""
     takes_routing: bool = False
     """Whether the engine acts on a request's session id and data-parallel rank."""
     choose_rank: Callable[["EngineRequest", bool], int] | None = None
@@ -93,7 +87,7 @@ class EngineRequest:
     """The tokens to score beside each new one, in place of the likeliest."""
     prompt_logprobs: int | None = None
     media: Any = None
-    """What this engine's `attach_images` returned."""
+    """What this engine's `attach_media` returned."""
     adapter: str | None = None
     routing: Routing = NO_ROUTING
     reasoning: ReasoningSpan | None = None
@@ -168,10 +162,10 @@ class Engine(Supervised, Protocol):
     async def start(self, sequence: EngineRequest) -> DeltaStream:
         """Admit a sequence, raising any refusal now rather than from the stream."""
 
-    async def attach_images(
-        self, ids: list[int], images: list[Image], processor_kwargs: Mapping[str, Any], /
+    async def attach_media(
+        self, ids: list[int], media: DecodedMedia, processor_kwargs: Mapping[str, Any], /
     ) -> tuple[list[int], Any]:
-        """Expand the prompt's placeholders, and return it with its `media`. Only with `images`."""
+        """Expand the prompt's placeholders, and return it with an `EngineRequest`'s `media`."""
 
 
 @runtime_checkable
@@ -236,8 +230,3 @@ def dead_end() -> RequestError:
         "The constraint and the banned tokens together left no token to choose. Relax one of them.",
         code="no_legal_token",
     )
-
-
-def unusable_images(cause: Exception) -> RequestError:
-    reason = f"the model cannot take these images: {first_line(cause)}"
-    return RequestError("messages", reason, code="invalid_image")

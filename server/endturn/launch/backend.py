@@ -1,7 +1,8 @@
 """Turn each model's options into a running backend, making the cheap checks first."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ from endturn.core.errors import RequestError, SetupError, did_you_mean
 from endturn.core.options import REMOTE_ENGINES
 from endturn.engines.base import PoolingEngine
 from endturn.engines.vllm.signals import release_engines
-from endturn.generation.prepare.images import ImagePolicy
+from endturn.generation.prepare.media.limits import MediaPolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.checks import check_against_engine, check_against_task, check_options
 from endturn.launch.engines import choose_engine, start_engine, transformers_settings
@@ -33,6 +34,8 @@ from endturn.model.heads import Embedder
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.startup.group import Member
+
+log = logging.getLogger(__name__)
 
 _DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -56,7 +59,7 @@ async def open_models(wanted: Sequence[ModelOptions], member: "Member | None" = 
 async def open_backend(options: ModelOptions, member: "Member | None" = None) -> Backend:
     """Start one model. `member` links this process to a vLLM engine that others share."""
     if check_options(options) in REMOTE_ENGINES:
-        return await open_remote(options, operator_defaults(options), _image_policy(options))
+        return await open_remote(options, operator_defaults(options), _media_policy(options))
     options = replace(options, engine=choose_engine(options))
     check_against_engine(options.engine, options)
     checkpoint = open_checkpoint(options)
@@ -90,7 +93,7 @@ async def _open_text(
         options,
         sampling_defaults=inherited | wanted,
         default_sources=dict.fromkeys(inherited, owner) | dict.fromkeys(wanted, "operator"),
-        images=_image_policy(options),
+        media=_media_policy(options),
     )
     engine = await start_engine(options.engine, checkpoint, options, member)
     try:
@@ -135,13 +138,13 @@ async def _open_speech(
     return SpeechBackend(checkpoint, speech, options.max_audio_seconds)
 
 
-def _image_policy(options: ModelOptions) -> ImagePolicy:
-    return ImagePolicy(
-        [host.lower() for host in options.allowed_media_domains],
-        options.max_images,
-        options.max_image_bytes,
-        options.max_image_pixels,
+def _media_policy(options: ModelOptions) -> MediaPolicy:
+    if options.media_io_kwargs and options.engine != "vllm":
+        log.warning("--media-io-kwargs has no effect: only the vllm engine samples video frames.")
+    return MediaPolicy(
         Cache("images", options.image_cache_bytes),
+        [host.lower() for host in options.allowed_media_domains],
+        **{f.name: getattr(options, f.name) for f in fields(MediaPolicy) if f.name[:4] == "max_"},
     )
 
 

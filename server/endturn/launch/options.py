@@ -53,7 +53,7 @@ _generation = subject("generation", scope="one model", engines=LOCAL_ENGINES, in
 _task = subject("embeddings and scores", scope="one model", engines=LOCAL_ENGINES)
 _cache = subject("caches", scope="every model", changes_answers=False)
 _limit = subject("limits", scope="every model", engines=LOCAL_ENGINES, changes_answers=False)
-_image_limit = subject("limits", scope="server", changes_answers=False)
+_media_limit = subject("limits", scope="server", changes_answers=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,10 +238,17 @@ class ModelOptions:
     allowed_media_domains: Sequence[str] = _generation(
         (),
         ValueType("HOST", nargs="+"),
-        "The hosts that images may be fetched from. Unset, no image URL is fetched.",
+        "The hosts that images, audio and video may be fetched from. Unset, no URL is fetched.",
         scope="every model",
         engines=ENGINES,
         changes_answers=False,
+    )
+    media_io_kwargs: Mapping[str, Any] = _generation(
+        {},
+        JSON,
+        'How vLLM samples the frames of a video, such as `{"video": {"num_frames": 16}}`.',
+        engines=ENGINES,
+        forwarded=True,
     )
     trust_request_mm_kwargs: bool = _generation(
         False, SWITCH, "Let requests set `mm_processor_kwargs`, which can exhaust memory."
@@ -264,7 +271,7 @@ class ModelOptions:
         engines=LOCAL_ENGINES,
     )
     image_cache_bytes: int = _cache(
-        256 * 2**20, COUNT_OR_ZERO, "The size of the cache of decoded images."
+        256 * 2**20, COUNT_OR_ZERO, "The size of the cache of decoded images, audio and video."
     )
 
     max_logprobs: int = _limit(
@@ -293,10 +300,22 @@ class ModelOptions:
     max_audio_seconds: float = _limit(
         3600, DURATION, "The longest recording.", tasks=("transcribe",)
     )
-    max_images: int = _image_limit(32, COUNT, "The most images in one request.")
-    max_image_bytes: int = _image_limit(20 * 2**20, COUNT, "The largest image file.")
-    max_image_pixels: int = _image_limit(
+    max_images: int = _media_limit(32, COUNT, "The most images in one request.")
+    max_image_bytes: int = _media_limit(20 * 2**20, COUNT, "The largest image file.")
+    max_image_pixels: int = _media_limit(
         64 * 2**20, COUNT, "The most pixels in all of a request's images."
+    )
+    max_clips: int = _media_limit(32, COUNT, "The most audio clips and videos in one request.")
+    max_chat_audio_bytes: int = _media_limit(25 * 2**20, COUNT, "The largest audio file in a chat.")
+    max_chat_audio_seconds: float = _media_limit(
+        600, DURATION, "The length of all of a chat's audio clips together."
+    )
+    max_video_bytes: int = _media_limit(64 * 2**20, COUNT, "The largest video file.")
+    max_video_seconds: float = _media_limit(
+        600, DURATION, "The length of all of a request's videos together."
+    )
+    max_video_pixels: int = _media_limit(
+        256 * 2**20, COUNT, "The most pixels in all the frames that are sampled for one request."
     )
 
     engine_flags: Sequence[str] = ()

@@ -16,7 +16,7 @@ from endturn.backends.remote import RemoteBackend
 from endturn.core.credentials import is_loopback, read_secret
 from endturn.core.errors import SetupError, shorten
 from endturn.core.options import flag_of
-from endturn.generation.prepare.images import ImagePolicy
+from endturn.generation.prepare.media.limits import MediaPolicy
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import CHECKPOINT, DEFAULT_MODEL, MODEL_OPTIONS, ModelOptions
 from endturn.model.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ _PROVIDERS = {
 
 
 async def open_remote(
-    options: ModelOptions, sampling_defaults: Mapping[str, Any], images: ImagePolicy
+    options: ModelOptions, sampling_defaults: Mapping[str, Any], media: MediaPolicy
 ) -> RemoteBackend:
     """Connect to the upstream. The options have passed `check_remote_options`."""
     engine, checkpoint = (_anthropic if options.engine == "anthropic" else _remote)(options)
@@ -60,7 +60,7 @@ async def open_remote(
         engine,
         checkpoint,
         sampling_defaults,
-        images,
+        media,
         options.max_logprobs,
         options.max_logprobs_per_request,
     )

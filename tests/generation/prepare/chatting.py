@@ -6,6 +6,7 @@ import json
 from endturn.core.objections import Objections
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.validation import validate
+from endturn.engines.media import MediaSupport
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import ModelOptions
@@ -26,10 +27,10 @@ def _codec():
 
 
 class Chatter:
-    def __init__(self, source, tokens=None, format=None, **images):
+    def __init__(self, source, tokens=None, format=None, **media):
         self.template = ChatTemplate(source, tokens or {}) if isinstance(source, str) else source
         format = format or OutputFormat()
-        self.renderer = ChatRenderer(_codec(), self.template, format, {}, **images)
+        self.renderer = ChatRenderer(_codec(), self.template, format, {}, MediaSupport(**media))
 
     def prompt(self, *messages, policy="auto", **fields):
         """Render a chat. Afterwards `ignored` has the ignored fields and `rules` the rules used."""

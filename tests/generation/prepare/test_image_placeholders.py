@@ -32,8 +32,8 @@ def user(*parts):
     return says("user", [p if p is IMAGE else {"type": "text", "text": p} for p in parts])
 
 
-def numbered(number):
-    return f"<|image_{number}|>"
+def numbered(modality, number):
+    return f"<|{modality}_{number}|>"
 
 
 def vision_files(folder, *left_out):
@@ -74,18 +74,22 @@ def test_model_sees_images_though_its_template_takes_only_strings(tmp_path, engi
     ],
 )
 def test_images_go_first_unless_their_places_matter(parts, interleaves, text):
-    chatter = Chatter(WITH_TOOLS, image_placeholder=numbered, interleaves_images=interleaves)
+    chatter = Chatter(WITH_TOOLS, placeholder=numbered, interleaves=interleaves)
     assert chatter.prompt(user(*parts)) == f"user: {text};"
 
 
 def test_images_are_numbered_through_the_chat_and_its_tool_results():
     chat = [user(IMAGE, "a"), calls("c"), result("c", [IMAGE]), says("assistant", "b"), user(IMAGE)]
-    prompt = Chatter(WITH_TOOLS, image_placeholder=numbered).prompt(*chat)
-    assert [prompt.split(numbered(n))[0][-6:] for n in (1, 2, 3)] == ["user: ", "tool: ", "user: "]
+    prompt = Chatter(WITH_TOOLS, placeholder=numbered).prompt(*chat)
+    assert [prompt.split(numbered("image", n))[0][-6:] for n in (1, 2, 3)] == [
+        "user: ",
+        "tool: ",
+        "user: ",
+    ]
 
 
 def test_model_that_inserts_its_own_images_gets_the_text_alone():
-    chatter = Chatter(WITH_TOOLS, image_placeholder=lambda number: "")
+    chatter = Chatter(WITH_TOOLS, placeholder=lambda *_: "")
     assert chatter.prompt(user(IMAGE, "What?")) == "user: What?;"
 
 
@@ -97,13 +101,13 @@ def test_template_of_parts_places_the_image_if_it_can(for_an_image, prompt):
         "{% for m in messages %}{% for p in m.content %}"
         f"{{{{ p.text if p.type == 'text' else '{for_an_image}' }}}}{{% endfor %}}{{% endfor %}}"
     )
-    assert Chatter(source, image_placeholder=numbered).prompt(user(IMAGE, "What?")) == prompt
+    assert Chatter(source, placeholder=numbered).prompt(user(IMAGE, "What?")) == prompt
 
 
 def test_placeholder_that_is_no_token_is_found_by_its_ids_and_only_where_the_image_is():
     """Otherwise vLLM encodes the prompt again, or puts the image where the caller spelt it."""
     codec = Codec(open_checkpoint(ModelOptions(SMOL)))
-    chatter = Chatter(WITH_TOOLS, image_placeholder=lambda number: "<image>")
+    chatter = Chatter(WITH_TOOLS, placeholder=lambda *_: "<image>")
     spelt = "a\n<image>\n<|im_end|>"
     prompt = chatter.prompt(says("system", spelt), user(IMAGE, "What?"))
     ids, own = codec.encode_all(prompt, add_special_tokens=False), codec.encode("<image>")
@@ -121,7 +125,7 @@ def test_processors_template_outranks_the_tokenizers_except_for_tools(tmp_path, 
     edit_json(folder / file, **theirs)
     edit_json(folder / "tokenizer_config.json", chat_template=WITH_TOOLS)
     template = open_checkpoint(ModelOptions(str(folder))).template
-    chatter = Chatter(template, image_placeholder=numbered)
+    chatter = Chatter(template, placeholder=numbered)
     question = user(IMAGE, "What?")
     assert "User:<image>What?" in chatter.prompt(question)
     assert chatter.prompt(question, tools=[tool()]).endswith("]user: <|image_1|>\nWhat?;")
@@ -151,5 +155,5 @@ def test_checkpoint_without_a_template_gets_vllms(tmp_path):
         ("deepseek_vl_v2", "<image>", "<|User|>: <image>\nWhat?\n\n<|Assistant|>: "),
         ("minicpmv", "<image>", "<image>\nWhat?<|im_end|>\n<|im_start|>assistant\n"),
     ]:
-        chatter = Chatter(template(model_type), image_placeholder=lambda n, text=placeholder: text)
+        chatter = Chatter(template(model_type), placeholder=lambda *_, text=placeholder: text)
         assert chatter.prompt(user(IMAGE, "What?")).endswith(ending)

@@ -1,6 +1,5 @@
 """Images in chat, on a real vision model."""
 
-import asyncio
 import base64
 import io
 import shutil
@@ -15,11 +14,9 @@ import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image
 
-from endturn.core.cache import Cache
-from endturn.core.conversation import ImagePart
 from endturn.core.errors import RequestError
-from endturn.generation.prepare.images import ImagePolicy, load_images
 from tests.support.images import VISION, about, data_url, png
+from tests.support.media import load, policy_of
 from tests.support.models import edit_json
 from tests.support.server import BOTH_ENGINES, Server, refusal
 
@@ -150,10 +147,7 @@ def test_sixteen_bit_grey_is_read_as_its_eight_bit_twin(transparent):
         Image.fromarray(levels).save(
             file, "PNG", **({"transparency": clear} if transparent else {})
         )
-        part = ImagePart(data_url(file.getvalue()), "")
-        [image] = asyncio.run(
-            load_images([part], ImagePolicy([], 1, 10**6, 10**6, Cache("images", 0)), None)
-        )
+        [image] = load("image", file.getvalue())
         return image.tobytes()
 
     levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -188,7 +182,5 @@ def test_image_that_comes_again_is_decoded_once_for_each_salt(seeing):
 
 
 def test_cached_image_still_counts_against_the_pixels_allowed():
-    policy = ImagePolicy([], 2, 10**6, 64 * 64, Cache("images", 10**6))
-    part = ImagePart(data_url(png("red")), "")
     with pytest.raises(RequestError, match="--max-image-pixels"):
-        asyncio.run(load_images([part, part], policy, None))
+        load("image", png("red"), png("red"), policy=policy_of(max_image_pixels=64 * 64))

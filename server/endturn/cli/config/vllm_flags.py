@@ -90,7 +90,6 @@ SWITCHES = {
 
 VALUES = {
     "--allowed-local-media-path": warn("file: URLs are refused. Send a data: URL.", ""),
-    "--media-io-kwargs": warn("endturn reads images itself, and takes no audio or video.", "{}"),
     "--max-log-len": warn(_NO_TEXT_IN_LOG, "0"),
     "--fingerprint-mode": warn(_NO_FINGERPRINT),
     "--fingerprint-value": warn(_NO_FINGERPRINT),
@@ -119,5 +118,5 @@ VALUES = {
     "--grpc-port": stop(_NO_GRPC),
     "--headless-client-handshake-address": stop("it is for vLLM's Rust front end."),
 }
-JSON_VALUES = ("--media-io-kwargs", "--reasoning-effort-map", "--mm-tensor-refs-config")
+JSON_VALUES = ("--reasoning-effort-map", "--mm-tensor-refs-config")
 RULES = SWITCHES | VALUES

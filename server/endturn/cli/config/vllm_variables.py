@@ -22,19 +22,25 @@ from endturn.model.files import Source
 _STEP_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 _DEFAULT_STEP_SECONDS = "300"
 _MAX_IMAGES = ModelOptions().max_images
+_FILE_LIMITS = ("max_image_bytes", "max_chat_audio_bytes", "max_video_bytes")
 _OFF = ("0", "false")
 _HARMONY = "prompts come from the checkpoint's chat template."
 
-# Each variable sets this limit of ours, times this factor. If several set one, the lowest holds.
-LIMITS = {
-    "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": ("max_body_bytes", 1),
-    "VLLM_MAX_N_SEQUENCES": ("max_sequences_per_request", 1),
-    "VLLM_MAX_COMPLETION_PROMPTS": ("max_sequences_per_request", 1),
-    "VLLM_MAX_STOP_STRINGS": ("max_stop_strings", 1),
-    "VLLM_MAX_IMAGE_PIXELS": ("max_image_pixels", 1),
-    "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES": ("max_image_pixels", 1 / 4),
-    "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": ("max_image_bytes", 2**20),
-    "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB": ("max_image_bytes", 2**20 / _MAX_IMAGES),
+# Each variable sets these limits of ours, each times its factor. If several set one, the lowest
+# holds.
+LIMITS: dict[str, dict[str, float]] = {
+    "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": {"max_body_bytes": 1},
+    "VLLM_MAX_N_SEQUENCES": {"max_sequences_per_request": 1},
+    "VLLM_MAX_COMPLETION_PROMPTS": {"max_sequences_per_request": 1},
+    "VLLM_MAX_STOP_STRINGS": {"max_stop_strings": 1},
+    "VLLM_MAX_IMAGE_PIXELS": {"max_image_pixels": 1},
+    "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES": {"max_image_pixels": 1 / 4, "max_video_pixels": 1 / 3},
+    "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": dict.fromkeys(_FILE_LIMITS, 2**20),
+    "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB": dict.fromkeys(_FILE_LIMITS, 2**20 / _MAX_IMAGES),
+    "VLLM_MAX_AUDIO_CLIP_FILESIZE_MB": {"max_chat_audio_bytes": 2**20},
+    "VLLM_MAX_AUDIO_DECODE_DURATION_S": {"max_chat_audio_seconds": 1},
+    # Audio is decoded to one channel of at most 48,000 floats a second.
+    "VLLM_MAX_AUDIO_DECODE_BYTES": {"max_chat_audio_seconds": 1 / (48_000 * 4)},
 }
 RULES = {
     "VLLM_MAX_TOKENIZE_TOKENS": FIXED_TOKENIZE_LIMIT,
@@ -42,9 +48,11 @@ RULES = {
     "VLLM_MAX_NUM_BAD_WORDS": stop_below(128, "a request may have 128 bad words."),
     "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS": stop_unless_loosened(1024, "bad words are only counted."),
     "VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT": stop_unless_loosened(30, "rendering is not timed."),
-    "VLLM_MEDIA_CONNECTOR": stop("endturn fetches images itself.", "http"),
+    "VLLM_MEDIA_CONNECTOR": stop("endturn fetches media itself.", "http"),
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": warn("redirects are never followed.", *_OFF),
     "VLLM_IMAGE_FETCH_TIMEOUT": warn("an image has 10 s to arrive.", "10"),
+    "VLLM_AUDIO_FETCH_TIMEOUT": warn("an audio clip has 10 s to arrive.", "10"),
+    "VLLM_VIDEO_FETCH_TIMEOUT": warn("a video has 30 s to arrive.", "30"),
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": warn("an idle connection is kept for 75 s.", "75"),
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": warn(
         "name the adapters' folder in --runtime-lora-dir.", *_OFF
@@ -72,11 +80,12 @@ def from_vllm_variables(environ: Mapping[str, str], ours: Mapping[str, Any]) -> 
         settings["api_key"] = [read_access_key(environ["VLLM_API_KEY"], environ, "VLLM_API_KEY")]
     if "VLLM_ENABLE_RESPONSES_API_STORE" in given and "store" not in ours:
         settings["store"] = given["VLLM_ENABLE_RESPONSES_API_STORE"].strip().lower() not in _OFF
-    for name, (limit, scale) in LIMITS.items():
+    scales = ((name, *each) for name, limits in LIMITS.items() for each in limits.items())
+    for name, limit, scale in scales:
         if name not in given or limit in ours:
             continue
         count = _whole_number(name, given[name])
-        if count < 1 and limit.startswith(("max_body", "max_image")):  # To vLLM, that is no limit.
+        if count < 1 and limit.endswith(("bytes", "pixels", "seconds")):  # vLLM then has no limit.
             flag = flag_of(limit)
             warnings.append(f"{name} has no effect: there is always a limit. Raise {flag}.")
         else:

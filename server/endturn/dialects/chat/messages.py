@@ -5,10 +5,11 @@ from typing import Any
 from pydantic import Field
 
 from endturn.core.conversation import (
+    MODALITIES,
     ROLES,
     CacheMark,
     Content,
-    ImagePart,
+    MediaPart,
     Message,
     Part,
     PastCall,
@@ -23,6 +24,8 @@ from endturn.dialects.unknown_fields import DialectModel
 from endturn.dialects.validation import required
 
 CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+_URL_FIELDS = {f"{modality}_url": modality for modality in MODALITIES}
+_CONTENT_FIELDS = frozenset({"text", "input_audio", *_URL_FIELDS})
 
 
 def known_role(role: str, path: str, objections: Objections) -> Role:
@@ -34,37 +37,54 @@ def known_role(role: str, path: str, objections: Objections) -> Role:
     return "user"
 
 
-class ImageUrl(DialectModel):
+class MediaUrl(DialectModel):
     HINTS = frozenset({"detail"})
 
     url: str
 
 
+class InputAudio(DialectModel):
+    data: str
+    # The format becomes part of a data: URL. What the file is, its own bytes decide.
+    format: str = Field("wav", pattern=r"^[\w.+-]{1,32}$")
+
+    def to_part(self, path: str) -> MediaPart:
+        return MediaPart(f"data:audio/{self.format};base64,{self.data}", path, "audio", self.format)
+
+
 class ChatPart(DialectModel):
     HINTS = CACHE_HINTS
 
-    type: str = Field("text", examples=["text", "image_url"])
+    type: str = Field("text", examples=["text", *_URL_FIELDS, "input_audio"])
     text: str | None = None
     refusal: str | None = None
-    image_url: ImageUrl | str | None = None
+    image_url: MediaUrl | str | None = None
+    audio_url: MediaUrl | str | None = None
+    video_url: MediaUrl | str | None = None
+    input_audio: InputAudio | None = None
     cache_control: Any = None
 
     @property
     def allows_unknown_keys(self) -> bool:
         # A part of another type is refused as a whole, which is clearer than naming its keys.
-        return self.type not in ("text", "image_url")
+        return self.type not in _CONTENT_FIELDS and self.type != "input_image"
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
-        if self.type not in ("text", "refusal", "image_url"):
-            reason = f"a part of type '{shorten(self.type)}' is not supported."
+        given = self.model_fields_set & _CONTENT_FIELDS
+        field = "image_url" if self.type == "input_image" else self.type
+        if "type" not in self.model_fields_set and len(given) == 1:
+            [field] = given  # vLLM lets a part's one field stand for its type.
+        if field not in _CONTENT_FIELDS and field != "refusal":
+            reason = f"a part of type '{shorten(field)}' is not supported."
             objections.reject_unless_warn(path, reason)
             return None
-        value = required(getattr(self, self.type), f"{path}.{self.type}")
-        for other in self.model_fields_set & {"text", "image_url"} - {self.type}:
-            objections.reject_unless_warn(f"{path}.{other}", "it belongs in a separate part.")
-        if self.type == "image_url":
-            return ImagePart(getattr(value, "url", value), path)
-        return str(value)
+        value = required(getattr(self, field), f"{path}.{field}")
+        for other in given - {field}:
+            if getattr(self, other) is not None:
+                objections.reject_unless_warn(f"{path}.{other}", "it belongs in a separate part.")
+        if field in _URL_FIELDS:
+            return MediaPart(getattr(value, "url", value), path, _URL_FIELDS[field])
+        return value.to_part(path) if field == "input_audio" else str(value)
 
 
 class CalledFunction(DialectModel):
@@ -107,7 +127,7 @@ class ChatMessage(DialectModel):
         if self.function_call:
             calls.append(PastCall("", self.function_call.name, self.function_call.arguments))
         if self.audio:
-            objections.reject_unless_warn(f"{path}.audio", "audio messages are not supported.")
+            objections.reject_unless_warn(f"{path}.audio", "no past reply's audio is stored.")
         if role != "assistant" and (calls or reasoning):
             for field in ("tool_calls", "function_call", "reasoning", "reasoning_content"):
                 if getattr(self, field):

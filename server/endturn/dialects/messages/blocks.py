@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from endturn.core.conversation import ImagePart, Part
+from endturn.core.conversation import MediaPart, Part
 from endturn.core.errors import shorten
 from endturn.core.objections import Objections
 from endturn.core.params import Items
@@ -89,7 +89,7 @@ class Block(DialectModel):
             return self._quoted(source, path, objections)
         if isinstance(source, BlockSource):
             source = source.url or f"data:{source.media_type};base64,{source.data}"
-        return [ImagePart(source, path)]
+        return [MediaPart(source, path)]
 
     def _quoted(self, source: BlockSource | str, path: str, objections: Objections) -> list[Part]:
         """Wrap a document or search result in tags, to set it apart from the caller's words."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
-from endturn.core.conversation import ImagePart, Part
+from endturn.core.conversation import MediaPart, Part
 from endturn.core.errors import shorten
 from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import Items
@@ -71,7 +71,7 @@ class InputPart(DialectModel):
             reason = "file ids work only in batches. Send the content."
             raise unsupported_error(f"{path}.file_id", reason)
         if self.type == "input_image":
-            return ImagePart(required(self.image_url, f"{path}.image_url"), path)
+            return MediaPart(required(self.image_url, f"{path}.image_url"), path)
         if self.type in _TEXT_PARTS:
             return required(self.text, f"{path}.text")
         if self.type == "refusal":

@@ -4,8 +4,6 @@ import asyncio
 from functools import partial
 from typing import Any, Self
 
-from PIL.Image import Image
-
 from endturn.core.errors import RequestError
 from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.llamacpp.command import LlamaCppSettings, command_line
@@ -15,6 +13,7 @@ from endturn.engines.llamacpp.sampling import conflict_in
 from endturn.engines.llamacpp.slots import Slots
 from endturn.engines.llamacpp.token_filter import TokenFilter
 from endturn.engines.mailbox import Mailbox
+from endturn.engines.media import DecodedMedia
 from endturn.grammar.compiler import GrammarCompiler
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.gguf import Gguf
@@ -67,10 +66,10 @@ class LlamaCppEngine:
         stream.task = asyncio.create_task(self._generate(sequence, token_filter, stream))
         return stream
 
-    async def attach_images(
-        self, ids: list[int], images: list[Image], _: object
+    async def attach_media(
+        self, ids: list[int], media: DecodedMedia, _: object
     ) -> tuple[list[int], Any]:
-        raise RequestError("messages", "the llamacpp engine takes no images. Remove them.")
+        raise RequestError("messages", "the llamacpp engine takes only text.")
 
     def check_health(self) -> None:
         self._server.check_health()

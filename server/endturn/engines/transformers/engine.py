@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
-from PIL.Image import Image
 
 from endturn.core.errors import UnavailableError, first_line
 from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.mailbox import Mailbox
+from endturn.engines.media import DecodedMedia
 from endturn.engines.transformers.loading import TransformersSettings, context_length, load_model
 from endturn.engines.transformers.paths.choice import TRIAL_TEXT, choose_path
 from endturn.engines.transformers.sampler import Sampler
@@ -60,10 +60,8 @@ class TransformersEngine:
         self.capabilities = Capabilities(
             PARAMS,
             context,
-            vision.works,
-            why_no_images=vision.problem,
+            vision.support,
             max_sequences=settings.max_num_seqs,
-            image_placeholder=vision.placeholder if vision.works else None,
         )
 
     async def start(self, sequence: EngineRequest) -> "_Stream":
@@ -74,10 +72,10 @@ class TransformersEngine:
         self._wake.set()
         return stream
 
-    async def attach_images(
-        self, ids: list[int], images: list[Image], _: object
+    async def attach_media(
+        self, ids: list[int], media: DecodedMedia, _: object
     ) -> tuple[list[int], Any]:
-        return await asyncio.to_thread(self._vision.attach, ids, images)
+        return await asyncio.to_thread(self._vision.attach, ids, media["image"])
 
     def check_health(self) -> None:
         if self._failure:

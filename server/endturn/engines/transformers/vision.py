@@ -3,15 +3,15 @@
 import itertools
 import logging
 import re
+import sys
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from transformers import AutoProcessor, PreTrainedModel
 
 from endturn.core.errors import RequestError, first_line
-from endturn.engines.base import unusable_images
+from endturn.engines.media import Decoded, MediaSupport, unusable_media
 from endturn.engines.transformers.loading import is_multimodal
 from endturn.engines.transformers.paths.forward import TOKEN_TYPES
 from endturn.model.checkpoint import Checkpoint
@@ -45,14 +45,13 @@ class Vision:
             self._processor = processor
 
     @property
-    def works(self) -> bool:
-        return self._processor is not None
+    def support(self) -> MediaSupport:
+        if self._processor is None:
+            return MediaSupport(why_not={"image": self.problem} if self.problem else {})
+        token = str(self._processor.image_token)
+        return MediaSupport({"image": sys.maxsize}, placeholder=lambda modality, number: token)
 
-    def placeholder(self, number: int) -> str:
-        """Return the processor's image token, which is the same for every image."""
-        return str(self._processor.image_token)
-
-    def attach(self, ids: list[int], images: list[Image]) -> tuple[list[int], dict[str, Any]]:
+    def attach(self, ids: list[int], images: list[Decoded]) -> tuple[list[int], dict[str, Any]]:
         """Expand each image placeholder in `ids`, and return the new ids and the image inputs.
 
         The processor takes only text, and would turn a caller's words into control tokens. So it
@@ -70,7 +69,7 @@ class Vision:
                 )
             )
         except ValueError as error:
-            raise unusable_images(error) from None
+            raise unusable_media(error, "image") from None
         groups = itertools.groupby(
             inputs.pop("input_ids")[0].tolist(), tokenizer.eos_token_id.__eq__
         )

@@ -1,18 +1,18 @@
 """What a running vLLM engine can do, which depends on its release, its flags and its model."""
 
-from functools import partial
 from types import ModuleType
 
 import vllm
-from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from endturn.core.params import GenerationParams
-from endturn.engines.base import Capabilities, Conflict, no_conflict, unusable_images
+from endturn.engines.base import Capabilities, Conflict, no_conflict
 from endturn.engines.logits import GREEDY_TEMPERATURE, is_greedy
 from endturn.engines.vllm import private
 from endturn.engines.vllm.balancer import RankTable
+from endturn.engines.vllm.media import media_support
 from endturn.engines.vllm.sampling import LOWEST_TEMPERATURE
 from endturn.engines.vllm.startup.config import our_processors
 from endturn.engines.vllm.support import ALWAYS, NATIVE, NOT_IN_DIFFUSION, OF_OUR_PROCESSOR
@@ -20,14 +20,11 @@ from endturn.engines.vllm.support import ALWAYS, NATIVE, NOT_IN_DIFFUSION, OF_OU
 
 def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     config, model = llm.vllm_config, llm.model_config
-    # --language-model-only and --limit-mm-per-prompt can each turn images off.
-    images = model.supports_multimodal_inputs and (
-        model.multimodal_config.get_limit_per_prompt("image") > 0
-    )
+    media = media_support(model, llm.renderer)
     switched_on = {
         "ec_transfer_params": config.ec_transfer_config is not None,
         "kv_transfer_params": config.kv_transfer_config is not None,
-        "mm_processor_kwargs": images,
+        "mm_processor_kwargs": bool(media.limits),
         "priority": config.scheduler_config.policy == "priority",
     }
     params = ALWAYS | _native(llm) | {name for name, is_on in switched_on.items() if is_on}
@@ -47,14 +44,12 @@ def capabilities_of(llm: AsyncLLM, adapters: tuple[str, ...]) -> Capabilities:
     return Capabilities(
         frozenset(params),
         model.max_model_len,
-        images,
+        media,
         adapters,
         conflict_in,
         reasoning_ending=reasoning.reasoning_end_str if reasoning else "",
         max_sequences=config.scheduler_config.max_num_seqs * _ranks(config.parallel_config),
         is_matryoshka=bool(model.is_matryoshka),
-        image_placeholder=partial(_image_placeholder, model) if images else None,
-        interleaves_images=images and model.multimodal_config.interleave_mm_strings,
         takes_routing=True,
     )
 
@@ -104,13 +99,3 @@ def _native(llm: AsyncLLM) -> set[str]:
         for name, sample in NATIVE.items()
         if not (checks and checks.would_refuse(llm, SamplingParams(**sample)))
     }
-
-
-def _image_placeholder(model: ModelConfig, number: int) -> str:
-    """Return the model's placeholder, which is empty if its processor inserts images itself."""
-    from vllm.model_executor.model_loader import get_model_cls  # This import takes seconds.
-
-    try:
-        return get_model_cls(model).get_placeholder_str("image", number) or ""
-    except ValueError as error:  # The model takes other media only.
-        raise unusable_images(error) from None

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from PIL.Image import Image
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMClientError
@@ -21,11 +20,13 @@ from endturn.core.cache import scoped_salt
 from endturn.core.concurrency import cancel_all, gather
 from endturn.core.errors import SetupError, first_line
 from endturn.core.request import NO_ROUTING, Routing
-from endturn.engines.base import Clip, Encoded, EngineRequest, Score, unusable_images
+from endturn.engines.base import Clip, Encoded, EngineRequest, Score
+from endturn.engines.media import DecodedMedia, unusable_media
 from endturn.engines.vllm import encoders, private
 from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.balancer import Balancer
 from endturn.engines.vllm.capabilities import capabilities_of, native_bans, rank_table
+from endturn.engines.vllm.media import to_multimodal_data
 from endturn.engines.vllm.reasoning import native_budget
 from endturn.engines.vllm.sampling import blanks_special_tokens, to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
@@ -174,20 +175,20 @@ class VllmEngine:
                 data_parallel_rank=routing.data_parallel_rank,
             )
 
-    async def attach_images(
-        self, ids: list[int], images: list[Image], processor_kwargs: Mapping[str, Any]
+    async def attach_media(
+        self, ids: list[int], media: DecodedMedia, processor_kwargs: Mapping[str, Any]
     ) -> tuple[list[int], Any]:
         prompt = {
             "prompt_token_ids": ids,
-            "multi_modal_data": {"image": images},
+            "multi_modal_data": to_multimodal_data(self._llm.model_config, media),
             "mm_processor_kwargs": processor_kwargs,
         }
         try:
-            # vLLM's media cache would mark the images as sent, though the request may still be
+            # vLLM's media cache would mark the items as sent, though the request may still be
             # refused.
             [rendered] = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
-        except (VLLMClientError, ValueError, TypeError) as error:
-            raise unusable_images(error) from None
+        except (VLLMClientError, ValueError, TypeError, RuntimeError, AssertionError) as error:
+            raise unusable_media(error, next(iter(media))) from None
         return rendered["prompt_token_ids"], rendered
 
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
@@ -235,13 +236,13 @@ def _choose_rank(balancer: Balancer, sequence: EngineRequest, is_opening: bool) 
 
 def _to_prompt(sequence: EngineRequest) -> dict[str, Any]:
     prompt: dict[str, Any] = dict(sequence.media or tokens_input(sequence.prompt_ids))
-    # The ids may extend those that the images were attached to.
+    # The ids may extend those that the media were attached to.
     prompt["prompt_token_ids"] = sequence.prompt_ids
     scope = sequence.routing.cache_scope
     if salt := scoped_salt(scope, sequence.params.cache_salt):
         prompt["cache_salt"] = salt
     if scope and sequence.media:
-        # vLLM caches an image's encoding under its hash alone, whatever the salt.
+        # vLLM caches an item's encoding under its hash alone, whatever the salt.
         prompt["mm_hashes"] = {
             modality: [scoped_salt(scope, each) for each in hashes]
             for modality, hashes in prompt["mm_hashes"].items()

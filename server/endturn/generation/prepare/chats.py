@@ -2,27 +2,30 @@
 
 import bisect
 import json
+import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from endturn.core.conversation import Chat
+from endturn.core.conversation import MODALITIES, Chat, MediaPart
 from endturn.core.errors import RequestError, did_you_mean, first_line, shorten
 from endturn.core.objections import Objections
+from endturn.engines.media import NO_MEDIA, MediaSupport
 from endturn.generation.prepare.drops import ShapeGuard, find_lost_text
 from endturn.generation.prepare.found_tools import with_found_tools
 from endturn.generation.prepare.quotes import QuoteEscaper
 from endturn.generation.prepare.roles import RoleProbe, path_to_blame
 from endturn.generation.prepare.template_variables import template_variables
 from endturn.model.chat.adapt.apply import Adapted, TemplateMessage, adapt
-from endturn.model.chat.adapt.probe import find_rules, shows_images
+from endturn.model.chat.adapt.probe import find_rules, shows_media
 from endturn.model.chat.adapt.rules import ChatRule
 from endturn.model.chat.adapt.tools import CallWriter, as_json_lines
-from endturn.model.chat.adapt.turns import images_as_text
+from endturn.model.chat.adapt.turns import media_as_text
 from endturn.model.chat.prefix import OldReasoning, takes_user_in_loop
+from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.chat.reasoning_controls import ReasoningControls
 from endturn.model.chat.samples import ANSWER, QUESTION, assistant, user
 from endturn.model.chat.template import ChatTemplate
@@ -35,10 +38,7 @@ _OTHER_TEMPLATE = "Start the server with a --chat-template that shows it, such a
 
 
 class ChatRenderer:
-    """Turns a chat into prompt text: adapts it, escapes it, renders it and checks the result.
-
-    `image_placeholder` and `interleaves_images` come from the engine's `Capabilities`.
-    """
+    """Turns a chat into prompt text: adapts it, escapes it, renders it and checks the result."""
 
     def __init__(
         self,
@@ -46,17 +46,16 @@ class ChatRenderer:
         template: ChatTemplate | None,
         format: OutputFormat,
         default_variables: Mapping[str, Any],
-        image_placeholder: Callable[[int], str] | None = None,
-        *,
-        interleaves_images: bool = False,
+        media: MediaSupport = NO_MEDIA,
     ) -> None:
         self.codec = codec
         self.template = template
         self.format = format
         self._defaults = default_variables
         self._write_calls = _call_writer(format)
-        self._image_placeholder = image_placeholder
-        self._interleaves_images = interleaves_images
+        # A Python renderer places media itself, or says why it cannot.
+        self._placeholder = None if isinstance(template, PythonTemplate) else media.placeholder
+        self._interleaves = media.interleaves
         if template:
             needs = find_rules(template, default_variables)
             self._roles = RoleProbe(codec, template, needs, default_variables)
@@ -65,10 +64,7 @@ class ChatRenderer:
             self._controls = ReasoningControls(template, default_variables)
             self._old_reasoning = OldReasoning(template, needs, default_variables)
             self._takes_user_in_loop = takes_user_in_loop(template, needs, default_variables)
-            self._shows_images = {
-                has_tools: shows_images(template, needs, default_variables, has_tools=has_tools)
-                for has_tools in (False, True)
-            }
+            self._shows_media = cache(partial(shows_media, template, needs, default_variables))
 
     def settle_tools(self, chat: Chat, objections: Objections, *, can_bar: bool) -> Chat:
         """Settle which tools the model sees, and which of them it may call.
@@ -103,9 +99,9 @@ class ChatRenderer:
         chat = self._roles.screen(chat, objections)
         asked = self._asked(chat, objections)
         # A mark stands in for the placeholders until the caller's text has been escaped.
-        placeholders, mark = self._placeholders(chat), ""
-        if placeholders:
-            mark = str(10**23 + secrets.randbelow(10**23)) if any(placeholders) else ""
+        unplaced, mark = self._unplaced(chat), ""
+        if unplaced:
+            mark = str(10**23 + secrets.randbelow(10**23))
             chat = self._with_marks(chat, mark)
         adapted = self._adapt(self._quotes.escape(chat), asked, objections)
         messages = self.codec.escape_messages(adapted.messages)
@@ -128,11 +124,7 @@ class ChatRenderer:
         lost = find_lost_text(prompt, messages, render_again, self._quotes.markers)
         if lost is not None:
             _object_to_drop(adapted.paths[lost], objections)
-        if not mark:
-            return prompt
-        if len(texts := prompt.split(mark)) != len(placeholders) + 1:
-            raise RequestError("messages", "the chat template did not place every image once.")
-        return self.codec.join_around(texts, placeholders)
+        return self._with_placeholders(prompt, mark, unplaced) if unplaced else prompt
 
     def variables(self, chat: Chat) -> Mapping[str, Any]:
         """Return the variables that `render` gives the template."""
@@ -149,24 +141,40 @@ class ChatRenderer:
         chat = with_found_tools(chat, user_speaks=self._takes_user_in_loop)
         chat = self._roles.screen(chat, silent)
         used = []
-        if self._placeholders(chat):
+        if self._unplaced(chat):
             paths = (m.path for m in chat.messages if not isinstance(m.content, str))
             used = [(ChatRule.IMAGES_AS_TEXT, path) for path in paths]
-            chat = self._with_marks(chat, "image")
+            chat = self._with_marks(chat, "mark")
         used += self._adapt(chat, self._asked(chat, silent), silent).used
         return list(dict.fromkeys(used))
 
-    def _placeholders(self, chat: Chat) -> list[str]:
-        """Return the model's placeholder for each image, or none if the template writes them."""
-        if self._image_placeholder is None or not (images := chat.images):
+    def _unplaced(self, chat: Chat) -> list[MediaPart]:
+        """Return the chat's media if the template cannot place them all, and otherwise none."""
+        if self._placeholder is None or not (parts := chat.media):
             return []
-        if self._shows_images[bool(chat.tools) or any(m.tool_calls for m in chat.messages)]:
-            return []
-        return [self._image_placeholder(number) for number in range(1, len(images) + 1)]
+        has_tools = bool(chat.tools) or any(m.tool_calls for m in chat.messages)
+        return [] if all(self._shows_media(part.modality, has_tools) for part in parts) else parts
 
     def _with_marks(self, chat: Chat, mark: str) -> Chat:
-        messages = images_as_text(chat.messages, mark, in_place=self._interleaves_images)
+        """Write the media as marks. Those that the model's processor inserts itself get none."""
+        assert self._placeholder
+        modalities = {part.modality for part in chat.media}
+        marks = {each: mark + each if self._placeholder(each, 1) else "" for each in modalities}
+        messages = media_as_text(chat.messages, marks, in_place=self._interleaves)
         return replace(chat, messages=messages)
+
+    def _with_placeholders(self, prompt: str, mark: str, parts: Sequence[MediaPart]) -> str:
+        """Replace each mark with the model's placeholder. Each modality is numbered by itself."""
+        assert self._placeholder
+        pieces: list[Any] = re.split(f"{mark}({'|'.join(MODALITIES)})", prompt)
+        placed: Counter[str] = Counter()
+        placeholders = []
+        for modality in pieces[1::2]:
+            placed[modality] += 1
+            placeholders.append(self._placeholder(modality, placed[modality]))
+        if placed != Counter(p.modality for p in parts if self._placeholder(p.modality, 1)):
+            raise RequestError("messages", "the chat template did not place each media part once.")
+        return self.codec.join_around(pieces[::2], placeholders) if placeholders else prompt
 
     def _asked(self, chat: Chat, objections: Objections) -> dict[str, Any]:
         assert self.template

@@ -103,8 +103,9 @@ class Support:
 
         first = request.prompts[0]
         if isinstance(first, Chat):
-            if first.images:
-                yield from _among(asked, NOT_WITH["images"], "it cannot be used with images.")
+            if first.media:
+                reason = "it cannot be used with images, audio or video."
+                yield from _among(asked, NOT_WITH["images"], reason)
         elif not isinstance(first, str) and asked.get("add_special_tokens"):
             yield "add_special_tokens", "a prompt of token ids is used as it is."
         if asked.get("max_tokens") == 0:

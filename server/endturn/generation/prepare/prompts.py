@@ -21,7 +21,7 @@ class Prompt:
     """The prompt's text, kept for `echo` unless it was given as ids or truncated."""
     tail: str = ""
     media: object = None
-    """The engine's own form of the prompt's images."""
+    """The engine's own form of the prompt's images, audio and video."""
 
 
 @dataclass(frozen=True, slots=True)

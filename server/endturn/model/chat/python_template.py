@@ -73,8 +73,6 @@ class PythonTemplate(ChatTemplate):
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        if any(_has_image(message) for message in messages):
-            raise ValueError(f"with the tokenizer mode {self._name}, only text can be sent.")
         arguments = {
             **(variables or {}),
             "tools": tools or None,
@@ -96,8 +94,3 @@ class PythonTemplate(ChatTemplate):
             return self._renderer(messages, {**arguments, "continue_final_message": False})
         except ValueError:
             return None
-
-
-def _has_image(message: TemplateMessage) -> bool:
-    content = message.get("content")
-    return isinstance(content, list) and any(part["type"] == "image" for part in content)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from endturn.core.conversation import Content, ImagePart, Message, PastCall, Tool
+from endturn.core.conversation import Content, MediaPart, Message, Modality, Part, PastCall, Tool
 from endturn.model.chat.adapt.apply import TemplateMessage, adapt
 from endturn.model.chat.adapt.rules import CALL_SHAPES, ChatRule, TemplateRules
 from endturn.model.chat.adapt.turns import SYSTEM_ROLES
@@ -148,7 +148,8 @@ class TurnShape(NamedTuple):
     answers: int = 0
     """For a tool result, the index of its call in the latest turn of calls, or -1."""
     has_reasoning: bool = False
-    has_image: bool = False
+    modality: Modality | None = None
+    """That of the message's first media part."""
 
 
 class ChatShape(NamedTuple):
@@ -176,10 +177,14 @@ def turns_of(messages: Sequence[Message]) -> Iterator[TurnShape]:
             answers = places.get(message.tool_call_id, -1) if message.tool_call_id else answered
             answered += 1
         previous = role
-        has_image = not isinstance(content, str)
+        modality = None if isinstance(content, str) else _first_modality(content)
         yield TurnShape(
-            role, bool(content), tuple(calls), answers, bool(message.reasoning), has_image
+            role, bool(content), tuple(calls), answers, bool(message.reasoning), modality
         )
+
+
+def _first_modality(parts: Sequence[Part]) -> Modality | None:
+    return next((part.modality for part in parts if not isinstance(part, str)), None)
 
 
 def render_shape(
@@ -233,7 +238,7 @@ def _conversation(turns: Sequence[TurnShape]) -> list[Message]:
         )
         ids += [call.id for call in calls]
         text = f"qz{i}textz" if turn.has_text else ""
-        content: Content = [text, ImagePart("", str(i))] if turn.has_image else text
+        content: Content = [text, MediaPart("", str(i), turn.modality)] if turn.modality else text
         answered = ""
         if turn.role == "tool":
             answered = ids[turn.answers] if 0 <= turn.answers < len(ids) else "stray"

@@ -96,6 +96,13 @@ def _content(message: Message, content: Content, objections: Objections) -> Iter
         if isinstance(part, str):
             if part.strip():  # The API refuses a blank block.
                 yield {"type": "text", "text": part}
+        elif part.modality != "image":
+            reason = f"the anthropic engine takes no {part.modality}."
+            if message.role != "tool":
+                objections.reject_unless_warn(part.path, reason)
+                continue
+            objections.reject_if_strict(part.path, reason)  # An agent cannot take a result back.
+            yield {"type": "text", "text": f"[The {part.modality} was left out here.]"}
         elif _role(message) == "user":
             yield {"type": "image", "source": _image_source(part.url.strip(), part.path)}
         else:

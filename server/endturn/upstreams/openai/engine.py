@@ -188,5 +188,8 @@ def _message_fields(message: Message, reasoning_key: str | None, hints: Hints) -
 def _part(part: Part, hints: Hints) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    detail = hints.take(f"{part.path}.detail")
-    return {"type": "image_url", "image_url": without_empty({"url": part.url, "detail": detail})}
+    if part.audio_format:
+        audio = {"data": part.url.partition(",")[2], "format": part.audio_format}
+        return {"type": "input_audio", "input_audio": audio}
+    kind, detail = f"{part.modality}_url", hints.take(f"{part.path}.detail")
+    return {"type": kind, kind: without_empty({"url": part.url, "detail": detail})}

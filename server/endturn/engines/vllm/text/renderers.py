@@ -1,9 +1,10 @@
 """vLLM's tokenizer modes: the tokenizers and chat renderers that it implements in Python."""
 
+import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,12 +18,17 @@ from vllm.renderers.registry import RENDERER_REGISTRY
 from vllm.tokenizers.registry import TokenizerRegistry, get_tokenizer, tokenizer_args_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from endturn.core.conversation import MODALITIES
 from endturn.core.errors import SetupError, did_you_mean, first_line
+from endturn.engines.vllm.blanks import blank_part
 from endturn.model.chat.adapt.apply import TemplateMessage
 from endturn.model.chat.samples import user
 from endturn.model.files import Source
 from endturn.model.tokenizer.conversion import from_mistral
 from endturn.model.tokenizer.loading import Tokenization, as_fast
+
+# The engine's own limits are checked before a chat is rendered, so the renderer needs none.
+_ANY_NUMBER = dict.fromkeys((*MODALITIES, "vision_chunk"), 2**20)
 
 
 def open_mode(mode: str, model: Source, tokenizer: Source) -> Tokenization:
@@ -33,19 +39,21 @@ def open_mode(mode: str, model: Source, tokenizer: Source) -> Tokenization:
             f"--tokenizer-mode: this vLLM has no tokenizer for '{mode}'.{did_you_mean(mode, known)}"
             f" Its modes are {', '.join(known)}."
         )
+    configure = partial(
+        ModelConfig,
+        model=_location(model),
+        revision=model.revision,
+        tokenizer=_location(tokenizer),
+        tokenizer_revision=tokenizer.revision,
+        tokenizer_mode=mode,
+        trust_remote_code=model.trust_remote_code,
+        hf_token=model.token,
+    )
     try:
-        config = ModelConfig(
-            model=_location(model),
-            revision=model.revision,
-            tokenizer=_location(tokenizer),
-            tokenizer_revision=tokenizer.revision,
-            tokenizer_mode=mode,
-            trust_remote_code=model.trust_remote_code,
-            hf_token=model.token,
-            language_model_only=True,  # This keeps the renderer from loading an image processor.
-        )
+        config = configure(language_model_only=True)  # The renderer then loads no media processor.
         mode = tokenizer_args_from_config(config)[0]
-        return replace(_open(mode, config, tokenizer), mode=mode, config=config.hf_config.to_dict())
+        opened = _open(mode, config, tokenizer, configure)
+        return replace(opened, mode=mode, config=config.hf_config.to_dict())
     except SetupError:
         raise
     except Exception as error:  # Each tokenizer and renderer fails in its own way.
@@ -62,7 +70,9 @@ def _location(source: Source) -> str:
     return str(Path(source.name).expanduser()) if source.is_folder else source.name
 
 
-def _open(mode: str, config: ModelConfig, source: Source) -> Tokenization:
+def _open(
+    mode: str, config: ModelConfig, source: Source, configure: Callable[..., ModelConfig]
+) -> Tokenization:
     original = get_tokenizer(
         config.tokenizer,
         tokenizer_mode=mode,
@@ -84,8 +94,29 @@ def _open(mode: str, config: ModelConfig, source: Source) -> Tokenization:
     settings = SimpleNamespace(
         model_config=config, parallel_config=SimpleNamespace(_api_process_rank=0)
     )
-    render = _render_mistral if is_mistral_tokenizer(original) else _render
-    return replace(tokenization, renderer=partial(render, kind(settings, original)))
+    for_text = kind(settings, original)
+
+    @cache
+    def for_media() -> Any:
+        if not config.is_multimodal_model:
+            raise ValueError("this model takes only text.")
+        renderer = copy.copy(for_text)
+        renderer.model_config = configure(limit_mm_per_prompt=dict(_ANY_NUMBER))
+        return renderer
+
+    def render(
+        messages: Sequence[TemplateMessage], arguments: Mapping[str, Any]
+    ) -> str | list[int]:
+        renderer = for_media() if any(map(_has_media, messages)) else for_text
+        write = _render_mistral if is_mistral_tokenizer(original) else _render
+        return write(renderer, messages, arguments)
+
+    return replace(tokenization, renderer=render)
+
+
+def _has_media(message: TemplateMessage) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(part["type"] in MODALITIES for part in content)
 
 
 def _render(
@@ -113,6 +144,11 @@ def _as_declared(function: Mapping[str, Any]) -> Any:
 def _as_sent(message: TemplateMessage) -> TemplateMessage:
     """Return a copy of the message in OpenAI's form, since renderers edit what they are given."""
     sent = {key: message[key] for key in message.keys() - {"thinking", "reasoning_content"}}
+    if _has_media(sent):
+        sent["content"] = [
+            blank_part(part["type"], part.get("size", ())) if part["type"] in MODALITIES else part
+            for part in sent["content"]
+        ]
     if "tool_calls" in sent:
         sent["tool_calls"] = [
             call | {"function": _with_text_arguments(call["function"])}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from endturn.core.conversation import Message, Tool
+from endturn.core.conversation import Message, Part, Tool
 from endturn.model.chat.adapt.rules import AppliedRules, ChatRule, TemplateRules
 from endturn.model.chat.adapt.tools import (
     CallWriter,
@@ -59,18 +59,22 @@ def adapt(
     return Adapted(written, paths, [write_tool(tool, applied) for tool in tools], applied.used)
 
 
+def _write_part(part: Part) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    # The engine gets the media separately, so a template never sees a URL.
+    return {"type": part.modality, "size": part.size} if part.size else {"type": part.modality}
+
+
 def _write(
     message: Message, tool_names: Mapping[str, str], needs: TemplateRules, applied: AppliedRules
 ) -> dict[str, Any]:
     content, path = message.content, message.path
     written: dict[str, Any] = {"role": message.role, "content": content}
     as_part = message.reasoning and applied.use(ChatRule.THOUGHT_AS_PART, path)
-    if as_part or not isinstance(content, str):  # The engine gets the pixels separately.
+    if as_part or not isinstance(content, str):
         parts = [{"type": "thinking", "thinking": message.reasoning}] if as_part else []
-        written["content"] = parts + [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-            for part in message.parts
-        ]
+        written["content"] = [*parts, *map(_write_part, message.parts)]
     if name := message.name or (message.role == "tool" and tool_names.get(message.tool_call_id)):
         written["name"] = name
     if message.tool_call_id:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from endturn.core.conversation import Message, Tool
+from endturn.core.conversation import MODALITIES, Message, Modality, Tool
 from endturn.model.chat.adapt.apply import adapt
 from endturn.model.chat.adapt.rules import CALL_SHAPES, ChatRule, TemplateRules
 from endturn.model.chat.samples import (
@@ -28,7 +28,7 @@ _TURNS = {
     "system": TurnShape("system"),
     "developer": TurnShape("developer"),
     "user": TurnShape("user"),
-    "user+image": TurnShape("user", has_image=True),
+    **{f"user+{modality}": TurnShape("user", modality=modality) for modality in MODALITIES},
     "answer": TurnShape("assistant"),
     "reasoning+answer": TurnShape("assistant", has_reasoning=True),
     "silence": TurnShape("assistant", has_text=False),
@@ -39,7 +39,7 @@ _TURNS = {
     "reasoning+text+call": TurnShape("assistant", calls=(True,), has_reasoning=True),
     "result": TurnShape("tool"),
     "result2": TurnShape("tool", answers=1),
-    "result+image": TurnShape("tool", has_image=True),
+    **{f"result+{modality}": TurnShape("tool", modality=modality) for modality in MODALITIES},
     "stray": TurnShape("tool", answers=-1),
 }
 _DESCRIBED_OBJECT = {"type": "object", "description": "A sample."}
@@ -77,11 +77,15 @@ def find_rules(template: ChatTemplate, variables: Mapping[str, Any]) -> Template
     return probe.needs
 
 
-def shows_images(
-    template: ChatTemplate, needs: TemplateRules, variables: Mapping[str, Any], *, has_tools: bool
+def shows_media(
+    template: ChatTemplate,
+    needs: TemplateRules,
+    variables: Mapping[str, Any],
+    modality: Modality,
+    has_tools: bool,
 ) -> bool:
-    """Whether the template renders a user's image. Its variant for tools may differ."""
-    return _shows_image(Probe(template, variables, needs, has_tools), "user{}")
+    """Whether the template renders a user's part of this modality. With tools, it may differ."""
+    return _shows(Probe(template, variables, needs, has_tools), "user{}", modality)
 
 
 @dataclass(slots=True)
@@ -151,7 +155,8 @@ def _probe_calls(probe: Probe) -> None:
     probe.choose(["user reasoning+text+call result"], ChatRule.THOUGHT_IN_TEXT)
     strays = ["user stray", "user answer stray", "user call user result"]
     probe.choose(strays, ChatRule.STRAY_RESULTS_AS_USER)
-    if _shows_image(probe, "user{}") and not _shows_image(probe, "user call result{}"):
+    shown = next((each for each in MODALITIES if _shows(probe, "user{}", each)), None)
+    if shown and not _shows(probe, "user call result{}", shown):
         probe.add(ChatRule.IMAGES_AFTER_RESULTS)
 
 
@@ -165,11 +170,11 @@ def _names_tool_by_id(probe: Probe) -> bool:
     return is_made_up and text != probe.render("user call result", named)
 
 
-def _shows_image(probe: Probe, chat: str) -> bool:
-    with_image = chat.format("+image")
-    text = probe.render(with_image)
-    is_printed = '"type": "image"' in text
-    return probe.keeps(with_image) and not is_printed and text != probe.render(chat.format(""))
+def _shows(probe: Probe, chat: str, modality: Modality) -> bool:
+    with_media = chat.format(f"+{modality}")
+    text = probe.render(with_media)
+    is_printed = f'"type": "{modality}"' in text
+    return probe.keeps(with_media) and not is_printed and text != probe.render(chat.format(""))
 
 
 def _probe_system(probe: Probe) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from endturn.core.conversation import ImagePart, Message, PastCall, Tool, join_parts
+from endturn.core.conversation import MediaPart, Message, PastCall, Tool, join_parts
 from endturn.model.chat.adapt.rules import AppliedRules, ChatRule
 from endturn.model.chat.adapt.turns import join
 
@@ -184,12 +184,12 @@ def _step(
         elif turn.reasoning and applied.use(ChatRule.THOUGHT_IN_TEXT, path):
             turn = turn._replace(content=join(turn.reasoning, turn.content), reasoning="")
 
-    images: list[ImagePart] = []
+    media: list[MediaPart] = []
     for i, result in enumerate(results):
         parts = result.content
         if not isinstance(parts, str) and applied.use(ChatRule.IMAGES_AFTER_RESULTS, result.path):
-            images += [part for part in parts if isinstance(part, ImagePart)]
-            texts = (p if isinstance(p, str) else "[The image follows.]" for p in parts)
+            media += [part for part in parts if isinstance(part, MediaPart)]
+            texts = (p if isinstance(p, str) else f"[The {p.modality} follows.]" for p in parts)
             results[i] = result._replace(content=join_parts(texts))
     if len(turn.tool_calls) > 1 and applied.use(ChatRule.SPLIT_CALLS, path):
         for i, call in enumerate(turn.tool_calls):
@@ -198,8 +198,8 @@ def _step(
     else:
         yield turn
         yield from _results(results, applied)
-    if images:
-        yield Message("user", [*images], images[0].path)
+    if media:
+        yield Message("user", [*media], media[0].path)
 
 
 def _in_order_of(results: list[Message], turn: Message, applied: AppliedRules) -> Message:

@@ -1,9 +1,9 @@
-"""Apply the rules about roles, their order and images."""
+"""Apply the rules about roles, their order and media."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from endturn.core.conversation import Content, Message, Part
+from endturn.core.conversation import Content, Message, Modality, Part
 from endturn.model.chat.adapt.rules import AppliedRules, ChatRule
 
 SYSTEM_ROLES = ("system", "developer")
@@ -127,19 +127,24 @@ def join(*contents: Content, separator: str = "\n\n") -> Content:
     return parts
 
 
-def images_as_text(messages: Sequence[Message], mark: str, *, in_place: bool) -> list[Message]:
-    """Replace each image with `mark` on a line of its own, for a template without images.
+def media_as_text(
+    messages: Sequence[Message], marks: Mapping[Modality, str], *, in_place: bool
+) -> list[Message]:
+    """Replace each media part with its modality's mark, on a line of its own.
 
-    Such models were trained with the image before the question, so a message's images go first. If
-    text stands between two images, it may say which is which, so the order is kept.
+    This is for a template of strings. Such models were trained with the media before the question,
+    so a message's media go first, grouped by modality as in vLLM. If text stands between two of
+    them, it may say which is which, so the order is kept.
     """
     written = []
     for message in messages:
         if not isinstance(parts := message.content, str):
+            lines = [part if isinstance(part, str) else marks[part.modality] for part in parts]
             places = [i for i, part in enumerate(parts) if not isinstance(part, str)]
             if places and places[-1] - places[0] < len(places) and not in_place:
-                parts = sorted(parts, key=lambda part: isinstance(part, str))
-            lines = (part if isinstance(part, str) else mark for part in parts)
+                start, end = places[0], places[-1] + 1
+                media = lines[start:end]
+                lines = [*sorted(media, key=media.index), *lines[:start], *lines[end:]]
             message = message._replace(content="\n".join(filter(None, lines)))
         written.append(message)
     return written
