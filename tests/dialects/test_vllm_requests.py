@@ -155,6 +155,19 @@ def test_tokenize_serves_a_prompt_that_comes_with_a_chats_switch(transformers_se
     assert (ignored(reply), reply.json()["tokens"]) == ("add_generation_prompt", [CAT])
 
 
+def test_text_parts_may_be_bare_strings_or_have_the_responses_apis_types(transformers_server):
+    def tokens(question, answer):
+        messages = [user(question), {"role": "assistant", **answer}, user("Why?")]
+        reply = transformers_server.http.post("/tokenize", json={"messages": messages})
+        assert reply.status_code == 200, reply.text
+        return reply.json()["tokens"]
+
+    question = ["Name", {"type": "input_text", "text": "a pet."}]
+    answer = [{"type": "thinking", "thinking": "Hm."}, {"type": "output_text", "text": "A cat."}]
+    usual = tokens("Name\na pet.", {"reasoning": "Hm.", "content": "A cat."})
+    assert tokens(question, {"content": answer}) == usual
+
+
 def test_each_chat_of_a_batch_gets_the_answer_that_it_gets_alone(transformers_server):
     chats = [[user("What is the capital of France?")], [user("Count to five.")], PREFILLED]
     fields = {"temperature": 0, "max_tokens": 4, "echo": True, "return_token_ids": True}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from endturn.core.conversation import (
     MODALITIES,
@@ -26,6 +26,8 @@ from endturn.dialects.validation import required
 CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 _URL_FIELDS = {f"{modality}_url": modality for modality in MODALITIES}
 _CONTENT_FIELDS = frozenset({"text", "input_audio", *_URL_FIELDS})
+# vLLM also takes these types, which are the Responses API's.
+_FIELD_OF_TYPE = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
 
 
 def known_role(role: str, path: str, objections: Objections) -> Role:
@@ -62,16 +64,27 @@ class ChatPart(DialectModel):
     audio_url: MediaUrl | str | None = None
     video_url: MediaUrl | str | None = None
     input_audio: InputAudio | None = None
+    thinking: Any = None
     cache_control: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap_text(cls, data: Any) -> Any:
+        return {"text": data} if isinstance(data, str) else data  # vLLM takes a bare string.
+
+    @property
+    def reasoning(self) -> str | None:
+        """The text of a `thinking` part, which is how Mistral's clients send past reasoning."""
+        return self.thinking if self.type == "thinking" and isinstance(self.thinking, str) else None
 
     @property
     def allows_unknown_keys(self) -> bool:
         # A part of another type is refused as a whole, which is clearer than naming its keys.
-        return self.type not in _CONTENT_FIELDS and self.type != "input_image"
+        return self.type not in _CONTENT_FIELDS and self.type not in ("input_text", "input_image")
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         given = self.model_fields_set & _CONTENT_FIELDS
-        field = "image_url" if self.type == "input_image" else self.type
+        field = _FIELD_OF_TYPE.get(self.type, self.type)
         if "type" not in self.model_fields_set and len(given) == 1:
             [field] = given  # vLLM lets a part's one field stand for its type.
         if field not in _CONTENT_FIELDS and field != "refusal":
@@ -79,7 +92,7 @@ class ChatPart(DialectModel):
             objections.reject_unless_warn(path, reason)
             return None
         value = required(getattr(self, field), f"{path}.{field}")
-        for other in given - {field}:
+        for other in (given | self.model_fields_set & {"thinking"}) - {field}:
             if getattr(self, other) is not None:
                 objections.reject_unless_warn(f"{path}.{other}", "it belongs in a separate part.")
         if field in _URL_FIELDS:
@@ -123,6 +136,9 @@ class ChatMessage(DialectModel):
         if self.cache_control:
             marks += (CacheMark(None, self.cache_control),)
         reasoning = self.reasoning or self.reasoning_content or ""
+        if role == "assistant" and isinstance(self.content, list):
+            thoughts = (reasoning, *(part.reasoning for part in self.content))
+            reasoning = "\n".join(dict.fromkeys(filter(None, thoughts)))
         calls = [PastCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
         if self.function_call:
             calls.append(PastCall("", self.function_call.name, self.function_call.arguments))
@@ -147,6 +163,8 @@ class ChatMessage(DialectModel):
         parts: list[Part] = []
         marks: list[CacheMark] = []
         for i, given in enumerate(self.content):
+            if self.role == "assistant" and given.reasoning is not None:
+                continue
             if (part := given.to_part(f"{path}.content[{i}]", objections)) is not None:
                 parts.append(part)
             if given.cache_control:
