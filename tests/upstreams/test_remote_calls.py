@@ -94,6 +94,7 @@ def test_arguments_are_passed_on_before_the_call_ends(request, upstream, engine)
         start, head, *rest = use(0, OSLO[:11], OSLO[11:])
         upstream.will(anthropic_stream(start, head, go_on, *rest, stop_reason="tool_use"))
     stream = request.getfixturevalue(f"to_{engine}").chat(temperature=None, stream=True)
+    assert next(stream).choices[0].delta.role == "assistant"
     [call] = next(stream).choices[0].delta.tool_calls
     go_on.set()
     assert (call.function.name, call.function.arguments) == ("weather", OSLO[:11])

@@ -123,7 +123,7 @@ def test_overflow_reads_as_it_does_on_a_local_engine(server, upstream, failure):
 def test_failure_after_output_is_an_error_and_is_not_retried(server, upstream, begun, ending):
     upstream.will(begun + ending, begun + ending)
     stream = server.chat(temperature=None, stream=True)
-    assert next(stream).choices[0].delta.content == "H"
+    assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "H"]
     with pytest.raises(openai.APIError, match="upstream"):
         list(stream)
     assert refusal(server.post_chat()) == (502, "upstream_error", None)

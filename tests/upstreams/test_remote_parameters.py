@@ -48,6 +48,16 @@ def test_server_lists_what_it_forwards(request, kind):
     assert {entry["name"] for entry in listed if entry["supported"]} == SUPPORTED[kind]
 
 
+@pytest.mark.parametrize("kind", SUPPORTED)
+def test_each_chat_of_a_batch_is_a_request_to_the_upstream(request, upstream, kind):
+    chats = [[{"role": "user", "content": text}] for text in ("Oslo?", "Lima?")]
+    server = request.getfixturevalue(f"to_{kind}")
+    reply = server.http.post("/v1/chat/completions/batch", json={"messages": chats}).json()
+    assert [choice["index"] for choice in reply["choices"]] == [0, 1]
+    assert len(upstream.received) == 2
+    assert reply["usage"]["total_tokens"] == 2 * server.post_chat().json()["usage"]["total_tokens"]
+
+
 def test_nothing_is_sent_that_was_not_asked_for(to_openai, upstream):
     to_openai.post_chat(max_tokens=None)
     assert upstream.body == {
