@@ -4,6 +4,7 @@ import anthropic
 import pytest
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 
+from tests.support.media import asking, film, part, tone
 from tests.support.server import refusal
 from tests.upstreams.conversation import (
     CALLS,
@@ -58,6 +59,13 @@ def test_history_becomes_a_system_prompt_and_turns(to_anthropic, upstream):
         {"role": "assistant", "content": [text("Let me look."), *uses]},
         {"role": "user", "content": results},
     ]
+
+
+def test_audio_and_video_are_refused_by_place(to_anthropic, upstream):
+    for given in part("audio", tone(0.1)), part("video", film(2)):
+        reply = to_anthropic.post_chat(messages=asking("Hi", given))
+        assert refusal(reply) == (400, "unsupported_parameter", "messages[0].content[1]")
+    assert not upstream.received
 
 
 def test_image_becomes_a_block(to_anthropic, upstream):

@@ -2,12 +2,14 @@
 
 import pytest
 
+from tests.support.media import asking, encoded, film, part, tone
 from tests.support.models import CAT, END_OF_TEXT, END_OF_TURN
 from tests.support.server import refusal
 from tests.upstreams.conversation import CALLS, HISTORY, IMAGE, SCHEMA, WEATHER, picture
 from tests.upstreams.upstream import HANG, KEY, answer, openai_stream, piece, relay
 
 STRICT = {"X-Endturn-On-Unsupported": "error"}
+SPOKEN = {"type": "input_audio", "input_audio": {"data": encoded(tone(0.1)), "format": "wav"}}
 FOR_TEMPLATES = [
     ({"chat_template_kwargs": {"mood": "calm"}}, "chat_template_kwargs.mood"),
     ({"enable_thinking": True}, "enable_thinking"),
@@ -55,6 +57,7 @@ def test_texts_and_token_ids_go_to_completions(to_openai, upstream, prompt, choi
     [
         {"messages": HISTORY},
         {"messages": picture(IMAGE)},
+        {"messages": asking(SPOKEN, part("audio", tone(0.1)), part("video", film(2)))},
         {"tools": [WEATHER], "tool_choice": "none"},
         {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False},
         {"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "weather"}}},
@@ -154,6 +157,17 @@ def test_content_may_be_a_list_of_parts(to_openai, upstream):
     upstream.will(openai_stream(piece("stop", content=[part, {"type": "text", "text": "Yes"}])))
     message = to_openai.chat().choices[0].message
     assert (message.reasoning, message.content) == ("Hm", "Yes")
+
+
+@pytest.mark.parametrize("modality", ["audio", "video"])
+def test_upstream_is_not_made_to_fetch_or_decode_what_we_would_not(to_openai, upstream, modality):
+    for file, code in [
+        (f"{to_openai.url.replace('127.0.0.1', 'localhost')}/health", "unsupported_parameter"),
+        (b"#EXTM3U\n", f"invalid_{modality}"),
+    ]:
+        reply = to_openai.post_chat(messages=asking(part(modality, file)))
+        assert refusal(reply) == (400, code, "messages[0].content[0]")
+    assert not upstream.received
 
 
 def test_hints_go_to_openai_and_are_named_elsewhere(to_openai, to_vllm, upstream):

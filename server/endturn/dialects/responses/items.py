@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
-from endturn.core.conversation import MediaPart, Part
+from endturn.core.conversation import MODALITIES, MediaPart, Part
 from endturn.core.errors import shorten
 from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import Items
 from endturn.core.request import JsonFormat
-from endturn.dialects.chat.messages import CACHE_HINTS
+from endturn.dialects.chat.messages import CACHE_HINTS, InputAudio
 from endturn.dialects.responses.tools import AnyTool, OtherKind, by_kind
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
+_MEDIA_PARTS = {f"input_{modality}": modality for modality in MODALITIES}
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _SUMMARY_PREFIX = "endturn.1."
 
@@ -60,18 +61,24 @@ class InputPart(DialectModel):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    audio_url: str | None = None
+    video_url: str | None = None
+    input_audio: InputAudio | None = None
     file_id: str | None = None
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return self.type not in ("input_text", "input_image")
+        return self.type not in ("input_text", *_MEDIA_PARTS)
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.file_id:
             reason = "file ids work only in batches. Send the content."
             raise unsupported_error(f"{path}.file_id", reason)
-        if self.type == "input_image":
-            return MediaPart(required(self.image_url, f"{path}.image_url"), path)
+        if self.type == "input_audio" and self.audio_url is None:
+            return required(self.input_audio, f"{path}.input_audio").to_part(path)
+        if modality := _MEDIA_PARTS.get(self.type):
+            field = f"{modality}_url"
+            return MediaPart(required(getattr(self, field), f"{path}.{field}"), path, modality)
         if self.type in _TEXT_PARTS:
             return required(self.text, f"{path}.text")
         if self.type == "refusal":
