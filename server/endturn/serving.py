@@ -176,5 +176,6 @@ async def _edit_context(
     """Shorten the chat as the body asks. The reports are None if it asks for no edits."""
     if not ((edits := body.context_edits) and isinstance(chat := request.prompts[0], Chat)):
         return request, None
-    chat, reports = await edits.apply(chat, token_counter(backend, request.cache_salt), objections)
+    count = token_counter(backend, request.cache_salt)
+    chat, reports = await edits.apply(chat, count, backend.context_length, objections)
     return replace(request, prompts=[chat]), reports

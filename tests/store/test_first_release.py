@@ -9,6 +9,7 @@ from pathlib import Path
 from endturn.store.database import FILE_NAME
 from tests.batches.calls import ids_in, reach
 from tests.batches.upstream import running_upstream
+from tests.dialects.responses.asking import faults
 from tests.support.server import Server
 
 
@@ -36,6 +37,8 @@ def test_store_opens_whole_and_then_follows_the_keys_name(tmp_path):
             batch = reach(web, batch, "completed")
             assert upstream.asked == ["c"]
             assert server.client.responses.retrieve(plain).output_text == "Plain."
+            assert faults(server.http.get(f"/v1/responses/{plain}").json()) == []
+            assert server.client.conversations.create().object == "conversation"
             assert server.http.get(f"/v1/responses/{second}").status_code == 404
 
         with Server(*flags, "web=new", engine="remote", key="old") as server:

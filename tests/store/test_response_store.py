@@ -18,7 +18,7 @@ from endturn.core.errors import RequestError, SetupError
 from endturn.dialects.responses.stored import unpack
 from endturn.store.database import FILE_NAME, Database
 from endturn.store.files import FileStore
-from endturn.store.responses import Record, ResponseStore, StoredItem
+from endturn.store.responses import Events, NoRoomError, Record, ResponseStore, StoredItem
 
 ADDITIONS = st.tuples(st.sampled_from([b"a", b"b"]), st.lists(st.sampled_from([b"x", b"y"])))
 
@@ -74,7 +74,8 @@ def test_two_writers_share_one_bound(tmp_path):
         records = [record(str(i), [b"%d" % i * 10_000]) for i in range(10, 70)]
         await asyncio.gather(*(stores[i % 2].add(b"", r) for i, r in enumerate(records)))
         await stores[0].add(b"", record("last", []))
-        assert [await stores[1].response(b"", name) for name in ("10", "last")] == [None, b"{}"]
+        assert await stores[1].response(b"", "10") is None
+        assert (await stores[1].response(b"", "last")).json == b"{}"
 
     stores = [opened(tmp_path, 200_000) for _ in range(2)]
     with closing(stores[0].database), closing(stores[1].database):
@@ -109,6 +110,52 @@ def test_empty_files_are_bounded_and_evict_no_response(tmp_path):
         assert await store.response(b"quiet", "kept")
 
     with closing((store := opened(tmp_path, 200_000)).database):
+        asyncio.run(run(store))
+
+
+def test_running_response_is_never_evicted_and_blocks_no_other_owner(tmp_path):
+    async def run(store):
+        await store.begin(b"busy", running := record("running", [b"r" * 90_000]), has_events=False)
+        await store.add(b"quiet", record("kept", [b"q" * 50_000]))
+        with pytest.raises(NoRoomError):
+            await store.begin(b"busy", record("more", [b"m" * 90_000]), has_events=False)
+        assert await store.finish(b"busy", running._replace(json=b"[]"), Events(0, b"")) is None
+        assert (await store.response(b"busy", "running")).json == b"[]"
+        assert await store.response(b"quiet", "kept")
+
+    with closing((store := opened(tmp_path, 200_000)).database):
+        asyncio.run(run(store))
+
+
+def test_events_that_are_sent_twice_are_stored_once_and_go_with_their_response(tmp_path):
+    async def run(store):
+        await store.begin(b"", record("a", []), has_events=True)
+        for events in (Events(0, b"ab"), Events(0, b"abcd"), Events(2, b"cd"), Events(4, b"e")):
+            assert await store.renew(b"", "a", events)
+        assert [await store.events(b"", "a", start) for start in (0, 4)] == [b"abcde", b"e"]
+        assert await store.events(b"stranger", "a", 0) == b""
+        await store.delete(b"", "a")
+        assert not await store.renew(b"", "a", Events(5, b"f"))
+        assert await store.finish(b"", record("a", []), Events(5, b"f")) == "cancelled"
+        assert await one(store, "SELECT total(abs(bytes)) FROM usage") == 0
+        assert await one(store, "SELECT count(*) FROM chunks WHERE data != zeroblob(496)") == 0
+
+    with closing((store := opened(tmp_path)).database):
+        asyncio.run(run(store))
+
+
+def test_stalled_response_finishes_unless_it_was_seen_to_have_failed(tmp_path):
+    async def run(store):
+        for name in ("seen", "unseen"):
+            await store.begin(b"", record(name, []), has_events=False)
+        await store.database.write(lambda db: db.execute("UPDATE responses SET lease_until = 1"))
+        assert (await store.response(b"", "seen")).status == "failed"
+        for name, status in (("seen", "failed"), ("unseen", None)):
+            assert await store.renew(b"", name, Events(0, b"")) == (status is None)
+            assert await store.finish(b"", record(name, []), Events(0, b"")) == status
+            assert (await store.response(b"", name)).status == status
+
+    with closing((store := opened(tmp_path)).database):
         asyncio.run(run(store))
 
 

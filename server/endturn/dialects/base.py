@@ -44,7 +44,13 @@ MakeWriter = Callable[[str, Reply, str], Writer]
 
 
 class ContextEdits(Protocol):
-    async def apply(self, chat: Chat, count: TokenCounter | None, objections: Objections) -> Edited:
+    async def apply(
+        self,
+        chat: Chat,
+        count: TokenCounter | None,
+        context_length: int | None,
+        objections: Objections,
+    ) -> Edited:
         """Shorten the chat. `count` is None on an engine that has no tokenizer."""
 
 

@@ -17,7 +17,7 @@ class FileBody(DialectModel):
     """A file upload, which is sent as a form."""
 
     file: bytes
-    purpose: Literal["batch"] = "batch"
+    purpose: Literal["batch", "user_data", "assistants"] = "batch"
     expires_after: Lifetime | None = None
 
 

@@ -19,6 +19,7 @@ from endturn.http.pages import page_routes
 from endturn.http.routes.adapters import adapter_routes
 from endturn.http.routes.audio import AudioRoute
 from endturn.http.routes.batches import batch_routes, file_routes
+from endturn.http.routes.conversations import conversation_routes
 from endturn.http.routes.generate import GenerationRoute
 from endturn.http.routes.info import info_routes
 from endturn.http.routes.invocations import InvocationRoute
@@ -55,6 +56,7 @@ def create_app(state: ServerState) -> FastAPI:
     for path, response in posts.items():
         _add_post(app, path, response)
     app.include_router(probe_routes(state))
+    app.include_router(conversation_routes(state))
     for routes in (info_routes, response_routes, file_routes, batch_routes, adapter_routes):
         app.include_router(routes(state))
     if has_pages:

@@ -165,10 +165,11 @@ class _Watchdog:
 
 async def _trim_store(state: ServerState) -> None:
     """Delete expired records regularly, even while the server is idle."""
-    while state.responses and state.batches:
+    while state.responses and state.batches and state.conversations:
         with suppress(StoreError):  # The store has logged the error.
             await state.responses.trim()
             await state.batches.trim()
+            await state.conversations.trim()
         await asyncio.sleep(_TRIM_SECONDS)
 
 

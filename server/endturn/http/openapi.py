@@ -24,6 +24,7 @@ from endturn.dialects.completions import CompletionBody
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
 from endturn.dialects.responses.body import ResponsesBody
+from endturn.dialects.responses.compact import CompactBody
 from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
 from endturn.dialects.unknown_fields import DialectModel
 from endturn.http.routes.table import AUDIO, DIALECTS, QUERIES
@@ -36,6 +37,7 @@ _EXAMPLES: Mapping[type[DialectModel], dict[str, Any]] = {
     ChatBatchBody: {"messages": [_CHAT["messages"]] * 2, "max_tokens": 256},
     MessagesBody: {**_CHAT, "max_tokens": 256},
     ResponsesBody: {"input": "Hello!", "max_output_tokens": 256},
+    CompactBody: {"input": "We launch on Tuesday.", "max_output_tokens": 256},
     CompletionBody: {**FIRST_PROMPT, "max_tokens": 32},
     EmbeddingBody: FIRST_FIELDS["embed"],
     RerankBody: _PAIRS,

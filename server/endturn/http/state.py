@@ -14,6 +14,7 @@ from endturn.http.quota import Quota
 from endturn.http.settings import KEEP_ALIVE_SECONDS, ServerSettings
 from endturn.http.transport.stream_buffer import FlushTimer, KeepAliveTimer
 from endturn.store.batches import BatchStore
+from endturn.store.conversations import ConversationStore
 from endturn.store.database import Database
 from endturn.store.responses import ResponseStore
 
@@ -37,12 +38,14 @@ class ServerState:
         self.keep_alive = KeepAliveTimer(KEEP_ALIVE_SECONDS if interval is None else interval)
         self.responses: ResponseStore | None = None
         self.batches: BatchStore | None = None
+        self.conversations: ConversationStore | None = None
         if settings.store and settings.state_dir:
             bounds = settings.max_store_bytes, settings.max_store_age
             database = Database(settings.state_dir, owner_count=len(self.access.owners))
             database.adopt(self.access.named_digests)
             self.responses = ResponseStore(database, *bounds)
             self.batches = BatchStore(database, *bounds)
+            self.conversations = ConversationStore(database, self.batches.files, bounds[1])
         self.draining = False
         self.failure: RequestError | None = None
 

@@ -1,1 +1,1 @@
-"""Stored responses, files and batches, in one SQLite file that the server's processes share."""
+"""Stored responses, conversations, files and batches, in one file that the processes share."""

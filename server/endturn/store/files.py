@@ -1,7 +1,7 @@
-"""Stored files: the requests of batches, and their results.
+"""Stored files: the requests of batches, their results, and texts for prompts.
 
-Files and batches share one size limit. Below it, any owner can add more. Past it, only an owner
-that is within its equal share can, because nothing here is deleted to make room.
+Files, batches and conversations share one size limit. Below it, any owner can add more. Past it,
+only an owner that is within its equal share can, because nothing here is deleted to make room.
 """
 
 import asyncio
@@ -42,8 +42,15 @@ class FileStore:
     def path(self, file: Object) -> Path:
         return self._folder / str(file["id"])
 
-    async def add(self, owner: bytes, source: BinaryIO, name: str, lifetime: int | None) -> Object:
-        file = self.describe(name, "batch", lifetime)
+    async def add(
+        self,
+        owner: bytes,
+        source: BinaryIO,
+        name: str,
+        lifetime: int | None,
+        purpose: str = "batch",
+    ) -> Object:
+        file = self.describe(name, purpose, lifetime)
 
         def copy() -> None:
             with self.writing(file) as content:
@@ -71,9 +78,9 @@ class FileStore:
         self._expire(db)
         if not self._fits(db, owner, size):
             reason = (
-                f"the stored files and batches would exceed {self._max_bytes} bytes "
+                f"the stored files, batches and conversations would exceed {self._max_bytes} bytes "
                 f"(--max-store-bytes), and this API key's would exceed its share of "
-                f"{self._share}. Delete some files."
+                f"{self._share}. Delete some files or conversations."
             )
             raise RequestError(param, reason, code="limit_exceeded")
 

@@ -18,6 +18,14 @@ _CHUNK_BYTES = 496
 # A row's other columns and its index entries take about 200 bytes.
 _TEXT_ROW_BYTES = "length({row}.json) + 512 * json_array_length({row}.chunks) + 200"
 
+# The rows of format 4 have no `json` column, and longer index entries.
+_CHUNKED_ROW_BYTES = "length({row}.chunks) + 512 * json_array_length({row}.chunks) + 300"
+
+_OWNED_TABLES = (
+    *("responses", "response_events", "conversations", "conversation_items"),
+    *("files", "batches"),
+)
+
 _TAKE_FREE_CHUNKS = """
     DELETE FROM free_chunks WHERE position > (SELECT max(position) FROM free_chunks) - ?
     RETURNING number
@@ -36,6 +44,12 @@ def _keep_in_chunks(table: str) -> tuple[str, ...]:
             INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
         END""",
     )
+
+
+def _add_text_table(table: str, columns: str, *kinds: str) -> tuple[str, ...]:
+    """Return the statements for a table whose text counts as `kinds`. They are part of format 4."""
+    counting = (each for kind in kinds for each in _count_usage(kind, table, _CHUNKED_ROW_BYTES))
+    return f"CREATE TABLE {table} ({columns})", *_keep_in_chunks(table), *counting
 
 
 def _count_usage(kind: str, table: str, size: str) -> tuple[str, ...]:
@@ -128,6 +142,33 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX responses_by_owner ON responses (owner, stored_at)",
         "CREATE INDEX files_by_expiry ON files (expires_at)",
     ),
+    (
+        # These three are null except in a background response. `status` overrides the text's.
+        "ALTER TABLE responses ADD COLUMN status TEXT",
+        "ALTER TABLE responses ADD COLUMN lease_until REAL",
+        "ALTER TABLE responses ADD COLUMN event_bytes INTEGER",
+        # Each row is a piece of a background response's stream, which ends at byte `stop`.
+        *_add_text_table(
+            "response_events",
+            "response TEXT NOT NULL, stop INTEGER NOT NULL, owner BLOB NOT NULL",
+            "responses",
+        ),
+        "CREATE UNIQUE INDEX events_in_order ON response_events (response, stop)",
+        *_add_text_table(
+            "conversations",
+            "id TEXT PRIMARY KEY, owner BLOB NOT NULL, written_at REAL NOT NULL",
+            *("files", "rows"),
+        ),
+        "CREATE INDEX conversations_by_age ON conversations (written_at)",
+        *_add_text_table(
+            "conversation_items",
+            "conversation TEXT NOT NULL, position INTEGER NOT NULL, id TEXT NOT NULL, "
+            "owner BLOB NOT NULL",
+            *("files", "rows"),
+        ),
+        "CREATE UNIQUE INDEX items_in_order ON conversation_items (conversation, position)",
+        "CREATE UNIQUE INDEX items_by_id ON conversation_items (conversation, id)",
+    ),
 )
 VERSION = len(MIGRATIONS)
 
@@ -174,7 +215,7 @@ def change_owners(db: sqlite3.Connection, owners: Mapping[bytes, bytes]) -> None
         query = "SELECT number FROM items WHERE owner = ? ORDER BY number"
         for [number] in db.execute(query, (old,)).fetchall():
             _move_item(db, number, new)
-        for table in ("responses", "files", "batches"):
+        for table in _OWNED_TABLES:
             db.execute(f"UPDATE {table} SET owner = ? WHERE owner = ?", (new, old))
 
 

@@ -77,25 +77,17 @@ def test_sdk_parses_a_text_format(transformers_server):
     assert parsed.output_parsed == City(name="Paris")
 
 
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"conversation": {"id": "c"}}, "conversation"),
-        ({"prompt": {"id": "p"}}, "prompt"),
-    ],
-)
-def test_what_only_openai_keeps_is_refused_even_when_warning(transformers_server, fields, param):
+def test_stored_prompt_is_refused_even_when_warning(transformers_server):
     headers = {"X-Endturn-On-Unsupported": "warn"}
-    reply = transformers_server.http.post(
-        "/v1/responses", json={"input": "Hi", **fields}, headers=headers
-    )
-    assert refusal(reply) == (400, "unsupported_parameter", param)
+    body = {"input": "Hi", "prompt": {"id": "p"}}
+    reply = transformers_server.http.post("/v1/responses", json=body, headers=headers)
+    assert refusal(reply) == (400, "unsupported_parameter", "prompt")
 
 
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"background": True}, "background"),
+        ({"background": True, "store": False}, "background"),
         ({"n": 2}, "n"),
         ({"max_output_tokens": -2}, "max_output_tokens"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort"),

@@ -169,6 +169,9 @@ def test_no_store_keeps_nothing_and_says_so(start, tmp_path):
         for refused in (
             server.http.get(f"/v1/responses/{reply.json()['id']}"),
             post(server, input="Hi", previous_response_id=reply.json()["id"]),
+            post(server, input="Hi", background=True),
+            post(server, input="Hi", conversation="conv_a"),
+            server.http.post("/v1/conversations"),
             post(server, input=[{"id": reply.json()["output"][0]["id"]}]),
         ):
             assert refused.is_client_error

@@ -101,7 +101,13 @@ class Edit(DialectModel):
 class ContextManagement(DialectModel):
     edits: Items[Edit] = Field(default_factory=list, max_length=_MAX_EDITS)
 
-    async def apply(self, chat: Chat, count: TokenCounter | None, objections: Objections) -> Edited:
+    async def apply(
+        self,
+        chat: Chat,
+        count: TokenCounter | None,
+        context_length: int | None,
+        objections: Objections,
+    ) -> Edited:
         usable = {}
         for i, edit in enumerate(self.edits):
             path = f"context_management.edits[{i}]"

@@ -1,8 +1,8 @@
 """The items of a Responses input, and the settings that both a request and an item can change."""
 
 import base64
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import Field
 
@@ -12,13 +12,22 @@ from endturn.core.objections import Objections, unsupported_error
 from endturn.core.params import Items
 from endturn.core.request import JsonFormat
 from endturn.dialects.chat.messages import CACHE_HINTS, InputAudio
+from endturn.dialects.responses.files import as_text, decode_file, not_text, shown
 from endturn.dialects.responses.tools import AnyTool, OtherKind, by_kind
 from endturn.dialects.unknown_fields import DialectModel, UnsupportedField, ignorable
 from endturn.dialects.validation import required
 
+T = TypeVar("T")
+
 _MEDIA_PARTS = {f"input_{modality}": modality for modality in MODALITIES}
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _SUMMARY_PREFIX = "endturn.1."
+
+
+def hint_of(shape: DialectModel, name: str, kind: type[T]) -> T | None:
+    """Return a label to repeat in the response. Labels are not validated, so this checks it."""
+    value = (shape.model_extra or {}).get(name)
+    return value if type(value) is kind else None
 
 
 class TextFormat(DialectModel):
@@ -34,6 +43,13 @@ class TextFormat(DialectModel):
         if self.definition:
             objections.reject_unless_warn("text.format.schema", "it needs the type 'json_schema'.")
         return JsonFormat({"type": "object"}) if self.type == "json_object" else None
+
+    def echo(self) -> dict[str, Any]:
+        """Return the format as a response repeats it."""
+        if self.type != "json_schema":
+            return {"type": self.type}
+        labels = {name: hint_of(self, name, str) or "" for name in ("name", "description")}
+        return {"type": self.type, **labels, "schema": self.definition, "strict": self.strict}
 
 
 class TextOptions(DialectModel):
@@ -65,14 +81,19 @@ class InputPart(DialectModel):
     video_url: str | None = None
     input_audio: InputAudio | None = None
     file_id: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
 
     @property
     def allows_unknown_keys(self) -> bool:
-        return self.type not in ("input_text", *_MEDIA_PARTS)
+        return self.type not in ("input_text", "input_file", *_MEDIA_PARTS)
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
+        if self.type == "input_file":
+            return self._file_text(path, objections)
         if self.file_id:
-            reason = "file ids work only in batches. Send the content."
+            reason = "only an input_file can be a stored file. Send the content."
             raise unsupported_error(f"{path}.file_id", reason)
         if self.type == "input_audio" and self.audio_url is None:
             return required(self.input_audio, f"{path}.input_audio").to_part(path)
@@ -87,6 +108,20 @@ class InputPart(DialectModel):
             path, f"a part of type '{shorten(self.type)}' cannot be read."
         )
         return None
+
+    def _file_text(self, path: str, objections: Objections) -> str | None:
+        if self.file_data is None and self.file_id:
+            raise unsupported_error(f"{path}.file_id", "there is no store. Send file_data.")
+        if self.file_data is None and self.file_url:
+            reason = "files are not fetched. Send the content as file_data."
+            objections.reject_unless_warn(f"{path}.file_url", reason)
+            return None
+        path += ".file_data"
+        media_type, content = decode_file(required(self.file_data, path), path)
+        if (text := as_text(content, media_type)) is None:
+            objections.reject_unless_warn(path, not_text(self.filename))
+            return None
+        return shown(self.filename, text)
 
 
 Parts = str | Items[InputPart]
@@ -242,3 +277,24 @@ if TYPE_CHECKING:
     Item = InputItem | ItemReference | OtherKind
 else:
     Item = by_kind(ITEMS, _untyped_kind)
+
+_PARTS_FIELDS: Mapping[type, str] = {
+    MessageItem: "content",
+    AgentMessage: "content",
+    CallOutput: "output",
+}
+
+
+def stored_files(items: Sequence[Item]) -> list[tuple[int, str, list[int]]]:
+    """Find the parts that name a stored file: each item's index, its field, and their indexes."""
+    found = []
+    for i, item in enumerate(items):
+        field = _PARTS_FIELDS.get(type(item))
+        if field and isinstance(parts := getattr(item, field), list):
+            places = [
+                j
+                for j, part in enumerate(parts)
+                if part.file_id and part.type == "input_file" and part.file_data is None
+            ]
+            found += [(i, field, places)] if places else []
+    return found

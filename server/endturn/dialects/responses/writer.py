@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from endturn.core.chunk import CallDelta, Chunk, Usage
 from endturn.core.errors import RequestError
@@ -18,6 +18,19 @@ from endturn.dialects.responses.toolbox import Address
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+def last_event(response: Json, number: int) -> bytes:
+    """Return the event that ends a response's stream. There is no event for a cancellation."""
+    kind = "incomplete" if response["status"] == "cancelled" else response["status"]
+    event = {"type": f"response.{kind}", "response": response}
+    return named_event({**event, "sequence_number": number})
+
+
+def error_fields(error: RequestError) -> Json:
+    fields = {"code": error.code, "message": str(error), "param": error.param}
+    # The SDK raises only at an event that has an `error` key.
+    return {"type": "error", **fields, **openai_error(error)}
 
 
 class ResponsesWriter:
@@ -34,12 +47,17 @@ class ResponsesWriter:
         self.response: Json = {
             "object": "response",
             "created_at": int(time.time()),
-            "status": "in_progress",
+            "completed_at": None,
+            "status": "queued" if settings.get("background") else "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self._output,
             **settings,
         }
+        # Open Responses requires a usage in every event, and OpenAI's schema allows no null.
+        self.finished()
+        self.log: bytearray | None = None
+        """If it is set, each event is also added to it."""
         self._numbers = itertools.count()
         self._call: FunctionCallWriter | None = None
         self._streamed_calls: set[str] = set()
@@ -63,20 +81,24 @@ class ResponsesWriter:
         return opening or self._write({"type": "response.in_progress", "response": self.response})
 
     def last_events(self) -> bytes:
-        response = self.finished()
-        return self._write({"type": f"response.{response['status']}", "response": response})
+        return last_event(self.finished(), next(self._numbers))
 
     def error_event(self, error: RequestError) -> bytes:
         failure = {"code": "server_error", "message": str(error)}
-        response = self.response | {"status": "failed", "error": failure}
-        fields = {"code": error.code, "message": str(error), "param": error.param}
-        # The SDK raises only at an event that has an `error` key.
-        return self._write({"type": "error", **fields, **openai_error(error)}) + self._write(
-            {"type": "response.failed", "response": response}
-        )
+        response = self.finished() | {"status": "failed", "error": failure}
+        return self._write(error_fields(error)) + last_event(response, next(self._numbers))
+
+    def abort(self, status: Literal["cancelled", "failed"], reason: str) -> None:
+        """End the response early, with the output so far. Only a failure shows the `reason`."""
+        if self._call:  # It keeps no arguments, so nobody can run it.
+            self._call, self._output[-1]["status"] = None, "incomplete"
+        for _ in self._close("incomplete"):
+            pass
+        error = {"code": "server_error", "message": reason} if status == "failed" else None
+        self.response.update(status=status, error=error)
 
     def finished(self) -> Json:
-        """Return the response with its final usage."""
+        """Return the response with its usage brought up to date."""
         usage = self._usage
         self.response["usage"] = {
             "input_tokens": usage.prompt_tokens,
@@ -88,13 +110,17 @@ class ResponsesWriter:
         return self.response
 
     def _write(self, event: Json) -> bytes:
-        return named_event({**event, "sequence_number": next(self._numbers)})
+        written = named_event({**event, "sequence_number": next(self._numbers)})
+        if self.log is not None:
+            self.log += written
+        return written
 
     def _take(self, chunk: Chunk) -> Iterator[Json]:
         """Add the chunk to the response, and yield the events for it."""
         if not self._begun:
             self._begun = True
             yield {"type": "response.created", "response": self.response}
+            self.response["status"] = "in_progress"
             yield {"type": "response.in_progress", "response": self.response}
         if self._summary is None:
             yield from self._content(chunk)
@@ -108,6 +134,7 @@ class ResponsesWriter:
             reason = _INCOMPLETE.get(chunk.finish_reason)
             self.response["status"] = "incomplete" if reason else "completed"
             self.response["incomplete_details"] = reason and {"reason": reason}
+            self.response["completed_at"] = None if reason else int(time.time())
             if chunk.has_looped:
                 self.response["stop_reason"] = chunk.stop_reason
             self.response |= chunk.transfer_params or {}

@@ -13,8 +13,8 @@ from endturn.dialects.errors import openai_error
 from endturn.dialects.validation import validate
 from endturn.http.context import RequestContext, context_of
 from endturn.http.form import as_typed, receive_form
-from endturn.http.routes.generate import STREAM_HEADERS
 from endturn.http.state import ServerState
+from endturn.http.transport.stream_buffer import STREAM_HEADERS
 
 
 class AudioRoute(Response):

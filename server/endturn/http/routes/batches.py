@@ -16,11 +16,11 @@ from endturn.dialects.validation import validate
 from endturn.http.batch_client import models_behind
 from endturn.http.body import BodyReader
 from endturn.http.context import context_of
-from endturn.http.conversations import NO_STORE
 from endturn.http.form import receive_form
 from endturn.http.routes.paging import ListQuery, page_of, read_query
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.state import ServerState
+from endturn.http.stored_items import NO_STORE
 from endturn.store.batches import ENDED, MODELS, BatchStore, errors_of
 from endturn.store.database import store_failed
 from endturn.store.objects import Object, ObjectTable
@@ -38,14 +38,14 @@ def file_routes(state: ServerState) -> APIRouter:
 
     @router.post("")
     async def upload_file(request: Request) -> Object:
-        """Stores a batch's input: a file with one JSON request on each line."""
+        """Stores a batch's input, with a JSON request on each line, or a text for `input_file`."""
         files, context = _store(state).files, context_of(request.scope)
         limit = "--max-file-bytes", state.settings.limits.max_file_bytes
         async with receive_form(request, state, *limit) as (upload, fields):
             body = validate(FileBody, fields | {"file": b""}, context.objections)
             seconds = _seconds("expires_after", body.expires_after, state, context.objections)
             name = (upload.filename or "upload")[:_MAX_NAME_LENGTH]
-            return await files.add(context.owner, upload.file, name, seconds)
+            return await files.add(context.owner, upload.file, name, seconds, body.purpose)
 
     @router.get("")
     async def list_files(request: Request) -> Object:

@@ -19,17 +19,14 @@ from endturn.core.reply import Reply
 from endturn.core.request import Request, Routing
 from endturn.dialects.base import GenerationBody, MakeWriter, Writer
 from endturn.dialects.responses.body import ResponsesBody
+from endturn.http.background import BackgroundRun
 from endturn.http.body import BodyReader, check_limits
 from endturn.http.context import RequestContext, context_of
-from endturn.http.conversations import Saver, saver_for, with_stored_items
+from endturn.http.saver import Saver, saver_for
 from endturn.http.state import ServerState
-from endturn.http.transport.stream_buffer import StreamBuffer
+from endturn.http.stored_items import with_stored_items
+from endturn.http.transport.stream_buffer import STREAM_HEADERS, StreamBuffer
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
-]
 # Writing out the logprobs of this many tokens takes long enough for other streams to notice.
 _HEAVY_LOGPROBS = 256
 _PRIORITY, _RANK, _SESSION = "X-Vllm-Priority", "X-Data-Parallel-Rank", "X-Session-Id"
@@ -57,7 +54,10 @@ class GenerationRoute(Response):
             reply, writer, saver, stream = await self._start(context, receive, held)
             context.usage = reply.usage
             try:
-                await (self._stream if stream else self._answer)(context, reply, writer, saver)
+                if saver and saver.in_background:
+                    await self._run_in_background(context, reply, saver, stream)
+                else:
+                    await (self._stream if stream else self._answer)(context, reply, writer, saver)
             finally:
                 context.stop_interruptions()
                 await reply.aclose()
@@ -75,7 +75,10 @@ class GenerationRoute(Response):
         try:
             body = await reader.read(self._shape, receive, keep=serving.TRANSFER_FIELDS)
             if isinstance(body, ResponsesBody):
+                own_size = reader.size
                 body = await with_stored_items(body, reader, state, context)
+                if state.conversations and body.conversation_id:
+                    await state.conversations.admit(context.owner, body.conversation_id, own_size)
             context.end_if_client_leaves()
             served = state.resolve(body, context)
             translate = partial(_translate, served, body, routing, state, context)
@@ -93,12 +96,34 @@ class GenerationRoute(Response):
             reader.release()  # Only a body that is to be stored stays in memory.
         return reply, writer, saver, request.stream
 
+    async def _run_in_background(
+        self, context: RequestContext, reply: Reply, saver: Saver, stream: bool
+    ) -> None:
+        # A status reports an upstream's refusal better than a failed response.
+        await reply.opens_within(self._state.keep_alive.interval or None)
+        context.connection.when_lost(lambda: None)  # The client's leaving no longer ends it.
+        background = BackgroundRun(reply, saver, context, stream)
+        queued = await background.begin()
+        if stream:
+            await self._stream(context, reply, saver.writer, None, background)
+        else:
+            await _send_json(context, queued)
+            await background.run(_Meter(self._state, context).count)
+
     async def _stream(
-        self, context: RequestContext, reply: Reply, writer: Writer, saver: Saver | None
+        self,
+        context: RequestContext,
+        reply: Reply,
+        writer: Writer,
+        saver: Saver | None,
+        background: BackgroundRun | None = None,
     ) -> None:
         timer = self._state.keep_alive
         # A status reports an upstream's refusal better than an event, so the stream waits for it.
-        is_late = reply.opening and not await reply.opens_within(timer.interval or None)
+        # A background stream has waited already, and begins at once to give the client its id.
+        is_late = background or (
+            reply.opening and not await reply.opens_within(timer.interval or None)
+        )
         await context.send(
             {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
         )
@@ -122,11 +147,11 @@ class GenerationRoute(Response):
                 buffer.put(writer.keep_alive(), at_once=True)
             timer.watch(buffer, lambda: b"" if closing else writer.keep_alive())
             try:
-                await reply.run(forward)
+                await (background or reply).run(forward)
             finally:
                 timer.forget(buffer)
             if saver:
-                await saver()
+                await saver.save()
             body = buffer.take() + closing + writer.last_events()
         await context.send({"type": "http.response.body", "body": body})
 
@@ -138,11 +163,15 @@ class GenerationRoute(Response):
         heavy = scored > _HEAVY_LOGPROBS
         answer = await asyncio.to_thread(writer.whole, choices) if heavy else writer.whole(choices)
         if saver:
-            await saver()
+            await saver.save()
         body = await asyncio.to_thread(to_json, answer) if heavy else to_json(answer)
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await context.send({"type": "http.response.start", "status": 200, "headers": headers})
-        await context.send({"type": "http.response.body", "body": body})
+        await _send_json(context, body)
+
+
+async def _send_json(context: RequestContext, body: bytes) -> None:
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await context.send({"type": "http.response.start", "status": 200, "headers": headers})
+    await context.send({"type": "http.response.body", "body": body})
 
 
 async def explain(

@@ -13,8 +13,8 @@ from endturn.dialects.base import Body
 from endturn.dialects.responses.body import ResponsesBody
 from endturn.http.body import BodyReader
 from endturn.http.context import RequestContext, context_of
-from endturn.http.conversations import with_stored_items
 from endturn.http.state import ServerState
+from endturn.http.stored_items import with_stored_items
 
 Handler = Callable[[Any, Served, ServerState, RequestContext], Awaitable[dict[str, Any] | Response]]
 """Computes a route's answer from its body."""

@@ -12,6 +12,8 @@ from endturn.http.context import context_of
 
 QueryT = TypeVar("QueryT", bound=DialectModel)
 
+_INCLUDE = ("include", "include[]")
+
 
 class ListQuery(DialectModel):
     after: str | None = None
@@ -22,6 +24,13 @@ class ListQuery(DialectModel):
 def read_query(shape: type[QueryT], request: Request, without: Collection[str] = ()) -> QueryT:
     given = {name: value for name, value in request.query_params.items() if name not in without}
     return validate(shape, given, context_of(request.scope).objections)
+
+
+def read_items_query(shape: type[QueryT], request: Request) -> QueryT:
+    """Read a query that may have `include`. The reply has everything that was stored anyway."""
+    if any(map(request.query_params.get, _INCLUDE)):
+        context_of(request.scope).objections.ignore("include")
+    return read_query(shape, request, without=_INCLUDE)
 
 
 def page_of(items: list[dict[str, Any]], limit: int) -> dict[str, Any]:

@@ -1,27 +1,29 @@
-"""The routes that read and delete stored responses."""
+"""The routes that read, cancel and delete stored responses."""
 
 import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 from pydantic_core import to_json
 
 from endturn.core.errors import NotFoundError, RequestError, shorten
 from endturn.core.objections import unsupported_error
-from endturn.dialects.responses.stored import listed
+from endturn.dialects.responses.stored import as_read, listed
 from endturn.dialects.unknown_fields import DialectModel
+from endturn.http.background import ResumedStream
 from endturn.http.context import context_of
-from endturn.http.conversations import NO_STORE, not_stored
 from endturn.http.errors import HttpError
-from endturn.http.routes.paging import ListQuery, QueryT, page_of, read_query
+from endturn.http.routes.paging import ListQuery, page_of, read_items_query
 from endturn.http.state import ServerState
-from endturn.store.responses import ResponseStore, StoredItem
-
-_INCLUDE = ("include", "include[]")
+from endturn.http.stored_items import NO_STORE, not_stored
+from endturn.store.responses import ResponseStore, StoredItem, StoredResponse
 
 
 class RetrieveQuery(DialectModel):
     stream: bool = False
+    starting_after: int = Field(-1, ge=-1)
+    include_obfuscation: bool = False
 
 
 def response_routes(state: ServerState) -> APIRouter:
@@ -41,12 +43,29 @@ def response_routes(state: ServerState) -> APIRouter:
 
     @router.get("/{response_id}")
     async def retrieve_response(response_id: str, request: Request) -> Response:
-        if _query(RetrieveQuery, request).stream:
-            raise unsupported_error("stream", "a stored response cannot be streamed. Remove it.")
-        json = await store().response(context_of(request.scope).owner, response_id)
-        if json is None:
+        """Reads a response. With `stream` and `starting_after` it resumes a background stream."""
+        query, context = read_items_query(RetrieveQuery, request), context_of(request.scope)
+        if not (stored := await store().response(context.owner, response_id)):
             raise _not_found(response_id)
-        return Response(json, media_type="application/json")
+        if query.include_obfuscation:
+            context.objections.ignore("include_obfuscation")
+        if not query.stream:
+            if query.starting_after >= 0:
+                raise RequestError("starting_after", "it needs stream=true.")
+            return await _whole(stored)
+        if not stored.has_events:
+            reason = "only a response made with background and stream can be streamed again."
+            raise unsupported_error("stream", reason)
+        return ResumedStream(store(), response_id, query.starting_after, state.keep_alive.interval)
+
+    @router.post("/{response_id}/cancel")
+    async def cancel_response(response_id: str, request: Request) -> Response:
+        """Cancels a background response. One that has ended is returned as it is."""
+        if not (stored := await store().cancel(context_of(request.scope).owner, response_id)):
+            raise _not_found(response_id)
+        if not (await asyncio.to_thread(as_read, stored.json, None))["background"]:
+            raise RequestError("response_id", "only a background response can be cancelled.")
+        return await _whole(stored)
 
     @router.delete("/{response_id}")
     async def delete_response(response_id: str, request: Request) -> dict[str, Any]:
@@ -57,7 +76,7 @@ def response_routes(state: ServerState) -> APIRouter:
     @router.get("/{response_id}/input_items")
     async def list_input_items(response_id: str, request: Request) -> Response:
         """The whole conversation before the response. It takes `after`, `limit` and `order`."""
-        query, owner = _query(ListQuery, request), context_of(request.scope).owner
+        query, owner = read_items_query(ListQuery, request), context_of(request.scope).owner
         items = await store().conversation(owner, response_id, with_output=False)
         if items is None:
             raise _not_found(response_id)
@@ -66,11 +85,9 @@ def response_routes(state: ServerState) -> APIRouter:
     return router
 
 
-def _query(shape: type[QueryT], request: Request) -> QueryT:
-    # The reply has everything that was stored anyway.
-    if any(map(request.query_params.get, _INCLUDE)):
-        context_of(request.scope).objections.ignore("include")
-    return read_query(shape, request, without=_INCLUDE)
+async def _whole(stored: StoredResponse) -> Response:
+    json = await asyncio.to_thread(lambda: to_json(as_read(stored.json, stored.status)))
+    return Response(json, media_type="application/json")
 
 
 def _not_found(response_id: str) -> NotFoundError:

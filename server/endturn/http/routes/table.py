@@ -10,6 +10,7 @@ from endturn.dialects.completions import CompletionBody
 from endturn.dialects.messages.body import MessagesBody
 from endturn.dialects.pooling import EmbeddingBody, RerankBody, ScoreBody
 from endturn.dialects.responses.body import ResponsesBody
+from endturn.dialects.responses.compact import CompactBody
 from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
 from endturn.http.routes import tokens
 from endturn.http.routes.generate import explain
@@ -21,6 +22,7 @@ DIALECTS: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions/batch": ChatBatchBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
+    "/v1/responses/compact": CompactBody,
     "/v1/messages": MessagesBody,
 }
 _POOLING: dict[str, tuple[type[Body], Handler]] = {

@@ -56,11 +56,13 @@ async def count_tokens(
     chat, about_edits = await asyncio.to_thread(body.to_chat, objections), {}
     tokenizer = _tokenizer(served)
     if edits := body.context_edits:
-        original = await tokenizer.tokenize(chat, body.add_special_tokens, objections, salt)
-        about_edits = {"context_management": {"original_input_tokens": len(original)}}
-        chat, reports = await edits.apply(chat, token_counter(served.backend, salt), objections)
-        if not reports:
-            return {"input_tokens": len(original), **about_edits}
+        original, count = chat, token_counter(served.backend, salt)
+        chat, reports = await edits.apply(chat, count, served.backend.context_length, objections)
+        if isinstance(body, MessagesBody):
+            ids = await tokenizer.tokenize(original, body.add_special_tokens, objections, salt)
+            about_edits = {"context_management": {"original_input_tokens": len(ids)}}
+            if not reports:
+                return {"input_tokens": len(ids), **about_edits}
     ids = await tokenizer.tokenize(chat, body.add_special_tokens, objections, salt)
     return {"input_tokens": len(ids), **about_edits}
 

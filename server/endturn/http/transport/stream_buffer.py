@@ -6,6 +6,11 @@ from time import monotonic
 
 from endturn.http.transport.connection import Connection
 
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
+]
 # With fewer streams than this, the cost of a write for each token does not matter.
 _MANY_STREAMS = 16
 # Events gather for this share of the allowed delay. A busy loop needs the rest to write them.
