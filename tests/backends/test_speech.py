@@ -191,8 +191,8 @@ def test_sampling_fields_and_hotwords_take_effect(whisper):
     assert heard(whisper, **hot) != greedy
     for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}):
         assert heard(whisper, **hot, **narrow) == greedy
-    # The model is unsure of German that it must write as English, so a penalty can sway it.
-    unsure = {"file": GERMAN, **short}
+    # For speech played backwards the model repeats itself, which gives a penalty work to do.
+    unsure = {"file": wav(samples(GERMAN)[::-1]), "max_completion_tokens": 16}
     plain = heard(whisper, **unsure)
     for name in ("frequency_penalty", "presence_penalty", "repetition_penalty"):
         assert heard(whisper, **unsure, **{name: 2}) != plain, name

@@ -146,13 +146,16 @@ class TransformersSpeech(_ThreadedModel):
 
     def _encode(self, clip: Clip) -> Any:
         """Run the encoder once for a window. Retries and beams reuse it while the window lives."""
-        if (key := id(clip.samples)) not in self._heard:
+        if (encoded := self._heard.get(key := id(clip.samples))) is None:
             model, rate = self._model, self._features.sampling_rate
             features = self._features(clip.samples, sampling_rate=rate, return_tensors="pt")
             inputs = features.input_features.to(model.device, model.dtype)
-            self._heard[key] = model.get_encoder()(inputs)
-            weakref.finalize(clip.samples, self._heard.pop, key)
-        return self._heard[key]
+            encoded = self._heard[key] = model.get_encoder()(inputs)
+            weakref.finalize(clip.samples, self._heard.pop, key, None)
+            # Any number of windows may be waiting for a slot, so only the newest are kept.
+            for old in list(self._heard)[: -self.capabilities.max_sequences]:
+                self._heard.pop(old, None)
+        return encoded
 
     def _decode(self, clip: Clip) -> Iterator[tuple[int, Score]]:
         model, sequence, encoded = self._model, clip.sequence, self._encode(clip)
