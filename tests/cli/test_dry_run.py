@@ -68,10 +68,10 @@ def test_only_the_differences_that_apply_are_listed(dry_run):
     plain = dry_run("org/M", "--enable-auto-tool-choice")
     other = dry_run(
         *("org/M", "--host", "::", "--api-key", "k", "--allowed-local-media-path", "/"),
-        VLLM_SERVER_DEV_MODE="1",
+        VLLM_USE_MODELSCOPE="1",
     )
     assert "--host 0.0.0.0" in plain and "--host 0.0.0.0" not in other
-    for words in ("guards /metrics", "media-path has no effect", "DEV_MODE has no effect"):
+    for words in ("guards /metrics", "media-path has no effect", "MODELSCOPE has no effect"):
         assert words in other and words not in plain
     assert "tool-choice" not in plain
 

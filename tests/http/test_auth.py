@@ -12,7 +12,7 @@ from tests.http.conftest import KEY
 
 
 def route_table():
-    state = SimpleNamespace(settings=ServerSettings())
+    state = SimpleNamespace(settings=ServerSettings(), models=())
     return [
         (method, re.sub(r"\{.*\}", "m", route.path))
         for route in create_app(state).routes

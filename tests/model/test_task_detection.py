@@ -5,7 +5,7 @@ import json
 import pytest
 
 from endturn.core.errors import SetupError
-from endturn.model.heads import read_head
+from endturn.model.heads import OtherHead, read_head
 from tests.support.server import endturn
 
 
@@ -23,8 +23,21 @@ from tests.support.server import endturn
     ],
 )
 def test_other_task_is_named(tmp_path, architecture, model_type, more, task):
-    with pytest.raises(SetupError, match=f"task is {task}"):
-        read_head(tmp_path, {"architectures": [architecture], "model_type": model_type, **more}, {})
+    config = {"architectures": [architecture], "model_type": model_type, **more}
+    with pytest.raises(SetupError, match=f"task is {task}.*--engine vllm"):
+        read_head(tmp_path, config, {})
+    assert read_head(tmp_path, config, {}, any_task=True) == OtherHead()
+
+
+def test_late_interaction_is_left_to_vllm_but_an_unknown_layer_after_pooling_is_not(tmp_path):
+    def read(*kinds):
+        modules = [{"type": kind, "path": kind} for kind in kinds]
+        (tmp_path / "modules.json").write_text(json.dumps(modules))
+        return read_head(tmp_path, {}, {}, any_task=True)
+
+    assert read("Transformer", "Dense") == OtherHead()
+    with pytest.raises(SetupError, match="LayerNorm"):  # vLLM would skip it.
+        read("Transformer", "Pooling", "LayerNorm")
 
 
 @pytest.mark.parametrize(

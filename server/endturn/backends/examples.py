@@ -10,6 +10,8 @@ FIRST_FIELDS: dict[str, dict[str, Any]] = {
     "embed": {"input": "Hello!"},
     "score": {"query": "Which one flies?", "documents": ["A trout.", "A swallow."]},
     "transcribe": {},
+    "classify": {"input": "What a lovely day!"},
+    "pool": {"input": "Hello!"},
 }
 FIRST_PROMPT = {"prompt": "Once upon a time"}
 

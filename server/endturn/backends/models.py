@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend, Embeds, Generates, Scores, Transcribes
+from endturn.backends.borrowed import Borrowed
 from endturn.core.errors import NotFoundError, RequestError, UnavailableError, shorten
 from endturn.core.request import Task
 
@@ -24,6 +25,8 @@ TASKS: dict[Task, TaskInfo] = {
     "embed": TaskInfo("make embeddings", "/v1/embeddings"),
     "score": TaskInfo("score pairs of texts", "/v1/rerank"),
     "transcribe": TaskInfo("transcribe speech", "/v1/audio/transcriptions"),
+    "classify": TaskInfo("classify texts", "/classify"),
+    "pool": TaskInfo("return its pooler's output", "/pooling"),
 }
 
 
@@ -57,6 +60,8 @@ class ServedModel:
         self.failure: UnavailableError | None = None
         """Why the model failed, if the server goes on with its other models."""
         self.adapter_folder: AdapterFolder | None = None
+        self.borrowed: Borrowed | None = None
+        """The engine's own handlers, if it has any."""
 
     def check_health(self) -> None:
         if self.failure:
@@ -65,7 +70,11 @@ class ServedModel:
     def can(self, task: Task | None) -> bool:
         """Say whether the model can do the task. An embedder can also score, by cosine."""
         own = self.backend.task
-        return task is None or task == own or (task, own) == ("score", "embed")
+        return task in (None, own) or (task, own) == ("score", "embed") or self.borrows(task)
+
+    def borrows(self, task: Task | None) -> bool:
+        """Say whether the engine's handlers do the task, in place of the backend."""
+        return self.borrowed is not None and task in self.borrowed.tasks
 
     def matches(self, name: str) -> bool:
         return len(name) <= _LONGEST_MATCH and any(p.match(name) for p in self.patterns.values())
@@ -74,7 +83,8 @@ class ServedModel:
 class Served(NamedTuple):
     """The model, and perhaps the adapter, that a request's `model` field names.
 
-    `Models.resolve` has checked the request's task, so the backend has that task's protocol.
+    `Models.resolve` has checked the request's task, so the backend has that task's protocol,
+    unless the model borrows the task.
     """
 
     name: str

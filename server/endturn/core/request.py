@@ -8,7 +8,7 @@ from endturn.core.cache import scoped_salt
 from endturn.core.conversation import Chat
 from endturn.core.params import GenerationParams
 
-Task = Literal["generate", "embed", "score", "transcribe"]
+Task = Literal["generate", "embed", "score", "transcribe", "classify", "pool"]
 """What a model does, which decides the routes that it can serve."""
 
 

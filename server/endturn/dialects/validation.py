@@ -23,19 +23,26 @@ def validate(shape: type[ShapeT], data: dict[str, Any], objections: Objections) 
     try:
         body = shape.model_validate(data, context=objections.client_names)
     except ValidationError as error:
-        # A union reports an error for each branch. The caller meant the one that got furthest.
         details = error.errors(include_url=False)[:16]
-        located = [(_locate(detail, data, objections.client_names), detail) for detail in details]
-        same_field = [pair for pair in located if pair[0][:1] == located[0][0][:1]]
-        path, detail = max(same_field, key=lambda pair: (len(pair[0]), _is_about_value(pair[1])))
-        param = path_of(path) or None
-        if detail["type"] == "missing":
-            present = [key for key in list(detail["input"])[:64] if key != path[-1]]
-            raise missing(param, str(path[-1]), present) from None
-        raise RequestError(param, rule_of(detail)) from None
+        raise first_refusal(details, data, objections.client_names) from None
     check_unknown_fields(body, objections)
     objections.client_names |= shape.CLIENT_NAMES
     return body
+
+
+def first_refusal(
+    details: list[ErrorDetails], data: dict[str, Any], client_names: Mapping[str, str]
+) -> RequestError:
+    """Return the error for the first field of `data` that pydantic found invalid."""
+    # A union reports an error for each branch. The caller meant the one that got furthest.
+    located = [(_locate(detail, data, client_names), detail) for detail in details]
+    same_field = [pair for pair in located if pair[0][:1] == located[0][0][:1]]
+    path, detail = max(same_field, key=lambda pair: (len(pair[0]), _is_about_value(pair[1])))
+    param = path_of(path) or None
+    if detail["type"] == "missing":
+        present = [key for key in list(detail["input"])[:64] if key != path[-1]]
+        return missing(param, str(path[-1]), present)
+    return RequestError(param, rule_of(detail))
 
 
 def required(value: T | None, param: str) -> T:

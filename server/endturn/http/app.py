@@ -19,6 +19,7 @@ from endturn.http.pages import page_routes
 from endturn.http.routes.adapters import adapter_routes
 from endturn.http.routes.audio import AudioRoute
 from endturn.http.routes.batches import batch_routes, file_routes
+from endturn.http.routes.borrowed import borrowed_posts, borrowed_routes
 from endturn.http.routes.conversations import conversation_routes
 from endturn.http.routes.generate import GenerationRoute
 from endturn.http.routes.info import info_routes
@@ -55,6 +56,8 @@ def create_app(state: ServerState) -> FastAPI:
     posts["/invocations"] = InvocationRoute(state, posts)
     for path, response in posts.items():
         _add_post(app, path, response)
+    posts |= borrowed_posts(state, posts)
+    app.include_router(borrowed_routes(state))
     app.include_router(probe_routes(state))
     app.include_router(conversation_routes(state))
     for routes in (info_routes, response_routes, file_routes, batch_routes, adapter_routes):

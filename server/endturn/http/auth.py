@@ -92,6 +92,16 @@ class Access:
             return True
 
 
+def require_operator(key_name: str | None, action: str) -> None:
+    """Refuse a tenant's key for an action that affects every caller."""
+    if key_name:
+        reason = (
+            f"The named key '{key_name}' may not {action}. "
+            "Use one of the server's plain keys (--api-key)."
+        )
+        raise HttpError(403, "permission_denied", reason)
+
+
 def _cache_scope(owner_id: bytes) -> str:
     """Hash the owner's id. The scope reaches engines and upstreams, which must not learn the id."""
     return hashlib.sha256(b"cache scope:" + owner_id).hexdigest()[:32]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend
+from endturn.backends.borrowed import Borrowed, BorrowedBackend
 from endturn.backends.embedding import EmbeddingBackend
 from endturn.backends.local import LocalBackend, supported_over
 from endturn.backends.models import Models, ServedModel, served_names
@@ -17,17 +18,18 @@ from endturn.backends.scoring import ScoringBackend
 from endturn.core.cache import Cache
 from endturn.core.errors import RequestError, SetupError, did_you_mean
 from endturn.core.options import REMOTE_ENGINES
-from endturn.engines.base import PoolingEngine
+from endturn.engines.base import Engine
+from endturn.engines.handlers import HandlerSettings, LendsHandlers
 from endturn.engines.vllm.signals import release_engines
 from endturn.generation.prepare.media.limits import MediaPolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.checks import check_against_engine, check_against_task, check_options
-from endturn.launch.engines import choose_engine, start_engine, transformers_settings
+from endturn.launch.engines import choose_engine, start_engine
 from endturn.launch.fingerprint import fingerprint
 from endturn.launch.gpu_memory import share_memory
 from endturn.launch.options import ModelOptions, about_model
 from endturn.launch.upstreams import open_remote
-from endturn.launch.vllm import load_parser_plugin, start_vllm
+from endturn.launch.vllm import load_parser_plugin
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import fetch_small_files
 from endturn.model.heads import Embedder
@@ -64,9 +66,17 @@ async def open_backend(options: ModelOptions, member: "Member | None" = None) ->
     check_against_engine(options.engine, options)
     checkpoint = open_checkpoint(options)
     check_against_task(checkpoint.task, options)
-    if checkpoint.task == "transcribe":
-        return await _open_speech(checkpoint, options, member)
-    return await (_open_pooling if checkpoint.head else _open_text)(checkpoint, options, member)
+    policy = _text_policy(checkpoint, options)
+    if isinstance(checkpoint.head, Embedder):
+        _fetch_dense_layers(checkpoint, checkpoint.head)
+    if checkpoint.task == "transcribe" and find_spec("av") is None:
+        raise SetupError("A speech model needs the audio extra. Install it with: pip install av")
+    engine = await start_engine(options.engine, checkpoint, options, member)
+    try:
+        return _backend_on(engine, checkpoint, options, policy)
+    except SetupError:
+        await engine.aclose()
+        raise
 
 
 def _served(backend: Backend, options: ModelOptions) -> ServedModel:
@@ -75,12 +85,29 @@ def _served(backend: Backend, options: ModelOptions) -> ServedModel:
     if options.runtime_lora_dir:
         folder = Path(options.runtime_lora_dir).expanduser()
         model.adapter_folder = AdapterFolder(backend, folder, options.max_runtime_loras)
+    if isinstance(backend.engine, LendsHandlers):
+        model.borrowed = _borrowed(model, backend.engine, options)
     return model
 
 
-async def _open_text(
-    checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
-) -> Backend:
+def _borrowed(model: ServedModel, engine: LendsHandlers, options: ModelOptions) -> Borrowed:
+    checkpoint = model.backend.checkpoint
+    template = checkpoint.template if checkpoint and options.chat_template else None
+    settings = HandlerSettings(
+        name=model.name,
+        chat_template=template.source if template else None,
+        content_format=options.chat_template_content_format,
+        template_defaults=dict(options.default_chat_template_kwargs),
+        trusts_mm_kwargs=options.trust_request_mm_kwargs,
+        has_tokenizer_info=options.enable_tokenizer_info_endpoint,
+    )
+    borrows_all = isinstance(model.backend, BorrowedBackend)
+    tasks = [task for task in engine.tasks if borrows_all or not model.can(task)]
+    handlers = engine.handlers(settings)
+    return Borrowed(handlers, tasks, _media_policy(options), options.max_audio_seconds)
+
+
+def _text_policy(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
     known = checkpoint.template.variables if checkpoint.template else set()
     for name in options.default_chat_template_kwargs.keys() - known:
         raise SetupError(
@@ -89,53 +116,46 @@ async def _open_text(
         )
     inherited, wanted = checkpoint_defaults(checkpoint, options), operator_defaults(options)
     owner = "checkpoint" if options.generation_config == "auto" else "operator"
-    policy = Policy.from_options(
+    return Policy.from_options(
         options,
         sampling_defaults=inherited | wanted,
         default_sources=dict.fromkeys(inherited, owner) | dict.fromkeys(wanted, "operator"),
         media=_media_policy(options),
     )
-    engine = await start_engine(options.engine, checkpoint, options, member)
-    try:
-        backend = LocalBackend(checkpoint, engine, policy)
-        for name in wanted.keys() - supported_over(engine.capabilities.params):
-            raise RequestError(name, f"the {options.engine} engine cannot apply it.")
-    except RequestError as error:
-        await engine.aclose()
-        raise SetupError(f"--sampling-defaults: {error}") from None
-    return backend
 
 
-async def _open_pooling(
-    checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
+def _backend_on(
+    engine: Any, checkpoint: Checkpoint, options: ModelOptions, policy: Policy
 ) -> Backend:
-    if isinstance(checkpoint.head, Embedder):
-        _fetch_dense_layers(checkpoint, checkpoint.head)
-    if options.engine == "vllm":
-        engine: PoolingEngine = await start_vllm(checkpoint, options, member)
-    else:
-        from endturn.engines.transformers.encoders import TransformersPooling
+    """Return the backend for the engine's task, which vLLM's flags can change."""
+    tasks = engine.tasks if isinstance(engine, LendsHandlers) else (checkpoint.task,)
+    if not tasks:
+        raise SetupError("vLLM runs this model for no task that endturn has a route for.")
+    if tasks[0] == "generate":
+        check_against_task("generate", options)
+        return _text_backend(engine, replace(checkpoint, head=None), options, policy)
+    if tasks[0] != checkpoint.task or checkpoint.task == "pool":
+        check_against_task("pool", options)  # The handlers apply no option of our own tasks.
+        return BorrowedBackend(checkpoint, engine, tasks[0])
+    if checkpoint.task == "transcribe":
+        from endturn.backends.speech import SpeechBackend
 
-        engine = TransformersPooling(checkpoint, transformers_settings(options))
+        return SpeechBackend(checkpoint, engine, options.max_audio_seconds)
     if checkpoint.task == "score":
         return ScoringBackend(checkpoint, engine, options.truncate_prompt_tokens)
     return EmbeddingBackend(checkpoint, engine, options.truncate_prompt_tokens, options.matryoshka)
 
 
-async def _open_speech(
-    checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
+def _text_backend(
+    engine: Engine, checkpoint: Checkpoint, options: ModelOptions, policy: Policy
 ) -> Backend:
-    if find_spec("av") is None:
-        raise SetupError("A speech model needs the audio extra. Install it with: pip install av")
-    from endturn.backends.speech import SpeechBackend
-
-    if options.engine == "vllm":
-        engine = await start_vllm(checkpoint, options, member)
-        return SpeechBackend(checkpoint, engine, options.max_audio_seconds)
-    from endturn.engines.transformers.encoders import TransformersSpeech
-
-    speech = TransformersSpeech(checkpoint, transformers_settings(options))
-    return SpeechBackend(checkpoint, speech, options.max_audio_seconds)
+    try:
+        backend = LocalBackend(checkpoint, engine, policy)
+        for name in operator_defaults(options).keys() - supported_over(engine.capabilities.params):
+            raise RequestError(name, f"the {options.engine} engine cannot apply it.")
+    except RequestError as error:
+        raise SetupError(f"--sampling-defaults: {error}") from None
+    return backend
 
 
 def _media_policy(options: ModelOptions) -> MediaPolicy:

@@ -43,6 +43,7 @@ def open_checkpoint(options: ModelOptions, *, allow_partial: bool = False) -> Ch
         open_mode=partial(open_tokenizer_mode, mode, options.engine, model, tokenizer or model),
         fallback_template=partial(fallback_template, options.engine, tokenizer or model),
         allow_partial=allow_partial,
+        any_task=options.engine == "vllm",
     )
     return with_named_parsers(load_checkpoint(model, overrides), options)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from endturn.core.errors import SetupError
 from endturn.core.options import TORCH_ENGINES
-from endturn.engines.base import Engine
+from endturn.engines.base import Engine, Supervised
 from endturn.engines.llamacpp.command import LlamaCppSettings, checked_flags, find_program
 from endturn.launch.gpu import has_gpu
 from endturn.launch.options import ModelOptions
@@ -62,11 +62,17 @@ def choose_engine(options: ModelOptions) -> str:
 
 async def start_engine(
     name: str, checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
-) -> Engine:
+) -> Supervised:
+    """Start an engine that has the protocol of the checkpoint's task, or of those it lists."""
     if name == "llamacpp":
         return await _start_llamacpp(checkpoint, options)
     if name == "vllm":
         return await start_vllm(checkpoint, options, member)
+    if checkpoint.head:
+        from endturn.engines.transformers.encoders import TransformersPooling, TransformersSpeech
+
+        kind = TransformersSpeech if checkpoint.task == "transcribe" else TransformersPooling
+        return kind(checkpoint, transformers_settings(options))
     from endturn.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(checkpoint, transformers_settings(options))

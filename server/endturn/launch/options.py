@@ -250,6 +250,14 @@ class ModelOptions:
         engines=ENGINES,
         forwarded=True,
     )
+    enable_tokenizer_info_endpoint: bool = _engine(
+        False,
+        SWITCH,
+        "Serve `/tokenizer_info`, which shows the chat template.",
+        engines=("vllm",),
+        changes_answers=False,
+        in_vllm=True,
+    )
     trust_request_mm_kwargs: bool = _generation(
         False, SWITCH, "Let requests set `mm_processor_kwargs`, which can exhaust memory."
     )

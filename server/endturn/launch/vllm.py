@@ -12,7 +12,6 @@ from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import MODEL_OPTIONS, ModelOptions
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
-from endturn.model.heads import Embedder
 
 if TYPE_CHECKING:
     from endturn.engines.vllm.engine import VllmEngine
@@ -45,7 +44,7 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from endturn.engines.vllm.reasoning import add_reasoning_markers
     from endturn.engines.vllm.startup.flags import parse_flags
-    from endturn.engines.vllm.startup.task import set_pooling, set_task
+    from endturn.engines.vllm.startup.task import set_task
 
     if (folder := options.runtime_lora_dir) and not Path(folder).expanduser().is_dir():
         raise SetupError(f"--runtime-lora-dir: '{folder}' is not a folder.")
@@ -53,10 +52,8 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.
         settings["tokenizer_mode"] = checkpoint.tokenizer_mode
     args = parse_flags(options.engine_flags, settings)
-    set_task(args, checkpoint.task)
+    set_task(args, checkpoint.head)
     add_reasoning_markers(args, checkpoint)
-    if isinstance(checkpoint.head, Embedder):
-        set_pooling(args, checkpoint.head)
     return args
 
 

@@ -73,6 +73,8 @@ class Overrides:
     """Given config.json, finds a chat template for a checkpoint that has none."""
     allow_partial: bool = False
     """Accept a tokenizer whose code is not allowed to run, because nothing will be tokenized."""
+    any_task: bool = False
+    """Accept a checkpoint for a task that only vLLM runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,7 +200,7 @@ def _read_folder(source: Source, overrides: Overrides) -> _Contents:
         )
     generation_config = read_json(folder / "generation_config.json")
     # This comes first, because an image model has no tokenizer to load.
-    head = read_head(folder, config, generation_config)
+    head = read_head(folder, config, generation_config, any_task=overrides.any_task)
     files = fetch_small_files(named, needed=TOKENIZER_FILES) if named else folder
     if needs_own_code(files) and not source.trust_remote_code:
         tokenization = (

@@ -1,7 +1,7 @@
 """Find a checkpoint's task, and read the settings of embedding, scoring and speech models.
 
 Embedders and cross-encoders follow sentence-transformers' layout, and speech models Whisper's. A
-checkpoint for any other task is refused, so that it is not served as a text generator.
+checkpoint for any other task is left to vLLM or refused, so that it is not served as a generator.
 """
 
 import json
@@ -32,11 +32,17 @@ _ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "Tanh": math.tanh,
 }
 
+_TRY_VLLM = "With --engine vllm, it also serves the other models that vLLM supports."
+
 # transformers names a class after its task, and checkpoints with their own code follow suit.
 _OTHER_TASK = re.compile(
     r"For(\w*(?:Classification|MaskedLM|QuestionAnswering|MultipleChoice|PreTraining|CTC|Detection"
     r"|Segmentation|Estimation|Prediction|Retrieval|Ranking|Reward\w*|ToSpeech|ToWaveform))$"
 )
+
+
+class _OtherModulesError(SetupError):
+    """A sentence-transformers checkpoint does not pool its tokens' vectors into one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +119,7 @@ def read_embedder(folder: Path, config: Mapping[str, Any]) -> Embedder | None:
     if kinds == ["Transformer"]:  # This is a cross-encoder.
         return None
     if "Pooling" not in kinds or kinds != [k for known in _KNOWN for k in kinds if k == known]:
-        raise SetupError(
+        raise (SetupError if "Pooling" in kinds else _OtherModulesError)(
             f"This checkpoint's modules are {', '.join(kinds)}. endturn runs a Transformer and "
             "Pooling, then any Dense layers and Normalize."
         )
@@ -218,24 +224,47 @@ def read_transcriber(
         ) from None
 
 
-Head = Embedder | Scorer | Transcriber
+@dataclass(frozen=True, slots=True)
+class OtherHead:
+    """A head that only vLLM can run, such as a classifier's. The running engine names its task."""
+
+    task: ClassVar[Task] = "pool"
+    max_tokens: ClassVar[None] = None
+
+
+Head = Embedder | Scorer | Transcriber | OtherHead
 """The settings of a checkpoint that does something other than generate text."""
 
 
 def read_head(
-    folder: Path, config: Mapping[str, Any], generation_config: Mapping[str, Any]
+    folder: Path,
+    config: Mapping[str, Any],
+    generation_config: Mapping[str, Any],
+    *,
+    any_task: bool = False,
 ) -> Head | None:
-    """Return the checkpoint's head, or None if it generates text. Refuse any other task."""
+    """Return the checkpoint's head, or None if it generates text.
+
+    A task that endturn does not run itself is refused, unless `any_task` leaves it to vLLM.
+    """
     architecture = next(iter(config.get("architectures") or ()), "")
-    head = (
-        read_embedder(folder, config)
-        or read_scorer(folder, architecture, config)
-        or read_transcriber(folder, config, generation_config)
-    )
+    try:
+        head = (
+            read_embedder(folder, config)
+            or read_scorer(folder, architecture, config)
+            or read_transcriber(folder, config, generation_config)
+        )
+    except _OtherModulesError as error:
+        if any_task:
+            return OtherHead()
+        raise SetupError(f"{error} {_TRY_VLLM}") from None
     if head is None and (task := _other_task(architecture, config)):
+        if any_task:
+            return OtherHead()
         raise SetupError(
-            f"This checkpoint's task is {task} ({architecture}). endturn serves text generation, "
-            "embeddings in sentence-transformers' layout, cross-encoders and transcription."
+            f"This checkpoint's task is {task} ({architecture}). endturn runs text generation, "
+            "embeddings in sentence-transformers' layout, cross-encoders and Whisper's "
+            f"transcription itself. {_TRY_VLLM}"
         )
     return head
 

@@ -50,9 +50,8 @@ def test_sampling_mask_stops_the_start_by_name(tiny):
     ],
     ids=lambda flags: flags[0],
 )
-def test_flag_that_changes_only_vllms_task_stops_the_start(tiny, flags):
-    with pytest.raises(SetupError, match=f"{flags[0]}.* another task"):
-        configure(tiny, *flags)
+def test_flag_can_make_a_chat_checkpoint_a_pooling_model(tiny, flags):
+    assert configure(tiny, *flags).model_config.runner_type == "pooling"
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,6 @@ SWITCHES = {
     "--enable-prompt-tokens-details": warn("usage always has the details.", "true"),
     "--enable-request-id-headers": warn("every reply has X-Request-Id.", "true"),
     "--trust-request-chat-template": warn("a request cannot bring a template.", "false"),
-    "--enable-tokenizer-info-endpoint": warn("/tokenizer_info is not served.", "false"),
     "--enable-server-load-tracking": warn("/load always counts the requests.", "true"),
     "--enable-scale-out": warn(_NO_TOKEN_ROUTES, "false"),
     "--enable-offline-docs": warn("the page at /docs never needs a network.", "true"),
@@ -75,7 +74,7 @@ SWITCHES = {
     "--enable-log-deltas": warn(_NO_TEXT_IN_LOG, "false"),
     "--log-error-stack": warn("the stack of a bug is always logged, and no other.", "false"),
     "--cohere-is-reasoning-model": warn(_NO_COHERE),
-    "--enable-flash-late-interaction": warn("late-interaction models are not served."),
+    "--enable-flash-late-interaction": warn("the engine always scores late interaction.", "true"),
     "--enable-prompt-token-ids": stop(
         "a chat's prompt is always rendered from its messages. Send ids to /v1/completions.",
         "false",

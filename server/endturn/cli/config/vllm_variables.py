@@ -57,7 +57,6 @@ RULES = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": warn(
         "name the adapters' folder in --runtime-lora-dir.", *_OFF
     ),
-    "VLLM_SERVER_DEV_MODE": warn("vLLM's routes for development are not served.", *_OFF),
     "VLLM_ENABLE_COHERE_API": warn("Cohere's chat API is not served.", *_OFF),
     "VLLM_SKIP_MODEL_NAME_VALIDATION": warn("give --served-model-name the pattern '*'.", *_OFF),
     "VLLM_USE_RUST_FRONTEND": warn("endturn is the front end.", *_OFF),

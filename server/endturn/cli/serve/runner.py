@@ -86,7 +86,7 @@ class ServerRunner:
         self.check_engine(choose_engine(options))
         check_options(options)
         load_parser_plugin(options)
-        return vllm_arguments(open_checkpoint(options), options)
+        return vllm_arguments(open_checkpoint(replace(options, engine="vllm")), options)
 
     def _run_headless(self) -> int:
         args = self._vllm_arguments()

@@ -96,6 +96,11 @@ class Balancer:
         if rank is not None and 0 <= rank < self._ranks:
             self._running[self._front_end, rank] += change
 
+    def forget(self) -> None:
+        """Forget where every prompt went, after the ranks have emptied their caches."""
+        self._prefixes.fill(0)
+        self._notes.fill(0)
+
     def choose(
         self,
         ids: Sequence[int],

@@ -63,7 +63,8 @@ def rank_table(config: VllmConfig, front_ends: int = 1) -> RankTable | None:
     """Return the table for balancing this server's ranks, unless there is no cache to stay with."""
     ranks = _ranks(config.parallel_config)
     generates = config.model_config.runner_type == "generate"
-    if ranks > 1 and generates and config.cache_config.enable_prefix_caching:
+    is_fixed = not config.parallel_config.enable_elastic_ep  # The table cannot be resized.
+    if ranks > 1 and is_fixed and generates and config.cache_config.enable_prefix_caching:
         return RankTable(ranks, front_ends)
     return None
 

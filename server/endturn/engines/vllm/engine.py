@@ -19,18 +19,22 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from endturn.core.cache import scoped_salt
 from endturn.core.concurrency import cancel_all, gather
 from endturn.core.errors import SetupError, first_line
-from endturn.core.request import NO_ROUTING, Routing
+from endturn.core.request import NO_ROUTING, Routing, Task
 from endturn.engines.base import Clip, Encoded, EngineRequest, Score
+from endturn.engines.handlers import Handlers, HandlerSettings
 from endturn.engines.media import DecodedMedia, unusable_media
 from endturn.engines.vllm import encoders, private
 from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.balancer import Balancer
 from endturn.engines.vllm.capabilities import capabilities_of, native_bans, rank_table
+from endturn.engines.vllm.handlers import VllmHandlers
 from endturn.engines.vllm.media import to_multimodal_data
+from endturn.engines.vllm.pause import Pause
 from endturn.engines.vllm.reasoning import native_budget
 from endturn.engines.vllm.sampling import blanks_special_tokens, to_sampling_params
 from endturn.engines.vllm.startup.config import USAGE, create_config
 from endturn.engines.vllm.startup.group import Member
+from endturn.engines.vllm.startup.task import tasks_of
 from endturn.engines.vllm.stream import PublicPath, Stream, translate_error
 
 
@@ -70,8 +74,13 @@ class VllmEngine:
         adapters: Adapters,
         vocab_size: int,
         balancer: Balancer | None,
+        pause: Pause,
+        tasks: tuple[Task, ...],
     ) -> None:
+        self.tasks = tasks
         self._llm = llm
+        self._args = args
+        self._pause = pause
         self._heartbeat = heartbeat
         self._adapters = adapters
         self._numbers = itertools.count()
@@ -118,12 +127,18 @@ class VllmEngine:
             raise SetupError(f"vLLM did not start: {first_line(error)}") from None
         await llm.reset_mm_cache()
         # vLLM caches the tasks, so that no request has to wait for them before it is validated.
-        await llm.get_supported_tasks()
+        tasks = tasks_of(llm.model_config, await llm.get_supported_tasks())
+        pause = Pause(member.pause, member.index) if member else Pause()
         loaded = Adapters(llm)
         await loaded.load_at_start(adapters)
-        return cls(llm, args, heartbeat, loaded, vocab_size, balancer)
+        return cls(llm, args, heartbeat, loaded, vocab_size, balancer, pause, tasks)
+
+    def handlers(self, settings: HandlerSettings) -> Handlers:
+        shared = self._adapters, self._pause, self._balancer
+        return VllmHandlers(self._llm, self._args, settings, *shared)
 
     async def start(self, sequence: EngineRequest) -> Stream:
+        self._pause.check()
         budget = native_budget(sequence, self._llm.vllm_config.reasoning_config)
         params = to_sampling_params(sequence, blanks=self._blanks, budget=budget)
         if self._native_bans and sequence.banned_runs:
@@ -192,9 +207,11 @@ class VllmEngine:
         return rendered["prompt_token_ids"], rendered
 
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
+        self._pause.check()
         return await gather(encoders.pool(self._llm, each, self._unused_id()) for each in inputs)
 
     async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
+        self._pause.check()
         return await encoders.transcribe(self._llm, clip, self._unused_id())
 
     def check_health(self) -> None:
@@ -203,7 +220,8 @@ class VllmEngine:
 
     def progress(self) -> int | None:
         beats = self._heartbeat.total()
-        return beats if self._llm.get_num_unfinished_requests() else None
+        has_work = self._llm.get_num_unfinished_requests() and not self._pause.excuses_stall
+        return beats if has_work else None
 
     async def aclose(self) -> None:
         await cancel_all(self._tasks)

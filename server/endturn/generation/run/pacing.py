@@ -43,6 +43,11 @@ def at_most(sequences: int) -> Iterator[None]:
         _pace.reset(token)
 
 
+def current_slots() -> asyncio.Semaphore | None:
+    """Return the semaphore that holds the current request to its limit, if it has one."""
+    return pace.slots if (pace := _pace.get()) else None
+
+
 def paced(engine: Starter) -> Starter:
     """Return the engine itself, unless the current request has a limit."""
     return _PacedEngine(engine, pace.slots) if (pace := _pace.get()) else engine

@@ -13,9 +13,9 @@ from endturn.backends.models import Models, ServedModel
 from endturn.core.errors import NotFoundError, RequestError
 from endturn.core.objections import unsupported_error
 from endturn.dialects.adapters import AdapterBody, LoadAdapterBody, UnloadAdapterBody
+from endturn.http.auth import require_operator
 from endturn.http.body import BodyReader, ShapeT
 from endturn.http.context import RequestContext, context_of
-from endturn.http.errors import HttpError
 from endturn.http.state import ServerState
 
 log = logging.getLogger(__name__)
@@ -75,12 +75,7 @@ def adapter_routes(state: ServerState) -> APIRouter:
 def _operator_context(request: Request) -> RequestContext:
     """Return the request's context, or refuse a tenant, since an adapter answers every caller."""
     context = context_of(request.scope)
-    if context.key_name:
-        reason = (
-            f"The named key '{context.key_name}' may not load or unload adapters. "
-            "Use one of the server's plain keys (--api-key)."
-        )
-        raise HttpError(403, "permission_denied", reason)
+    require_operator(context.key_name, "load or unload adapters")
     return context
 
 

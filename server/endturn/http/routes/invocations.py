@@ -21,6 +21,8 @@ _ROUTES: tuple[tuple[str, Task, tuple[str, ...]], ...] = (
     ("/v1/embeddings", "embed", ("input", "messages")),
     ("/v1/rerank", "score", ("query",)),
     ("/score", "score", ("queries", "text_1", "data_1")),
+    ("/classify", "classify", ("input", "messages")),
+    ("/pooling", "pool", ("input", "messages", "data")),
     ("/v1/responses", "generate", ("input",)),
 )
 """Each route with its task and the fields that mark its bodies. The first that fits is taken."""

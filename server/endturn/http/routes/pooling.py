@@ -30,7 +30,7 @@ async def embed(
         raise unsupported_error("encoding_format", "a batch's results are JSON. Use 'base64'.")
     inputs = await asyncio.to_thread(body.to_inputs, context.objections)
     options = _options(body, context, body.input_type)
-    with _running("input", len(inputs), served, state, context):
+    with taking_places("input", len(inputs), served, state, context):
         vectors, tokens = await served.embedder.embed(
             inputs, body.truncate_prompt_tokens, body.dimensions, context.objections, options
         )
@@ -47,7 +47,7 @@ async def score(
 ) -> dict[str, Any]:
     pairs = body.to_pairs(context.objections)
     options = _options(body, context)
-    with _running("documents", len(pairs.documents), served, state, context):
+    with taking_places("documents", len(pairs.documents), served, state, context):
         scores, tokens = await served.scorer.score(pairs, context.objections, options)
     context.usage = Usage(prompt_tokens=tokens)
     return body.reply(_request_id(body, context), served.name, scores, tokens)
@@ -74,7 +74,7 @@ def _options(
 
 
 @contextmanager
-def _running(
+def taking_places(
     param: str, count: int, served: Served, state: ServerState, context: RequestContext
 ) -> Iterator[None]:
     """Take places for the request, and give the engine only that many inputs at a time."""

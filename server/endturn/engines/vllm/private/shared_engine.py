@@ -60,6 +60,7 @@ class SharedEngine:
         self._shared = shared = Namespace(
             front_end=front_end,
             beats=multiprocessing.get_context("spawn").RawArray("q", size),
+            pause=multiprocessing.get_context("spawn").RawArray("q", 1 + size),
             ranks=rank_table(config, size),
             max_num_queued_reqs=args.max_num_queued_reqs,
         )
@@ -104,4 +105,4 @@ def _run_member(_: str, listener: socket.socket, shared: Namespace, link: dict[s
         args._api_process_count, args._api_process_rank = count, index
         return {"client_addresses": link, "client_count": count, "client_index": index}
 
-    shared.front_end(listener, Member(index, shared.beats, shared.ranks, join))
+    shared.front_end(listener, Member(index, shared.beats, shared.pause, shared.ranks, join))

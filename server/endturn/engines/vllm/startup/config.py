@@ -11,7 +11,6 @@ from vllm.usage.usage_lib import UsageContext
 
 from endturn.engines.vllm import private
 from endturn.engines.vllm.startup.flags import naming_refusals
-from endturn.engines.vllm.startup.task import refuse_unasked_pooling
 from endturn.engines.vllm.startup.weights import refuse_missing_tensors
 from endturn.model.weights import check_weight_files
 
@@ -37,7 +36,6 @@ def create_config(args: AsyncEngineArgs, *, headless: bool = False) -> VllmConfi
     args.structured_outputs_config.enable_in_reasoning = True
     with naming_refusals(vars(args)):
         config = args.create_engine_config(USAGE, headless=headless)
-    refuse_unasked_pooling(args, config)
     if config.load_config.load_format in ("auto", "safetensors"):
         refuse_missing_tensors(config.model_config, check_weight_files(Path(args.model)))
     if current_platform.is_cpu():

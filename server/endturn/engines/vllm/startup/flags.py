@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
+from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from endturn.core.errors import SetupError, UnknownFlagError, first_line
+from endturn.engines.handlers import DEV_MODE
 from endturn.engines.vllm import private
 
 log = logging.getLogger(__name__)
@@ -28,19 +30,16 @@ REFUSED = {
     "--skip-tokenizer-init": "the engine needs the tokenizer for grammars and to end a sequence. "
     "Remove it. A prompt can be token ids without it.",
 }
-# These flags only prepare the engine for a route or a request field that endturn lacks.
+# These flags only prepare the engine for a request field that endturn lacks.
 UNUSABLE = {
-    "--enable-sleep-mode": "/sleep and /wake_up are not served.",
-    "--weight-transfer-config": "the routes that update weights are not served.",
-    "--profiler-config": "/start_profile and /stop_profile are not served.",
-    "--enable-elastic-ep": "/scale_elastic_ep is not served.",
-    "--enable-fault-tolerance": "the /v1/fault_tolerance routes are not served.",
-    "--io-processor-plugin": "/pooling is not served.",
     "--enable-prompt-embeds": "a request cannot contain embeddings.",
     "--enable-mm-embeds": "a request cannot contain embeddings.",
     "--enable-trace-replay": "a request cannot contain tokens to replay.",
     "--enable-return-routed-experts": "replies do not list experts.",
 }
+_FOR_DEV_MODE = dict.fromkeys(
+    ("--enable-sleep-mode", "--weight-transfer-config"), f"its routes also need {DEV_MODE}."
+)
 
 
 def flag_nargs() -> dict[str, int | str | None]:
@@ -126,9 +125,10 @@ def import_reasoning_parser(path: str) -> None:
 
 def _unusable(values: Mapping[str, Any]) -> list[str]:
     default = _parser().get_default
+    unusable = UNUSABLE if envs.VLLM_SERVER_DEV_MODE else UNUSABLE | _FOR_DEV_MODE
     return [
         f"{flag} reaches the engine, but nothing can use it: {reason}"
-        for flag, reason in UNUSABLE.items()
+        for flag, reason in unusable.items()
         if values.get(_name(flag)) not in (None, False, default(_name(flag)))
     ]
 

@@ -32,6 +32,8 @@ class Member:
     index: int
     beats: MutableSequence[int]
     """Each member's heartbeat count, in shared memory. The engine may be busy with the others."""
+    pause: MutableSequence[int]
+    """The shared state of `Pause`."""
     ranks: RankTable | None
     """Where each conversation is cached and how busy each rank is, if there are several."""
     join: Callable[[AsyncEngineArgs], dict[str, Any]]

@@ -1,60 +1,51 @@
-"""Makes vLLM's task and pooling match the checkpoint's, which decide the routes that are served."""
+"""Tells vLLM a checkpoint's task and pooling, and reads which tasks it then runs."""
 
-import copy
+from collections.abc import Collection
 
-from vllm.config import PoolerConfig, VllmConfig
+from vllm.config import ModelConfig, PoolerConfig
 from vllm.config.pooler import SequencePoolingType
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from endturn.core.errors import SetupError
 from endturn.core.request import Task
-from endturn.engines.vllm.startup.flags import naming_refusals
-from endturn.model.heads import Embedder
+from endturn.model.heads import Embedder, Head, Scorer
 
-_CONVERT = {"embed": "embed", "score": "classify"}
-_SCORE_TYPE = {"embed": "bi-encoder", "score": "cross-encoder"}
 _POOLING_TYPES: dict[tuple[str, ...], SequencePoolingType] = {
     ("mean",): "MEAN",
     ("cls",): "CLS",
     ("lasttoken",): "LAST",
 }
-_WHAT_POOLS = (
-    "endturn takes the task from the checkpoint's files: an embedder has sentence-transformers' "
-    "modules.json, and a reranker is a sequence classifier with one label."
-)
 
 
-def set_task(args: AsyncEngineArgs, task: Task) -> None:
-    """Set the runner for the checkpoint's task, or stop at a flag that asks for another task."""
-    runner = "pooling" if task in _CONVERT else "generate"
-    if args.runner not in ("auto", runner):
-        raise _conflict(f"--runner {args.runner}", task)
-    if args.convert not in ("auto", "none", _CONVERT.get(task)):
-        raise _conflict(f"--convert {args.convert}", task)
-    if runner == "pooling":
-        args.runner = runner
-    overrides = args.hf_overrides if isinstance(args.hf_overrides, dict) else {}
-    if args.hf_config_path or "architectures" in overrides:
-        # Only vLLM knows which of its model classes the other architecture stands for.
-        with naming_refusals(vars(args)):
-            model = copy.deepcopy(args).create_model_config()
-        if model.runner_type != runner or (
-            runner == "pooling" and model.score_type != _SCORE_TYPE[task]
-        ):
-            raise _conflict("--hf-config-path" if args.hf_config_path else "--hf-overrides", task)
+def set_task(args: AsyncEngineArgs, head: Head | None) -> None:
+    """Set vLLM up for the checkpoint's head, unless the operator's flags ask for another task."""
+    if not isinstance(head, Embedder | Scorer) or args.runner == "generate":
+        return
+    args.runner = "pooling"
+    asked = args.pooler_config.task if args.pooler_config else None
+    if isinstance(head, Embedder) and args.convert != "classify" and asked in (None, "embed"):
+        _set_pooling(args, head)
 
 
-def refuse_unasked_pooling(args: AsyncEngineArgs, config: VllmConfig) -> None:
-    """Stop the start if vLLM would run a checkpoint as a pooling model while we offer chat."""
-    model = config.model_config
-    if model.runner_type == "pooling" and args.runner != "pooling":
-        raise SetupError(
-            f"vLLM runs {model.architectures[0]} as a pooling model, which cannot generate text. "
-            f"{_WHAT_POOLS} If this one does generate, use --engine transformers."
-        )
+def tasks_of(model: ModelConfig, supported: Collection[str]) -> tuple[Task, ...]:
+    """Translate the tasks of a running vLLM into ours, with the main one first."""
+    if pooling := model.get_pooling_task(tuple(supported)):
+        if pooling == "embed":
+            return "embed", "score", "pool"
+        if pooling == "classify":
+            is_reranker = getattr(model.hf_config, "num_labels", 0) == 1
+            return ("score", "classify", "pool") if is_reranker else ("classify", "pool")
+        # A vector for each token serves late interaction.
+        return ("pool", "score", "embed") if pooling == "token_embed" else ("pool",)
+    tasks: list[Task] = []
+    if "generate" in supported and not model.is_encoder_decoder:
+        tasks.append("generate")
+    if "transcription" in supported:
+        tasks.append("transcribe")
+    return tuple(tasks)
 
 
-def set_pooling(args: AsyncEngineArgs, embedder: Embedder) -> None:
+def _set_pooling(args: AsyncEngineArgs, embedder: Embedder) -> None:
     """Set the embedder's pooling type, unless --pooler-config has one, or stop the start.
 
     Left alone, vLLM uses the architecture's default for a type that it cannot read.
@@ -71,10 +62,3 @@ def set_pooling(args: AsyncEngineArgs, embedder: Embedder) -> None:
             f"This checkpoint's pooling is {' and '.join(embedder.modes)}, and vLLM runs only one "
             "of mean, cls and lasttoken. Use --engine transformers."
         )
-
-
-def _conflict(flag: str, task: Task) -> SetupError:
-    return SetupError(
-        f"{flag} gives vLLM another task than this checkpoint's, which is to {task}. "
-        f"{_WHAT_POOLS} Remove the flag, or serve such a checkpoint."
-    )
