@@ -198,6 +198,7 @@ SPECIALS = {"max_tokens": 2, **force(START_OF_TURN)}
 COUNTING = {"prompt": "cat cat cat cat cat cat", "max_tokens": 24}
 
 EFFECTS = {
+    "suffix": Effect(" over the dog.", changes_text()),
     "max_tokens": Effect(3, counts(3, **force(CAT))),
     "min_tokens": Effect(4, counts(5, **force(END_OF_TURN))),
     "thinking_token_budget": Effect(4, needs_thoughts),

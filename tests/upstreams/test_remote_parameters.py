@@ -9,7 +9,7 @@ from tests.support.models import CAT, END_OF_TEXT, END_OF_TURN
 from tests.support.server import refusal
 
 SUPPORTED = {"openai": OPENAI_PARAMS, "vllm": VLLM_PARAMS, "anthropic": ANTHROPIC_PARAMS}
-TEXT_ONLY = ("echo", "exclude_input_from_output")
+TEXT_ONLY = ("echo", "exclude_input_from_output", "suffix")
 # Where the wire differs from the request.
 ON_THE_WIRE = {
     "bad": {"bad_words": ["New York"]},

@@ -15,8 +15,8 @@ from tests.upstreams.upstream import relay
 
 pytestmark = pytest.mark.slow
 
-# This parameter's check needs a tokenizer that adds a BOS.
-CHECKED = sorted(VLLM_PARAMS - {"add_special_tokens", "thinking_token_budget"})
+# These need a tokenizer that adds a BOS, a reasoning model, and fill-in-the-middle tokens.
+CHECKED = sorted(VLLM_PARAMS - {"add_special_tokens", "thinking_token_budget", "suffix"})
 
 
 @pytest.fixture(scope="module")

@@ -31,6 +31,7 @@ from endturn.generation.prepare.constraints import (
     report_short_answers,
 )
 from endturn.generation.prepare.engine_requests import EngineRequestBuilder
+from endturn.generation.prepare.fim import NO_FIM, FimEncoder
 from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.media.attaching import MediaAttacher
 from endturn.generation.prepare.parameters import Support, as_defaults, withhold_tokens
@@ -95,7 +96,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         self.supported = supported_over(engine.capabilities.params)
         if not policy.trusts_processor_kwargs:  # They can make an image use any amount of memory.
             self.supported -= {"mm_processor_kwargs"}
-        obstacles = obstacles_in(checkpoint.format)
+        obstacles = obstacles_in(checkpoint.format) | ({} if checkpoint.fim else {"suffix": NO_FIM})
         self.supported -= set(obstacles)
         usable = {k: v for k, v in policy.sampling_defaults.items() if k in self.supported}
         self.defaults = as_defaults(usable)
@@ -132,7 +133,8 @@ class LocalBackend(Backend, Generates, Tokenizes):
             policy.template_kwargs,
             engine.capabilities.media,
         )
-        self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length)
+        fim = FimEncoder(codec, checkpoint.fim, self.context_length) if checkpoint.fim else None
+        self._prompts = PromptBuilder(codec, self._chats, vocab_size, self.context_length, fim)
         self._planner = EngineRequestBuilder(codec, end_ids, vocab_size, self.context_length)
         self._labels = TokenLabels(checkpoint)
         self._grammars = GrammarBuilder(
@@ -166,7 +168,6 @@ class LocalBackend(Backend, Generates, Tokenizes):
         prepared, grammar = await self._make_ready(request, objections, heavy)
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
         reply = Reply(len(prompts) * params.n, params, hides_reasoning=prepared.hides_reasoning)
-        end_ids = self._planner.end_ids_for(params)
         corrections = self._corrections_for(prepared, request.routing.cache_scope)
         if params.min_tokens and (grammar or corrections):
             report_short_answers(reply, objections)
@@ -190,7 +191,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
                     self._labels,
                     params,
                     prompt,
-                    end_ids,
+                    self._planner.end_ids_for(params, prompt),
                     reply.usage,
                     started,
                     parsers,
@@ -289,7 +290,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
             request = replace(request, prompts=[chat])
         params = self._support.resolve(request, objections)
         salt = request.cache_salt
-        prompts = [self._prompts.build(each, params, objections, salt) for each in request.prompts]
+        prompts = self._prompts.build_all(request.prompts, params, objections, salt)
         obstacle = "beam search cannot apply it." if params.searches_beams else None
         if "structured_outputs" not in self.supported:
             obstacle = f"the {self.engine.name} engine cannot enforce it."

@@ -12,6 +12,7 @@ from endturn.core.options import pick
 from endturn.launch.options import CHECKPOINT, MODEL_OPTIONS, ModelOptions
 
 if TYPE_CHECKING:
+    from endturn.model.fim import FimFormat
     from endturn.model.formats.output import OutputFormat
 
 
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     correction = corrected_eos_ids(checkpoint.end_tokens, checkpoint.generation_config)
-    format = checkpoint.format
+    format, fim = checkpoint.format, checkpoint.fim
     needs, controls, losses = {}, {}, {}
     if chat_template := checkpoint.template:
         rules = find_rules(chat_template, {})
@@ -66,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
             "tool_format": format.tools and format.tools.name,
             "reasoning_format": format.reasoning and format.reasoning.name,
             "formats": _formats(format),
+            "fim": fim and asdict(fim),
         }
         print(json.dumps(report, indent=2))
         return 0
@@ -81,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
         "Stop strings": [f"{text!r} from chat_template" for text in checkpoint.end_strings],
         "Sampling defaults": defaults_line(checkpoint.sampling_defaults),
         **format_rows(format),
+        "Fill in the middle": _fim_lines(fim) if fim else "none",
         "Thinking controls": [f"{kind}: {name}" for kind, name in controls.items()] or "none",
         "Adaptations": [f"{rule}: {meaning}" for rule, meaning in needs.items()] or "none",
         "Prefix losses": [f"{cause}: {meaning}" for cause, meaning in losses.items()] or "none",
@@ -97,6 +100,10 @@ def run(args: argparse.Namespace) -> int:
             f'\n\n  "eos_token_id": {correction}'
         )
     return 0
+
+
+def _fim_lines(fim: "FimFormat") -> list[str]:
+    return [fim.sketch(), f"also stops at {' '.join(token.text for token in fim.stop_tokens)}"]
 
 
 def _formats(format: "OutputFormat") -> dict[str, Any]:

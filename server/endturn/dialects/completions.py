@@ -34,7 +34,6 @@ class CompletionBody(OpenAIBody):
     UNSUPPORTED: ClassVar[Mapping[str, UnsupportedField]] = {
         **OpenAIBody.UNSUPPORTED,
         **WITHOUT_A_CHAT,
-        "suffix": UnsupportedField("put the model's fill-in-the-middle tokens in the prompt."),
         "messages": UnsupportedField("it belongs to /v1/chat/completions."),
     }
 

@@ -29,6 +29,7 @@ from endturn.model.files import (
     fetch_small_files,
     read_json,
 )
+from endturn.model.fim import FimFormat, find_fim
 from endturn.model.formats.detect import detect_format
 from endturn.model.formats.output import OutputFormat
 from endturn.model.gguf import Gguf, build_tokenizer, read_gguf
@@ -99,6 +100,7 @@ class Checkpoint:
     """The tokenizer knows only its added tokens: see `Overrides.allow_partial`."""
     end_strings: tuple[str, ...] = ()
     """The texts that end a chat turn, if the template has no token for that."""
+    fim: FimFormat | None = None
 
     @property
     def task(self) -> Task:
@@ -153,6 +155,7 @@ def load_checkpoint(source: Source, overrides: Overrides | None = None) -> Check
         tokenizer_mode=contents.tokenization.mode,
         is_partial=contents.tokenization.is_partial,
         end_strings=collect_end_strings(template, end_tokens),
+        fim=None if head else find_fim(tokenizer.backend_tokenizer.get_vocab(), vocab_size),
     )
 
 

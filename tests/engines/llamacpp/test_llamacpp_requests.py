@@ -43,7 +43,11 @@ def test_parameter_takes_effect_or_is_refused(server, name):
 
 
 def test_it_lacks_only_two_parameters_that_the_transformers_engine_has(server):
-    possible = supported_over(PARAMS) - {"thinking_token_budget"}  # It needs a reasoning model.
+    # This model does not reason, and has no fill-in-the-middle tokens.
+    possible = supported_over(PARAMS) - {
+        "thinking_token_budget",
+        "suffix",
+    }
     assert possible - supported(server) == {"cache_salt", "prompt_logprobs"}
 
 

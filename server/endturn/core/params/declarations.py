@@ -384,6 +384,14 @@ class GenerationParams(RequestModel):
     ] = 0.0
 
     # The prompt
+    suffix: Annotated[
+        str,
+        ParamInfo(
+            "The text that follows a completion. The model must have fill-in-the-middle tokens.",
+            not_with={"chat"},
+            by="server",
+        ),
+    ] = ""
     add_special_tokens: Annotated[
         bool | None,
         ParamInfo(

@@ -25,20 +25,25 @@ class EngineRequestBuilder:
     vocab_size: int
     context_length: int
 
-    def end_ids_for(self, params: GenerationParams) -> frozenset[int]:
+    def end_ids_for(self, params: GenerationParams, prompt: Prompt | None = None) -> frozenset[int]:
         if params.ignore_eos:
             return frozenset()
-        return self.end_ids if params.end_id is None else frozenset([params.end_id])
+        if params.end_id is not None:
+            return frozenset([params.end_id])
+        return self.end_ids | prompt.end_ids if prompt and prompt.end_ids else self.end_ids
 
-    def plan(self, params: GenerationParams) -> EngineRequest:
-        """Build the part that all of a request's sequences share. `place` adds one prompt to it."""
+    def plan(self, params: GenerationParams, prompt: Prompt | None = None) -> EngineRequest:
+        """Build the part that all of a request's sequences share. `place` adds one prompt to it.
+
+        With a `prompt`, the plan also stops at that prompt's own end tokens.
+        """
         for name in _WITH_TOKEN_IDS:
             if ids := getattr(params, name):
                 check_token_ids(name, [ids] if isinstance(ids, int) else ids, self.vocab_size)
 
         runs = self._bad_runs(params.bad) if params.bad else []
         banned = {*params.bad_token_ids, *(run[0] for run in runs if len(run) == 1)}
-        stop_ids = self.end_ids_for(params).union(params.stop_token_ids)
+        stop_ids = self.end_ids_for(params, prompt).union(params.stop_token_ids)
         if len(stop_ids) > _MAX_STOP_IDS:
             reason = f"with the server's own, {len(stop_ids)} tokens would end the answer."
             raise RequestError("stop_token_ids", f"{reason} The limit is {_MAX_STOP_IDS}.")
@@ -61,6 +66,8 @@ class EngineRequestBuilder:
         )
 
     def place(self, planned: EngineRequest, prompt: Prompt, **extras: Any) -> EngineRequest:
+        if prompt.end_ids:
+            planned = replace(planned, stop_ids=self.plan(planned.params, prompt).stop_ids)
         # max_tokens is a ceiling, so the context may lower it.
         max_tokens = min(planned.max_tokens, self.context_length - len(prompt.ids))
         if (min_tokens := planned.params.min_tokens) > max_tokens:

@@ -110,6 +110,11 @@ class Support:
             yield "add_special_tokens", "a prompt of token ids is used as it is."
         if asked.get("max_tokens") == 0:
             yield from _among(asked, ("logprob_token_ids",), "it scores only new tokens.")
+        if "suffix" in asked and not isinstance(first, str):
+            yield "suffix", "it needs a prompt of text, not of token ids."
+        if "suffix" in asked:
+            yield from _among(asked, ("echo",), "with a suffix, the prompt is in two parts.")
+            yield from _among(asked, ("truncation_side",), "with a suffix, both ends are cut.")
         if "ignore_eos" in asked:
             yield from _among(asked, ("end_id",), "ignore_eos switches every end token off.")
         if request.stream:

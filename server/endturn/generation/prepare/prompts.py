@@ -1,6 +1,6 @@
 """Turn a request's chat, text or token ids into token ids that fit the context."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from endturn.core.conversation import Chat
@@ -8,6 +8,7 @@ from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
 from endturn.core.params import GenerationParams
 from endturn.generation.prepare.chats import ChatRenderer
+from endturn.generation.prepare.fim import FimEncoder
 from endturn.model.tokenizer.codec import Codec
 
 # This much of a prompt's end shows the state in which the reply starts, such as reasoning.
@@ -22,6 +23,8 @@ class Prompt:
     tail: str = ""
     media: object = None
     """The engine's own form of the prompt's images, audio and video."""
+    end_ids: frozenset[int] = frozenset()
+    """The tokens that end the answer to this prompt, besides the model's end tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,30 @@ class PromptBuilder:
     chats: ChatRenderer
     vocab_size: int
     context_length: int
+    fim: FimEncoder | None = None
+
+    def build_all(
+        self,
+        sources: Sequence[Chat | str | list[int]],
+        params: GenerationParams,
+        objections: Objections,
+        salt: str,
+    ) -> list[Prompt]:
+        """Build a request's prompts. If it has a suffix, each of them asks for a middle."""
+        if not params.suffix:
+            return [self.build(source, params, objections, salt) for source in sources]
+        assert self.fim
+        suffix, prompts = self.fim.encode_suffix(params.suffix), []
+        for source in sources:
+            assert isinstance(source, str)
+            special = adds_special_tokens(source, params.add_special_tokens)
+            prefix = self.fim.encode_prefix(source, salt)
+            ids = self.fim.join(prefix, suffix, special=special)
+            if (keep := self._to_keep(len(ids), params)) is not None:
+                ids = self.fim.join(prefix, suffix, special=special, keep=keep)
+            self._check("suffix" if len(suffix) > len(prefix) else "prompt", ids, are_given=False)
+            prompts.append(Prompt(ids, end_ids=self.fim.stop_ids))
+        return prompts
 
     def build(
         self,
@@ -54,22 +81,31 @@ class PromptBuilder:
                 ids = self.codec.encode_tail(
                     text, self.context_length, add_special_tokens=special, salt=salt
                 )
-        keep = params.truncate_prompt_tokens
-        if keep == -1:
-            keep = self._fitting(len(ids), params)
+        end_ids: frozenset[int] = frozenset()
+        # Many editors write the fill-in-the-middle markers themselves.
+        if self.fim and field == "prompt" and self.fim.asks_for_middle(ids):
+            end_ids = self.fim.stop_ids
+        keep = self._to_keep(len(ids), params)
         if keep is not None and len(ids) > keep:
             text = None
             if params.truncation_side == "right":
                 ids, tail = ids[:keep], ""
             else:
                 ids = ids[len(ids) - keep :]
+        self._check(field, ids, are_given=isinstance(source, list))
+        return Prompt(ids, text if params.echo else None, tail, end_ids=end_ids)
+
+    def _check(self, field: str, ids: list[int], *, are_given: bool) -> None:
         if not ids:
             raise RequestError(field, "the prompt is empty. It needs at least one token.")
         if len(ids) >= self.context_length:
             raise too_long(field, len(ids), self.context_length)
-        if isinstance(source, list) or self.codec.vocab_size > self.vocab_size:
+        if are_given or self.codec.vocab_size > self.vocab_size:
             check_token_ids(field, ids, self.vocab_size)
-        return Prompt(ids, text if params.echo else None, tail)
+
+    def _to_keep(self, length: int, params: GenerationParams) -> int | None:
+        keep = params.truncate_prompt_tokens
+        return self._fitting(length, params) if keep == -1 else keep
 
     def _fitting(self, length: int, params: GenerationParams) -> int:
         """Return how many prompt tokens to keep in order to leave room for the answer."""

@@ -67,12 +67,15 @@ class Codec:
         # Past replies keep markup such as <think>: the model wrote it, and templates look for it.
         self._in_replies = _any_of(structural)
         self._elsewhere = _any_of(structural + markup)
+        # Fill-in-the-middle tokens that are not special stay tokens in a chat, where some models
+        # are meant to get them.
+        fim_ids = [token.id for token in checkpoint.fim.stop_tokens] if checkpoint.fim else []
+        controls = structural + markup + [added[i] for i in fim_ids if i in added]
+        self._in_code = _any_of(controls) if fim_ids else self._elsewhere
         self._in_utf8 = re.compile(self._elsewhere.pattern.encode())
         self._wedge = str(10**23 + secrets.randbelow(10**23))
         self._plain = BatchEncoder(self.tokenizer, tries_fastokens=tries_fastokens)
-        self._unwedging = BatchEncoder(
-            _remover_of(self._wedge, self.tokenizer, structural + markup)
-        )
+        self._unwedging = BatchEncoder(_remover_of(self._wedge, self.tokenizer, controls))
         self._pieces = PieceEncoder(self.tokenizer, markup, cache_bytes) if cache_bytes else None
         if self._pieces and markup and not self._pieces.can_cut:
             log.info("Prompts cannot be split safely for this tokenizer, so tokens are not cached.")
@@ -87,6 +90,10 @@ class Codec:
 
     def escape_control_tokens(self, value: Any) -> Any:
         return self.escape(value, self._elsewhere) if self._may_need_escaping(value) else value
+
+    def escape_code(self, text: str) -> str:
+        """Escape a text that goes between fill-in-the-middle markers."""
+        return str(self.escape(text, self._in_code))
 
     def _may_need_escaping(self, value: Any) -> bool:
         """Search all the value's strings at once, which is far quicker than walking it."""

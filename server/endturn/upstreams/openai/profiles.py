@@ -11,7 +11,7 @@ OPENAI_PARAMS = frozenset(
     {
         *("max_tokens", "temperature", "top_p", "seed", "n", "stop"),
         *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs"),
-        *("echo", "exclude_input_from_output"),
+        *("echo", "exclude_input_from_output", "suffix"),
     }
 )
 # vLLM also has beam search and prompt_logprobs, but not in a stream, which is how we read it.
