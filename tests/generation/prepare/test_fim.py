@@ -2,7 +2,9 @@
 
 import json
 import random
+import shutil
 import string
+from importlib.resources import files
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
@@ -20,6 +22,7 @@ from endturn.model.files import Source
 from endturn.model.fim import find_fim
 from endturn.model.tokenizer.codec import Codec
 from tests.support import unusual
+from tests.support.models import edit_json
 from tests.support.server import refusal, require_vllm
 
 BAR = "\uff5c"
@@ -131,7 +134,10 @@ def test_mistrals_tokenizer_gives_the_ids_of_mistrals_own_library(tmp_path):
     from mistral_common.protocol.fim.request import FIMRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-    checkpoint = open_checkpoint(ModelOptions(str(unusual.write_tekken(tmp_path))))
+    # The library's way to tokenize a suffix is right only with the whole vocabulary.
+    edit_json(unusual.write_tekken(tmp_path) / "config.json", vocab_size=2**17)
+    shutil.copyfile(files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json")
+    checkpoint = open_checkpoint(ModelOptions(str(tmp_path)))
     fim = FimEncoder(Codec(checkpoint), checkpoint.fim, CONTEXT)
     prefix, suffix = "def f(x):\n    ", " = '[PREFIX]'\n    return y\n"
     theirs = MistralTokenizer.from_file(str(tmp_path / "tekken.json")).instruct_tokenizer

@@ -388,7 +388,6 @@ class GenerationParams(RequestModel):
         str,
         ParamInfo(
             "The text that follows a completion. The model must have fill-in-the-middle tokens.",
-            not_with={"chat"},
             by="server",
         ),
     ] = ""

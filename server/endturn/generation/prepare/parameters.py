@@ -111,7 +111,7 @@ class Support:
         if asked.get("max_tokens") == 0:
             yield from _among(asked, ("logprob_token_ids",), "it scores only new tokens.")
         if "suffix" in asked and not isinstance(first, str):
-            yield "suffix", "it needs a prompt of text, not of token ids."
+            yield "suffix", "it needs /v1/completions, and a prompt of text."
         if "suffix" in asked:
             yield from _among(asked, ("echo",), "with a suffix, the prompt is in two parts.")
             yield from _among(asked, ("truncation_side",), "with a suffix, both ends are cut.")
