@@ -20,6 +20,7 @@ from endturn.dialects.validation import required
 T = TypeVar("T")
 
 _MEDIA_PARTS = {f"input_{modality}": modality for modality in MODALITIES}
+_MEDIA_FIELDS = {"input_audio", *(f"{modality}_url" for modality in MODALITIES)}
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _SUMMARY_PREFIX = "endturn.1."
 
@@ -95,10 +96,15 @@ class InputPart(DialectModel):
         if self.file_id:
             reason = "only an input_file can be a stored file. Send the content."
             raise unsupported_error(f"{path}.file_id", reason)
-        if self.type == "input_audio" and self.audio_url is None:
+        modality = _MEDIA_PARTS.get(self.type)
+        is_inline = modality == "audio" and self.audio_url is None
+        field = "input_audio" if is_inline else f"{modality}_url"
+        for other in self.model_fields_set & _MEDIA_FIELDS - {field}:
+            if getattr(self, other) is not None and not self.allows_unknown_keys:
+                objections.reject_if_strict(f"{path}.{other}", "it belongs in a separate part.")
+        if is_inline:
             return required(self.input_audio, f"{path}.input_audio").to_part(path)
-        if modality := _MEDIA_PARTS.get(self.type):
-            field = f"{modality}_url"
+        if modality:
             return MediaPart(required(getattr(self, field), f"{path}.{field}"), path, modality)
         if self.type in _TEXT_PARTS:
             return required(self.text, f"{path}.text")
