@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from tests.support.models import MINILM, edit_json
 from tests.support.openapi import violations
-from tests.support.server import BOTH_ENGINES, Server, endturn, refusal, require_vllm
+from tests.support.server import BOTH_ENGINES, Server, endturn, refusal, require_vllm, wait_until
 from tests.support.shared import needs_shared
 
 TEXTS = ["A cat.", "The weather in Paris is mild in spring, and the owl 🦉 likes it.", "Ja"]
@@ -263,3 +263,16 @@ def test_dense_layer_shorter_vectors_and_the_operators_truncation(tmp_path, expe
             ]
         reply = server.http.post("/v1/embeddings", json={"input": "Hi", "dimensions": 8})
         assert "trained for 16, 64" in reply.text
+
+
+def test_line_of_a_batch_may_hold_a_chat_but_cannot_ask_for_bytes(embedder):
+    bodies = {"chat": {"messages": CHAT}, "bytes": {"input": "Hi", "encoding_format": "bytes"}}
+    url, client = "/v1/embeddings", embedder.client
+    lines = [{"custom_id": k, "method": "POST", "url": url, "body": v} for k, v in bodies.items()]
+    content = "\n".join(map(json.dumps, lines)).encode()
+    file = client.files.create(file=("in.jsonl", content), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint=url, completion_window="24h")
+    wait_until(lambda: client.batches.retrieve(batch.id).status == "completed", "the batch ends")
+    batch = client.batches.retrieve(batch.id)
+    assert json.loads(client.files.content(batch.output_file_id).text)["custom_id"] == "chat"
+    assert "a batch's results are JSON" in client.files.content(batch.error_file_id).text
