@@ -32,7 +32,7 @@ def checkpoint(tmp_path_factory):
     text |= {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 64}
     text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True}
     audio = {"encoder_layers": 1, "encoder_attention_heads": 1, "encoder_ffn_dim": 64}
-    audio |= {"d_model": 64, "output_dim": 64, "downsample_hidden_size": 8}
+    audio |= {"d_model": 64, "output_dim": 64, "downsample_hidden_size": 8, "conv_chunksize": 500}
     config = transformers.Qwen3ASRConfig(
         audio_config=audio | {"initializer_range": 0.2},
         text_config=text,
@@ -52,6 +52,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(checkpoint):
     flags = "--max-model-len", 1024, "--max-audio-seconds", 5, "--max-num-seqs", 2
+    flags += "--max-num-batched-tokens", 1024
     with Server(checkpoint, *flags, engine="vllm") as server:
         yield server
 

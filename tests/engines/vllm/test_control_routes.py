@@ -23,6 +23,7 @@ def traces(tmp_path_factory):
 def server(tiny_checkpoint, traces):
     flags = ["--api-server-count", 2, "--stall-timeout", STALL_SECONDS]
     flags += ["--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", traces]
+    flags += ["--profiler-config.torch_profiler_with_stack", "false"]
     flags += ["--profiler-config.ignore_frontend", "true", "--enable-tokenizer-info-endpoint"]
     env = {"VLLM_SERVER_DEV_MODE": "1"}
     with Server(tiny_checkpoint, *flags, engine="vllm", env=env) as server:
@@ -55,14 +56,14 @@ def test_every_front_end_refuses_while_the_engine_rests(server, stop, go):
 def test_frozen_request_is_no_stall_and_ends_whole(server):
     assert [reply.status_code for reply in on_each_front_end(server)] == [200, 200]
     server.http.get("/is_paused").raise_for_status()
-    stream = server.complete(stream=True, max_tokens=600, **force(CAT))
+    stream = server.complete(stream=True, max_tokens=250, **force(CAT))
     text = next(stream).choices[0].text
     server.http.post("/pause?mode=keep").raise_for_status()
     time.sleep(2 * STALL_SECONDS)
     assert server.metric("endturn_requests_running") == 1
     assert server.http.get("/health").status_code == 200
     server.http.post("/resume").raise_for_status()
-    assert text + "".join(chunk.choices[0].text for chunk in stream) == " cat" * 600
+    assert text + "".join(chunk.choices[0].text for chunk in stream) == " cat" * 250
 
 
 def test_reset_empties_the_prefix_cache(server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import AsyncExitStack, aclosing, nullcontext
 from contextvars import ContextVar
@@ -23,6 +24,8 @@ from endturn.engines.vllm.adapters import Adapters
 from endturn.engines.vllm.balancer import Balancer
 from endturn.engines.vllm.pause import Pause
 from endturn.engines.vllm.stream import translate_error
+
+log = logging.getLogger(__name__)
 
 _call: ContextVar[Call] = ContextVar("call")
 # A handler gets this long to abort its sequences after it has been told that the client left.
@@ -90,14 +93,18 @@ class VllmHandlers:
         self._building = self._building or asyncio.ensure_future(asyncio.to_thread(self._build))
         if built := await asyncio.shield(self._building):
             return built
-        reason = "This route needs parts of vLLM that this release has changed. The log says which."
+        reason = "This route needs vLLM's own handlers, which did not start. The log says why."
         raise NotFoundError(None, reason, code="route_not_found")
 
     def _build(self) -> tuple[ModuleType, Any] | None:
         if not (module := private.load("server_app", "the routes borrowed from it are refused")):
             return None
-        args = module.arguments(self._settings)
-        return module, module.build(self._llm, self._client, args, self._reply_name)
+        try:
+            args = module.arguments(self._settings)
+            return module, module.build(self._llm, self._client, args, self._reply_name)
+        except Exception:  # No check can cover all that vLLM's handlers read as they start.
+            log.exception("vLLM's handlers did not start, so the borrowed routes are refused.")
+            return None
 
     def _reply_name(self) -> str:
         return call.name if (call := _call.get(None)) else self.name
