@@ -10,24 +10,19 @@ from typing import Any
 
 from PIL.Image import Image
 
-from endturn.backends.base import Backend, Tokenizes
+from endturn.backends.pooling import ReadingBackend
 from endturn.core.concurrency import in_thread
-from endturn.core.conversation import Chat, MediaPart
+from endturn.core.conversation import MediaPart
 from endturn.core.errors import RequestError
-from endturn.core.objections import Objections, unsupported_error
+from endturn.core.objections import unsupported_error
 from endturn.core.request import Task
-from endturn.engines.base import PoolingEngine
 from endturn.engines.handlers import Handlers
 from endturn.generation.prepare.media.limits import MediaPolicy
 from endturn.generation.prepare.media.loading import NEEDS_PYAV, load_media
-from endturn.generation.prepare.prompts import check_token_ids
-from endturn.model.checkpoint import Checkpoint
-from endturn.model.tokenizer.codec import Codec
 
 # These fields hold the caller's own JSON, in which vLLM looks for no media.
-_OPAQUE = ("chat_template_kwargs", "data", "questions", "state")
+_OPAQUE = ("chat_template_kwargs", "data")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_TEXT_AND_IMAGES = "this route takes only text and images."
 _CHECKED_RATE = 16000
 
 
@@ -61,29 +56,8 @@ class Borrowed:
         await in_thread(lambda: next(read_windows(file, _CHECKED_RATE, 1, self.max_audio_seconds)))
 
 
-class BorrowedBackend(Backend, Tokenizes):
+class BorrowedBackend(ReadingBackend):
     """A model whose tasks only the engine's handlers can do, such as a classifier."""
-
-    def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, task: Task) -> None:
-        self.engine = engine
-        self.checkpoint = checkpoint
-        self.task = task
-        self.context_length = engine.capabilities.context_length
-        self.max_sequences = engine.capabilities.max_sequences
-        self._codec = Codec(checkpoint)
-        self._vocab_size = checkpoint.vocab_size
-
-    async def tokenize(
-        self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
-    ) -> list[int]:
-        if isinstance(source, Chat):
-            raise RequestError("messages", "this model takes a prompt, not a chat.")
-        special = add_special_tokens is not False
-        return await asyncio.to_thread(self._codec.encode_all, source, add_special_tokens=special)
-
-    async def detokenize(self, ids: list[int]) -> str:
-        check_token_ids("tokens", ids, self._vocab_size)
-        return await asyncio.to_thread(self._codec.decode, ids)
 
 
 Found = tuple[MediaPart, Any, Any]
@@ -92,8 +66,6 @@ Found = tuple[MediaPart, Any, Any]
 
 def _images_in(body: dict[str, Any]) -> Iterator[Found]:
     for name, value in body.items():
-        if name in ("audio", "videos") and value:
-            raise unsupported_error(name, _TEXT_AND_IMAGES)
         if name == "images" and isinstance(value, list):
             yield from (_image(value, i, f"images[{i}]") for i in range(len(value)))
         elif name not in _OPAQUE:
@@ -122,7 +94,7 @@ def _images_under(value: Any, path: str) -> Iterator[Found]:
                 parts[i] = {"type": "image_url", "image_url": holder}
                 yield _image(holder, "url", where)
             else:
-                raise unsupported_error(where, _TEXT_AND_IMAGES)
+                raise unsupported_error(where, "this route takes only text and images.")
 
 
 def _image(holder: Any, key: Any, path: str) -> Found:

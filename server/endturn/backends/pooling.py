@@ -9,6 +9,7 @@ from endturn.backends.base import Backend, PoolingOptions, Tokenizes
 from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import Objections, unsupported_error
+from endturn.core.request import Task
 from endturn.engines.base import Encoded, PoolingEngine
 from endturn.generation.prepare.chats import ChatRenderer
 from endturn.generation.prepare.prompts import check_token_ids, too_long
@@ -23,33 +24,22 @@ _DOCUMENT = ("document", "passage", "corpus", "search_document")
 _COHERE_TASKS = ("classification", "clustering")
 
 
-class PoolingBackend(Backend, Tokenizes):
+class ReadingBackend(Backend, Tokenizes):
     """The base of the backends that read a text and generate nothing."""
 
     engine: PoolingEngine
     context_length: int
 
-    def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None) -> None:
-        """`truncate` is the operator's default for `truncate_prompt_tokens`."""
+    def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, task: Task) -> None:
         self.engine = engine
         self.checkpoint = checkpoint
-        self.task = checkpoint.task
+        self.task = task
         self.context_length = engine.capabilities.context_length
         self.max_sequences = engine.capabilities.max_sequences
-        self._truncate = truncate
         self._vocab_size = checkpoint.vocab_size
-        assert isinstance(checkpoint.head, Embedder | Scorer)
-        self._text = checkpoint.head.text
-        tokenizer = checkpoint.tokenizer.backend_tokenizer
-        if self._text.do_lower_case:
-            steps = [normalizers.Lowercase(), tokenizer.normalizer]
-            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         self._codec = Codec(checkpoint)
         self._template = checkpoint.template
         self._format = checkpoint.format
-        self._pad_id: int | None = checkpoint.tokenizer.pad_token_id
-        texts = 1 if self.task == "embed" else 2
-        self._frames = {special: Frame(tokenizer, texts, special) for special in (True, False)}
 
     async def tokenize(
         self, source: Chat | str, add_special_tokens: bool | None, objections: Objections, salt: str
@@ -76,6 +66,24 @@ class PoolingBackend(Backend, Tokenizes):
             if not isinstance(message.content, str):
                 raise unsupported_error(f"{message.path}.content", "this model reads only text.")
         return self._chats.render(chat, objections)
+
+
+class PoolingBackend(ReadingBackend):
+    """The base of the embedders and cross-encoders whose inputs endturn prepares itself."""
+
+    def __init__(self, checkpoint: Checkpoint, engine: PoolingEngine, truncate: int | None) -> None:
+        """`truncate` is the operator's default for `truncate_prompt_tokens`."""
+        assert isinstance(checkpoint.head, Embedder | Scorer)
+        self._text = checkpoint.head.text
+        tokenizer = checkpoint.tokenizer.backend_tokenizer
+        if self._text.do_lower_case:
+            steps = [normalizers.Lowercase(), tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+        super().__init__(checkpoint, engine, checkpoint.task)
+        self._truncate = truncate
+        self._pad_id: int | None = checkpoint.tokenizer.pad_token_id
+        texts = 1 if self.task == "embed" else 2
+        self._frames = {special: Frame(tokenizer, texts, special) for special in (True, False)}
 
     async def _pool(
         self, batch: list[Encoded], options: PoolingOptions, objections: Objections

@@ -187,3 +187,13 @@ def test_on_a_busy_server_questions_about_a_document_share_its_rank():
         ranks += [group.occupy(group.send(prompt, is_opening=True)) for prompt in asked]
         assert len(set(ranks[-8:])) == 1
     assert spread(ranks, 8) <= 8
+
+
+def test_conversation_follows_the_load_once_the_caches_are_emptied():
+    table = RankTable(2, 2)
+    one, other, chat = Balancer(table, 0), Balancer(table, 1), list(range(500))
+    home = one.choose(chat, NO_ROUTING, is_opening=True)
+    one.count(home, 2)
+    assert one.choose([*chat, 1], NO_ROUTING) == home
+    other.forget()
+    assert one.choose([*chat, 1, 2], NO_ROUTING) != home

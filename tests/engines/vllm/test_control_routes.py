@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from tests.engines.vllm.test_group import front_ends
-from tests.support.models import CAT, force
+from tests.support.models import CAT, force, write_tiny
 from tests.support.server import Server, refusal, wait_until
 
 pytestmark = pytest.mark.slow
@@ -20,13 +20,15 @@ def traces(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_checkpoint, traces):
+def server(tmp_path_factory, traces):
+    # vLLM has decisions for this architecture.
+    folder = write_tiny(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=64)
     flags = ["--api-server-count", 2, "--stall-timeout", STALL_SECONDS]
     flags += ["--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", traces]
     flags += ["--profiler-config.torch_profiler_with_stack", "false"]
     flags += ["--profiler-config.ignore_frontend", "true", "--enable-tokenizer-info-endpoint"]
     env = {"VLLM_SERVER_DEV_MODE": "1"}
-    with Server(tiny_checkpoint, *flags, engine="vllm", env=env) as server:
+    with Server(folder, *flags, engine="vllm", env=env) as server:
         wait_until(lambda: len(front_ends(server)) == 2, "both listen")
         yield server
 
@@ -88,6 +90,13 @@ def test_body_of_a_control_route_reaches_vllm(server):
     assert server.http.get("/weight_info").json() == {"weight_version": "7"}
     assert refusal(server.http.post("/collective_rpc", json={}))[:2] == (400, "invalid_value")
     assert "--weight-transfer-config" in server.http.post("/update_weights", json={}).text
+
+
+def test_decision_is_served(server):
+    question = {"type": "predicate", "instructions": "Is it about a cat?"}
+    reply = server.http.post("/v1/decisions", json={"input": "It purrs.", "questions": [question]})
+    assert reply.status_code == 200, reply.text
+    assert 0 < reply.json()["answers"][0]["probability"] < 1
 
 
 def test_tokenizer_and_server_describe_themselves(server):

@@ -231,7 +231,9 @@ class _Client:
             reason = f"A token id is outside this model's vocabulary (0 to {size - 1})."
             raise RequestError(None, reason)
         if scope:
-            prompt["cache_salt"] = scoped_salt(scope, prompt.get("cache_salt") or "")
+            # A handler's salt can mean something to the scheduler, so it stays in front.
+            salt = prompt.get("cache_salt") or ""
+            prompt["cache_salt"] = (salt and f"{salt}:") + scoped_salt(scope, salt)
         if scope and (hashes := prompt.get("mm_hashes")):
             # vLLM caches an image's encoding under its hash alone, whatever the salt.
             prompt["mm_hashes"] = {
