@@ -11,6 +11,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"  # It was trained to call tools.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 # Token ids of that model. A bias of 100 forces one, whatever the model would have said.
 END_OF_TEXT, START_OF_TURN, END_OF_TURN, CAT, DOG = 0, 1, 2, 2644, 2767
 VOCAB_SIZE = 49152

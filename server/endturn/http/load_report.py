@@ -1,6 +1,7 @@
 """Tell a load balancer how busy a model is, in the ORCA header that it asks for."""
 
 import json
+from collections.abc import Callable
 from statistics import fmean
 
 from cachetools.func import ttl_cache
@@ -12,7 +13,7 @@ from endturn.http.metrics import Metrics
 FORMAT_HEADER = b"endpoint-load-metrics-format"
 # Reading every series takes milliseconds, so the requests of this many seconds share one reading.
 _FRESH_SECONDS = 0.25
-_FIGURES = {
+_FIGURES: dict[str, tuple[str, Callable[[list[float]], float]]] = {
     "vllm:kv_cache_usage_perc": ("kv_cache_usage_perc", fmean),
     "vllm:num_requests_waiting": ("num_requests_waiting", sum),
     "endturn_requests_running": ("num_requests_running", sum),
@@ -48,7 +49,7 @@ class LoadReports:
     def _figures(self, model: str) -> dict[str, float]:
         own = [each for each in self._gauges() if each.labels.get("model_name", model) == model]
         return {
-            name: float(combine(values))
+            name: combine(values)
             for gauge, (name, combine) in _FIGURES.items()
             if (values := [each.value for each in own if each.name == gauge])
         }
