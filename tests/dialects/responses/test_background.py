@@ -200,6 +200,7 @@ def test_refusals_are_statuses(runner, upstream):
         assert refusal(runner.http.get(f"/v1/responses/{response.id}?{query}"))[::2] == (400, param)
 
 
+@pytest.mark.slow
 def test_drain_lets_it_finish(start, other, upstream):
     with start() as server:
         response_id = begin(server, "drain")

@@ -97,6 +97,8 @@ def test_fields_repeat_the_request_or_give_the_default(transformers_server, scri
     assert (response["background"], response["prompt_cache_key"]) == (False, None)
 
 
+# The SDK's type for the output lacks the user messages that OpenAI's schema allows there.
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 def test_compacted_conversation_goes_on_without_the_store(scripted):
     # The summary is itself a script, so the next answer shows that the model saw it.
     asked = message("user", say(NO_THOUGHT + say(NO_THOUGHT + "Seen.")))
@@ -133,7 +135,7 @@ def test_real_model_writes_the_summary_and_a_cut_one_says_so(transformers_server
     [
         ({"model": None}, "missing_parameter", "model"),
         ({"stream": True}, "invalid_value", "stream"),
-        ({"input": []}, "invalid_value", "input"),
+        ({"input": None}, "missing_parameter", "input"),
         ({"input": say("Only a thought.")}, "no_summary", None),
     ],
 )
