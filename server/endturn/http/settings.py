@@ -97,15 +97,15 @@ class ServerSettings:
         in_vllm=True,
     )
 
-    store: bool = _store(True, SWITCH, "Store responses, files and batches on disk.")
+    store: bool = _store(True, SWITCH, "Store responses, conversations, files and batches on disk.")
     state_dir: str | None = _store(
         None, FOLDER, "Keep the store in this folder. Unset, it lasts until the server exits."
     )
     max_store_bytes: int = _store(
         1024 * MIB,
         COUNT,
-        "The most bytes of responses. Past it, the oldest are deleted. Files and batches have a "
-        "separate limit of the same size.",
+        "The most bytes of responses. Past it, the oldest are deleted. Files, batches and "
+        "conversations have a separate limit of the same size.",
     )
     max_store_age: float = _store(30 * 24 * 3600, DURATION, "Delete anything stored this long.")
 
