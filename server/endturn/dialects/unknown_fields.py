@@ -281,7 +281,7 @@ def _extras(shape: RequestModel) -> list[tuple[str, RequestModel, str, Any]]:
         value = fields.get(name)
         if (kind := type(value)) in _LEAVES:  # isinstance is slow on pydantic's classes.
             continue
-        if kind is list:
+        if kind is list and value:
             found += _extras_of_items(name, value)
         elif isinstance(value, RequestModel) and (inner := _extras(value)):
             found += [(f"{name}.{each[0]}", *each[1:]) for each in inner]
