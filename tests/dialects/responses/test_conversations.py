@@ -20,7 +20,7 @@ import agents, openai
 
 client = openai.AsyncOpenAI(base_url=sys.argv[1], api_key="none")
 agents.set_default_openai_client(client)
-settings = agents.ModelSettings(temperature=0, max_tokens=24)
+settings = agents.ModelSettings(temperature=0, extra_body={"stop": [".", "\\n"]})
 agent = agents.Agent(name="a", model="smol", model_settings=settings)
 
 async def main():
@@ -28,7 +28,7 @@ async def main():
     for memory in ({"session": session}, {"conversation_id": conversation.id}):
         for text in ("What is the capital of France?", "And of Spain?"):
             result = await agents.Runner.run(agent, text, **memory)
-        print(result.final_output)
+            print(result.context_wrapper.usage.input_tokens)
     print((await session.pop_item())["role"], len(await session.get_items()))
     await session.clear_session()
 
@@ -134,4 +134,7 @@ def test_agents_sdk_remembers_by_session_and_by_conversation_id(agent_server):
         timeout=300,
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    assert (result.stdout.count("Madrid"), result.stdout.endswith("assistant 3\n")) == (2, True)
+    *lengths, popped = result.stdout.splitlines()
+    assert (lengths[:2], popped) == (lengths[2:], "assistant 3")
+    # The second question is the shorter, so only the history can make its prompt longer.
+    assert int(lengths[1]) > int(lengths[0])

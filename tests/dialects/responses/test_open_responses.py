@@ -62,7 +62,8 @@ def test_call_comes_with_its_tool(scripted):
 @pytest.mark.slow
 def test_image_is_answered():
     image = {"type": "input_image", "image_url": data_url(png("red"))}
-    asked = message("user", [{"type": "input_text", "text": "What colour? One word."}, image])
+    question = {"type": "input_text", "text": "What colour is this image? One word."}
+    asked = message("user", [image, question])
     with Server(VISION, "--max-model-len", 2048) as server:
         response = post(server, input=[asked], temperature=0)
     assert_completed(response.json())
