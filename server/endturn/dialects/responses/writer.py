@@ -18,6 +18,13 @@ from endturn.dialects.responses.toolbox import Address
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# vLLM writes these as null unless they have a value, and programs index them.
+_UNASKED = dict.fromkeys(
+    (
+        *("kv_transfer_params", "ec_transfer_params", "input_messages", "output_messages"),
+        *("prompt", "prompt_cache_retention"),
+    )
+)
 
 
 def last_event(response: Json, number: int) -> bytes:
@@ -52,6 +59,7 @@ class ResponsesWriter:
             "error": None,
             "incomplete_details": None,
             "output": self._output,
+            **_UNASKED,
             **settings,
         }
         # Open Responses requires a usage in every event, and OpenAI's schema allows no null.
@@ -176,7 +184,9 @@ class ResponsesWriter:
 
     def _extend(self, kind: str, text: str, extra: Json) -> Iterator[Json]:
         if self._open is None or self._open["type"] != kind:
-            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            own: Json = (
+                {"role": "assistant", "phase": None} if kind == "message" else {"summary": []}
+            )
             yield from self._add(kind, **own, content=[])
             self._open = self._output[-1]
             yield self._event("content_part.added", content_index=0, part=self._part(kind, "", []))
