@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import threading
 import typing
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -21,6 +22,8 @@ from endturn.engines.vllm.private import expect_attributes, expect_parameters
 
 _ARGUMENT_MODULES = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.launchers.cli_args")
 _PROCESSORS = ("process_for_engine", "process_for_engine_async")
+# Each model builds its app in a thread of its own, and a patch must outlast one whole use.
+_PATCHING = threading.Lock()
 
 
 def check() -> None:
@@ -55,7 +58,7 @@ def build(llm: AsyncLLM, client: Any, args: Namespace, name: Callable[[], str]) 
     app = routers.FastAPI(openapi_url=None)
     app.state.args = args
     # SageMaker's library would reconfigure logging, and run any script in its model folder.
-    with patch.object(sagemaker, "attach_router"):
+    with _PATCHING, patch.object(sagemaker, "attach_router"):
         routers.register_api_routers(args, app, tasks, llm.model_config)
     app.user_middleware.clear()  # It would count each request in the metrics a second time.
     app.exception_handlers.clear()
