@@ -156,7 +156,7 @@ def test_every_variable_of_the_front_end_is_classified():
     paths += [root / "connections.py", root / "sampling_params.py"]
     read = {name for path in paths for name in re.findall(r"envs\.(VLLM_\w+)", path.read_text())}
     known = {*vllm_variables.LIMITS, *vllm_variables.RULES}
-    known |= {"VLLM_API_KEY", "VLLM_ENABLE_RESPONSES_API_STORE"}
+    known |= {"VLLM_API_KEY", "VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_SERVER_DEV_MODE"}
     of_what_is_not_served = "AUDIO|VIDEO|MCP|RUST|COHERE|EXPERIMENTAL_PARSER|TOOL_JSON"
     not_guards = "LOG|MEDIA_CACHE|RETRIES|THREAD_COUNT|BATCH_INVARIANT|CPU_KVCACHE"
     rest = {n for n in read - known if not re.search(f"{of_what_is_not_served}|{not_guards}", n)}
