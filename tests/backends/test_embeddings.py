@@ -192,6 +192,14 @@ def test_padding_fills_the_context(embedder):
     np.testing.assert_allclose(padded, embedded(embedder, input=(ids + [0] * 256)[:256]), atol=1e-4)
 
 
+def test_many_padded_inputs_keep_their_order(embedder):
+    body = {"input": ["Ja"] * 16 + ["Nein"], "padding": "max_length"}
+    reply = embedder.http.post("/v1/embeddings", json=body).json()
+    assert (len(reply["data"]), reply["usage"]["prompt_tokens"]) == (17, 17 * 256)
+    [alone] = embedded(embedder, input="Nein", padding="max_length")
+    np.testing.assert_allclose(reply["data"][-1]["embedding"], alone, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("fields", "text"),
     [

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from endturn.core.errors import RequestError
 from endturn.http.routes.vllm_table import BORROWED, REFUSED
 from tests.http.test_auth import route_table
 from tests.support.models import CAT, DOG
@@ -83,6 +84,19 @@ def test_generative_scores_are_the_models_own_probabilities(vllm_server, referen
         assert result["score"] == pytest.approx(logits[[CAT, DOG]].softmax(0)[0].item(), abs=1e-3)
 
 
+def test_id_that_only_the_tokenizer_has_passes_only_in_place_of_media():
+    require_vllm()
+    from vllm.multimodal.inputs import PlaceholderRange
+
+    from endturn.engines.vllm.handlers import check_vocabulary
+
+    image = {"mm_placeholders": {"image": [PlaceholderRange(offset=1, length=2)]}}
+    check_vocabulary({"prompt_token_ids": [9, 10, 10, 9], **image}, 10)
+    for prompt in ({"prompt_token_ids": [9, 10]}, {"prompt_token_ids": [9, 10, 10, 10], **image}):
+        with pytest.raises(RequestError, match="0 to 9"):
+            check_vocabulary(prompt, 10)
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
@@ -92,6 +106,10 @@ def test_generative_scores_are_the_models_own_probabilities(vllm_server, referen
         ({"chat_template": "{{ 1 }}"}, (400, "unsupported_parameter", "chat_template")),
         ({"priority": 3}, (400, "unsupported_parameter", "priority")),
         ({"items": ["a"] * 3000}, (400, "limit_exceeded", "items")),
+        ({"items": [{"role": "user"}] * 3000}, (400, "limit_exceeded", "items")),
+        ({"query": " cat" * 50_000}, (400, "context_length_exceeded", "query")),
+        ({"items": ["a", " cat" * 50_000]}, (400, "context_length_exceeded", "items[1]")),
+        ({"add_special_tokens": "no"}, (400, "invalid_value", "add_special_tokens")),
         ({"items": [[10**8]]}, (400, "invalid_value", None)),
         ({"items": [[-1]]}, (400, "invalid_value", None)),
         ({"model": "other"}, (404, "model_not_found", "model")),

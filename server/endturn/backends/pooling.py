@@ -22,6 +22,8 @@ from endturn.model.tokenizer.codec import Codec, Frame
 _QUERY = ("query", "search_query")
 _DOCUMENT = ("document", "passage", "corpus", "search_document")
 _COHERE_TASKS = ("classification", "clustering")
+# Padded all at once, the inputs of a small body could take gigabytes with a long context.
+_PADDED_AT_ONCE = 16
 
 
 class ReadingBackend(Backend, Tokenizes):
@@ -91,14 +93,18 @@ class PoolingBackend(ReadingBackend):
         """Return the engine's output for each input, and the number of tokens that it read."""
         if options.pads and self._pad_id is None:
             objections.reject_unless_warn("padding", "this model's tokenizer has no pad token.")
-        elif options.pads:
-            batch = await asyncio.to_thread(lambda: [self._padded(each) for each in batch])
         if options.priority and "priority" not in self.engine.capabilities.params:
             reason = "it needs the vllm engine, started with --scheduling-policy priority."
             objections.reject_if_strict("priority", reason)
         elif options.priority:
             batch = [each._replace(priority=options.priority) for each in batch]
-        return await pool_paced(self.engine, batch), sum(len(each.ids) for each in batch)
+        if not options.pads or self._pad_id is None:
+            return await pool_paced(self.engine, batch), sum(len(each.ids) for each in batch)
+        outputs = []
+        for first in range(0, len(batch), _PADDED_AT_ONCE):
+            some = map(self._padded, batch[first : first + _PADDED_AT_ONCE])
+            outputs += await pool_paced(self.engine, await asyncio.to_thread(list, some))
+        return outputs, len(batch) * self.context_length
 
     def _padded(self, source: Encoded) -> Encoded:
         """Fill the context with pad tokens. As in vLLM, the model reads them like any other."""

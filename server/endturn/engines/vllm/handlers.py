@@ -225,11 +225,7 @@ class _Client:
         """Return the prompt with its caches keyed by the scope, or refuse its token ids."""
         parts = {"encoder_prompt", "decoder_prompt"} & prompt.keys()
         prompt = prompt | {name: self._admitted(prompt[name], scope) for name in parts}
-        # The fast path turns off vLLM's own check, and an id out of range would kill the engine.
-        size = max(self._llm.model_config.get_vocab_size(), self._llm.tokenizer.max_token_id + 1)
-        if (ids := prompt.get("prompt_token_ids")) and not 0 <= min(ids) <= max(ids) < size:
-            reason = f"A token id is outside this model's vocabulary (0 to {size - 1})."
-            raise RequestError(None, reason)
+        check_vocabulary(prompt, self._llm.model_config.get_vocab_size())
         if scope:
             # A handler's salt can mean something to the scheduler, so it stays in front.
             salt = prompt.get("cache_salt") or ""
@@ -241,6 +237,23 @@ class _Client:
                 for kind, of_kind in hashes.items()
             }
         return prompt
+
+
+def check_vocabulary(prompt: dict[str, Any], size: int) -> None:
+    """Refuse an id that the model has no embedding for, since it would kill the engine.
+
+    vLLM's own check, which the fast path turns off, passes any id that the tokenizer has. A
+    tokenizer can have more than its model, and those are safe only where media take their place.
+    """
+    ids = prompt.get("prompt_token_ids")
+    if ids and max(ids) >= size:
+        ids = list(ids)
+        for places in (prompt.get("mm_placeholders") or {}).values():
+            for place in places:
+                ids[place.offset : place.offset + place.length] = [0] * place.length
+    if ids and not 0 <= min(ids) <= max(ids) < size:
+        reason = f"A token id is outside this model's vocabulary (0 to {size - 1})."
+        raise RequestError(None, reason)
 
 
 def _json_or_text(body: bytes) -> Any:

@@ -29,6 +29,7 @@ from endturn.http.body import BodyReader
 from endturn.http.context import RequestContext, context_of
 from endturn.http.errors import over_limit
 from endturn.http.form import receive_form
+from endturn.http.routes.generative_scoring import tokenize_texts
 from endturn.http.routes.pooling import taking_places
 from endturn.http.routes.vllm_table import BORROWED, REFUSED, SHARED
 from endturn.http.state import ServerState
@@ -164,6 +165,8 @@ class BorrowedRoute(Response):
         with state.sequences.borrow(context, 1):
             body = await self._checked(data, borrowed, context) | {"model": borrowed.handlers.name}
             with taking_places(*self._count(body), served, state, context):
+                if route.path == "/generative_scoring":
+                    await tokenize_texts(body, served.backend, state.settings.limits, context)
                 if file is None:
                     await borrowed.inline_images(body, context.cache_scope)
                     content, kind = await asyncio.to_thread(to_json, body), _JSON
@@ -194,7 +197,7 @@ class BorrowedRoute(Response):
         """Return the field that asks for the most sequences, and their number."""
         counts = {"input": 1}
         for name, value in body.items():
-            if isinstance(value, list) and value and not _is_one_input(value[0]):
+            if isinstance(value, list) and value and not _is_one_input(name, value[0]):
                 counts[name] = len(value)
         # A recording's `n` is the number of its choices or beams, and a form sends it as text.
         width, limit = str(body.get("n", 1)), self._state.settings.limits.max_sequences_per_request
@@ -237,9 +240,10 @@ def _has_body(context: RequestContext) -> bool:
     return b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)) > 0
 
 
-def _is_one_input(first: Any) -> bool:
+def _is_one_input(name: str, first: Any) -> bool:
     """Say whether a list that starts with this item is one input: token ids, or a conversation."""
-    return isinstance(first, int) or (isinstance(first, dict) and "role" in first)
+    is_chat = name in ("messages", "input") and isinstance(first, dict) and "role" in first
+    return is_chat or isinstance(first, int)
 
 
 def _as_form(fields: dict[str, Any], file: bytes) -> tuple[bytes, str]:

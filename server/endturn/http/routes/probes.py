@@ -54,6 +54,7 @@ def probe_routes(state: ServerState) -> APIRouter:
         except ArgumentTypeError:
             raise RequestError("timeout_s", "must be a number of seconds above 0.") from None
         state.check_ready()
+        context_of(request.scope).end_if_client_leaves()
         local = [model for model in state.models if model.backend.checkpoint and not model.failure]
         try:
             async with asyncio.timeout(seconds):
