@@ -56,9 +56,11 @@ class Call:
     cache_scope: str = ""
     slots: asyncio.Semaphore | None = None
     """Each sequence holds one of these while it is in the engine."""
+    vector_bytes_left: int = 0
+    """How many more bytes of vectors the engine may return. A reply can have one for each token."""
     usage: Usage = field(default_factory=Usage)
     refusal: RequestError | None = None
-    """Why one of its sequences was not admitted. A handler might report that as its own failure."""
+    """Why one of its sequences was refused. A handler might report that as its own failure."""
 
 
 class Handlers(Protocol):

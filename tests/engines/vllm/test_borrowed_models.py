@@ -55,6 +55,7 @@ def server(folders):
     flags = [word for other in others for word in ("--also", json.dumps(shared | other))]
     flags += ["--served-model-name", "mood", "--max-model-len", 256, "--enable-log-requests"]
     flags += ["--named-api-key", "alice=key-a", "bob=key-b", "--max-concurrent-requests", 16]
+    flags += ["--max-body-bytes", 2**20]
     env = {"VLLM_SERVER_DEV_MODE": "1"}
     with Server(folders["mood"], *flags, engine="vllm", key="operator", env=env) as server:
         yield server
@@ -160,6 +161,13 @@ def test_media_in_a_borrowed_body_obey_our_rules(server, part):
     reply = server.http.post("/classify", json={"messages": [{"role": "user", "content": [part]}]})
     assert refusal(reply) == (400, "unsupported_parameter", "messages[0].content[0]")
     assert "fetched.png" not in server.log
+
+
+def test_reply_with_too_many_vectors_is_refused(server):
+    [one] = post(server, "/pooling", model="vectors", input="a")["data"]
+    inputs = ["a"] * (2**20 // (4 * len(one["data"])) + 1)
+    reply = server.http.post("/pooling", json={"model": "vectors", "input": inputs})
+    assert refusal(reply) == (400, "limit_exceeded", "input")
 
 
 def test_client_that_leaves_takes_its_inputs_out_of_the_engine(server):

@@ -219,6 +219,8 @@ class _Client:
                     count = sum(len(each.token_ids) for each in output.outputs)
                     usage.completion_tokens += count - counted
                     counted = 0 if params.output_kind == RequestOutputKind.DELTA else count
+                else:
+                    _count_vectors(call, output.outputs.data.nbytes)
                 yield output
 
     def _admitted(self, prompt: dict[str, Any], scope: str) -> dict[str, Any]:
@@ -237,6 +239,14 @@ class _Client:
                 for kind, of_kind in hashes.items()
             }
         return prompt
+
+
+def _count_vectors(call: Call, size: int) -> None:
+    call.vector_bytes_left -= size
+    if call.vector_bytes_left < 0:
+        reason = "the reply's vectors have more bytes than --max-body-bytes. Send less at a time."
+        call.refusal = RequestError("input", reason, code="limit_exceeded")
+        raise call.refusal
 
 
 def check_vocabulary(prompt: dict[str, Any], size: int) -> None:

@@ -175,6 +175,7 @@ class BorrowedRoute(Response):
                     content, kind = _as_form(body, file)
                 call = Call(route, b"", content, kind, served.name, served.adapter)
                 call.cache_scope, call.slots = context.cache_scope, current_slots()
+                call.vector_bytes_left = state.settings.limits.max_body_bytes
                 try:
                     return await _run(call, borrowed, body, context)
                 finally:
