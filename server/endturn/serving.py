@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 TRANSFER_FIELDS = ("model", "kv_transfer_params")
 """The fields of a body that `release_transfer` reads."""
+# Each choice holds a copy of an echo, and the context does not bound one whose prompt is truncated.
+_MAX_ECHO_CHARS = 2**25
 
 
 async def reply_to(models: Models, body: GenerationBody, objections: Objections) -> Reply:
@@ -163,6 +165,9 @@ def _take_echo(backend: Backend, request: Request, objections: Objections) -> tu
     last, text = chat.messages[-1], ""
     if params.detokenize and (last.role == "assistant" or not chat.add_generation_prompt):
         text = "\n".join(part for part in last.parts if isinstance(part, str))
+        if params.n > 1 and len(text) * params.n * request.batch_size > _MAX_ECHO_CHARS:
+            reason = f"the choices would repeat over {_MAX_ECHO_CHARS} characters. Lower n."
+            raise RequestError("echo", reason, code="limit_exceeded")
     elif not scores:
         objections.reject_if_strict(
             "echo", "a chat echoes only the text that its answer continues."

@@ -42,6 +42,21 @@ def test_chat_echo_with_logprobs_scores_the_prompt_and_never_repeats_a_question(
     assert len(reply.json()["prompt_logprobs"]) == reply.json()["usage"]["prompt_tokens"]
 
 
+def test_echo_of_a_truncated_chat_cannot_be_multiplied_without_bound(transformers_server):
+    text = " cat" * 70_000
+    messages = [user("Go on."), {"role": "assistant", "content": text}]
+    fields = {"messages": messages, "truncate_prompt_tokens": 8, **CONTINUE}
+    assert answers(transformers_server.post_chat(n=2, **fields)) == [text + " cat cat"] * 2
+    reply = transformers_server.post_chat(n=128, **fields)
+    assert refusal(reply) == (400, "limit_exceeded", "echo")
+
+
+def test_more_than_a_hundred_stop_token_ids_are_applied(transformers_server):
+    ids = [*range(1000, 1110), CAT]
+    reply = transformers_server.post_chat(stop_token_ids=ids, max_tokens=3, **force(CAT))
+    assert reply.json()["choices"][0]["stop_reason"] == CAT
+
+
 def test_echo_of_token_ids_keeps_special_tokens_at_their_offsets(transformers_server):
     ids = [START_OF_TURN, CAT, END_OF_TURN]
     [choice] = transformers_server.complete(ids, echo=True, max_tokens=0, logprobs=0).choices

@@ -27,12 +27,24 @@ def not_stored(stored_id: str) -> str:
 
 
 async def with_stored_items(
-    body: ResponsesBody, reader: BodyReader, state: ServerState, context: RequestContext
+    body: ResponsesBody,
+    reader: BodyReader,
+    state: ServerState,
+    context: RequestContext,
+    *,
+    adds_turn: bool = False,
 ) -> ResponsesBody:
-    """Return the body with its stored items filled in, and `store` off if it cannot be stored."""
-    loader, store = ItemLoader(reader, state, context.owner), state.responses
+    """Return the body with its stored items filled in, and `store` off if it cannot be stored.
+
+    With `adds_turn`, the body's conversation must have room for the input and what it refers to.
+    """
+    loader, store, sent = ItemLoader(reader, state, context.owner), state.responses, reader.size
     earlier, own = await loader.history(body), body.own_items
+    history_size = reader.size - sent
     items = await loader.filled_in(own, "input")
+    if adds_turn and state.conversations and body.conversation_id:
+        size = reader.size - history_size
+        await state.conversations.admit(context.owner, body.conversation_id, size)
     if earlier is not None or items is not own:
         body = body.with_stored(earlier, items)
     if body.background and context.is_batched:  # A batch's result is the finished response.

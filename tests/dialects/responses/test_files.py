@@ -60,6 +60,20 @@ def test_what_is_not_text_is_refused_by_name(scripted, part, field):
     )
 
 
+@pytest.mark.parametrize(
+    ("part", "field"),
+    [
+        ({"type": "input_text", "text": "a", "file_data": "QQ=="}, "file_data"),
+        ({"file_data": "QQ==", "text": "a"}, "text"),
+        ({"file_data": "QQ==", "image_url": "data:,"}, "image_url"),
+        ({"file_data": "QQ==", "file_url": "data:,"}, "file_url"),
+    ],
+)
+def test_content_that_a_part_does_not_read_is_named(scripted, part, field):
+    reply = scripted.http.post("/v1/responses/explain", json={"input": asking(**part)})
+    assert reply.json()["ignored"] == [f"input[0].content[0].{field}"]
+
+
 def test_uploaded_file_that_is_not_text_is_refused_by_name(scripted):
     file = scripted.client.files.create(file=("a.pdf", b"%PDF-1.4"), purpose="user_data")
     reply = post(scripted, input=asking(file_id=file.id))

@@ -139,6 +139,13 @@ def test_store_keeps_keys_apart_holds_its_bounds_and_goes_with_the_server(start,
         assert refusal(post(server, input="Hi", previous_response_id=first["id"])) == GONE
         assert server.http.get(f"/v1/responses/{last['id']}").status_code == 200
 
+        # A short request that names a file would copy all of it into the conversation.
+        file = server.client.files.create(file=("a.txt", b"a" * 120_000), purpose="user_data")
+        made = server.client.conversations.create()
+        part = {"type": "input_file", "file_id": file.id}
+        reply = post(server, input=[user([part])], conversation=made.id)
+        assert refusal(reply) == (400, "limit_exceeded", "conversation")
+
         with closing(sqlite3.connect(folder / FILE_NAME)) as damaging:
             damaging.execute("DROP TABLE responses")
         reply = post(server, input=say("Hi"))

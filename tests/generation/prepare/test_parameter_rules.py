@@ -193,6 +193,7 @@ def test_bad_value_is_refused_by_name_even_when_warning(transformers_server, fie
         ({"allowed_token_ids": list(range(1025))}, "allowed_token_ids"),
         ({"allowed_token_ids": [CAT], "bad_token_ids": [CAT]}, "allowed_token_ids"),
         ({"stop_token_ids": list(range(128)), "min_tokens": 1}, "stop_token_ids"),
+        ({"stop_token_ids": list(range(1000, 1120)), "min_tokens": 1}, "stop_token_ids"),
         ({"bad_words": [f"{i}123456789" for i in range(100)]}, "bad_words"),
         ({"seed": 2**64}, "seed"),
         ({"top_k": 2**63}, "top_k"),

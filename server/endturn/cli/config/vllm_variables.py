@@ -44,7 +44,7 @@ LIMITS: dict[str, dict[str, float]] = {
 }
 RULES = {
     "VLLM_MAX_TOKENIZE_TOKENS": FIXED_TOKENIZE_LIMIT,
-    "VLLM_MAX_STOP_TOKEN_IDS": stop_below(64, "a request may have 64 stop_token_ids."),
+    "VLLM_MAX_STOP_TOKEN_IDS": stop_below(120, "a request may have 120 stop_token_ids."),
     "VLLM_MAX_NUM_BAD_WORDS": stop_below(128, "a request may have 128 bad words."),
     "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS": stop_unless_loosened(1024, "bad words are only counted."),
     "VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT": stop_unless_loosened(30, "rendering is not timed."),

@@ -8,6 +8,7 @@ from endturn.core.params.declarations import GenerationParams as GenerationParam
 from endturn.core.params.declarations import StructuredOutputs as StructuredOutputs
 from endturn.core.params.types import MAX_BIASES as MAX_BIASES
 from endturn.core.params.types import MAX_LOGPROBS as MAX_LOGPROBS
+from endturn.core.params.types import MAX_STOP_IDS as MAX_STOP_IDS
 from endturn.core.params.types import Items as Items
 from endturn.core.params.types import Listed as Listed
 from endturn.core.params.types import Number as Number

@@ -23,6 +23,7 @@ from endturn.core.params.types import (
     MAX_CHOICES,
     MAX_LOGPROBS,
     MAX_SCORED_IDS,
+    MAX_STOP_IDS,
     EngineJson,
     Items,
     Listed,
@@ -280,10 +281,10 @@ class GenerationParams(RequestModel):
     ] = ()
     stop_token_ids: Annotated[
         tuple[TokenId, ...],
-        Field(max_length=64),
+        Field(max_length=MAX_STOP_IDS),
         Listed,
         ParamInfo(
-            "Tokens that end the answer, besides the model's own.",
+            "Tokens that end the answer, besides the model's own, which count towards the limit.",
             token_ids=True,
             default="added to",
             by="server",

@@ -17,6 +17,8 @@ MAX_PATTERN_SIZE = 1024
 # vLLM's GPU sampler has buffers of this size, and overflowing one kills the engine for everyone.
 MAX_BIASES = 1024
 STRONGEST_BIAS = 100
+# vLLM's GPU sampler holds 128 stop ids, including the end tokens that vLLM adds by itself.
+MAX_STOP_IDS = 120
 INT32 = 2**31 - 1
 
 Situation = Literal["beams", "grammar", "images", "one message", "stream"]

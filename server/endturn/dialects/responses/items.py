@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _MEDIA_PARTS = {f"input_{modality}": modality for modality in MODALITIES}
 _MEDIA_FIELDS = {"input_audio", *(f"{modality}_url" for modality in MODALITIES)}
+_FILE_FIELDS = {"file_data", "file_url", "filename"}
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _SUMMARY_PREFIX = "endturn.1."
 
@@ -92,6 +93,7 @@ class InputPart(DialectModel):
 
     def to_part(self, path: str, objections: Objections) -> Part | None:
         if self.type == "input_file":
+            self._object_to(_MEDIA_FIELDS | {"text"}, path, objections)
             return self._file_text(path, objections)
         if self.file_id:
             reason = "only an input_file can be a stored file. Send the content."
@@ -99,9 +101,8 @@ class InputPart(DialectModel):
         modality = _MEDIA_PARTS.get(self.type)
         is_inline = modality == "audio" and self.audio_url is None
         field = "input_audio" if is_inline else f"{modality}_url"
-        for other in self.model_fields_set & _MEDIA_FIELDS - {field}:
-            if getattr(self, other) is not None and not self.allows_unknown_keys:
-                objections.reject_if_strict(f"{path}.{other}", "it belongs in a separate part.")
+        if not self.allows_unknown_keys:
+            self._object_to((_MEDIA_FIELDS | _FILE_FIELDS) - {field}, path, objections)
         if is_inline:
             return required(self.input_audio, f"{path}.input_audio").to_part(path)
         if modality:
@@ -115,10 +116,18 @@ class InputPart(DialectModel):
         )
         return None
 
+    def _object_to(self, fields: set[str], path: str, objections: Objections) -> None:
+        """Report those of `fields` that were given, since this type of part does not read them."""
+        for name in sorted(self.model_fields_set & fields):
+            if getattr(self, name) is not None:
+                objections.reject_if_strict(f"{path}.{name}", "it belongs in a separate part.")
+
     def _file_text(self, path: str, objections: Objections) -> str | None:
         if self.file_data is None and self.file_id:
             raise unsupported_error(f"{path}.file_id", "there is no store. Send file_data.")
-        if self.file_data is None and self.file_url:
+        if self.file_url and self.file_data is not None:
+            self._object_to({"file_url"}, path, objections)
+        elif self.file_url:
             reason = "files are not fetched. Send the content as file_data."
             objections.reject_unless_warn(f"{path}.file_url", reason)
             return None

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from endturn.core.errors import RequestError
-from endturn.core.params import MAX_BIASES, PARAM_INFO, GenerationParams
+from endturn.core.params import MAX_BIASES, MAX_STOP_IDS, PARAM_INFO, GenerationParams
 from endturn.engines.base import EngineRequest
 from endturn.generation.prepare.logprob_limit import prompt_alternatives
 from endturn.generation.prepare.prompts import Prompt, check_token_ids
 from endturn.model.tokenizer.codec import Codec
 
-# More would overflow buffers in vLLM's GPU sampler, which holds 128 stop ids including its own.
-_MAX_STOP_IDS = 120
+# More would overflow a buffer in vLLM's GPU sampler.
 _MAX_BAD_WORD_TOKENS = 1024
 
 _WITH_TOKEN_IDS = tuple(name for name, info in PARAM_INFO.items() if info.token_ids)
@@ -32,25 +31,15 @@ class EngineRequestBuilder:
             return frozenset([params.end_id])
         return self.end_ids | prompt.end_ids if prompt and prompt.end_ids else self.end_ids
 
-    def plan(self, params: GenerationParams, prompt: Prompt | None = None) -> EngineRequest:
-        """Build the part that all of a request's sequences share. `place` adds one prompt to it.
-
-        With a `prompt`, the plan also stops at that prompt's own end tokens.
-        """
+    def plan(self, params: GenerationParams) -> EngineRequest:
+        """Build the part that all of a request's sequences share. `place` adds one prompt to it."""
         for name in _WITH_TOKEN_IDS:
             if ids := getattr(params, name):
                 check_token_ids(name, [ids] if isinstance(ids, int) else ids, self.vocab_size)
 
         runs = self._bad_runs(params.bad) if params.bad else []
         banned = {*params.bad_token_ids, *(run[0] for run in runs if len(run) == 1)}
-        stop_ids = self.end_ids_for(params, prompt).union(params.stop_token_ids)
-        if len(stop_ids) > _MAX_STOP_IDS:
-            reason = f"with the server's own, {len(stop_ids)} tokens would end the answer."
-            raise RequestError("stop_token_ids", f"{reason} The limit is {_MAX_STOP_IDS}.")
-        held_back = stop_ids if params.min_tokens else frozenset()
-        if params.allowed_token_ids and not set(params.allowed_token_ids) - banned - held_back:
-            reason = "every id is banned, or is a stop token that min_tokens forbids."
-            raise RequestError("allowed_token_ids", reason)
+        stop_ids = self._stop_ids(params, None, banned)
         ranked = (params.best_of or 0) > params.n
         likeliest = 0 if params.logprob_token_ids else params.top_logprobs
         return EngineRequest(
@@ -67,7 +56,8 @@ class EngineRequestBuilder:
 
     def place(self, planned: EngineRequest, prompt: Prompt, **extras: Any) -> EngineRequest:
         if prompt.end_ids:
-            planned = replace(planned, stop_ids=self.plan(planned.params, prompt).stop_ids)
+            banned = {token_id for token_id, bias in planned.bias.items() if bias == -math.inf}
+            planned = replace(planned, stop_ids=self._stop_ids(planned.params, prompt, banned))
         # max_tokens is a ceiling, so the context may lower it.
         max_tokens = min(planned.max_tokens, self.context_length - len(prompt.ids))
         if (min_tokens := planned.params.min_tokens) > max_tokens:
@@ -81,6 +71,20 @@ class EngineRequestBuilder:
         return replace(
             planned, prompt_ids=prompt.ids, media=prompt.media, max_tokens=steps, **extras
         )
+
+    def _stop_ids(
+        self, params: GenerationParams, prompt: Prompt | None, banned: set[int]
+    ) -> frozenset[int]:
+        """Return the tokens that end the answer. Raise if they are too many, or leave no other."""
+        stop_ids = self.end_ids_for(params, prompt).union(params.stop_token_ids)
+        if len(stop_ids) > MAX_STOP_IDS:
+            reason = f"with the server's own, {len(stop_ids)} tokens would end the answer."
+            raise RequestError("stop_token_ids", f"{reason} The limit is {MAX_STOP_IDS}.")
+        held_back = stop_ids if params.min_tokens else frozenset()
+        if params.allowed_token_ids and not set(params.allowed_token_ids) - banned - held_back:
+            reason = "every id is banned, or is a stop token that min_tokens forbids."
+            raise RequestError("allowed_token_ids", reason)
+        return stop_ids
 
     def _bad_runs(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
         # A word is tokenized differently at the start of a text and after a space.

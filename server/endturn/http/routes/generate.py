@@ -75,10 +75,7 @@ class GenerationRoute(Response):
         try:
             body = await reader.read(self._shape, receive, keep=serving.TRANSFER_FIELDS)
             if isinstance(body, ResponsesBody):
-                own_size = reader.size
-                body = await with_stored_items(body, reader, state, context)
-                if state.conversations and body.conversation_id:
-                    await state.conversations.admit(context.owner, body.conversation_id, own_size)
+                body = await with_stored_items(body, reader, state, context, adds_turn=True)
             context.end_if_client_leaves()
             served = state.resolve(body, context)
             translate = partial(_translate, served, body, routing, state, context)
