@@ -94,6 +94,10 @@ def _decode(file: bytes) -> Iterator[tuple[int, list[av.AudioFrame] | None]]:
             continue
         with container:
             track = container.streams.best("audio")
+            # PyAV 18.0 and older crash the process when they decode a track of an unknown codec.
+            if track and not track.codec_context:
+                yield len(part), None
+                continue
             for packet in packets(container, track) if track else ():
                 try:
                     yield packet.size, packet.decode()
