@@ -65,6 +65,36 @@ def write_omni(out):
     return out
 
 
+def write_qwen2_audio(out):
+    """Qwen2-Audio without weights. Its processor cuts a clip at 30 s."""
+    marks = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
+    return _write_listener(out, "Qwen2Audio", _OMNI_TEMPLATE, marks)
+
+
+def write_audio_flamingo(out):
+    """Audio Flamingo 3 without weights. Its processor takes three windows of 30 s."""
+    template = _OMNI_TEMPLATE.replace("<|audio_bos|><|AUDIO|><|audio_eos|>", "<sound>")
+    return _write_listener(out, "AudioFlamingo3", template, ["<sound>"], max_audio_len=90)
+
+
+def _write_listener(out, family, template, marks, **settings):
+    """The first of `marks` is a clip's placeholder."""
+    import transformers as hf
+
+    unusual.write_without_template(out, ())
+    tokenizer = hf.Qwen2Tokenizer.from_pretrained(out)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", *marks], special_tokens=True)
+    extractor = hf.WhisperFeatureExtractor(feature_size=128)
+    processor = getattr(hf, f"{family}Processor")
+    processor(extractor, tokenizer, chat_template=template, **settings).save_pretrained(out)
+    getattr(hf, f"{family}Config")(
+        text_config=unusual.SHAPE | {"model_type": "qwen2", "vocab_size": len(tokenizer)},
+        audio_token_id=tokenizer.convert_tokens_to_ids(marks[0]),
+        architectures=[f"{family}ForConditionalGeneration"],
+    ).save_pretrained(out)
+    return out
+
+
 def write_pixtral(out):
     """Pixtral in Mistral's own layout. Its vision encoder needs `--load-format dummy`."""
     unusual.make_native(unusual.write_tekken(out, "v13"))

@@ -246,7 +246,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         prompt = Prompt(await asyncio.to_thread(encode))
         if chat and chat.media:
             params = self.defaults.model_copy(update={"add_special_tokens": add_special_tokens})
-            prompt = await self._with_media(prompt, chat, params, salt)
+            prompt = await self._with_media(prompt, chat, params, salt, objections)
         return prompt.ids
 
     async def detokenize(self, ids: list[int]) -> str:
@@ -270,7 +270,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
         if chat and chat.media:
             prompts = [
                 await self._with_media(
-                    prompts[0], prepared.shown or chat, params, request.cache_salt
+                    prompts[0], prepared.shown or chat, params, request.cache_salt, objections
                 )
             ]
             if len(prompts[0].ids) >= self.context_length:
@@ -333,14 +333,20 @@ class LocalBackend(Backend, Generates, Tokenizes):
         return self._corrections is not None and not has_conflict
 
     async def _with_media(
-        self, prompt: Prompt, chat: Chat, params: GenerationParams, salt: str
+        self,
+        prompt: Prompt,
+        chat: Chat,
+        params: GenerationParams,
+        salt: str,
+        objections: Objections,
     ) -> Prompt:
         def encode(chat: Chat) -> list[int]:
             text = self._chats.render(chat, Objections.silent())
             special = adds_special_tokens(chat, params.add_special_tokens)
             return self._codec.encode_all(text, add_special_tokens=special, salt=salt)
 
-        return await self._media.attach(prompt, chat, encode, params.mm_processor_kwargs, salt)
+        settings = params.mm_processor_kwargs
+        return await self._media.attach(prompt, chat, encode, settings, salt, objections)
 
     def _corrections_for(self, prepared: _Prepared, cache_scope: str) -> CallGrammars | None:
         """Return what corrects the request's calls, unless a grammar is in force or cannot be."""

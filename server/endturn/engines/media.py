@@ -57,6 +57,8 @@ class MediaSupport:
     reads_python_renderers: bool = False
     """Whether the engine finds media in a prompt that one of vLLM's Python renderers wrote."""
     sample_frames: FrameSampler = first_frame
+    audio_window: float | None = None
+    """The seconds of sound that the model's feature extractor takes at once, if it says."""
 
 
 NO_MEDIA = MediaSupport()

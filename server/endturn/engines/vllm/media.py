@@ -1,5 +1,6 @@
 """Which media a model takes on vLLM, and the form in which vLLM's processors want them."""
 
+import inspect
 import logging
 from collections.abc import Mapping
 from fractions import Fraction
@@ -46,7 +47,24 @@ def media_support(model: ModelConfig, renderer: BaseRenderer) -> MediaSupport:
         interleaves=model.multimodal_config.interleave_mm_strings,
         reads_python_renderers=True,
         sample_frames=partial(_sample_frames, model, info, _sampling_settings(model)),
+        audio_window=_audio_window(info) if limits.get("audio") else None,
     )
+
+
+def _audio_window(info: Any) -> float | None:
+    """Return the feature extractor's window in seconds, or None if it declares none."""
+    try:
+        if hasattr(info, "get_feature_extractor"):
+            extractor = info.get_feature_extractor()
+        else:
+            extractor = info.get_hf_processor().feature_extractor
+        # Some extractors give their window only as the default length to truncate to.
+        samples = getattr(extractor, "n_samples", None)
+        samples = samples or inspect.signature(extractor).parameters["max_length"].default
+        return float(samples / extractor.sampling_rate) or None
+    except Exception:  # A model's own code may lack any of these, and it must still be served.
+        log.debug("The audio processor declares no window.", exc_info=True)
+        return None
 
 
 def _sampling_settings(model: ModelConfig) -> dict[str, Any]:

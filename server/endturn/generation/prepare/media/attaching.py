@@ -1,15 +1,18 @@
 """Put a chat's media into its prompt, or object to those that the model cannot take."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 from cachetools import LRUCache
 
 from endturn.core.conversation import MODALITIES, Chat, MediaPart, Message, Modality, join_parts
+from endturn.core.errors import RequestError
 from endturn.core.objections import Objections
 from endturn.engines.base import Engine
 from endturn.engines.media import Decoded, Sound, Video
@@ -23,6 +26,9 @@ _PERCEIVE = {"image": "see images", "audio": "hear audio", "video": "see video"}
 _ONE = {"image": "An image", "audio": "An audio clip", "video": "A video"}
 # Some processors use fewer tokens for each item when there are several, so a pair is measured.
 _PAIR = 2
+# A codec pads a clip to whole frames, so one trimmed to a window comes out a little longer.
+_PADDING_SECONDS = 0.1
+_BLANK_RATE = 16_000
 
 Encode = Callable[[Chat], list[int]]
 
@@ -51,7 +57,13 @@ class MediaAttacher:
         return chat
 
     async def attach(
-        self, prompt: Prompt, chat: Chat, encode: Encode, settings: Mapping[str, Any], salt: str
+        self,
+        prompt: Prompt,
+        chat: Chat,
+        encode: Encode,
+        settings: Mapping[str, Any],
+        salt: str,
+        objections: Objections,
     ) -> Prompt:
         """Return the chat's prompt with its media's tokens in place of their placeholders.
 
@@ -59,6 +71,14 @@ class MediaAttacher:
         """
         items = await load_media(chat.media, self._policy, salt, self._support.sample_frames)
         await self._check_cost(len(prompt.ids), _by_modality(chat, items), encode, settings, salt)
+        in_results = {p.path for p in Chat([m for m in chat.messages if m.role == "tool"]).media}
+        for part, item in zip(chat.media, items, strict=True):
+            if isinstance(item, Sound) and (end := await self._cut(item, encode, settings, salt)):
+                reason = f"this model hears only the first {end:g} s of a clip, and this is longer."
+                if part.path in in_results:
+                    objections.reject_if_strict(part.path, reason)
+                else:
+                    objections.reject_unless_warn(part.path, f"{reason} Send it in pieces.")
         ids, media = await self._expand(prompt.ids, chat, items, encode, settings)
         return replace(prompt, ids=ids, media=media)
 
@@ -84,22 +104,62 @@ class MediaAttacher:
     ) -> None:
         """Refuse media that cannot fit the context before they are scaled, which takes gigabytes.
 
-        `length` counts the prompt with its placeholders. Only the model's processor knows an item's
-        token count, so it is asked once for each size.
+        `length` counts the prompt with its placeholders.
         """
         context_length = self._engine.capabilities.context_length
         for modality, items in media.items():
-            pair = Chat([Message("user", [MediaPart("", "messages", modality)] * _PAIR)])
             for item in items if len(items) > _PAIR else ():
-                timing = item.metadata if isinstance(item, Video) else None
-                key = (salt, modality, _size(item), repr((settings, timing)))
-                if (tokens := self._tokens.get(key)) is None:
-                    ids = await asyncio.to_thread(encode, pair)
-                    expanded, _ = await self._expand(ids, pair, [item] * _PAIR, encode, settings)
-                    tokens = self._tokens[key] = (len(expanded) - len(ids)) // _PAIR
-                length += tokens
+                length += await self._count_tokens(modality, item, _PAIR, encode, settings, salt)
                 if length >= context_length:
                     raise too_long("messages", length, context_length)
+
+    async def _cut(
+        self, sound: Sound, encode: Encode, settings: Mapping[str, Any], salt: str
+    ) -> float | None:
+        """Return the second at which the model's processor cuts the clip, or None if it does not.
+
+        It does if the clip's last window adds no tokens. Blanks of whole windows are compared,
+        since a clip that ends just inside a window may add none even though it is heard.
+        """
+        if (window := self._support.audio_window) is None:
+            return None
+
+        async def tokens(windows: int) -> int:
+            blank = Sound(np.zeros(round(windows * window * _BLANK_RATE), np.float32), _BLANK_RATE)
+            return await self._count_tokens("audio", blank, 1, encode, settings, salt)
+
+        needed = math.ceil((len(sound.samples) / sound.rate - _PADDING_SECONDS) / window)
+        try:
+            if needed < 2 or await tokens(needed - 1) < (most := await tokens(needed)):
+                return None
+            heard = 1
+            while await tokens(heard) < most:
+                heard += 1
+        except RequestError:  # A processor that refuses a long clip does not cut it in silence.
+            return None
+        return heard * window
+
+    async def _count_tokens(
+        self,
+        modality: Modality,
+        item: Decoded,
+        copies: int,
+        encode: Encode,
+        settings: Mapping[str, Any],
+        salt: str,
+    ) -> int:
+        """Return the tokens that an item adds, in a prompt with that many copies of it.
+
+        Only the model's processor knows, so it is asked once for each size.
+        """
+        timing = item.metadata if isinstance(item, Video) else None
+        key = (salt, modality, _size(item), copies, repr((settings, timing)))
+        if (tokens := self._tokens.get(key)) is None:
+            chat = Chat([Message("user", [MediaPart("", "messages", modality)] * copies)])
+            ids = await asyncio.to_thread(encode, chat)
+            expanded, _ = await self._expand(ids, chat, [item] * copies, encode, settings)
+            tokens = self._tokens[key] = (len(expanded) - len(ids)) // copies
+        return tokens
 
     def _why_not(self, modality: Modality, checkpoint: Checkpoint) -> str | None:
         if modality not in self._support.limits:
