@@ -187,6 +187,20 @@ class LoadsAdapters(Protocol):
         """Remove an adapter. Sequences that have begun on it run to their end."""
 
 
+@runtime_checkable
+class Sleeps(Protocol):
+    """An engine that can give its accelerator's memory back and keep its processes."""
+
+    can_sleep: bool
+    """Whether the operator has enabled sleep. Without it, call neither method."""
+
+    async def sleep(self) -> None:
+        """Move the weights off the accelerator and drop the KV cache. The engine must be idle."""
+
+    async def wake(self) -> None:
+        """Undo `sleep`. If either method raises `SetupError`, close the engine."""
+
+
 class Encoded(NamedTuple):
     """One tokenized input of an embedder or a cross-encoder."""
 

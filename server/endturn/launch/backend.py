@@ -49,13 +49,18 @@ async def open_models(wanted: Sequence[ModelOptions], member: "Member | None" = 
     try:
         for options in wanted if is_one else share_memory(wanted):
             with about_model(None if is_one else options.model):
-                load_parser_plugin(options)
-                opened.append(_served(await open_backend(options, member), options))
+                opened.append(await open_model(options, member))
     except SetupError:
         release_engines()
         await Models(*opened).aclose()
         raise
     return Models(*opened)
+
+
+async def open_model(options: ModelOptions, member: "Member | None" = None) -> ServedModel:
+    """Start one model, or raise `SetupError`."""
+    load_parser_plugin(options)
+    return _served(await open_backend(options, member), options)
 
 
 async def open_backend(options: ModelOptions, member: "Member | None" = None) -> Backend:
