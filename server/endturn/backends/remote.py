@@ -90,7 +90,7 @@ class RemoteBackend(Backend, Generates):
         reader = self.engine.reader(request, reply.usage)
         shares_cache = request.routing.cache_scope and "cache_salt" not in self.supported
         masked = reply.usage if shares_cache else None
-        reply.own(events := self.engine.upstream.open(route, body))
+        reply.own(events := self.engine.upstream.open(route, body, request.routing.trace_headers))
         reply.opening = events.opening
         reply.add(partial(_forward, events, reader, choices, masked))
         if request.params.asks_for(_BUDGET):  # `start` can retry only if it sees the refusal.

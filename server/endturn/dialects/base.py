@@ -25,6 +25,9 @@ _MAX_CACHE_KEY_LENGTH = 1024
 class Writer(Protocol):
     """Writes one reply in a dialect's format, whole or as server-sent events."""
 
+    id: str
+    """The reply's id."""
+
     def whole(self, choices: list[Chunk]) -> dict[str, Any]:
         """Return the body of a reply that is not streamed."""
 

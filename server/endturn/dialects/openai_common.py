@@ -147,8 +147,9 @@ class OpenAIWriter(ABC):
         self._has_running_usage = body.stream_options.has_running_usage
         self._tokens_sent = 0
         self._with_ids = body.return_token_ids or not body.detokenize
+        self.id = reply_id or body.ID_PREFIX + secrets.token_hex(16)
         self._head = {
-            "id": reply_id or body.ID_PREFIX + secrets.token_hex(16),
+            "id": self.id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
             "model": model,

@@ -73,7 +73,10 @@ class BodyReader:
         def parse() -> T:
             raw = b"".join(pieces)
             pieces.clear()
-            return convert(_decode(raw, limits))
+            data = _decode(raw, limits)
+            if isinstance(name := data.get("model"), str):
+                context.requested_model = name
+            return convert(data)
 
         _check_size(int(context.headers.get(b"content-length", 0)), limits)
         is_gzip = _is_gzip(context.headers.get(b"content-encoding", b""))

@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from starlette.types import Message, Scope, Send
@@ -13,8 +14,13 @@ from endturn.backends.models import ServedModel
 from endturn.core.chunk import CallFault, Usage
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import Objections, Policy
+from endturn.core.queue_time import QueueTime
 from endturn.http.errors import ClientGoneError
+from endturn.http.trace_context import read_trace_context
 from endturn.http.transport.connection import Connection
+
+if TYPE_CHECKING:
+    from endturn.http.tracing import RequestSpan
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _MAX_IGNORED_NAMES = 32
@@ -51,6 +57,16 @@ class RequestContext:
         self.corrected_calls: list[CallFault] = []
         self.invalid_calls: list[CallFault] = []
         self.first_token_after: float | None = None
+        self.last_token_after: float | None = None
+        self.queue_time = QueueTime()
+        self.load_wait = 0.0
+        """The seconds that the request waited for its model to load or wake."""
+        self.trace = read_trace_context(self.headers)
+        """The request's own span if the server traces, and otherwise the caller's."""
+        self.span: RequestSpan | None = None
+        self.requested_model: str | None = None
+        self.invoked_route: str | None = None
+        """The route that `/invocations` passed the request to."""
         self.deadline = asyncio.timeout(None)
         self.interruptible = False
 

@@ -114,6 +114,8 @@ async def serve(
     server.should_exit = True
     await serving
     await cancel_all(chores)
+    if state.tracer:
+        state.tracer.close()
     gc.unfreeze()  # Otherwise some extension modules report leaks at exit.
     if state.responses:
         state.responses.database.close()

@@ -1,5 +1,6 @@
 """The one middleware, through which every request enters and every error leaves."""
 
+import asyncio
 import logging
 import re
 import time
@@ -48,6 +49,9 @@ class RequestMiddleware:
         context = scope["endturn.context"] = RequestContext(
             scope, send, state.settings.on_unsupported
         )
+        context.queue_time.collect()
+        if state.tracer and path not in _MONITORING:
+            state.tracer.start(context)
         try:
             self._check_caller(context, path, scope)
             await self._run(context, path, scope, receive)
@@ -56,8 +60,14 @@ class RequestMiddleware:
             # The traceback's frames hold the body and the context, in a cycle that would linger.
             error.__traceback__ = error.__context__ = error.__cause__ = None
             await _send_error(context, context.error, path, scope, receive)
+        except asyncio.CancelledError:  # This is how a cancelled batch ends its lines.
+            context.error = HttpError(499, "cancelled", "The request was cancelled.")
+            raise
         else:
             context.error = None  # An interruption may have come too late to matter.
+        finally:
+            if context.span:
+                context.span.end(context, scope["method"], self._route_of(scope, path))
         del scope["endturn.context"]  # The context refers to the scope, which makes a cycle.
         duration = time.perf_counter() - context.started
         await yield_to_loop()
@@ -95,11 +105,14 @@ class RequestMiddleware:
                 context.interruptible = False
                 self._state.contexts.discard(context)
 
+    def _route_of(self, scope: Scope, path: str) -> str:
+        return path if path in self._posts else getattr(scope.get("route"), "path", "other")
+
     def _record(self, context: RequestContext, scope: Scope, path: str, duration: float) -> None:
         """Count the request in the metrics, and log it as one line of JSON."""
         if path in _MONITORING and not context.error:
             return
-        route = path if path in self._posts else getattr(scope.get("route"), "path", "other")
+        route = self._route_of(scope, path)
         self._state.metrics.record(context, route, duration)
         if not context.is_batched and path not in _MONITORING:
             self._state.metrics.record_traffic(context, route, scope["method"], duration)
@@ -110,16 +123,20 @@ class RequestMiddleware:
             return
         model = context.model.name if context.model and len(self._state.models) > 1 else None
         usage, error, first_token = context.usage, context.error, context.first_token_after
+        queued = context.queue_time.longest
         fields = {
             "time": round(time.time(), 3),
             "level": logging.getLevelName(level).lower(),
             "request_id": context.id,
+            "trace_id": context.trace and context.trace.trace_id,
             "method": scope["method"],
             "path": shorten(path),
             "model": model,
             "key": context.key_name,
             "status": context.status,
             "duration_s": round(duration, 4),
+            "load_wait_s": round(context.load_wait, 4) or None,
+            "queue_s": queued and round(queued, 4),
             "first_token_s": first_token and round(first_token, 4),
             "prompt_tokens": usage and usage.prompt_tokens,
             "cached_tokens": usage and usage.cached_tokens,

@@ -12,6 +12,7 @@ KEEP_ALIVE_SECONDS = 10
 _limit = subject("limits")
 _server = subject("server", needs_api=True)
 _store = subject("stored responses, files and batches", needs_api=True)
+_insight = subject("traces and the log of prompts", in_vllm=True)
 _access = subject("access", needs_api=True, in_vllm=True)
 
 
@@ -108,6 +109,21 @@ class ServerSettings:
         "conversations have a separate limit of the same size.",
     )
     max_store_age: float = _store(30 * 24 * 3600, DURATION, "Delete anything stored this long.")
+
+    otlp_traces_endpoint: str | None = _insight(
+        None,
+        ValueType("URL"),
+        "Send a span for each request to this OpenTelemetry collector.",
+        secret=True,
+    )
+    enable_log_requests: bool = _insight(False, SWITCH, "Log each request's prompts.")
+    enable_log_outputs: bool = _insight(False, SWITCH, "Log each answer.")
+    enable_log_deltas: bool = _insight(
+        True, SWITCH, "With `--enable-log-outputs`, also log each piece of a stream."
+    )
+    max_log_len: int | None = _insight(
+        None, values.COUNT_OR_ZERO, "The most characters or token ids to log of a prompt or answer."
+    )
 
     share_caches: bool = _access(
         False,

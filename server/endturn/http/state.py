@@ -2,6 +2,7 @@
 
 import logging
 import time
+from typing import TYPE_CHECKING
 
 from endturn.backends.models import Models, Served, ServedModel
 from endturn.core.errors import RequestError, UnavailableError
@@ -12,11 +13,15 @@ from endturn.http.errors import shutting_down
 from endturn.http.metrics import Metrics
 from endturn.http.quota import Quota
 from endturn.http.settings import KEEP_ALIVE_SECONDS, ServerSettings
+from endturn.http.trace_context import tracing_protocol
 from endturn.http.transport.stream_buffer import FlushTimer, KeepAliveTimer
 from endturn.store.batches import BatchStore
 from endturn.store.conversations import ConversationStore
 from endturn.store.database import Database
 from endturn.store.responses import ResponseStore
+
+if TYPE_CHECKING:
+    from endturn.http.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,11 @@ class ServerState:
             self.responses = ResponseStore(database, *bounds)
             self.batches = BatchStore(database, *bounds)
             self.conversations = ConversationStore(database, self.batches.files, bounds[1])
+        self.tracer: Tracer | None = None
+        if (url := settings.otlp_traces_endpoint) and (protocol := tracing_protocol(url)):
+            from endturn.http import tracing
+
+            self.tracer = tracing.Tracer(url, protocol)
         self.draining = False
         self.failure: RequestError | None = None
 

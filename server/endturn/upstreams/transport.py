@@ -8,7 +8,7 @@ import random
 import re
 import time
 from collections.abc import AsyncGenerator, Coroutine, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 import httpx
@@ -106,15 +106,16 @@ class Upstream:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
         )
 
-    def open(self, route: str, body: bytes) -> Events:
-        return Events(self._open(route, body))
+    def open(self, route: str, body: bytes, trace_headers: Mapping[str, str] | None) -> Events:
+        request = self._client.build_request("POST", route, content=body, headers=trace_headers)
+        return Events(self._open(request))
 
-    async def _open(self, route: str, body: bytes) -> tuple[Json, AsyncGenerator[Json]]:
+    async def _open(self, request: httpx.Request) -> tuple[Json, AsyncGenerator[Json]]:
         """Retry until the first event arrives, since some servers send a refusal as an event."""
         attempt = 0
         while True:
             headers = httpx.Headers()
-            events = self._exchange(route, body, headers)
+            events = self._exchange(request, headers)
             try:
                 return await anext(events), events
             except StopAsyncIteration:
@@ -139,10 +140,10 @@ class Upstream:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def _exchange(self, route: str, body: bytes, seen: httpx.Headers) -> AsyncGenerator[Json]:
+    async def _exchange(self, request: httpx.Request, seen: httpx.Headers) -> AsyncGenerator[Json]:
         """Yield the events of one attempt, and copy the response's headers into `seen`."""
         try:
-            async with self._client.stream("POST", route, content=body) as response:
+            async with aclosing(await self._client.send(request, stream=True)) as response:
                 seen.update(response.headers)
                 if response.status_code != 200:
                     await response.aread()

@@ -11,6 +11,7 @@ from endturn.cli.process import LogSettings, set_up_logging
 from endturn.core.errors import SetupError
 from endturn.core.options import declared, flag_of, pick
 from endturn.http.settings import Limits, ServerSettings
+from endturn.http.trace_context import tracing_protocol
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ def run(given: dict[str, Any]) -> int:
         if SERVE_OPTIONS[name].needs_api:
             log.warning("%s has no effect: a batch serves no API.", flag_of(name))
             del given[name]
+    tracing_protocol(given.get("otlp_traces_endpoint"))  # A mistake shows before a model loads.
     models = model_options(given)
     given.setdefault("stall_timeout", default_stall_timeout(models, os.environ))
     settings = ServerSettings(**pick(given, ServerSettings), limits=Limits(**pick(given, Limits)))

@@ -155,6 +155,8 @@ class BatchRunner(BatchOptions):
             unfinished = error
         finally:
             await cancel_all([running, showing])
+            if state.tracer:
+                state.tracer.close()
         await state.models.aclose()
         return unfinished
 

@@ -6,6 +6,7 @@ from typing import Any
 from endturn.backends.models import is_pattern, served_names
 from endturn.core.errors import SetupError, UnknownFlagError
 from endturn.core.options import REMOTE_ENGINES, TORCH_ENGINES, flag_of
+from endturn.http.trace_context import Endpoint
 from endturn.launch.options import CHECKPOINT, MODEL_OPTIONS, ModelOptions, about_model
 from endturn.model.files import Source
 
@@ -26,9 +27,18 @@ def model_options(given: Settings) -> tuple[ModelOptions, ...]:
         chosen.insert(0, _first_model(outer, chosen))
     else:
         _refuse_unshared(outer)
-    models = tuple(ModelOptions(**each) for each in chosen)
+    models = tuple(ModelOptions(**_with_collector(each, given)) for each in chosen)
     _check_names(models)
     return models
+
+
+def _with_collector(model: Settings, given: Settings) -> Settings:
+    """Give vLLM the collector's address if its own spans are asked for. Otherwise it makes none."""
+    url, flags = given.get("otlp_traces_endpoint"), model.get("engine_flags", ())
+    if not url or not any(flag.startswith("--collect-d") for flag in flags):
+        return model
+    address = Endpoint.parse(url).address  # vLLM logs its settings, so it gets no secret.
+    return {**model, "engine_flags": [*flags, f"--otlp-traces-endpoint={address}"]}
 
 
 def _shared(outer: Settings) -> list[str]:

@@ -52,7 +52,6 @@ def stop_unless_loosened(default: int, reason: str) -> FlagRule:
     return stop_below(default, f"{reason} A value below vLLM's own {default} is refused.")
 
 
-_NO_TEXT_IN_LOG = "prompts and answers are never logged."
 _NO_GRPC = "endturn serves HTTP only."
 _NO_COHERE = "Cohere's chat API is not served."
 _NO_SUPERVISOR = "there is no supervisor of a server for each rank."
@@ -70,8 +69,6 @@ SWITCHES = {
     "--enable-server-load-tracking": warn("/load always counts the requests.", "true"),
     "--enable-scale-out": warn(_NO_TOKEN_ROUTES, "false"),
     "--enable-offline-docs": warn("the page at /docs never needs a network.", "true"),
-    "--enable-log-outputs": warn(_NO_TEXT_IN_LOG, "false"),
-    "--enable-log-deltas": warn(_NO_TEXT_IN_LOG, "false"),
     "--log-error-stack": warn("the stack of a bug is always logged, and no other.", "false"),
     "--cohere-is-reasoning-model": warn(_NO_COHERE),
     "--enable-flash-late-interaction": warn("the engine always scores late interaction.", "true"),
@@ -89,7 +86,6 @@ SWITCHES = {
 
 VALUES = {
     "--allowed-local-media-path": warn("file: URLs are refused. Send a data: URL.", ""),
-    "--max-log-len": warn(_NO_TEXT_IN_LOG, "0"),
     "--fingerprint-mode": warn(_NO_FINGERPRINT),
     "--fingerprint-value": warn(_NO_FINGERPRINT),
     "--data-parallel-supervisor-port": warn(_NO_SUPERVISOR),

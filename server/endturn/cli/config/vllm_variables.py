@@ -62,7 +62,7 @@ RULES = {
     "VLLM_USE_RUST_FRONTEND": warn("endturn is the front end.", *_OFF),
     "VLLM_USE_MODELSCOPE": warn("endturn reads configs from a folder or Hugging Face.", *_OFF),
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": warn("the server exits when its engine dies.", *_OFF),
-    "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": warn("answers are never logged.", *_OFF),
+    "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": warn("use --enable-log-outputs.", *_OFF),
     "VLLM_SYSTEM_START_DATE": warn(_HARMONY),
     "VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS": warn(_HARMONY, *_OFF),
 }

@@ -16,6 +16,7 @@ from endturn.core.credentials import is_loopback
 from endturn.core.errors import SetupError
 from endturn.core.options import pick
 from endturn.http.settings import Limits, ServerSettings
+from endturn.http.trace_context import tracing_protocol
 
 if TYPE_CHECKING:
     from endturn.cli.serve.runner import ServerRunner
@@ -49,6 +50,7 @@ def run(given: dict[str, Any]) -> int:
         os.environ["VLLM_LOGGING_LEVEL"] = _log_settings(own).level
     for warning in given["warnings"]:
         log.warning("%s", warning)
+    tracing_protocol(given.get("otlp_traces_endpoint"))  # A mistake shows before a model loads.
     # The address is reserved before the slow imports, so that a busy port shows at once.
     with (
         nullcontext() if _process_count(own) == 0 else _reserved(_settings(own, given)) as listener

@@ -28,8 +28,9 @@ class MessagesWriter:
     def __init__(self, model: str, reply: Reply, reply_id: str) -> None:
         self._usage = reply.usage
         self._stops = reply.params.stop
+        self.id = reply_id or f"msg_{secrets.token_hex(16)}"
         self._head = {
-            "id": reply_id or f"msg_{secrets.token_hex(16)}",
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": model,

@@ -47,6 +47,7 @@ class ResponsesWriter:
         self, settings: Json, usage: Usage, addresses: Mapping[str, Address], *, compacts: bool
     ) -> None:
         """`settings` go in the response. With `compacts`, the answer is one summary item."""
+        self.id: str = settings["id"]
         self._usage = usage
         self._addresses = addresses
         self._summary: list[str] | None = [] if compacts else None

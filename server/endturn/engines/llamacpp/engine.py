@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from endturn.core.errors import RequestError
+from endturn.core.queue_time import QueueWait
 from endturn.engines.base import Capabilities, EngineRequest
 from endturn.engines.llamacpp.command import LlamaCppSettings, command_line
 from endturn.engines.llamacpp.process import LlamaServer
@@ -83,8 +84,10 @@ class LlamaCppEngine:
     async def _generate(
         self, sequence: EngineRequest, token_filter: TokenFilter, stream: Mailbox
     ) -> None:
+        wait = QueueWait()
         try:
             async with self._slots.hold(sequence) as slot:
+                wait.end()
                 self.check_health()
                 self._running += 1
                 try:
@@ -93,6 +96,8 @@ class LlamaCppEngine:
                     self._running -= 1
         except Exception as error:
             stream.put(error)
+        finally:
+            wait.end()
 
 
 class _Stream(Mailbox):

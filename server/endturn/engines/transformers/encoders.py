@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoFeatureExtractor
 
 from endturn.core.errors import EngineError, SetupError, first_line
+from endturn.core.queue_time import QueueWait
 from endturn.engines.base import Capabilities, Clip, Encoded, Score
 from endturn.engines.transformers.loading import TransformersSettings, context_length, load_model
 from endturn.engines.transformers.paths.forward import cache_name
@@ -95,11 +96,12 @@ class TransformersPooling(_ThreadedModel):
     async def pool(self, inputs: list[Encoded]) -> list[list[float]]:
         vectors: dict[int, list[float]] = {}
         for indexes in _batches(inputs, self._batch_tokens):
-            results = await self._step(self._run, [inputs[index] for index in indexes])
+            results = await self._step(self._run, [inputs[i] for i in indexes], QueueWait())
             vectors.update(zip(indexes, results, strict=True))
         return [vectors[index] for index in range(len(inputs))]
 
-    def _run(self, batch: list[Encoded]) -> list[list[float]]:
+    def _run(self, batch: list[Encoded], wait: QueueWait) -> list[list[float]]:
+        wait.end()
         width, device = len(batch[0].ids), self._model.device
 
         def padded(rows: list[list[int]], pad: int) -> Tensor:
@@ -138,7 +140,7 @@ class TransformersSpeech(_ThreadedModel):
 
     async def transcribe(self, clip: Clip) -> list[tuple[int, Score]]:
         """Decode one token per step, so that clips take turns and an abandoned one ends at once."""
-        steps, tokens = self._decode(clip), []
+        steps, tokens = self._decode(clip, QueueWait()), []
         async with self._slots:
             while token := await self._step(lambda: next(steps, None)):
                 tokens.append(token)
@@ -157,7 +159,8 @@ class TransformersSpeech(_ThreadedModel):
                 self._heard.pop(old, None)
         return encoded
 
-    def _decode(self, clip: Clip) -> Iterator[tuple[int, Score]]:
+    def _decode(self, clip: Clip, wait: QueueWait) -> Iterator[tuple[int, Score]]:
+        wait.end()
         model, sequence, encoded = self._model, clip.sequence, self._encode(clip)
         sampler, tokens = Sampler(sequence, None), list(sequence.prompt_ids)
         ids, cache = sequence.prompt_ids, None

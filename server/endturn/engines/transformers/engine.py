@@ -136,6 +136,7 @@ class _Stream(Mailbox):
     async def aclose(self) -> None:
         await super().aclose()
         self.row.done = True
+        self.row.wait.end()
         self._open_streams.discard(self)
 
 

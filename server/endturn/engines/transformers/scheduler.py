@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from endturn.core.cache import scoped_salt
 from endturn.core.errors import EngineError, RequestError, first_line
+from endturn.core.queue_time import QueueWait
 from endturn.engines.base import Delta, EngineRequest, Score
 from endturn.engines.history import LoopDetector, finish_reason
 from endturn.engines.mailbox import Mailbox
@@ -35,6 +36,7 @@ class ScheduledRow:
         self.sequence = sequence
         self.mailbox = mailbox
         """Only the event loop may use the mailbox."""
+        self.wait = QueueWait()
         self.tokens = list(sequence.prompt_ids)
         self.solo: SoloSequence | PlainSequence | None = None
         self.cached_tokens = 0
@@ -162,6 +164,7 @@ class Scheduler:
                 continue
             if budget <= 0 or not self._fits([*self._running, *ready, row]):
                 break
+            row.wait.end()
             try:
                 row.solo = row.solo or self._begin(row)
                 start = row.solo.length

@@ -11,10 +11,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from endturn.core.errors import EngineError
 from endturn.core.objections import unsupported_error
+from endturn.core.queue_time import QueueWait
 from endturn.engines.base import Clip, Encoded, Score
 from endturn.engines.vllm import private
 from endturn.engines.vllm.sampling import to_sampling_params
-from endturn.engines.vllm.stream import scores_of, translate_error
+from endturn.engines.vllm.stream import report_wait, scores_of, translate_error
 
 
 async def pool(llm: AsyncLLM, source: Encoded, request_id: str) -> list[float]:
@@ -46,7 +47,9 @@ async def transcribe(llm: AsyncLLM, clip: Clip, request_id: str) -> list[tuple[i
     params.output_kind = RequestOutputKind.FINAL_ONLY
     # vLLM's media cache would mark the clip as sent, though the request may still be abandoned.
     [rendered] = await llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
-    [completion] = (await _last(llm.generate(rendered, params, request_id))).outputs
+    output = await _last(llm.generate(rendered, params, request_id))
+    report_wait(QueueWait(), output)
+    [completion] = output.outputs
     if completion.finish_reason not in ("stop", "length"):
         raise EngineError(f"vLLM ended the request with the reason '{completion.finish_reason}'.")
     ids = list(completion.token_ids)

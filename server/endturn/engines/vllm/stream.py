@@ -13,6 +13,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from endturn.core.concurrency import cancel_all, yield_to_loop
 from endturn.core.errors import EngineError, RequestError, UnavailableError, first_line
+from endturn.core.queue_time import QueueWait
 from endturn.engines.base import Delta, EngineRequest, Score, dead_end
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.vllm.sampling import COST_KEY, TRANSFERS
@@ -25,6 +26,7 @@ class Stream(Mailbox):
     def __init__(self, sequence: EngineRequest) -> None:
         super().__init__()
         self._sequence = sequence
+        self._wait: QueueWait | None = QueueWait()
         self.is_running = True
         self.on_close: Callable[[], None] | None = None
 
@@ -47,6 +49,9 @@ class Stream(Mailbox):
         completion, sequence = output.outputs[0], self._sequence
         ids, finish = completion.token_ids, completion.finish_reason
         delta = Delta(ids, finish, None, None, output.num_cached_tokens or 0)
+        if self._wait:
+            report_wait(self._wait, output)
+            self._wait = None
         if finish is not None:
             self.is_running = False
             # vLLM reports a failure as an ordinary output, which must not look like an answer.
@@ -105,6 +110,14 @@ class _PulledStream(Stream):
         except Exception as error:
             self.failure = error
             self.receive(error)
+
+
+def report_wait(wait: QueueWait, output: Any) -> None:
+    """Report the time that vLLM's scheduler kept a request waiting. A pooling output lacks it."""
+    stats = getattr(output, "metrics", None)
+    if stats and stats.queued_ts and stats.scheduled_ts:
+        running = max(stats.last_token_ts - stats.scheduled_ts, 0)
+        wait.report(stats.scheduled_ts - stats.queued_ts, seconds_ago=running)
 
 
 def scores_of(

@@ -11,6 +11,7 @@ from endturn.dialects.audio import ChunkEvents, TextEvents, TranscriptionBody
 from endturn.dialects.base import event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.validation import validate
+from endturn.http.content_log import log_prompts, log_transcript
 from endturn.http.context import RequestContext, context_of
 from endturn.http.form import as_typed, receive_form
 from endturn.http.state import ServerState
@@ -32,8 +33,10 @@ class AudioRoute(Response):
             data = {k: v if k in shape.model_fields else as_typed(v) for k, v in fields.items()}
             body = validate(shape, data | {"file": await file.read()}, context.objections)
             context.adopt_id(body.request_id)
+            context.requested_model = body.model
             served = state.resolve(body, context)
             speech = body.to_speech(context.objections)
+            log_prompts(state.settings, context, [speech.earlier_text], speech.params)
             forces_usage = state.settings.enable_force_include_usage
             writer = body.stream_writer(context.id, served.name, forces_usage=forces_usage)
             stream = _TextStream(context, writer, is_on=body.stream and not speech.is_timed)
@@ -47,6 +50,7 @@ class AudioRoute(Response):
                     speech, context.objections, stream.add
                 )
         served.model.is_warm |= bool(transcript.segments)
+        log_transcript(state.settings, context, transcript.text)
         if stream.is_on:
             await stream.end(transcript)
         else:

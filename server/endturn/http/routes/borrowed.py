@@ -26,6 +26,7 @@ from endturn.engines.handlers import Call, Route
 from endturn.generation.run.pacing import current_slots
 from endturn.http.auth import require_operator
 from endturn.http.body import BodyReader
+from endturn.http.content_log import log_prompts, texts_in
 from endturn.http.context import RequestContext, context_of
 from endturn.http.errors import over_limit
 from endturn.http.form import receive_form
@@ -164,6 +165,7 @@ class BorrowedRoute(Response):
         context.end_if_client_leaves()
         with state.sequences.borrow(context, 1):
             body = await self._checked(data, borrowed, context) | {"model": borrowed.handlers.name}
+            log_prompts(state.settings, context, texts_in(body))
             with taking_places(*self._count(body), served, state, context):
                 if route.path == "/generative_scoring":
                     await tokenize_texts(body, served.backend, state.settings.limits, context)

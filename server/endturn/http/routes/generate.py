@@ -21,6 +21,7 @@ from endturn.dialects.base import GenerationBody, MakeWriter, Writer
 from endturn.dialects.responses.body import ResponsesBody
 from endturn.http.background import BackgroundRun
 from endturn.http.body import BodyReader, check_limits
+from endturn.http.content_log import log_answers, log_prompts
 from endturn.http.context import RequestContext, context_of
 from endturn.http.saver import Saver, saver_for
 from endturn.http.state import ServerState
@@ -82,6 +83,7 @@ class GenerationRoute(Response):
             heavy = reader.heavy
             request, make_writer = await asyncio.to_thread(translate) if heavy else translate()
             routing = request.routing
+            log_prompts(state.settings, context, request.prompts, request.params)
             held.enter_context(state.sequences.borrow(context, request.sequences))
             held.enter_context(state.metrics.series[served.model].running.track_inprogress())
             reply = await serving.start(served, body, request, objections, heavy=heavy)
@@ -89,6 +91,9 @@ class GenerationRoute(Response):
             await serving.release_transfer(state.models, reader.raw_fields, routing)
             raise
         writer = make_writer(served.name, reply, routing.request_id)
+        log_answers(state.settings, context, reply, is_stream=request.stream)
+        if context.span:
+            context.span.describe(request, reply.params, writer.id, served.name)
         if not (saver := saver_for(body, writer, state, context)):
             reader.release()  # Only a body that is to be stored stays in memory.
         return reply, writer, saver, request.stream
@@ -214,12 +219,12 @@ def _translate(
 
 def _routing_of(shape: type[GenerationBody], context: RequestContext) -> Routing:
     """Read the headers of routers and agents. This never refuses: a refusal needs the result."""
-    request_id, traces = _header(context, b"x-request-id"), ("traceparent", "tracestate")
+    request_id = _header(context, b"x-request-id")
     return Routing(
         request_id and shape.ID_PREFIX + request_id,
         _header(context, b"x-session-id") or None,
         _int32(_header(context, b"x-data-parallel-rank")),
-        {name: value for name in traces if (value := _header(context, name.encode()))},
+        context.trace.headers if context.trace else None,
         context.cache_scope,
         " ".join(_header(context, name) for name in _AGENT_IDS if name in context.headers),
     )
@@ -265,6 +270,8 @@ class _Meter:
             context.finish_reasons.append(chunk.finish_reason)
             context.corrected_calls += chunk.corrected_calls
             context.invalid_calls += chunk.invalid_calls
+            now = time.perf_counter()
+            context.last_token_after = now - context.started
             if tokens := self._tokens_since[index]:
-                seconds = time.perf_counter() - self._began[index]
+                seconds = now - self._began[index]
                 self._state.metrics.series[context.model].inter_token.observe(seconds / tokens)

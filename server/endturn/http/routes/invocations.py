@@ -46,6 +46,7 @@ class InvocationRoute(Response):
 
         with BodyReader(self._state, context) as reader:
             path, unread = await reader.read_json(receive, prepare)
+        context.invoked_route = path
         context.headers.pop(b"content-encoding", None)
 
         async def replay() -> Message:

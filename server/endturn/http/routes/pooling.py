@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 from starlette.responses import Response
@@ -14,6 +15,7 @@ from endturn.core.chunk import Usage
 from endturn.core.objections import unsupported_error
 from endturn.dialects.pooling import EmbeddingBody, PoolingBody, ScoringBody
 from endturn.generation.run.pacing import at_most
+from endturn.http.content_log import log_prompts
 from endturn.http.context import RequestContext
 from endturn.http.errors import over_limit
 from endturn.http.state import ServerState
@@ -29,6 +31,7 @@ async def embed(
     if is_binary and context.is_batched:
         raise unsupported_error("encoding_format", "a batch's results are JSON. Use 'base64'.")
     inputs = await asyncio.to_thread(body.to_inputs, context.objections)
+    log_prompts(state.settings, context, inputs)
     options = _options(body, context, body.input_type)
     with taking_places("input", len(inputs), served, state, context):
         vectors, tokens = await served.embedder.embed(
@@ -46,6 +49,7 @@ async def score(
     body: ScoringBody, served: Served, state: ServerState, context: RequestContext
 ) -> dict[str, Any]:
     pairs = body.to_pairs(context.objections)
+    log_prompts(state.settings, context, chain(pairs.queries, pairs.documents))
     options = _options(body, context)
     with taking_places("documents", len(pairs.documents), served, state, context):
         scores, tokens = await served.scorer.score(pairs, context.objections, options)
