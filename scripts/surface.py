@@ -34,9 +34,11 @@ def _parameters():
 
 def _routes():
     # Only the served document describes the requests' bodies. `app.openapi()` leaves them out.
-    app = create_app(SimpleNamespace(settings=ServerSettings(), models=Models()))
+    models, scope = Models(), {"root_path": "", "endturn.context": None}
+    state = SimpleNamespace(settings=ServerSettings(), models=models, models_for=lambda _: models)
+    app = create_app(state)
     [route] = [each for each in app.routes if getattr(each, "path", None) == "/openapi.json"]
-    document = json.loads(route.endpoint(SimpleNamespace(scope={"root_path": ""})).body)
+    document = json.loads(route.endpoint(SimpleNamespace(scope=scope)).body)
     known, facts = _parameters(), {}
     for path, operations in document["paths"].items():
         for method, operation in operations.items():

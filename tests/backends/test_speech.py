@@ -12,7 +12,7 @@ import numpy as np
 import openai
 import pytest
 
-from endturn.backends.recording import is_steady, read_windows
+from endturn.backends.recording import is_steady, length_of, read_windows
 from endturn.core.errors import RequestError
 from tests.support.openapi import violations
 from tests.support.server import BOTH_ENGINES, Server, refusal
@@ -78,7 +78,8 @@ def wav(*channels, rate=RATE):
 
 
 def decoded(file, max_seconds=3600):
-    return np.concatenate(list(read_windows(file, RATE, 30, max_seconds)))
+    length_of(file, max_seconds)
+    return np.concatenate(list(read_windows(file, RATE, 30)))
 
 
 def transcribe(server, file=ENGLISH, **fields):

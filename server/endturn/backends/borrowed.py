@@ -47,13 +47,15 @@ class Borrowed:
             assert isinstance(image, Image)
             holder[key] = await asyncio.to_thread(_data_url, image)
 
-    async def check_recording(self, file: bytes) -> None:
-        """Refuse a file that is too long, or in a format that our own speech routes refuse."""
+    async def check_recording(self, file: bytes) -> float:
+        """Return a recording's length in seconds, or refuse it as our own speech routes would."""
         if find_spec("av") is None:
             raise unsupported_error("file", NEEDS_PYAV)
-        from endturn.backends.recording import read_windows
+        from endturn.backends.recording import length_of, read_windows
 
-        await in_thread(lambda: next(read_windows(file, _CHECKED_RATE, 1, self.max_audio_seconds)))
+        seconds = await in_thread(length_of, file, self.max_audio_seconds)
+        await in_thread(lambda: next(read_windows(file, _CHECKED_RATE, 1)))
+        return seconds
 
 
 class BorrowedBackend(ReadingBackend):

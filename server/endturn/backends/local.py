@@ -12,6 +12,7 @@ from endturn.backends.explanation import Explanation, Sourced, grouped, sourced,
 from endturn.backends.policy import Policy
 from endturn.core.concurrency import in_thread
 from endturn.core.conversation import Chat
+from endturn.core.metering import current_meter
 from endturn.core.objections import Objections
 from endturn.core.params import NEUTRAL, NOT_WITH, PARAM_INFO, GenerationParams
 from endturn.core.reply import Reply
@@ -167,6 +168,9 @@ class LocalBackend(Backend, Generates, Tokenizes):
         started = time.perf_counter()
         prepared, grammar = await self._make_ready(request, objections, heavy)
         params, chat, prompts = prepared.planned.params, prepared.chat, prepared.prompts
+        if meter := current_meter.get():
+            tokens = sum(len(prompt.ids) for prompt in prompts)
+            await meter.admit(tokens, request.sequences, prepared.planned.max_tokens)
         reply = Reply(len(prompts) * params.n, params, hides_reasoning=prepared.hides_reasoning)
         corrections = self._corrections_for(prepared, request.routing.cache_scope)
         if params.min_tokens and (grammar or corrections):
@@ -183,6 +187,7 @@ class LocalBackend(Backend, Generates, Tokenizes):
                     routing=request.routing,
                 )
                 reply.usage.prompt_tokens += len(prompt.ids)
+                reply.usage.audio_seconds += prompt.audio_seconds
                 parsers = self._parsers(
                     chat, prompt, params, reply, grammar is not None, request.stream
                 )

@@ -114,11 +114,25 @@ class Served(NamedTuple):
 
 
 class Models:
-    """All of a server's models."""
+    """All of a server's models, or those that one key may use."""
 
-    def __init__(self, *models: ServedModel) -> None:
+    def __init__(self, *models: ServedModel, allowed: frozenset[str] | None = None) -> None:
         self._models = models
-        self._by_name = {name: Served(name, model) for model in models for name in model.names}
+        self._allowed = allowed
+        self._by_name = {
+            name: Served(name, model)
+            for model in models
+            if allowed is None or not allowed.isdisjoint(model.names)
+            for name in model.names
+        }
+
+    def limited_to(self, allowed: frozenset[str]) -> "Models":
+        """Return the table as if only these models and adapters were served.
+
+        A model's name stands for all its names and patterns, but not for its adapters.
+        """
+        kept = [m for m in self if not allowed.isdisjoint((*m.names, *m.backend.adapters))]
+        return Models(*kept, allowed=allowed)
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
@@ -129,7 +143,12 @@ class Models:
     @property
     def names(self) -> list[str]:
         """The names to list. Patterns are left out, since a client needs a real name."""
-        return [name for model in self for name in (*model.names, *model.backend.adapters)]
+        return [name for model in self for name in self.names_of(model)]
+
+    def names_of(self, model: ServedModel) -> list[str]:
+        """Return the names of one model and of its adapters. The first is its default."""
+        own, allowed = model.names if model.name in self._by_name else (), self._allowed
+        return [*own, *(a for a in model.backend.adapters if allowed is None or a in allowed)]
 
     def resolve(self, name: str | None, task: Task | None = None) -> Served:
         """Find the model for a request, or refuse it. Without a `task`, any model will do."""
@@ -146,27 +165,39 @@ class Models:
 
     def _only(self, task: Task | None) -> Served:
         """Return the model for a request that names none, if only one can serve it."""
-        first, *others = self._able(task) or self._models[:1]
+        if not self._models:  # A key may have only adapters that are yet to be loaded.
+            raise NotFoundError("model", "no model is served to this key.", code="model_not_found")
+        first, *others = self._defaults(self._able(task) or self._models[:1])
         if others:
-            names = _quoted(model.name for model in (first, *others))
+            names = _quoted((first, *others))
             reason = f"several models can serve this route. Name one of {names}."
             raise RequestError("model", reason, code="missing_parameter")
-        return self._by_name[first.name]
+        return self._by_name.get(first) or self._find(first, task)
+
+    def _defaults(self, models: Iterable[ServedModel]) -> list[str]:
+        """Return each model's name, or its adapters' if the key may use only those."""
+        return [
+            name
+            for model in models
+            for name in ([model.name] if model.name in self._by_name else self.names_of(model))
+        ]
 
     def _find(self, name: str, task: Task | None) -> Served:
         """Look the name up among the adapters, and then among the patterns."""
         for model in self:
-            if name in model.backend.adapters:
+            if name in model.backend.adapters and name in self.names_of(model):
                 return Served(name, model, name)
         able = self._able(task)
         # Able models come first, so that two models with different tasks can both take '*'.
         for model in (*able, *self):
-            if model.matches(name):
+            if model.name in self._by_name and model.matches(name):
                 return Served(name, model)
         offered = able or self._models
-        known = _quoted(n for m in offered for n in (*m.names, *m.backend.adapters, *m.patterns))
-        way_out = ", or leave model out" if len(offered) == 1 else ""
-        reason = f"'{shorten(name)}' is not served here. Use {known}{way_out}."
+        known = [name for model in offered for name in self.names_of(model)]
+        known += [name for m in offered if m.name in self._by_name for name in m.patterns]
+        way_out = ", or leave model out" if len(self._defaults(offered)) == 1 else ""
+        reason = f"'{shorten(name)}' is not served here."
+        reason += f" Use {_quoted(known)}{way_out}." if known else ""
         raise NotFoundError("model", reason, code="model_not_found")
 
     def _able(self, task: Task | None) -> list[ServedModel]:
@@ -176,7 +207,7 @@ class Models:
 
     def _wrong_task(self, served: Served, task: Task) -> RequestError:
         name, wanted, own = shorten(served.name), TASKS[task].verb, TASKS[served.backend.task]
-        able = _quoted(model.name for model in self._able(task))
+        able = _quoted(self._defaults(self._able(task)))
         way_out = f"Use {able}." if able else "No model here can."
         reason = f"'{name}' cannot {wanted}: it can {own.verb}, at {own.route}. {way_out}"
         return RequestError(None, reason, code="unsupported_route")

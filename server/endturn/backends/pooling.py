@@ -8,6 +8,7 @@ from tokenizers import normalizers
 from endturn.backends.base import Backend, PoolingOptions, Tokenizes
 from endturn.core.conversation import Chat
 from endturn.core.errors import RequestError, shorten
+from endturn.core.metering import current_meter
 from endturn.core.objections import Objections, unsupported_error
 from endturn.core.request import Task
 from endturn.engines.base import Encoded, PoolingEngine
@@ -98,13 +99,17 @@ class PoolingBackend(ReadingBackend):
             objections.reject_if_strict("priority", reason)
         elif options.priority:
             batch = [each._replace(priority=options.priority) for each in batch]
-        if not options.pads or self._pad_id is None:
-            return await pool_paced(self.engine, batch), sum(len(each.ids) for each in batch)
+        pads = options.pads and self._pad_id is not None
+        tokens = len(batch) * self.context_length if pads else sum(len(each.ids) for each in batch)
+        if meter := current_meter.get():
+            await meter.admit(tokens)
+        if not pads:
+            return await pool_paced(self.engine, batch), tokens
         outputs = []
         for first in range(0, len(batch), _PADDED_AT_ONCE):
             some = map(self._padded, batch[first : first + _PADDED_AT_ONCE])
             outputs += await pool_paced(self.engine, await asyncio.to_thread(list, some))
-        return outputs, len(batch) * self.context_length
+        return outputs, tokens
 
     def _padded(self, source: Encoded) -> Encoded:
         """Fill the context with pad tokens. As in vLLM, the model reads them like any other."""

@@ -21,8 +21,8 @@ _RISE = 2.5
 _FLOOR = 1e-7
 
 
-def read_windows(file: bytes, rate: int, seconds: int, max_seconds: float) -> Iterator[Samples]:
-    """Yield the recording in mono, in windows of up to `seconds`. Any refusal comes first."""
+def length_of(file: bytes, max_seconds: float) -> float:
+    """Return a recording's length in seconds, or refuse it as damaged or too long."""
     length = 0.0
 
     def count_seconds(more: float) -> None:
@@ -34,6 +34,11 @@ def read_windows(file: bytes, rate: int, seconds: int, max_seconds: float) -> It
             raise RequestError("file", reason, code="limit_exceeded")
 
     measure(file, count_seconds)
+    return length
+
+
+def read_windows(file: bytes, rate: int, seconds: int) -> Iterator[Samples]:
+    """Yield a recording that `length_of` has passed, in mono, in windows of up to `seconds`."""
     pending: list[Samples] = []
     waiting = 0
     for samples in read_samples(file, rate):

@@ -14,6 +14,7 @@ from endturn.backends.explanation import Explanation, sourced
 from endturn.core.chunk import Usage
 from endturn.core.conversation import Chat, Tool
 from endturn.core.errors import RequestError, shorten
+from endturn.core.metering import current_meter
 from endturn.core.objections import Objections
 from endturn.core.params import GenerationParams, is_empty
 from endturn.core.reply import Reply, Sink
@@ -21,7 +22,7 @@ from endturn.core.request import NO_ROUTING, Request
 from endturn.generation.prepare.chats import check_tool_choice
 from endturn.generation.prepare.logprob_limit import check_logprobs
 from endturn.generation.prepare.media.limits import MediaPolicy
-from endturn.generation.prepare.media.loading import load_media
+from endturn.generation.prepare.media.loading import audio_seconds, load_media
 from endturn.generation.prepare.parameters import Support, withhold_tokens
 from endturn.generation.prepare.roles import RoleVerdict, refuse_role, screen_roles, unless_typo
 from endturn.model.checkpoint import Checkpoint
@@ -82,11 +83,15 @@ class RemoteBackend(Backend, Generates):
             request, route, body = await asyncio.to_thread(self._prepare, request, objections)
         else:
             request, route, body = self._prepare(request, objections)
-        if isinstance(chat := request.prompts[0], Chat):
-            # The media are checked here, or a caller could make the upstream fetch from any host.
-            await load_media(chat.media, self._media_policy, salt)
+        media = chat.media if isinstance(chat := request.prompts[0], Chat) else ()
+        # The media are checked here, or a caller could make the upstream fetch from any host.
+        seconds = audio_seconds(await load_media(media, self._media_policy, salt))
+        if meter := current_meter.get():
+            text_bytes = max(len(body) - sum(len(part.url) for part in media), 0)
+            await meter.admit_estimate(text_bytes, request.sequences, request.params.max_tokens)
         choices = len(request.prompts) * request.params.n
         reply = Reply(choices, request.params, hides_reasoning=request.hides_reasoning)
+        reply.usage.audio_seconds = seconds
         reader = self.engine.reader(request, reply.usage)
         shares_cache = request.routing.cache_scope and "cache_salt" not in self.supported
         masked = reply.usage if shares_cache else None

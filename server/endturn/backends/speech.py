@@ -12,9 +12,10 @@ from typing import NamedTuple
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from endturn.backends.base import Backend, Transcribes
-from endturn.backends.recording import Samples, is_steady, read_windows
-from endturn.core.concurrency import gather
+from endturn.backends.recording import Samples, is_steady, length_of, read_windows
+from endturn.core.concurrency import gather, in_thread
 from endturn.core.errors import RequestError, did_you_mean, shorten
+from endturn.core.metering import TOKENS_PER_AUDIO_SECOND, current_meter
 from endturn.core.objections import Objections
 from endturn.core.params import PARAM_INFO, GenerationParams
 from endturn.core.request import Segment, Speech, Transcript
@@ -27,7 +28,6 @@ from endturn.model.tokenizer.codec import Codec
 
 _WINDOWS_AT_ONCE = 8
 _SECONDS_PER_TIMESTAMP = 0.02
-_FRAMES_PER_SECOND = 100
 # From Whisper's paper: text that compresses this well is a loop, and is retried at these
 # temperatures.
 _LOOP_RATIO, _RETRY_TEMPERATURES = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -101,9 +101,12 @@ class SpeechBackend(Backend, Transcribes):
         windows = self._windows(speech.file)
         # vLLM counts the text prompt once, and each frame of the spectrogram as a token.
         text_tokens = len(earlier) + len(self._opening(speech, language or "en"))
+        seconds = await in_thread(length_of, speech.file, self._max_seconds)
+        if meter := current_meter.get():
+            await meter.admit(text_tokens + round(seconds * TOKENS_PER_AUDIO_SECOND))
         while some := await asyncio.to_thread(list, itertools.islice(windows, _WINDOWS_AT_ONCE)):
             transcript.duration = some[-1].start + some[-1].seconds
-            frames = math.ceil(round(transcript.duration * _FRAMES_PER_SECOND, 2))
+            frames = math.ceil(round(transcript.duration * TOKENS_PER_AUDIO_SECOND, 2))
             transcript.prompt_tokens = text_tokens + frames
             # The model would make up words for steady sound, so those windows are skipped.
             if not (audible := [window for window in some if not window.is_steady]):
@@ -134,7 +137,7 @@ class SpeechBackend(Backend, Transcribes):
 
     def _windows(self, file: bytes) -> Iterator[_Window]:
         rate, start = self._model.sample_rate, 0
-        for samples in read_windows(file, rate, self._model.window_seconds, self._max_seconds):
+        for samples in read_windows(file, rate, self._model.window_seconds):
             yield _Window(samples, start / rate, len(samples) / rate, is_steady(samples, rate))
             start += len(samples)
 

@@ -129,6 +129,8 @@ class Usage:
     """The prompt tokens that a local engine computed, over every choice, beam and continuation."""
     rank: int | None = None
     """The data-parallel rank that ran the first prompt, if endturn balances several."""
+    audio_seconds: float = 0
+    """The length of the recording, or of a chat's audio clips."""
 
     def add(self, other: "Usage") -> None:
         """Count the tokens of another part of the same request."""

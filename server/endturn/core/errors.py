@@ -55,6 +55,19 @@ class NotFoundError(RequestError):
     code = "not_found"
 
 
+class RateLimitError(RequestError):
+    """The caller's key is at one of its limits."""
+
+    status = 429
+    code = "rate_limit_exceeded"
+
+    def __init__(self, kind: str, reason: str, retry_after: int) -> None:
+        super().__init__(None, reason)
+        self.kind = kind
+        """What has run out, as OpenAI's `type` says it: "tokens" or "requests"."""
+        self.retry_after = retry_after
+
+
 class EngineError(RequestError):
     """The engine failed this request and can still serve others."""
 

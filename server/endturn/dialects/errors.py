@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from endturn.core.errors import RequestError
+from endturn.core.errors import RateLimitError, RequestError
 
 _TYPES = {
     401: "authentication_error",
@@ -14,6 +14,8 @@ _TYPES = {
 
 def openai_error(error: RequestError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else _TYPES.get(error.status)
+    if isinstance(error, RateLimitError):
+        kind = error.kind
     return {
         "error": {
             "message": str(error),

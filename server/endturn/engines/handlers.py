@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from endturn.core.chunk import Usage
 from endturn.core.errors import RequestError
+from endturn.core.metering import Meter
 from endturn.core.request import Task
 
 Message = MutableMapping[str, Any]
@@ -58,6 +59,8 @@ class Call:
     """Each sequence holds one of these while it is in the engine."""
     vector_bytes_left: int = 0
     """How many more bytes of vectors the engine may return. A reply can have one for each token."""
+    meter: Meter | None = None
+    """Counts each sequence's prompt against the key's rate before the engine gets it."""
     usage: Usage = field(default_factory=Usage)
     refusal: RequestError | None = None
     """Why one of its sequences was refused. A handler might report that as its own failure."""

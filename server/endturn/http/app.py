@@ -12,6 +12,7 @@ from endturn import __version__
 from endturn.core.errors import NotFoundError, shorten
 from endturn.dialects.base import GenerationBody
 from endturn.dialects.openai_common import OpenAIBody
+from endturn.http.admission import RATE_HEADERS
 from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
 from endturn.http.openapi import serve_document
@@ -74,7 +75,7 @@ def create_app(state: ServerState) -> FastAPI:
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["X-Request-Id", "X-Endturn-Ignored", "Retry-After"],
+            expose_headers=["X-Request-Id", "X-Endturn-Ignored", "Retry-After", *RATE_HEADERS],
         )
     return app
 

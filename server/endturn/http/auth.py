@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from endturn.core.credentials import is_loopback
 from endturn.core.errors import shorten
 from endturn.http.errors import HttpError
-from endturn.http.settings import ServerSettings
+from endturn.http.settings import KeyLimits, ServerSettings
 
 Headers = Mapping[bytes, bytes]
 
@@ -23,6 +23,7 @@ class Owner:
     name: str | None
     """A named key is a tenant. A plain key has no name, and is the operator's."""
     cache_scope: str
+    limits: KeyLimits | None = None
 
 
 class Access:
@@ -35,11 +36,12 @@ class Access:
         """The owner's id for the digest of each named key."""
         ids = {digest: self.named_digests.get(digest, digest) for digest in digests}
         is_shared = settings.share_caches or len(set(ids.values())) < 2
+        limits = settings.key_limits or {}
         # Digests all have one length, so comparing them does not even reveal a key's length.
-        self._keys = [
-            (digest, Owner(id_, names.get(digest), "" if is_shared else _cache_scope(id_)))
-            for digest, id_ in ids.items()
-        ]
+        self._keys: list[tuple[bytes, Owner]] = []
+        for digest, id_ in ids.items():
+            name, scope = names.get(digest), "" if is_shared else _cache_scope(id_)
+            self._keys.append((digest, Owner(id_, name, scope, limits.get(name or ""))))
         self.owners = {owner.id: owner for _, owner in self._keys} or {b"": Owner(b"", None, "")}
         """Everyone who may call, by id."""
         self._origins = settings.allowed_origins

@@ -56,7 +56,11 @@ class BatchClient:
             model = self._state.models.resolve(name, task).model
         async with self._counting:  # Threads end in any order, so this keeps the lines in theirs.
             sequences = await asyncio.to_thread(_count_sequences, line)
-        async with self._places[model].take(owner, sequences) as places:
+        account = self._state.accounts.of(self._state.access.owner_of(owner))
+        async with (
+            account.line_turn(sequences) if account else nullcontext(sequences) as width,
+            self._places[model].take(owner, width) as places,
+        ):
             with at_most(places) if places < sequences else nullcontext():
                 return await self.send(owner, line)
 

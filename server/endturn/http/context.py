@@ -15,6 +15,7 @@ from endturn.core.chunk import CallFault, Usage
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import Objections, Policy
 from endturn.core.queue_time import QueueTime
+from endturn.http.accounts import Account
 from endturn.http.errors import ClientGoneError
 from endturn.http.trace_context import read_trace_context
 from endturn.http.transport.connection import Connection
@@ -41,6 +42,9 @@ class RequestContext:
         """Requests share cached work only within one scope. It is empty where all may share."""
         self.is_batched = "endturn.owner" in scope
         self.key_name: str | None = None
+        self.allowed_models: frozenset[str] | None = None
+        self.account: Account | None = None
+        """What the key is using, if it has a cap or a rate."""
         self.connection: Connection = scope["endturn.connection"]
         self._send = send
         self.error_event: Callable[[RequestError], bytes] | None = None

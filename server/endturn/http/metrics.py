@@ -46,6 +46,7 @@ class ModelSeries(NamedTuple):
     prompt_tokens: Counter
     computed_tokens: Counter
     generated_tokens: Counter
+    audio_seconds: Counter
     dropped: Counter
 
 
@@ -79,6 +80,7 @@ class Metrics(Collector):
             counter("prompt_tokens", "Prompt tokens, counted once a prompt."),
             counter("prompt_tokens_computed", "Prompt tokens that a local engine computed."),
             counter("generated_tokens", "Generated tokens."),
+            counter("audio_seconds", "Seconds of audio that were heard."),
             counter("requests_dropped", "Requests whose client left or was dropped."),
         )
         self.series: dict[ServedModel | None, ModelSeries] = {}
@@ -103,6 +105,7 @@ class Metrics(Collector):
         self._key_requests = counter("key_requests", "Requests of a named key.", "key", "status")
         self._key_prompt = counter("key_prompt_tokens", "Prompt tokens of a named key.", "key")
         self._key_generated = counter("key_generated_tokens", "Tokens for a named key.", "key")
+        self._key_audio = counter("key_audio_seconds", "Seconds of a named key's audio.", "key")
         self._traffic = traffic_series(registry)
 
     def record(self, context: RequestContext, route: str, duration: float) -> None:
@@ -118,6 +121,10 @@ class Metrics(Collector):
             if key:
                 self._key_prompt.labels(key, *model).inc(usage.prompt_tokens)
                 self._key_generated.labels(key, *model).inc(usage.completion_tokens)
+            if usage.audio_seconds:
+                series.audio_seconds.inc(usage.audio_seconds)
+                if key:
+                    self._key_audio.labels(key, *model).inc(usage.audio_seconds)
         if context.first_token_after is not None:
             series.first_token.observe(context.first_token_after)
         for reason in context.finish_reasons:

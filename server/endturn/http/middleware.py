@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -14,6 +15,7 @@ from endturn.core.concurrency import yield_to_loop
 from endturn.core.errors import RequestError, shorten
 from endturn.core.objections import POLICIES
 from endturn.dialects.errors import anthropic_error, openai_error
+from endturn.http.admission import rate_headers
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError, HttpError
 from endturn.http.load_report import FORMAT_HEADER, LoadReports
@@ -83,6 +85,13 @@ class RequestMiddleware:
             owner = self._state.access.check_key(context.headers)
         context.owner, context.key_name = owner.id, owner.name
         context.cache_scope = owner.cache_scope
+        if owner.limits:
+            context.allowed_models = owner.limits.models
+            context.account = self._state.accounts.of(owner)
+        if context.account:
+            is_anthropic = path.startswith("/v1/messages")
+            headers = partial(rate_headers, context.account, is_anthropic=is_anthropic)
+            context.late_headers.append(headers)
         if path not in _MONITORING:
             self._state.check_ready()
         if policy := context.headers.get(_ON_UNSUPPORTED, b"").decode("latin-1").lower():
@@ -141,6 +150,7 @@ class RequestMiddleware:
             "prompt_tokens": usage and usage.prompt_tokens,
             "cached_tokens": usage and usage.cached_tokens,
             "completion_tokens": usage and usage.completion_tokens,
+            "audio_seconds": round(usage.audio_seconds, 2) or None if usage else None,
             "rank": usage and usage.rank,
             "finish_reasons": sorted(set(context.finish_reasons)) or None,
             "corrected_calls": context.corrected_calls or None,

@@ -27,6 +27,7 @@ from endturn.dialects.responses.body import ResponsesBody
 from endturn.dialects.responses.compact import CompactBody
 from endturn.dialects.tokens import DetokenizeBody, TokenizeBody
 from endturn.dialects.unknown_fields import DialectModel
+from endturn.http.context import context_of
 from endturn.http.routes.table import AUDIO, DIALECTS, QUERIES
 from endturn.http.state import ServerState
 
@@ -79,11 +80,11 @@ def serve_document(app: FastAPI, state: ServerState) -> None:
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi(request: Request) -> Response:
-        document = copy.deepcopy(described)
+        document, models = copy.deepcopy(described), state.models_for(context_of(request.scope))
         if root := request.scope["root_path"].rstrip("/"):
             document["servers"] = [{"url": root}]
         for path, shape in _BODIES.items():
-            _add_examples(document, path, shape, state.models)
+            _add_examples(document, path, shape, models)
         return JSONResponse(document)
 
 
@@ -122,7 +123,7 @@ def _add_examples(
     if issubclass(shape, Body) and shape is not BatchBody:  # A batch's lines name their models.
         able = [model for model in models if _can_answer(model, path, shape)]
         able.sort(key=lambda model: model.backend.task != shape.TASK)  # The best suited go first.
-        names = [model.name for model in able]
+        names = [models.names_of(model)[0] for model in able]
         if not names:
             body["description"] = _NO_MODEL
     content = body["content"].get(_JSON)

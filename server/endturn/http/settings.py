@@ -1,5 +1,6 @@
 """The options of the HTTP server, each declared once. `core/options` explains a declaration."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -42,6 +43,15 @@ class Limits:
     header_timeout: float = _limit(10, SECONDS, "The time that a client has to send its headers.")
     body_timeout: float = _limit(30, SECONDS, "Drop a body that stalls or trickles for this long.")
     write_timeout: float = _limit(30, SECONDS, "Drop a client that reads nothing for this long.")
+
+
+@dataclass(frozen=True, slots=True)
+class KeyLimits:
+    """What one named key may use. None means no limit."""
+
+    models: frozenset[str] | None = None
+    max_concurrent_sequences: int | None = None
+    tokens_per_minute: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +135,13 @@ class ServerSettings:
         None, values.COUNT_OR_ZERO, "The most characters or token ids to log of a prompt or answer."
     )
 
+    key_limits: Mapping[str, KeyLimits] | None = _access(
+        None,
+        values.JSON,
+        "The `models`, `max-concurrent-sequences` and `tokens-per-minute` of named keys, such as "
+        '`{"web": {"tokens-per-minute": "100k"}}`.',
+        in_vllm=False,
+    )
     share_caches: bool = _access(
         False,
         SWITCH,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from endturn.backends.models import Models, Served, ServedModel
 from endturn.core.errors import RequestError, UnavailableError
 from endturn.dialects.base import Body
+from endturn.http.accounts import Accounts
 from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.errors import shutting_down
@@ -33,6 +34,7 @@ class ServerState:
         self.models = models
         self.settings = settings
         self.access = Access(settings)
+        self.accounts = Accounts()
         self.created = int(time.time())
         self.metrics = Metrics(models)
         self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")
@@ -59,9 +61,14 @@ class ServerState:
         self.draining = False
         self.failure: RequestError | None = None
 
+    def models_for(self, context: RequestContext) -> Models:
+        """Return the models that the caller's key may use. It must learn nothing of the others."""
+        allowed = context.allowed_models
+        return self.models if allowed is None else self.models.limited_to(allowed)
+
     def resolve(self, body: Body, context: RequestContext) -> Served:
         """Find the body's model. The request then counts under it, and ends if that model fails."""
-        served = self.models.resolve(body.model, body.TASK)
+        served = self.models_for(context).resolve(body.model, body.TASK)
         context.model = served.model
         served.model.check_health()
         return served

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from endturn.cli.config.key_limits import read_limits
 from endturn.core.config_file import expanded
 from endturn.core.credentials import read_access_key
 from endturn.core.errors import SetupError
@@ -13,6 +14,7 @@ KEY_FLAGS = ("--api-key", "--named-api-key")
 # A bare key that ends in base64's padding must not be read as a name.
 _PAIR = re.compile(r"([\w.@-]{1,64})=(?!=*$)(.*)", re.ASCII | re.DOTALL)
 _ANOTHER_PAIR = re.compile(r"[,;][\w.@-]+=[^=]")
+_SECRETS = "secrets"
 _FORM = "takes NAME=KEY, where a name has up to 64 letters, digits and _.@-, and a key is given."
 
 
@@ -26,6 +28,31 @@ def read_keys(
     if named := settings.get("named_api_key"):
         keys["named_api_key"] = [_pair(text, environ, where or "--named-api-key") for text in named]
     return keys
+
+
+def split_limits(
+    typed: Any, environ: Mapping[str, str], where: str
+) -> tuple[list[Any], dict[str, Any]]:
+    """Split a config's `named-api-key` into its keys, and the limits of the names that have any."""
+    keys, limits = [], {}
+    for item in typed if typed and isinstance(typed, list) else [typed]:
+        if not (item and isinstance(item, dict)):
+            keys.append(item)
+            continue
+        for name, entry in item.items():
+            if not (entry and isinstance(entry, dict)):
+                keys.append({name: entry})
+                continue
+            if name in limits:
+                raise SetupError(f"{where}: '{name}' has limits twice. Keep one entry.")
+            if not _PAIR.fullmatch(f"{name}=KEY") or "=" in name:
+                raise SetupError(f"{where}: {_FORM}")
+            # The secrets may be left out here, and come from a flag or a variable.
+            keys += [{name: value} for key, value in entry.items() if key.lower() == _SECRETS]
+            rest = {key: value for key, value in entry.items() if key.lower() != _SECRETS}
+            filled = expanded(rest, environ, f"{where}: {name}")
+            limits |= read_limits({name: filled}, where, also=[_SECRETS])
+    return keys, limits
 
 
 def keys_as_words(flag: str, typed: Any, where: str) -> list[str]:

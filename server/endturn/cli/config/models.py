@@ -1,11 +1,12 @@
 """Work out each model's options, from MODEL and its flags, `--also` and a config's `models:`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endturn.backends.models import is_pattern, served_names
 from endturn.core.errors import SetupError, UnknownFlagError
 from endturn.core.options import REMOTE_ENGINES, TORCH_ENGINES, flag_of
+from endturn.http.settings import KeyLimits
 from endturn.http.trace_context import Endpoint
 from endturn.launch.options import CHECKPOINT, MODEL_OPTIONS, ModelOptions, about_model
 from endturn.model.files import Source
@@ -29,6 +30,7 @@ def model_options(given: Settings) -> tuple[ModelOptions, ...]:
         _refuse_unshared(outer)
     models = tuple(ModelOptions(**_with_collector(each, given)) for each in chosen)
     _check_names(models)
+    _check_key_models(given.get("key_limits", {}), models)
     return models
 
 
@@ -110,3 +112,18 @@ def _check_names(models: tuple[ModelOptions, ...]) -> None:
         for name in plain & taken:
             raise SetupError(f"Two models are named '{name}'. Give one a --served-model-name.")
         taken |= plain
+
+
+def _check_key_models(limits: Mapping[str, KeyLimits], models: Sequence[ModelOptions]) -> None:
+    """Refuse a name in a key's list of models that is neither a model's nor an adapter's."""
+    if any(options.runtime_lora_dir for options in models):
+        return  # Any name may be that of an adapter which is yet to be loaded.
+    served: list[str] = []
+    for options in models:
+        names = served_names(options.served_model_name, options.model)
+        served += [name for name in names if not is_pattern(name)]
+        served += [name for name, _ in options.lora_modules]
+    for key, own in limits.items():
+        for name in sorted((own.models or frozenset()).difference(served)):
+            known = ", ".join(f"'{each}'" for each in served)
+            raise SetupError(f"The key '{key}': models: '{name}' is not served. Use {known}.")

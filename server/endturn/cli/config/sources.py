@@ -13,7 +13,14 @@ from typing import Any
 
 from endturn.cli.config.argv import full_name, sort_words, with_dashes
 from endturn.cli.config.flags import Extend
-from endturn.cli.config.keys import KEY_FLAGS, check_distinct, keys_as_words, read_keys
+from endturn.cli.config.key_limits import settle_limits
+from endturn.cli.config.keys import (
+    KEY_FLAGS,
+    check_distinct,
+    keys_as_words,
+    read_keys,
+    split_limits,
+)
 from endturn.cli.config.vllm_flags import RULES
 from endturn.cli.config.vllm_variables import from_vllm_variables
 from endturn.core.config_file import expanded, read_yaml
@@ -60,6 +67,7 @@ def gather_settings(
         )
     settings |= from_vllm_variables(environ, settings)
     check_distinct(settings)
+    settle_limits(settings)
     for flag, rule in RULES.items():
         if (name := parser._option_string_actions[flag].dest) in settings:
             value = settings.pop(name)
@@ -160,6 +168,11 @@ def _from_mapping(
         value = typed if _is_numeric(value) else value
         name, dot, keys = _flag(key).partition(".")
         name, where = full_name(parser, name), f"{path}: {key}"
+        if name == "--named-api-key" and not dot:
+            typed, limits = split_limits(typed, environ, where)
+            settings |= {"named_key_limits": limits} if limits else {}
+            if not typed:
+                continue
         if name in KEY_FLAGS and not dot:
             words = [f"{name}={text}" for text in keys_as_words(name, typed, where)]
             settings |= read_keys(_parse(parser, words, where=where), environ, where)

@@ -13,6 +13,7 @@ from typing import Any
 
 from endturn.backends.models import served_names
 from endturn.cli.config.argv import split_flags
+from endturn.cli.config.key_limits import describe_limits
 from endturn.cli.serve.runner import ServerRunner
 from endturn.core.errors import SetupError
 from endturn.core.options import REMOTE_ENGINES, declared, flag_of
@@ -46,6 +47,7 @@ def report(runner: ServerRunner, given: Mapping[str, Any]) -> str:
     shown["api_key"] = given.get("api_key") and _HIDDEN
     shown["named_api_key"] = [f"{name}={_HIDDEN}" for name, _ in settings.named_api_keys]
     shown |= _values(settings) | _values(settings.limits)
+    shown["key_limits"] = describe_limits(settings.key_limits or {})
     sections: dict[str, list[str]] = {"Settings": _lines(shown)}
     notes: list[str] = []
     for i, options in enumerate(models, start=1):

@@ -200,6 +200,8 @@ class _Client:
             try:
                 self._pause.check()
                 prompt = self._admitted(prompt, call.cache_scope)
+                if call.meter:
+                    call.meter.count(len(prompt.get("prompt_token_ids") or ()))
                 adapter = self._adapters.hold(call.adapter) if call.adapter else None
             except RequestError as error:
                 call.refusal = error

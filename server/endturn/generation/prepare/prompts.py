@@ -25,6 +25,7 @@ class Prompt:
     """The engine's own form of the prompt's images, audio and video."""
     end_ids: frozenset[int] = frozenset()
     """The tokens that end the answer to this prompt, besides the model's end tokens."""
+    audio_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from endturn.core.chunk import Usage
 from endturn.core.request import Transcript
 from endturn.dialects.audio import ChunkEvents, TextEvents, TranscriptionBody
 from endturn.dialects.base import event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.validation import validate
+from endturn.http.admission import admitted
 from endturn.http.content_log import log_prompts, log_transcript
 from endturn.http.context import RequestContext, context_of
 from endturn.http.form import as_typed, receive_form
@@ -43,12 +45,14 @@ class AudioRoute(Response):
             context.end_if_client_leaves()
             running = state.metrics.series[served.model].running
             with (
+                admitted(context, speech.params.beam_width),
                 state.sequences.borrow(context, speech.params.beam_width),
                 running.track_inprogress(),
             ):
                 transcript = await served.transcriber.transcribe(
                     speech, context.objections, stream.add
                 )
+                context.usage = _usage_of(transcript)
         served.model.is_warm |= bool(transcript.segments)
         log_transcript(state.settings, context, transcript.text)
         if stream.is_on:
@@ -56,6 +60,14 @@ class AudioRoute(Response):
         else:
             content, media_type = body.reply(transcript)
             await Response(content, media_type=media_type)(scope, receive, send)
+
+
+def _usage_of(transcript: Transcript) -> Usage:
+    return Usage(
+        prompt_tokens=transcript.prompt_tokens,
+        completion_tokens=transcript.completion_tokens,
+        audio_seconds=transcript.duration,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +79,7 @@ class _TextStream:
     is_on: bool
 
     async def add(self, text: str, so_far: Transcript) -> None:
+        self.context.usage = _usage_of(so_far)  # It counts even if the client leaves now.
         delta = text if self.context.status else text.lstrip()
         if self.is_on and delta:
             await self._send(self.writer.piece(delta, so_far), more=True)

@@ -99,16 +99,17 @@ def batch_routes(state: ServerState) -> APIRouter:
         ):
             fields["output_expires_after"] = {"anchor": "created_at", "seconds": seconds}
         fields |= {"endpoint": endpoint, MODELS: models_behind(endpoint, state.models)}
-        return _shown(await store.add(context.owner, fields), state)
+        return _shown(await store.add(context.owner, fields), state, request)
 
     @router.get("")
     async def list_batches(request: Request) -> Object:
         page = await _list(_store(state).table, request, read_query(ListQuery, request))
-        return page | {"data": [_shown(batch, state) for batch in page["data"]]}
+        return page | {"data": [_shown(batch, state, request) for batch in page["data"]]}
 
     @router.get("/{batch_id}")
     async def retrieve_batch(batch_id: str, request: Request) -> Object:
-        return _shown(await _get(_store(state).table, request, "batch_id", batch_id), state)
+        batch = await _get(_store(state).table, request, "batch_id", batch_id)
+        return _shown(batch, state, request)
 
     @router.post("/{batch_id}/cancel")
     async def cancel_batch(batch_id: str, request: Request) -> Object:
@@ -117,7 +118,7 @@ def batch_routes(state: ServerState) -> APIRouter:
             raise _not_found("batch_id", batch_id)
         if batch["status"] not in ("cancelling", "cancelled"):
             raise RequestError("batch_id", f"the batch has ended: its status is {batch['status']}.")
-        return _shown(batch, state)
+        return _shown(batch, state, request)
 
     return router
 
@@ -139,12 +140,14 @@ class _OpenFileResponse(FileResponse):
             await super().__call__(scope, receive, send)
 
 
-def _shown(stored: Object, state: ServerState) -> Object:
+def _shown(stored: Object, state: ServerState, request: Request) -> Object:
     """Return the batch as its caller sees it, with the reason if this server may not run it."""
     batch, own = dict(stored), models_behind(stored["endpoint"], state.models)
     models = batch.pop(MODELS, own)
     if models != own and batch["status"] not in (*ENDED, "cancelling"):
         names = ", ".join(f"'{name}'" for name in models) or "no model for its endpoint"
+        if context_of(request.scope).allowed_models:  # The key must not learn the others' names.
+            names = "certain models"
         reason = (
             f"The batch was made on a server with {names}, and this one has other models or "
             "settings. It goes on only on a server like that. Cancel it to get its results so far."

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from endturn.backends.borrowed import Borrowed
 from endturn.backends.models import Served
 from endturn.core.errors import NotFoundError, RequestError
+from endturn.core.metering import BYTES_PER_TOKEN, TOKENS_PER_AUDIO_SECOND, current_meter
 from endturn.dialects.base import Body, event
 from endturn.dialects.errors import openai_error
 from endturn.dialects.unknown_fields import UnsupportedField, ignorable
@@ -121,7 +122,7 @@ class BorrowedRoute(Response):
 
     def _resolve(self, data: dict[str, Any], scope: Scope) -> Served | None:
         """Return the request's model, or None if our own route serves that model."""
-        route, models = self._route, self._state.models
+        route, models = self._route, self._state.models_for(context_of(scope))
         name = data.get("model")
         if not route.task:
             name = dict(parse_qsl(scope["query_string"].decode("latin-1"))).get("model", name)
@@ -131,7 +132,7 @@ class BorrowedRoute(Response):
             served = models.resolve(name, route.task)
             return served if served.model.borrows(route.task) else None
         named = [models.resolve(name, None).model] if name and name in models.names else models
-        lent = {model.name: model.borrowed for model in named if model.borrowed}
+        lent = {models.names_of(model)[0]: model.borrowed for model in named if model.borrowed}
         if not lent:
             reason = f"{route.path} is served only for a model that runs with --engine vllm."
             raise RequestError(None, reason, code="unsupported_route")
@@ -169,14 +170,20 @@ class BorrowedRoute(Response):
             with taking_places(*self._count(body), served, state, context):
                 if route.path == "/generative_scoring":
                     await tokenize_texts(body, served.backend, state.settings.limits, context)
+                meter, seconds = current_meter.get(), 0.0
                 if file is None:
+                    if meter:
+                        await meter.admit_estimate(await asyncio.to_thread(_text_bytes, body))
                     await borrowed.inline_images(body, context.cache_scope)
                     content, kind = await asyncio.to_thread(to_json, body), _JSON
                 else:
-                    await borrowed.check_recording(file)
+                    seconds = await borrowed.check_recording(file)
+                    if meter:
+                        await meter.admit(round(seconds * TOKENS_PER_AUDIO_SECOND))
                     content, kind = _as_form(body, file)
                 call = Call(route, b"", content, kind, served.name, served.adapter)
                 call.cache_scope, call.slots = context.cache_scope, current_slots()
+                call.meter, call.usage.audio_seconds = meter if file is None else None, seconds
                 call.vector_bytes_left = state.settings.limits.max_body_bytes
                 try:
                     return await _run(call, borrowed, body, context)
@@ -236,6 +243,15 @@ def _schema(names: frozenset[str]) -> type[_BorrowedBody]:
 
 def _missing_switches(route: Route, borrowed: Borrowed) -> list[str]:
     return [switch for switch in route.switches if switch not in borrowed.handlers.switches]
+
+
+def _text_bytes(value: Any) -> int:
+    """Return the size of the texts and token ids in a body, without its inline images."""
+    if isinstance(value, dict | list):
+        return sum(map(_text_bytes, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return 0 if value.startswith("data:") else len(value)
+    return BYTES_PER_TOKEN
 
 
 def _has_body(context: RequestContext) -> bool:

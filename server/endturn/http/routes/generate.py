@@ -19,6 +19,7 @@ from endturn.core.reply import Reply
 from endturn.core.request import Request, Routing
 from endturn.dialects.base import GenerationBody, MakeWriter, Writer
 from endturn.dialects.responses.body import ResponsesBody
+from endturn.http.admission import admitted
 from endturn.http.background import BackgroundRun
 from endturn.http.body import BodyReader, check_limits
 from endturn.http.content_log import log_answers, log_prompts
@@ -84,12 +85,15 @@ class GenerationRoute(Response):
             request, make_writer = await asyncio.to_thread(translate) if heavy else translate()
             routing = request.routing
             log_prompts(state.settings, context, request.prompts, request.params)
+            admission = held.enter_context(admitted(context, request.sequences))
             held.enter_context(state.sequences.borrow(context, request.sequences))
             held.enter_context(state.metrics.series[served.model].running.track_inprogress())
             reply = await serving.start(served, body, request, objections, heavy=heavy)
         except BaseException:
-            await serving.release_transfer(state.models, reader.raw_fields, routing)
+            await serving.release_transfer(state.models_for(context), reader.raw_fields, routing)
             raise
+        if admission:
+            admission.watch(reply)
         writer = make_writer(served.name, reply, routing.request_id)
         log_answers(state.settings, context, reply, is_stream=request.stream)
         if context.span:

@@ -2,17 +2,21 @@
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from endturn import __version__
 from endturn.backends.examples import example_for
-from endturn.backends.models import Served
+from endturn.backends.models import Models, Served
 from endturn.core.params.catalog import describe_parameters
+from endturn.http.context import context_of
 from endturn.http.state import ServerState
 
 
 def info_routes(state: ServerState) -> APIRouter:
     router = APIRouter()
+
+    def visible(request: Request) -> Models:
+        return state.models_for(context_of(request.scope))
 
     def card(served: Served) -> dict[str, Any]:
         checkpoint = served.backend.checkpoint
@@ -31,18 +35,20 @@ def info_routes(state: ServerState) -> APIRouter:
         }
 
     @router.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        cards = [card(state.models.resolve(name)) for name in state.models.names]
+    async def list_models(request: Request) -> dict[str, Any]:
+        models = visible(request)
+        cards = [card(models.resolve(name)) for name in models.names]
         return {"object": "list", "data": cards}
 
     @router.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> dict[str, Any]:
-        return card(state.models.resolve(model))
+    async def retrieve_model(model: str, request: Request) -> dict[str, Any]:
+        return card(visible(request).resolve(model))
 
     @router.get("/v1/parameters")
-    async def list_parameters(model: str | None = None) -> dict[str, Any]:
+    async def list_parameters(request: Request, model: str | None = None) -> dict[str, Any]:
         """Every sampling parameter, with its effective default and whether it works here."""
-        backend = state.models.resolve(model, "generate" if len(state.models) > 1 else None).backend
+        models = visible(request)
+        backend = models.resolve(model, "generate" if len(models) > 1 else None).backend
         data = [
             entry
             | {

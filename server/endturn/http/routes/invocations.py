@@ -42,7 +42,7 @@ class InvocationRoute(Response):
         def prepare(data: dict[str, Any]) -> tuple[str, list[bytes]]:
             if adapter := context.headers.get(_ADAPTER):
                 data["model"] = adapter.decode("latin-1")
-            return _route_for(data, self._state.models), [to_json(data)]
+            return _route_for(data, self._state.models_for(context)), [to_json(data)]
 
         with BodyReader(self._state, context) as reader:
             path, unread = await reader.read_json(receive, prepare)

@@ -15,6 +15,7 @@ from endturn.core.chunk import Usage
 from endturn.core.objections import unsupported_error
 from endturn.dialects.pooling import EmbeddingBody, PoolingBody, ScoringBody
 from endturn.generation.run.pacing import at_most
+from endturn.http.admission import admitted
 from endturn.http.content_log import log_prompts
 from endturn.http.context import RequestContext
 from endturn.http.errors import over_limit
@@ -86,7 +87,12 @@ def taking_places(
         raise over_limit(param, f"there are {count}", "--max-inputs-per-request", limit)
     # The request holds one place already.
     extra = min(count - 1, int(state.sequences.spare(context) * _SHARE_OF_FREE_PLACES))
+    account = context.account
+    if account and (free := account.free_sequences(is_batched=context.is_batched)) is not None:
+        # A live request leaves half of what its key has free to the key's other requests.
+        extra = min(extra, max((free if context.is_batched else free // 2) - 1, 0))
     with (
+        admitted(context, 1 + extra),
         state.sequences.borrow(context, extra),
         # A batch sets the pace of its own lines.
         nullcontext() if context.is_batched else at_most(1 + extra),

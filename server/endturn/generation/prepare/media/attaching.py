@@ -17,7 +17,7 @@ from endturn.core.objections import Objections
 from endturn.engines.base import Engine
 from endturn.engines.media import Decoded, Sound, Video
 from endturn.generation.prepare.media.limits import MediaPolicy
-from endturn.generation.prepare.media.loading import NEEDS_PYAV, load_media
+from endturn.generation.prepare.media.loading import NEEDS_PYAV, audio_seconds, load_media
 from endturn.generation.prepare.prompts import Prompt, too_long
 from endturn.model.chat.python_template import PythonTemplate
 from endturn.model.checkpoint import Checkpoint
@@ -80,7 +80,7 @@ class MediaAttacher:
                 else:
                     objections.reject_unless_warn(part.path, f"{reason} Send it in pieces.")
         ids, media = await self._expand(prompt.ids, chat, items, encode, settings)
-        return replace(prompt, ids=ids, media=media)
+        return replace(prompt, ids=ids, media=media, audio_seconds=audio_seconds(items))
 
     async def _expand(
         self,

@@ -15,7 +15,7 @@ from endturn.core.concurrency import in_thread
 from endturn.core.conversation import MediaPart, Modality
 from endturn.core.errors import RequestError, first_line, shorten
 from endturn.core.objections import unsupported_error
-from endturn.engines.media import Decoded, FrameSampler, first_frame
+from endturn.engines.media import Decoded, FrameSampler, Sound, first_frame
 from endturn.generation.prepare.media.images import read_image
 from endturn.generation.prepare.media.limits import PLURALS, Budget, MediaPolicy, unreadable
 
@@ -51,6 +51,11 @@ async def load_media(
             raise
         items.append(item)
     return items
+
+
+def audio_seconds(items: Sequence[Decoded]) -> float:
+    """Return the length of all the audio clips among the items."""
+    return sum(len(item.samples) / item.rate for item in items if isinstance(item, Sound))
 
 
 def _load(
