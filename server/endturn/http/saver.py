@@ -94,4 +94,8 @@ def saver_for(
     if not (isinstance(body, ResponsesBody) and (body.store or body.conversation_id)):
         return None
     assert isinstance(writer, ResponsesWriter)
+    if body.store:
+        # A router reads no replies, so it learns from this header which replica made the response.
+        headers = [(b"x-endturn-response-id", writer.response["id"].encode())]
+        context.late_headers.append(lambda: headers if context.status == 200 else [])
     return Saver(body, writer, state, context)

@@ -50,6 +50,13 @@ def test_retrieved_response_is_the_one_that_was_sent(scripted):
         assert scripted.http.get(f"/v1/responses/{sent['id']}").json() == sent
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_header_names_the_response_only_if_it_is_stored(scripted, stream):
+    kept, lost = (post(scripted, input=HI, stream=stream, store=store) for store in (True, False))
+    assert kept.headers["X-Endturn-Response-Id"] == re.search(r"resp_\w+", kept.text)[0]
+    assert "X-Endturn-Response-Id" not in lost.headers
+
+
 def test_conversation_outlives_a_deleted_response(scripted):
     api = scripted.client.responses
     first = api.create(input=HI)
