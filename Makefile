@@ -61,7 +61,7 @@ test:
 
 test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done $(AGENTS)/node_modules llama-server
 	$(INSTALL) .venv -e '.[slow]'
-	scripts/install_tools.sh nginx prometheus docker-compose
+	scripts/install_tools.sh postgresql nginx prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
 ifeq ($(FAST_VLLM),.venv-cpu/.done)
 	$(INSTALL) .venv-cpu pytest

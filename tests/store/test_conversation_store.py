@@ -1,7 +1,6 @@
-"""Conversations in the store: their owners, their bounds, and the upgrade that adds them."""
+"""Conversations in the store: their owners and their bounds."""
 
 import asyncio
-import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,22 +8,18 @@ import pytest
 
 from endturn.core.errors import NotFoundError, RequestError
 from endturn.store.conversations import ConversationStore, NewItem
-from endturn.store.database import FILE_NAME, Database
+from endturn.store.database import Database
 from endturn.store.files import FileStore
 from endturn.store.responses import Record, ResponseStore, StoredItem
-from endturn.store.schema import MIGRATIONS, write_chunks
+from tests.store.queries import is_empty
 
 SIZE, HOUR = 400_000, 3600
 
 
 @pytest.fixture
-def store(tmp_path):
-    with closing(database := Database(str(tmp_path), owner_count=2)):
+def store(location):
+    with closing(database := Database(location, owner_count=2)):
         yield ConversationStore(database, FileStore(database, SIZE, HOUR), HOUR)
-
-
-def one(store, query):
-    return store.database.read(lambda db: db.execute(query).fetchone()[0])
 
 
 def test_full_store_refuses_items_loses_none_and_leaves_others_their_share(store):
@@ -85,19 +80,6 @@ def test_deleted_and_expired_conversations_leave_nothing(store):
         await store.trim()
         assert await store.get(b"", "b") == b"[1]"
         await replace(store, max_age=0).trim()
-        assert await one(store, "SELECT total(abs(bytes)) FROM usage") == 0
-        assert await one(store, "SELECT count(*) FROM chunks WHERE data != zeroblob(496)") == 0
+        assert await is_empty(store)
 
     asyncio.run(run())
-
-
-def test_third_format_is_upgraded_with_its_responses(tmp_path):
-    with closing(sqlite3.connect(tmp_path / FILE_NAME)) as old, old:
-        for statement in (each for step in MIGRATIONS[:3] for each in step):
-            old.execute(statement)
-        row = "INSERT INTO responses VALUES ('a', x'', strftime('%s'), NULL, NULL, x'', ?)"
-        old.execute(row, [write_chunks(old, b"{}")])
-        old.execute("PRAGMA user_version = 3")
-    with closing(database := Database(str(tmp_path))):
-        stored = asyncio.run(ResponseStore(database, SIZE, HOUR).response(b"", "a"))
-    assert stored == (b"{}", None, False)

@@ -4,7 +4,6 @@ import asyncio
 import io
 import re
 import sqlite3
-import tempfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -19,12 +18,13 @@ from endturn.dialects.responses.stored import unpack
 from endturn.store.database import FILE_NAME, Database
 from endturn.store.files import FileStore
 from endturn.store.responses import Events, NoRoomError, Record, ResponseStore, StoredItem
+from tests.store.queries import is_empty, one
 
 ADDITIONS = st.tuples(st.sampled_from([b"a", b"b"]), st.lists(st.sampled_from([b"x", b"y"])))
 
 
-def opened(folder, max_bytes=2**30):
-    return ResponseStore(Database(str(folder)), max_bytes, float("inf"))
+def opened(location, max_bytes=2**30):
+    return ResponseStore(Database(location), max_bytes, float("inf"))
 
 
 def record(name, texts):
@@ -32,13 +32,9 @@ def record(name, texts):
     return Record(name, b"{}", [StoredItem(None, text) for text in texts], [output])
 
 
-def one(store, query):
-    return store.database.read(lambda db: db.execute(query).fetchone()[0])
-
-
 @settings(max_examples=25)
 @given(st.lists(ADDITIONS, max_size=6), st.randoms())
-def test_deleting_a_response_harms_no_other_and_leaves_nothing(additions, random):
+def test_deleting_a_response_harms_no_other_and_leaves_nothing(new_location, additions, random):
     async def run(store):
         left = {str(i): addition for i, addition in enumerate(additions)}
         for name, (owner, texts) in left.items():
@@ -50,14 +46,13 @@ def test_deleting_a_response_harms_no_other_and_leaves_nothing(additions, random
             assert not await store.delete(b"stranger", deleted)
             assert await store.delete(left.pop(deleted)[0], deleted)
         assert await one(store, "SELECT count(*) FROM items") == 0
-        assert await one(store, "SELECT total(abs(bytes)) FROM usage") == 0
-        assert await one(store, "SELECT count(*) FROM chunks WHERE data != zeroblob(496)") == 0
+        assert await is_empty(store)
 
-    with tempfile.TemporaryDirectory() as folder, closing((store := opened(folder)).database):
+    with closing((store := opened(new_location())).database):
         asyncio.run(run(store))
 
 
-def test_resent_conversation_costs_only_its_new_items(tmp_path):
+def test_resent_conversation_costs_only_its_new_items(location):
     async def run(store):
         texts = []
         for turn in map(str, range(20)):
@@ -65,11 +60,11 @@ def test_resent_conversation_costs_only_its_new_items(tmp_path):
             texts.append(turn.encode())
         return await one(store, "SELECT count(*) FROM items")
 
-    with closing((store := opened(tmp_path)).database):
+    with closing((store := opened(location)).database):
         assert asyncio.run(run(store)) == 40
 
 
-def test_two_writers_share_one_bound(tmp_path):
+def test_two_writers_share_one_bound(location):
     async def run(stores):
         records = [record(str(i), [b"%d" % i * 10_000]) for i in range(10, 70)]
         await asyncio.gather(*(stores[i % 2].add(b"", r) for i, r in enumerate(records)))
@@ -77,29 +72,30 @@ def test_two_writers_share_one_bound(tmp_path):
         assert await stores[1].response(b"", "10") is None
         assert (await stores[1].response(b"", "last")).json == b"{}"
 
-    stores = [opened(tmp_path, 200_000) for _ in range(2)]
+    Database(location).close()
+    empty = isinstance(location, str) and (Path(location) / FILE_NAME).stat().st_size
+    stores = [opened(location, 200_000) for _ in range(2)]
     with closing(stores[0].database), closing(stores[1].database):
         asyncio.run(run(stores))
-    assert (tmp_path / FILE_NAME).stat().st_size < 250_000
+    if folder := stores[0].database.folder:
+        assert (folder / FILE_NAME).stat().st_size < empty + 250_000
 
 
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from([b"a", b"b"]), st.integers(1, 90_000)), min_size=15))
-def test_owner_within_its_share_loses_nothing_and_the_bound_holds(additions):
+def test_owner_within_its_share_loses_nothing_and_the_bound_holds(new_location, additions):
     async def run(store):
         await store.add(b"quiet", record("kept", [b"q" * 50_000]))
         for i, (owner, size) in enumerate(additions):
             await store.add(owner, record(str(i), [b"%d" % i + b"x" * size]))
-            assert await one(store, "SELECT total(bytes) FROM usage") <= store.max_bytes
+            assert await one(store, "SELECT sum(bytes) FROM usage") <= store.max_bytes
         assert await store.response(b"quiet", "kept")
 
-    with tempfile.TemporaryDirectory() as folder:
-        store = opened(folder, 400_000)
-        with closing(store.database):
-            asyncio.run(run(store))
+    with closing((store := opened(new_location(), 400_000)).database):
+        asyncio.run(run(store))
 
 
-def test_empty_files_are_bounded_and_evict_no_response(tmp_path):
+def test_empty_files_are_bounded_and_evict_no_response(location):
     async def run(store):
         await store.add(b"quiet", record("kept", [b"q" * 90_000]))
         files = FileStore(store.database, store.max_bytes, 3600)
@@ -109,11 +105,11 @@ def test_empty_files_are_bounded_and_evict_no_response(tmp_path):
         await store.trim()
         assert await store.response(b"quiet", "kept")
 
-    with closing((store := opened(tmp_path, 200_000)).database):
+    with closing((store := opened(location, 200_000)).database):
         asyncio.run(run(store))
 
 
-def test_running_response_is_never_evicted_and_blocks_no_other_owner(tmp_path):
+def test_running_response_is_never_evicted_and_blocks_no_other_owner(location):
     async def run(store):
         await store.begin(b"busy", running := record("running", [b"r" * 90_000]), has_events=False)
         await store.add(b"quiet", record("kept", [b"q" * 50_000]))
@@ -123,11 +119,11 @@ def test_running_response_is_never_evicted_and_blocks_no_other_owner(tmp_path):
         assert (await store.response(b"busy", "running")).json == b"[]"
         assert await store.response(b"quiet", "kept")
 
-    with closing((store := opened(tmp_path, 200_000)).database):
+    with closing((store := opened(location, 200_000)).database):
         asyncio.run(run(store))
 
 
-def test_events_that_are_sent_twice_are_stored_once_and_go_with_their_response(tmp_path):
+def test_events_that_are_sent_twice_are_stored_once_and_go_with_their_response(location):
     async def run(store):
         await store.begin(b"", record("a", []), has_events=True)
         for events in (Events(0, b"ab"), Events(0, b"abcd"), Events(2, b"cd"), Events(4, b"e")):
@@ -137,25 +133,26 @@ def test_events_that_are_sent_twice_are_stored_once_and_go_with_their_response(t
         await store.delete(b"", "a")
         assert not await store.renew(b"", "a", Events(5, b"f"))
         assert await store.finish(b"", record("a", []), Events(5, b"f")) == "cancelled"
-        assert await one(store, "SELECT total(abs(bytes)) FROM usage") == 0
-        assert await one(store, "SELECT count(*) FROM chunks WHERE data != zeroblob(496)") == 0
+        assert await is_empty(store)
 
-    with closing((store := opened(tmp_path)).database):
+    with closing((store := opened(location)).database):
         asyncio.run(run(store))
 
 
-def test_stalled_response_finishes_unless_it_was_seen_to_have_failed(tmp_path):
+def test_stalled_response_finishes_unless_it_was_seen_to_have_failed(location):
     async def run(store):
         for name in ("seen", "unseen"):
             await store.begin(b"", record(name, []), has_events=False)
-        await store.database.write(lambda db: db.execute("UPDATE responses SET lease_until = 1"))
+        await store.database.write(
+            lambda db: db.exec_driver_sql("UPDATE responses SET lease_until = 1")
+        )
         assert (await store.response(b"", "seen")).status == "failed"
         for name, status in (("seen", "failed"), ("unseen", None)):
             assert await store.renew(b"", name, Events(0, b"")) == (status is None)
             assert await store.finish(b"", record(name, []), Events(0, b"")) == status
             assert (await store.response(b"", name)).status == status
 
-    with closing((store := opened(tmp_path)).database):
+    with closing((store := opened(location)).database):
         asyncio.run(run(store))
 
 
@@ -180,7 +177,7 @@ def test_no_copy_of_a_deleted_text_stays_in_the_files_pages(tmp_path):
         assert await store.database.checkpoint()
 
     random, kept = Random(1), []
-    with closing((store := opened(tmp_path)).database):
+    with closing((store := opened(str(tmp_path))).database):
         asyncio.run(run(store))
         assert set(map(int, re.findall(rb"<(\d{6})>", on_disk(tmp_path)))) == set(kept)
 
@@ -196,12 +193,12 @@ def test_log_is_emptied_once_another_connections_read_has_ended(tmp_path):
         assert await store.database.checkpoint()
         assert b"PIN 4821" not in on_disk(tmp_path)
 
-    store = opened(tmp_path)
+    store = opened(str(tmp_path))
     with closing(store.database), closing(sqlite3.connect(tmp_path / FILE_NAME)) as reader:
         asyncio.run(run(store, reader))
 
 
-def test_owners_with_the_same_conversation_can_be_merged(tmp_path):
+def test_owners_with_the_same_conversation_can_be_merged(location):
     async def run(store):
         for owner in "abc":
             await store.add(owner.encode(), record(owner, [b"x", b"y"]))
@@ -210,13 +207,13 @@ def test_owners_with_the_same_conversation_can_be_merged(tmp_path):
             items = await store.conversation(b"c", name, with_output=True)
             assert [item.json for item in items] == [b"x", b"y", name.encode()]
             assert await store.delete(b"c", name)
-        assert await one(store, "SELECT total(abs(bytes)) FROM usage") == 0
+        assert await is_empty(store)
 
-    with closing((store := opened(tmp_path)).database):
+    with closing((store := opened(location)).database):
         asyncio.run(run(store))
 
 
-def test_expired_response_and_its_items_are_gone(tmp_path):
+def test_expired_response_and_its_items_are_gone(location):
     async def run(store):
         await store.add(b"", record("a", [b"x"]))
         assert await store.items(b"", ["msg_a"], 100) == [b"a"]
@@ -224,14 +221,14 @@ def test_expired_response_and_its_items_are_gone(tmp_path):
         assert await later.response(b"", "a") is None
         assert await later.items(b"", ["msg_a"], 100) == [None]
 
-    with closing((store := opened(tmp_path)).database):
+    with closing((store := opened(location)).database):
         asyncio.run(run(store))
 
 
 def test_first_format_still_opens(tmp_path):
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as old:
         old.executescript(Path(__file__).with_name("format-1.sql").read_text())
-    with closing((store := opened(tmp_path)).database):
+    with closing((store := opened(str(tmp_path))).database):
         items = asyncio.run(store.conversation(b"", "resp_1", with_output=True))
     assert [unpack(item.json).role for item in items] == ["user", "assistant"]
 

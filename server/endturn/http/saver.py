@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from sqlite3 import Connection
 from typing import TypeVar
 
 from pydantic_core import to_json
+from sqlalchemy import Connection
 
 from endturn.dialects.base import Body, Writer
 from endturn.dialects.responses.body import ResponsesBody

@@ -6,13 +6,16 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from sqlite3 import Connection
 from typing import BinaryIO
 
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
 from endturn.core.errors import NotFoundError
-from endturn.store.database import Database
+from endturn.store.database import Database, now
 from endturn.store.files import FileStore
 from endturn.store.objects import Object, ObjectTable
+from endturn.store.tables import batches
 
 MODELS = "models"
 """The batch field that maps each model that may answer the batch to its fingerprint."""
@@ -30,9 +33,13 @@ class BatchStore:
     def __init__(self, database: Database, max_bytes: int, max_age: float) -> None:
         self.files = FileStore(database, max_bytes, max_age)
         self.table = ObjectTable(database, "batches")
-        self.folder = database.folder / _FOLDER
         self._database = database
         self._max_age = max_age
+
+    @property
+    def folder(self) -> Path:
+        assert self._database.folder
+        return self._database.folder / _FOLDER
 
     async def add(self, owner: bytes, fields: Object) -> Object:
         now = int(time.time())
@@ -57,8 +64,10 @@ class BatchStore:
 
     async def unfinished(self) -> list[tuple[bytes, Object]]:
         """Return the batches that have not ended, with their owners, oldest first."""
-        query = "SELECT owner, json FROM batches WHERE expires_at IS NULL ORDER BY number"
-        rows = await self._database.read(lambda db: db.execute(query).fetchall())
+        query = sa.select(batches.c.owner, batches.c.json).where(batches.c.expires_at.is_(None))
+        rows = await self._database.read(
+            lambda db: db.execute(query.order_by(batches.c.number)).all()
+        )
         return [(owner, json.loads(text)) for owner, text in rows]
 
     def open_locked(self, name: str) -> BinaryIO:
@@ -130,8 +139,8 @@ class BatchStore:
         (self.folder / file["id"]).unlink(missing_ok=True)
 
     async def trim(self) -> None:
-        query = "DELETE FROM batches WHERE expires_at <= ?"
-        await self._database.write(lambda db: db.execute(query, (time.time(),)).rowcount)
+        query = batches.delete().where(batches.c.expires_at <= sa.bindparam("now"))
+        await self._database.write(lambda db: db.execute(query, {"now": now(db)}).rowcount)
         await self.files.trim()
         for mark in self.folder.glob("file-*"):
             if not self.files.path({"id": mark.name}).exists():
@@ -144,7 +153,7 @@ class BatchStore:
             batch = self.table.find(db, owner, batch_id)
             if batch and batch["status"] not in ENDED:
                 change(db, batch)
-                expiry = time.time() + self._max_age if batch["status"] in ENDED else None
+                expiry = now(db) + self._max_age if batch["status"] in ENDED else None
                 self.table.put(db, owner, batch, expiry)
             return batch
 

@@ -5,18 +5,20 @@ past which a write is refused. A conversation expires whole, once it has not bee
 the store's age limit.
 """
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from sqlite3 import Connection
 from typing import NamedTuple
 
-from endturn.core.errors import NotFoundError, shorten
-from endturn.store.database import Database
-from endturn.store.files import FileStore
-from endturn.store.schema import read_chunks, write_chunks
+import sqlalchemy as sa
+from sqlalchemy import Connection
 
-_ITEM = "FROM conversation_items WHERE conversation = ? AND id = ?"
+from endturn.core.errors import NotFoundError, shorten
+from endturn.store.database import Database, now
+from endturn.store.files import FileStore
+from endturn.store.tables import conversation_items, conversations
+from endturn.store.texts import in_slices, read_text, read_up_to, write_text, write_texts
+
+_ITEM = conversation_items.c
 
 
 class ConversationItem(NamedTuple):
@@ -64,7 +66,7 @@ class ConversationStore:
             if (growth := len(json) - len(self._find(db, owner, conversation_id))) > 0:
                 self._check_room(db, owner, "metadata", growth)
             # Only deleting a row frees its chunks.
-            db.execute("DELETE FROM conversations WHERE id = ?", (conversation_id,))
+            db.execute(conversations.delete().where(conversations.c.id == conversation_id))
             _insert(db, owner, conversation_id, json)
 
         await self.database.write(job)
@@ -107,15 +109,24 @@ class ConversationStore:
         """
         if not _touch(db, owner, conversation_id):
             return []
-        query = "SELECT coalesce(max(position), 0) FROM conversation_items WHERE conversation = ?"
-        [last] = db.execute(query, (conversation_id,)).fetchone()
+        is_own = _ITEM.conversation == conversation_id
+        last = db.scalar(sa.select(sa.func.max(_ITEM.position)).where(is_own)) or 0
+        taken: set[str] = set()
+        for ids in in_slices([item.own_id for item in items if item.own_id]):
+            taken.update(db.scalars(sa.select(_ITEM.id).where(is_own, _ITEM.id.in_(ids))))
         added = []
-        for position, (item_id, json, own_id) in enumerate(items, last + 1):
-            if own_id and not db.execute(f"SELECT 1 {_ITEM}", (conversation_id, own_id)).fetchone():
-                item_id = own_id
-            row = conversation_id, position, item_id, owner, write_chunks(db, json)
-            db.execute("INSERT INTO conversation_items VALUES (?, ?, ?, ?, ?)", row)
-            added.append(ConversationItem(item_id, json))
+        for item_id, json, own_id in items:
+            added.append(
+                ConversationItem(own_id if own_id and own_id not in taken else item_id, json)
+            )
+            taken.add(added[-1].id)
+        texts = write_texts(db, [item.json for item in added])
+        common = {"conversation": conversation_id, "owner": owner}
+        if rows := [
+            common | {"position": position, "id": item.id, "chunks": text}
+            for position, (item, text) in enumerate(zip(added, texts, strict=True), last + 1)
+        ]:
+            db.execute(conversation_items.insert(), rows)
         return added
 
     async def items(
@@ -130,21 +141,18 @@ class ConversationStore:
         param: str = "conversation_id",
     ) -> Page:
         """List up to `count` items. Stop after the one that takes their size past `max_bytes`."""
-        later, direction = (">", "ASC") if order == "asc" else ("<", "DESC")
-        query = f"""
-            SELECT id, chunks FROM conversation_items WHERE conversation = ?
-            {f"AND position {later} ?" if after else ""} ORDER BY position {direction} LIMIT ?
-        """
 
         def job(db: Connection) -> Page:
             self._find(db, owner, conversation_id, param)
-            start = [_find_item(db, conversation_id, after, "after")[0]] if after else []
-            rows = db.execute(query, (conversation_id, *start, count + 1)).fetchall()
-            found, size = [], 0
-            for item_id, chunks in rows[:count]:
-                found.append(ConversationItem(item_id, read_chunks(db, b"", chunks)))
-                if (size := size + len(found[-1].json)) > max_bytes:
-                    break
+            place = _ITEM.position
+            query = sa.select(_ITEM.id, _ITEM.chunks).where(_ITEM.conversation == conversation_id)
+            if after:
+                start, _ = _find_item(db, conversation_id, after, "after")
+                query = query.where(place > start if order == "asc" else place < start)
+            query = query.order_by(place if order == "asc" else place.desc()).limit(count + 1)
+            rows = db.execute(query).all()
+            texts = read_up_to(db, [row.chunks for row in rows[:count]], max_bytes)
+            found = list(map(ConversationItem, (row.id for row in rows), texts))
             return Page(found, len(rows) > len(found))
 
         return await self.database.read(job)
@@ -153,7 +161,7 @@ class ConversationStore:
         def job(db: Connection) -> ConversationItem:
             self._find(db, owner, conversation_id)
             _, chunks = _find_item(db, conversation_id, item_id, "item_id")
-            return ConversationItem(item_id, read_chunks(db, b"", chunks))
+            return ConversationItem(item_id, read_text(db, chunks))
 
         return await self.database.read(job)
 
@@ -162,8 +170,9 @@ class ConversationStore:
 
         def job(db: Connection) -> bytes:
             json = self._find(db, owner, conversation_id)
-            _find_item(db, conversation_id, item_id, "item_id")
-            db.execute(f"DELETE {_ITEM}", (conversation_id, item_id))
+            position, _ = _find_item(db, conversation_id, item_id, "item_id")
+            place = _ITEM.conversation == conversation_id, _ITEM.position == position
+            db.execute(conversation_items.delete().where(*place))
             _touch(db, owner, conversation_id)
             return json
 
@@ -176,22 +185,23 @@ class ConversationStore:
     def _find(
         self, db: Connection, owner: bytes, conversation_id: str, param: str = "conversation_id"
     ) -> bytes:
-        query = "SELECT chunks FROM conversations WHERE id = ? AND owner = ? AND written_at > ?"
-        row = db.execute(query, (conversation_id, owner, time.time() - self.max_age)).fetchone()
-        if not row:
+        row = conversations.c
+        is_visible = row.owner == owner, row.written_at > now(db) - self.max_age
+        chunks = db.scalar(sa.select(row.chunks).where(row.id == conversation_id, *is_visible))
+        if chunks is None:
             reason = (
                 f"'{shorten(conversation_id)}' is not stored. It has expired or was deleted, or it "
                 "was made with another API key or by another server."
             )
             raise NotFoundError(param, reason, code="conversation_not_found")
-        return read_chunks(db, b"", *row)
+        return read_text(db, chunks)
 
     def _check_room(self, db: Connection, owner: bytes, param: str, size: int) -> None:
         self.files.check_room(db, owner, param, max(size, 1))
 
     def _expire(self, db: Connection) -> None:
-        query = "SELECT id FROM conversations WHERE written_at <= ?"
-        for [conversation_id] in db.execute(query, (time.time() - self.max_age,)).fetchall():
+        has_expired = conversations.c.written_at <= now(db) - self.max_age
+        for conversation_id in db.scalars(sa.select(conversations.c.id).where(has_expired)).all():
             _remove(db, conversation_id)
 
 
@@ -200,24 +210,24 @@ def _size(items: Sequence[NewItem]) -> int:
 
 
 def _insert(db: Connection, owner: bytes, conversation_id: str, json: bytes) -> None:
-    row = conversation_id, owner, time.time(), write_chunks(db, json)
-    db.execute("INSERT INTO conversations VALUES (?, ?, ?, ?)", row)
+    row = {"id": conversation_id, "owner": owner, "written_at": now(db)}
+    db.execute(conversations.insert(), row | {"chunks": write_text(db, json)})
 
 
 def _touch(db: Connection, owner: bytes, conversation_id: str) -> bool:
-    query = "UPDATE conversations SET written_at = ? WHERE id = ? AND owner = ?"
-    return db.execute(query, (time.time(), conversation_id, owner)).rowcount > 0
+    is_own = conversations.c.id == conversation_id, conversations.c.owner == owner
+    return db.execute(conversations.update().where(*is_own), {"written_at": now(db)}).rowcount > 0
 
 
 def _find_item(db: Connection, conversation_id: str, item_id: str, param: str) -> tuple[int, str]:
     """Return an item's position and chunks."""
-    row = db.execute(f"SELECT position, chunks {_ITEM}", (conversation_id, item_id)).fetchone()
-    if not row:
+    query = sa.select(_ITEM.position, _ITEM.chunks).where(_ITEM.conversation == conversation_id)
+    if not (row := db.execute(query.where(_ITEM.id == item_id)).first()):
         reason = f"the conversation has no item '{shorten(item_id)}'."
         raise NotFoundError(param, reason, code="item_not_found")
-    return row[0], row[1]
+    return row.position, row.chunks
 
 
 def _remove(db: Connection, conversation_id: str) -> None:
-    db.execute("DELETE FROM conversation_items WHERE conversation = ?", (conversation_id,))
-    db.execute("DELETE FROM conversations WHERE id = ?", (conversation_id,))
+    db.execute(conversation_items.delete().where(_ITEM.conversation == conversation_id))
+    db.execute(conversations.delete().where(conversations.c.id == conversation_id))

@@ -1,121 +1,123 @@
-"""One process's connection to the SQLite file. Queries run on a dedicated thread."""
+"""One process's way to the store. Each job is a transaction, and runs off the event loop."""
 
 import asyncio
-import logging
-import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from endturn.core.errors import RequestError, SetupError
-from endturn.store.schema import change_owners, migrate
+import sqlalchemy as sa
 
-log = logging.getLogger(__name__)
+from endturn.core.errors import SetupError
+from endturn.core.store_url import StoreUrl
+from endturn.store.driver import Driver, Mode, StoreError, StoreUnavailableError, now, store_failed
+from endturn.store.owners import change_owners
+from endturn.store.schema import migrate
+from endturn.store.sqlite import FILE_NAME, SQLite
+
+__all__ = ["FILE_NAME", "Database", "StoreError", "StoreUnavailableError", "now", "store_failed"]
 
 T = TypeVar("T")
-Job = Callable[[sqlite3.Connection], T]
-
-FILE_NAME = "endturn.sqlite3"
-_LOCK_SECONDS = 10
-# A checkpoint blocks writers, so it gives up quickly and is retried later.
-_CHECKPOINT_SECONDS = 0.25
-_PRAGMAS = (
-    "journal_mode = WAL",  # Readers in other processes do not wait for a writer.
-    "synchronous = NORMAL",  # A power cut may lose the last writes, but not harm the file.
-    "journal_size_limit = 4194304",
-    "secure_delete = ON",
-    "temp_store = MEMORY",  # Otherwise deleted text could pass through a temporary file.
-)
-
-
-class StoreError(RequestError):
-    status = 500
-    code = "store_error"
-
-
-def store_failed(error: OSError | sqlite3.Error) -> StoreError:
-    """Log the failure in one line, and return the error to show the caller."""
-    log.error("The store failed: %s.", error)
-    # An OSError's full text would reveal the server's paths.
-    reason = getattr(error, "strerror", None) or error
-    return StoreError(None, f"The server's store failed: {reason}.")
+Job = Callable[[sa.Connection], T]
 
 
 class Database:
-    """Opens and migrates the store, and runs each job in a transaction off the event loop."""
+    """Opens and migrates the store in a folder or at a URL, and runs jobs on it.
 
-    def __init__(self, folder: str, owner_count: int = 1) -> None:
-        self.folder = Path(folder).expanduser()
+    A job runs at most once. Writes run one at a time across all processes, so keep them short.
+    A job takes its time from `now`. If the database fails, the caller gets a `StoreError`.
+    """
+
+    def __init__(self, location: str | StoreUrl, owner_count: int = 1) -> None:
         self.owner_count = max(owner_count, 1)
         """How many owners the server's API keys stand for. Each is entitled to an equal share."""
-        with self._opening():
-            self._connection = _connect(self.folder / FILE_NAME)
-            self._transact("BEGIN IMMEDIATE", migrate)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="endturn-store")
+        self.folder: Path | None = None
+        """Where the SQLite file is. A store in PostgreSQL has no folder."""
+        self._driver: Driver
+        if isinstance(location, StoreUrl):
+            self._driver = _postgres(location)
+        else:
+            self.folder = Path(location).expanduser()
+            self._driver = SQLite(self.folder)
+        self._adopted: dict[bytes, bytes] = {}
+        self._writer = self._readers = ThreadPoolExecutor(1, "endturn-store")
+        if self._driver.readers:
+            self._readers = ThreadPoolExecutor(self._driver.readers, "endturn-store-read")
+        try:
+            self._driver.open(self._prepare)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_away(self) -> bool:
+        """Whether the database is known not to answer. Every job then fails at once."""
+        return self._driver.is_away
 
     def adopt(self, owners: Mapping[bytes, bytes]) -> None:
-        """Transfer each old owner's data to its new owner. This blocks, so call it at start-up."""
-        with self._opening():
-            self._transact("BEGIN IMMEDIATE", lambda db: change_owners(db, owners))
+        """Transfer each old owner's data to its new owner. This blocks, and raises `SetupError`.
+
+        If the database is away, the transfer is made when it is back, before any other job.
+        """
+        self._adopted = dict(owners)
+        if owners and not self.is_away:
+            self._writer.submit(self._driver.open, self._prepare).result()
 
     async def read(self, job: Job[T]) -> T:
-        """Run the job on a consistent snapshot of the file."""
-        return await self._run("BEGIN", job)
+        """Run the job on a consistent snapshot."""
+        return await self._run(self._readers, "read", job)
 
     async def write(self, job: Job[T]) -> T:
         """Run the job and commit. Every process can read the changes once this returns."""
-        return await self._run("BEGIN IMMEDIATE", job)
+        return await self._run(self._writer, "write", job)
+
+    def transact(self, mode: Mode, job: Job[T]) -> T:
+        """Run the job on this thread, with SQLAlchemy's errors. No other job may be running."""
+        with self._driver.engine.begin() as db:
+            self._driver.begin(db, mode)
+            return job(db)
 
     async def checkpoint(self) -> bool:
-        """Empty the write-ahead log, which still holds deleted data.
+        """Empty SQLite's write-ahead log, which still holds deleted data.
 
         Return False if another connection was in the way. A failure raises `sqlite3.Error`.
         """
-        return await asyncio.wrap_future(self._thread.submit(_checkpoint, self._connection))
+        return await asyncio.wrap_future(self._writer.submit(self._driver.checkpoint))
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._connection.close()
+        self._writer.shutdown()
+        self._readers.shutdown()
+        self._driver.close()
 
-    @contextmanager
-    def _opening(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(
-                f"The store {self.folder / FILE_NAME} cannot be opened: {error}. "
-                "Give another folder as --state-dir, or use --no-store."
-            ) from None
+    def _prepare(self) -> None:
+        def job(db: sa.Connection) -> None:
+            migrate(db, self.folder)
+            change_owners(db, self._adopted)
 
-    async def _run(self, begin: str, job: Job[T]) -> T:
-        try:
-            return await asyncio.wrap_future(self._thread.submit(self._transact, begin, job))
-        except (OSError, sqlite3.Error) as error:
-            raise store_failed(error) from None
+        self.transact("maintain", job)
 
-    def _transact(self, begin: str, job: Job[T]) -> T:
-        with self._connection as connection:
-            connection.execute(begin)
-            return job(connection)
+    async def _run(self, threads: ThreadPoolExecutor, mode: Mode, job: Job[T]) -> T:
+        driver = self._driver
+        deadline = time.monotonic() + driver.max_wait
+
+        def run() -> T:
+            if driver.is_away or time.monotonic() > deadline:
+                raise StoreUnavailableError
+            try:
+                return self.transact(mode, job)
+            except (OSError, sa.exc.SQLAlchemyError, driver.engine.dialect.loaded_dbapi.Error) as e:
+                raise driver.explain(e) from None
+
+        if driver.is_away:
+            raise StoreUnavailableError
+        return await asyncio.wrap_future(threads.submit(run))
 
 
-def _checkpoint(connection: sqlite3.Connection) -> bool:
-    connection.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_SECONDS * 1000:.0f}")
+def _postgres(url: StoreUrl) -> Driver:
     try:
-        # The passive checkpoint does most of the copying, without blocking other processes' writes.
-        connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-        [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        return not busy
-    finally:
-        connection.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.touch(mode=0o600)  # SQLite gives its side files the same mode.
-    connection = sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False)
-    for pragma in _PRAGMAS:
-        connection.execute(f"PRAGMA {pragma}")
-    return connection
+        from endturn.store.postgres import Postgres
+    except ImportError:
+        reason = "A store in PostgreSQL needs its driver: pip install 'endturn[postgres]'."
+        raise SetupError(reason) from None
+    return Postgres(url)

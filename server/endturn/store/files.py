@@ -12,21 +12,27 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from sqlite3 import Connection
 from typing import BinaryIO
 
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
 from endturn.core.errors import RequestError
-from endturn.store.database import Database, store_failed
+from endturn.store.database import Database, now, store_failed
 from endturn.store.objects import Object, ObjectTable
+from endturn.store.tables import JsonField, batches, files, usage
 
 # Content is written before its row. If it has no row after this long, its writer was killed.
 _ORPHAN_SECONDS = 3600
-_USAGE = "SELECT total(bytes), total(bytes * (owner = ?)) FROM usage WHERE kind = 'files'"
-_EXPIRED = """
-    SELECT id FROM files WHERE expires_at <= ? AND id NOT IN (
-        SELECT json_extract(json, '$.input_file_id') FROM batches WHERE expires_at IS NULL
-    )
-"""
+_USAGE = sa.select(usage.c.owner, usage.c.bytes).where(usage.c.kind == "files")
+_IN_USE = sa.select(JsonField(batches.c.json, "input_file_id")).where(
+    batches.c.expires_at.is_(None)
+)
+_EXPIRE = (
+    files.delete()
+    .where(files.c.expires_at <= sa.bindparam("now"), files.c.id.not_in(_IN_USE))
+    .returning(files.c.id)
+)
 
 
 class FileStore:
@@ -34,10 +40,14 @@ class FileStore:
 
     def __init__(self, database: Database, max_bytes: int, max_age: float) -> None:
         self.table = ObjectTable(database, "files")
-        self._folder = database.folder / "files"
         self._max_bytes = max_bytes
         self._share = max_bytes // database.owner_count
         self._max_age = max_age
+
+    @property
+    def _folder(self) -> Path:
+        assert self.table.database.folder
+        return self.table.database.folder / "files"
 
     def path(self, file: Object) -> Path:
         return self._folder / str(file["id"])
@@ -122,7 +132,7 @@ class FileStore:
 
         def job(db: Connection) -> bool:
             if file := self.table.find(db, owner, file_id):
-                db.execute("UPDATE files SET expires_at = 0 WHERE id = ?", (file_id,))
+                db.execute(files.update().where(files.c.id == file_id).values(expires_at=0))
                 self._expire(db)
             return bool(file)
 
@@ -132,20 +142,19 @@ class FileStore:
         """Remove expired files, and content that has no row."""
         database = self.table.database
         await database.write(self._expire)
-        rows = await database.read(lambda db: db.execute("SELECT id FROM files").fetchall())
+        rows = await database.read(lambda db: set(db.scalars(sa.select(files.c.id))))
         await asyncio.to_thread(self._remove_orphans, rows)
 
     def _fits(self, db: Connection, owner: bytes, size: int) -> bool:
-        total, own = db.execute(_USAGE, (owner,)).fetchone()
+        used: dict[bytes, int] = dict(db.execute(_USAGE).all())
+        total, own = sum(used.values()), used.get(owner, 0)
         return bool(total + size <= self._max_bytes or own + size <= self._share)
 
     def _expire(self, db: Connection) -> None:
-        for [file_id] in db.execute(_EXPIRED, (time.time(),)).fetchall():
-            db.execute("DELETE FROM files WHERE id = ?", (file_id,))
+        for file_id in db.scalars(_EXPIRE, {"now": now(db)}).all():
             (self._folder / file_id).unlink(missing_ok=True)
 
-    def _remove_orphans(self, rows: list[tuple[str]]) -> None:
-        known = {file_id for [file_id] in rows}
+    def _remove_orphans(self, known: set[str]) -> None:
         for path in self._folder.glob("file-*"):
             with suppress(OSError):
                 if path.name not in known and path.stat().st_mtime < time.time() - _ORPHAN_SECONDS:

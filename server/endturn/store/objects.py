@@ -1,16 +1,15 @@
 """A table of JSON objects, each visible only to its owner and only until it expires."""
 
 import json
-import time
 from dataclasses import dataclass
-from sqlite3 import Connection
 from typing import Any, Literal
 
-from endturn.store.database import Database
+import sqlalchemy as sa
+
+from endturn.store.database import Database, now
+from endturn.store.tables import JsonField, metadata
 
 Object = dict[str, Any]
-
-_VISIBLE = "owner = :owner AND coalesce(expires_at > :now, 1)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,31 +24,37 @@ class ObjectTable:
         self, owner: bytes, after: str | None, count: int, order: str, purpose: str | None = None
     ) -> list[Object] | None:
         """List the objects that follow the id `after`. Return None if that id is not found."""
-        later, direction = (">", "ASC") if order == "asc" else ("<", "DESC")
-        query = f"""
-            SELECT json FROM {self.name} WHERE {_VISIBLE}
-            AND coalesce(number {later} (SELECT number FROM {self.name} WHERE id = :after), 1)
-            AND (:purpose IS NULL OR json_extract(json, '$.purpose') = :purpose)
-            ORDER BY number {direction} LIMIT :count
-        """
-        values = {"owner": owner, "after": after, "purpose": purpose, "count": count}
+        table = metadata.tables[self.name]
+        number = table.c.number
 
-        def job(db: Connection) -> list[Object] | None:
-            if after and not self.find(db, owner, after):
-                return None
-            return [json.loads(text) for [text] in db.execute(query, values | {"now": time.time()})]
+        def job(db: sa.Connection) -> list[Object] | None:
+            visible = self._visible(db, owner)
+            query = sa.select(table.c.json).where(visible).limit(count)
+            if after:
+                start = db.scalar(sa.select(number).where(visible, table.c.id == after))
+                if start is None:
+                    return None
+                query = query.where(number > start if order == "asc" else number < start)
+            if purpose is not None:
+                query = query.where(JsonField(table.c.json, "purpose") == purpose)
+            query = query.order_by(number if order == "asc" else number.desc())
+            return [json.loads(text) for text in db.scalars(query)]
 
         return await self.database.read(job)
 
-    def find(self, db: Connection, owner: bytes, object_id: str) -> Object | None:
+    def find(self, db: sa.Connection, owner: bytes, object_id: str) -> Object | None:
         """Like `get`, but inside the caller's transaction."""
-        query = f"SELECT json FROM {self.name} WHERE id = :id AND {_VISIBLE}"
-        row = db.execute(query, {"id": object_id, "owner": owner, "now": time.time()}).fetchone()
-        return json.loads(row[0]) if row else None
+        table = metadata.tables[self.name]
+        query = sa.select(table.c.json).where(table.c.id == object_id, self._visible(db, owner))
+        text = db.scalar(query)
+        return json.loads(text) if text else None
 
-    def put(self, db: Connection, owner: bytes, item: Object, expires_at: float | None) -> None:
-        query = f"""
-            INSERT INTO {self.name} VALUES (NULL, ?1, ?2, ?3, ?4)
-            ON CONFLICT (id) DO UPDATE SET expires_at = ?3, json = ?4
-        """
-        db.execute(query, (item["id"], owner, expires_at, json.dumps(item)))
+    def put(self, db: sa.Connection, owner: bytes, item: Object, expires_at: float | None) -> None:
+        table = metadata.tables[self.name]
+        values = {"expires_at": expires_at, "json": json.dumps(item)}
+        if not db.execute(table.update().where(table.c.id == item["id"]), values).rowcount:
+            db.execute(table.insert(), {"id": item["id"], "owner": owner, **values})
+
+    def _visible(self, db: sa.Connection, owner: bytes) -> sa.ColumnElement[bool]:
+        row = metadata.tables[self.name].c
+        return (row.owner == owner) & (row.expires_at.is_(None) | (row.expires_at > now(db)))

@@ -11,54 +11,70 @@ A background response is stored from its start. The process that runs it renews 
 and learns there that it was cancelled. Whoever finds the lease run out marks it as failed.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from sqlite3 import Connection
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
 from endturn.core.errors import RequestError
-from endturn.store.database import Database
-from endturn.store.schema import item_digest, read_chunks, write_chunks
+from endturn.store.database import Database, now
+from endturn.store.owners import item_digest
+from endturn.store.tables import items, response_events, responses, usage
+from endturn.store.texts import in_slices, read_text, read_texts, write_text, write_texts
 
 RUNNING = ("queued", "in_progress")
-# This is far longer than a write waits for the file's lock.
+# This is far longer than a write waits for the store's lock.
 _LEASE_SECONDS = 30
 _PIECES_AT_ONCE = 16
 
-_INSERT = """
-    INSERT INTO responses (
-        id, owner, stored_at, last_input, last_item, json, chunks, status, lease_until, event_bytes
-    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
-"""
-_CONVERSATION = """
-    WITH RECURSIVE path(number, parent, depth) AS (
-        SELECT number, parent, 0 FROM items WHERE number = ?
-        UNION ALL
-        SELECT items.number, items.parent, depth + 1 FROM items, path
-        WHERE items.number = path.parent
-    )
-    SELECT id, json, chunks FROM path JOIN items USING (number) ORDER BY depth DESC
-"""
-_DROP_UNUSED_ITEM = """
-    DELETE FROM items WHERE number = ?1
-        AND NOT EXISTS (SELECT 1 FROM items WHERE parent = ?1)
-        AND NOT EXISTS (SELECT 1 FROM responses WHERE last_item = ?1)
-"""
-_BYTES_IN_USE = """
-    SELECT (page_count - freelist_count) * page_size
-        - (SELECT total(bytes) FROM usage WHERE kind = 'rows')
-        -- A free chunk takes an eighth of a page, and its entry in the list about 12 bytes.
-        - (SELECT coalesce(max(position), 0) * (512 + 12) FROM free_chunks)
-    FROM pragma_page_count, pragma_freelist_count, pragma_page_size
-"""
-_LARGEST_OWNERS = """
-    SELECT owner FROM usage WHERE kind = 'responses' AND bytes > 0 ORDER BY bytes DESC LIMIT 2
-"""
-_OLDEST = """
-    SELECT id, last_item FROM responses WHERE owner = ? AND id != ? AND coalesce(lease_until, 0) < ?
+# The statements of a plain request are built once, because building one costs more than running it.
+_ADD_RESPONSE, _ADD_ITEMS = responses.insert(), items.insert()
+_FIND = sa.select(responses).where(
+    responses.c.id == sa.bindparam("id"),
+    responses.c.owner == sa.bindparam("owner"),
+    responses.c.stored_at > sa.bindparam("since"),
+)
+_KNOWN_ITEMS = sa.select(items.c.digest, items.c.number).where(
+    items.c.digest.in_(sa.bindparam("digests", expanding=True))
+)
+_LAST_ITEM = sa.select(sa.func.coalesce(sa.func.max(items.c.number), 0))
+_EXPIRED = sa.select(responses.c.id, responses.c.last_item).where(
+    responses.c.stored_at <= sa.bindparam("since")
+)
+_USAGE = sa.select(usage.c.bytes, usage.c.owner).where(usage.c.kind == "responses")
+_OLDEST = sa.text("""
+    SELECT id, last_item FROM responses
+    WHERE owner = :owner AND id != :sparing AND coalesce(lease_until, 0) < :now
     ORDER BY stored_at LIMIT 1
-"""
+""")
+_REMOVE = responses.delete().where(responses.c.id == sa.bindparam("id"))
+_REMOVE_EVENTS = response_events.delete().where(response_events.c.response == sa.bindparam("id"))
+_CONVERSATION = sa.text("""
+    WITH RECURSIVE path AS (
+        SELECT parent, id, json, chunks, 0 AS depth FROM items WHERE number = :last
+        UNION ALL
+        SELECT items.parent, items.id, items.json, items.chunks, depth + 1
+        FROM path JOIN items ON items.number = path.parent
+    )
+    SELECT id, json, chunks FROM path ORDER BY depth DESC
+""").columns(items.c.id, items.c.json, items.c.chunks)
+# This walks up from an item, for as long as no response and no other branch uses the next one.
+_UNUSED_ITEMS = sa.text("""
+    WITH RECURSIVE path(number, parent) AS (
+        SELECT CAST(0 AS BIGINT), CAST(:last AS BIGINT)
+        UNION ALL
+        SELECT items.number, items.parent FROM path JOIN items ON items.number = path.parent
+        WHERE (SELECT 1 FROM responses WHERE last_item = items.number LIMIT 1) IS NULL AND (
+            SELECT 1 FROM items AS child
+            WHERE child.parent = items.number AND child.number != path.number LIMIT 1
+        ) IS NULL
+    )
+    SELECT number FROM path WHERE number != 0
+""")
+_REMOVE_ITEMS = items.delete().where(items.c.number.in_(sa.bindparam("numbers", expanding=True)))
 
 
 class NoRoomError(Exception):
@@ -113,7 +129,7 @@ class ResponseStore:
         """Like `add`, for a background response. Call `renew` regularly, and then `finish`."""
 
         def job(db: Connection) -> None:
-            lease_until = time.time() + _LEASE_SECONDS
+            lease_until = now(db) + _LEASE_SECONDS
             _insert(db, owner, record, "queued", lease_until, 0 if has_events else None)
             self._trim(db, refusing=owner)
 
@@ -121,16 +137,11 @@ class ResponseStore:
 
     async def renew(self, owner: bytes, response_id: str, events: Events) -> bool:
         """Renew the lease and add the events. Return False if the response should stop."""
-        query = """
-            UPDATE responses SET status = 'in_progress', stored_at = ?, lease_until = ?
-            WHERE id = ? AND status IN (?, ?)
-        """
 
         def job(db: Connection) -> bool:
             _add_events(db, owner, response_id, events)
-            now = time.time()
-            values = now, now + _LEASE_SECONDS, response_id, *RUNNING
-            return db.execute(query, values).rowcount > 0
+            times = {"stored_at": now(db), "lease_until": now(db) + _LEASE_SECONDS}
+            return db.execute(_set_status(response_id, "in_progress"), times).rowcount > 0
 
         return await self.database.write(job)
 
@@ -149,12 +160,11 @@ class ResponseStore:
 
         def job(db: Connection) -> str | None:
             _add_events(db, owner, record.id, events)
-            query = "SELECT status, event_bytes, last_item FROM responses WHERE id = ?"
-            if not (row := db.execute(query, (record.id,)).fetchone()):
+            query = _REMOVE.returning(responses.c.status, responses.c.event_bytes)
+            if not (row := db.execute(query, {"id": record.id}).first()):
                 return "cancelled"
-            status: str | None = None if row[0] in RUNNING else row[0]
-            db.execute("DELETE FROM responses WHERE id = ?", (record.id,))
-            _insert(db, owner, record, status, None, row[1])
+            status: str | None = None if row.status in RUNNING else row.status
+            _insert(db, owner, record, status, None, row.event_bytes)
             if also and not status:
                 also(db)
             self._trim(db, sparing=record.id)
@@ -164,52 +174,51 @@ class ResponseStore:
 
     async def cancel(self, owner: bytes, response_id: str) -> StoredResponse | None:
         """Cancel the response if it is running, and return it."""
-        query = """
-            UPDATE responses SET status = 'cancelled'
-            WHERE id = ? AND owner = ? AND status IN (?, ?) AND lease_until >= ?
-        """
-        values = response_id, owner, *RUNNING
-        await self.database.write(lambda db: db.execute(query, (*values, time.time())).rowcount)
+
+        def job(db: Connection) -> None:
+            is_live = responses.c.owner == owner, responses.c.lease_until >= now(db)
+            db.execute(_set_status(response_id, "cancelled").where(*is_live))
+
+        await self.database.write(job)
         return await self.response(owner, response_id)
 
     async def is_running(self, owner: bytes, response_id: str) -> bool:
         """Return whether the response runs in some process. If its lease ran out, it has failed."""
 
-        def read(db: Connection) -> Any:
-            return self._find(db, "status, lease_until", owner, response_id)
+        def read(db: Connection) -> bool | None:
+            row = self._find(db, owner, response_id)
+            return None if _has_lapsed(db, row) else bool(row and row.status in RUNNING)
 
         def fail(db: Connection) -> bool:
-            query = """
-                UPDATE responses SET status = 'failed'
-                WHERE id = ? AND status IN (?, ?) AND lease_until < ?
-            """
-            db.execute(query, (response_id, *RUNNING, time.time()))
-            return bool((row := read(db)) and row[0] in RUNNING)
+            db.execute(_set_status(response_id, "failed").where(responses.c.lease_until < now(db)))
+            return bool((row := self._find(db, owner, response_id)) and row.status in RUNNING)
 
-        if not ((row := await self.database.read(read)) and row[0] in RUNNING):
-            return False
+        is_running = await self.database.read(read)
         # The failure is written down, so that a process that only stalled cannot take it back.
-        return bool(row[1] >= time.time()) or await self.database.write(fail)
+        return await self.database.write(fail) if is_running is None else is_running
 
     async def response(self, owner: bytes, response_id: str) -> StoredResponse | None:
-        def job(db: Connection) -> StoredResponse | None:
-            if not (row := self._find(db, "json, chunks, status, event_bytes", owner, response_id)):
-                return None
-            return StoredResponse(read_chunks(db, *row[:2]), row[2], row[3] is not None)
+        def job(db: Connection) -> tuple[StoredResponse | None, bool]:
+            if not (row := self._find(db, owner, response_id)):
+                return None, False
+            [json] = _texts(db, [row])
+            stored = StoredResponse(json, row.status, row.event_bytes is not None)
+            return stored, _has_lapsed(db, row)
 
-        await self.is_running(owner, response_id)  # This marks one whose process has died.
-        return await self.database.read(job)
+        stored, has_lapsed = await self.database.read(job)
+        if has_lapsed:
+            await self.is_running(owner, response_id)  # This marks one whose process has died.
+            stored, _ = await self.database.read(job)
+        return stored
 
     async def events(self, owner: bytes, response_id: str, start: int) -> bytes:
         """Return some of a background response's stream, from where an earlier call ended."""
-        query = """
-            SELECT chunks FROM response_events WHERE response = ? AND owner = ? AND stop > ?
-            ORDER BY stop LIMIT ?
-        """
+        row = response_events.c
 
         def job(db: Connection) -> bytes:
-            rows = db.execute(query, (response_id, owner, start, _PIECES_AT_ONCE)).fetchall()
-            return b"".join(read_chunks(db, b"", chunks) for [chunks] in rows)
+            query = sa.select(row.chunks).order_by(row.stop).limit(_PIECES_AT_ONCE)
+            query = query.where(row.response == response_id, row.owner == owner, row.stop > start)
+            return b"".join(read_texts(db, db.scalars(query).all()))
 
         return await self.database.read(job)
 
@@ -217,14 +226,14 @@ class ResponseStore:
         self, owner: bytes, response_id: str, *, with_output: bool
     ) -> list[StoredItem] | None:
         def job(db: Connection) -> list[StoredItem] | None:
-            last = "last_item" if with_output else "last_input"
-            if not (row := self._find(db, f"{last}, status, lease_until", owner, response_id)):
+            if not (row := self._find(db, owner, response_id)):
                 return None
-            if with_output and row[1] in RUNNING and row[2] >= time.time():
+            if with_output and row.status in RUNNING and not _has_lapsed(db, row):
                 reason = "it is still running. Wait until it has ended, or cancel it."
                 raise RequestError("previous_response_id", reason)
-            rows = db.execute(_CONVERSATION, row[:1])
-            return [StoredItem(item_id, read_chunks(db, *text)) for item_id, *text in rows]
+            last = row.last_item if with_output else row.last_input
+            rows = db.execute(_CONVERSATION, {"last": last}).all()
+            return list(map(StoredItem, (each.id for each in rows), _texts(db, rows)))
 
         return await self.database.read(job)
 
@@ -232,25 +241,32 @@ class ResponseStore:
         """Look up items by id. Stop after the one that takes their total size past `max_bytes`."""
 
         def job(db: Connection) -> list[bytes | None]:
-            self._expire(db)  # Items have no timestamp, so they expire only with their responses.
+            query = sa.select(items.c.id, items.c.json, items.c.chunks).where(
+                items.c.owner == owner
+            )
+            rows = {
+                row.id: row
+                for some in in_slices(ids)
+                for row in db.execute(query.where(items.c.id.in_(some)))
+            }
             found: list[bytes | None] = []
             size = 0
-            for item_id in ids:
-                query = "SELECT json, chunks FROM items WHERE id = ? AND owner = ?"
-                row = db.execute(query, (item_id, owner)).fetchone()
-                json = read_chunks(db, *row) if row else None
+            for row in map(rows.get, ids):
+                json = (row.json or read_text(db, row.chunks)) if row else None
                 found.append(json)
                 if (size := size + len(json or b"")) > max_bytes:
                     break
             return found
 
-        return await self.database.write(job)
+        # Items have no timestamp, so they expire only with their responses.
+        await self.database.write(self._expire)
+        return await self.database.read(job)
 
     async def delete(self, owner: bytes, response_id: str) -> bool:
         def job(db: Connection) -> bool:
-            if last := self._find(db, "last_item", owner, response_id):
-                _remove(db, response_id, *last)
-            return bool(last)
+            if row := self._find(db, owner, response_id):
+                _remove(db, response_id, row.last_item)
+            return bool(row)
 
         return await self.database.write(job)
 
@@ -258,27 +274,45 @@ class ResponseStore:
         """Remove responses that are past the age limit or the size limit."""
         await self.database.write(self._trim)
 
-    def _find(self, db: Connection, column: str, owner: bytes, response_id: str) -> Any:
-        query = f"SELECT {column} FROM responses WHERE id = ? AND owner = ? AND stored_at > ?"
-        return db.execute(query, (response_id, owner, time.time() - self.max_age)).fetchone()
+    def _find(self, db: Connection, owner: bytes, response_id: str) -> Any:
+        values = {"id": response_id, "owner": owner, "since": now(db) - self.max_age}
+        return db.execute(_FIND, values).first()
 
     def _expire(self, db: Connection) -> None:
-        query = "SELECT id, last_item FROM responses WHERE stored_at <= ?"
-        for row in db.execute(query, (time.time() - self.max_age,)).fetchall():
+        for row in db.execute(_EXPIRED, {"since": now(db) - self.max_age}).all():
             _remove(db, *row)
 
     def _trim(self, db: Connection, sparing: str = "", refusing: bytes | None = None) -> None:
         """Evict responses that have ended. Raise if `refusing` would then still use the most."""
         self._expire(db)
-        while db.execute(_BYTES_IN_USE).fetchone()[0] > self.max_bytes:
-            owners = [owner for [owner] in db.execute(_LARGEST_OWNERS)]
-            oldest = owners and db.execute(_OLDEST, (owners[0], sparing, time.time())).fetchone()
-            if oldest:
+        while True:
+            used = {owner: size for size, owner in db.execute(_USAGE).all() if size > 0}
+            if sum(used.values()) <= self.max_bytes:
+                return
+            largest = max(used, key=used.__getitem__)
+            values = {"owner": largest, "sparing": sparing, "now": now(db)}
+            if oldest := db.execute(_OLDEST, values).first():
                 _remove(db, *oldest)
-            elif len(owners) > 1 and owners[0] == refusing:
+            elif len(used) > 1 and largest == refusing:
                 raise NoRoomError
             else:
                 return
+
+
+def _has_lapsed(db: Connection, row: Any) -> bool:
+    return bool(row and row.status in RUNNING and row.lease_until < now(db))
+
+
+def _set_status(response_id: str, status: str) -> sa.Update:
+    """Return the statement that gives a response this status, unless it has ended."""
+    is_running = responses.c.id == response_id, responses.c.status.in_(RUNNING)
+    return responses.update().where(*is_running).values(status=status)
+
+
+def _texts(db: Connection, rows: Sequence[Any]) -> list[bytes]:
+    """Return the rows' texts. Rows from before format 3 have theirs in the `json` column."""
+    texts = read_texts(db, [row.chunks for row in rows])
+    return [text or row.json for row, text in zip(rows, texts, strict=True)]
 
 
 def _insert(
@@ -289,47 +323,64 @@ def _insert(
     lease_until: float | None = None,
     event_bytes: int | None = None,
 ) -> None:
-    last_input, digest = _extend(db, owner, None, owner, record.input)
-    last_item, _ = _extend(db, owner, last_input, digest, record.output)
-    row = record.id, owner, time.time(), last_input, last_item, b"", write_chunks(db, record.json)
-    db.execute(_INSERT, (*row, status, lease_until, event_bytes))
+    """Store the response, and those of its items that no earlier conversation has."""
+    every = [*record.input, *record.output]
+    digests = list(accumulate((item.json for item in every), item_digest, initial=owner))[1:]
+    numbers = _known_items(db, digests, len(record.input))
+    known = len(numbers) - 1
+    new = every[known:]
+    *texts, own_text = write_texts(db, [*(item.json for item in new), record.json])
+    if new:
+        first = db.execute(_LAST_ITEM).scalar_one() + 1
+        numbers += range(first, first + len(new))
+        rows = [
+            {"number": numbers[i + 1], "parent": numbers[i], "digest": digests[i], "id": item.id}
+            | {"owner": owner, "json": b"", "chunks": text}
+            for i, (item, text) in enumerate(zip(new, texts, strict=True), known)
+        ]
+        db.execute(_ADD_ITEMS, rows)
+    row = {"id": record.id, "owner": owner, "stored_at": now(db), "json": b"", "chunks": own_text}
+    ends = {"last_input": numbers[len(record.input)], "last_item": numbers[-1]}
+    background = {"status": status, "lease_until": lease_until, "event_bytes": event_bytes}
+    db.execute(_ADD_RESPONSE, row | ends | background)
+
+
+def _known_items(db: Connection, digests: list[bytes], inputs: int) -> list[int | None]:
+    """Return a list whose entry `n` is the number of item `n`, counted from 1.
+
+    It ends with the last item that is stored. Only that entry and the last input's are certain.
+    """
+    found: dict[bytes, int] = {}
+    # What is new is mostly at the end, so the search starts there, in steps that grow.
+    end, step = len(digests), len(digests) - inputs + 8
+    while end > 0 and not (found and end < inputs):
+        some = digests[max(end - min(step, 500), 0) : end]
+        found.update(db.execute(_KNOWN_ITEMS, {"digests": some}).all())
+        end, step = end - len(some), step * 4
+    numbers = [None, *map(found.get, digests)]
+    if inputs and numbers[inputs] is None:
+        del numbers[inputs:]
+    while len(numbers) > 1 and numbers[-1] is None:
+        numbers.pop()
+    return numbers
 
 
 def _add_events(db: Connection, owner: bytes, response_id: str, events: Events) -> None:
     """Store the events that are new. A write whose caller stopped waiting may have stored some."""
-    query = "SELECT event_bytes FROM responses WHERE id = ?"
-    row = events.data and db.execute(query, (response_id,)).fetchone()
-    if row and (data := events.data[row[0] - events.start :]):
-        stop = row[0] + len(data)
-        values = response_id, stop, owner, write_chunks(db, data)
-        db.execute("INSERT INTO response_events VALUES (?, ?, ?, ?)", values)
-        db.execute("UPDATE responses SET event_bytes = ? WHERE id = ?", (stop, response_id))
+    if not events.data:
+        return
+    is_own = responses.c.id == response_id
+    stored = db.scalar(sa.select(responses.c.event_bytes).where(is_own))
+    if stored is not None and (data := events.data[stored - events.start :]):
+        stop = stored + len(data)
+        row = {"response": response_id, "stop": stop, "owner": owner}
+        db.execute(response_events.insert(), row | {"chunks": write_text(db, data)})
+        db.execute(responses.update().where(is_own), {"event_bytes": stop})
 
 
-def _extend(
-    db: Connection, owner: bytes, last: int | None, digest: bytes, items: Sequence[StoredItem]
-) -> tuple[int | None, bytes]:
-    """Append items after item `last`, which has `digest`. Return the same pair for the new end."""
-    digests = []
-    for item in items:
-        digests.append(digest := item_digest(digest, item.json))
-    known = len(items)
-    while known:
-        query = "SELECT number FROM items WHERE digest = ?"
-        if row := db.execute(query, (digests[known - 1],)).fetchone():
-            [last] = row
-            break
-        known -= 1
-    for item, own in zip(items[known:], digests[known:], strict=True):
-        query = "INSERT INTO items VALUES (NULL, ?, ?, ?, ?, x'', ?)"
-        last = db.execute(query, (last, own, owner, item.id, write_chunks(db, item.json))).lastrowid
-    return last, digest
-
-
-def _remove(db: Connection, response_id: str, item: int | None) -> None:
+def _remove(db: Connection, response_id: str, last_item: int | None) -> None:
     """Delete a response, and each item of its conversation that nothing else uses."""
-    db.execute("DELETE FROM responses WHERE id = ?", (response_id,))
-    db.execute("DELETE FROM response_events WHERE response = ?", (response_id,))
-    while item is not None:
-        [parent] = db.execute("SELECT parent FROM items WHERE number = ?", (item,)).fetchone()
-        item = parent if db.execute(_DROP_UNUSED_ITEM, (item,)).rowcount else None
+    db.execute(_REMOVE, {"id": response_id})
+    db.execute(_REMOVE_EVENTS, {"id": response_id})
+    for numbers in in_slices(db.scalars(_UNUSED_ITEMS, {"last": last_item}).all()):
+        db.execute(_REMOVE_ITEMS, {"numbers": numbers})

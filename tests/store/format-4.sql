@@ -1,0 +1,262 @@
+-- A dump of a store in format 4. It is never regenerated.
+PRAGMA user_version = 4;
+BEGIN TRANSACTION;
+CREATE TABLE batches (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            owner BLOB NOT NULL,
+            expires_at REAL, -- Null until it has ended.
+            json TEXT NOT NULL
+        );
+CREATE TABLE chunks (number INTEGER PRIMARY KEY, data BLOB NOT NULL);
+INSERT INTO "chunks" VALUES(1,X'7175657374696F6E0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000');
+INSERT INTO "chunks" VALUES(2,X'616E7377657200000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000');
+INSERT INTO "chunks" VALUES(3,X'6576656E747300000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000');
+INSERT INTO "chunks" VALUES(4,X'7B7D0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000');
+INSERT INTO "chunks" VALUES(5,X'7B7D0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000');
+INSERT INTO "chunks" VALUES(6,X'6974656D000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000');
+INSERT INTO "chunks" VALUES(7,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000');
+CREATE TABLE conversation_items (conversation TEXT NOT NULL, position INTEGER NOT NULL, id TEXT NOT NULL, owner BLOB NOT NULL, chunks TEXT NOT NULL DEFAULT '[]');
+INSERT INTO "conversation_items" VALUES('c',1,'i',X'6F','[6]');
+CREATE TABLE conversations (id TEXT PRIMARY KEY, owner BLOB NOT NULL, written_at REAL NOT NULL, chunks TEXT NOT NULL DEFAULT '[]');
+INSERT INTO "conversations" VALUES('c',X'6F',1.79872273812737298011e+09,'[5]');
+CREATE TABLE files (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            owner BLOB NOT NULL,
+            expires_at REAL NOT NULL,
+            json TEXT NOT NULL
+        );
+CREATE TABLE free_chunks (position INTEGER PRIMARY KEY, number INTEGER NOT NULL);
+INSERT INTO "free_chunks" VALUES(1,7);
+CREATE TABLE items (
+            number INTEGER PRIMARY KEY,
+            parent INTEGER,
+            digest BLOB NOT NULL UNIQUE, -- Of the owner, this item and all before it.
+            owner BLOB NOT NULL,
+            id TEXT UNIQUE, -- Null if the caller chose the item's id.
+            json BLOB NOT NULL
+        , chunks TEXT NOT NULL DEFAULT '[]');
+INSERT INTO "items" VALUES(1,NULL,X'07F87D047F22921A2AF096D88353A7FA1529BEB249260B5C986C5B56CA8889DF',X'6F',NULL,X'','[1]');
+INSERT INTO "items" VALUES(2,1,X'BDA60524FD50D5ED1EE428D3C1D618FC4CD3CB4C5E00D8334881510AF2962FE9',X'6F','msg_a',X'','[2]');
+CREATE TABLE response_events (response TEXT NOT NULL, stop INTEGER NOT NULL, owner BLOB NOT NULL, chunks TEXT NOT NULL DEFAULT '[]');
+INSERT INTO "response_events" VALUES('a',6,X'6F','[3]');
+CREATE TABLE responses (
+            id TEXT PRIMARY KEY,
+            owner BLOB NOT NULL,
+            stored_at REAL NOT NULL,
+            last_input INTEGER,
+            last_item INTEGER,
+            json BLOB NOT NULL
+        , chunks TEXT NOT NULL DEFAULT '[]', status TEXT, lease_until REAL, event_bytes INTEGER);
+INSERT INTO "responses" VALUES('a',X'6F',1.79872273812668919562e+09,1,2,X'','[4]',NULL,NULL,6);
+CREATE TABLE usage (
+            kind TEXT NOT NULL,
+            owner BLOB NOT NULL,
+            bytes INTEGER NOT NULL,
+            PRIMARY KEY (kind, owner)
+        ) WITHOUT ROWID;
+INSERT INTO "usage" VALUES('files',X'6F',1630);
+INSERT INTO "usage" VALUES('responses',X'6F',2951);
+INSERT INTO "usage" VALUES('rows',X'6F',1630);
+CREATE INDEX items_by_parent ON items (parent);
+CREATE INDEX responses_by_age ON responses (stored_at);
+CREATE INDEX responses_by_last_item ON responses (last_item);
+CREATE INDEX batches_by_expiry ON batches (expires_at);
+CREATE TRIGGER free_chunks_of_responses AFTER DELETE ON responses BEGIN
+            UPDATE chunks SET data = zeroblob(496)
+            WHERE number IN (SELECT value FROM json_each(old.chunks));
+            INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
+        END;
+CREATE TRIGGER free_chunks_of_items AFTER DELETE ON items BEGIN
+            UPDATE chunks SET data = zeroblob(496)
+            WHERE number IN (SELECT value FROM json_each(old.chunks));
+            INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
+        END;
+CREATE TRIGGER responses_on_INSERT_responses AFTER INSERT ON responses BEGIN 
+            INSERT INTO usage SELECT 'responses', new.owner, +(length(new.json) + 512 * json_array_length(new.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER responses_on_DELETE_responses AFTER DELETE ON responses BEGIN 
+            INSERT INTO usage SELECT 'responses', old.owner, -(length(old.json) + 512 * json_array_length(old.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER responses_on_UPDATE_responses AFTER UPDATE ON responses BEGIN 
+            INSERT INTO usage SELECT 'responses', old.owner, -(length(old.json) + 512 * json_array_length(old.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'responses', new.owner, +(length(new.json) + 512 * json_array_length(new.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER responses_on_INSERT_items AFTER INSERT ON items BEGIN 
+            INSERT INTO usage SELECT 'responses', new.owner, +(length(new.json) + 512 * json_array_length(new.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER responses_on_DELETE_items AFTER DELETE ON items BEGIN 
+            INSERT INTO usage SELECT 'responses', old.owner, -(length(old.json) + 512 * json_array_length(old.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER responses_on_UPDATE_items AFTER UPDATE ON items BEGIN 
+            INSERT INTO usage SELECT 'responses', old.owner, -(length(old.json) + 512 * json_array_length(old.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'responses', new.owner, +(length(new.json) + 512 * json_array_length(new.chunks) + 200) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_INSERT_files AFTER INSERT ON files BEGIN 
+            INSERT INTO usage SELECT 'files', new.owner, +(max(json_extract(new.json, '$.bytes'), 4096)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_DELETE_files AFTER DELETE ON files BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(max(json_extract(old.json, '$.bytes'), 4096)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_UPDATE_files AFTER UPDATE ON files BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(max(json_extract(old.json, '$.bytes'), 4096)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'files', new.owner, +(max(json_extract(new.json, '$.bytes'), 4096)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_INSERT_batches AFTER INSERT ON batches BEGIN 
+            INSERT INTO usage SELECT 'files', new.owner, +(2 * length(new.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_DELETE_batches AFTER DELETE ON batches BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(2 * length(old.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_UPDATE_batches AFTER UPDATE ON batches BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(2 * length(old.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'files', new.owner, +(2 * length(new.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_INSERT_files AFTER INSERT ON files BEGIN 
+            INSERT INTO usage SELECT 'rows', new.owner, +(2 * length(new.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_DELETE_files AFTER DELETE ON files BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(2 * length(old.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_UPDATE_files AFTER UPDATE ON files BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(2 * length(old.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'rows', new.owner, +(2 * length(new.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_INSERT_batches AFTER INSERT ON batches BEGIN 
+            INSERT INTO usage SELECT 'rows', new.owner, +(2 * length(new.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_DELETE_batches AFTER DELETE ON batches BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(2 * length(old.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_UPDATE_batches AFTER UPDATE ON batches BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(2 * length(old.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'rows', new.owner, +(2 * length(new.json)) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE INDEX responses_by_owner ON responses (owner, stored_at);
+CREATE INDEX files_by_expiry ON files (expires_at);
+CREATE TRIGGER free_chunks_of_response_events AFTER DELETE ON response_events BEGIN
+            UPDATE chunks SET data = zeroblob(496)
+            WHERE number IN (SELECT value FROM json_each(old.chunks));
+            INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
+        END;
+CREATE TRIGGER responses_on_INSERT_response_events AFTER INSERT ON response_events BEGIN 
+            INSERT INTO usage SELECT 'responses', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER responses_on_DELETE_response_events AFTER DELETE ON response_events BEGIN 
+            INSERT INTO usage SELECT 'responses', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER responses_on_UPDATE_response_events AFTER UPDATE ON response_events BEGIN 
+            INSERT INTO usage SELECT 'responses', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'responses', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE UNIQUE INDEX events_in_order ON response_events (response, stop);
+CREATE TRIGGER free_chunks_of_conversations AFTER DELETE ON conversations BEGIN
+            UPDATE chunks SET data = zeroblob(496)
+            WHERE number IN (SELECT value FROM json_each(old.chunks));
+            INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
+        END;
+CREATE TRIGGER files_on_INSERT_conversations AFTER INSERT ON conversations BEGIN 
+            INSERT INTO usage SELECT 'files', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_DELETE_conversations AFTER DELETE ON conversations BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_UPDATE_conversations AFTER UPDATE ON conversations BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'files', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_INSERT_conversations AFTER INSERT ON conversations BEGIN 
+            INSERT INTO usage SELECT 'rows', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_DELETE_conversations AFTER DELETE ON conversations BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_UPDATE_conversations AFTER UPDATE ON conversations BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'rows', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE INDEX conversations_by_age ON conversations (written_at);
+CREATE TRIGGER free_chunks_of_conversation_items AFTER DELETE ON conversation_items BEGIN
+            UPDATE chunks SET data = zeroblob(496)
+            WHERE number IN (SELECT value FROM json_each(old.chunks));
+            INSERT INTO free_chunks (number) SELECT value FROM json_each(old.chunks);
+        END;
+CREATE TRIGGER files_on_INSERT_conversation_items AFTER INSERT ON conversation_items BEGIN 
+            INSERT INTO usage SELECT 'files', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_DELETE_conversation_items AFTER DELETE ON conversation_items BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER files_on_UPDATE_conversation_items AFTER UPDATE ON conversation_items BEGIN 
+            INSERT INTO usage SELECT 'files', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'files', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_INSERT_conversation_items AFTER INSERT ON conversation_items BEGIN 
+            INSERT INTO usage SELECT 'rows', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_DELETE_conversation_items AFTER DELETE ON conversation_items BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE TRIGGER rows_on_UPDATE_conversation_items AFTER UPDATE ON conversation_items BEGIN 
+            INSERT INTO usage SELECT 'rows', old.owner, -(length(old.chunks) + 512 * json_array_length(old.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+        
+            INSERT INTO usage SELECT 'rows', new.owner, +(length(new.chunks) + 512 * json_array_length(new.chunks) + 300) 
+            WHERE true ON CONFLICT (kind, owner) DO UPDATE SET bytes = bytes + excluded.bytes;
+         END;
+CREATE UNIQUE INDEX items_in_order ON conversation_items (conversation, position);
+CREATE UNIQUE INDEX items_by_id ON conversation_items (conversation, id);
+COMMIT;
