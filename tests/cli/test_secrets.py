@@ -82,7 +82,7 @@ def test_placeholder_or_mangled_key_stops_the_start(gather, way):
         ("named-api-key: {web: null}", "web: the key is a word such as null"),
         ("named-api-key: {web: true}", "web: the key is a word such as null"),
         ("api-key: no", "the key is a word such as null"),
-        ("named-api-key: {web: {a: SESAME}}", "takes a key or a list"),
+        ("named-api-key: {web: {a: SESAME}}", "is none of secrets"),
         ("named-api-key: {web: SESAME, web: SESAME2}", "'web' is set twice"),
         ("named-api-key: {web=SESAME: x}", "takes NAME=KEY"),
         ("named-api-key: a=SESAME,b=SESAME2", "several NAME=KEY pairs"),

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.backends.test_speech import RATE, encoded, noise
-from tests.support import models
+from tests.support import media, models
 from tests.support.server import Server, events, refusal
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,8 @@ def checkpoint(tmp_path_factory):
 def server(checkpoint):
     flags = "--max-model-len", 1024, "--max-audio-seconds", 5, "--max-num-seqs", 2
     flags += "--max-num-batched-tokens", 1024
-    with Server(checkpoint, *flags, engine="vllm") as server:
+    flags += "--named-api-key", "web=web-key", "--key-limits.web.tokens-per-minute", 450
+    with Server(checkpoint, *flags, engine="vllm", key="operator") as server:
         yield server
 
 
@@ -68,6 +69,30 @@ def test_one_model_transcribes_and_chats(server):
     assert reply.headers["x-endturn-ignored"] == "team"
     assert post(server, encoded(noise("tone", 4, -10))).json()["text"] != reply.json()["text"]
     assert server.chat(max_tokens=2).usage.completion_tokens == 2
+
+
+def test_handlers_are_held_to_a_keys_rate_and_count_its_audio(server):
+    def send(path, **content):
+        return server.http.post(path, headers={"Authorization": "Bearer web-key"}, **content)
+
+    def transcribe(seconds):
+        form = {"files": {"file": media.tone(seconds)}, "data": {"max_completion_tokens": 2}}
+        return send("/v1/audio/transcriptions", **form)
+
+    scoring = {"query": [models.CAT] * 500, "items": [[models.DOG]], "label_token_ids": [1]}
+    for reply in (transcribe(4.8), send("/generative_scoring", json=scoring)):
+        assert refusal(reply)[:2] == (400, "limit_exceeded")
+        assert "tokens-per-minute" in reply.text
+    assert transcribe(4).status_code == 200
+    assert refusal(transcribe(4))[:2] == (429, "rate_limit_exceeded")
+    assert refusal(send("/generative_scoring", json=scoring))[:2] == (429, "rate_limit_exceeded")
+    assert server.metric("endturn_key_audio_seconds_total", key="web") == 4
+
+
+def test_audio_in_a_chat_counts_as_usage(server):
+    before = server.metric("endturn_audio_seconds_total")
+    server.chat(media.asking(media.part("audio", media.tone(2))), max_tokens=1)
+    assert server.metric("endturn_audio_seconds_total") - before == pytest.approx(2)
 
 
 def test_stream_has_the_same_text(server):
