@@ -5,6 +5,7 @@ from pathlib import Path
 from endturn.cli.config.commands import BatchOptions
 from endturn.cli.config.flags import SERVE_OPTIONS, by_subject, shown_default
 from endturn.core.options import ENGINES, LOCAL_ENGINES, declared, flag_of
+from endturn.launch.options import MODEL_OPTIONS
 
 PAGE = Path(__file__).parents[1] / "docs/reference/flags.md"
 INTRODUCTION = """\
@@ -38,7 +39,17 @@ is 8,192, and likewise with `m`, `M`, `g` and `G`. A `TIME` is in seconds, or is
 
 **Engines** lists the engines that can apply a flag. `local` stands for vllm, transformers and
 llamacpp. A flag for one model, on an engine that cannot apply it, stops the start.
+
+**Reload** says what a [reload](../guides/operations.md#change-the-config-without-a-restart)
+does with a new value. With `at once` it is put in force, with `model` the models that it reaches
+are replaced, and with `no` it needs a restart.
 """
+
+
+def on_reload(name, option):
+    if name in MODEL_OPTIONS or name == "also":
+        return "model"
+    return "at once" if option.reloads else "no"
 
 
 def row(name, option):
@@ -54,12 +65,13 @@ def row(name, option):
         default and f"`{default}`",
         option.scope,
         "all" if option.engines == ENGINES else engines,
+        on_reload(name, option),
         option.help + notes,
     ]
 
 
 def table(options):
-    header = ["Flag", "Default", "Scope", "Engines", "Meaning"]
+    header = ["Flag", "Default", "Scope", "Engines", "Reload", "Meaning"]
     rows = [header, ["---"] * len(header), *(row(*each) for each in options.items())]
     escaped = [[cell.replace("|", r"\|") for cell in cells] for cells in rows]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in escaped)

@@ -15,7 +15,11 @@ def settings(tmp_path):
         parser = Parser(allow_abbrev=False)
         serve.add_arguments(parser)
         found = gather_settings(parser, [*argv, "--config", str(tmp_path / "c.yaml")], environ)
-        return {name: value for name, value in found.items() if name != "config" and value != []}
+        return {
+            name: value
+            for name, value in found.items()
+            if name not in ("config", "overridden") and value != []
+        }
 
     return gather
 

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from functools import partial
 from typing import NoReturn
 
 from endturn import __version__
@@ -12,6 +13,7 @@ from endturn.cli import bench, check, inspect
 from endturn.cli.batch import command as batch
 from endturn.cli.process import LogSettings, collect_rarely, set_up_logging
 from endturn.cli.serve import command as serve
+from endturn.cli.serve.hangups import hold_hangups
 from endturn.core.errors import SetupError, UnknownFlagError
 
 COMMANDS = {"serve": serve, "batch": batch, "inspect": inspect, "check": check, "bench": bench}
@@ -42,8 +44,9 @@ def run_with_settings(name: str, argv: list[str]) -> int:
     command = COMMANDS[name]
     parser = Parser(prog=f"endturn {name}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
+    gather = partial(gather_settings, parser, argv, dict(os.environ))
     try:
-        return int(command.run(gather_settings(parser, argv, os.environ)))
+        return serve.run(gather) if command is serve else batch.run(gather())
     except UnknownFlagError as error:
         error.known += parser._option_string_actions  # An engine can suggest only its own flags.
         raise
@@ -62,6 +65,7 @@ def main() -> int:
         if argv[:1] == ["serve"]:
             # Without a handler, a container's first process would ignore SIGTERM while it loads.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            hold_hangups()
             return run_with_settings("serve", argv[1:])
         if argv[:1] in (["batch"], ["run-batch"]):
             return run_with_settings("batch", argv[1:])

@@ -1,11 +1,10 @@
-"""Set up this process: its log, garbage collection, signals and limit on open files."""
+"""Set up this process: its log, garbage collection and limit on open files."""
 
 import gc
 import json
 import logging
 import os
 import resource
-import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -51,9 +50,8 @@ def collect_rarely() -> None:
     gc.set_threshold(10_000)
 
 
-def prepare_process(max_concurrent_requests: int) -> None:
-    """Ignore SIGHUP and raise the limit on open files. The engine's processes inherit both."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A lost terminal or a log rotation sends it.
+def allow_open_files(max_concurrent_requests: int) -> None:
+    """Raise the limit on open files, which the engine's processes inherit."""
     needed = max_concurrent_requests + _FILES_OF_OUR_OWN
     if (limit := _raise_file_limit(max(2 * needed, _WANTED_FILES))) < needed:
         log.warning(

@@ -79,7 +79,7 @@ class _Trial:
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     # systemd and Slurm signal every process, and requests that are draining may need the worker.
-    for signum in (signal.SIGTERM, signal.SIGINT):
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(signum, signal.SIG_IGN)
     settings = json.load(sys.stdin.buffer)
     tokenizer = Tokenizer.from_str(settings["tokenizer"])

@@ -17,7 +17,9 @@ from endturn.http.errors import HttpError
 from endturn.http.middleware import RequestMiddleware
 from endturn.http.openapi import serve_document
 from endturn.http.pages import page_routes
+from endturn.http.reloading import Reloader
 from endturn.http.routes.adapters import adapter_routes
+from endturn.http.routes.admin import admin_routes
 from endturn.http.routes.audio import AudioRoute
 from endturn.http.routes.batches import batch_routes, file_routes
 from endturn.http.routes.borrowed import borrowed_posts, borrowed_routes
@@ -35,7 +37,7 @@ from endturn.http.state import ServerState
 _CLOSE_ROUTE = 0.8
 
 
-def create_app(state: ServerState) -> FastAPI:
+def create_app(state: ServerState, reloader: Reloader | None = None) -> FastAPI:
     settings = state.settings
     has_pages = not settings.disable_fastapi_docs
     app = FastAPI(
@@ -60,6 +62,7 @@ def create_app(state: ServerState) -> FastAPI:
     posts |= borrowed_posts(state, posts)
     app.include_router(borrowed_routes(state))
     app.include_router(probe_routes(state))
+    app.include_router(admin_routes(state, reloader))
     app.include_router(conversation_routes(state))
     for routes in (info_routes, response_routes, file_routes, batch_routes, adapter_routes):
         app.include_router(routes(state))

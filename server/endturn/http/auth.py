@@ -29,13 +29,16 @@ class Owner:
 class Access:
     """Finds the owner of a request's key, and checks the page that the request came from."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, before: "Access | None" = None) -> None:
+        """`before` is the access that a reload replaces with this one."""
         digests = [_digest(key.encode()) for key in settings.api_keys]
         names = {_digest(key.encode()): name for name, key in settings.named_api_keys}
         self.named_digests = {digest: b"name:" + name.encode() for digest, name in names.items()}
         """The owner's id for the digest of each named key."""
         ids = {digest: self.named_digests.get(digest, digest) for digest in digests}
-        is_shared = settings.share_caches or len(set(ids.values())) < 2
+        # Caches outlive keys, so an owner needs a scope if there has ever been another.
+        self._ever: set[bytes] = (set(ids.values()) or {b""}) | (before._ever if before else set())
+        is_shared = settings.share_caches or len(self._ever) < 2
         limits = settings.key_limits or {}
         # Digests all have one length, so comparing them does not even reveal a key's length.
         self._keys: list[tuple[bytes, Owner]] = []

@@ -22,6 +22,7 @@ from endturn.engines.base import FAIL_SIGNAL, HURRY_SIGNAL, STOP_SIGNALS
 from endturn.http.app import create_app
 from endturn.http.batch_client import run_batches
 from endturn.http.errors import shutting_down
+from endturn.http.reloading import Reloader
 from endturn.http.state import ServerState
 from endturn.http.transport.connection import Connection
 from endturn.http.transport.listening import open_port
@@ -44,6 +45,7 @@ _CHECKPOINT_SECONDS = 5
 
 async def serve(
     state: ServerState,
+    reloader: Reloader,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
     on_ready: Callable[[], None],
@@ -51,10 +53,10 @@ async def serve(
     is_supervised: bool = False,
 ) -> int:
     """Serve, and return the exit code. `is_supervised` is for one of several front ends."""
-    app = create_app(state)
+    app = create_app(state, reloader)
     config = uvicorn.Config(
         app,
-        http=partial(Connection, state.settings.limits),  # type: ignore[arg-type]
+        http=partial(Connection, lambda: state.settings.limits),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -97,7 +99,7 @@ async def serve(
     open_port(listener)
     serving = asyncio.create_task(server.serve([listener]))
     jobs = _trim_store(state), _checkpoint_store(state), run_batches(app, state)
-    chores = [asyncio.create_task(job) for job in jobs]
+    chores = [asyncio.create_task(job) for job in (*jobs, reloader.run())]
     on_ready()
     try:
         await watch(state, serving)

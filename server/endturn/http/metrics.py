@@ -107,6 +107,13 @@ class Metrics(Collector):
         self._key_generated = counter("key_generated_tokens", "Tokens for a named key.", "key")
         self._key_audio = counter("key_audio_seconds", "Seconds of a named key's audio.", "key")
         self._traffic = traffic_series(registry)
+        self.last_reload = Gauge(
+            "endturn_config_last_reload_successful",
+            "0 if the last reload of the config was refused.",
+            registry=registry,
+            multiprocess_mode="livemin",
+        )
+        self.last_reload.set(1)
 
     def record(self, context: RequestContext, route: str, duration: float) -> None:
         series, model = self.series[context.model], self._model_label(context.model)

@@ -27,7 +27,8 @@ class Quota:
     """
 
     def __init__(self, size: int, what: str) -> None:
-        self._size = size
+        self.size = size
+        """It may change at any time. What has been taken goes on counting."""
         self._what = what
         self._ledgers = {False: _Ledger(), True: _Ledger()}
 
@@ -35,13 +36,13 @@ class Quota:
         """Return the most that this request could take now."""
         ledger = self._ledgers[context.is_batched]
         held = ledger.held.get(context.owner, 0)
-        share = max(self._size // (len(ledger.held) + (not held)), 1)
-        return max(self._size - ledger.total, share - held, 0)
+        share = max(self.size // (len(ledger.held) + (not held)), 1)
+        return max(self.size - ledger.total, share - held, 0)
 
     def take(self, context: RequestContext, amount: int) -> None:
         """Take the whole amount, or refuse the request and take nothing."""
         if amount > self.spare(context):
-            raise overloaded(f"{self._size} {self._what}")
+            raise overloaded(f"{self.size} {self._what}")
         self._add(context, amount)
 
     def give_back(self, context: RequestContext, amount: int) -> None:

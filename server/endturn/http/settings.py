@@ -10,10 +10,10 @@ from endturn.core.options.values import COUNT, DURATION, FILE, FOLDER, SECONDS, 
 MIB = 2**20
 KEEP_ALIVE_SECONDS = 10
 
-_limit = subject("limits")
+_limit = subject("limits", reloads=True)
 _server = subject("server", needs_api=True)
 _store = subject("stored responses, files and batches", needs_api=True)
-_insight = subject("traces and the log of prompts", in_vllm=True)
+_insight = subject("traces and the log of prompts", in_vllm=True, reloads=True)
 _access = subject("access", needs_api=True, in_vllm=True)
 
 
@@ -81,6 +81,7 @@ class ServerSettings:
         "What to do with a request field that cannot take effect. `error` refuses it, `warn` names "
         "it in `X-Endturn-Ignored`, and `auto` refuses it only if it would change the answer.",
         needs_api=False,
+        reloads=True,
     )
     max_stream_delay_ms: int = _server(
         50, ValueType("MS", values.milliseconds), "Under load, gather text this long for one write."
@@ -100,18 +101,21 @@ class ServerSettings:
         "Exit when a busy engine makes no progress for this long. On vLLM, the default is at least "
         "`VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, or 300 if that is unset.",
         needs_api=False,
+        reloads=True,
     )
     shutdown_timeout: float = _server(
         25,
         ValueType("SECONDS", values.seconds),
         "The time that open requests get to finish after SIGTERM.",
         in_vllm=True,
+        reloads=True,
     )
 
     store: bool = _store(True, SWITCH, "Store responses, conversations, files and batches on disk.")
     state_dir: str | None = _store(
         None, FOLDER, "Keep the store in this folder. Unset, it lasts until the server exits."
     )
+    # A reload leaves these two alone, since a line lost from the file would then delete data.
     max_store_bytes: int = _store(
         1024 * MIB,
         COUNT,
@@ -125,6 +129,7 @@ class ServerSettings:
         ValueType("URL"),
         "Send a span for each request to this OpenTelemetry collector.",
         secret=True,
+        reloads=False,
     )
     enable_log_requests: bool = _insight(False, SWITCH, "Log each request's prompts.")
     enable_log_outputs: bool = _insight(False, SWITCH, "Log each answer.")
@@ -141,6 +146,7 @@ class ServerSettings:
         "The `models`, `max-concurrent-sequences` and `tokens-per-minute` of named keys, such as "
         '`{"web": {"tokens-per-minute": "100k"}}`.',
         in_vllm=False,
+        reloads=True,
     )
     share_caches: bool = _access(
         False,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from endturn.core.credentials import read_secret
@@ -328,8 +328,8 @@ class ModelOptions:
 
     engine_flags: Sequence[str] = ()
     """The engine's own flags, as they were typed."""
-    separates_caches: bool = False
-    """Set by a server whose keys must not share cached work."""
+    separates_caches: bool = field(default=False, compare=False)
+    """Set by a server whose keys must not share cached work. A change restarts no model."""
 
     def __post_init__(self) -> None:
         if isinstance(self.hf_token, str):  # The Hub also takes a blank token as none.

@@ -12,7 +12,7 @@ _LEVELS = ("debug", "info", "warning", "error", "critical")
 _command = subject("command")
 _models = subject("models")
 _server = subject("server", needs_api=True, engines=("vllm",), in_vllm=True)
-_key = subject("access", needs_api=True, secret=True)
+_key = subject("access", needs_api=True, secret=True, reloads=True)
 _log = subject("log", in_vllm=True)
 _batch = subject("batch")
 

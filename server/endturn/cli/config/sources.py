@@ -36,6 +36,7 @@ def gather_settings(
     """Return the settings that were given, by name.
 
     `engine_flags` holds the flags that are not ours, and `warnings` names those with no effect.
+    `overridden` names the file's settings to which a flag or a variable gives another value.
     `models` and `also` hold the settings of further models, each in the same form.
     """
     command = sort_words(parser, argv)
@@ -50,7 +51,10 @@ def gather_settings(
             )
         # vLLM's parser also lets the last of two equal flags win.
         passed_on = [*from_file["engine_flags"], *passed_on]
-        settings = from_file | settings
+        differing = (
+            name for name in from_file if settings.get(name, from_file[name]) != from_file[name]
+        )
+        settings = from_file | settings | {"overridden": sorted(differing)}
     if "also" in settings:
         settings["also"] = [
             _from_entry(parser, entry, entry, "--also", environ) for entry in settings["also"]

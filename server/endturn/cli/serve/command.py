@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from endturn.http.settings import Limits, ServerSettings
 from endturn.http.trace_context import tracing_protocol
 
 if TYPE_CHECKING:
+    from endturn.cli.serve.reload import Config
     from endturn.cli.serve.runner import ServerRunner
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_serve_flags(parser)
 
 
-def run(given: dict[str, Any]) -> int:
+def run(gather: Callable[[], dict[str, Any]]) -> int:
+    """`gather` reads the settings, now and at each reload."""
+    given = gather()
     own = ServeOptions(**pick(given, ServeOptions))
     given["warnings"] += unused_cache_mounts(os.environ)
     if own.dry_run:
@@ -55,8 +58,19 @@ def run(given: dict[str, Any]) -> int:
     with (
         nullcontext() if _process_count(own) == 0 else _reserved(_settings(own, given)) as listener
     ):
-        code = _runner(own, given).run(listener)
+        from endturn.cli.serve.reload import ConfigTracker
+
+        tracker = ConfigTracker(lambda: _config(gather()), _config(given))
+        code = _runner(own, given).run(listener, tracker)
     return exit_now(code) if code else 0
+
+
+def _config(given: Mapping[str, Any]) -> "Config":
+    from endturn.cli.serve.reload import Config
+
+    own = ServeOptions(**pick(given, ServeOptions))
+    runner = _runner(own, given)
+    return Config(given, own, runner.settings, runner.models, bool(runner.vllm_only_flag))
 
 
 def _runner(own: ServeOptions, given: Mapping[str, Any]) -> "ServerRunner":
@@ -68,7 +82,8 @@ def _runner(own: ServeOptions, given: Mapping[str, Any]) -> "ServerRunner":
     models = model_options(given)
     settings = _settings(own, {"stall_timeout": default_stall_timeout(models, os.environ), **given})
     has_scopes = any(owner.cache_scope for owner in Access(settings).owners.values())
-    models = tuple(replace(options, separates_caches=has_scopes) for options in models)
+    expects_tenants = bool(own.config and settings.named_api_keys and not settings.share_caches)
+    models = tuple(replace(each, separates_caches=has_scopes or expects_tenants) for each in models)
     return ServerRunner(models, settings, _process_count(own), _log_settings(own))
 
 

@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,14 @@ import uvloop
 
 from endturn.cli.process import (
     LogSettings,
+    allow_open_files,
     collect_rarely,
     exit_now,
-    prepare_process,
     set_up_logging,
 )
+from endturn.cli.serve.group_reload import Link, reloading_group
 from endturn.cli.serve.log_relay import relaying_output
+from endturn.cli.serve.reload import ConfigTracker
 from endturn.cli.serve.temporary_store import keeping_results, temporary_folder
 from endturn.cli.summary import describe_server
 from endturn.core.errors import SetupError
@@ -57,16 +60,16 @@ class ServerRunner:
         if flag and self.models[0].runtime_lora_dir:
             raise SetupError("--runtime-lora-dir needs one front end: --api-server-count 1.")
 
-    def run(self, listener: socket.socket | None) -> int:
+    def run(self, listener: socket.socket | None, tracker: ConfigTracker) -> int:
         """Return the exit status. There is no `listener` for a headless engine."""
-        prepare_process(self.settings.limits.max_concurrent_requests)
+        allow_open_files(self.settings.limits.max_concurrent_requests)
         runner, temporary = self, []
         if listener and self.settings.store and not self.settings.state_dir:
             temporary.append(temporary_folder())
             runner = replace(self, settings=replace(self.settings, state_dir=temporary[0]))
         keeping = keeping_results(Path(temporary[0])) if temporary else nullcontext()
         with relaying_output(), reaping(*temporary, shield_engines()), keeping:
-            return runner._run_front_ends(listener) if listener else self._run_headless()
+            return runner._run_front_ends(listener, tracker) if listener else self._run_headless()
 
     @property
     def vllm_only_flag(self) -> str | None:
@@ -94,38 +97,43 @@ class ServerRunner:
 
         return run_headless(args, self.settings.shutdown_timeout)
 
-    def _run_front_ends(self, listener: socket.socket) -> int:
+    def _run_front_ends(self, listener: socket.socket, tracker: ConfigTracker) -> int:
         if self.settings.state_dir:  # The store opens first, so a fault shows before a model loads.
             with closing(Database(self.settings.state_dir)) as database:
                 # In a large store, this takes longer than front ends would wait for each other.
                 database.adopt(Access(self.settings).named_digests)
-        return self._run_group(listener) if self.vllm_only_flag else self._run_one(listener)
+        return (self._run_group if self.vllm_only_flag else self._run_one)(listener, tracker)
 
-    def _run_group(self, listener: socket.socket) -> int:
+    def _run_group(self, listener: socket.socket, tracker: ConfigTracker) -> int:
         args = self._vllm_arguments()
         from endturn.engines.vllm.startup.group import group_size, run_group
 
         size = group_size(args, self.process_count)
         if size == 1:
-            return self._run_one(listener)
-        return run_group(args, size, listener, self._run_member)
+            return self._run_one(listener, tracker)
+        with reloading_group(tracker, size) as links:
+            return run_group(args, size, listener, partial(self._run_member, links))
 
-    def _run_member(self, listener: socket.socket, member: "Member") -> None:
+    def _run_member(self, links: list[Link], listener: socket.socket, member: "Member") -> None:
         collect_rarely()  # This is a new interpreter.
         set_up_logging(self.log_settings)
         runner = replace(self, models=(replace(self.models[0], engine="vllm"),))
         try:
-            code = runner._run_one(listener, member)
+            code = runner._run_one(listener, links[member.index], member)
         except SetupError as error:
             logging.getLogger(__name__).error("endturn: %s", error)
             code = 2
         exit_now(code)
 
-    def _run_one(self, listener: socket.socket, member: "Member | None" = None) -> int:
+    def _run_one(
+        self, listener: socket.socket, source: ConfigTracker | Link, member: "Member | None" = None
+    ) -> int:
         # Unlike asyncio.run, this lets Ctrl-C interrupt the blocking load of a model.
-        return uvloop.new_event_loop().run_until_complete(self._serve(listener, member))
+        return uvloop.new_event_loop().run_until_complete(self._serve(listener, source, member))
 
-    async def _serve(self, listener: socket.socket, member: "Member | None") -> int:
+    async def _serve(
+        self, listener: socket.socket, source: ConfigTracker | Link, member: "Member | None"
+    ) -> int:
         settings = self.settings
         models = await open_models(self.models, member)
 
@@ -137,9 +145,10 @@ class ServerRunner:
 
         state = ServerState(models, settings)
         is_member = member is not None
-        code = await lifecycle.serve(
-            state, listener, tls_context(settings), on_ready, is_supervised=is_member
-        )
+        with source.reloading(state) as reloader:
+            code = await lifecycle.serve(
+                state, reloader, listener, tls_context(settings), on_ready, is_supervised=is_member
+            )
         if code == 0:  # A failed engine may never answer a request to close.
             if not is_member:  # The other members may still be draining.
                 release_engines()

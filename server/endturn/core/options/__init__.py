@@ -41,6 +41,8 @@ class Option:
     """The tasks that the option applies to, if not all."""
     changes_answers: bool = True
     """Whether a model's option counts in its fingerprint."""
+    reloads: bool = False
+    """Whether a reload changes a server's option. For a model's option, it replaces the model."""
     needs_api: bool = False
     """Whether the option has an effect only where the API is served, and so none in a batch."""
     in_vllm: bool = False

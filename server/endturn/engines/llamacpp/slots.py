@@ -36,12 +36,13 @@ class Slots:
     async def hold(self, sequence: EngineRequest) -> AsyncIterator[Slot | None]:
         """Wait for a free slot. Yield None if llama-server may choose the slot itself."""
         async with self._places:
-            if not self._separates_caches:
+            if not (self._separates_caches or sequence.routing.cache_scope):
                 yield None
                 return
             slot = self._choose(sequence.routing.cache_scope, sequence.prompt_ids)
             self._free.remove(slot)
-            if slot.scope != sequence.routing.cache_scope:
+            # If keys came after the start, llama-server's RAM cache is on and may fill any slot.
+            if slot.scope != sequence.routing.cache_scope or not self._separates_caches:
                 # The sequence may be abandoned before it replaces the other scope's tokens.
                 slot.scope = None
             slot.prompt_ids = sequence.prompt_ids

@@ -23,7 +23,7 @@ _OFFER_UPGRADE = (b"connection", b"proxy-connection")
 class Connection(HttpToolsProtocol):
     """uvicorn's HTTP protocol, extended to drop clients that send or read too slowly."""
 
-    def __init__(self, limits: Limits, **uvicorn_arguments: Any) -> None:
+    def __init__(self, limits: Callable[[], Limits], **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits = limits
         self._read_timer: asyncio.TimerHandle | None = None
@@ -51,11 +51,13 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect_within(self._limits.header_timeout)
+        self._expect_within(self._limits().header_timeout)
         # The kernel buffers megabytes for a client that never reads, before we could notice.
         with suppress(AttributeError, OSError):  # Only Linux has the option.
             transport.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(self._limits.write_timeout * 1000)
+                socket.IPPROTO_TCP,
+                socket.TCP_USER_TIMEOUT,
+                int(self._limits().write_timeout * 1000),
             )
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -74,13 +76,13 @@ class Connection(HttpToolsProtocol):
                 self.send_400_response(f"The headers are over {_MAX_HEADER_BYTES} bytes.")
         elif self._read_timer is None and self.cycle and self.cycle.response_complete:
             # Stray bytes have just cancelled uvicorn's timer for an idle connection.
-            self._expect_within(self._limits.header_timeout)
+            self._expect_within(self._limits().header_timeout)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.scope["endturn.connection"] = self  # type: ignore[typeddict-unknown-key]
         self._header_bytes = 0
-        self._expect_within(self._limits.header_timeout)
+        self._expect_within(self._limits().header_timeout)
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
@@ -139,8 +141,8 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join((*lines, b"", b""))
 
     def _expect_more_body(self) -> None:
-        self._body_bytes_due = self._limits.body_timeout * _MIN_BODY_BYTES_PER_SECOND
-        self._expect_within(self._limits.body_timeout)
+        self._body_bytes_due = self._limits().body_timeout * _MIN_BODY_BYTES_PER_SECOND
+        self._expect_within(self._limits().body_timeout)
 
     def _expect_within(self, seconds: float | None) -> None:
         if self._read_timer:
@@ -153,7 +155,7 @@ class Connection(HttpToolsProtocol):
         if before is not None and delivered <= before:
             self.transport.abort()
         else:
-            timeout = self._limits.write_timeout
+            timeout = self._limits().write_timeout
             self._write_timer = self.loop.call_later(timeout, self._watch_reader, delivered)
 
     def _in_kernel(self) -> int:
