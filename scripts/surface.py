@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import endturn
 from endturn.backends.models import Models
+from endturn.cli.config.flags import SwitchOrUrl
 from endturn.cli.main import build_parser
 from endturn.core.chunk import ScoredToken, Token, ToolCall, Usage
 from endturn.core.params.catalog import describe_parameters
@@ -67,7 +68,7 @@ def _flags():
         for action in parser._actions:
             default = defaults.get(action.dest) if command == "serve" else action.default
             is_stated = isinstance(default, int | float | str) and default != argparse.SUPPRESS
-            kind = "switch" if action.nargs == 0 else "value"
+            kind = "switch" if action.nargs == 0 or isinstance(action, SwitchOrUrl) else "value"
             for flag in action.option_strings:
                 facts[f"flag {command} {flag}"] = f"{kind} = {default}" if is_stated else kind
     return facts

@@ -9,20 +9,29 @@ from functools import partial
 from typing import NoReturn
 
 from endturn import __version__
-from endturn.cli import bench, check, inspect
+from endturn.cli import bench, check, copy_store, inspect
 from endturn.cli.batch import command as batch
 from endturn.cli.process import LogSettings, collect_rarely, set_up_logging
 from endturn.cli.serve import command as serve
 from endturn.cli.serve.hangups import hold_hangups
 from endturn.core.errors import SetupError, UnknownFlagError
 
-COMMANDS = {"serve": serve, "batch": batch, "inspect": inspect, "check": check, "bench": bench}
+COMMANDS = {
+    "serve": serve,
+    "batch": batch,
+    "inspect": inspect,
+    "check": check,
+    "bench": bench,
+    "copy-store": copy_store,
+}
 
 
 class Parser(argparse.ArgumentParser):
     """Raises a `SetupError` where argparse would print the whole usage and exit."""
 
     def error(self, message: str) -> NoReturn:
+        # argparse quotes the words that it did not expect, and a URL may hold a password.
+        message = re.sub(r"(unrecognized arguments: ).*(:.*@|password=).*", r"\1<hidden>", message)
         raise SetupError(f"{message}. See '{self.prog} --help'.")
 
 

@@ -10,6 +10,7 @@ _URL = re.compile(
 )
 _HOST = re.compile(r"(?:\[(?P<address>[\w:.%]+)\]|(?P<name>[\w.%-]*))(?::(?P<port>\d{1,5}))?")
 _PARAMETER = re.compile(r"(?:user|(?:ssl)?password)=.*|[a-z_]+=(?:(?!password=)[^@])*")
+_RESEMBLES = re.compile(r"^\W*(jdbc:)?postgres\w*(\+\w+)?(:|//)|:.*@|password=", re.I | re.S)
 _MALFORMED = (
     "it is not a URL like postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
     "In a password, percent-encode each of / ? & %"
@@ -43,6 +44,11 @@ class StoreUrl:
         parameters = tuple((name, unquote(value)) for name, value in found.items() if value)
         user = f"{url['user']}@" if url["user"] else ""
         return cls(f"postgresql://{user}{url['hosts']}/{url['dbname'] or ''}", parameters)
+
+    @staticmethod
+    def resembles(text: str) -> bool:
+        """Return whether the text was probably meant as a URL, and so must not be quoted."""
+        return bool(_RESEMBLES.search(text))
 
     @property
     def parameters(self) -> dict[str, str]:

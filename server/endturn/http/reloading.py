@@ -15,7 +15,7 @@ from endturn.http.context import RequestContext
 from endturn.http.settings import Limits, ServerSettings
 from endturn.http.state import ServerState
 from endturn.store.database import Database, StoreError
-from endturn.store.schema import change_owners
+from endturn.store.owners import change_owners
 
 SettingsT = TypeVar("SettingsT", ServerSettings, Limits)
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from endturn.core.options import subject, values
 from endturn.core.options.values import COUNT, DURATION, FILE, FOLDER, SECONDS, SWITCH, ValueType
+from endturn.core.store_url import StoreUrl
 
 MIB = 2**20
 KEEP_ALIVE_SECONDS = 10
@@ -111,7 +112,12 @@ class ServerSettings:
         reloads=True,
     )
 
-    store: bool = _store(True, SWITCH, "Store responses, conversations, files and batches on disk.")
+    store: bool | StoreUrl = _store(  # noqa: RUF009
+        True,
+        values.SWITCH_OR_URL,
+        "Store responses, conversations, files and batches: on disk, or in the PostgreSQL database "
+        "at this URL, which replicas can share.",
+    )
     state_dir: str | None = _store(
         None, FOLDER, "Keep the store in this folder. Unset, it lasts until the server exits."
     )
@@ -180,3 +186,10 @@ class ServerSettings:
     """Every key that admits a caller, from `--api-key` and `--named-api-key`."""
     named_api_keys: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """The name and the key, for each of `api_keys` that has a name."""
+
+    @property
+    def store_location(self) -> str | StoreUrl | None:
+        """The database or the folder that holds the store, if there is one."""
+        if isinstance(self.store, StoreUrl):
+            return self.store
+        return self.state_dir if self.store else None

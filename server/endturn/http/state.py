@@ -46,9 +46,9 @@ class ServerState:
         self.responses: ResponseStore | None = None
         self.batches: BatchStore | None = None
         self.conversations: ConversationStore | None = None
-        if settings.store and settings.state_dir:
+        if location := settings.store_location:
             bounds = settings.max_store_bytes, settings.max_store_age
-            database = Database(settings.state_dir, owner_count=len(self.access.owners))
+            database = Database(location, owner_count=len(self.access.owners))
             database.adopt(self.access.named_digests)
             self.responses = ResponseStore(database, *bounds)
             self.batches = BatchStore(database, *bounds)

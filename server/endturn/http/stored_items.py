@@ -12,7 +12,7 @@ from endturn.http.body import BodyReader
 from endturn.http.context import RequestContext
 from endturn.http.errors import over_limit
 from endturn.http.state import ServerState
-from endturn.store.database import store_failed
+from endturn.store.database import StoreUnavailableError, store_failed
 
 NO_STORE = "this server stores nothing (--no-store)."
 _RESEND = "Send the whole conversation as input."
@@ -56,6 +56,12 @@ async def with_stored_items(
             raise unsupported_error("background", f"its result must be stored, and {reason}")
         if store or "store" in body.model_fields_set:
             context.objections.reject_if_strict("store", reason)
+        body = body.model_copy(update={"store": False})
+    if body.store and store and adds_turn and store.database.is_away:
+        if body.background or "store" in body.model_fields_set:
+            raise StoreUnavailableError
+        # Clients send this default unasked, and most of them never come back for the response.
+        context.objections.ignore("store")
         body = body.model_copy(update={"store": False})
     return body
 

@@ -55,6 +55,11 @@ class Database:
         """Whether the database is known not to answer. Every job then fails at once."""
         return self._driver.is_away
 
+    @property
+    def failures(self) -> tuple[type[Exception], ...]:
+        """The errors that `transact` raises when the database fails."""
+        return OSError, sa.exc.SQLAlchemyError, self._driver.engine.dialect.loaded_dbapi.Error
+
     def adopt(self, owners: Mapping[bytes, bytes]) -> None:
         """Transfer each old owner's data to its new owner. This blocks, and raises `SetupError`.
 
@@ -73,7 +78,7 @@ class Database:
         return await self._run(self._writer, "write", job)
 
     def transact(self, mode: Mode, job: Job[T]) -> T:
-        """Run the job on this thread, with SQLAlchemy's errors. No other job may be running."""
+        """Run the job on this thread, while no other runs. It may raise any of `failures`."""
         with self._driver.engine.begin() as db:
             self._driver.begin(db, mode)
             return job(db)
@@ -106,8 +111,8 @@ class Database:
                 raise StoreUnavailableError
             try:
                 return self.transact(mode, job)
-            except (OSError, sa.exc.SQLAlchemyError, driver.engine.dialect.loaded_dbapi.Error) as e:
-                raise driver.explain(e) from None
+            except self.failures as error:
+                raise driver.explain(error) from None
 
         if driver.is_away:
             raise StoreUnavailableError

@@ -12,14 +12,16 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
-from endturn.cli.config.flags import vllm_spellings
+from endturn.cli.config.flags import SwitchOrUrl, vllm_spellings
 from endturn.core.errors import SetupError
 from endturn.core.options import declared, values
+from endturn.core.store_url import StoreUrl
 from endturn.http.settings import ServerSettings
 from endturn.launch.options import ModelOptions
 
 _FLAG = re.compile(r"(--?[A-Za-z][^\s=]*)(?:=(.*))?", re.DOTALL)
 _MODEL = re.compile(r"[\w.-]+/[\w.-]+(:\w+)?|[.~]*/[\w./-]*|.*\.gguf")
+_DATABASE = re.compile(r"postgres(ql)?(\+\w+)?:/", re.IGNORECASE)
 _OPTIONS = declared(ModelOptions, ServerSettings)
 
 
@@ -74,9 +76,12 @@ def sort_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> SortedWo
         if action is None:
             engine.append(typed)
             continue
-        if surplus := typed.take_surplus(None if path else action.nargs):
+        nargs = action.nargs
+        if isinstance(action, SwitchOrUrl):
+            nargs = None if any(map(StoreUrl.resembles, typed.words[:1])) else 0
+        if surplus := typed.take_surplus(None if path else nargs):
             loose += surplus
-            before_model = typed.flag if action.nargs == 0 else None
+            before_model = typed.flag if nargs == 0 else None
         given = typed.words if typed.attached is None else [typed.attached]
         if path:
             if action.type is not values.json_object or not given:
@@ -88,7 +93,7 @@ def sort_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> SortedWo
         elif not _means_unset(action, given):
             # After an equals sign, a value is never mistaken for a flag.
             ours += [f"{name}={value}" for value in given] or [name]
-            if len(given) > 1 or (action.nargs == "?" and "/" in "".join(given)):
+            if len(given) > 1 or (nargs == "?" and "/" in "".join(given)):
                 may_hold_model = name
             if name == "--api-key" and typed.words and _is_like_a_model(typed.words[-1]):
                 key_is_like_a_model = True
@@ -107,6 +112,10 @@ def sort_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> SortedWo
         raise SetupError("The model is given twice, or a flag has too many values.")
     ours += [f"--model={model}" for model in loose]
     passed_on = [word for typed in engine for word in typed.as_typed()]
+    for word in (*ours, *passed_on):  # Anywhere else, an error or the log might quote it.
+        flag, _, value = word.partition("=")
+        if _DATABASE.match(word) or (_DATABASE.match(value) and flag != "--store"):
+            raise SetupError("A database's URL belongs right after --store.")
     return SortedWords(ours, passed_on, may_hold_model, key_is_like_a_model, before_model)
 
 

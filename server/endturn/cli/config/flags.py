@@ -30,6 +30,20 @@ class Switch(argparse.Action):
         setattr(namespace, self.dest, option_string == self.option_strings[0])
 
 
+class SwitchOrUrl(argparse.Action):
+    """A switch that may have a URL after it. Any other word after it is not its value."""
+
+    def __init__(self, option_strings: Sequence[str], dest: str, **options: Any) -> None:
+        [flag] = option_strings
+        super().__init__([flag, f"--no-{flag[2:]}"], dest, **options | {"metavar": "URL"})
+
+    def __call__(self, _: Any, namespace: Any, url: Any, option_string: str | None = None) -> None:
+        is_on = option_string == self.option_strings[0]
+        if url is not None and not is_on:
+            raise argparse.ArgumentError(self, f"{option_string} takes no value")
+        setattr(namespace, self.dest, is_on if url is None else url)
+
+
 class Extend(argparse.Action):
     """A flag whose values add to a list. Its `const` is the list's `ValueType`."""
 
@@ -61,6 +75,8 @@ def add_flags(
             how: dict[str, Any] = {"type": kind.parse, "nargs": kind.nargs, "metavar": kind.metavar}
             if kind is values.SWITCH:
                 how = {"action": Switch}
+            elif kind is values.SWITCH_OR_URL:
+                how |= {"action": SwitchOrUrl}
             elif kind.is_list:
                 how |= {"action": Extend, "const": kind}
             help = option.help.replace("`", "") + (default and f" (default: {default})")

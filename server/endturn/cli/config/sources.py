@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from endturn.cli.config.argv import full_name, sort_words, with_dashes
-from endturn.cli.config.flags import Extend
+from endturn.cli.config.flags import Extend, Switch, SwitchOrUrl
 from endturn.cli.config.key_limits import settle_limits
 from endturn.cli.config.keys import (
     KEY_FLAGS,
@@ -211,6 +211,8 @@ def _flag(key: object) -> str:
 def _as_words(parser: argparse.ArgumentParser, flag: str, value: Any, *, where: str) -> list[str]:
     """Rewrite the value of a variable or a config key as words of a command line."""
     action = parser._option_string_actions.get(flag)
+    if isinstance(action, SwitchOrUrl) and flag != action.option_strings[0]:
+        action = Switch([action.option_strings[0]], action.dest)
     may_be_switch = action is None or action.nargs == "?"
     if (may_be_switch and isinstance(value, bool)) or (action and action.nargs == 0):
         try:

@@ -99,6 +99,11 @@ def _settings(own: ServeOptions, given: Mapping[str, Any]) -> ServerSettings:
         chosen.setdefault("host", own.default_host)
     if chosen.get("state_dir") and chosen.get("store") is False:
         raise SetupError("--no-store keeps nothing, so --state-dir does not apply.")
+    if chosen.get("state_dir") and not isinstance(chosen.get("store", True), bool):
+        raise SetupError(
+            "--store URL keeps everything in that database, so --state-dir does not apply. "
+            "To move a folder's store there, run 'endturn copy-store DIR URL'."
+        )
     named = tuple(dict.fromkeys(own.named_api_key))
     keys = (*own.api_key, *(key for _, key in named))
     limits = Limits(**pick(given, Limits))

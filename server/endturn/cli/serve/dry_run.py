@@ -18,6 +18,7 @@ from endturn.cli.serve.runner import ServerRunner
 from endturn.core.errors import SetupError
 from endturn.core.options import REMOTE_ENGINES, declared, flag_of
 from endturn.core.options.values import FILE
+from endturn.core.store_url import StoreUrl
 from endturn.engines.llamacpp.command import find_program
 from endturn.http.settings import ServerSettings
 from endturn.http.transport.listening import check_tls_flags, tls_context
@@ -67,6 +68,7 @@ def report(runner: ServerRunner, given: Mapping[str, Any]) -> str:
     sections["Notes"] = [
         *notes,
         *_check_tls(settings),
+        *_check_store(settings),
         "The checkpoint was not read, so nothing that depends on it or on the GPU was checked.",
     ]
     parts = ["\n  ".join((title, *lines)) for title, lines in sections.items() if lines]
@@ -135,6 +137,13 @@ def _check_tls(settings: ServerSettings) -> list[str]:
     return notes
 
 
+def _check_store(settings: ServerSettings) -> Iterator[str]:
+    if isinstance(settings.store, StoreUrl):
+        yield "The store's database was not contacted."
+        if find_spec("psycopg") is None:
+            yield "Its driver is not installed here: pip install 'endturn[postgres]'."
+
+
 def _missing_folders(options: ModelOptions) -> Iterator[str]:
     sources = [("MODEL", options.model), ("--tokenizer", options.tokenizer or "")]
     sources += [("--lora-modules", path) for _, path in options.lora_modules]
@@ -165,6 +174,7 @@ def _values(group: Any) -> dict[str, Any]:
     rows = {}
     for name, option in declared(type(group)).items():
         value = getattr(group, name)
+        value = str(value) if isinstance(value, StoreUrl) else value
         rows[name] = _HIDDEN if value and option.secret and option.type.metavar != "URL" else value
     return rows
 

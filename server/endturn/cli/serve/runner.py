@@ -64,7 +64,7 @@ class ServerRunner:
         """Return the exit status. There is no `listener` for a headless engine."""
         allow_open_files(self.settings.limits.max_concurrent_requests)
         runner, temporary = self, []
-        if listener and self.settings.store and not self.settings.state_dir:
+        if listener and self.settings.store and not self.settings.store_location:
             temporary.append(temporary_folder())
             runner = replace(self, settings=replace(self.settings, state_dir=temporary[0]))
         keeping = keeping_results(Path(temporary[0])) if temporary else nullcontext()
@@ -98,8 +98,9 @@ class ServerRunner:
         return run_headless(args, self.settings.shutdown_timeout)
 
     def _run_front_ends(self, listener: socket.socket, tracker: ConfigTracker) -> int:
-        if self.settings.state_dir:  # The store opens first, so a fault shows before a model loads.
-            with closing(Database(self.settings.state_dir)) as database:
+        # The store opens first, so a fault shows before a model loads.
+        if location := self.settings.store_location:
+            with closing(Database(location)) as database:
                 # In a large store, this takes longer than front ends would wait for each other.
                 database.adopt(Access(self.settings).named_digests)
         return (self._run_group if self.vllm_only_flag else self._run_one)(listener, tracker)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from endturn.core.store_url import StoreUrl
+
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kKmMgGtT])(i?)B?)?")
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -64,6 +66,15 @@ def boolean(text: str) -> bool:
     if (word := text.strip().lower()) not in _YES + _NO:
         raise ArgumentTypeError(f"'{text}' is neither true nor false")
     return word in _YES
+
+
+def switch_or_url(text: str) -> bool | StoreUrl:
+    if text.strip().lower() in _YES + _NO:
+        return boolean(text)
+    try:
+        return StoreUrl.parse(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def size(text: str) -> int:
@@ -188,6 +199,7 @@ def model_entry(text: str) -> dict[str, Any]:
         raise ArgumentTypeError(f"the value is not a JSON object such as {example}") from None
 
 
+SWITCH_OR_URL = ValueType("[URL]", switch_or_url, "?")
 SWITCH = ValueType("", boolean, nargs=0)
 NAME = ValueType("NAME")
 FILE = ValueType("FILE", is_path=True)
