@@ -19,7 +19,8 @@ from tests.upstreams.upstream import HANG, MockUpstream, answer, piece
 
 RATE = 600
 HI = [{"role": "user", "content": "Hi"}]
-RATED = "usage", "spent", "claude", "large", "burst", "left", "embeds", "later", "audio", "lines"
+RATED = "usage", "spent", "claude", "large", "burst", "left", "embeds", "later", "audio"
+RATED += "lines", "long"
 LIMITS = {
     "narrow": {"models": ["alias"]},
     "capped": {"max-concurrent-sequences": 2},
@@ -117,7 +118,8 @@ def test_other_models_look_as_if_they_were_not_served(team):
         **dict.fromkeys(("/v1/chat/completions", "/v1/chat/completions/explain"), chat),
         **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens", "/invocations"), chat),
         **dict.fromkeys(("/v1/responses", "/v1/responses/input_tokens", "/v1/embeddings"), text),
-        **dict.fromkeys(("/v1/completions", "/tokenize"), {"prompt": "Hi"}),
+        "/v1/completions": {"prompt": "Hi"},
+        "/tokenize": {"prompt": "Hi"},
         "/detokenize": {"tokens": [1]},
         "/v1/rerank": {"query": "a", "documents": ["b"]},
     }
@@ -280,6 +282,13 @@ def test_batch_waits_for_the_rate_and_leaves_half_of_it_to_live_requests(team):
     assert batch.request_counts.completed * 100 <= RATE / 2 + refilled_since(start)
     client.batches.cancel(batch_id)
     wait_until(lambda: client.batches.retrieve(batch_id).status == "cancelled", "it is cancelled")
+
+
+def test_long_answer_in_a_batch_leaves_no_debt_to_live_requests(team):
+    client = sdk(team, "long")
+    body = {"model": "tiny", "prompt": "Hi", "max_tokens": RATE, "ignore_eos": True}
+    assert finished(client, start_batch(client, [body])).request_counts.completed == 1
+    assert complete(team, "long", 280).status_code == 200
 
 
 def test_batch_waits_for_the_cap_and_keeps_no_live_request_out(team, upstream):

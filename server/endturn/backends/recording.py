@@ -34,7 +34,7 @@ def length_of(file: bytes, max_seconds: float) -> float:
             raise RequestError("file", reason, code="limit_exceeded")
 
     measure(file, count_seconds)
-    return length
+    return round(length, 6)  # Adding up the frames leaves a rounding error.
 
 
 def read_windows(file: bytes, rate: int, seconds: int) -> Iterator[Samples]:

@@ -1,6 +1,7 @@
 """What each named key is using: the tokens of its last minute, and its running sequences."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -54,11 +55,31 @@ class Account:
         self.name = name
         self.limits = KeyLimits()
         self.bucket = TokenBucket()
+        """What live requests may spend. Batch lines never take it below half."""
+        self._batch_bucket = TokenBucket()
+        """What batch lines may spend. It is charged for everything, live or not."""
         self._running = {False: 0, True: 0}
         """The sequences of live requests, and those of batch lines."""
         self._has_released = asyncio.Event()
         self._next_line = asyncio.Lock()
         self._waiting_line: asyncio.Task[Any] | None = None
+
+    def set_limits(self, limits: KeyLimits) -> None:
+        self.limits = limits
+        for bucket in self.bucket, self._batch_bucket:
+            bucket.resize(limits.tokens_per_minute or 0)
+
+    def charge(self, tokens: int, *, is_batched: bool, taken: int) -> int:
+        """Charge a request for more tokens, or for fewer if the number is negative.
+
+        `taken` is what the request has taken from `bucket` so far. Returns the new amount.
+        """
+        self._batch_bucket.take(tokens)
+        if is_batched:
+            spare = max(math.floor(self.bucket.level - self.bucket.size / 2), 0)
+            tokens = max(min(tokens, spare), -taken)
+        self.bucket.take(tokens)
+        return taken + tokens
 
     def free_sequences(self, *, is_batched: bool) -> int | None:
         """Return how many more sequences may start, or None if there is no cap.
@@ -101,7 +122,7 @@ class Account:
 
     async def wait_for_spare_tokens(self, tokens: int) -> None:
         """Wait until taking the tokens would leave half the bucket, or else until it is full."""
-        while seconds := self.bucket.seconds_until(tokens + self.bucket.size / 2):
+        while seconds := self._batch_bucket.seconds_until(tokens + self.bucket.size / 2):
             await self._wait(min(seconds, 1))
 
     async def _wait(self, seconds: float) -> None:
@@ -126,6 +147,5 @@ class Accounts:
         if not (account := self._by_id.get(owner.id)):
             account = self._by_id[owner.id] = Account(owner.name or "")
         if account.limits is not limits:
-            account.limits = limits
-            account.bucket.resize(limits.tokens_per_minute or 0)
+            account.set_limits(limits)
         return account

@@ -49,6 +49,7 @@ class Admission:
         self._task = asyncio.current_task()
         self._sequences = 0
         self._charged = 0
+        self._taken = 0
         self._prompt = 0
         self._estimate = 0
         self._set_aside = 0
@@ -154,7 +155,8 @@ class Admission:
 
     def _charge(self, total: int) -> None:
         if self._account.bucket.size:
-            self._account.bucket.take(total - self._charged)
+            more, is_batched = total - self._charged, self._context.is_batched
+            self._taken = self._account.charge(more, is_batched=is_batched, taken=self._taken)
             self._charged = total
 
     def _too_large(self, what: str) -> RequestError:
