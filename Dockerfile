@@ -10,7 +10,7 @@ COPY server server
 # and holds the packages that we share to its ranges.
 # Unlike pip, uv honours the image's override of the NCCL version.
 RUN version=$(python3 -c "from importlib.metadata import version; print(version('vllm'))") \
-    && uv pip install --system --no-cache ".[audio]" "vllm==${version}"
+    && uv pip install --system --no-cache ".[audio,otel]" "vllm==${version}"
 
 # The base image's own, which holds examples/ and its chat templates.
 WORKDIR /vllm-workspace

@@ -57,7 +57,7 @@ def deployment(tiny_checkpoint):
             *("--enable-ssl-refresh", "--disable-fastapi-docs", "--enable-force-include-usage"),
             *("--allowed-origins", '["https://app.test"]', "--allow-credentials"),
             *("--allowed-methods", '["POST"]', "--allowed-headers", '["Authorization"]'),
-            *("--disable-access-log-for-endpoints", "/version, /x", "--enable-log-outputs"),
+            *("--disable-access-log-for-endpoints", "/version, /x", "--log-error-stack"),
         ]
         env = environment(VLLM_API_KEY=KEY, VLLM_MAX_N_SEQUENCES="2")
         with it.log.open("w") as log:
@@ -111,7 +111,7 @@ def test_log_leaves_out_the_listed_paths_and_names_a_flag_without_effect(deploym
     deployment.send("GET", "/v1/parameters")
     wait_until(lambda: "/v1/parameters" in deployment.log.read_text(), "the request is logged")
     assert "/version" not in deployment.log.read_text()
-    assert "--enable-log-outputs has no effect" in deployment.log.read_text()
+    assert "--log-error-stack has no effect" in deployment.log.read_text()
 
 
 def test_new_certificate_is_taken_up_and_a_broken_one_is_not(deployment):

@@ -10,7 +10,7 @@ from endturn.core.errors import SetupError, shorten
 
 # Version ff and ids of zeros are invalid, and only a version after 00 may add fields.
 _TRACEPARENT = re.compile(
-    rb"(?:(00)|(?!ff)[0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
+    rb"(?:(00)|(?!00|ff)[0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
     rb"(?(1)|(?:-.*)?)"
 )
 _TRACESTATE = re.compile(rb"[ -~]{1,512}")

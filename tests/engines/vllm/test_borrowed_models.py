@@ -128,19 +128,21 @@ def test_sagemakers_route_reaches_a_classifier(server):
     assert post(server, "/invocations", model="mood", input="Hi")["data"][0]["num_classes"] == 3
 
 
-def test_usage_is_logged_and_the_text_is_not(server):
+def test_usage_is_logged_and_the_text_is_too_when_asked(server):
     headers = ALICE | {"X-Request-Id": "counted"}
     usage = post(server, "/classify", headers, input=["A private remark."] * 40)["usage"]
-    line = wait_until(lambda: re.search(r'\{.*"counted".*\}', server.log), "it is logged")
+    line = wait_until(lambda: re.search(r'\{.*"counted".*"status".*\}', server.log), "it is logged")
     logged = json.loads(line[0])
     assert (logged["prompt_tokens"], logged["key"]) == (usage["prompt_tokens"], "alice")
-    assert "private remark" not in server.log
+    assert server.log.count("A private remark.") == 40
 
 
 def test_keys_share_no_cached_prefix(server):
     def cached(headers, name):
         post(server, "/classify", headers | {"X-Request-Id": name}, input="A long text. " * 50)
-        line = wait_until(lambda: re.search(rf'\{{.*"{name}".*\}}', server.log), "it is logged")
+        line = wait_until(
+            lambda: re.search(rf'\{{.*"{name}".*"status".*\}}', server.log), "it is logged"
+        )
         return json.loads(line[0])["cached_tokens"]
 
     assert (cached(ALICE, "first"), cached(BOB, "other")) == (0, 0)
