@@ -15,7 +15,7 @@ from endturn.core.store_url import StoreUrl
 
 URL = "postgresql://me:hunter2@127.0.0.1:5433/app"
 PARSED = StoreUrl.parse(URL)
-REMOTE = "--engine", "remote", "--upstream-url", "http://127.0.0.1:1/v1", "--dry-run"
+REMOTE = "--engine", "remote", "--base-url", "http://127.0.0.1:1/v1", "--dry-run"
 
 
 def gathered(*argv, **environ):

@@ -23,12 +23,14 @@ from endturn.http.context import RequestContext, context_of
 from endturn.http.errors import over_limit
 from endturn.http.saver import Saver
 from endturn.http.transport.stream_buffer import STREAM_HEADERS
-from endturn.store.database import StoreError
+from endturn.store.database import StoreError, StoreUnavailableError
 from endturn.store.responses import RUNNING, Events, NoRoomError, ResponseStore
 
 # This bounds the delay of a cancellation, and of the events of a resumed stream.
 _TICK_SECONDS = 0.5
-_SAVE_ATTEMPTS = 5
+# The store has the only copy of an answer, so a save is tried again for this long.
+_FAULT_SECONDS = 2
+_OUTAGE_SECONDS = 300
 
 
 class BackgroundRun:
@@ -98,12 +100,17 @@ class BackgroundRun:
         saver, response = self._saver, self._writer.finished()
         has_answer = response["status"] in ("completed", "incomplete")
         record, turn = await saver.record(), await saver.turn() if has_answer else None
-        for _ in range(_SAVE_ATTEMPTS):  # The store has the only copy of the answer.
-            with suppress(StoreError):
+        started = monotonic()
+        while True:
+            try:
                 events = self._new_events()
                 if status := await self._store.finish(self._context.owner, record, events, turn):
                     response |= as_read(record.json, status)
                 return
+            except StoreError as error:
+                is_outage = isinstance(error, StoreUnavailableError)
+                if monotonic() - started > (_OUTAGE_SECONDS if is_outage else _FAULT_SECONDS):
+                    break
             await asyncio.sleep(_TICK_SECONDS)
         saver.report_not_stored()
 

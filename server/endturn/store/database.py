@@ -56,6 +56,10 @@ class Database:
         return self._driver.is_away
 
     @property
+    def seconds_since_outage(self) -> float:
+        return time.monotonic() - self._driver.back_at
+
+    @property
     def failures(self) -> tuple[type[Exception], ...]:
         """The errors that `transact` raises when the database fails."""
         return OSError, sa.exc.SQLAlchemyError, self._driver.engine.dialect.loaded_dbapi.Error

@@ -41,6 +41,8 @@ class Driver(Protocol):
     max_wait: float
     """The seconds that a job may wait for its turn."""
     is_away: bool
+    back_at: float
+    """When the database last came back, by `time.monotonic`."""
 
     def open(self, prepare: Callable[[], None]) -> None:
         """Connect and call `prepare`, now or once the database is there. Raise `SetupError`."""

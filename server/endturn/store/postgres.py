@@ -9,6 +9,7 @@ thread gets an answer again.
 """
 
 import logging
+import math
 import os
 import selectors
 import socket
@@ -45,7 +46,7 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": str(_STATEMENT_SECONDS * 1000),
 }
-_FAILURES = (OSError, psycopg.Error, sa.exc.SQLAlchemyError, LaterFormatError)
+_FAILURES = (OSError, UnicodeError, psycopg.Error, sa.exc.SQLAlchemyError, LaterFormatError)
 
 
 def _beginning(isolation: str, statement_seconds: int, idle_seconds: int, lock: bool) -> str:
@@ -84,6 +85,7 @@ class Postgres:
                 "In a password, write & as %26."
             ) from None
         self.is_away = False
+        self.back_at = self._logged_at = -math.inf
         self._sockets: dict[int, socket.socket] = {}
         self._probe: psycopg.Connection[Any] | None = None
         self._watcher: threading.Thread | None = None
@@ -103,15 +105,10 @@ class Postgres:
 
     def open(self, prepare: Callable[[], None]) -> None:
         try:
-            try:
-                self._ask()
-            except psycopg.OperationalError as error:
-                if self._is_outage(error):
-                    raise
-                self._ask()  # It may have come up since the first try.
-            prepare()
+            if self._watcher or self._is_up():
+                prepare()
         except _FAILURES as error:
-            if not self._is_outage(error):
+            if not (_is_temporary(error) and (self._watcher or self._probe)):
                 reason = f"The store {self._url} cannot be opened: {reason_of(error)}."
                 raise SetupError(reason) from None
             self._go_away(error)
@@ -135,7 +132,7 @@ class Postgres:
     def explain(self, error: Exception) -> StoreError:
         if not _is_temporary(error):
             return store_failed(error)
-        if not self.is_away:
+        if not self.is_away and self._may_log():
             log.warning("The store's database did not finish a query: %s.", reason_of(error))
         return StoreUnavailableError()
 
@@ -161,7 +158,6 @@ class Postgres:
             duplicate.close()
 
     def _watch(self, prepare: Callable[[], None]) -> None:
-        refusal = ""
         while not self._closed.wait(_PROBE_SECONDS):
             try:
                 try:
@@ -170,13 +166,13 @@ class Postgres:
                     self._ask()  # Only this connection may have been closed.
                 if self.is_away:
                     prepare()
-                    self.is_away = False
+                    self.back_at, self.is_away = time.monotonic(), False
                     log.info("The store %s is back.", self._url)
-            except _FAILURES as error:
+            except Exception as error:  # If this thread ended, the store would never come back.
                 if not self.is_away:
                     self._go_away(error)
-                elif not _is_temporary(error) and refusal != (refusal := reason_of(error)):
-                    log.error("The store %s cannot be opened: %s.", self._url, refusal)
+                elif self._may_log():
+                    log.error("The store %s is still away: %s.", self._url, reason_of(error))
         if self._probe:
             self._probe.close()
 
@@ -198,7 +194,7 @@ class Postgres:
         self._probe = probe
 
     def _go_away(self, error: Exception) -> None:
-        self.is_away = True
+        self.is_away, self._logged_at = True, time.monotonic()
         log.error(
             "The store %s is away: %s. Requests that need it get a 503 until it is back.",
             self._url,
@@ -208,17 +204,32 @@ class Postgres:
             with suppress(OSError):
                 duplicate.shutdown(socket.SHUT_RDWR)
 
-    def _is_outage(self, error: Exception) -> bool:
-        """Return whether waiting may help. It does not if the server is up and refuses us."""
-        if not _is_temporary(error):
-            return False
-        # The probe is set if the login worked. A full server refuses it with no error code.
-        if self._probe or isinstance(error, TimeoutError | psycopg.errors.ConnectionTimeout):
+    def _is_up(self) -> bool:
+        """Return False if waiting may help. Raise if the server is there and refuses the login."""
+        try:
+            self._ask()
             return True
+        except (TimeoutError, psycopg.OperationalError) as error:
+            if self._is_outage(error):
+                self._go_away(error)
+                return False
+        self._ask()  # It may have come up since the first try.
+        return True
+
+    def _is_outage(self, error: Exception) -> bool:
+        if isinstance(error, TimeoutError | psycopg.errors.ConnectionTimeout):
+            return True
+        # libpq gives no error code for a failed login, so a full server is known by its words.
         if "too many" in str(error) or "connection slots" in str(error):
             return True
         state = psycopg.pq.PGconn.ping(self._conninfo.encode())
         return state in (psycopg.pq.Ping.REJECT, psycopg.pq.Ping.NO_RESPONSE)
+
+    def _may_log(self) -> bool:
+        """Allow one line a minute about a fault that goes on."""
+        if is_due := time.monotonic() > self._logged_at + 60:
+            self._logged_at = time.monotonic()
+        return is_due
 
 
 def _is_temporary(error: Exception) -> bool:

@@ -176,7 +176,7 @@ class ResponseStore:
         """Cancel the response if it is running, and return it."""
 
         def job(db: Connection) -> None:
-            is_live = responses.c.owner == owner, responses.c.lease_until >= now(db)
+            is_live = responses.c.owner == owner, responses.c.lease_until >= self._lease_clock(db)
             db.execute(_set_status(response_id, "cancelled").where(*is_live))
 
         await self.database.write(job)
@@ -187,7 +187,7 @@ class ResponseStore:
 
         def read(db: Connection) -> bool | None:
             row = self._find(db, owner, response_id)
-            return None if _has_lapsed(db, row) else bool(row and row.status in RUNNING)
+            return None if self._has_lapsed(db, row) else bool(row and row.status in RUNNING)
 
         def fail(db: Connection) -> bool:
             db.execute(_set_status(response_id, "failed").where(responses.c.lease_until < now(db)))
@@ -203,7 +203,7 @@ class ResponseStore:
                 return None, False
             [json] = _texts(db, [row])
             stored = StoredResponse(json, row.status, row.event_bytes is not None)
-            return stored, _has_lapsed(db, row)
+            return stored, self._has_lapsed(db, row)
 
         stored, has_lapsed = await self.database.read(job)
         if has_lapsed:
@@ -228,7 +228,7 @@ class ResponseStore:
         def job(db: Connection) -> list[StoredItem] | None:
             if not (row := self._find(db, owner, response_id)):
                 return None
-            if with_output and row.status in RUNNING and not _has_lapsed(db, row):
+            if with_output and row.status in RUNNING and not self._has_lapsed(db, row):
                 reason = "it is still running. Wait until it has ended, or cancel it."
                 raise RequestError("previous_response_id", reason)
             last = row.last_item if with_output else row.last_input
@@ -278,6 +278,17 @@ class ResponseStore:
         values = {"id": response_id, "owner": owner, "since": now(db) - self.max_age}
         return db.execute(_FIND, values).first()
 
+    def _has_lapsed(self, db: Connection, row: Any) -> bool:
+        return bool(row and row.status in RUNNING and row.lease_until < self._lease_clock(db))
+
+    def _lease_clock(self, db: Connection) -> float:
+        """Return the time before which a lease must have ended to count as lost.
+
+        Nobody could renew a lease during an outage, so none is lost until its holder has had time.
+        """
+        is_settled = self.database.seconds_since_outage > _LEASE_SECONDS
+        return now(db) if is_settled else 1  # A response with no lease counts as 0.
+
     def _expire(self, db: Connection) -> None:
         for row in db.execute(_EXPIRED, {"since": now(db) - self.max_age}).all():
             _remove(db, *row)
@@ -290,17 +301,13 @@ class ResponseStore:
             if sum(used.values()) <= self.max_bytes:
                 return
             largest = max(used, key=used.__getitem__)
-            values = {"owner": largest, "sparing": sparing, "now": now(db)}
+            values = {"owner": largest, "sparing": sparing, "now": self._lease_clock(db)}
             if oldest := db.execute(_OLDEST, values).first():
                 _remove(db, *oldest)
             elif len(used) > 1 and largest == refusing:
                 raise NoRoomError
             else:
                 return
-
-
-def _has_lapsed(db: Connection, row: Any) -> bool:
-    return bool(row and row.status in RUNNING and row.lease_until < now(db))
 
 
 def _set_status(response_id: str, status: str) -> sa.Update:

@@ -30,6 +30,7 @@ class SQLite:
     readers = 0
     max_wait = math.inf
     is_away = False
+    back_at = -math.inf
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME

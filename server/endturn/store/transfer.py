@@ -73,6 +73,8 @@ def _upgraded_copy(folder: Path) -> Iterator[Database]:
 
 
 def _copy(source: sa.Connection, target: sa.Connection) -> Copied:
+    # Reading a large table of the source leaves this transaction idle for a long time.
+    target.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
     # The triggers measure a row's chunks as it is inserted, so those go first.
     copied = (table for table in metadata.sorted_tables if not table.info.get("derived"))
     tables = sorted(copied, key=lambda table: table is not chunks)
