@@ -164,6 +164,7 @@ def test_an_embedding_has_a_span_under_its_own_operation(traced, collector):
     trace_id, reply = send(traced, "/invocations", {"model": "embed", "input": [SECRET, "b"]})
     span, (request, line) = collector.only_span(trace_id), lines_of(traced, trace_id)
     assert span.name == "embeddings embed"
+    assert span.attributes["gen_ai.response.model"] == "embed"
     assert span.attributes["gen_ai.usage.input_tokens"] == reply.json()["usage"]["prompt_tokens"]
     assert request["prompts"] == [SECRET, "b"] and "queue_s" in line
 

@@ -41,7 +41,7 @@ class Collector(service.TraceServiceServicer):
         self._http.server_close()
         self._grpc.stop(None)
 
-    def Export(self, request, context):  # noqa: N802
+    def Export(self, request, context):
         self.keep(request, dict(context.invocation_metadata()))
         return messages.ExportTraceServiceResponse()
 

@@ -94,6 +94,7 @@ class RequestSpan:
 
     def __init__(self, span: trace.Span) -> None:
         self._span = span
+        self._reply_model: str | None = None
 
     def describe(self, request: Request, params: GenerationParams, id: str, model: str) -> None:
         """Record a request to generate and its reply. `params` have the defaults filled in."""
@@ -102,7 +103,8 @@ class RequestSpan:
         self._set("gen_ai.request.", {"choice.count": count, "stream": request.stream or None})
         self._set("gen_ai.request.", {"n": params.n})  # vLLM's name.
         self._set("gen_ai.output.", {"type": request.response_format and "json"})
-        self._set("gen_ai.response.", {"id": id, "model": model})
+        self._set("gen_ai.response.", {"id": id})
+        self._reply_model = model
 
     def end(self, context: RequestContext, method: str, route: str) -> None:
         """Record the outcome. `route` is the route's template, or "other" if there is none."""
@@ -130,6 +132,8 @@ class RequestSpan:
         self._set("gen_ai.request.", {"model": model and shorten(model, 256), "id": context.id})
         self._set("gen_ai.response.", {"finish_reasons": context.finish_reasons or None})
         if usage := context.usage:
+            answered_by = self._reply_model or (context.model and context.model.name)
+            self._set("gen_ai.response.", {"model": answered_by})
             counts = {
                 "input_tokens": usage.prompt_tokens,
                 "output_tokens": usage.completion_tokens,
