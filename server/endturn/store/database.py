@@ -105,6 +105,7 @@ class Database:
             change_owners(db, self._adopted)
 
         self.transact("maintain", job)
+        self._adopted = {}  # By the end of the next outage, the keys may have changed.
 
     async def _run(self, threads: ThreadPoolExecutor, mode: Mode, job: Job[T]) -> T:
         driver = self._driver

@@ -2,6 +2,7 @@
 
 import math
 import sqlite3
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -74,6 +75,14 @@ class SQLite:
         self._connection = sqlite3.connect(
             self._path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False
         )
-        for pragma in _PRAGMAS:
-            self._connection.execute(f"PRAGMA {pragma}")
-        return self._connection
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                for pragma in _PRAGMAS:
+                    self._connection.execute(f"PRAGMA {pragma}")
+                return self._connection
+            except sqlite3.OperationalError as error:
+                # SQLite does not wait if two processes turn on a new file's log at the same time.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)

@@ -52,7 +52,7 @@ class AnyText(sa.TypeDecorator[str]):
 
 # SQLite numbers the rows itself only if the key's type is spelt INTEGER.
 NUMBER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-TIME = sa.Double().with_variant(sa.REAL(), "sqlite")
+TIME = sa.Double[float]().with_variant(sa.REAL(), "sqlite")
 BYTES = sa.LargeBinary()
 
 

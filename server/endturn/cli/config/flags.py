@@ -35,7 +35,8 @@ class SwitchOrUrl(argparse.Action):
 
     def __init__(self, option_strings: Sequence[str], dest: str, **options: Any) -> None:
         [flag] = option_strings
-        super().__init__([flag, f"--no-{flag[2:]}"], dest, **options | {"metavar": "URL"})
+        options["metavar"] = "URL"  # argparse adds the brackets.
+        super().__init__([flag, f"--no-{flag[2:]}"], dest, **options)
 
     def __call__(self, _: Any, namespace: Any, url: Any, option_string: str | None = None) -> None:
         is_on = option_string == self.option_strings[0]
