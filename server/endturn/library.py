@@ -21,7 +21,7 @@ from endturn.dialects.base import GenerationBody
 from endturn.dialects.chat.body import ChatBody
 from endturn.dialects.completions import CompletionBody
 from endturn.dialects.validation import validate
-from endturn.launch.backend import open_models
+from endturn.launch.models import open_models
 from endturn.launch.options import MODEL_OPTIONS, ModelOptions
 from endturn.serving import reply_to
 
@@ -66,6 +66,8 @@ class Model:
         **options: Any,
     ) -> None:
         wanted = _parse_options({"model": model, "engine": engine, **options})
+        if wanted.idle_timeout is not None:
+            raise SetupError("idle_timeout applies to a server. Here, close() frees the memory.")
         if on_unsupported not in POLICIES:
             choices = ", ".join(POLICIES)
             raise SetupError(f"on_unsupported: '{on_unsupported}' is not one of {choices}.")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from endturn.core.errors import SetupError
 from endturn.launch import gpu_memory
 from endturn.launch.checkpoint import open_checkpoint
-from endturn.launch.gpu_memory import GIB, Claim, divide
+from endturn.launch.gpu_memory import GIB, Claim, divide, divide_in_turns
 from endturn.launch.options import ModelOptions
 from endturn.launch.vllm import vllm_arguments
 from endturn.model.files import Source
@@ -55,6 +55,28 @@ def test_shares_cover_each_need_and_fit_each_device(claims):
             assert (
                 share == pytest.approx(claim.share) if claim.share else share * size >= claim.need
             )
+
+
+def in_turns(*claims, leaving=(), most_loaded=None):
+    return [*divide_in_turns(dict(enumerate(claims)), leaving, SIZES, most_loaded).values()]
+
+
+def test_models_that_take_turns_grow_only_as_far_as_lets_the_small_ones_stay():
+    chat = Claim("chat", (0,), 48 * GIB, grows=True, on_demand=True)
+    embed = Claim("embed", (0,), 4 * GIB, on_demand=True)
+    assert in_turns(chat, chat, embed) == [0.87, 0.87, 0.05]
+    assert in_turns(chat, chat, embed, most_loaded=1) == [0.92, 0.92, 0.05]
+    with pytest.raises(SetupError, match=r"need 1\.1 of its memory"):
+        in_turns(chat, Claim("stays", (0,), share=0.5))
+
+
+def test_replacement_must_fit_beside_the_old_model_unless_it_loads_on_demand():
+    old = Claim("old", (0,), share=0.92, is_kept=True)
+    new = Claim("new", (0,), 20 * GIB, grows=True)
+    with pytest.raises(SetupError, match=r"'old' \(served now\).* With an --idle-timeout"):
+        in_turns(new, old, leaving={1})
+    assert in_turns(replace(new, on_demand=True), old, leaving={1}) == [0.92, 0.92]
+    assert in_turns(new, replace(old, share=0.5), leaving={1}) == [0.42, 0.5]
 
 
 def test_weights_in_several_formats_count_once(tmp_path):
@@ -133,7 +155,7 @@ def test_share_holds_the_weights_and_one_context(tmp_path, monkeypatch, dtype, f
     monkeypatch.setattr(gpu_memory, "_gpu_sizes", lambda: {0: 80 * GIB})
     embedder = replace(shaped(tmp_path / "embed", 4, embeds=True), dtype=dtype)
     planned = gpu_memory.share_memory([shaped(tmp_path / "chat", 15), embedder])
-    chat, embed = (float(options.engine_flags[-1].partition("=")[2]) * 80 for options in planned)
+    chat, embed = (float(p.options.engine_flags[-1].partition("=")[2]) * 80 for p in planned)
     assert embed == pytest.approx(factor * (4.4 + 3.5) + 1.5, abs=0.08)
     assert chat + embed == pytest.approx(0.92 * 80, abs=0.16)
 

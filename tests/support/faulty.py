@@ -1,14 +1,16 @@
-"""`endturn serve` on the transformers engine, whose thread dies or freezes when a file says so."""
+"""`endturn serve` on the transformers engine, which dies, freezes or loads late on request."""
 
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 
 COMMAND = (sys.executable, "-m", "tests.support.faulty")
 
 if __name__ == "__main__":
     from endturn.cli.main import main
+    from endturn.engines.transformers import engine
     from endturn.engines.transformers.scheduler import Scheduler
 
     folder, healthy_step = Path(os.environ["FAULT_FOLDER"]), Scheduler.step
@@ -20,5 +22,10 @@ if __name__ == "__main__":
             threading.Event().wait()
         return healthy_step(self)
 
-    Scheduler.step = step
+    def load_model(*arguments):
+        while (folder / "delay").exists():
+            time.sleep(0.02)
+        return quick_load(*arguments)
+
+    quick_load, engine.load_model, Scheduler.step = engine.load_model, load_model, step
     sys.exit(main())

@@ -2,12 +2,14 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 from endturn.backends.adapters import AdapterFolder
 from endturn.backends.base import Backend, Embeds, Generates, Scores, Transcribes
 from endturn.backends.borrowed import Borrowed
+from endturn.backends.unloaded import UnloadedBackend, UnloadedHandlers
 from endturn.core.errors import NotFoundError, RequestError, UnavailableError, shorten
 from endturn.core.request import Task
 
@@ -42,7 +44,7 @@ def served_names(given: Sequence[str], model: str) -> tuple[str, ...]:
 
 
 class ServedModel:
-    """A backend, with its names and its health."""
+    """A backend, with its names and its health. A stand-in takes its place while it is unloaded."""
 
     def __init__(self, backend: Backend, names: Sequence[str], fingerprint: str = "") -> None:
         """`names` must be in the order that `served_names` gives."""
@@ -62,6 +64,44 @@ class ServedModel:
         self.adapter_folder: AdapterFolder | None = None
         self.borrowed: Borrowed | None = None
         """The engine's own handlers, if it has any."""
+        self.given: Any = None
+        """The operator's options for the model, which only `launch/` reads."""
+        self.placed: Any = None
+        """The same options, with the share of memory that the model was given."""
+        self.open: Callable[[], Awaitable[ServedModel]] | None = None
+        """Starts the model with those options."""
+        self.idle_timeout: float | None = None
+        """If set, the model is loaded on demand."""
+        self.room: Mapping[int, float] = {}
+        """The fraction that the model takes of each device's memory, if others compete for it."""
+        self.loads = 0
+        """How many times it has been loaded or woken while the server ran."""
+
+    @property
+    def is_loaded(self) -> bool:
+        return not isinstance(self.backend, UnloadedBackend)
+
+    def use(self, backend: Backend, borrowed: Borrowed | None) -> None:
+        self.backend, self.borrowed = backend, borrowed
+        if self.adapter_folder:
+            self.adapter_folder.follow(backend)
+
+    async def take_over(self, opened: "ServedModel") -> None:
+        """Run on the engine that `open` started, with the adapters that the last one had."""
+        if self.adapter_folder and opened.adapter_folder:
+            await opened.adapter_folder.restore(self.backend.adapters, self.adapter_folder.loaded)
+        self.adapter_folder, self.fingerprint = opened.adapter_folder, opened.fingerprint
+        self.use(opened.backend, opened.borrowed)
+        self.is_warm = False
+
+    def unload(self) -> tuple[Backend, Borrowed | None]:
+        """Put stand-ins in place of the backend and its handlers, and return the real ones."""
+        backend, borrowed, stand_in = self.backend, self.borrowed, None
+        if borrowed:
+            handlers = UnloadedHandlers(borrowed.handlers.name, borrowed.handlers.switches)
+            stand_in = replace(borrowed, handlers=handlers)
+        self.use(UnloadedBackend.like(backend), stand_in)
+        return backend, borrowed
 
     def check_health(self) -> None:
         if self.failure:

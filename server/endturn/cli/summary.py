@@ -86,6 +86,8 @@ def _describe_model(model: ServedModel) -> dict[str, str | list[str]]:
         "Engine": backend.engine.name,
         "Context length": str(backend.context_length or "the upstream's"),
     }
+    if model.idle_timeout is not None:
+        rows["Loaded"] = f"at the first request, until it is idle for {model.idle_timeout:g} s"
     if backend.task == "generate":
         if checkpoint:
             rows["Stop tokens"] = stop_token_lines(checkpoint.end_tokens)

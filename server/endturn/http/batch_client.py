@@ -35,7 +35,7 @@ class BatchClient:
     def __init__(self, app: ASGIApp, state: ServerState) -> None:
         self._app = app
         self._state = state
-        self._places = {model: Places(partial(self._share, model)) for model in state.models}
+        self._places: dict[ServedModel, Places] = {}
         self._counting = asyncio.Lock()
 
     async def send(self, owner: bytes, line: Line) -> Outcome:
@@ -54,15 +54,22 @@ class BatchClient:
         model = next(iter(self._state.models))
         with suppress(RequestError):  # The route will say what is wrong.
             model = self._state.models.resolve(name, task).model
+        own_places = self._places_of(model)
         async with self._counting:  # Threads end in any order, so this keeps the lines in theirs.
             sequences = await asyncio.to_thread(_count_sequences, line)
         account = self._state.accounts.of(self._state.access.owner_of(owner))
         async with (
             account.line_turn(sequences) if account else nullcontext(sequences) as width,
-            self._places[model].take(owner, width) as places,
+            own_places.take(owner, width) as places,
         ):
             with at_most(places) if places < sequences else nullcontext():
                 return await self.send(owner, line)
+
+    def _places_of(self, model: ServedModel) -> Places:
+        if model not in self._places:  # The table is new.
+            models, known = self._state.models, self._places
+            self._places = {m: known.get(m) or Places(partial(self._share, m)) for m in models}
+        return self._places[model]
 
     def _share(self, model: ServedModel) -> int:
         """Return the places that batches may fill. Some stay free, so that callers never queue."""

@@ -87,9 +87,7 @@ class RequestContext:
                 headers += source()
             self.late_headers.clear()  # They refer to this context, which makes a cycle.
             if self.objections.ignored:
-                # The names are the caller's text, so they must not be able to end the header.
-                names = ", ".join(quote(name, safe="[]$") for name in self.ignored)
-                headers.append((b"x-endturn-ignored", names.encode()))
+                headers.append((b"x-endturn-ignored", self.ignored_header))
         await self._send(message)
 
     def adopt_id(self, given: str) -> None:
@@ -104,6 +102,11 @@ class RequestContext:
             return []
         names = list(dict.fromkeys(self.objections.ignored))
         return [shorten(name) for name in names[:_MAX_IGNORED_NAMES]]
+
+    @property
+    def ignored_header(self) -> bytes:
+        # The names are the caller's text, so they must not be able to end the header.
+        return ", ".join(quote(name, safe="[]$") for name in self.ignored).encode()
 
     def interrupt(self, error: RequestError) -> None:
         """End the request with this error, at whatever it is waiting for."""

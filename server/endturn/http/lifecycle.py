@@ -126,14 +126,16 @@ async def serve(
 
 async def watch(state: ServerState, serving: asyncio.Task[None]) -> None:
     """Return when draining is over, or raise when the last engine is dead or stalled."""
-    watchdogs = [_Watchdog(model) for model in state.models]
+    watchdogs: dict[ServedModel, _Watchdog] = {}
     drain_until = None
     while not serving.done():
         await asyncio.sleep(_DRAINING_TICK if state.draining else _WATCH_TICK)
         now = time.monotonic()
         state.check_health()
-        for watchdog in watchdogs:
+        watchdogs = {model: watchdogs.get(model) or _Watchdog(model) for model in state.pool}
+        for watchdog in watchdogs.values():
             watchdog.check(state, now)
+        state.pool.tick()
         if state.draining:
             if drain_until is None:
                 log.info("Draining %d open requests.", len(state.contexts))

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Container, Iterable
-from functools import cache, partial
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from prometheus_client import (
@@ -15,11 +15,13 @@ from prometheus_client import (
     Metric,
     generate_latest,
 )
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from endturn.backends.models import Models, ServedModel
+from endturn.backends.pool import ModelPool
 from endturn.core.params import ALIASES, PARAM_INFO
 from endturn.http.context import RequestContext
 from endturn.http.errors import ClientGoneError
@@ -50,14 +52,30 @@ class ModelSeries(NamedTuple):
     dropped: Counter
 
 
+class _SeriesByModel(dict[ServedModel | None, ModelSeries]):
+    """Looks a model's series up at their first use, which may come after it has left the table."""
+
+    def __init__(self, find: Callable[[ServedModel | None], ModelSeries]) -> None:
+        self._find = find
+
+    def __missing__(self, model: ServedModel | None) -> ModelSeries:
+        series = self[model] = self._find(model)
+        return series
+
+
 class Metrics(Collector):
     """Records finished requests, and renders `/metrics` with the engines' series."""
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: Models, pool: ModelPool) -> None:
+        self._pool = pool
         self._unknown_fields: set[str] = set()
         registry = self._registry = CollectorRegistry()
-        self._has_several = len(models) > 1
-        by_model = ("model_name",) if self._has_several else ()  # The label is vLLM's.
+        self.names_models = len(models) > 1
+        """Whether series and log lines name their model: from the time that there are several."""
+        # A reload may add a model, so the label is there, and `collect` drops it until then. The
+        # series of a group's processes do not pass through `collect`.
+        self._has_label = self.names_models or "PROMETHEUS_MULTIPROC_DIR" not in os.environ
+        by_model = ("model_name",) if self._has_label else ()  # The label is vLLM's.
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"endturn_{name}", meaning, (*labels, *by_model), registry=registry)
@@ -83,15 +101,14 @@ class Metrics(Collector):
             counter("audio_seconds", "Seconds of audio that were heard."),
             counter("requests_dropped", "Requests whose client left or was dropped."),
         )
-        self.series: dict[ServedModel | None, ModelSeries] = {}
-        for model in (*models, None):  # A request may end before it has a model.
+
+        def series_of(model: ServedModel | None) -> ModelSeries:
             names = self._model_label(model)
             labelled: list[Any] = [each.labels(*names) if names else each for each in whole]
-            self.series[model] = ModelSeries(*labelled)
-        if self._has_several:
-            up = gauge("model_up", "1 while the model's engine works.")
-            for each in models:
-                up.labels(each.name).set_function(partial(lambda m: float(m.failure is None), each))
+            return ModelSeries(*labelled)
+
+        self.series = _SeriesByModel(series_of)
+        self.follow(models)
         requests = counter("requests", "Requests, by route and status.", "route", "status")
         # Every request needs these two, and the library checks the labels at each lookup.
         self._requests = cache(requests.labels)
@@ -114,6 +131,14 @@ class Metrics(Collector):
             multiprocess_mode="livemin",
         )
         self.last_reload.set(1)
+
+    def follow(self, models: Models) -> None:
+        """Start the series of a new table's models at zero. Those of earlier models stay."""
+        self._models = models
+        self.names_models |= len(models) > 1
+        self.series.clear()
+        for model in (*models, None):  # A request may end before it has a model.
+            self.series[model].running.inc(0)
 
     def record(self, context: RequestContext, route: str, duration: float) -> None:
         series, model = self.series[context.model], self._model_label(context.model)
@@ -175,10 +200,32 @@ class Metrics(Collector):
         """Merge families of one name. Each vLLM engine has its own, and the format allows one."""
         families: dict[str, Metric] = {}
         # vLLM and the process collectors use the library's default registry.
-        for family in (*self._registry.collect(), *REGISTRY.collect()):
+        for family in (*self._own_families(), *self._model_states(), *REGISTRY.collect()):
             if (first := families.setdefault(family.name, family)) is not family:
                 first.samples += family.samples
         return families.values()
+
+    def _own_families(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            for sample in () if self.names_models else family.samples:
+                sample.labels.pop("model_name", None)
+            yield family
+
+    def _model_states(self) -> list[Metric]:
+        def family(kind: Any, name: str, meaning: str) -> Any:
+            return kind(f"endturn_model_{name}", meaning, labels=["model_name"])
+
+        up = family(GaugeMetricFamily, "up", "0 once the model has failed.")
+        loaded = family(GaugeMetricFamily, "loaded", "1 while a model with a timeout is loaded.")
+        loads = family(CounterMetricFamily, "loads", "Loads of a model with an idle timeout.")
+        for model in self._models:
+            status, on_demand = self._pool.status(model), model.idle_timeout is not None
+            if self.names_models or on_demand:
+                up.add_metric([model.name], float(status != "failed"))
+            if on_demand:
+                loaded.add_metric([model.name], float(status == "ok"))
+                loads.add_metric([model.name], model.loads)
+        return [each for each in (up, loaded, loads) if each.samples]
 
     def _whole_server(self) -> Collector:
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # Every process of a group writes there.
@@ -187,7 +234,7 @@ class Metrics(Collector):
 
     def _model_label(self, model: ServedModel | None) -> tuple[str, ...]:
         """Return the `model_name` label, if there is one. Prometheus drops an empty label."""
-        return (model.name if model else "",) if self._has_several else ()
+        return (model.name if model and self.names_models else "",) if self._has_label else ()
 
     def _label(self, path: str, *, learns: bool) -> str:
         """Return a field's label. With `learns`, an unknown field may get a label of its own."""

@@ -130,7 +130,7 @@ class RequestMiddleware:
         level = logging.ERROR if failed else logging.WARNING if ignored else logging.INFO
         if not request_log.isEnabledFor(level):
             return
-        model = context.model.name if context.model and len(self._state.models) > 1 else None
+        model = context.model.name if context.model and self._state.metrics.names_models else None
         usage, error, first_token = context.usage, context.error, context.first_token_after
         queued = context.queue_time.longest
         fields = {

@@ -143,7 +143,8 @@ def _can_answer(model: ServedModel, path: str, shape: type[Body]) -> bool:
         return False
     if issubclass(shape, AdapterBody):
         return model.adapter_folder is not None
-    if path in _NEED_A_TOKENIZER and not isinstance(backend, Tokenizes):
+    tokenizes = isinstance(backend, Tokenizes) if model.is_loaded else backend.task != "transcribe"
+    if path in _NEED_A_TOKENIZER and not tokenizes:
         return False
     if shape is CompletionBody:
         return not isinstance(backend, RemoteBackend) or backend.engine.takes_prompts

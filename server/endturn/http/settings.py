@@ -104,6 +104,13 @@ class ServerSettings:
         needs_api=False,
         reloads=True,
     )
+    max_loaded_models: int | None = _server(
+        None,
+        COUNT,
+        "The most models with an `--idle-timeout` that are loaded at once. Unset, as many as fit.",
+        needs_api=False,
+        reloads=True,
+    )
     shutdown_timeout: float = _server(
         25,
         ValueType("SECONDS", values.seconds),

@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING
 
 from endturn.backends.models import Models, Served, ServedModel
+from endturn.backends.pool import ModelPool, Prepare
 from endturn.core.errors import RequestError, UnavailableError
 from endturn.dialects.base import Body
 from endturn.http.accounts import Accounts
@@ -30,13 +31,23 @@ log = logging.getLogger(__name__)
 class ServerState:
     """A server's models, settings, limits, store and open requests."""
 
-    def __init__(self, models: Models, settings: ServerSettings) -> None:
+    def __init__(
+        self, models: Models, settings: ServerSettings, prepare: Prepare | None = None
+    ) -> None:
+        """Without `prepare`, the table of models cannot change."""
         self.models = models
+        self.pool = ModelPool(
+            models,
+            prepare,
+            most_loaded=lambda: self.settings.max_loaded_models,
+            is_used=lambda model: any(context.model is model for context in self.contexts),
+            on_change=self._serve_models,
+        )
         self.settings = settings
         self.access = Access(settings)
         self.accounts = Accounts()
         self.created = int(time.time())
-        self.metrics = Metrics(models)
+        self.metrics = Metrics(models, self.pool)
         self.sequences = Quota(settings.limits.max_concurrent_requests, "sequences")
         self.body_bytes = Quota(settings.limits.max_body_bytes_in_flight, "bytes of request bodies")
         self.contexts: set[RequestContext] = set()
@@ -61,6 +72,10 @@ class ServerState:
         self.draining = False
         self.failure: RequestError | None = None
 
+    def _serve_models(self, models: Models) -> None:
+        self.models = models
+        self.metrics.follow(models)
+
     def models_for(self, context: RequestContext) -> Models:
         """Return the models that the caller's key may use. It must learn nothing of the others."""
         allowed = context.allowed_models
@@ -77,7 +92,7 @@ class ServerState:
         """Fail each model whose engine has died, and raise if the whole server has failed."""
         if self.failure:
             raise self.failure.with_traceback(None)
-        for model in self.models:
+        for model in self.pool:
             if not model.failure:
                 try:
                     model.backend.engine.check_health()
@@ -85,13 +100,17 @@ class ServerState:
                     self.fail(model, error)
 
     def fail(self, model: ServedModel, error: UnavailableError) -> None:
-        """Take a model out of service and end its requests. If it was the last one, raise."""
-        if len(self.models) > 1:
-            error = UnavailableError(f"The model '{model.name}' has failed. {error.reason}")
-        if all(other.failure for other in self.models if other is not model):
-            raise error
-        log.error("%s The other models go on.", error)
-        model.failure = error
+        """Take a model out of service and end its requests. If none can serve now, raise."""
+        if model.idle_timeout is not None:
+            log.error("The model '%s' has failed, and is unloaded. %s", model.name, error)
+            self.pool.fail(model, error)
+        else:
+            if len(self.models) > 1 or model not in self.models:
+                error = UnavailableError(f"The model '{model.name}' has failed. {error.reason}")
+            if all(other.failure for other in self.models if other is not model):
+                raise error
+            log.error("%s The other models go on.", error)
+            model.failure = error
         for context in self.contexts:
             if context.model is model:
                 context.interrupt(error)

@@ -92,13 +92,9 @@ async def _start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engi
     from endturn.engines.llamacpp.splitting import settle_splitting
 
     assert checkpoint.gguf is not None
-    if options.max_model_len is None or options.max_model_len < 0:
-        context = min(checkpoint.context_length or _LLAMACPP_CONTEXT, _LLAMACPP_CONTEXT)
-    else:
-        context = checkpoint.check_context(options.max_model_len)
     settings = LlamaCppSettings(
         program=find_program(options.llama_server),
-        context_length=context,
+        context_length=llamacpp_context(checkpoint, options),
         slots=options.max_num_seqs or _LLAMACPP_SLOTS,
         flags=checked_flags(options.engine_flags),
         separates_caches=options.separates_caches,
@@ -108,3 +104,9 @@ async def _start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engi
     if not (options.tokenizer or options.tokenizer_revision):
         await settle_splitting(checkpoint, settings.program)
     return await LlamaCppEngine.launch(checkpoint, checkpoint.gguf, settings)
+
+
+def llamacpp_context(checkpoint: Checkpoint, options: ModelOptions) -> int:
+    if options.max_model_len is None or options.max_model_len < 0:
+        return min(checkpoint.context_length or _LLAMACPP_CONTEXT, _LLAMACPP_CONTEXT)
+    return checkpoint.check_context(options.max_model_len)

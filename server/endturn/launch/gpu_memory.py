@@ -4,9 +4,10 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -45,13 +46,32 @@ class Claim:
     """Whether the model can use spare memory as KV cache."""
     context_cache: int = 0
     """The part of `need` that holds one whole context, and so shrinks with --max-model-len."""
+    on_demand: bool = False
+    """Whether the model has an idle timeout, and so can take turns with others."""
+    is_kept: bool = False
+    """Whether the server has the model already, and so cannot give it another share."""
 
 
-def share_memory(models: Sequence[ModelOptions]) -> list[ModelOptions]:
-    """Return the options with a --gpu-memory-utilization for each vLLM model that shares a GPU.
+class Placement(NamedTuple):
+    """A model's options with its share of memory, and the fraction that it takes of each device."""
 
-    Without one, each vLLM engine would take nearly all of the GPU, and the second would fail.
+    options: ModelOptions
+    room: Mapping[int, float]
+
+
+def share_memory(
+    new: Sequence[ModelOptions],
+    kept: Sequence[ModelOptions] = (),
+    leaving: Sequence[ModelOptions] = (),
+    most_loaded: int | None = None,
+) -> list[Placement]:
+    """Place all the models, in the order given. Only the `new` ones' options can change.
+
+    Each vLLM model that shares a GPU gets a --gpu-memory-utilization. Without one, each engine
+    would take nearly all of the GPU, and the second would fail.
     """
+    models = [*new, *kept, *leaving]
+    placed = [Placement(options, {}) for options in models]
     engines = {}
     for i, options in enumerate(models):
         if options.engine not in REMOTE_ENGINES:
@@ -59,42 +79,81 @@ def share_memory(models: Sequence[ModelOptions]) -> list[ModelOptions]:
                 engines[i] = choose_engine(options)
     on_torch = {i: engine for i, engine in engines.items() if engine != "llamacpp"}
     if len(on_torch) < 2:
-        return list(models)
+        return placed
     if not (sizes := _gpu_sizes()):
-        # vLLM's CPU backend takes the same share of main memory, unless this sizes its cache.
-        if os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-            return list(models)
-        on_torch = {i: engine for i, engine in on_torch.items() if engine == "vllm"}
         sizes = {0: psutil.virtual_memory().total}
+        # vLLM's CPU backend takes the same share of main memory, unless this sizes its cache.
+        takes_share = not os.environ.get("VLLM_CPU_KVCACHE_SPACE")
+        for i, engine in [*on_torch.items()]:
+            if not (engine == "vllm" and takes_share):
+                del on_torch[i]
+                if any(options.idle_timeout for options in models):
+                    room = {0: _share_of_main_memory(models[i], engine, sizes[0])}
+                    placed[i] = Placement(models[i], room)
     claims = {}
     for i, engine in on_torch.items():
         with about_model(models[i].model):
-            claims[i] = _claim(models[i], engine)
+            claims[i] = (_claim if i < len(new) else _kept_claim)(models[i], engine)
             for device in set(claims[i].devices) - sizes.keys():
                 raise SetupError(f"it needs GPU {device}, and the last one is {max(sizes)}.")
     users = Counter(device for claim in claims.values() for device in claim.devices)
-    planned = list(models)
-    for (i, claim), share in zip(claims.items(), divide([*claims.values()], sizes), strict=True):
-        if engines[i] == "vllm" and not claim.share and any(users[d] > 1 for d in claim.devices):
+    gone = {i for i in claims if i >= len(new) + len(kept)}
+    for i, share in divide_in_turns(claims, gone, sizes, most_loaded).items():
+        claim, options = claims[i], models[i]
+        is_open = engines[i] == "vllm" and not (claim.share or claim.is_kept)
+        if is_open and any(users[device] > 1 for device in claim.devices):
             log.info("'%s' gets --gpu-memory-utilization %g.", claim.name, share)
-            flags = [*models[i].engine_flags, f"--gpu-memory-utilization={share}"]
-            planned[i] = replace(models[i], engine_flags=flags)
-    return planned
+            flags = [*options.engine_flags, f"--gpu-memory-utilization={share}"]
+            options = replace(options, engine_flags=flags)
+        placed[i] = Placement(options, dict.fromkeys(claim.devices, share))
+    return placed
 
 
 def check_given_shares(models: Iterable[ModelOptions]) -> None:
     """Check that the shares given to these vLLM models fit, with no checkpoint and no GPU."""
     claims = [_placed(options, _vllm_flags(options)) for options in models]
-    for device in sorted({device for claim in claims for device in claim.devices}):
-        _check_sum(device, [(c, c.share) for c in claims if c.share and device in c.devices])
+    given = {i: claim for i, claim in enumerate(claims) if claim.share}
+    divide_in_turns(given, (), {device: 1 for claim in claims for device in claim.devices}, None)
+
+
+def divide_in_turns(
+    claims: Mapping[int, Claim],
+    leaving: Collection[int],
+    sizes: Mapping[int, int],
+    most_loaded: int | None,
+) -> dict[int, float]:
+    """Like `divide`, for models that need not all be loaded at once.
+
+    A model that loads on demand is grouped with those that stay loaded, and with the largest others
+    that still fit. Each model gets the smallest share that any of its groups gives it.
+    """
+    least = {i: _least_share(claim, sizes) for i, claim in claims.items()}
+    staying = [i for i in claims if i not in leaving and not claims[i].on_demand]
+    taking_turns = [i for i in claims if i not in leaving and claims[i].on_demand]
+
+    def fits(group: Sequence[int]) -> bool:
+        sums = (sum(least[i] for i in group if d in claims[i].devices) for d in sizes)
+        return max(sums) <= 1 + _ROUNDING and len(group) - len(staying) <= (most_loaded or math.inf)
+
+    groups = [staying]
+    for first in taking_turns:
+        groups.append(group := [*staying, first])
+        for other in sorted(taking_turns, key=least.__getitem__, reverse=True):
+            if other != first and fits([*group, other]):
+                group.append(other)
+    if not all(claims[i].is_kept for i in staying):  # They start before the old ones stop.
+        groups.append([*staying, *(i for i in leaving if not claims[i].on_demand)])
+    found: dict[int, list[float]] = {i: [] for i in claims}
+    for group in groups:
+        if not all(claims[i].is_kept for i in group):
+            for i, share in zip(group, divide([claims[i] for i in group], sizes), strict=True):
+                found[i].append(share)
+    return {i: min(shares, default=least[i]) for i, shares in found.items()}
 
 
 def divide(claims: Sequence[Claim], sizes: Mapping[int, int]) -> list[float]:
     """Return the fraction of its devices that each claim gets. `sizes` has each device's bytes."""
-    least = [
-        claim.share or _round_up(claim.need / min(sizes[device] for device in claim.devices))
-        for claim in claims
-    ]
+    least = [_least_share(claim, sizes) for claim in claims]
     room = [math.inf if claim.grows and not claim.share else 0 for claim in claims]
     for device in sorted({device for claim in claims for device in claim.devices}):
         here = [i for i, claim in enumerate(claims) if device in claim.devices]
@@ -109,6 +168,10 @@ def divide(claims: Sequence[Claim], sizes: Mapping[int, int]) -> list[float]:
     ]
 
 
+def _least_share(claim: Claim, sizes: Mapping[int, int]) -> float:
+    return claim.share or _round_up(claim.need / min(sizes[device] for device in claim.devices))
+
+
 def _check_sum(device: int, shares: Sequence[tuple[Claim, float]]) -> None:
     """Refuse shares that exceed a device. A lone model passes, since its engine measures better."""
     total = sum(share for _, share in shares)
@@ -118,13 +181,22 @@ def _check_sum(device: int, shares: Sequence[tuple[Claim, float]]) -> None:
         f"{share:g} for '{claim.name}' ({_explain_share(claim)})" for claim, share in shares
     )
     shorten = "lower a --max-model-len, " if any(c.context_cache for c, _ in shares) else ""
+    turns = " Models with an --idle-timeout take turns."
+    if any(claim.is_kept for claim, _ in shares):
+        turns = (
+            " A model keeps its share until it is closed, and is closed only after its replacement "
+            "has started. With an --idle-timeout, a new model waits for the room instead."
+        )
     raise SetupError(
         f"The models on GPU {device} need {round(total, 6):g} of its memory: {terms}. "
         f"Move one with --devices, {shorten}or give each a --gpu-memory-utilization that fits."
+        + turns
     )
 
 
 def _explain_share(claim: Claim) -> str:
+    if claim.is_kept:
+        return "served now"
     if claim.share:
         return "--gpu-memory-utilization"
     cache = f", with {claim.context_cache / GIB:.1f} of KV cache for one whole context"
@@ -150,6 +222,31 @@ def _claim(options: ModelOptions, engine: str) -> Claim:
     need = int(weights * (1 + _OVERHEAD_PER_BYTE) + _OVERHEAD + cache)
     grows = generates and engine == "vllm" and not options.kv_cache_memory_bytes
     return replace(claim, need=need, grows=grows, context_cache=context if cache == context else 0)
+
+
+def _kept_claim(options: ModelOptions, engine: str) -> Claim:
+    """Return what a model takes that was placed before. Its checkpoint may be gone by now."""
+    claim = _placed(options, _vllm_flags(options) if engine == "vllm" else {})
+    fills_cache = not options.kv_cache_memory_bytes
+    with suppress(SetupError):
+        claim = _claim(options, engine)
+        fills_cache = claim.grows or claim.context_cache > 0
+    # Without a share, vLLM fills its default one with cache, and starts only if that much is free.
+    takes_all = engine == "vllm" and (fills_cache or claim.on_demand)
+    share = claim.share or (_USABLE if takes_all else None)
+    return replace(claim, share=share, grows=False, context_cache=0, is_kept=True)
+
+
+def _share_of_main_memory(options: ModelOptions, engine: str, size: int) -> float:
+    """Estimate a model's part of main memory. This decides turns, and never refuses a model."""
+    with suppress(SetupError, ValueError):
+        if engine == "vllm":
+            cache = int(float(os.environ["VLLM_CPU_KVCACHE_SPACE"]) * GIB)
+            options = replace(options, kv_cache_memory_bytes=options.kv_cache_memory_bytes or cache)
+        claim = _claim(options, engine)
+        # The transformers engine has no process of its own, and here no CUDA context.
+        return claim.share or (claim.need - (0 if engine == "vllm" else _OVERHEAD)) / size
+    return 0
 
 
 def _loaded_bytes(checkpoint: Checkpoint, dtype: str) -> int:
@@ -181,7 +278,8 @@ def _placed(options: ModelOptions, flags: dict[str, Any]) -> Claim:
     devices = options.devices or flags.get("device_ids") or range(count)
     if not all(isinstance(device, int) for device in devices):
         raise SetupError("--device-ids: with several models, name GPUs by number, in --devices.")
-    return Claim(options.model, tuple(devices), share=flags.get("gpu_memory_utilization"))
+    share, on_demand = flags.get("gpu_memory_utilization"), options.idle_timeout is not None
+    return Claim(options.model, tuple(devices), share=share, on_demand=on_demand)
 
 
 def _shard_count(flags: dict[str, Any]) -> int:

@@ -80,6 +80,15 @@ class ModelOptions:
         changes_answers=False,
         in_vllm=True,
     )
+    idle_timeout: float | None = _model(
+        None,
+        ValueType("TIME|never", lambda text: None if text == "never" else values.duration(text)),
+        "Load the model at its first request, and unload it after this long without one, or when "
+        "another needs its room. Unset, it loads at the start and stays.",
+        scope="every model",
+        engines=LOCAL_ENGINES,
+        changes_answers=False,
+    )
 
     revision: str | None = _checkpoint(
         None, NAME, "A branch, tag or commit on the Hub.", forwarded=True

@@ -28,8 +28,8 @@ from endturn.http.lifecycle import watch
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.settings import ServerSettings
 from endturn.http.state import ServerState
-from endturn.launch.backend import open_models
 from endturn.launch.fingerprint import joint_fingerprint
+from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 
@@ -130,7 +130,8 @@ class BatchRunner(BatchOptions):
     async def _run_lines(
         self, job: Job, output: Output, ignored: Counter[str]
     ) -> UnfinishedError | None:
-        state = ServerState(await open_models(self.models), self.settings)
+        models = await open_models(self.models, None, self.settings.max_loaded_models)
+        state = ServerState(models, self.settings)
         client = BatchClient(create_app(state), state)
         if self.enable_metrics:
             start_http_server(self.settings.port, self.settings.host, state.metrics)
@@ -157,7 +158,7 @@ class BatchRunner(BatchOptions):
             await cancel_all([running, showing])
             if state.tracer:
                 state.tracer.close()
-        await state.models.aclose()
+        await state.pool.aclose()
         return unfinished
 
 

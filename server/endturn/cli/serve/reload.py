@@ -75,8 +75,9 @@ class ConfigTracker:
         try:
             config = await asyncio.to_thread(self.read)
             changes: Any = ((), (), ())
-            if self._models_to_run(config) != self._models:
-                changes = await state.pool.change(config.models)
+            wanted = self._models_to_run(config)
+            if wanted != self._models or any(model.failure for model in state.models):
+                changes = await state.pool.change(wanted)
         except Exception as error:
             await reloader.apply(None)
             return self.refuse(error)

@@ -30,10 +30,10 @@ from endturn.http.auth import Access
 from endturn.http.settings import ServerSettings
 from endturn.http.state import ServerState
 from endturn.http.transport.listening import base_url, tls_context
-from endturn.launch.backend import open_models
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.checks import check_options
 from endturn.launch.engines import choose_engine
+from endturn.launch.models import open_models, prepare_models
 from endturn.launch.options import ModelOptions
 from endturn.launch.reaper import reaping
 from endturn.launch.vllm import load_parser_plugin, vllm_arguments
@@ -59,6 +59,10 @@ class ServerRunner:
             raise SetupError(f"{flag} applies to a server with one model.")
         if flag and self.models[0].runtime_lora_dir:
             raise SetupError("--runtime-lora-dir needs one front end: --api-server-count 1.")
+        if flag and self.models[0].idle_timeout:
+            raise SetupError("--idle-timeout needs one front end: --api-server-count 1.")
+        if self.settings.max_loaded_models and not any(m.idle_timeout for m in self.models):
+            raise SetupError("--max-loaded-models counts models with an --idle-timeout. Set one.")
 
     def run(self, listener: socket.socket | None, tracker: ConfigTracker) -> int:
         """Return the exit status. There is no `listener` for a headless engine."""
@@ -136,7 +140,7 @@ class ServerRunner:
         self, listener: socket.socket, source: ConfigTracker | Link, member: "Member | None"
     ) -> int:
         settings = self.settings
-        models = await open_models(self.models, member)
+        models = await open_models(self.models, member, settings.max_loaded_models)
 
         def on_ready() -> None:
             if member is None or member.index == 0:
@@ -144,7 +148,7 @@ class ServerRunner:
                 sys.stdout.write(f"{summary}\n")  # One write keeps log lines from splitting it.
                 sys.stdout.flush()
 
-        state = ServerState(models, settings)
+        state = ServerState(models, settings, None if member else prepare_models)
         is_member = member is not None
         with source.reloading(state) as reloader:
             code = await lifecycle.serve(
@@ -153,5 +157,5 @@ class ServerRunner:
         if code == 0:  # A failed engine may never answer a request to close.
             if not is_member:  # The other members may still be draining.
                 release_engines()
-            await models.aclose()
-        return code or int(any(model.failure for model in models))
+            await state.pool.aclose()
+        return code or int(any(model.failure for model in state.models))

@@ -1,11 +1,13 @@
 """`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
+import asyncio
 from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from endturn.backends.pool import Turn
 from endturn.core.chunk import Usage
 from endturn.core.request import Transcript
 from endturn.dialects.audio import ChunkEvents, TextEvents, TranscriptionBody
@@ -18,6 +20,7 @@ from endturn.http.context import RequestContext, context_of
 from endturn.http.form import as_typed, receive_form
 from endturn.http.state import ServerState
 from endturn.http.transport.stream_buffer import STREAM_HEADERS
+from endturn.http.waiting import holding
 
 
 class AudioRoute(Response):
@@ -49,9 +52,12 @@ class AudioRoute(Response):
                 state.sequences.borrow(context, speech.params.beam_width),
                 running.track_inprogress(),
             ):
-                transcript = await served.transcriber.transcribe(
-                    speech, context.objections, stream.add
-                )
+                with holding(state, context) as turn:
+                    if turn:
+                        await stream.wait_for(turn, state.keep_alive.interval)
+                    transcript = await served.transcriber.transcribe(
+                        speech, context.objections, stream.add
+                    )
                 context.usage = _usage_of(transcript)
         served.model.is_warm |= bool(transcript.segments)
         log_transcript(state.settings, context, transcript.text)
@@ -70,18 +76,26 @@ def _usage_of(transcript: Transcript) -> Usage:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _TextStream:
     """Streams a transcript. It starts at the first text, so a refusal can still be a status."""
 
     context: RequestContext
     writer: TextEvents | ChunkEvents
     is_on: bool
+    has_text: bool = False
+
+    async def wait_for(self, turn: Turn, keep_alive: float) -> None:
+        """Wait until the model is loaded. A stream gets a keep-alive at each interval."""
+        while self.is_on and keep_alive and not (await asyncio.wait([turn], timeout=keep_alive))[0]:
+            await self._send(b": keep-alive\n\n", more=True)
+        await turn
 
     async def add(self, text: str, so_far: Transcript) -> None:
         self.context.usage = _usage_of(so_far)  # It counts even if the client leaves now.
-        delta = text if self.context.status else text.lstrip()
+        delta = text if self.has_text else text.lstrip()
         if self.is_on and delta:
+            self.has_text = True
             await self._send(self.writer.piece(delta, so_far), more=True)
 
     async def end(self, transcript: Transcript) -> None:

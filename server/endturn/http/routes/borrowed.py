@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl
@@ -35,6 +36,7 @@ from endturn.http.routes.generative_scoring import tokenize_texts
 from endturn.http.routes.pooling import taking_places
 from endturn.http.routes.vllm_table import BORROWED, REFUSED, SHARED
 from endturn.http.state import ServerState
+from endturn.http.waiting import loaded
 
 _JSON = "application/json"
 
@@ -54,11 +56,10 @@ _NEVER_PASSED = {"chat_template", "media_io_kwargs", "vllm_xargs", "file", *Body
 
 
 def borrowed_posts(state: ServerState, ours: Mapping[str, ASGIApp]) -> dict[str, Response]:
-    """Return the routes that run a model. One of `ours` is wrapped only if some model needs it."""
-    needed = {task for model in state.models if model.borrowed for task in model.borrowed.tasks}
+    """Return the routes that run a model. They wrap those of `ours` that a model may need."""
     return {
         **{r.path: BorrowedRoute(state, r) for r in BORROWED if r.task},
-        **{r.path: BorrowedRoute(state, r, ours[r.path]) for r in SHARED if r.task in needed},
+        **{r.path: BorrowedRoute(state, r, ours[r.path]) for r in SHARED},
     }
 
 
@@ -93,6 +94,8 @@ class BorrowedRoute(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, route, context = self._state, self._route, context_of(scope)
+        if self._ours and not any(model.borrows(route.task) for model in state.models):
+            return await self._ours(scope, receive, send)
         if route.is_for_operators:
             require_operator(context.key_name, f"call {route.path}")
         received: list[Message] = []
@@ -110,6 +113,7 @@ class BorrowedRoute(Response):
             limit = "--max-body-bytes", state.settings.limits.max_body_bytes
             async with receive_form(Request(scope, record), state, *limit) as (file, data):
                 if served := self._resolve(data, scope):
+                    context.model = served.model  # A reload must not close it meanwhile.
                     return await self._serve(served, data, scope, await file.read())
         else:
             with BodyReader(state, context) as reader:
@@ -153,43 +157,58 @@ class BorrowedRoute(Response):
         if not (borrowed := served.model.borrowed):
             reason = f"{route.path} needs --engine vllm, and '{served.model.name}' has another."
             raise RequestError("model", reason, code="unsupported_route")
+        if route.is_for_operators and served.model.idle_timeout is not None:
+            reason = (
+                f"{route.path} needs an engine that stays, and '{served.model.name}' has an "
+                "--idle-timeout."
+            )
+            raise RequestError("model", reason, code="unsupported_route")
         if missing := _missing_switches(route, borrowed):
             reason = f"{route.path} needs a server started with {' and '.join(missing)}."
             raise NotFoundError(None, reason, code="route_not_found")
+        if route.task:  # A control call runs to its end even if its client leaves.
+            context.end_if_client_leaves()
+        with state.sequences.borrow(context, 1) if route.task else nullcontext():
+            async with loaded(state, context):
+                await self._hand_over(served, data, scope, file)
+
+    async def _hand_over(
+        self, served: Served, data: dict[str, Any], scope: Scope, file: bytes | None
+    ) -> None:
+        state, route, context = self._state, self._route, context_of(scope)
+        borrowed = served.model.borrowed
+        assert borrowed
         if not route.task:
-            # A control call runs to its end even if its client leaves.
             body = await self._checked(data, borrowed, context)
             content = to_json(body) if _has_body(context) else b""
             call = Call(route, scope["query_string"], content, _JSON, served.name)
             return await _run(call, borrowed, body, context)
 
-        context.end_if_client_leaves()
-        with state.sequences.borrow(context, 1):
-            body = await self._checked(data, borrowed, context) | {"model": borrowed.handlers.name}
-            log_prompts(state.settings, context, texts_in(body))
-            with taking_places(*self._count(body), served, state, context):
-                if route.path == "/generative_scoring":
-                    await tokenize_texts(body, served.backend, state.settings.limits, context)
-                meter, seconds = current_meter.get(), 0.0
-                if file is None:
-                    if meter:
-                        await meter.admit_estimate(await asyncio.to_thread(_text_bytes, body))
-                    await borrowed.inline_images(body, context.cache_scope)
-                    content, kind = await asyncio.to_thread(to_json, body), _JSON
-                else:
-                    seconds = await borrowed.check_recording(file)
-                    if meter:
-                        await meter.admit(round(seconds * TOKENS_PER_AUDIO_SECOND))
-                    content, kind = _as_form(body, file)
-                call = Call(route, b"", content, kind, served.name, served.adapter)
-                call.cache_scope, call.slots = context.cache_scope, current_slots()
-                call.meter, call.usage.audio_seconds = meter if file is None else None, seconds
-                call.vector_bytes_left = state.settings.limits.max_body_bytes
-                try:
-                    return await _run(call, borrowed, body, context)
-                finally:
-                    if call.usage.prompt_tokens:
-                        context.usage, served.model.is_warm = call.usage, True
+        body = await self._checked(data, borrowed, context) | {"model": borrowed.handlers.name}
+        log_prompts(state.settings, context, texts_in(body))
+        with taking_places(*self._count(body), served, state, context):
+            if route.path == "/generative_scoring":
+                await tokenize_texts(body, served.backend, state.settings.limits, context)
+            meter, seconds = current_meter.get(), 0.0
+            if file is None:
+                if meter:
+                    await meter.admit_estimate(await asyncio.to_thread(_text_bytes, body))
+                await borrowed.inline_images(body, context.cache_scope)
+                content, kind = await asyncio.to_thread(to_json, body), _JSON
+            else:
+                seconds = await borrowed.check_recording(file)
+                if meter:
+                    await meter.admit(round(seconds * TOKENS_PER_AUDIO_SECOND))
+                content, kind = _as_form(body, file)
+            call = Call(route, b"", content, kind, served.name, served.adapter)
+            call.cache_scope, call.slots = context.cache_scope, current_slots()
+            call.meter, call.usage.audio_seconds = meter if file is None else None, seconds
+            call.vector_bytes_left = state.settings.limits.max_body_bytes
+            try:
+                return await _run(call, borrowed, body, context)
+            finally:
+                if call.usage.prompt_tokens:
+                    context.usage, served.model.is_warm = call.usage, True
 
     async def _checked(
         self, data: dict[str, Any], borrowed: Borrowed, context: RequestContext

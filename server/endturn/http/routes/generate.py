@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from endturn import serving
 from endturn.backends.models import Served
+from endturn.backends.pool import Turn
 from endturn.core.chunk import Chunk
 from endturn.core.errors import RequestError, shorten
 from endturn.core.reply import Reply
@@ -28,6 +29,7 @@ from endturn.http.saver import Saver, saver_for
 from endturn.http.state import ServerState
 from endturn.http.stored_items import with_stored_items
 from endturn.http.transport.stream_buffer import STREAM_HEADERS, StreamBuffer
+from endturn.http.waiting import LateReply, holding
 
 # Writing out the logprobs of this many tokens takes long enough for other streams to notice.
 _HEAVY_LOGPROBS = 256
@@ -88,7 +90,11 @@ class GenerationRoute(Response):
             admission = held.enter_context(admitted(context, request.sequences))
             held.enter_context(state.sequences.borrow(context, request.sequences))
             held.enter_context(state.metrics.series[served.model].running.track_inprogress())
-            reply = await serving.start(served, body, request, objections, heavy=heavy)
+            if turn := held.enter_context(holding(state, context)):
+                reply = await self._start_in_turn(turn, served, body, request, context, heavy)
+            else:
+                request = _with_priority(request, served, context)
+                reply = await serving.start(served, body, request, objections, heavy=heavy)
         except BaseException:
             await serving.release_transfer(state.models_for(context), reader.raw_fields, routing)
             raise
@@ -101,6 +107,35 @@ class GenerationRoute(Response):
         if not (saver := saver_for(body, writer, state, context)):
             reader.release()  # Only a body that is to be stored stays in memory.
         return reply, writer, saver, request.stream
+
+    async def _start_in_turn(
+        self,
+        turn: Turn,
+        served: Served,
+        body: GenerationBody,
+        request: Request,
+        context: RequestContext,
+        heavy: bool,
+    ) -> Reply:
+        """Start once the model is loaded, or return sooner with a reply that will start then."""
+        state, objections = self._state, context.objections
+
+        async def start() -> Reply:
+            await turn
+            named, ranked = len(objections.ignored), _with_priority(request, served, context)
+            reply = await serving.start(served, body, ranked, objections, heavy=heavy)
+            if request.stream and context.status and len(objections.ignored) > named:
+                with StreamBuffer(state.flush_timer, context.connection) as buffer:
+                    # The headers have left, so a comment takes the place of this one.
+                    buffer.put(b": x-endturn-ignored: %b\n\n" % context.ignored_header, True)
+            return reply
+
+        interval = state.keep_alive.interval
+        may_be_late = interval and (request.stream or getattr(body, "background", False))
+        if not may_be_late or (await asyncio.wait([turn], timeout=interval))[0]:
+            return await start()
+        defaults = served.backend.defaults
+        return LateReply(request, defaults, start, has_edits=body.context_edits is not None)
 
     async def _run_in_background(
         self, context: RequestContext, reply: Reply, saver: Saver, stream: bool
@@ -127,9 +162,9 @@ class GenerationRoute(Response):
         timer = self._state.keep_alive
         # A status reports an upstream's refusal better than an event, so the stream waits for it.
         # A background stream has waited already, and begins at once to give the client its id.
-        is_late = background or (
-            reply.opening and not await reply.opens_within(timer.interval or None)
-        )
+        is_late = background or isinstance(reply, LateReply)
+        if reply.opening and not is_late:
+            is_late = not await reply.opens_within(timer.interval or None)
         await context.send(
             {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
         )
@@ -186,6 +221,7 @@ async def explain(
     """Answer an `/explain` route: say what the body would do on its own route."""
     routing = _routing_of(type(body), context)
     request, _ = await asyncio.to_thread(_translate, served, body, routing, state, context)
+    request = _with_priority(request, served, context)
     found = await serving.explain(served, body, request, context.objections)
     ignored = list(dict.fromkeys(context.objections.ignored))  # The header's list is truncated.
     return {"object": "explanation", "model": served.name, **vars(found), "ignored": ignored}
@@ -202,14 +238,6 @@ def _translate(
     backend, objections = served.backend, context.objections
     request, make_writer = serving.translate(served, body, routing, objections)
     check_limits(request, state.settings.limits)
-    if priority := _header(context, b"x-vllm-priority"):
-        if "priority" not in backend.supported:
-            objections.ignore(_PRIORITY)
-        elif (number := _int32(priority)) is None:
-            raise _not_a_number(_PRIORITY, priority)
-        else:  # As in vLLM, the header outranks the body, since a proxy adds it.
-            params = request.params.model_copy(update={"priority": number})
-            request = replace(request, params=params)
     if rank := _header(context, b"x-data-parallel-rank"):
         if routing.data_parallel_rank is None:
             raise _not_a_number(_RANK, rank)
@@ -219,6 +247,19 @@ def _translate(
     if session and not (backend.takes_routing and session == request.routing.session_id):
         objections.ignore(_SESSION)
     return request, make_writer
+
+
+def _with_priority(request: Request, served: Served, context: RequestContext) -> Request:
+    """Apply the header of a priority. Only a loaded model knows whether it can."""
+    if not (priority := _header(context, b"x-vllm-priority")):
+        return request
+    if "priority" not in served.backend.supported:
+        context.objections.ignore(_PRIORITY)
+        return request
+    if (number := _int32(priority)) is None:
+        raise _not_a_number(_PRIORITY, priority)
+    # As in vLLM, the header outranks the body, since a proxy adds it.
+    return replace(request, params=request.params.model_copy(update={"priority": number}))
 
 
 def _routing_of(shape: type[GenerationBody], context: RequestContext) -> Routing:

@@ -10,6 +10,7 @@ from endturn.backends.models import Models, Served
 from endturn.core.params.catalog import describe_parameters
 from endturn.http.context import context_of
 from endturn.http.state import ServerState
+from endturn.http.waiting import loaded
 
 
 def info_routes(state: ServerState) -> APIRouter:
@@ -29,7 +30,7 @@ def info_routes(state: ServerState) -> APIRouter:
             "permission": [],
             "max_model_len": served.backend.context_length,
             "task": served.backend.task,
-            "status": "failed" if served.model.failure else "ok",
+            "status": state.pool.status(served.model),
             "parent": served.model.name if served.adapter else None,
             "example": example_for(served.backend)._asdict(),
         }
@@ -48,7 +49,15 @@ def info_routes(state: ServerState) -> APIRouter:
     async def list_parameters(request: Request, model: str | None = None) -> dict[str, Any]:
         """Every sampling parameter, with its effective default and whether it works here."""
         models = visible(request)
-        backend = models.resolve(model, "generate" if len(models) > 1 else None).backend
+        context = context_of(request.scope)
+        found = models.resolve(model, "generate" if len(models) > 1 else None).model
+        if found.idle_timeout is not None and not found.loads:  # Only its engine knows.
+            context.model = found
+            context.end_if_client_leaves()
+            with state.sequences.borrow(context, 1):
+                async with loaded(state, context):
+                    pass
+        backend = found.backend
         data = [
             entry
             | {

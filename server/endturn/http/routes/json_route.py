@@ -15,6 +15,7 @@ from endturn.http.body import BodyReader
 from endturn.http.context import RequestContext, context_of
 from endturn.http.state import ServerState
 from endturn.http.stored_items import with_stored_items
+from endturn.http.waiting import loaded
 
 Handler = Callable[[Any, Served, ServerState, RequestContext], Awaitable[dict[str, Any] | Response]]
 """Computes a route's answer from its body."""
@@ -38,7 +39,8 @@ class JsonRoute(Response):
             served = state.resolve(body, context)
             context.end_if_client_leaves()
             with state.sequences.borrow(context, 1):
-                answer = await self._handler(body, served, state, context)
+                async with loaded(state, context):
+                    answer = await self._handler(body, served, state, context)
         served.model.is_warm |= context.usage is not None
         if not isinstance(answer, Response):
             content = await asyncio.to_thread(to_json, answer)

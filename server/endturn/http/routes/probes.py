@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from endturn import serving
 from endturn.backends.examples import FIRST_PROMPT
-from endturn.backends.models import ServedModel
+from endturn.backends.models import Models, ServedModel
 from endturn.core.concurrency import gather
 from endturn.core.errors import RequestError, UnavailableError
 from endturn.core.objections import Objections
@@ -48,7 +48,7 @@ def probe_routes(state: ServerState) -> APIRouter:
 
     @router.get("/health_generate")
     async def health_generate(request: Request, timeout_s: str = "20") -> dict[str, str]:
-        """Like `/ready`, but each local model that generates must also take a step in time."""
+        """Like `/ready`, but each loaded model that generates must also take a step in time."""
         try:
             seconds = values.positive_seconds(timeout_s)
         except ArgumentTypeError:
@@ -64,6 +64,11 @@ def probe_routes(state: ServerState) -> APIRouter:
         return status(request)
 
     async def take_step(model: ServedModel) -> None:
+        with state.pool.probing(model) as is_loaded:
+            if is_loaded:
+                await advance(model)
+
+    async def advance(model: ServedModel) -> None:
         """Wait until the engine advances. A busy one gets no probe, which would only queue."""
         engine = model.backend.engine
         if (before := engine.progress()) is not None:
@@ -72,7 +77,7 @@ def probe_routes(state: ServerState) -> APIRouter:
             return
         fields = {"model": model.name, "max_tokens": 1, **FIRST_PROMPT}
         body = CompletionBody.model_validate(fields)
-        reply = await serving.reply_to(state.models, body, Objections.silent())
+        reply = await serving.reply_to(Models(model), body, Objections.silent())
         try:
             await reply.collect()
         finally:
