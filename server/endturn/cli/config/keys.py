@@ -34,7 +34,8 @@ def split_limits(
     typed: Any, environ: Mapping[str, str], where: str
 ) -> tuple[list[Any], dict[str, Any]]:
     """Split a config's `named-api-key` into its keys, and the limits of the names that have any."""
-    keys, limits = [], {}
+    keys: list[Any] = []
+    limits: dict[str, Any] = {}
     for item in typed if typed and isinstance(typed, list) else [typed]:
         if not (item and isinstance(item, dict)):
             keys.append(item)
