@@ -33,7 +33,7 @@ def started(tiny_checkpoint, tmp_path_factory):
     """It starts with one owner, whose caches have no scope."""
     folder, flags = tmp_path_factory.mktemp("reload"), ("--served-model-name", "first")
     env = {"ENDTURN_MAX_STOP_STRINGS": "2"}
-    with ReloadingServer(tiny_checkpoint, folder, {}, *flags, env=env) as server:
+    with ReloadingServer(tiny_checkpoint, folder, {"max-store-bytes": "4M"}, *flags, env=env) as server:
         yield server
 
 
@@ -111,11 +111,11 @@ def test_new_timeout_holds_on_a_connection_that_was_open(server):
 
 
 def test_settings_that_are_not_in_force_are_named_and_the_rest_apply(server):
-    changes = {"root-path": "/x", "max-store-bytes": 1, "max-stop-strings": 9, "max-messages": 1}
+    changes = {"root-path": "/x", "max-store-age": 1, "max-stop-strings": 9, "max-messages": 1}
     for changed in (["--max-messages"], []):
         report = server.reload(changes)
         assert report["changed"] == changed
-        assert report["needs_restart"] == ["--max-store-bytes", "--root-path"]
+        assert report["needs_restart"] == ["--max-store-age", "--root-path"]
         assert report["overridden"] == ["--max-stop-strings"]
     assert server.reload_lines[-1]["needs_restart"] == report["needs_restart"]
     assert refusal(complete(server, stop=["a", "b", "c"]))[1] == "limit_exceeded"
@@ -200,6 +200,27 @@ def test_stored_data_follows_a_key_to_its_name_and_waits_for_its_return(server):
     assert server.http.get(path, headers=bearer("next-secret")).status_code == 200
 
 
+def test_new_key_gets_an_equal_share_of_the_store_and_no_more(server):
+    def upload(secret, size):
+        form = {"data": {"purpose": "batch"}, "files": {"file": ("f.jsonl", b"x" * size)}}
+        return server.http.post("/v1/files", headers=bearer(secret), **form).is_success
+
+    assert upload(OPERATOR, 3_500_000)
+    server.reload(WEB)
+    assert [upload("web-secret", size) for size in (3_000_000, 1_500_000)] == [False, True]
+
+
+def test_limit_of_a_key_changes_at_once(server):
+    def web(cap):
+        return WEB | {"key-limits": {"web": {"max-concurrent-sequences": cap}}}
+
+    server.reload(web(2))
+    with server.streaming("web-secret"):
+        assert complete(server, "web-secret").status_code == 200
+        assert server.reload(web(1))["keys"]["changed"] == ["web"]
+        assert complete(server, "web-secret").status_code == 429
+
+
 @pytest.mark.slow
 def test_answer_that_ends_after_its_key_got_a_name_is_stored_under_the_name(server):
     server.reload({"api-key": [OPERATOR, "late-secret"]})
@@ -277,7 +298,9 @@ def test_hang_up_during_the_start_is_held_and_the_last_model_cannot_be_dropped(
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment(), stdout=output, stderr=output)
     try:
-        wait_until(psutil.Process(process.pid).children, "the config has been read", 120)
+        children = psutil.Process(process.pid).children
+        wait_until(lambda: process.poll() is not None or children(), "the config is read", 120)
+        assert process.poll() is None, log.read_text()
         config.write_text(f"model: {tiny_checkpoint}\nmax-messages: 1\n")
         process.send_signal(signal.SIGHUP)
         wait_until(lambda: '"changed":["--max-messages"]' in log.read_text(), "it reloads", 300)

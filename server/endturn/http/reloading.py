@@ -1,28 +1,29 @@
 """Change a running front end's keys and limits, one reload at a time."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TypeVar
 from weakref import WeakSet
 
 from endturn.core.concurrency import cancel_all
+from endturn.core.errors import SetupError
 from endturn.core.options import declared
 from endturn.http.auth import Access
 from endturn.http.context import RequestContext
 from endturn.http.settings import Limits, ServerSettings
 from endturn.http.state import ServerState
-from endturn.store.database import Database, StoreError
-from endturn.store.owners import change_owners
+from endturn.store.database import Database
+
+log = logging.getLogger(__name__)
 
 SettingsT = TypeVar("SettingsT", ServerSettings, Limits)
 
 _TICK = 0.05
 # A reload waits this long for stored data to move to a key's name. The move then goes on alone.
 _MOVE_SECONDS = 2
-_RETRY_SECONDS = 5
+_RETRY_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,24 +94,27 @@ class Reloader:
             return
         database = state.responses.database
         database.owner_count = len(state.access.owners)
-        if named := dict(state.access.named_digests.items() - before.named_digests.items()):
-            move = asyncio.create_task(self._move_to_names(database, named))
+        if state.access.named_digests != before.named_digests:
+            move = asyncio.create_task(self._move_to_names(database))
             self._moves.add(move)
             move.add_done_callback(self._moves.discard)
-            if named.keys() & before.owners.keys():  # A new secret has no data to wait for.
+            # A secret that was no plain key until now has no data to wait for.
+            if state.access.named_digests.keys() & before.owners.keys():
                 await asyncio.wait([move], timeout=_MOVE_SECONDS)
 
-    async def _move_to_names(self, database: Database, named: Mapping[bytes, bytes]) -> None:
-        """Give each name what its secret stored as a plain key, as a start does."""
-        # A request that began under the plain key stores its result there, so it ends first.
-        contexts = self._state.contexts
-        while any(each.owner in named and each not in self._callers for each in contexts):  # noqa: ASYNC110
-            await asyncio.sleep(_TICK)
-        while named := dict(named.items() & self._state.access.named_digests.items()):
-            with suppress(StoreError):  # The store has logged the error.
-                await database.write(partial(change_owners, owners=named))
-                return
-            await asyncio.sleep(_RETRY_SECONDS)
+    async def _move_to_names(self, database: Database) -> None:
+        """Give each name what its secrets stored as plain keys, as a start does."""
+        while True:
+            named = self._state.access.named_digests
+            # A request that began under the plain key stores its result there, so it ends first.
+            if any(c.owner in named and c not in self._callers for c in self._state.contexts):
+                await asyncio.sleep(_TICK)
+                continue
+            try:
+                return await asyncio.to_thread(database.adopt, named)
+            except SetupError as error:
+                log.error("Stored data has not moved to the keys' names yet. %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
 
 
 def _live_part(wanted: SettingsT, running: SettingsT) -> SettingsT:
