@@ -33,7 +33,9 @@ def started(tiny_checkpoint, tmp_path_factory):
     """It starts with one owner, whose caches have no scope."""
     folder, flags = tmp_path_factory.mktemp("reload"), ("--served-model-name", "first")
     env = {"ENDTURN_MAX_STOP_STRINGS": "2"}
-    with ReloadingServer(tiny_checkpoint, folder, {"max-store-bytes": "4M"}, *flags, env=env) as server:
+    with ReloadingServer(
+        tiny_checkpoint, folder, {"max-store-bytes": "4M"}, *flags, env=env
+    ) as server:
         yield server
 
 
@@ -286,6 +288,24 @@ def test_llamacpp_keeps_keys_apart_that_came_after_its_start(tiny_gguf, tmp_path
         # The slot is now the tenant's, and the first prompt goes to llama-server's RAM cache.
         assert complete(server, "web-secret", prompt=list(range(400, 600))).is_success
         assert cached(server, "web-secret") == 0
+
+
+@pytest.mark.slow
+def test_failed_model_holds_up_no_key_and_an_engine_that_starts_later_survives_a_hang_up(
+    server, tiny_gguf
+):
+    entry = {"model": str(tiny_gguf), "served-model-name": "gguf", "threads": 1}
+    added = {"also": [entry | {"llama-server": str(find_tool("llama-server"))}]}
+    server.reload(added | WEB)
+    [engine] = [each for each in server.descendants() if each.name() == "llama-server"]
+    engine.send_signal(signal.SIGHUP)
+    assert complete(server, model="gguf").is_success
+    engine.kill()
+    wait_until(lambda: "degraded" in server.http.get("/health").text, "the model has failed")
+    report = server.reload(added)
+    assert (report["keys"]["removed"], report["models"]) == (["web"], NO_MODELS)
+    assert server.reload(added)["models"]["replaced"] == ["gguf"]
+    assert complete(server, model="gguf").is_success
 
 
 @pytest.mark.slow

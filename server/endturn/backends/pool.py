@@ -125,12 +125,12 @@ class ModelPool:
         finally:
             slot.running -= 1
 
-    async def change(self, wanted: Sequence[Any]) -> Changes:
+    async def change(self, wanted: Sequence[Any], most_loaded: int | None) -> Changes:
         """Serve the models of these options. After a `SetupError`, the table is as it was."""
         if not self._prepare:
             raise SetupError("This server's models cannot change while it runs. Restart it.")
         async with self._changing:
-            models = await self._prepare(wanted, self._table, [*self], self._most_loaded())
+            models = await self._prepare(wanted, self._table, [*self], most_loaded)
             _check_adapter_names(models)
             for model, slot in self._slots.items():
                 slot.room = model.room

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from endturn.backends.pool import Changes
 from endturn.cli.config.argv import split_flags
 from endturn.cli.config.commands import ServeOptions
 from endturn.cli.config.flags import SERVE_OPTIONS
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _HIDDEN = "<hidden>"
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s/]*@")
-_MODEL_CHANGES = ("added", "replaced", "removed")
+_NO_CHANGES = Changes([], [], [])
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +75,11 @@ class ConfigTracker:
         """Change the models before anything else, since only they can still fail."""
         try:
             config = await asyncio.to_thread(self.read)
-            changes: Any = ((), (), ())
-            wanted = self._models_to_run(config)
-            if wanted != self._models or any(model.failure for model in state.models):
-                changes = await state.pool.change(wanted)
+            wanted, changes = self._models_to_run(config), _NO_CHANGES
+            # A model that has failed must not hold up the removal of a key.
+            may_retry = config.settings == self._current.settings
+            if wanted != self._models or (may_retry and any(m.failure for m in state.models)):
+                changes = await state.pool.change(wanted, config.settings.max_loaded_models)
         except Exception as error:
             await reloader.apply(None)
             return self.refuse(error)
@@ -97,7 +99,7 @@ class ConfigTracker:
             raise SetupError(f"--config {path} has a flag that would end the server.") from None
         return config
 
-    def accept(self, config: Config, model_changes: Any = ((), (), ())) -> ReloadReport:
+    def accept(self, config: Config, model_changes: Changes = _NO_CHANGES) -> ReloadReport:
         """Record that the config is in force, and log and return what that has changed."""
         current, self._current = self._current, config
         self._models = self._models_to_run(config)
@@ -107,7 +109,7 @@ class ConfigTracker:
             ReloadReport(
                 changed=[flag_of(name) for name in differing if SERVE_OPTIONS[name].reloads],
                 keys=_key_changes(current.settings, config.settings),
-                models=dict(zip(_MODEL_CHANGES, map(list, model_changes), strict=True)),
+                models=model_changes._asdict(),
                 needs_restart=self._needing_restart(config),
                 overridden=[flag_of(name) for name in config.given.get("overridden", ())],
                 warnings=list(self._warnings(config)),
