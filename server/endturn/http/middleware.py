@@ -198,6 +198,9 @@ async def _send_error(
         response = Response(to_json(shape(error)), error.status, media_type="application/json")
         if error.status in (429, 503):
             response.headers["retry-after"] = str(error.retry_after)
+        if error.status == 503:
+            # A router reads no bodies, and needs the cause to tell whether it may try elsewhere.
+            response.headers["x-endturn-error-code"] = error.code
         if error.status == 401:
             response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, context.send)
