@@ -10,7 +10,7 @@ COPY server server
 # and holds the packages that we share to its ranges.
 # Unlike pip, uv honours the image's override of the NCCL version.
 RUN version=$(python3 -c "from importlib.metadata import version; print(version('vllm'))") \
-    && uv pip install --system --no-cache ".[audio,otel]" "vllm==${version}"
+    && uv pip install --system --no-cache ".[audio,otel,postgres]" "vllm==${version}"
 
 # The base image's own, which holds examples/ and its chat templates.
 WORKDIR /vllm-workspace
@@ -22,8 +22,9 @@ ENV ENDTURN_ENGINE=vllm \
 ENTRYPOINT ["endturn", "serve"]
 
 FROM as-root
-# Relative paths may be written to as well.
-RUN chmod g+w /vllm-workspace
+# Relative paths may be written to as well. A volume for --state-dir takes its owner from the image.
+RUN chmod g+w /vllm-workspace \
+    && install -d -o 2000 -g 0 -m 770 /var/lib/endturn
 # The base image's unprivileged user, by number so that Kubernetes can tell that it is not root.
 USER 2000:0
 # Triton and TileLang would keep their kernels outside the volume, and compile them again

@@ -59,9 +59,10 @@ test:
 	$(MAKE) -j 2 lint install llama-server
 	$(PYTEST)
 
-test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done $(AGENTS)/node_modules llama-server
+test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done .venv-router/.done \
+		$(AGENTS)/node_modules llama-server
 	$(INSTALL) .venv -e '.[slow]'
-	scripts/install_tools.sh postgresql nginx prometheus docker-compose
+	scripts/install_tools.sh postgresql 'nginx>=1.30' prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
 ifeq ($(FAST_VLLM),.venv-cpu/.done)
 	$(INSTALL) .venv-cpu pytest
@@ -119,6 +120,12 @@ $(PLAIN): .venv-%/.done: pyproject.toml | $(BIN)/uv
 .venv-clients/.done: tests/dialects/clients.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-clients
 	$(INSTALL) .venv-clients -r $<
+	touch $@
+
+# The router that ours is compared with.
+.venv-router/.done: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-router
+	$(INSTALL) .venv-router vllm-router==0.1.17
 	touch $@
 
 $(AGENTS)/node_modules: $(AGENTS)/package.json

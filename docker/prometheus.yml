@@ -4,5 +4,5 @@ scrape_configs:
     # /metrics needs the key. The path is relative to this file.
     authorization:
       credentials_file: api_key
-    static_configs:
-      - targets: ["endturn:8000"]
+    # The name has one address for each replica.
+    dns_sd_configs: [{names: [endturn], type: A, port: 8000}]

@@ -39,9 +39,13 @@ spec:
         - name: endturn
           # Build the top-level Dockerfile, push it, and name it here.
           image: endturn:0.2.0
-          # Each replica would have its own store, and say "not found" for what the other holds.
-          args: ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--no-store"]
+          args: ["--config", "/etc/endturn/serve.yaml"]
           env:
+            - name: ENDTURN_STORE
+              valueFrom:
+                secretKeyRef:
+                  name: endturn
+                  key: store
             - name: ENDTURN_API_KEY
               valueFrom:
                 secretKeyRef:
@@ -86,7 +90,7 @@ spec:
               port: http
             periodSeconds: 10
             timeoutSeconds: 5
-          # A draining server refuses new requests, so let the Service stop sending them first.
+          # A draining server refuses new requests, so let its Service stop sending them first.
           lifecycle:
             preStop:
               sleep:
@@ -96,7 +100,14 @@ spec:
               mountPath: /home/vllm/.cache
             - name: shm
               mountPath: /dev/shm
+            # A whole folder, because a file that is mounted by subPath is never updated.
+            - name: config
+              mountPath: /etc/endturn
+              readOnly: true
       volumes:
+        - name: config
+          secret:
+            secretName: endturn-config
         # vLLM's processes talk through shared memory.
         - name: shm
           emptyDir:

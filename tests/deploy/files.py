@@ -16,6 +16,12 @@ def load(path):
     return yaml.safe_load(path.read_text())
 
 
+def load_objects():
+    """Return every Kubernetes object, by its kind and name."""
+    objects = [each for path in MANIFESTS for each in yaml.safe_load_all(path.read_text())]
+    return {f"{each['kind']}/{each['metadata']['name']}": each for each in objects}
+
+
 class Dockerfile:
     def __init__(self, path, target=None):
         """Each stage builds on the one before it, so a target is the file up to the next."""

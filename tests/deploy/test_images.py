@@ -125,6 +125,11 @@ def test_user_is_not_root_and_can_write_to_the_cache_and_the_working_folder(buil
     assert builder.output(image, "python3", "-c", script).split() == ["2000", "0"]
 
 
+def test_image_can_keep_its_state_in_a_folder_or_in_postgresql(builder, image):
+    script = "import os, psycopg; os.mkdir('/var/lib/endturn/new'); print(psycopg.pq.__impl__)"
+    assert builder.output(image, "python3", "-c", script).split() == ["binary"]
+
+
 def health_check(builder, image):
     kind, *command = builder.config(image)["Healthcheck"]["Test"]
     assert kind == "CMD"

@@ -43,6 +43,23 @@ def test_compose_resolves_a_server_with_its_monitoring(name):
             assert volume["type"] == "volume" or Path(volume["source"]).is_file()
 
 
+@pytest.mark.parametrize("password", [None, "p@ss/word"])
+@pytest.mark.parametrize("name", IMAGES)
+def test_compose_resolves_replicas_that_only_the_router_exposes(name, password):
+    env = environment(ENDTURN_API_KEY="secret", POSTGRES_PASSWORD=password)
+    services = json.loads(run(*compose_config(f"{name}-replicas"), env=env))["services"]
+
+    assert set(services) == {f"{name}-1", f"{name}-2", "postgres", "router"}
+    ports = [(key, port["host_ip"]) for key in services for port in services[key].get("ports", ())]
+    assert ports == [("router", "127.0.0.1")]
+    assert services["postgres"]["environment"]["POSTGRES_PASSWORD"] == password
+    assert [volume["type"] for volume in services["postgres"]["volumes"]] == ["volume"]
+    for number in 1, 2:
+        variables = services[f"{name}-{number}"]["environment"]
+        assert variables["PGPASSWORD"] == (password or "")
+        assert "ENDTURN_STORE" in variables and "ENDTURN_STATE_DIR" not in variables
+
+
 @pytest.mark.parametrize("variables", [{}, {"ENDTURN_API_KEY": ""}])
 def test_compose_asks_for_a_key(variables):
     env = environment(**variables)

@@ -15,6 +15,7 @@ from tests.support.tools import find_tool
 pytestmark = pytest.mark.slow
 
 KEY = "key-for-prometheus"
+DISCOVERY = "dns_sd_configs: [{names: [endturn], type: A, port: 8000}]"
 PANELS = json.loads((DOCKER / "grafana/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
@@ -35,7 +36,7 @@ def test_every_dashboard_query_returns_data(engine, tiny_checkpoint, tmp_path):
     patience = ["--shutdown-timeout", 300, "--header-timeout", 300, "--body-timeout", 300]
     with Server(tiny_checkpoint, *patience, engine=engine, key=KEY) as server:
         assert httpx.get(f"{server.url}/metrics").status_code == 401
-        target = {"endturn:8000": server.url.removeprefix("http://")}
+        target = {DISCOVERY: f"static_configs: [targets: ['{server.url.removeprefix('http://')}']]"}
         (tmp_path / "prometheus.yml").write_text(rewrite(DOCKER / "prometheus.yml", target))
         (tmp_path / "api_key").write_text(KEY)
         flags = [f"--web.listen-address=127.0.0.1:{port}", "--log.level=warn"]
