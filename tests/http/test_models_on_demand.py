@@ -158,6 +158,25 @@ def test_failed_load_and_dead_engine_say_why_and_are_tried_again(server, faults)
     assert (states(server)["fragile"], loads(server, "fragile")) == ("ok", 2)
 
 
+def test_model_that_can_sleep_wakes_without_a_load_or_else_loads_again(server, faults, slow_load):
+    def give_way():
+        assert server.post_chat(model="first").is_success
+        (faults / "sleep").touch()
+        assert server.http.post("/v1/embeddings", json={"input": "a"}).is_success
+        (faults / "sleep").unlink()
+        assert states(server)["first"] == "asleep"
+
+    slow_load()
+    give_way()
+    (faults / "delay").touch()  # A load would now never end.
+    give_way()
+    slow_load()
+    (faults / "die").touch()
+    assert server.http.post("/tokenize", json={"model": "first", "prompt": "a"}).is_success
+    (faults / "die").unlink()
+    assert "'first' did not wake" in server.log
+
+
 def test_option_is_refused_by_name_where_it_cannot_apply():
     with pytest.raises(SetupError, match="idle_timeout applies to a server"):
         Model(models.SMOL, idle_timeout=60)
@@ -177,6 +196,42 @@ def test_mistake_that_needs_no_load_stops_the_start(tiny_checkpoint, flags, reas
     done = endturn("serve", tiny_checkpoint, "--port", 0, "--idle-timeout", 60, *flags)
     assert done.returncode == 2
     assert reason in done.stderr
+
+
+@pytest.mark.slow
+def test_reload_starts_a_failed_model_again_and_a_failed_load_changes_nothing(folders, tmp_path):  # noqa: F811
+    config = tmp_path / "serve.yaml"
+    broken = shutil.copytree(folders["second"], tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"")
+    second = {"model": str(folders["second"]), "served-model-name": "second"}
+
+    def reload(*entries):
+        config.write_text(json.dumps({"also": entries}))
+        return server.http.post("/admin/reload")
+
+    config.write_text("{}")
+    flags = ["--served-model-name", "first", "--config", config]
+    options = {"command": faulty.COMMAND, "env": {"FAULT_FOLDER": str(tmp_path)}, "key": "secret"}
+    with Server(folders["first"], *flags, **options) as server:
+        assert server.post_chat().is_success
+        assert "model_name" not in server.http.get("/metrics").text
+        assert "cut short or damaged" in reload(second, {"model": str(broken)}).text
+        assert states(server) == {"first": "ok"}
+        wait_until(lambda: "'second' is unloaded" in server.log, "what did load is closed")
+
+        assert reload(second).json()["models"]["added"] == ["second"]
+        assert tokens_from(server, "second") == greedy(folders["second"])
+        assert server.metric("endturn_generated_tokens_total", model_name="second") == 6
+        (tmp_path / "die").touch()
+        assert server.post_chat(model="first").status_code == 503
+        (tmp_path / "die").unlink()
+        wait_until(lambda: states(server)["first"] == "failed", "the failure is seen")
+        assert reload(second).json()["models"]["replaced"] == ["first"]
+        assert tokens_from(server, "first") == greedy(folders["first"])
+
+        assert reload(second | {"idle-timeout": 60}).is_success
+        assert states(server) == {"first": "ok", "second": "unloaded"}
+        assert tokens_from(server, "second") == greedy(folders["second"])
 
 
 @pytest.mark.slow

@@ -27,5 +27,13 @@ if __name__ == "__main__":
             time.sleep(0.02)
         return quick_load(*arguments)
 
+    async def sleep_or_wake(_):
+        if (folder / "die").exists():
+            raise MemoryError("out of memory")
+
+    # vLLM sleeps only on a GPU, so this engine pretends to, for the code that calls it.
+    kind = engine.TransformersEngine
+    kind.sleep = kind.wake = sleep_or_wake
+    kind.can_sleep = property(lambda _: (folder / "sleep").exists())
     quick_load, engine.load_model, Scheduler.step = engine.load_model, load_model, step
     sys.exit(main())

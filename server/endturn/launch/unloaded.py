@@ -16,9 +16,11 @@ from endturn.launch.checks import check_against_engine, check_against_task, chec
 from endturn.launch.engines import choose_engine, llamacpp_context, transformers_settings
 from endturn.launch.fingerprint import fingerprint
 from endturn.launch.options import ModelOptions
-from endturn.launch.vllm import check_vllm_flags, load_parser_plugin, vllm_arguments
+from endturn.launch.vllm import load_parser_plugin, vllm_arguments
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.weights import check_weight_files
+
+_WEIGHTS = (".safetensors", ".bin", ".pt")
 
 
 def describe_model(given: ModelOptions) -> ServedModel:
@@ -30,7 +32,7 @@ def describe_model(given: ModelOptions) -> ServedModel:
     checkpoint = open_checkpoint(options)
     policy = _text_policy(checkpoint, options)
     if checkpoint.source.is_folder:
-        check_weight_files(checkpoint.folder)
+        _check_weights(checkpoint.folder, options)
     tasks, context_length = _expected(checkpoint, options)
     if not tasks:
         raise SetupError("vLLM runs this model for no task that endturn has a route for.")
@@ -56,6 +58,13 @@ def describe_model(given: ModelOptions) -> ServedModel:
     return model
 
 
+def _check_weights(folder: Path, options: ModelOptions) -> None:
+    check_weight_files(folder)
+    has_own_loader = any(flag.startswith("--load-format") for flag in options.engine_flags)
+    if not (has_own_loader or any(file.suffix in _WEIGHTS for file in folder.iterdir())):
+        raise SetupError(f"'{folder}' has no weights. Copy or download the checkpoint again.")
+
+
 def _expected(checkpoint: Checkpoint, options: ModelOptions) -> tuple[tuple[Task, ...], int]:
     """Return the tasks and the context length that the engine will give the model."""
     if options.engine == "llamacpp":
@@ -65,7 +74,6 @@ def _expected(checkpoint: Checkpoint, options: ModelOptions) -> tuple[tuple[Task
 
         return (checkpoint.task,), context_length(checkpoint, transformers_settings(options))
     args = vllm_arguments(checkpoint, options)  # This sets variables that vLLM reads on import.
-    check_vllm_flags(options, is_headless=False)
     from endturn.engines.vllm.startup.expected import expected_model
 
     return expected_model(args)
