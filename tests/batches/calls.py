@@ -1,5 +1,11 @@
 """What the tests of `/v1/batches` do with an OpenAI client."""
 
+import asyncio
+from contextlib import closing
+
+from endturn.core.store_url import StoreUrl
+from endturn.store.database import Database
+from endturn.store.results import ResultStore
 from tests.batches.lines import CHAT, as_file, parsed
 from tests.support.server import wait_until
 
@@ -33,3 +39,14 @@ def results(client, file_id):
 
 def ids_in(client, file_id):
     return [result["custom_id"] for result in results(client, file_id)]
+
+
+def stored_results(location, batch):
+    """The successes that the store has for an unfinished batch, which no route shows."""
+
+    async def read(results):
+        return [raw async for some in results.in_order(batch.id, succeeded=True) for raw in some]
+
+    location = StoreUrl.parse(location) if "://" in str(location) else str(location)
+    with closing(Database(location)) as database:
+        return parsed(b"".join(asyncio.run(read(ResultStore(database)))))

@@ -6,15 +6,16 @@ import io
 import json
 import tracemalloc
 from collections import Counter
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endturn.batches.job import Job, UnfinishedError
+from endturn.batches.job import UnfinishedError
 from endturn.batches.requests import InputError, Requests
 from endturn.batches.results import Outcome
+from tests.batches.jobs import open_job
 from tests.batches.lines import CHAT, as_file, line, parsed
 
 
@@ -28,9 +29,8 @@ def run(source, output, limit=1000):
         return Outcome(200, {"echo": line.custom_id})
 
     async def main():
-        job = await Job.open(Requests(io.BytesIO(source), [CHAT], limit), output, "model")
-        await job.run(send, concurrency=4)
-        await job.aclose()
+        async with open_job(Requests(io.BytesIO(source), [CHAT], limit), output) as job:
+            await job.run(send, concurrency=4)
         return b"".join(job.results.in_order())
 
     return sent, asyncio.run(main())
@@ -86,7 +86,7 @@ def attempt(source, output, status_for, concurrency=4):
         return Outcome(status, {"error": {"code": "failure", "message": "It failed."}})
 
     async def main():
-        async with aclosing(await Job.open(Requests(source, [CHAT], 1000), output, "m")) as job:
+        async with open_job(Requests(source, [CHAT], 1000), output) as job:
             with suppress(UnfinishedError):
                 await job.run(send, concurrency, pauses=(0, 0))
                 assert not job.remaining
@@ -190,8 +190,8 @@ def test_memory_is_a_few_bytes_a_line(tmp_path):
         return Outcome(200, line.body)
 
     async def main(source, output):
-        job = await Job.open(Requests(source, [CHAT], 1000), output, "model")
-        await job.run(send, concurrency=64)
+        async with open_job(Requests(source, [CHAT], 1000), output) as job:
+            await job.run(send, concurrency=64)
         return job.results.completed
 
     with (tmp_path / "in").open("rb") as source, (tmp_path / "out").open("w+b") as output:

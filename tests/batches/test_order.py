@@ -6,19 +6,18 @@ import itertools
 import json
 import random
 import resource
-from contextlib import aclosing
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endturn.batches.job import Job
 from endturn.batches.order import BLOCK_BYTES
 from endturn.batches.requests import Requests
 from endturn.batches.results import Outcome
 from endturn.engines.history import shared_length
 from endturn.http.routes.table import IN_BATCHES
 from tests.batches.calls import reach, results, submit
+from tests.batches.jobs import open_job
 from tests.batches.lines import CHAT, as_file, parsed
 from tests.batches.upstream import running_upstream
 from tests.support.server import Server, endturn
@@ -200,7 +199,7 @@ def test_batch_runs_in_its_files_order_if_there_is_no_room_to_sort(caplog, monke
 def run(lines, send, concurrency, output=None):
     async def main():
         requests = Requests(io.BytesIO(as_file(lines)), IN_BATCHES, 2**24)
-        async with aclosing(await Job.open(requests, output or io.BytesIO(), "model")) as job:
+        async with open_job(requests, output or io.BytesIO()) as job:
             await asyncio.wait_for(job.run(send, concurrency), 60)
             return parsed(b"".join(job.results.in_order()))
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from tests.batches.calls import reach, results, submit
+from tests.batches.calls import reach, results, stored_results, submit
 from tests.batches.lines import CHAT, answer, line
 from tests.support.openapi import violations
 from tests.support.server import Server, refusal, wait_until
@@ -52,13 +52,12 @@ def test_file_that_holds_no_requests_fails_with_one_cause(batcher):
     assert (batch.output_file_id, batch.error_file_id) == (None, None)
 
 
-def test_files_are_listed_in_pages_and_deleted(batcher, state_dir):
+def test_files_are_listed_in_pages_and_deleted(batcher):
     files = batcher.client.files
     made = [files.create(file=(f"<{i}>.jsonl", b"x" * i), purpose="batch") for i in (1, 2, 3)]
     assert list(files.list(limit=2, purpose="batch"))[:3] == made[::-1]
     assert (made[1].filename, made[1].bytes) == ("<2>.jsonl", 2)
     assert files.delete(made[0].id).deleted
-    assert not list(state_dir.rglob(made[0].id))
     with pytest.raises(openai.NotFoundError):
         files.content(made[0].id)
 
@@ -169,7 +168,8 @@ def test_batch_survives_a_kill(tiny_checkpoint, tmp_path):
         batch = submit(first.client, lines)
         wait_until(lambda: first.client.batches.retrieve(batch.id).request_counts.completed, "one")
         first.process.kill()
-    done = (tmp_path / "batches" / batch.id).read_text().count("\n")
+        first.process.wait()
+    done = len(stored_results(tmp_path, batch))
     assert 0 < done < len(lines)
     with Server(tiny_checkpoint, *flags, 64) as second:
         output = results(second.client, reach(second.client, batch, "completed").output_file_id)

@@ -1,5 +1,6 @@
 """A fingerprint changes with what changes answers, and with nothing else."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -52,3 +53,13 @@ def test_file_counts_by_its_content(options, tmp_path, name, content, counts):
     before = fingerprint(options)
     (tmp_path / name).write_bytes(content)
     assert (fingerprint(options) != before) == counts
+
+
+def test_replicas_agree_wherever_their_files_are(options, tmp_path, tmp_path_factory):
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("replica") / "model")
+    flags = ["--kv-events-config", '{"endpoint": "tcp://*:5558"}', "--enable-sleep-mode"]
+    template = str(copy / "mine.txt")
+    other = replace(options, model=str(copy), chat_template=template, engine_flags=flags)
+    assert fingerprint(other).split()[0] == fingerprint(options).split()[0]
+    (copy / "config.json").write_text("{ }")
+    assert fingerprint(other).split()[0] != fingerprint(options).split()[0]

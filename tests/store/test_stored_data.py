@@ -1,9 +1,10 @@
 """Two keys on one real server: their shares of the store, uploads, deletion and a full disk."""
 
 import resource
+import sqlite3
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 import psutil
@@ -80,7 +81,7 @@ def test_deleted_response_and_file_leave_the_disk(server, folder):
         return [p for p in folder.rglob("*") if p.is_file() and b"PIN 4821" in p.read_bytes()]
 
     response, file = respond(server, ALICE, "PIN 4821"), upload(server, ALICE, b"PIN 4821")
-    assert len(holders()) >= 2
+    assert holders()
     server.http.delete(f"/v1/responses/{response.json()['id']}", headers=ALICE)
     server.http.delete(f"/v1/files/{file.json()['id']}", headers=ALICE)
     wait_until(lambda: not holders(), "the text is gone", 60)
@@ -91,6 +92,11 @@ def test_download_survives_a_delete(server):
     url = f"/v1/files/{upload(server, ALICE, content).json()['id']}"
     part = server.http.get(f"{url}/content", headers=ALICE | {"Range": "bytes=3-5"})
     assert (part.status_code, part.content) == (206, content[3:6])
+    for asked, status, wanted in ("-2", 206, content[-2:]), ("0-1,5-6", 200, content):
+        part = server.http.get(f"{url}/content", headers=ALICE | {"Range": f"bytes={asked}"})
+        assert (part.status_code, part.content) == (status, wanted)
+    beyond = server.http.get(f"{url}/content", headers=ALICE | {"Range": f"bytes={16 * MIB}-"})
+    assert beyond.status_code == 416
     with server.http.stream("GET", f"{url}/content", headers=ALICE) as download:
         assert server.http.delete(url, headers=ALICE).is_success
         assert download.read() == content
@@ -98,7 +104,8 @@ def test_download_survives_a_delete(server):
 
 def test_download_that_loses_the_race_with_a_delete_is_a_404(server, folder):
     file_id = upload(server, ALICE, b"a").json()["id"]
-    (folder / "files" / file_id).unlink()
+    with closing(sqlite3.connect(folder / "endturn.sqlite3")) as db, db:
+        db.execute("DELETE FROM content_pieces WHERE file = ?", (file_id,))
     reply = server.http.get(f"/v1/files/{file_id}/content", headers=ALICE)
     assert refusal(reply) == (404, "not_found", "file_id")
 
@@ -153,7 +160,7 @@ def full_disk(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
-def test_failed_write_is_one_clear_line(server, folder):
+def test_failed_write_is_one_clear_line(server):
     start = len(server.log)
     with full_disk(server):
         # The form parser keeps the first in memory, and writes the second to a temporary file.
@@ -161,9 +168,10 @@ def test_failed_write_is_one_clear_line(server, folder):
         response = respond(server, ALICE, "Hi", MIB)
     for reply in uploads:
         assert refusal(reply)[:2] == (500, "store_error")
-        assert "File too large" in reply.text
+    assert "File too large" in uploads[1].text
     assert (response.json()["store"], response.json()["status"]) == (False, "completed")
     log = server.log[start:]
-    assert (log.count("File too large"), "Traceback" in log) == (2, False)
-    assert not list(folder.glob("files/*"))
+    assert (log.count("File too large"), "Traceback" in log) == (1, False)
+    assert "The store failed" in log
+    assert not server.http.get("/v1/files", headers=ALICE).json()["data"]
     assert upload(server, ALICE, b"a" * 2 * MIB).is_success

@@ -1,21 +1,21 @@
-"""Run one file of requests into one file of results, and retry the lines that may yet succeed."""
+"""Run one file of requests, keep their results, and retry the lines that may yet succeed."""
 
 import asyncio
-import hashlib
 import itertools
 import random
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO, Self, TypeVar
+from typing import TypeVar
 
 from endturn.batches.leaders import Leaders, Turn
 from endturn.batches.requests import Line, Requests, Survey
-from endturn.batches.results import Outcome, Results, State
-from endturn.core.concurrency import gather, in_thread
+from endturn.batches.results import Outcome, Results
+from endturn.core.concurrency import gather
 from endturn.core.errors import RequestError, UnavailableError
 from endturn.dialects.errors import openai_error
+from endturn.store.results import State
 
 T = TypeVar("T")
 Send = Callable[[Line], Awaitable[Outcome]]
@@ -27,6 +27,7 @@ _MAX_RETRY_SECONDS = 150
 # A few lines in a row may fail for reasons of their own. More than this many mean an outage.
 _MAX_FAILURES_IN_A_ROW = 32
 _LINES_PER_READ = 16
+_REFUSALS_AT_ONCE = 256
 
 
 class UnfinishedError(UnavailableError):
@@ -34,26 +35,15 @@ class UnfinishedError(UnavailableError):
 
 
 class Job:
-    """One input file and its output file, which one thread reads and writes in order."""
+    """One input file, which one thread reads, and its results."""
 
-    def __init__(
-        self, requests: Requests, survey: Survey, output: BinaryIO, name: str, fingerprint: str = ""
-    ) -> None:
-        """Resume from the results in `output`. This blocks.
-
-        Those results must be for the same requests, `name` and `fingerprint` of the settings.
-        """
-        mark = hashlib.sha256(f"{survey.digest} {name}".encode()).hexdigest()[:16]
+    def __init__(self, requests: Requests, survey: Survey, results: Results) -> None:
+        """Resume from the `results` so far."""
         self.total = survey.total
-        self.results = Results(output, mark, fingerprint, survey.last_number)
+        self.results = results
         self._requests = requests
         self._survey = survey
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="endturn-batch")
-
-    @classmethod
-    async def open(cls, requests: Requests, output: BinaryIO, name: str) -> Self:
-        """Make the job in a thread. A bad input raises `InputError` before `output` is touched."""
-        return await in_thread(lambda: cls(requests, requests.survey(), output, name))
 
     @property
     def remaining(self) -> int:
@@ -77,7 +67,7 @@ class Job:
         workers = 2 * concurrency
 
         async def read() -> None:
-            while some := await self.on_disk(lambda: [*itertools.islice(lines, _LINES_PER_READ)]):
+            while some := await self._on_disk(lambda: [*itertools.islice(lines, _LINES_PER_READ)]):
                 for line in some:
                     await queue.put(line)
             for _ in range(workers):
@@ -88,7 +78,7 @@ class Job:
             outcome = _refusal(line.error) if line.error else await retrier.send(line)
             turn.end(outcome)
             if outcome:
-                await self.on_disk(self.results.add, line, outcome)
+                await self.results.add((line, outcome))
 
         async def work() -> None:
             while True:
@@ -105,27 +95,26 @@ class Job:
                 del line, turn  # A spare worker must not keep a body in memory.
 
         await gather([read(), *(work() for _ in range(workers))])
-        await self.on_disk(self._requests.check, self._survey)
+        await self._on_disk(self._requests.check, self._survey)
         if self.remaining:
             count = f"{self.remaining} of {self.total} lines are not done"
             raise UnfinishedError(f"{count}. The last failure was: {retrier.last_failure}")
 
     async def refuse_remaining(self, error: RequestError) -> None:
         """Give this error to each line that has no result. An unfinished line keeps its own."""
-
-        def refuse() -> None:
-            for line in self._lines(self.results.states, State.MISSING):
-                self.results.add(line, _refusal(error))
-
-        await self.on_disk(refuse)
-
-    async def on_disk(self, work: Callable[..., T], *arguments: object) -> T:
-        """Run `work` in the job's thread, after all earlier work on the two files."""
-        return await asyncio.wrap_future(self._disk.submit(work, *arguments))
+        lines = self._lines(self.results.states, State.MISSING)
+        # The bodies are dropped, since many lines are in memory at once.
+        refused = ((line._replace(body={}), _refusal(error)) for line in lines)
+        while some := await self._on_disk(lambda: [*itertools.islice(refused, _REFUSALS_AT_ONCE)]):
+            await self.results.add(*some)
 
     async def aclose(self) -> None:
-        """Wait for the job's thread, after which the files may be closed."""
+        """Wait for the job's thread, after which the input file may be closed."""
         await asyncio.to_thread(self._disk.shutdown)
+
+    async def _on_disk(self, work: Callable[..., T], *arguments: object) -> T:
+        """Run `work` in the job's thread, after all earlier work on the input file."""
+        return await asyncio.wrap_future(self._disk.submit(work, *arguments))
 
     def _lines(self, states: Sequence[int], wanted: State) -> Iterator[Line]:
         return self._requests.lines(self._survey, lambda number: states[number] == wanted)

@@ -1,38 +1,41 @@
 """Turn a stored batch's results into the files that its caller downloads."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
-from typing import BinaryIO
+from collections.abc import AsyncIterator
 
-from pydantic_core import from_json
-
-from endturn.batches.results import body_of, is_success
-from endturn.store.files import FileStore
+from endturn.batches.results import body_of
+from endturn.store.batches import BatchStore
+from endturn.store.leases import Lease
 from endturn.store.objects import Object
 
 
-def write_outputs(
-    files: FileStore, batch: Object, results: Iterable[bytes]
+async def write_outputs(
+    store: BatchStore, lease: Lease, batch: Object
 ) -> tuple[Object, dict[str, Object]]:
-    """Write a file each for the successes and the failures, if there are any. This blocks.
+    """Write a file each for the successes and the failures, if there are any.
 
     Returns the batch's final counts and usage, and the files by the field that names each.
     """
     lifetime = batch.get("output_expires_after", {}).get("seconds")
     tokens, lines = Counter[str](), Counter[str]()
-    outputs: dict[str, Object] = {}
-    opened: dict[str, BinaryIO] = {}
-    with ExitStack() as stack:
+
+    def add_usage(results: list[bytes]) -> None:
         for raw in results:
-            kind = "output" if is_success(raw) else "error"
-            if kind not in opened:
-                file = files.describe(f"{batch['id']}_{kind}.jsonl", "batch_output", lifetime)
-                outputs[f"{kind}_file_id"] = file
-                opened[kind] = stack.enter_context(files.writing(file))
-            opened[kind].write(raw)
-            lines[kind] += 1
             tokens.update(count_tokens(body_of(raw).get("usage") or {}))
+
+    async def content(kind: str) -> AsyncIterator[bytes]:
+        async for results in store.results.in_order(lease.batch_id, succeeded=kind == "output"):
+            await asyncio.to_thread(add_usage, results)
+            lines[kind] += len(results)
+            yield b"".join(results)
+
+    outputs: dict[str, Object] = {}
+    for kind in ("output", "error"):
+        file = store.files.describe(f"{batch['id']}_{kind}.jsonl", "batch_output", lifetime)
+        file["bytes"] = await store.files.contents.write(file["id"], content(kind), lease.check)
+        if lines[kind]:
+            outputs[f"{kind}_file_id"] = file
     total = max(batch["request_counts"]["total"], lines.total())
     counts = {"total": total, "completed": lines["output"], "failed": lines["error"]}
     usage = {
@@ -43,23 +46,6 @@ def write_outputs(
         "total_tokens": tokens["input"] + tokens["output"],
     }
     return {"request_counts": counts, "usage": usage}, outputs
-
-
-def readable_results(file: BinaryIO) -> Iterator[bytes]:
-    """Yield each line's latest result in the input's order, and skip what is damaged.
-
-    This needs no input file, so it serves a batch that cannot go on.
-    """
-    offsets: dict[int, int] = {}
-    offset = file.seek(0)
-    for raw in file:
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            if raw.endswith(b"\n") and isinstance(body_of(raw), dict):
-                offsets[int(from_json(raw)["id"].rpartition("_")[2])] = offset
-        offset += len(raw)
-    for number in sorted(offsets):
-        file.seek(offsets[number])
-        yield file.readline()
 
 
 def count_tokens(usage: Object) -> dict[str, int]:

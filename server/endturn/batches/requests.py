@@ -24,6 +24,8 @@ _MAX_VALUES = 2**22
 # A file is refused whole once its lines that are not requests outnumber the others by this many.
 _MAX_JUNK = 100
 _JUNK_CODES = ("invalid_json", "missing_parameter")
+# A file may name any number of models that do not exist, and their names may have any length.
+_MAX_MODELS = _MAX_NAME_LENGTH = 256
 
 
 class InputError(RequestError):
@@ -45,6 +47,11 @@ class Line(NamedTuple):
     shared: int = 0
     """How many of those blocks a line that runs earlier has too."""
 
+    @property
+    def model(self) -> str:
+        """The name of its model, which is empty if it names none."""
+        return str(self.body.get("model") or "")
+
 
 @dataclass(frozen=True, slots=True)
 class Survey:
@@ -59,6 +66,8 @@ class Survey:
     checksums: Sequence[int]
     """These show a change to the file."""
     order: Order
+    models: set[str]
+    """The first few hundred values of `Line.model`."""
 
     @property
     def total(self) -> int:
@@ -104,6 +113,7 @@ class Requests:
         digest = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
         numbers, offsets, hashes, checksums = array("q"), array("q"), array("q"), array("I")
         first_bad: tuple[Line, bytes] | None = None
+        models: set[str] = set()
         good = junk = 0
         for number, offset, raw in self._raw_lines():
             line = self._read(number, raw, is_repeat=False)
@@ -114,6 +124,8 @@ class Requests:
             sorter.add(line.url, line.body)
             if not line.error:
                 good += 1
+                if len(models) < _MAX_MODELS and len(line.model) <= _MAX_NAME_LENGTH:
+                    models.add(line.model)
                 continue
             first_bad = first_bad or (line, raw)
             junk += line.error.code in _JUNK_CODES
@@ -126,7 +138,7 @@ class Requests:
             raise _not_requests(*first_bad)
         repeats = {numbers[index] for index in _repeated(hashes)}
         del hashes  # Sorting needs the room.
-        return Survey(digest, repeats, numbers, offsets, checksums, sorter.order())
+        return Survey(digest, repeats, numbers, offsets, checksums, sorter.order(), models)
 
     def _raw_lines(self) -> Iterator[tuple[int, int, bytes]]:
         """Yield the number, offset and bytes of each line that is not blank."""

@@ -1,40 +1,21 @@
-"""The output file, which is also the only record of which lines are done.
+"""A job's results, which are also the only record of which lines are done.
 
-Each result is appended as it comes. Its id holds a hash of the job, the fingerprint of the settings
-and the number of its line. A line's later result replaces an earlier one.
+A result is one line of JSON. Its id holds a hash of the job, the fingerprint of the settings and
+the number of its line. A line's later result replaces an earlier one.
 """
 
-import os
-import re
-from array import array
+import hashlib
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from enum import IntEnum
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from endturn.batches.requests import Line
+from endturn.batches.requests import Line, Survey
+from endturn.store.results import State
 
-_START = b'{"id":"batch_req_'
 _SUCCESS = b',"error":null}\n'
-
-
-class State(IntEnum):
-    """How far a line has come."""
-
-    MISSING = 0
-    COMPLETED = 1
-    FAILED = 2
-    """It was refused, and would be refused again."""
-    UNFINISHED = 3
-    """It met an outage, a rate limit or a failed model, so it is still to be done."""
-
-    @classmethod
-    def after(cls, status: int) -> "State":
-        if status == 200:
-            return cls.COMPLETED
-        return cls.UNFINISHED if status == 429 or status >= 500 else cls.FAILED
 
 
 class Outcome(NamedTuple):
@@ -59,38 +40,15 @@ class Outcome(NamedTuple):
         return str(error.get("code") or error["details"]["error_code"])
 
 
-class ForeignResultsError(Exception):
-    """The file holds something other than this job's results."""
+class Results(ABC):
+    """Tracks each line's state. A subclass keeps the results in a file or in the store."""
 
-
-class OtherSettingsError(ForeignResultsError):
-    """The file holds results for these requests that were made under other settings."""
-
-
-class Results:
-    """Appends to an output file and tracks each line's state. Every method blocks."""
-
-    def __init__(self, file: BinaryIO, mark: str, fingerprint: str, last_number: int) -> None:
-        """Load what an earlier run left in the file. `mark` is the hash of the job."""
-        self.states = bytearray(last_number + 1)
+    def __init__(self, survey: Survey, name: str, fingerprint: str = "") -> None:
+        self.states = bytearray(survey.last_number + 1)
         """The `State` of each line, by its number."""
         self._counts = Counter[int]()
-        self._file = file
-        self._mark = mark + fingerprint
-        self._offsets = array("q", [0]) * (last_number + 1)
-        self._size = 0
-        ours = re.compile(re.escape(_START + mark.encode()) + rb'([0-9a-f]*)_(\d+)"')
-        file.seek(0)
-        for raw in file:
-            if not raw.endswith(b"\n") and _START.startswith(raw.rstrip(b"\0")[: len(_START)]):
-                break  # A kill or a power cut left this last line incomplete.
-            if not (found := ours.match(raw)) or int(found[2]) > last_number:
-                raise ForeignResultsError
-            # The first release wrote no fingerprint, so its results are taken on trust.
-            if found[1] and found[1].decode() != fingerprint:
-                raise OtherSettingsError
-            self._count(int(found[2]), _status_of(raw), len(raw))
-        file.truncate(self._size)
+        self._mark = hashlib.sha256(f"{survey.digest} {name}".encode()).hexdigest()[:16]
+        self._fingerprint = fingerprint
 
     @property
     def completed(self) -> int:
@@ -104,12 +62,16 @@ class Results:
     def unfinished(self) -> int:
         return self._counts[State.UNFINISHED]
 
-    def add(self, line: Line, outcome: Outcome) -> None:
+    @abstractmethod
+    async def add(self, *ended: tuple[Line, Outcome]) -> None:
+        """Keep the lines' results. Once this returns, they survive the death of the process."""
+
+    def _encode(self, line: Line, outcome: Outcome) -> bytes:
         response = {"status_code": outcome.status, "request_id": outcome.request_id}
         if outcome.ignored:
             response["ignored"] = outcome.ignored
         result = {
-            "id": f"batch_req_{self._mark}_{line.number}",
+            "id": f"batch_req_{self._mark}{self._fingerprint}_{line.number}",
             "custom_id": line.custom_id,
             "response": response | {"body": outcome.body},
             "error": None,
@@ -118,38 +80,12 @@ class Results:
             message = outcome.body["error"]["message"]
             result["error"] = {"code": code, "message": message, "line": line.number}
         # Results are ASCII, since some readers also break lines at U+2028 and U+0085.
-        raw = to_json(result, ensure_ascii=True) + b"\n"
-        try:
-            if self._file.seek(0, os.SEEK_END) != self._size:  # A failed write left a part behind.
-                self._file.seek(self._file.truncate(self._size))
-            self._file.write(raw)
-            self._file.flush()
-        except OSError as error:
-            raise OSError(
-                error.errno, f"A result could not be written: {error.strerror}."
-            ) from None
-        self._count(line.number, outcome.status, len(raw))
+        return to_json(result, ensure_ascii=True) + b"\n"
 
-    def in_order(self) -> Iterator[bytes]:
-        """Yield each line's latest result in the input's order, an unfinished line's error too."""
-        for number, offset in enumerate(self._offsets):
-            if self.states[number]:
-                self._file.seek(offset)
-                yield self._file.readline()
-
-    def _count(self, number: int, status: int, size: int) -> None:
-        state = State.after(status)
+    def _count(self, number: int, state: State) -> None:
         self._counts[self.states[number]] -= 1
         self._counts[state] += 1
-        self.states[number], self._offsets[number] = state, self._size
-        self._size += size
-
-
-def _status_of(raw: bytes) -> int:
-    try:
-        return 200 if is_success(raw) else int(from_json(raw)["response"]["status_code"])
-    except (ValueError, LookupError, TypeError):
-        raise ForeignResultsError from None
+        self.states[number] = state
 
 
 def is_success(raw: bytes) -> bool:

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pydantic_core import from_json, to_json
 from starlette.types import ASGIApp, Message
 
-from endturn.backends.models import Models, ServedModel
+from endturn.backends.models import ServedModel
+from endturn.batches.models import Offer
 from endturn.batches.places import Places
 from endturn.batches.requests import Line
 from endturn.batches.results import Outcome
@@ -103,23 +105,47 @@ class BatchClient:
         return Outcome(reply["status"], body, headers[b"x-request-id"], ignored, retry_after)
 
 
+@dataclass(frozen=True, slots=True)
+class _Server:
+    """The worker's `Host`. It keeps no copy of what a reload replaces."""
+
+    state: ServerState
+    client: BatchClient
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.state.draining or bool(self.state.failure)
+
+    @property
+    def concurrency(self) -> int:
+        return max(model.backend.max_sequences for model in self.state.models)
+
+    @property
+    def max_line_bytes(self) -> int:
+        return self.state.settings.limits.max_body_bytes
+
+    def has_key(self, owner: bytes) -> bool:
+        return owner in self.state.access.owners
+
+    def offer(self, owner: bytes, endpoint: str) -> Offer:
+        return offer_of(self.state, owner, endpoint)
+
+    async def send(self, owner: bytes, line: Line) -> Outcome:
+        return await self.client.send_behind_others(owner, line)
+
+
 async def run_batches(app: ASGIApp, state: ServerState) -> None:
-    """Run the stored batches until this task is cancelled."""
+    """Run the stored batches until the server is stopping or this task is cancelled."""
     if state.batches:
-        await Worker(
-            state.batches,
-            BatchClient(app, state).send_behind_others,
-            {endpoint: models_behind(endpoint, state.models) for endpoint in IN_BATCHES},
-            state.access.owners,
-            max(model.backend.max_sequences for model in state.models),
-            state.settings.limits.max_body_bytes,
-        ).run()
+        await Worker(state.batches, _Server(state, BatchClient(app, state))).run()
 
 
-def models_behind(endpoint: str, models: Models) -> dict[str, str]:
-    """Return the fingerprint of each model that can answer the endpoint, by its name."""
-    task = IN_BATCHES[endpoint].TASK
-    return {model.name: model.fingerprint for model in models if model.can(task)}
+def offer_of(state: ServerState, owner: bytes, endpoint: str) -> Offer:
+    """Return the models that can answer the owner's batches for an endpoint."""
+    limits, models = state.access.owner_of(owner).limits, state.models
+    if limits and limits.models is not None:
+        models = models.limited_to(limits.models)
+    return Offer(models, IN_BATCHES[endpoint].TASK)
 
 
 def _count_sequences(line: Line) -> int:

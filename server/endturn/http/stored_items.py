@@ -12,7 +12,8 @@ from endturn.http.body import BodyReader
 from endturn.http.context import RequestContext
 from endturn.http.errors import over_limit
 from endturn.http.state import ServerState
-from endturn.store.database import StoreUnavailableError, store_failed
+from endturn.store.contents import GoneError
+from endturn.store.database import StoreUnavailableError
 
 NO_STORE = "this server stores nothing (--no-store)."
 _RESEND = "Send the whole conversation as input."
@@ -144,18 +145,17 @@ class ItemLoader:
         if not (file := await files.table.get(self._owner, file_id)):
             raise missing
         self._count(param, file["bytes"] * 4 // 3)  # It is kept in base64.
+        try:
+            pieces = [piece async for piece in files.contents.read(file_id)]
+        except GoneError:
+            raise missing from None
 
-        def read() -> str:
-            if as_text(content := files.path(file).read_bytes()) is None:
+        def encode() -> str:
+            if as_text(content := b"".join(pieces)) is None:
                 raise unsupported_error(param, not_text(file["filename"]))
             return encode_file(content)
 
-        try:
-            file_data = await asyncio.to_thread(read)
-        except FileNotFoundError:
-            raise missing from None
-        except OSError as error:
-            raise store_failed(error) from None
+        file_data = await asyncio.to_thread(encode)
         name = part.filename or file["filename"]
         return part.model_copy(update={"file_data": file_data, "filename": name})
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from endturn.core.errors import SetupError
 from endturn.core.options import REMOTE_ENGINES
@@ -22,6 +22,11 @@ _NEUTRAL_FLAG_PARTS = (
     *("threads", "gpu-layers", "tensor-split", "split-mode", "main-gpu", "mmap", "mlock"),
 )
 _NEUTRAL_SHORT_FLAGS = ("-tp", "-pp", "-dp", "-ep", "-cc", "-ngl", "-t", "-tb", "-b", "-ub")
+# These flags say where one replica runs and whom it talks to.
+_REPLICA_FLAG_PARTS = (
+    *("kv-events", "kv-transfer", "ec-transfer", "master-", "node-rank", "nnodes", "numa"),
+    *("sleep-mode", "profiler"),
+)
 # Only these files count, since people keep logs and results in a checkpoint's folder too.
 _CHECKPOINT_FILES = (
     *("*config*.json", "modules.json", "*tokens*.json", "tokenizer*", "tekken.json", "vocab*"),
@@ -32,8 +37,31 @@ _SAMPLES = 16
 _SAMPLE_BYTES = 2**16
 
 
+class _OnDisk(NamedTuple):
+    path: str
+    samples: dict[str, str]
+    """A digest of each of its files."""
+
+
 def fingerprint(options: ModelOptions) -> str:
-    """Return the digest, without loading the model.
+    """Return two digests with a space between, without loading the model.
+
+    The first is the same on every replica, wherever its files are. The second is for this machine,
+    and is what batches from store formats 3 and 4 have recorded.
+    """
+    given = _settings(options)
+    flags = given["engine_flags"].items()
+    common = {name: v for name, v in flags if not any(part in name for part in _REPLICA_FLAG_PARTS)}
+    return f"{_digest(_without_paths(given | {'engine_flags': common}))} {_digest(given)}"
+
+
+def joint_fingerprint(models: Iterable[ModelOptions]) -> str:
+    """Return one digest of several models. Their names count, since a name picks the model."""
+    return _digest([(_digest(_settings(each)), list(each.served_model_name)) for each in models])
+
+
+def _settings(options: ModelOptions) -> dict[str, Any]:
+    """Return what can change the model's answers.
 
     Options at their defaults are left out, so a release that adds an option keeps the digest.
     """
@@ -48,12 +76,15 @@ def fingerprint(options: ModelOptions) -> str:
         given["tokenizer"] = _checkpoint(options.tokenizer, options.tokenizer_revision, options)
     if options.base_url:  # A login or a query may hold a secret, which changes no answer.
         given["base_url"] = options.base_url.partition("?")[0].rpartition("@")[2].rstrip("/")
-    return _digest(given)
+    return given
 
 
-def joint_fingerprint(models: Iterable[ModelOptions]) -> str:
-    """Return one digest of several models. Their names count, since a name picks the model."""
-    return _digest([(fingerprint(each), list(each.served_model_name)) for each in models])
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, _OnDisk):
+        return value.samples or value.path
+    if isinstance(value, dict):
+        return {name: _without_paths(each) for name, each in value.items()}
+    return value
 
 
 def _flags_that_count(words: Sequence[str]) -> dict[str, list[str]]:
@@ -84,13 +115,13 @@ def _checkpoint(name: str, revision: str | None, options: ModelOptions) -> Any:
     return name
 
 
-def _on_disk(name: str) -> tuple[str, dict[str, str]] | None:
+def _on_disk(name: str) -> _OnDisk | None:
     """Return a path and a digest of each of its files, or None if the name is not a path."""
     with suppress(OSError, ValueError, RuntimeError):  # A template's text is not even a valid path.
         path = Path(name).expanduser().resolve(strict=True)
         files = [f for each in _CHECKPOINT_FILES for f in path.glob(each) if f.is_file()]
         samples = {str(f.relative_to(path)): _sample(f) for f in files}
-        return str(path), {"": _sample(path)} if path.is_file() else samples
+        return _OnDisk(str(path), {"": _sample(path)} if path.is_file() else samples)
     return None
 
 

@@ -1,54 +1,75 @@
 """Stored batches. Each is kept from its creation until some time after it ends."""
 
-import fcntl
 import json
 import secrets
 import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from endturn.core.errors import NotFoundError
+from endturn.core.errors import NotFoundError, RequestError
+from endturn.store import leases
 from endturn.store.database import Database, now
 from endturn.store.files import FileStore
+from endturn.store.leases import Beat, Lease
 from endturn.store.objects import Object, ObjectTable
-from endturn.store.tables import batches
+from endturn.store.results import Part, ResultStore, add_parts
+from endturn.store.tables import batch_leases, batch_results, batches, contents, files
 
 MODELS = "models"
-"""The batch field that maps each model that may answer the batch to its fingerprint."""
+"""The batch field with the fingerprint behind each name of the server that accepted it."""
+NEEDS = "needs"
+"""The batch field with the fingerprint behind each name that its lines use, once they are read."""
+ENDED = ("completed", "failed", "expired", "cancelled")
+
+_IS_UNFINISHED = batches.c.expires_at.is_(None)
+HAS_UNFETCHED_RESULTS = sa.select(
+    sa.exists().where(_IS_UNFINISHED, sa.exists().where(batch_results.c.batch == batches.c.id))
+    | sa.exists().where(contents.c.is_awaited, contents.c.file == files.c.id)
+)
+"""Whether the store has a running batch's results, or an output file that was never fetched."""
 
 _WINDOW_SECONDS = 24 * 3600
-ENDED = ("completed", "failed", "expired", "cancelled")
-# This folder holds each running batch's results so far, named by the batch's id. When a batch
-# ends, an empty marker named by its output file's id stays here until that file is fetched.
-_FOLDER = "batches"
+_UNFINISHED = (
+    sa.select(batches.c.owner, batches.c.json, batch_leases.c.token, batch_leases.c.renewals)
+    .outerjoin(batch_leases, batch_leases.c.batch == batches.c.id)
+    .where(_IS_UNFINISHED)
+    .order_by(batches.c.number)
+)
+
+_Change = Callable[[Connection, Object], None]
+
+
+class Unfinished(NamedTuple):
+    owner: bytes
+    batch: Object
+    beat: Beat | None
+    """None if no server holds the batch's lease."""
 
 
 class BatchStore:
-    """Creates batches, moves them through their statuses, and deletes them when they expire."""
+    """Creates batches, moves them through their statuses, and deletes them when they expire.
+
+    A method that writes under a `Lease` raises `LeaseLostError` if it has been revoked.
+    """
 
     def __init__(self, database: Database, max_bytes: int, max_age: float) -> None:
         self.files = FileStore(database, max_bytes, max_age)
+        self.results = ResultStore(database)
         self.table = ObjectTable(database, "batches")
         self._database = database
         self._max_age = max_age
 
-    @property
-    def folder(self) -> Path:
-        assert self._database.folder
-        return self._database.folder / _FOLDER
-
     async def add(self, owner: bytes, fields: Object) -> Object:
-        now = int(time.time())
+        created_at = int(time.time())
         batch = {
             "id": f"batch_{secrets.token_hex(12)}",
             "object": "batch",
             "status": "validating",
-            "created_at": now,
-            "expires_at": now + _WINDOW_SECONDS,
+            "created_at": created_at,
+            "expires_at": created_at + _WINDOW_SECONDS,
             "request_counts": {"total": 0, "completed": 0, "failed": 0},
             **fields,
         }
@@ -62,115 +83,144 @@ class BatchStore:
         await self._database.write(job)
         return batch
 
-    async def unfinished(self) -> list[tuple[bytes, Object]]:
-        """Return the batches that have not ended, with their owners, oldest first."""
-        query = sa.select(batches.c.owner, batches.c.json).where(batches.c.expires_at.is_(None))
-        rows = await self._database.read(
-            lambda db: db.execute(query.order_by(batches.c.number)).all()
+    async def unfinished(self) -> list[Unfinished]:
+        """Return the batches that have not ended, oldest first."""
+        return await self._database.read(
+            lambda db: [
+                Unfinished(owner, json.loads(text), Beat(token, renewals) if token else None)
+                for owner, text, token, renewals in db.execute(_UNFINISHED)
+            ]
         )
-        return [(owner, json.loads(text)) for owner, text in rows]
 
-    def open_locked(self, name: str) -> BinaryIO:
-        """Open or create a file in the folder. Raise `BlockingIOError` if it is already locked."""
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        (path := self.folder / name).touch()
-        file = path.open("r+b")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            file.close()
-            raise
-        return file
-
-    async def reopen(self, owner: bytes, batch_id: str) -> Object | None:
-        """Return the batch if it is unfinished. Otherwise delete its leftover results file."""
-        batch = await self.table.get(owner, batch_id)
-        if batch and batch["status"] not in ENDED:
-            return batch
-        (self.folder / batch_id).unlink(missing_ok=True)
-        return None
-
-    async def advance(
-        self, owner: bytes, batch_id: str, counts: Object, models: Object
-    ) -> Object | None:
-        """Record a batch's progress, and return the batch."""
-
-        def change(_: Connection, batch: Object) -> None:
-            if counts != batch["request_counts"]:  # Progress means that any wait is over.
-                batch.pop("errors", None)
-            batch.setdefault(MODELS, models)
-            batch["request_counts"] = counts
-            if batch["status"] == "validating":
-                _set_status(batch, "in_progress")
-
-        return await self._change(owner, batch_id, change)
-
-    async def explain_wait(self, owner: bytes, batch_id: str, code: str, reason: str) -> None:
-        """Record in the batch's `errors` why it is waiting."""
-        errors = errors_of(code, reason)
-        await self._change(owner, batch_id, lambda _, batch: batch.update(errors=errors))
+    async def is_running(self, batch_id: str) -> bool:
+        return bool(await self._database.read(lambda db: leases.token_of(db, batch_id)))
 
     async def cancel(self, owner: bytes, batch_id: str) -> Object | None:
         def change(_: Connection, batch: Object) -> None:
             if batch["status"] in ("validating", "in_progress"):
                 _set_status(batch, "cancelling")
 
-        return await self._change(owner, batch_id, change)
+        return await self._database.write(lambda db: self._change(db, owner, batch_id, change))
 
-    async def end(
-        self, owner: bytes, batch_id: str, status: str, fields: Object, files: Mapping[str, Object]
+    async def explain_wait(self, owner: bytes, batch_id: str, code: str, reason: str) -> None:
+        """Record in the `errors` of a batch that nobody runs why it is waiting."""
+        await self._change_idle(owner, batch_id, {}, {"errors": errors_of(code, reason)})
+
+    async def complete_needs(
+        self, owner: bytes, batch_id: str, old: Mapping[str, object], new: Mapping[str, object]
     ) -> None:
-        """Set the final status, and in the same transaction add `files`, keyed by batch field."""
+        """Replace the needs of a batch that nobody runs, unless another server has done so."""
+        await self._change_idle(owner, batch_id, {NEEDS: old}, {NEEDS: new})
 
-        def change(db: Connection, batch: Object) -> None:
-            batch.pop("errors", None)  # Drop the explanation of any wait.
-            batch |= fields | {name: file["id"] for name, file in files.items()}
-            _set_status(batch, "cancelled" if batch["status"] == "cancelling" else status)
-            for file in files.values():
-                self.files.put(db, owner, file)
+    async def claim(self, lease: Lease) -> Object | None:
+        """Take the lease and return the batch, unless it has ended or another server runs it."""
 
-        if output := files.get("output_file_id"):
-            (self.folder / output["id"]).touch()
-        await self._change(owner, batch_id, change)
-        (self.folder / batch_id).unlink(missing_ok=True)
-        await self.files.trim()  # An expired input file may have been kept only for this batch.
-
-    def mark_fetched(self, file: Object) -> None:
-        (self.folder / file["id"]).unlink(missing_ok=True)
-
-    async def trim(self) -> None:
-        query = batches.delete().where(batches.c.expires_at <= sa.bindparam("now"))
-        await self._database.write(lambda db: db.execute(query, {"now": now(db)}).rowcount)
-        await self.files.trim()
-        for mark in self.folder.glob("file-*"):
-            if not self.files.path({"id": mark.name}).exists():
-                mark.unlink(missing_ok=True)
-
-    async def _change(
-        self, owner: bytes, batch_id: str, change: Callable[[Connection, Object], None]
-    ) -> Object | None:
         def job(db: Connection) -> Object | None:
-            batch = self.table.find(db, owner, batch_id)
-            if batch and batch["status"] not in ENDED:
-                change(db, batch)
-                expiry = now(db) + self._max_age if batch["status"] in ENDED else None
-                self.table.put(db, owner, batch, expiry)
+            batch = self.table.find(db, lease.owner, lease.batch_id)
+            return batch if batch and batch["status"] not in ENDED and lease.take(db) else None
+
+        return await self._database.write(job)
+
+    async def renew(self, lease: Lease) -> Object:
+        """Show that the lease's holder lives, and return the batch as it is now."""
+
+        def job(db: Connection) -> Object:
+            lease.renew(db)
+            if not (batch := self.table.find(db, lease.owner, lease.batch_id)):
+                raise leases.LeaseLostError  # The batch has moved to its key's name.
             return batch
 
         return await self._database.write(job)
+
+    async def release(self, lease: Lease) -> None:
+        await self._database.write(lease.release)
+
+    async def revoke(self, batch_id: str, beat: Beat) -> bool:
+        """End another server's lease, unless that has been renewed since `beat`."""
+        return await self._database.write(lambda db: leases.revoke(db, batch_id, beat))
+
+    async def set_needs(self, lease: Lease, needs: Mapping[str, object]) -> None:
+        await self._change_held(lease, lambda _, batch: batch.update({NEEDS: needs}))
+
+    async def begin(self, lease: Lease, total: int) -> None:
+        """Record that the input has been read, and how many lines it has."""
+
+        def change(_: Connection, batch: Object) -> None:
+            batch["request_counts"]["total"] = total
+            if batch["status"] == "validating":
+                batch.pop("errors", None)
+                _set_status(batch, "in_progress")
+
+        await self._change_held(lease, change)
+
+    async def add_results(self, lease: Lease, parts: Sequence[Part]) -> None:
+        """Store results, and count them in the same transaction."""
+
+        def change(db: Connection, batch: Object) -> None:
+            for name, more in add_parts(db, lease.batch_id, parts).items():
+                batch["request_counts"][name] += more
+                if more:  # Progress means that any wait is over.
+                    batch.pop("errors", None)
+
+        await self._change_held(lease, change)
+
+    async def explain_pause(self, lease: Lease, error: RequestError) -> None:
+        errors = errors_of(error.code, f"{error} The batch is paused, and will be tried again.")
+        await self._change_held(lease, lambda _, batch: batch.update(errors=errors))
+
+    async def end(
+        self, lease: Lease, status: str, fields: Object, outputs: Mapping[str, Object]
+    ) -> None:
+        """Set the final status, and in the same transaction add `outputs`, keyed by batch field."""
+
+        def change(db: Connection, batch: Object) -> None:
+            batch.pop("errors", None)  # Drop the explanation of any wait.
+            batch |= fields | {name: file["id"] for name, file in outputs.items()}
+            _set_status(batch, "cancelled" if batch["status"] == "cancelling" else status)
+            for name, file in outputs.items():
+                self.files.put(db, lease.owner, file, is_awaited=name == "output_file_id")
+            lease.release(db)
+
+        await self._change_held(lease, change)
+
+    async def trim(self) -> None:
+        """Delete what has expired, and what was kept only for batches that have ended."""
+        query = batches.delete().where(batches.c.expires_at <= sa.bindparam("now"))
+        await self._database.write(lambda db: db.execute(query, {"now": now(db)}).rowcount)
+        await self.files.trim()
+        await self.results.trim()
+
+    async def _change_idle(self, owner: bytes, batch_id: str, old: Object, new: Object) -> None:
+        """Set the fields `new` if nobody runs the batch, and it still has the fields `old`."""
+
+        def change(db: Connection, batch: Object) -> None:
+            if old.items() <= batch.items() and not leases.token_of(db, batch_id):
+                batch |= new
+
+        await self._database.write(lambda db: self._change(db, owner, batch_id, change))
+
+    async def _change_held(self, lease: Lease, change: _Change) -> None:
+        def job(db: Connection) -> None:
+            lease.check(db)
+            if not self._change(db, lease.owner, lease.batch_id, change):
+                raise leases.LeaseLostError  # The batch has moved to its key's name.
+
+        await self._database.write(job)
+
+    def _change(
+        self, db: Connection, owner: bytes, batch_id: str, change: _Change
+    ) -> Object | None:
+        batch = self.table.find(db, owner, batch_id)
+        if batch and batch["status"] not in ENDED:
+            change(db, batch)
+            expiry = now(db) + self._max_age if batch["status"] in ENDED else None
+            self.table.put(db, owner, batch, expiry)
+        return batch
 
 
 def errors_of(code: str, message: str) -> Object:
     """Build a batch's `errors` field from one cause."""
     return {"object": "list", "data": [{"code": code, "message": message}]}
-
-
-def has_unfetched_results(state_dir: Path) -> bool:
-    """Return whether the store has a running batch's results, or an output file never fetched."""
-    folder = state_dir / _FOLDER
-    return any(path.stat().st_size for path in folder.glob("batch_*")) or any(
-        (state_dir / "files" / mark.name).exists() for mark in folder.glob("file-*")
-    )
 
 
 def _set_status(batch: Object, status: str) -> None:

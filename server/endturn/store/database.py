@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from endturn.core.errors import SetupError
 from endturn.core.store_url import StoreUrl
 from endturn.store.driver import Driver, Mode, StoreError, StoreUnavailableError, now, store_failed
+from endturn.store.folders import absorb_folders
 from endturn.store.owners import change_owners
 from endturn.store.schema import migrate
 from endturn.store.sqlite import FILE_NAME, SQLite
@@ -106,6 +107,8 @@ class Database:
 
         self.transact("maintain", job)
         self._adopted = {}  # By the end of the next outage, the keys may have changed.
+        if self.folder:
+            absorb_folders(self.folder, lambda each: self.transact("maintain", each))
 
     async def _run(self, threads: ThreadPoolExecutor, mode: Mode, job: Job[T]) -> T:
         driver = self._driver

@@ -7,50 +7,38 @@ only an owner that is within its equal share can, because nothing here is delete
 import asyncio
 import os
 import secrets
-import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import BinaryIO
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from endturn.core.errors import RequestError
-from endturn.store.database import Database, now, store_failed
+from endturn.store.contents import PIECE_BYTES, Contents, complete, create
+from endturn.store.database import Database, StoreError, now
 from endturn.store.objects import Object, ObjectTable
 from endturn.store.tables import JsonField, batches, files, usage
 
-# Content is written before its row. If it has no row after this long, its writer was killed.
-_ORPHAN_SECONDS = 3600
 _USAGE = sa.select(usage.c.owner, usage.c.bytes).where(usage.c.kind == "files")
 _IN_USE = sa.select(JsonField(batches.c.json, "input_file_id")).where(
     batches.c.expires_at.is_(None)
 )
-_EXPIRE = (
-    files.delete()
-    .where(files.c.expires_at <= sa.bindparam("now"), files.c.id.not_in(_IN_USE))
-    .returning(files.c.id)
+_EXPIRE = files.delete().where(
+    files.c.expires_at <= sa.bindparam("now"), files.c.id.not_in(_IN_USE)
 )
 
 
 class FileStore:
-    """Keeps each file's content on disk, and its metadata in the database."""
+    """Adds, deletes and expires files, within the size limit."""
 
     def __init__(self, database: Database, max_bytes: int, max_age: float) -> None:
         self.table = ObjectTable(database, "files")
+        self.contents = Contents(database)
+        self._database = database
         self._max_bytes = max_bytes
-        self._share = max_bytes // database.owner_count
         self._max_age = max_age
-
-    @property
-    def _folder(self) -> Path:
-        assert self.table.database.folder
-        return self.table.database.folder / "files"
-
-    def path(self, file: Object) -> Path:
-        return self._folder / str(file["id"])
 
     async def add(
         self,
@@ -60,32 +48,40 @@ class FileStore:
         lifetime: int | None,
         purpose: str = "batch",
     ) -> Object:
-        file = self.describe(name, purpose, lifetime)
+        file = self.describe(name, purpose, lifetime) | {"bytes": source.seek(0, os.SEEK_END)}
+        source.seek(0)
 
-        def copy() -> None:
-            with self.writing(file) as content:
-                shutil.copyfileobj(source, content)
+        async def pieces() -> AsyncIterator[bytes]:
+            while piece := await asyncio.to_thread(source.read, PIECE_BYTES):
+                yield piece
+
+        def check_room(db: Connection) -> None:
+            self.check_room(
+                db, owner, "file", max(file["bytes"], 1)
+            )  # An empty file needs room too.
 
         def job(db: Connection) -> None:
-            # An empty file needs room too.
-            self.check_room(db, owner, "file", max(file["bytes"], 1))
+            check_room(db)
             self.put(db, owner, file)
 
-        await asyncio.to_thread(copy)
         try:
-            await self.table.database.write(job)
+            await self.contents.write(file["id"], pieces(), check_room)
+            await self._database.write(job)
         except RequestError:
-            self._discard(file)
+            with suppress(StoreError):  # Otherwise `trim` erases it later.
+                await self.contents.erase(file["id"], is_abandoned=True)
             raise
         return file
 
     async def has_room(self, owner: bytes) -> bool:
         """Return whether the owner may begin work whose results will be stored."""
-        return await self.table.database.read(lambda db: self._fits(db, owner, 0))
+        return await self._database.read(lambda db: self._fits(db, owner, 0))
 
     def check_room(self, db: Connection, owner: bytes, param: str, size: int = 0) -> None:
         """Raise an error about `param` unless the owner may add `size` bytes."""
-        self._expire(db)
+        if self._fits(db, owner, size):
+            return
+        _expire(db)
         if not self._fits(db, owner, size):
             reason = (
                 f"the stored files, batches and conversations would exceed {self._max_bytes} bytes "
@@ -96,35 +92,23 @@ class FileStore:
 
     def describe(self, name: str, purpose: str, lifetime: int | None) -> Object:
         """Build the metadata of a new file, without storing it."""
-        now = int(time.time())
+        created_at = int(time.time())
         return {
             "id": f"file-{secrets.token_hex(12)}",
             "object": "file",
             "bytes": 0,
-            "created_at": now,
-            "expires_at": now + int(min(lifetime or self._max_age, self._max_age)),
+            "created_at": created_at,
+            "expires_at": created_at + int(min(lifetime or self._max_age, self._max_age)),
             "filename": name,
             "purpose": purpose,
             "status": "processed",
         }
 
-    @contextmanager
-    def writing(self, file: Object) -> Iterator[BinaryIO]:
-        """Open the file's content for blocking writes. The file is listed only after `put`."""
-        try:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            with self.path(file).open("wb") as content:
-                yield content
-                file["bytes"] = content.tell()
-                content.flush()
-                os.fsync(content)
-        except BaseException as error:
-            self._discard(file)
-            if isinstance(error, OSError):
-                raise store_failed(error) from None
-            raise
-
-    def put(self, db: Connection, owner: bytes, file: Object) -> None:
+    def put(self, db: Connection, owner: bytes, file: Object, *, is_awaited: bool = False) -> None:
+        """List a file whose content has been written. `is_awaited` is for a batch's output."""
+        if not file["bytes"]:  # A content begins with its first piece, and this has none.
+            create(db, file["id"])
+        complete(db, file["id"], file["bytes"], is_awaited=is_awaited)
         self.table.put(db, owner, file, file["expires_at"])
 
     async def delete(self, owner: bytes, file_id: str) -> bool:
@@ -133,33 +117,28 @@ class FileStore:
         def job(db: Connection) -> bool:
             if file := self.table.find(db, owner, file_id):
                 db.execute(files.update().where(files.c.id == file_id).values(expires_at=0))
-                self._expire(db)
+                _expire(db)
             return bool(file)
 
-        return await self.table.database.write(job)
+        if is_found := await self._database.write(job):
+            with suppress(StoreError):  # Otherwise `trim` erases it later.
+                await self.contents.erase(file_id)
+        return is_found
 
     async def trim(self) -> None:
-        """Remove expired files, and content that has no row."""
-        database = self.table.database
-        await database.write(self._expire)
-        rows = await database.read(lambda db: set(db.scalars(sa.select(files.c.id))))
-        await asyncio.to_thread(self._remove_orphans, rows)
+        """Remove expired files, and content that has no file."""
+        await self._database.write(_expire)
+        await self.contents.trim()
+
+    @property
+    def _share(self) -> int:
+        return self._max_bytes // self._database.owner_count
 
     def _fits(self, db: Connection, owner: bytes, size: int) -> bool:
         used: dict[bytes, int] = dict(db.execute(_USAGE).all())
         total, own = sum(used.values()), used.get(owner, 0)
         return bool(total + size <= self._max_bytes or own + size <= self._share)
 
-    def _expire(self, db: Connection) -> None:
-        for file_id in db.scalars(_EXPIRE, {"now": now(db)}).all():
-            (self._folder / file_id).unlink(missing_ok=True)
 
-    def _remove_orphans(self, known: set[str]) -> None:
-        for path in self._folder.glob("file-*"):
-            with suppress(OSError):
-                if path.name not in known and path.stat().st_mtime < time.time() - _ORPHAN_SECONDS:
-                    path.unlink()
-
-    def _discard(self, file: Object) -> None:
-        with suppress(OSError):  # If this fails, `trim` removes the orphan later.
-            self.path(file).unlink()
+def _expire(db: Connection) -> None:
+    db.execute(_EXPIRE, {"now": now(db)})

@@ -22,7 +22,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-FORMAT = 4
+FORMAT = 5
 """The number of the latest revision."""
 
 _MARK = "\uffff"
@@ -219,4 +219,42 @@ batches = sa.Table(
     _column("json", sa.Text),
     sa.Index("batches_by_expiry", "expires_at"),
     info={"usage": {"files": _OBJECT_ROW}},
+)
+
+contents = sa.Table(
+    "contents",
+    metadata,
+    _column("file", sa.Text, primary_key=True),
+    sa.Column("size", NUMBER),  # Null until it is complete.
+    sa.Column("held_until", TIME),  # Null once it is being erased.
+    _column("is_awaited", sa.Boolean),  # Whether it is a batch's output that nobody has fetched.
+)
+
+content_pieces = sa.Table(
+    "content_pieces",
+    metadata,
+    _column("file", sa.Text, primary_key=True),
+    _column("position", NUMBER, primary_key=True),
+    _column("data", BYTES),
+)
+
+batch_leases = sa.Table(
+    "batch_leases",
+    metadata,
+    _column("batch", sa.Text, primary_key=True),
+    _column("token", sa.Text),
+    _column("renewals", NUMBER),
+    info={"derived": True},
+)
+
+batch_results = sa.Table(
+    "batch_results",
+    metadata,
+    _column("batch", sa.Text, primary_key=True),
+    _column("line", NUMBER, primary_key=True),
+    _column("part", NUMBER, primary_key=True),
+    _column("state", NUMBER),
+    _column("is_last", sa.Boolean),
+    _column("size", NUMBER),
+    _chunks(),
 )

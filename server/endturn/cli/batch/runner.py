@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from endturn.batches.job import Job, UnfinishedError
 from endturn.batches.requests import InputError, Line, Requests, Survey
-from endturn.batches.results import ForeignResultsError, OtherSettingsError, Outcome
+from endturn.batches.results import Outcome
+from endturn.batches.results_file import ForeignResultsError, OtherSettingsError, ResultsFile
 from endturn.cli.batch import files
 from endturn.cli.batch.files import Output
 from endturn.cli.config.commands import BatchOptions
@@ -57,16 +58,15 @@ class BatchRunner(BatchOptions):
             with Output(
                 self.output_file, source, self.output_tmp_dir, job_id, overwrite=self.overwrite
             ) as output:
-                code = self._run_job(self._open_job(requests, survey, output, fingerprint), output)
+                results = self._open_results(survey, output, fingerprint)
+                code = self._run_job(Job(requests, survey, results), results, output)
         return exit_now(code) if code else 0
 
-    def _open_job(
-        self, requests: Requests, survey: Survey, output: Output, fingerprint: str
-    ) -> Job:
+    def _open_results(self, survey: Survey, output: Output, fingerprint: str) -> ResultsFile:
         name = " ".join(each.model for each in self.models)
         try:
             with files.explained("-o"):
-                return Job(requests, survey, output.file, name, fingerprint)
+                return ResultsFile(output.file, survey, name, fingerprint)
         except OtherSettingsError:
             what = (
                 "results that were made with other settings, or with another version of the model. "
@@ -76,12 +76,12 @@ class BatchRunner(BatchOptions):
             what = "something other than this model's results for these requests. Name"
         raise SetupError(f"-o: '{output.path}' holds {what} another file, or add --overwrite.")
 
-    def _run_job(self, job: Job, output: Output) -> int:
+    def _run_job(self, job: Job, results: ResultsFile, output: Output) -> int:
         stdout = os.dup(1)
         os.dup2(2, 1)  # vLLM logs to stdout, where the results may go.
         with reaping():
             try:
-                uvloop.new_event_loop().run_until_complete(self._run(job, output, stdout))
+                uvloop.new_event_loop().run_until_complete(self._run(job, results, output, stdout))
                 output.remove_temporary()
                 return 0
             except KeyboardInterrupt:
@@ -104,9 +104,9 @@ class BatchRunner(BatchOptions):
             return f"{kept}To go on, run the command again without --overwrite."
         return f"{kept}Run the same command to go on."
 
-    async def _run(self, job: Job, output: Output, stdout: int) -> None:
-        results, ignored, unfinished = job.results, Counter[str](), None
-        async with aclosing(job):
+    async def _run(self, job: Job, results: ResultsFile, output: Output, stdout: int) -> None:
+        ignored, unfinished = Counter[str](), None
+        async with aclosing(results), aclosing(job):
             if before := job.total - job.remaining:
                 _say(f"{before} of {job.total} lines have a result already.")
             if job.remaining:

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from sqlalchemy.dialects import sqlite
+
 from endturn.core.errors import SetupError
-from endturn.store.batches import has_unfetched_results
+from endturn.store.batches import HAS_UNFETCHED_RESULTS
 from endturn.store.database import FILE_NAME
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_QUERY = str(HAS_UNFETCHED_RESULTS.compile(dialect=sqlite.dialect()))
 
 
 def temporary_folder() -> str:
@@ -35,8 +38,8 @@ def keeping_results(folder: Path) -> Iterator[None]:
     keep, has_ended = folder / "keep", threading.Event()
 
     def update() -> None:
-        with suppress(OSError):  # A batch ended during the check, or the disk is full.
-            if has_unfetched_results(folder):
+        with suppress(OSError, sqlite3.Error):  # The store is not there yet, or the disk is full.
+            if _has_unfetched_results(folder):
                 keep.touch()
             else:
                 keep.unlink(missing_ok=True)
@@ -60,6 +63,14 @@ def keeping_results(folder: Path) -> Iterator[None]:
                 folder,
             )
             _drop_responses(folder)
+
+
+def _has_unfetched_results(folder: Path) -> bool:
+    path = (folder / FILE_NAME).absolute()
+    if not path.stat().st_size:  # A reader could get in the way of the store's creation.
+        return False
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as db:
+        return bool(db.execute(_QUERY).fetchone()[0])
 
 
 def _drop_responses(folder: Path) -> None:

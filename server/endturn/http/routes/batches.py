@@ -1,28 +1,22 @@
 """`/v1/files` and `/v1/batches`."""
 
-import asyncio
-from typing import BinaryIO
-
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
-from starlette.background import BackgroundTask
-from starlette.responses import FileResponse
-from starlette.types import Receive, Scope, Send
 
 from endturn.core.errors import NotFoundError, RequestError, shorten
 from endturn.core.objections import Objections
 from endturn.dialects.batches import BatchBody, FileBody, Lifetime
 from endturn.dialects.validation import validate
-from endturn.http.batch_client import models_behind
+from endturn.http.batch_client import offer_of
 from endturn.http.body import BodyReader
 from endturn.http.context import context_of
 from endturn.http.form import receive_form
+from endturn.http.routes.download import download
 from endturn.http.routes.paging import ListQuery, page_of, read_query
 from endturn.http.routes.table import IN_BATCHES
 from endturn.http.state import ServerState
 from endturn.http.stored_items import NO_STORE
-from endturn.store.batches import ENDED, MODELS, BatchStore, errors_of
-from endturn.store.database import store_failed
+from endturn.store.batches import ENDED, MODELS, NEEDS, BatchStore, errors_of
 from endturn.store.objects import Object, ObjectTable
 
 _MAX_NAME_LENGTH = 255
@@ -58,17 +52,9 @@ def file_routes(state: ServerState) -> APIRouter:
 
     @router.get("/{file_id}/content")
     async def download_file(file_id: str, request: Request) -> Response:
-        store = _store(state)
-        file = await _get(store.files.table, request, "file_id", file_id)
-        try:
-            response = _OpenFileResponse(await asyncio.to_thread(store.files.path(file).open, "rb"))
-        except FileNotFoundError:
-            raise NotFoundError("file_id", f"'{file['id']}' has been deleted.") from None
-        except OSError as error:
-            raise store_failed(error) from None
-        if "range" not in request.headers:
-            response.background = BackgroundTask(store.mark_fetched, file)
-        return response
+        files = _store(state).files
+        file = await _get(files.table, request, "file_id", file_id)
+        return await download(files.contents, file, request.headers)
 
     @router.delete("/{file_id}")
     async def delete_file(file_id: str, request: Request) -> Object:
@@ -98,18 +84,19 @@ def batch_routes(state: ServerState) -> APIRouter:
             "output_expires_after", body.output_expires_after, state, objections
         ):
             fields["output_expires_after"] = {"anchor": "created_at", "seconds": seconds}
-        fields |= {"endpoint": endpoint, MODELS: models_behind(endpoint, state.models)}
-        return _shown(await store.add(context.owner, fields), state, request)
+        models = offer_of(state, context.owner, endpoint).fingerprints()
+        fields |= {"endpoint": endpoint, MODELS: models}
+        return await _shown(await store.add(context.owner, fields), state, request)
 
     @router.get("")
     async def list_batches(request: Request) -> Object:
         page = await _list(_store(state).table, request, read_query(ListQuery, request))
-        return page | {"data": [_shown(batch, state, request) for batch in page["data"]]}
+        return page | {"data": [await _shown(batch, state, request) for batch in page["data"]]}
 
     @router.get("/{batch_id}")
     async def retrieve_batch(batch_id: str, request: Request) -> Object:
         batch = await _get(_store(state).table, request, "batch_id", batch_id)
-        return _shown(batch, state, request)
+        return await _shown(batch, state, request)
 
     @router.post("/{batch_id}/cancel")
     async def cancel_batch(batch_id: str, request: Request) -> Object:
@@ -118,39 +105,24 @@ def batch_routes(state: ServerState) -> APIRouter:
             raise _not_found("batch_id", batch_id)
         if batch["status"] not in ("cancelling", "cancelled"):
             raise RequestError("batch_id", f"the batch has ended: its status is {batch['status']}.")
-        return _shown(batch, state, request)
+        return await _shown(batch, state, request)
 
     return router
 
 
-class _OpenFileResponse(FileResponse):
-    """Sends a file that is open already, so that deleting it cannot break the download."""
-
-    def __init__(self, content: BinaryIO) -> None:
-        # Starlette, which also serves ranges, takes only a path.
-        super().__init__(
-            f"/dev/fd/{content.fileno()}",
-            media_type="application/octet-stream",
-            headers={"x-content-type-options": "nosniff"},
-        )
-        self._content = content
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._content:
-            await super().__call__(scope, receive, send)
-
-
-def _shown(stored: Object, state: ServerState, request: Request) -> Object:
-    """Return the batch as its caller sees it, with the reason if this server may not run it."""
-    batch, own = dict(stored), models_behind(stored["endpoint"], state.models)
-    models = batch.pop(MODELS, own)
-    if models != own and batch["status"] not in (*ENDED, "cancelling"):
-        names = ", ".join(f"'{name}'" for name in models) or "no model for its endpoint"
-        if context_of(request.scope).allowed_models:  # The key must not learn the others' names.
-            names = "certain models"
+async def _shown(stored: Object, state: ServerState, request: Request) -> Object:
+    """Return the batch as its caller sees it, with the reason if it waits for another server."""
+    batch = {name: value for name, value in stored.items() if name not in (MODELS, NEEDS)}
+    if batch["status"] in (*ENDED, "cancelling"):
+        return batch
+    offer = offer_of(state, context_of(request.scope).owner, batch["endpoint"])
+    lacking = offer.lacking(stored.get(NEEDS, {}))
+    if lacking and not await _store(state).is_running(batch["id"]):
+        # Only the lines' own names are shown, since a key must not learn of other keys' models.
+        names = ", ".join(f"'{name}'" if name else "lines that name none" for name in lacking)
         reason = (
-            f"The batch was made on a server with {names}, and this one has other models or "
-            "settings. It goes on only on a server like that. Cancel it to get its results so far."
+            f"This server lacks the model or the settings that the batch has for {names}. "
+            "It goes on only on a server that has them. Cancel it to get its results so far."
         )
         batch["errors"] = errors_of("model_changed", reason)
     return batch
