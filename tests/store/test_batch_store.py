@@ -40,7 +40,8 @@ async def let_holds_lapse(store):
 async def claimed(store):
     file = await store.files.add(OWNER, io.BytesIO(b"input"), "in", None)
     batch = await store.add(OWNER, {"input_file_id": file["id"]})
-    assert await store.claim(lease := Lease(OWNER, batch["id"]))
+    lease = Lease(OWNER, batch["id"])
+    assert await store.claim(lease)
     return lease
 
 

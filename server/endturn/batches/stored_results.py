@@ -28,6 +28,7 @@ class StoredResults(Results):
         self._store = store
         self._lease = lease
         self._unwritten = deque[Part]()
+        self._written = 0
         self._writing = asyncio.Lock()
 
     async def load(self) -> None:
@@ -43,9 +44,12 @@ class StoredResults(Results):
 
     async def flush(self) -> None:
         """Write what waits, even if its line was cancelled. This lasts as long as an outage."""
+        # A caller that also wrote what came after it would leave one result for each commit.
+        goal = self._written + len(self._unwritten)
         async with self._writing:
-            while parts := first_group(self._unwritten):
-                await self._write(parts)
+            while self._written < goal:
+                await self._write(parts := first_group(self._unwritten))
+                self._written += len(parts)
                 for part in parts:
                     self._unwritten.popleft()
                     if part.is_last:

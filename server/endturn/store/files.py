@@ -48,7 +48,8 @@ class FileStore:
         lifetime: int | None,
         purpose: str = "batch",
     ) -> Object:
-        file = self.describe(name, purpose, lifetime) | {"bytes": source.seek(0, os.SEEK_END)}
+        file = self.describe(name, purpose, lifetime)
+        file["bytes"] = source.seek(0, os.SEEK_END)
         source.seek(0)
 
         async def pieces() -> AsyncIterator[bytes]:

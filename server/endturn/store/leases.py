@@ -51,7 +51,8 @@ class Lease:
 
 def token_of(db: Connection, batch_id: str) -> str | None:
     """Return the token of the batch's lease, if someone holds it."""
-    return db.scalar(select(leases.c.token).filter_by(batch=batch_id))
+    token: str | None = db.scalar(select(leases.c.token).filter_by(batch=batch_id))
+    return token
 
 
 def revoke(db: Connection, batch_id: str, beat: Beat) -> bool:
