@@ -51,6 +51,7 @@ async def serve(
     on_ready: Callable[[], None],
     *,
     is_supervised: bool = False,
+    runs_batches: bool = True,
 ) -> int:
     """Serve, and return the exit code. `is_supervised` is for one of several front ends."""
     app = create_app(state, reloader)
@@ -98,8 +99,10 @@ async def serve(
 
     open_port(listener)
     serving = asyncio.create_task(server.serve([listener]))
-    jobs = _trim_store(state), _checkpoint_store(state), run_batches(app, state)
+    jobs = _trim_store(state), _checkpoint_store(state)
     chores = [asyncio.create_task(job) for job in (*jobs, reloader.run())]
+    if runs_batches:
+        chores.append(asyncio.create_task(run_batches(app, state)))
     on_ready()
     try:
         await watch(state, serving)

@@ -152,7 +152,14 @@ class ServerRunner:
         is_member = member is not None
         with source.reloading(state) as reloader:
             code = await lifecycle.serve(
-                state, reloader, listener, tls_context(settings), on_ready, is_supervised=is_member
+                state,
+                reloader,
+                listener,
+                tls_context(settings),
+                on_ready,
+                is_supervised=is_member,
+                # Front ends share one engine, and each would fill the batches' part of it.
+                runs_batches=member is None or member.index == 0,
             )
         if code == 0:  # A failed engine may never answer a request to close.
             if not is_member:  # The other members may still be draining.
