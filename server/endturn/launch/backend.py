@@ -1,8 +1,12 @@
 """Turn each model's options into a running backend, making the cheap checks first."""
 
+import asyncio
 import logging
+import sys
+import time
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,11 +20,12 @@ from endturn.backends.models import Models, ServedModel, served_names
 from endturn.backends.policy import Policy
 from endturn.backends.scoring import ScoringBackend
 from endturn.core.cache import Cache
-from endturn.core.errors import RequestError, SetupError, did_you_mean
+from endturn.core.errors import RequestError, SetupError, did_you_mean, first_line
+from endturn.core.heap import HEAP
 from endturn.core.options import REMOTE_ENGINES
 from endturn.engines.base import Engine
 from endturn.engines.handlers import HandlerSettings, LendsHandlers
-from endturn.engines.vllm.signals import release_engines
+from endturn.engines.lifetime import blocking_starts, close_step, start_step
 from endturn.generation.prepare.media.limits import MediaPolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.checks import check_against_engine, check_against_task, check_options
@@ -43,30 +48,78 @@ _DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 async def open_models(wanted: Sequence[ModelOptions], member: "Member | None" = None) -> Models:
-    """Start the models one after another, since vLLM sizes its cache by watching free memory."""
+    """Start the first models of a process, one after another. This blocks the event loop."""
     is_one = len(wanted) == 1
     opened: list[ServedModel] = []
     try:
         for options in wanted if is_one else share_memory(wanted):
-            with about_model(None if is_one else options.model):
+            with about_model(None if is_one else options.model), blocking_starts():
                 opened.append(await open_model(options, member))
     except SetupError:
-        release_engines()
-        await Models(*opened).aclose()
+        for model in opened:
+            await model.backend.aclose()
         raise
     return Models(*opened)
 
 
 async def open_model(options: ModelOptions, member: "Member | None" = None) -> ServedModel:
-    """Start one model, or raise `SetupError`."""
-    load_parser_plugin(options)
-    return _served(await open_backend(options, member), options)
+    """Start one model while the event loop goes on serving.
+
+    Any failure is a `SetupError`. Neither that nor a cancellation leaves anything behind.
+    """
+    await start_step(HEAP.catch_up)  # A model that has just closed makes room first.
+    born_at = time.monotonic()
+    try:
+        return await _open_served(options, member, born_at)
+    except asyncio.CancelledError:
+        HEAP.collect_soon(born_at)
+        raise
+    except SetupError as error:
+        # The frames of a traceback hold whatever had been loaded.
+        failure = error.with_traceback(None)
+        failure.__context__ = failure.__cause__ = None
+    except Exception as error:  # A checkpoint's own code and each library raise their own types.
+        log.exception("Starting %s failed.", options.model)
+        failure = SetupError(f"The model did not start: {first_line(error)}")
+    await close_step(partial(_free_failed, born_at))
+    raise failure
 
 
 async def open_backend(options: ModelOptions, member: "Member | None" = None) -> Backend:
     """Start one model. `member` links this process to a vLLM engine that others share."""
-    if check_options(options) in REMOTE_ENGINES:
+    if await start_step(partial(check_options, options)) in REMOTE_ENGINES:
         return await open_remote(options, operator_defaults(options), _media_policy(options))
+    options, checkpoint, policy = await start_step(partial(_probe, options))
+    engine = await start_engine(options.engine, checkpoint, options, member)
+    try:
+        return await start_step(partial(_backend_on, engine, checkpoint, options, policy))
+    except BaseException:
+        await engine.aclose()
+        raise
+
+
+async def _open_served(
+    options: ModelOptions, member: "Member | None", born_at: float
+) -> ServedModel:
+    await start_step(partial(load_parser_plugin, options))
+    backend = await open_backend(options, member)
+    backend.born_at = born_at
+    try:
+        return await start_step(partial(_served, backend, options))
+    except BaseException:
+        await backend.aclose()
+        raise
+
+
+def _free_failed(born_at: float) -> None:
+    HEAP.collect(born_at)
+    # Only that engine puts weights in this process, and importing it takes seconds.
+    if loading := sys.modules.get("endturn.engines.transformers.loading"):
+        loading.empty_device_cache()
+
+
+def _probe(options: ModelOptions) -> tuple[ModelOptions, Checkpoint, Policy]:
+    """Choose the engine and read the checkpoint, and make every check that needs no weights."""
     options = replace(options, engine=choose_engine(options))
     check_against_engine(options.engine, options)
     checkpoint = open_checkpoint(options)
@@ -76,12 +129,7 @@ async def open_backend(options: ModelOptions, member: "Member | None" = None) ->
         _fetch_dense_layers(checkpoint, checkpoint.head)
     if checkpoint.task == "transcribe" and find_spec("av") is None:
         raise SetupError("A speech model needs the audio extra. Install it with: pip install av")
-    engine = await start_engine(options.engine, checkpoint, options, member)
-    try:
-        return _backend_on(engine, checkpoint, options, policy)
-    except SetupError:
-        await engine.aclose()
-        raise
+    return options, checkpoint, policy
 
 
 def _served(backend: Backend, options: ModelOptions) -> ServedModel:

@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import fields
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from endturn.core.errors import SetupError
 from endturn.core.options import TORCH_ENGINES
 from endturn.engines.base import Engine, Supervised
+from endturn.engines.lifetime import start_step
 from endturn.engines.llamacpp.command import LlamaCppSettings, checked_flags, find_program
 from endturn.launch.gpu import has_gpu
 from endturn.launch.options import ModelOptions
@@ -16,6 +18,8 @@ from endturn.model.checkpoint import Checkpoint
 from endturn.model.files import Source
 
 if TYPE_CHECKING:
+    from endturn.engines.transformers.encoders import TransformersPooling, TransformersSpeech
+    from endturn.engines.transformers.engine import TransformersEngine
     from endturn.engines.transformers.loading import TransformersSettings
     from endturn.engines.vllm.startup.group import Member
 
@@ -68,6 +72,12 @@ async def start_engine(
         return await _start_llamacpp(checkpoint, options)
     if name == "vllm":
         return await start_vllm(checkpoint, options, member)
+    return await start_step(lambda: _load_transformers(checkpoint, options), lambda it: it.close())
+
+
+def _load_transformers(
+    checkpoint: Checkpoint, options: ModelOptions
+) -> "TransformersEngine | TransformersPooling | TransformersSpeech":
     if checkpoint.head:
         from endturn.engines.transformers.encoders import TransformersPooling, TransformersSpeech
 
@@ -88,6 +98,7 @@ def transformers_settings(options: ModelOptions) -> "TransformersSettings":
 
 
 async def _start_llamacpp(checkpoint: Checkpoint, options: ModelOptions) -> Engine:
+    await start_step(lambda: import_module("endturn.engines.llamacpp.engine"))
     from endturn.engines.llamacpp.engine import LlamaCppEngine
     from endturn.engines.llamacpp.splitting import settle_splitting
 

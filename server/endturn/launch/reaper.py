@@ -59,7 +59,8 @@ def _children(process: psutil.Process, *, recursive: bool = False) -> list[psuti
 
 
 if __name__ == "__main__":
-    for signum in (signal.SIGTERM, signal.SIGINT):  # systemd and Slurm signal every process.
+    # systemd and Slurm signal every process.
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(signum, signal.SIG_IGN)
     with suppress(psutil.NoSuchProcess):
         _reap_after(psutil.Process(int(sys.argv[1])), json.loads(sys.argv[2]))

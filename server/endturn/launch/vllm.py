@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from endturn.backends.models import served_names
 from endturn.core.errors import SetupError
+from endturn.engines.lifetime import start_step
 from endturn.grammar.constraint import COMPILED_CACHE_MIB
 from endturn.launch.checkpoint import adapter_folders
 from endturn.launch.options import MODEL_OPTIONS, ModelOptions
@@ -60,10 +61,14 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
 async def start_vllm(
     checkpoint: Checkpoint, options: ModelOptions, member: "Member | None"
 ) -> "VllmEngine":
-    args = vllm_arguments(checkpoint, options)
-    from endturn.engines.vllm.engine import VllmEngine
+    def prepare() -> "tuple[type[VllmEngine], Any, dict[str, Path]]":
+        args = vllm_arguments(checkpoint, options)
+        from endturn.engines.vllm.engine import VllmEngine
 
-    return await VllmEngine.launch(args, checkpoint.vocab_size, adapter_folders(options), member)
+        return VllmEngine, args, adapter_folders(options)
+
+    kind, args, adapters = await start_step(prepare)
+    return await kind.launch(args, checkpoint.vocab_size, adapters, member)
 
 
 def _settings(options: ModelOptions) -> dict[str, Any]:

@@ -54,8 +54,12 @@ class LlamaCppEngine:
     @classmethod
     async def launch(cls, checkpoint: Checkpoint, model: Gguf, settings: LlamaCppSettings) -> Self:
         server = await LlamaServer.start(partial(command_line, model, settings))
-        # llama-server rounds a slot's length up, and caps it at the model's trained context.
-        length = min(settings.context_length, await server.slot_length())
+        try:
+            # llama-server rounds a slot's length up, and caps it at the model's trained context.
+            length = min(settings.context_length, await server.slot_length())
+        except BaseException:
+            await server.aclose()
+            raise
         return cls(server, checkpoint, settings, length)
 
     async def start(self, sequence: EngineRequest) -> "_Stream":

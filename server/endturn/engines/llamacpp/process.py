@@ -19,6 +19,8 @@ from endturn.engines.base import STOP_SIGNALS
 
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 1
+# Unmapping a large model takes a while, and its memory is free only afterwards.
+_KILL_SECONDS = 30
 
 
 class LlamaServer:
@@ -92,7 +94,7 @@ class LlamaServer:
     async def aclose(self) -> None:
         self._process.kill()  # llama-server has no state to save.
         await self._http.close()
-        await self._wait_for_exit()
+        await self._wait_for_exit(_KILL_SECONDS)
 
     async def _wait_until_ready(self) -> None:
         while (status := self._process.poll()) is None:
@@ -105,9 +107,9 @@ class LlamaServer:
             f"llama-server exited with status {status} while starting. Its output above says why."
         )
 
-    async def _wait_for_exit(self) -> None:
+    async def _wait_for_exit(self, seconds: float = _EXIT_SECONDS) -> None:
         with suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self._process.wait, _EXIT_SECONDS)
+            await asyncio.to_thread(self._process.wait, seconds)
 
 
 def _spawn(command: list[str], key: str) -> subprocess.Popen[bytes]:
@@ -115,7 +117,7 @@ def _spawn(command: list[str], key: str) -> subprocess.Popen[bytes]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
     # systemd and Slurm signal every process, but llama-server must run while requests drain. It
     # installs its own handlers, but it keeps the signal mask that it inherits.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, signal.SIGHUP))
     try:
         return subprocess.Popen(
             command,

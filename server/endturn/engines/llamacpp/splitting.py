@@ -6,6 +6,7 @@ from functools import partial
 from tokenizers import Tokenizer
 
 from endturn.core.errors import SetupError
+from endturn.engines.lifetime import start_step
 from endturn.engines.llamacpp.process import LlamaServer
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.gguf import Gguf, framing, splitting_rules
@@ -21,12 +22,12 @@ _SAMPLES, _PIECES_PER_SAMPLE = 16, 500
 
 async def settle_splitting(checkpoint: Checkpoint, program: str) -> None:
     """Give the checkpoint's tokenizer a rule that yields llama.cpp's own ids, or stop the start."""
-    model, rules = checkpoint.gguf, splitting_rules()
+    model = checkpoint.gguf
     assert model is not None
-    if not model.is_byte_level or model.splitting in rules:
+    if not model.is_byte_level or model.splitting in splitting_rules():
         return
     tokenizer = checkpoint.tokenizer.backend_tokenizer
-    texts = _sample_texts(tokenizer)
+    texts = await start_step(partial(_sample_texts, tokenizer))
     try:
         server = await LlamaServer.start(partial(_command_line, program, model))
     except SetupError as error:
@@ -42,9 +43,15 @@ async def settle_splitting(checkpoint: Checkpoint, program: str) -> None:
 
     adds_bos = frame[:1] == [model.of_vocabulary("bos_token_id")]
     tokenizer.post_processor = framing(model, bos_by_default=adds_bos)
+    await start_step(partial(_choose_rule, tokenizer, model, texts, expected))
+
+
+def _choose_rule(
+    tokenizer: Tokenizer, model: Gguf, texts: list[str], expected: list[list[int]]
+) -> None:
     for whole_words in (False, True):
         tokenizer.model.ignore_merges = whole_words
-        for rule in dict.fromkeys(rules.values()):
+        for rule in dict.fromkeys(splitting_rules().values()):
             tokenizer.pre_tokenizer = rule
             found = (tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
             if all(ours == theirs for ours, theirs in zip(found, expected, strict=True)):

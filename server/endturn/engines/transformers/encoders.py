@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,14 @@ from transformers import AutoFeatureExtractor
 from endturn.core.errors import EngineError, SetupError, first_line
 from endturn.core.queue_time import QueueWait
 from endturn.engines.base import Capabilities, Clip, Encoded, Score
-from endturn.engines.transformers.loading import TransformersSettings, context_length, load_model
+from endturn.engines.lifetime import close_step
+from endturn.engines.transformers.default_dtype import DEFAULT_DTYPE
+from endturn.engines.transformers.loading import (
+    TransformersSettings,
+    context_length,
+    free_weights,
+    load_model,
+)
 from endturn.engines.transformers.paths.forward import cache_name
 from endturn.engines.transformers.sampler import Sampler, score
 from endturn.model.checkpoint import Checkpoint
@@ -51,8 +59,11 @@ class _ThreadedModel:
     name = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, settings: TransformersSettings) -> None:
+        """Load the model. This blocks, and needs no event loop."""
+        self._born_at = time.monotonic()
         self.capabilities = Capabilities(frozenset(), context_length(checkpoint, settings))
         self._model = load_model(checkpoint, settings)
+        self._modules = weakref.WeakSet(self._model.modules())
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
         self._waiting = 0
         self._steps = 0
@@ -64,14 +75,20 @@ class _ThreadedModel:
         return self._steps if self._waiting else None
 
     async def aclose(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        await close_step(self.close)
+
+    def close(self) -> None:
+        """Wait for the steps that have been asked for, and free the weights."""
+        self._thread.shutdown()
+        for name in ("_model", "_dense"):
+            vars(self).pop(name, None)
+        free_weights(self._modules, self._born_at)
 
     async def _step(self, work: Callable[..., T], *arguments: object) -> T:
         self._waiting += 1
         try:
-            return await asyncio.wrap_future(
-                self._thread.submit(torch.inference_mode()(work), *arguments)
-            )
+            step = DEFAULT_DTYPE.kept()(torch.inference_mode()(work))
+            return await asyncio.wrap_future(self._thread.submit(step, *arguments))
         except RuntimeError as error:  # The usual cause is a lack of memory.
             raise EngineError(f"The model failed: {first_line(error)}") from None
         finally:

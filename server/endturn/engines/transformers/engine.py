@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import threading
+import time
+import weakref
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,9 +12,16 @@ import torch
 
 from endturn.core.errors import UnavailableError, first_line
 from endturn.engines.base import Capabilities, EngineRequest
+from endturn.engines.lifetime import close_step
 from endturn.engines.mailbox import Mailbox
 from endturn.engines.media import DecodedMedia
-from endturn.engines.transformers.loading import TransformersSettings, context_length, load_model
+from endturn.engines.transformers.default_dtype import DEFAULT_DTYPE
+from endturn.engines.transformers.loading import (
+    TransformersSettings,
+    context_length,
+    free_weights,
+    load_model,
+)
 from endturn.engines.transformers.paths.choice import TRIAL_TEXT, choose_path
 from endturn.engines.transformers.sampler import Sampler
 from endturn.engines.transformers.scheduler import Outputs, ScheduledRow, Scheduler
@@ -22,6 +31,7 @@ from endturn.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
+_CLOSED = "The engine has been closed."
 PARAMS = frozenset(
     {
         *("temperature", "min_p", "top_k", "top_p", "seed", "min_tokens"),
@@ -38,12 +48,14 @@ class TransformersEngine:
     """Runs a `Scheduler` on the model's thread, and delivers its outputs to the event loop."""
 
     name = "transformers"
+    _loop: asyncio.AbstractEventLoop
 
     def __init__(self, checkpoint: Checkpoint, settings: TransformersSettings) -> None:
+        """Load the model. This blocks, and needs no event loop."""
+        self._born_at = time.monotonic()
         context = context_length(checkpoint, settings)
         self._checkpoint = checkpoint
         self._grammars = GrammarCompiler(checkpoint)
-        self._loop = asyncio.get_running_loop()
         self._streams: set[_Stream] = set()
         self._wake = threading.Event()
         self._failure: str | None = None
@@ -56,7 +68,12 @@ class TransformersEngine:
         )
         self._thread.start()
         self._scheduler = loaded.result()
-        self._vision = vision = Vision(checkpoint, self._scheduler.model)
+        self._modules = weakref.WeakSet(self._scheduler.model.modules())
+        try:
+            self._vision = vision = Vision(checkpoint, self._scheduler.model)
+        except Exception:
+            self.close()
+            raise
         self.capabilities = Capabilities(
             PARAMS,
             context,
@@ -67,6 +84,7 @@ class TransformersEngine:
     async def start(self, sequence: EngineRequest) -> "_Stream":
         matcher = await self._grammars.matcher(sequence.grammar, sequence.stop_ids)
         self.check_health()
+        self._loop = asyncio.get_running_loop()
         stream = _Stream(sequence, Sampler(sequence, matcher), self._streams)
         self._scheduler.waiting.append(stream.row)
         self._wake.set()
@@ -82,12 +100,19 @@ class TransformersEngine:
             raise UnavailableError(self._failure)
 
     def progress(self) -> int | None:
-        return self._steps if self._scheduler.has_work else None
+        return self._steps if not self._failure and self._scheduler.has_work else None
 
     async def aclose(self) -> None:
-        self._fail("The engine has been closed.")
+        self._fail(_CLOSED)
+        await close_step(self.close)
+
+    def close(self) -> None:
+        """Wait for the model's thread to end its step, and free the weights and the caches."""
+        self._failure = _CLOSED
         self._wake.set()
-        await asyncio.to_thread(self._thread.join)
+        self._thread.join()
+        vars(self).pop("_scheduler", None)
+        free_weights(self._modules, self._born_at)
 
     def _load(self, settings: TransformersSettings) -> Scheduler:
         trial_ids = self._checkpoint.tokenizer.encode(TRIAL_TEXT)
@@ -112,7 +137,8 @@ class TransformersEngine:
                     self._wake.wait()
                     self._wake.clear()
                     while self._scheduler.has_work and not self._failure:
-                        self._loop.call_soon_threadsafe(_deliver, self._scheduler.step())
+                        with DEFAULT_DTYPE.kept():
+                            self._loop.call_soon_threadsafe(_deliver, self._scheduler.step())
                         self._steps += 1
         except Exception as error:
             log.exception("The model's thread died.")
@@ -120,7 +146,7 @@ class TransformersEngine:
 
     def _fail(self, reason: str) -> None:
         self._failure = reason
-        for stream in self._streams:
+        for stream in list(self._streams):
             stream.put(UnavailableError(reason))
 
 

@@ -1,5 +1,6 @@
-"""Put a checkpoint's weights on the best device."""
+"""Put a checkpoint's weights on the best device, and take them off again."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from endturn.core.errors import SetupError, first_line
+from endturn.core.heap import HEAP, trim
+from endturn.engines.transformers.default_dtype import DEFAULT_DTYPE
 from endturn.model.checkpoint import Checkpoint
 from endturn.model.weights import check_weight_files
 
@@ -75,16 +78,17 @@ def load_model(checkpoint: Checkpoint, settings: TransformersSettings) -> PreTra
     automatic = torch.float32 if device.type == "cpu" else "auto"
     check_weight_files(checkpoint.folder)
     try:
-        model, report = auto_class.from_pretrained(
-            checkpoint.folder if source.is_folder else source.name,
-            revision=source.revision,
-            cache_dir=source.cache_dir,
-            token=source.token,
-            trust_remote_code=source.trust_remote_code,
-            dtype=_DTYPES.get(dtype, automatic),
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # The report then names the mismatched tensors.
-        )
+        with DEFAULT_DTYPE.lent():
+            model, report = auto_class.from_pretrained(
+                checkpoint.folder if source.is_folder else source.name,
+                revision=source.revision,
+                cache_dir=source.cache_dir,
+                token=source.token,
+                trust_remote_code=source.trust_remote_code,
+                dtype=_DTYPES.get(dtype, automatic),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # The report then names the mismatched tensors.
+            )
         if not (fault := _fault(report, unused)):
             return model.to(device).eval()
     except Exception as error:  # Each file format and quantizer raises its own exceptions.
@@ -95,6 +99,24 @@ def load_model(checkpoint: Checkpoint, settings: TransformersSettings) -> PreTra
                 "differ in shape. TRANSFORMERS_VERBOSITY=warning lists them."
             )
     raise SetupError(f"The weights of '{source.name}' did not load: {fault}")
+
+
+def free_weights(modules: "weakref.WeakSet[torch.nn.Module]", born_at: float) -> None:
+    """Give back the memory of a model's `modules`, which its engine no longer refers to."""
+    if modules:  # They are in a reference cycle.
+        HEAP.collect(born_at)
+    empty_device_cache()
+    trim()
+
+
+def empty_device_cache() -> None:
+    """Return the memory that torch keeps for reuse, so that another process can have it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.xpu.is_initialized():
+        torch.xpu.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
 
 
 def _fault(report: dict[str, Any], unused: tuple[str, ...]) -> str | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,12 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from endturn.core.cache import scoped_salt
-from endturn.core.concurrency import cancel_all, gather
+from endturn.core.concurrency import gather
 from endturn.core.errors import SetupError, first_line
 from endturn.core.request import NO_ROUTING, Routing, Task
 from endturn.engines.base import Clip, Encoded, EngineRequest, Score
 from endturn.engines.handlers import Handlers, HandlerSettings
+from endturn.engines.lifetime import close_step, start_step
 from endturn.engines.media import DecodedMedia, unusable_media
 from endturn.engines.vllm import encoders, private
 from endturn.engines.vllm.adapters import Adapters
@@ -32,10 +33,13 @@ from endturn.engines.vllm.media import to_multimodal_data
 from endturn.engines.vllm.pause import Pause
 from endturn.engines.vllm.reasoning import native_budget
 from endturn.engines.vllm.sampling import blanks_special_tokens, to_sampling_params
-from endturn.engines.vllm.startup.config import USAGE, create_config
+from endturn.engines.vllm.startup.client import Client
 from endturn.engines.vllm.startup.group import Member
 from endturn.engines.vllm.startup.task import tasks_of
 from endturn.engines.vllm.stream import PublicPath, Stream, translate_error
+
+# Moving the weights takes seconds, so an engine that takes this long is frozen.
+_SLEEP_SECONDS = 300
 
 
 class Heartbeat(StatLoggerBase):  # type: ignore[misc]
@@ -68,30 +72,33 @@ class VllmEngine:
 
     def __init__(
         self,
-        llm: AsyncLLM,
+        client: Client,
         args: AsyncEngineArgs,
         heartbeat: Heartbeat,
         adapters: Adapters,
         vocab_size: int,
-        balancer: Balancer | None,
-        pause: Pause,
+        member: Member | None,
         tasks: tuple[Task, ...],
     ) -> None:
         self.tasks = tasks
-        self._llm = llm
+        self.can_sleep = bool(args.enable_sleep_mode)
+        self._client = client
+        self._llm = llm = client.llm
         self._args = args
-        self._pause = pause
+        self._pause = Pause(member.pause, member.index) if member else Pause()
         self._heartbeat = heartbeat
         self._adapters = adapters
         self._numbers = itertools.count()
         self._open_ids: set[str] = set()
         self._blanks = blanks_special_tokens(llm.tokenizer)
         self._traces = args.otlp_traces_endpoint is not None
-        self._tasks = [] if args.disable_log_stats else [asyncio.create_task(_log_stats(llm))]
+        self._tasks: list[asyncio.Task[None]] = []
         fast = private.load("fast_path", "tokens take its public path, which costs more CPU")
         self._path: PublicPath = fast.FastPath(llm, vocab_size) if fast else PublicPath(llm)
         self._native_bans = native_bans(llm.vllm_config)
         self.capabilities = capabilities_of(llm, tuple(adapters.by_name))
+        table = member.ranks if member else rank_table(llm.vllm_config)
+        balancer = Balancer(table, member.index if member else 0) if table else None
         self._balancer = balancer
         if balancer:
             choose_rank = partial(_choose_rank, balancer)
@@ -107,31 +114,23 @@ class VllmEngine:
     ) -> Self:
         """Start vLLM, or join the shared engine of `member`, and load the LoRA adapters."""
         link = member.join(args) if member else {}
-        config = create_config(args)
         heartbeat = Heartbeat(member)
-        table = member.ranks if member else rank_table(config)
-        balancer = Balancer(table, member.index if member else 0) if table else None
-        if shared := private.load("shared_metrics", "/metrics has only the last engine's series"):
-            shared.keep_earlier_series()
+        client = await start_step(lambda: Client(args, heartbeat, link), Client.close)
+        llm, loaded = client.llm, Adapters(client.llm)
         try:
-            llm = AsyncLLM.from_vllm_config(
-                vllm_config=config,
-                usage_context=USAGE,
-                enable_log_requests=args.enable_log_requests,
-                aggregate_engine_logging=args.aggregate_engine_logging,
-                disable_log_stats=args.disable_log_stats,
-                stat_loggers=[lambda *_: heartbeat],  # Any logger makes vLLM collect statistics.
-                **link,
-            )
-        except RuntimeError as error:
-            raise SetupError(f"vLLM did not start: {first_line(error)}") from None
-        await llm.reset_mm_cache()
-        # vLLM caches the tasks, so that no request has to wait for them before it is validated.
-        tasks = tasks_of(llm.model_config, await llm.get_supported_tasks())
-        pause = Pause(member.pause, member.index) if member else Pause()
-        loaded = Adapters(llm)
-        await loaded.load_at_start(adapters)
-        return cls(llm, args, heartbeat, loaded, vocab_size, balancer, pause, tasks)
+            client.attach_to_loop()
+            await client.call(llm.reset_mm_cache())
+            # vLLM caches the tasks, so that no request has to wait for them before it is validated.
+            tasks = tasks_of(llm.model_config, await client.call(llm.get_supported_tasks()))
+            await client.call(loaded.load_at_start(adapters))
+            parts = client, args, heartbeat, loaded, vocab_size, member, tasks
+            engine = await start_step(lambda: cls(*parts))
+        except BaseException:
+            await close_step(client.close)
+            raise
+        if not args.disable_log_stats:
+            engine._tasks.append(asyncio.create_task(_log_stats(llm)))
+        return engine
 
     def handlers(self, settings: HandlerSettings) -> Handlers:
         shared = self._adapters, self._pause, self._balancer
@@ -223,10 +222,32 @@ class VllmEngine:
         has_work = self._llm.get_num_unfinished_requests() and not self._pause.excuses_stall
         return beats if has_work else None
 
+    async def sleep(self) -> None:
+        """Sleep at level 1. An engine that the operator has paused stays as the operator left it."""
+        if self._pause.begin_idle_sleep():
+            if self._balancer:
+                self._balancer.forget()
+            await self._change_sleep(self._llm.sleep(level=1), "go to sleep")
+
+    async def wake(self) -> None:
+        if self._pause.is_idle_asleep:
+            await self._change_sleep(self._llm.wake_up(), "wake up")
+            self._pause.is_idle_asleep = False
+
     async def aclose(self) -> None:
-        await cancel_all(self._tasks)
-        self._llm.shutdown()
+        for task in self._tasks:
+            task.cancel()
+        await close_step(self._close)
+
+    def _close(self) -> None:
+        self._client.close()
         self._adapters.close()
+
+    async def _change_sleep(self, call: Awaitable[object], verb: str) -> None:
+        try:
+            await asyncio.wait_for(self._client.call(call), _SLEEP_SECONDS)
+        except Exception as error:  # vLLM passes on a worker's failure as a plain Exception.
+            raise SetupError(f"vLLM did not {verb}: {first_line(error)}") from None
 
     def _unused_id(self, routing: Routing = NO_ROUTING) -> str:
         """Return the caller's request id, which some KV connectors read, made unique for aborts."""

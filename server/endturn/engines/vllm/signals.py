@@ -31,11 +31,25 @@ def shield_engines() -> str:
     return path
 
 
-def release_engines() -> None:
+def shield_variables(folder: Path) -> dict[str, str]:
+    """Return the variables under which `release_engine(folder)` releases one engine alone."""
+    return {_RELEASE: str(folder / "released")} if _RELEASE in os.environ else {}
+
+
+def release_engine(folder: Path) -> None:
     """Let SIGTERM stop an engine's core again, since that is how vLLM shuts it down."""
+    _release(folder / "released")
+
+
+def release_engines() -> None:
+    """Release the engines that started without `shield_variables`, as a headless one does."""
     if release := os.environ.get(_RELEASE):
-        with suppress(OSError):  # A core that is not released is killed after a few seconds.
-            Path(release).mkdir()
+        _release(Path(release))
+
+
+def _release(path: Path) -> None:
+    with suppress(OSError):  # A core that is not released is killed after a few seconds.
+        path.mkdir()
 
 
 def shield() -> None:
