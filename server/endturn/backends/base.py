@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from endturn.backends.explanation import Explanation
 from endturn.core.conversation import Chat
+from endturn.core.heap import HEAP
 from endturn.core.objections import Objections
 from endturn.core.params import GenerationParams
 from endturn.core.reply import Reply
@@ -46,13 +47,17 @@ class Backend:
     adapters: tuple[str, ...] = ()
     takes_routing = False
     """Whether the engine acts on a request's session id and data-parallel rank."""
+    born_at = 0.0
+    """When the model began to load, by `time.monotonic`."""
 
     def default_of(self, name: str) -> Any:
         """Return the value of a parameter that a request leaves unset, or None if it is unknown."""
         return self.defaults.model_dump(mode="json", include={name})[name]
 
     async def aclose(self) -> None:
+        """Give back all that the model took, even if its engine has failed or is frozen."""
         await self.engine.aclose()
+        HEAP.collect_soon(self.born_at)
 
 
 class Generates(Protocol):

@@ -259,8 +259,10 @@ class LocalBackend(Backend, Generates, Tokenizes):
         return await asyncio.to_thread(self._codec.decode, ids)
 
     async def aclose(self) -> None:
-        await self._grammars.aclose()
-        await self.engine.aclose()
+        try:
+            await self._grammars.aclose()
+        finally:
+            await super().aclose()
 
     async def _make_ready(
         self, request: Request, objections: Objections, heavy: bool

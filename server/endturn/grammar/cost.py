@@ -6,7 +6,6 @@ same grammar share and which refills slowly. All of those sequences end while th
 so retrying or asking for many choices gains no more time.
 """
 
-import ctypes
 import itertools
 import threading
 import time
@@ -16,6 +15,7 @@ from contextlib import contextmanager
 from cachetools import LRUCache, cached
 
 from endturn.core.errors import RequestError
+from endturn.core.heap import trim
 
 # The unit of these three is one token's allowance.
 _INITIAL_SAVINGS, _MAX_SAVINGS, _RESERVE = 10, 50, 50
@@ -23,8 +23,6 @@ _REFILL_PER_SECOND = 0.1
 
 _GRAMMARS_PER_TRIM = 64
 _grammars = itertools.count(1)
-# Only glibc has this function, and only glibc needs it.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class CostMeter:
@@ -75,8 +73,8 @@ def trim_heap() -> None:
 
     Each compiling thread has its own heap, and glibc keeps the holes that evicted grammars leave.
     """
-    if _malloc_trim and next(_grammars) % _GRAMMARS_PER_TRIM == 0:
-        _malloc_trim(0)
+    if next(_grammars) % _GRAMMARS_PER_TRIM == 0:
+        trim()
 
 
 class _Reserve:

@@ -1,7 +1,6 @@
 """Serve until a signal comes or the engines fail, and end every open request either way."""
 
 import asyncio
-import gc
 import logging
 import socket
 import sqlite3
@@ -18,6 +17,7 @@ import uvicorn
 from endturn.backends.models import ServedModel
 from endturn.core.concurrency import cancel_all
 from endturn.core.errors import UnavailableError
+from endturn.core.heap import HEAP
 from endturn.engines.base import FAIL_SIGNAL, HURRY_SIGNAL, STOP_SIGNALS
 from endturn.http.app import create_app
 from endturn.http.batch_client import run_batches
@@ -92,8 +92,7 @@ async def serve(
 
     loop.add_signal_handler(FAIL_SIGNAL, on_group_failure)
     # Objects from start-up live until exit, so the collector need not scan them.
-    gc.collect()
-    gc.freeze()
+    HEAP.freeze()
     # The event loop waits this long for the GIL whenever a worker thread has it.
     sys.setswitchinterval(0.001)
 
@@ -121,7 +120,7 @@ async def serve(
     await cancel_all(chores)
     if state.tracer:
         state.tracer.close()
-    gc.unfreeze()  # Otherwise some extension modules report leaks at exit.
+    HEAP.unfreeze()  # Otherwise some extension modules report leaks at exit.
     if state.responses:
         state.responses.database.close()
     return 1 if state.failure else 0

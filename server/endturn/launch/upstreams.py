@@ -16,6 +16,7 @@ from endturn.backends.remote import RemoteBackend
 from endturn.core.credentials import is_loopback, read_secret
 from endturn.core.errors import SetupError, shorten
 from endturn.core.options import flag_of
+from endturn.engines.lifetime import start_step
 from endturn.generation.prepare.media.limits import MediaPolicy
 from endturn.launch.checkpoint import open_checkpoint
 from endturn.launch.options import CHECKPOINT, DEFAULT_MODEL, MODEL_OPTIONS, ModelOptions
@@ -46,7 +47,8 @@ async def open_remote(
     options: ModelOptions, sampling_defaults: Mapping[str, Any], media: MediaPolicy
 ) -> RemoteBackend:
     """Connect to the upstream. The options have passed `check_remote_options`."""
-    engine, checkpoint = (_anthropic if options.engine == "anthropic" else _remote)(options)
+    create = _anthropic if options.engine == "anthropic" else _remote
+    engine, checkpoint = await start_step(lambda: create(options))  # It opens no connection yet.
     try:
         for name in sampling_defaults.keys() - engine.params:
             reason = f"the {engine.name} engine cannot apply it."

@@ -128,7 +128,7 @@ class TransformersEngine:
     def _run(self, settings: TransformersSettings, loaded: Future[Scheduler]) -> None:
         try:
             loaded.set_result(self._load(settings))
-        except Exception as error:
+        except BaseException as error:  # A checkpoint's own code may even call `sys.exit`.
             loaded.set_exception(error)
             return
         try:

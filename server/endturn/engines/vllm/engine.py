@@ -223,7 +223,7 @@ class VllmEngine:
         return beats if has_work else None
 
     async def sleep(self) -> None:
-        """Sleep at level 1. An engine that the operator has paused stays as the operator left it."""
+        """Sleep at level 1. An engine that the operator has paused stays as it is."""
         if self._pause.begin_idle_sleep():
             if self._balancer:
                 self._balancer.forget()

@@ -1,4 +1,4 @@
-"""Tie an `AsyncLLM` that started in another thread to the event loop, and end its ZeroMQ threads."""
+"""Tie an `AsyncLLM` that started in another thread to the event loop, and end its threads."""
 
 import threading
 

@@ -34,7 +34,9 @@ class Client:
             undo.callback(footprint.erase)
             with footprint.starting(), ExitStack() as starting:
                 config = create_config(args)
-                undo.callback(forget_checkpoints, with_media=config.model_config.is_multimodal_model)
+                undo.callback(
+                    forget_checkpoints, with_media=config.model_config.is_multimodal_model
+                )
                 # At each change of size, an elastic engine replaces its series itself.
                 if metrics and not config.parallel_config.enable_elastic_ep:
                     undo.callback(starting.enter_context(metrics.own_series()))
