@@ -22,7 +22,8 @@ from endturn.core.heap import HEAP
 from endturn.core.objections import Objections
 from endturn.dialects.completions import CompletionBody
 from endturn.engines.vllm.signals import shield_engines
-from endturn.launch.backend import open_model, open_models
+from endturn.launch.backend import open_model
+from endturn.launch.models import open_models
 from endturn.launch.options import ModelOptions
 from endturn.serving import reply_to
 from tests.support.server import ROOT, environment

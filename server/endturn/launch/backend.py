@@ -4,7 +4,6 @@ import asyncio
 import logging
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +15,7 @@ from endturn.backends.base import Backend
 from endturn.backends.borrowed import Borrowed, BorrowedBackend
 from endturn.backends.embedding import EmbeddingBackend
 from endturn.backends.local import LocalBackend, supported_over
-from endturn.backends.models import Models, ServedModel, served_names
+from endturn.backends.models import ServedModel, served_names
 from endturn.backends.policy import Policy
 from endturn.backends.scoring import ScoringBackend
 from endturn.core.cache import Cache
@@ -25,14 +24,13 @@ from endturn.core.heap import HEAP
 from endturn.core.options import REMOTE_ENGINES
 from endturn.engines.base import Engine
 from endturn.engines.handlers import HandlerSettings, LendsHandlers
-from endturn.engines.lifetime import blocking_starts, close_step, start_step
+from endturn.engines.lifetime import close_step, start_step
 from endturn.generation.prepare.media.limits import MediaPolicy
 from endturn.launch.checkpoint import checkpoint_defaults, open_checkpoint, operator_defaults
 from endturn.launch.checks import check_against_engine, check_against_task, check_options
 from endturn.launch.engines import choose_engine, start_engine
 from endturn.launch.fingerprint import fingerprint
-from endturn.launch.gpu_memory import share_memory
-from endturn.launch.options import ModelOptions, about_model
+from endturn.launch.options import ModelOptions
 from endturn.launch.upstreams import open_remote
 from endturn.launch.vllm import load_parser_plugin
 from endturn.model.checkpoint import Checkpoint
@@ -45,21 +43,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-
-
-async def open_models(wanted: Sequence[ModelOptions], member: "Member | None" = None) -> Models:
-    """Start the first models of a process, one after another. This blocks the event loop."""
-    is_one = len(wanted) == 1
-    opened: list[ServedModel] = []
-    try:
-        for options in wanted if is_one else share_memory(wanted):
-            with about_model(None if is_one else options.model), blocking_starts():
-                opened.append(await open_model(options, member))
-    except SetupError:
-        for model in opened:
-            await model.backend.aclose()
-        raise
-    return Models(*opened)
 
 
 async def open_model(options: ModelOptions, member: "Member | None" = None) -> ServedModel:

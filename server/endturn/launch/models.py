@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from endturn.backends.models import Models, ServedModel, served_names
 from endturn.backends.unloaded import UnloadedBackend
 from endturn.core.errors import SetupError
-from endturn.engines.vllm.signals import release_engines
+from endturn.engines.lifetime import blocking_starts
 from endturn.launch.backend import open_model
 from endturn.launch.checks import check_options
 from endturn.launch.gpu_memory import Placement, share_memory
@@ -32,10 +32,9 @@ async def open_models(
     try:
         for model in models:
             if model.idle_timeout is None:
-                with about_model(None if is_one else model.given.model):
+                with about_model(None if is_one else model.given.model), blocking_starts():
                     await model.take_over(await open_model(model.placed, member))
     except SetupError:
-        release_engines()
         await Models(*models).aclose()
         raise
     return Models(*models)

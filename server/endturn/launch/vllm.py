@@ -23,7 +23,8 @@ def check_vllm_flags(options: ModelOptions, *, is_headless: bool) -> list[str]:
     """Make the checks of a start that need no checkpoint, and return the warnings."""
     from endturn.engines.vllm.startup.flags import check_flags
 
-    return check_flags(options.engine_flags, _settings(options), is_headless=is_headless)
+    flags, unloads = options.engine_flags, options.idle_timeout is not None
+    return check_flags(flags, _settings(options), is_headless=is_headless, unloads=unloads)
 
 
 def load_parser_plugin(options: ModelOptions) -> None:
@@ -52,7 +53,7 @@ def vllm_arguments(checkpoint: Checkpoint, options: ModelOptions) -> Any:
     settings = _settings(options)
     if checkpoint.tokenizer_mode != "hf":  # The engine's grammars need the same vocabulary.
         settings["tokenizer_mode"] = checkpoint.tokenizer_mode
-    args = parse_flags(options.engine_flags, settings)
+    args = parse_flags(options.engine_flags, settings, unloads=options.idle_timeout is not None)
     set_task(args, checkpoint.head)
     add_reasoning_markers(args, checkpoint)
     return args

@@ -15,6 +15,7 @@ from endturn.cli.process import LogSettings, exit_now, set_up_logging, unused_ca
 from endturn.core.credentials import is_loopback
 from endturn.core.errors import SetupError
 from endturn.core.options import pick
+from endturn.engines.lifetime import is_starting
 from endturn.http.settings import Limits, ServerSettings
 from endturn.http.trace_context import tracing_protocol
 
@@ -62,7 +63,7 @@ def run(gather: Callable[[], dict[str, Any]]) -> int:
 
         tracker = ConfigTracker(lambda: _config(gather()), _config(given))
         code = _runner(own, given).run(listener, tracker)
-    return exit_now(code) if code else 0
+    return exit_now(code) if code or is_starting() else 0
 
 
 def _config(given: Mapping[str, Any]) -> "Config":

@@ -24,7 +24,7 @@ from endturn.cli.serve.reload import ConfigTracker
 from endturn.cli.serve.temporary_store import keeping_results, temporary_folder
 from endturn.cli.summary import describe_server
 from endturn.core.errors import SetupError
-from endturn.engines.vllm.signals import release_engines, shield_engines
+from endturn.engines.vllm.signals import shield_engines
 from endturn.http import lifecycle
 from endturn.http.auth import Access
 from endturn.http.settings import ServerSettings
@@ -162,7 +162,5 @@ class ServerRunner:
                 runs_batches=member is None or member.index == 0,
             )
         if code == 0:  # A failed engine may never answer a request to close.
-            if not is_member:  # The other members may still be draining.
-                release_engines()
             await state.pool.aclose()
         return code or int(any(model.failure for model in state.models))

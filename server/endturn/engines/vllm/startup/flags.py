@@ -47,22 +47,27 @@ def flag_nargs() -> dict[str, int | str | None]:
     return {flag: action.nargs for flag, action in _parser()._option_string_actions.items()}
 
 
-def parse_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> AsyncEngineArgs:
-    """Build the engine's arguments from its flags and the `settings` that endturn parsed."""
+def parse_flags(
+    flags: Sequence[str], settings: Mapping[str, Any], *, unloads: bool = False
+) -> AsyncEngineArgs:
+    """Build the engine's arguments from its flags and the `settings` that endturn parsed.
+
+    `unloads` says that the model has an idle timeout, which gives sleep mode a use.
+    """
     # The constructor acts on values such as the model's name, so all must be merged first.
     values = read_flags(flags) | dict(settings)
-    for warning in _unusable(values):
+    for warning in _unusable(values, unloads):
         log.warning("%s", warning)
     with naming_refusals(values):
         return AsyncEngineArgs.from_cli_args(argparse.Namespace(**values))
 
 
 def check_flags(
-    flags: Sequence[str], settings: Mapping[str, Any], *, is_headless: bool
+    flags: Sequence[str], settings: Mapping[str, Any], *, is_headless: bool, unloads: bool = False
 ) -> list[str]:
     """Make each of vLLM's checks that needs no model or GPU, and return the warnings."""
     values = read_flags(flags) | dict(settings)
-    warnings = _unusable(values)
+    warnings = _unusable(values, unloads)
     unchecked = "the checks that follow vLLM's parser were not run"
     if checks := private.load("config_checks", unchecked):
         with naming_refusals(values):
@@ -123,9 +128,11 @@ def import_reasoning_parser(path: str) -> None:
     ReasoningParserManager.import_reasoning_parser(path)
 
 
-def _unusable(values: Mapping[str, Any]) -> list[str]:
+def _unusable(values: Mapping[str, Any], unloads: bool) -> list[str]:
     default = _parser().get_default
     unusable = UNUSABLE if envs.VLLM_SERVER_DEV_MODE else UNUSABLE | _FOR_DEV_MODE
+    if unloads:
+        unusable = {flag: why for flag, why in unusable.items() if flag != "--enable-sleep-mode"}
     return [
         f"{flag} reaches the engine, but nothing can use it: {reason}"
         for flag, reason in unusable.items()
