@@ -25,7 +25,7 @@ class _Engines(Collector):
         return []
 
     def collect(self) -> Iterator[Metric]:
-        seen = set()
+        seen: set[object] = set()
         for collectors in list(self.collectors.values()):
             for family in (family for each in collectors for family in each.collect()):
                 samples = {(s.name, frozenset(s.labels.items())): s for s in family.samples}
