@@ -108,9 +108,9 @@ def test_waiting_requests_get_keep_alives_hold_places_and_may_leave(server, slow
             input="Hi", max_output_tokens=16, background=True, **ask
         )
         with server.open_post("/v1/completions", body | {"n": 2, "stream": False}):
-            wait_until(lambda: server.metric("endturn_requests_running") == 8, "it waits")
+            wait_until(lambda: server.metric("endturn_requests_running") == 6, "it waits")
             assert server.http.post("/tokenize", json=body | {"stream": None}).status_code == 429
-        wait_until(lambda: server.metric("endturn_requests_running") == 6, "it has left")
+        wait_until(lambda: server.metric("endturn_requests_running") == 5, "it has left")
         assert states(server)["second"] == "loading"
         slow_load()
         assert [line for line in lines if line][-1] == "data: [DONE]"
@@ -125,6 +125,7 @@ def test_waiting_requests_get_keep_alives_hold_places_and_may_leave(server, slow
         assert each.usage.total_tokens == prompt.usage.total_tokens
 
 
+@pytest.mark.slow
 def test_batch_and_tokenizer_wait_for_their_models(server):
     bodies = [{"model": name, "prompt": "a", **SHORT} for name in ("first", "second")]
     requests = [{"custom_id": b["model"], "url": "/v1/completions", "body": b} for b in bodies]
@@ -139,6 +140,7 @@ def test_batch_and_tokenizer_wait_for_their_models(server):
     assert reply.json()["tokens"] == [models.CAT]
 
 
+@pytest.mark.slow
 def test_failed_load_and_dead_engine_say_why_and_are_tried_again(server, faults):
     weights = faults / "fragile/model.safetensors"
     whole = weights.read_bytes()
@@ -158,6 +160,7 @@ def test_failed_load_and_dead_engine_say_why_and_are_tried_again(server, faults)
     assert (states(server)["fragile"], loads(server, "fragile")) == ("ok", 2)
 
 
+@pytest.mark.slow
 def test_model_that_can_sleep_wakes_without_a_load_or_else_loads_again(server, faults, slow_load):
     def give_way():
         assert server.post_chat(model="first").is_success

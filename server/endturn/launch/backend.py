@@ -72,7 +72,7 @@ async def open_backend(options: ModelOptions, member: "Member | None" = None) ->
     """Start one model. `member` links this process to a vLLM engine that others share."""
     if await start_step(partial(check_options, options)) in REMOTE_ENGINES:
         return await open_remote(options, operator_defaults(options), _media_policy(options))
-    options, checkpoint, policy = await start_step(partial(_probe, options))
+    options, checkpoint, policy = await start_step(partial(probe, options))
     engine = await start_engine(options.engine, checkpoint, options, member)
     try:
         return await start_step(partial(_backend_on, engine, checkpoint, options, policy))
@@ -101,7 +101,7 @@ def _free_failed(born_at: float) -> None:
         loading.empty_device_cache()
 
 
-def _probe(options: ModelOptions) -> tuple[ModelOptions, Checkpoint, Policy]:
+def probe(options: ModelOptions) -> tuple[ModelOptions, Checkpoint, Policy]:
     """Choose the engine and read the checkpoint, and make every check that needs no weights."""
     options = replace(options, engine=choose_engine(options))
     check_against_engine(options.engine, options)

@@ -1,6 +1,5 @@
 """Turn the options of all of a server's models into its table, at the start and at each reload."""
 
-import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING
 from endturn.backends.models import Models, ServedModel, served_names
 from endturn.backends.unloaded import UnloadedBackend
 from endturn.core.errors import SetupError
-from endturn.engines.lifetime import blocking_starts
+from endturn.engines.lifetime import blocking_starts, start_step
 from endturn.launch.backend import open_model
 from endturn.launch.checks import check_options
 from endturn.launch.gpu_memory import Placement, share_memory
@@ -61,7 +60,7 @@ async def prepare_models(
             model.room = placement.room
         return made
 
-    made = iter(await asyncio.to_thread(place) if new else ())
+    made = iter(await start_step(place) if new else ())
     return [model or next(made) for model in found]
 
 

@@ -1,6 +1,5 @@
 """Describe and check a model that loads on demand, from its checkpoint's small files."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from endturn.backends.adapters import AdapterFolder
@@ -10,10 +9,10 @@ from endturn.backends.unloaded import UnloadedBackend, UnloadedHandlers
 from endturn.core.errors import SetupError
 from endturn.core.request import Task
 from endturn.generation.prepare.parameters import as_defaults
-from endturn.launch.backend import _text_policy
-from endturn.launch.checkpoint import adapter_folders, open_checkpoint
-from endturn.launch.checks import check_against_engine, check_against_task, check_options
-from endturn.launch.engines import choose_engine, llamacpp_context, transformers_settings
+from endturn.launch.backend import probe
+from endturn.launch.checkpoint import adapter_folders
+from endturn.launch.checks import check_against_task, check_options
+from endturn.launch.engines import llamacpp_context, transformers_settings
 from endturn.launch.fingerprint import fingerprint
 from endturn.launch.options import ModelOptions
 from endturn.launch.vllm import load_parser_plugin, vllm_arguments
@@ -27,10 +26,7 @@ def describe_model(given: ModelOptions) -> ServedModel:
     """Return the model with a stand-in for its backend, or raise what its start would raise."""
     check_options(given)
     load_parser_plugin(given)
-    options = replace(given, engine=choose_engine(given))
-    check_against_engine(options.engine, options)
-    checkpoint = open_checkpoint(options)
-    policy = _text_policy(checkpoint, options)
+    options, checkpoint, policy = probe(given)
     if checkpoint.source.is_folder:
         _check_weights(checkpoint.folder, options)
     tasks, context_length = _expected(checkpoint, options)
