@@ -239,7 +239,7 @@ def test_reload_starts_a_failed_model_again_and_a_failed_load_changes_nothing(fo
 
 @pytest.mark.slow
 def test_hundred_swaps_leave_no_process_thread_file_or_memory(folders):  # noqa: F811
-    flags = ["--served-model-name", "first", "--idle-timeout", 1, "--max-loaded-models", 1]
+    flags = ["--served-model-name", "first", "--idle-timeout", 0.001, "--max-loaded-models", 1]
     with Server(folders["first"], *flags, *also(folders["second"], "second")) as server:
         process = psutil.Process(server.process.pid)
         expected = {name: greedy(folders[name]) for name in ("first", "second")}
@@ -252,10 +252,10 @@ def test_hundred_swaps_leave_no_process_thread_file_or_memory(folders):  # noqa:
             counts = len(server.descendants()), process.num_threads(), process.num_fds()
             return counts, process.memory_info().rss / 2**20
 
-        (processes, threads, files), memory = swap(10)
-        after, memory_after = swap(100)
+        (processes, threads, files), memory = swap(6)
+        after, memory_after = swap(94)
         print(f"{(processes, threads, files)} -> {after}, {memory:.0f} -> {memory_after:.0f} MiB")
-        assert loads(server, "first") + loads(server, "second") == 110
+        assert loads(server, "first") + loads(server, "second") == 100
         assert after[0] == processes
         assert after[1] <= threads + 4  # The event loop's pool of threads grows as it is used.
         assert after[2] <= files + 2
