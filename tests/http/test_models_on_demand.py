@@ -115,7 +115,7 @@ def test_waiting_requests_get_keep_alives_hold_places_and_may_leave(server, slow
         slow_load()
         assert [line for line in lines if line][-1] == "data: [DONE]"
         assert b"context_length_exceeded" in long.read()
-        late = message.get_final_message(), response.get_final_response()
+        late = message.get_final_message(), list(response)[-1].response
     prompt = server.client.responses.create(input="Hi", max_output_tokens=16, **ask)
     whole = claude.messages.create(**chat)
     assert (late[0].content[0].text, late[0].usage.output_tokens) == (whole.content[0].text, 4)
