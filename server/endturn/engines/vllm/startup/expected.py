@@ -30,7 +30,7 @@ def _supported(model: ModelConfig) -> tuple[str, ...]:
         if any("ForTokenClassification" in name for name in model.architectures):
             return ("token_classify",)
         return _POOLING_TASKS.get(model.score_type, ("embed",))
-    if model.registry.is_transcription_only_model(model.architectures, model):
+    info, _ = model.registry.inspect_model_cls(model.architectures, model)
+    if info.supports_transcription_only:
         return ("transcription",)
-    transcribes = model.registry.is_transcription_model(model.architectures, model)
-    return ("generate", "transcription") if transcribes else ("generate",)
+    return ("generate", "transcription") if info.supports_transcription else ("generate",)
