@@ -8,7 +8,6 @@ from email.utils import formatdate
 from starlette.background import BackgroundTask
 from starlette.responses import Response, StreamingResponse
 
-from endturn.http.errors import HttpError
 from endturn.store.contents import Contents
 from endturn.store.database import StoreError
 from endturn.store.objects import Object
@@ -28,7 +27,7 @@ async def download(contents: Contents, file: Object, asked: Mapping[str, str]) -
     is_current = asked.get("if-range") in (None, *headers.values())
     part = _range(asked.get("range", ""), size) if is_current else None
     if part is not None and not part:
-        raise HttpError(416, "invalid_value", f"the file has only {size} bytes.", "Range")
+        return Response(status_code=416, headers={"content-range": f"bytes */{size}"})
     wanted = part or range(size)
     headers |= {"content-length": str(len(wanted)), "accept-ranges": "bytes"}
     headers["x-content-type-options"] = "nosniff"
