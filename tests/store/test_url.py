@@ -100,7 +100,7 @@ def test_password_is_read_whole_or_refused_and_never_shown(password):
         ["--store", URL, "--state-dir", "state"],
         ["--no-store", URL],
         ["--state-dir", URL],
-        ["--stor", "postgresql://db?password=a hunter2"],
+        ["small", "--stor", "postgresql://db?password=a hunter2"],
         ["--", URL],
     ],
 )
