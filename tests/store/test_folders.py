@@ -17,7 +17,7 @@ from endturn.store.results import State
 HERE = Path(__file__).parent
 [RESULTS] = (HERE / "format-2/batches").iterdir()
 [INPUT] = (HERE / "format-2/files").iterdir()
-OUTPUT, CONTENT = "file-output", b"0123456789" * 250_000
+OUTPUT, CONTENT = f"file-{1:024x}", b"0123456789" * 250_000
 
 
 def old_store(folder, number):
@@ -36,9 +36,9 @@ def old_store(folder, number):
             row = name, json.dumps({"id": name, "bytes": 1})
             db.execute("INSERT INTO files VALUES (NULL, ?, x'', 1e12, ?)", row)
     (folder / "files" / OUTPUT).write_bytes(CONTENT)
-    (folder / "files/file-abandoned").write_bytes(b"An upload whose server was killed.")
+    (folder / f"files/file-{2:024x}").write_bytes(b"An upload whose server was killed.")
     (folder / "batches" / OUTPUT).touch()
-    (folder / "batches/lock-0123").touch()
+    (folder / "batches" / ("lock" if number == 2 else f"lock-{3:016x}")).touch()
     a, b = RESULTS.read_bytes().splitlines(keepends=True)
     outage = b.replace(b'"status_code":200', b'"status_code":503')
     (folder / "batches" / RESULTS.name).write_bytes(outage + a + b"\0damage\n" + b + a[:40])
@@ -68,6 +68,15 @@ def check_whole(folder):
 @pytest.mark.parametrize("number", [2, 3, 4])
 def test_files_and_results_move_into_the_database(tmp_path, number):
     check_whole(old_store(tmp_path / "state", number))
+
+
+def test_files_that_the_operator_keeps_in_the_state_dir_stay(tmp_path):
+    names = "files/file-1.txt", "batches/batch_1.jsonl", "batches/file-list", "batches/lock-notes"
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    Database(str(tmp_path)).close()
+    assert tuple((tmp_path / name).read_text() for name in names) == names
 
 
 class Killed(BaseException):

@@ -25,14 +25,15 @@ from endturn.store.tables import contents as content_rows
 
 Write = Callable[[Callable[[Connection], None]], None]
 
+# Only names that endturn gave are touched, since the folders may hold an operator's own files.
+_HEX = "[0-9a-f]"
+_FILE, _BATCH, _LOCK = f"file-{_HEX * 24}", f"batch_{_HEX * 24}", f"lock-{_HEX * 16}"
+
 
 def absorb_folders(state_dir: Path, write: Write) -> None:
     """Move everything. `write` runs a job in a transaction."""
     inputs, outputs = state_dir / "files", state_dir / "batches"
-    for paths, copy in (
-        (inputs.glob("file-*"), _copy_file),
-        (outputs.glob("batch_*"), _copy_results),
-    ):
+    for paths, copy in (inputs.glob(_FILE), _copy_file), (outputs.glob(_BATCH), _copy_results):
         for path in sorted(paths):
             with suppress(FileNotFoundError), path.open("rb") as source:  # Another server has it.
                 write(partial(copy, path=path, source=source))
@@ -40,7 +41,7 @@ def absorb_folders(state_dir: Path, write: Write) -> None:
             with (state_dir / f"{FILE_NAME}-wal").open("rb") as write_ahead_log:
                 os.fsync(write_ahead_log)
             path.unlink(missing_ok=True)
-    for path in (*outputs.glob("file-*"), *outputs.glob("lock-*")):
+    for path in (*outputs.glob(_FILE), *outputs.glob(_LOCK), *outputs.glob("lock")):
         path.unlink(missing_ok=True)
     for folder in inputs, outputs:
         with suppress(OSError):  # It is missing, or it holds something that is not ours.
