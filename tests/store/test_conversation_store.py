@@ -10,7 +10,7 @@ from endturn.core.errors import NotFoundError, RequestError
 from endturn.store.conversations import ConversationStore, NewItem
 from endturn.store.database import Database
 from endturn.store.files import FileStore
-from endturn.store.responses import Record, ResponseStore, StoredItem
+from endturn.store.responses import Events, Record, ResponseStore, StoredItem
 from tests.store.queries import is_empty
 
 SIZE, HOUR = 400_000, 3600
@@ -57,6 +57,22 @@ def test_conversation_is_its_owners_alone_and_follows_a_new_name(store):
             with pytest.raises(NotFoundError):
                 await call
         assert await store.items(b"new", "a", 9, 9) == ([("i", b"x")], False)
+
+    asyncio.run(run())
+
+
+def test_background_turn_is_added_once_if_its_commit_is_repeated(store):
+    async def run():
+        responses, record = ResponseStore(store.database, SIZE, HOUR), Record("r", b"{}", [], [])
+        await store.create(b"", "a", b"{}", [])
+        await responses.begin(b"", record, has_events=False)
+
+        def add_turn(db):
+            store.append(db, b"", "a", [NewItem("new", b"x", "own")])
+
+        for _ in range(2):
+            assert await responses.finish(b"", record, Events(0, b""), add_turn) is None
+        assert await store.items(b"", "a", 9, 9) == ([("own", b"x")], False)
 
     asyncio.run(run())
 

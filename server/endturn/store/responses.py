@@ -155,7 +155,7 @@ class ResponseStore:
         """Replace a background response with its result, and run `also` in that transaction.
 
         A response that was cancelled, deleted or found failed first stays so. That status is then
-        returned, and `also` does not run.
+        returned, and `also` does not run. Nor does it when this repeats a call that was committed.
         """
 
         def job(db: Connection) -> str | None:
@@ -165,7 +165,7 @@ class ResponseStore:
                 return "cancelled"
             status: str | None = None if row.status in RUNNING else row.status
             _insert(db, owner, record, status, None, row.event_bytes)
-            if also and not status:
+            if also and row.status in RUNNING:
                 also(db)
             self._trim(db, sparing=record.id)
             return status
