@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _QUERY = str(HAS_UNFETCHED_RESULTS.compile(dialect=sqlite.dialect()))
+_DROPPED = ("responses", "response_events", "items", "conversations", "conversation_items")
 
 
 def temporary_folder() -> str:
@@ -74,9 +75,10 @@ def _has_unfetched_results(folder: Path) -> bool:
 
 
 def _drop_responses(folder: Path) -> None:
-    """Delete the conversations, which were stored only for as long as the server ran."""
+    """Delete the responses and conversations, which were stored only while the server ran."""
+    deletions = "".join(f"DELETE FROM {table};" for table in _DROPPED)
     try:
         with closing(sqlite3.connect(folder / FILE_NAME)) as db:
-            db.executescript("PRAGMA secure_delete = ON; DELETE FROM responses; DELETE FROM items")
+            db.executescript(f"PRAGMA secure_delete = ON; {deletions}")
     except sqlite3.Error as error:
         log.error("The stored responses in %s could not be deleted: %s.", folder, error)
