@@ -122,6 +122,12 @@ def test_limit_of_vllms_that_is_looser_than_a_fixed_one_is_a_warning(settings):
     assert warning.startswith("VLLM_MAX_STOP_TOKEN_IDS has no effect")
 
 
+def test_vllms_level_for_logging_bodies_is_a_warning_unless_it_is_the_default(settings):
+    [warning] = settings(VLLM_REQUEST_BODY_LOG_LEVEL="INFO")["warnings"]
+    assert warning.startswith("VLLM_REQUEST_BODY_LOG_LEVEL has no effect")
+    assert "warnings" not in settings(VLLM_REQUEST_BODY_LOG_LEVEL="DEBUG")
+
+
 @pytest.mark.parametrize(
     "value", ["", "''", "~", "[]", "[a, null]", "[a, ' ']", "{}", "${EMPTY}", "${UNSET}", "$UNSET"]
 )

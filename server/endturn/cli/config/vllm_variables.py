@@ -63,6 +63,7 @@ RULES = {
     "VLLM_USE_MODELSCOPE": warn("endturn reads configs from a folder or Hugging Face.", *_OFF),
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": warn("the server exits when its engine dies.", *_OFF),
     "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": warn("use --enable-log-outputs.", *_OFF),
+    "VLLM_REQUEST_BODY_LOG_LEVEL": warn("use --enable-log-requests to log prompts.", "debug"),
     "VLLM_SYSTEM_START_DATE": warn(_HARMONY),
     "VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS": warn(_HARMONY, *_OFF),
 }
