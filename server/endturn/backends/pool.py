@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Literal, NamedTuple
@@ -66,6 +66,7 @@ class ModelPool:
         prepare: Prepare | None,
         *,
         most_loaded: Callable[[], int | None],
+        load_timeout: Callable[[], float],
         is_used: Callable[[ServedModel], bool],
         on_change: Callable[[Models], None],
     ) -> None:
@@ -73,6 +74,7 @@ class ModelPool:
         self._table = models
         self._prepare = prepare
         self._most_loaded, self._is_used, self._on_change = most_loaded, is_used, on_change
+        self._load_timeout = load_timeout
         self._slots = {model: _slot_for(model) for model in models}
         self._changing = asyncio.Lock()
         self._is_closed = False
@@ -130,7 +132,8 @@ class ModelPool:
         if not self._prepare:
             raise SetupError("This server's models cannot change while it runs. Restart it.")
         async with self._changing:
-            models = await self._prepare(wanted, self._table, [*self], most_loaded)
+            async with self._in_time():
+                models = await self._prepare(wanted, self._table, [*self], most_loaded)
             _check_adapter_names(models)
             for model, slot in self._slots.items():
                 slot.room = model.room
@@ -218,7 +221,8 @@ class ModelPool:
         log.info("Loading '%s'.", model.name)
         try:
             if not await self._wake(slot):
-                await self._open(slot)
+                async with self._in_time():
+                    await self._open(slot)
         except Exception as error:
             reason = str(error) if isinstance(error, SetupError) else first_line(error)
             is_bug = not isinstance(error, SetupError)
@@ -251,6 +255,18 @@ class ModelPool:
         slot.asleep = None
         slot.model.use(backend, borrowed)
         return True
+
+    @asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        """Give up on a load that hangs, since other loads and every reload may wait for it."""
+        seconds = self._load_timeout()
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise SetupError(f"Loading took more than {seconds:g} s (--load-timeout).") from None
 
     async def _open(self, slot: _Slot) -> None:
         model = slot.model

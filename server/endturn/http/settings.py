@@ -111,6 +111,14 @@ class ServerSettings:
         needs_api=False,
         reloads=True,
     )
+    load_timeout: float = _server(
+        1800,
+        SECONDS,
+        "Give up on a model that takes this long to load on demand or at a reload, with its "
+        "download. The server's start has no such limit.",
+        needs_api=False,
+        reloads=True,
+    )
     shutdown_timeout: float = _server(
         25,
         ValueType("SECONDS", values.seconds),

@@ -40,6 +40,7 @@ class ServerState:
             models,
             prepare,
             most_loaded=lambda: self.settings.max_loaded_models,
+            load_timeout=lambda: self.settings.load_timeout,
             is_used=lambda model: any(context.model is model for context in self.contexts),
             on_change=self._serve_models,
         )
