@@ -20,7 +20,7 @@ from tests.upstreams.upstream import HANG, MockUpstream, answer, piece
 RATE = 600
 HI = [{"role": "user", "content": "Hi"}]
 RATED = "usage", "spent", "claude", "large", "burst", "left", "embeds", "later", "audio"
-RATED += "lines", "long"
+RATED += "lines", "long", "raised"
 LIMITS = {
     "narrow": {"models": ["alias"]},
     "capped": {"max-concurrent-sequences": 2},
@@ -37,14 +37,18 @@ def upstream():
 
 
 @pytest.fixture(scope="module")
-def team(tiny_checkpoint, upstream, tmp_path_factory):
+def config(tmp_path_factory):
+    return tmp_path_factory.mktemp("team") / "serve.yaml"
+
+
+@pytest.fixture(scope="module")
+def team(tiny_checkpoint, upstream, config):
     keys = {name: {"secrets": [f"{name}-1", f"{name}-2"], **own} for name, own in LIMITS.items()}
     others = [
         {"model": "far", "engine": "remote", "base-url": upstream.url},
         {"model": models.MINILM, "served-model-name": ["embedder", "vec-*"]},
         {"model": models.WHISPER, "served-model-name": "listener"},
     ]
-    config = tmp_path_factory.mktemp("team") / "serve.yaml"
     config.write_text(yaml.dump({"named-api-key": keys, "models": others}))
     flags = "--config", config, "--allowed-origins", "https://app.example"
     flags += "--served-model-name", "tiny", "alias", "any-*"
@@ -300,3 +304,19 @@ def test_batch_waits_for_the_cap_and_keeps_no_live_request_out(team, upstream):
     assert len(upstream.received) == before + 1
     go_on.set()
     assert finished(client, batch_id).request_counts.completed == 4
+
+
+def test_reload_changes_the_limits_at_once_and_keeps_the_usage(team, config):
+    def reload(**limits):
+        content = yaml.safe_load(config.read_text())
+        content["named-api-key"]["raised"] |= limits
+        config.write_text(yaml.dump(content))
+        return team.http.post("/admin/reload")
+
+    assert complete(team, "raised", 590).status_code == 200
+    assert "'tinny' is not served" in reload(models=["tinny"]).text
+    assert reload(models=["tiny"]).status_code == 200
+    assert complete(team, "raised", model="far").status_code == 404
+    assert complete(team, "raised", 590).status_code == 429
+    assert reload(**{"tokens-per-minute": 2 * RATE}).status_code == 200
+    assert complete(team, "raised", 590).status_code == 200
