@@ -249,7 +249,7 @@ def test_noise_has_no_words(whisper, sound):
     assert transcribe(whisper, wav(sound), language="en").text == ""
 
 
-@pytest.mark.parametrize("kind", ["pink", "beeps"])
+@pytest.mark.parametrize("kind", ["pink", pytest.param("beeps", marks=pytest.mark.slow)])
 def test_noise_around_speech_adds_no_words_and_chooses_no_language(whisper, kind):
     sound = np.concatenate([noise(kind, 35, -40), samples(GERMAN), noise("hum", 50, -40)])
     reply = transcribe(whisper, wav(sound), response_format="verbose_json")

@@ -279,6 +279,7 @@ class TestLinesThatStartTogether:
         assert (len(run(self.LINES, send, 16)), len(engine.started)) == (800, 750)
 
 
+@pytest.mark.slow
 def test_command_and_api_ask_by_document_and_answer_in_the_files_order(tmp_path):
     lines, _ = questions(["user message"])
     (source := tmp_path / "in").write_bytes(as_file(lines))

@@ -91,6 +91,7 @@ def test_server_answers_two_named_keys_and_finishes_a_batch_across_a_restart(eng
     assert all(result in output for result in done), "a finished line ran again"
 
 
+@pytest.mark.slow
 def test_batch_waits_for_its_own_model_and_outlives_its_input_file(serve, upstream, tmp_path):
     with serve("small") as first, serve("large") as other:
         batch = half_done(first.client, upstream)

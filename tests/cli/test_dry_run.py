@@ -15,6 +15,7 @@ def setting(output, flag):
     return re.search(rf"^  {flag} +(.*)$", output, re.MULTILINE)[1]
 
 
+@pytest.mark.slow
 def test_command_needs_no_gpu_network_cache_or_port(tmp_path):
     require_vllm()
     # With no plugin, the official wheel finds no device at all.

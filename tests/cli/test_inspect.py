@@ -16,6 +16,7 @@ def test_stale_checkpoint_gets_the_line_that_corrects_it(stale_checkpoint):
     assert "calls_as_text: past calls are written into the assistant's text\n" in printed
 
 
+@pytest.mark.slow
 def test_json_report_of_a_sound_checkpoint():
     report = json.loads(
         endturn("inspect", SMOL, "--json", "--chat-template", "chatml-tools").stdout
@@ -38,6 +39,7 @@ def test_checkpoints_own_code_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_stop_tokens_of_an_own_tokenizer_class_are_shown_without_running_it(tmp_path):
     require_vllm()
     folder = unusual.write_own_class(tmp_path)

@@ -41,6 +41,7 @@ def test_busy_port_is_one_line():
     ("status", "code", "words"),
     [(404, "RepoNotFound", "neither a folder nor a model"), (403, "GatedRepo", "is gated")],
 )
+@pytest.mark.slow
 def test_model_that_the_hub_withholds_is_one_line(tmp_path, status, code, words):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -63,7 +64,11 @@ def test_model_that_the_hub_withholds_is_one_line(tmp_path, status, code, words)
     [
         (["--prot", "1"], "Did you mean '--port'?"),
         (["--enforce-eager"], "vLLM's own flags need --engine vllm"),
-        (["--max-model-len", "9K"], "9216 is above this model's context of 8192"),
+        pytest.param(
+            ["--max-model-len", "9K"],
+            "9216 is above this model's context of 8192",
+            marks=pytest.mark.slow,
+        ),
         (["--api-key", ""], "the key is empty"),
     ],
 )

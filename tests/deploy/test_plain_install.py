@@ -5,12 +5,15 @@ import json
 import pytest
 
 from tests.support.models import SMOL
-from tests.support.server import PLAIN_INSTALLS, ROOT, Server
+from tests.support.server import PLAIN_INSTALLS, PYTHONS, ROOT, Server
 
 EMBEDDER, WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
 
 
-@pytest.mark.parametrize("python", PLAIN_INSTALLS)
+@pytest.mark.parametrize(
+    "python",  # Most other tests' servers run on the newest Python's install.
+    [PYTHONS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in PYTHONS[1:])],
+)
 def test_plain_install_chats_embeds_and_transcribes(python):
     others = ("--also", EMBEDDER, "--also", WHISPER)
     with Server(SMOL, *others, command=PLAIN_INSTALLS[python]) as server:

@@ -80,7 +80,13 @@ def over_messages(server, history, stream):
     return text, [call.input for call in calls]
 
 
-@pytest.mark.parametrize("take_turn", [over_chat, over_responses, over_messages])
+@pytest.mark.parametrize(
+    "take_turn",
+    [
+        over_chat,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (over_responses, over_messages)),
+    ],
+)
 def test_the_model_calls_a_tool_and_answers_from_its_result_twice_in_a_row(granite, take_turn):
     """The first call and answer are streamed, and the second ones are whole."""
     history = []
@@ -114,6 +120,7 @@ def test_the_model_corrects_a_value_that_breaks_the_schema(granite):
     assert "45" not in "".join(token["token"] for token in scored)
 
 
+@pytest.mark.slow
 def test_a_valid_call_is_what_the_model_writes_unwatched(granite):
     reply, corrections = ask_to_set(granite, 21)
     free = granite.complete(reply["prompt_token_ids"], max_tokens=MAX_TOKENS, return_token_ids=True)
@@ -141,6 +148,7 @@ def test_the_model_answers_in_words_under_none_and_keeps_its_cache(granite):
     assert cached > 0.5  # vLLM caches whole blocks only.
 
 
+@pytest.mark.slow
 def test_the_model_calls_only_an_allowed_tool_and_keeps_its_cache(granite):
     allowed = {"tools": [{"type": "function", "function": {"name": "get_time"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
@@ -149,6 +157,7 @@ def test_the_model_calls_only_an_allowed_tool_and_keeps_its_cache(granite):
     assert cached > 0.5
 
 
+@pytest.mark.slow
 def test_the_model_calls_a_tool_that_its_search_found_and_keeps_its_cache(granite):
     query = {"type": "object", "properties": {"query": {"type": "string"}}}
     search = {"name": "find_tools", "description": "Find more tools.", "input_schema": query}

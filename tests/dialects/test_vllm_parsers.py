@@ -10,15 +10,14 @@ from tests.support.server import Server, require_vllm
 from tests.support.shared import needs_shared
 from tests.support.tool_turns import turn
 
-pytestmark = needs_shared
+pytestmark = [needs_shared, pytest.mark.slow]
 
 OFFERED = [tool.as_dict() for tool in TOOLS]
 FUNCTIONS = [tool["function"] for tool in OFFERED]
 END_TOKENS = ("<|end_of_msg|>", "[e~[", "<|im_end|>", "<seed:eos>")
-SLOW = [pytest.param(case, marks=pytest.mark.slow) for case in ("minimax-m2", "lfm2.5", "seed-oss")]
 
 
-@pytest.fixture(scope="module", params=["kimi-k3", *SLOW])
+@pytest.fixture(scope="module", params=["kimi-k3", "minimax-m2", "lfm2.5", "seed-oss"])
 def case(request):
     return request.param
 

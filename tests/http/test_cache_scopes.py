@@ -31,7 +31,10 @@ def serve(tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=["transformers", "llamacpp", pytest.param("vllm", marks=pytest.mark.slow)],
+    params=[
+        "transformers",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("llamacpp", "vllm")),
+    ],
 )
 def tenants(request, serve):
     with serve(request.param) as server:

@@ -22,7 +22,7 @@ def warmed(server):
     return server
 
 
-@pytest.mark.parametrize("how", ["die", "freeze"])
+@pytest.mark.parametrize("how", ["die", pytest.param("freeze", marks=pytest.mark.slow)])
 def test_broken_engine_fails_every_request_and_the_process(start, how, tmp_path):
     common = {"max_tokens": 8000, "ignore_eos": True, "stream": True}
     requests = [

@@ -161,6 +161,7 @@ def test_overload_gives_each_request_a_whole_answer_or_a_429(guarded, stream):
     assert outcomes.count((429, "1")) <= 9 * ADMITTED
 
 
+@pytest.mark.slow
 def test_dropped_streams_are_all_counted_and_leak_nothing(guarded):
     chance = random.Random(0)
 

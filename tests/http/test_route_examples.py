@@ -1,8 +1,11 @@
 """The examples in `/openapi.json`. `test_pages.py` tries them on every kind of model."""
 
+import pytest
+
 from endturn.http.routes.table import DIALECTS
 
 
+@pytest.mark.slow
 def test_every_json_route_has_a_short_example_and_a_chat_model_answers_its_own(transformers_server):
     http, answered = transformers_server.http, set()
     for path, operations in http.get("/openapi.json").json()["paths"].items():

@@ -55,6 +55,7 @@ def test_closing_frees_an_encoders_weights_while_its_backend_is_still_held(name)
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_closing_frees_a_model_that_the_collector_had_frozen(tiny_checkpoint):
     async def main():
         model = await open_model(on_transformers(tiny_checkpoint))
@@ -109,6 +110,7 @@ def test_cancelling_during_the_load_leaves_nothing(tiny_checkpoint, monkeypatch,
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_cancelling_ends_a_llama_server_that_is_loading(tiny_gguf, tmp_path, leaves_nothing):
     program = tmp_path / "llama-server"
     program.write_text('#!/bin/sh\ntouch "$0.started"\nexec sleep 600\n')
@@ -127,6 +129,7 @@ def test_cancelling_ends_a_llama_server_that_is_loading(tiny_gguf, tmp_path, lea
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_load_in_another_dtype_does_not_change_a_running_models_tensors(tiny_checkpoint):
     seen, loaded = set(), threading.Event()
 

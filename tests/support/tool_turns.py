@@ -19,5 +19,5 @@ def turn(server, content, stream, **fields):
     calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
     assert len({call.id for call in message.tool_calls or ()}) == len(calls)
     reasoning = getattr(message, "reasoning_content", "")
-    assert reasoning == getattr(message, "reasoning", "")
+    assert reasoning == (getattr(message, "reasoning", None) or "")
     return reasoning, message.content or "", calls, choice.finish_reason

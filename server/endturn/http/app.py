@@ -33,7 +33,6 @@ from endturn.http.routes.responses import response_routes
 from endturn.http.routes.table import AUDIO, DIALECTS, QUERIES
 from endturn.http.state import ServerState
 
-# A missing or doubled `/v1` is this alike, while `/v1/moderations` and `/v1/models` are not.
 _CLOSE_ROUTE = 0.8
 
 
@@ -110,8 +109,10 @@ async def _no_such_route(has_pages: bool, request: Request, _: Exception) -> Res
     path = shorten(request.scope["path"])
     routes = [*request.app.openapi()["paths"], *(["/docs"] if has_pages else [])]
     reason = f"There is no route {path}."
-    if near := difflib.get_close_matches(path, routes, n=1, cutoff=_CLOSE_ROUTE):
-        reason += f" Did you mean {near[0]}?"
+    # A base URL's `/v1` is often missing or doubled, and it makes unrelated routes look alike.
+    by_name = {route.removeprefix("/v1"): route for route in routes}
+    if near := difflib.get_close_matches(path.rpartition("/v1")[2], by_name, 1, _CLOSE_ROUTE):
+        reason += f" Did you mean {by_name[near[0]]}?"
     elif has_pages:
         reason += " The routes are listed at /docs."
     raise NotFoundError(None, reason, code="route_not_found")

@@ -28,6 +28,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_a_real_server_is_measured_on_both_routes(tiny_checkpoint, tmp_path):
     flags = ["--requests", 4, "--concurrency", 2, "--prompt-tokens", 10, "--max-tokens", 6]
     flags += ["--param", "ignore_eos=true", "--param", "n=2"]

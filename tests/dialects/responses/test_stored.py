@@ -119,6 +119,7 @@ def start(tmp_path_factory):
     return lambda *flags, **options: Server(folder, *flags, command=COMMAND, **options)
 
 
+@pytest.mark.slow
 def test_store_keeps_keys_apart_holds_its_bounds_and_goes_with_the_server(start, tmp_path):
     flags = ["--api-key", "other", "--max-store-bytes", "200K", "--max-messages", 4]
     with start(*flags, key="own", env={"TMPDIR": str(tmp_path)}) as server:

@@ -70,6 +70,7 @@ def test_tokenizer_flag_replaces_the_files(tiny_gguf, tmp_path):
     assert checkpoint.tokenizer.encode(" cat") == [models.START_OF_TURN, models.CAT]
 
 
+@pytest.mark.slow
 def test_sentencepiece_file_has_its_bos_and_streams_its_byte_tokens(tmp_path):
     folder = models.write_tiny(tmp_path, vocab_size=FIRST_BYTE + 256 + len(PIECES))
     with serve_gguf(convert(folder, tmp_path / "model.gguf", vocabulary=sentencepiece)) as server:

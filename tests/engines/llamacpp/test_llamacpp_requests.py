@@ -42,13 +42,13 @@ def test_parameter_takes_effect_or_is_refused(server, name):
     check_effect(server, name)
 
 
-def test_it_lacks_only_two_parameters_that_the_transformers_engine_has(server):
+def test_it_lacks_only_three_parameters_that_the_transformers_engine_has(server):
     # This model does not reason, and has no fill-in-the-middle tokens.
     possible = supported_over(PARAMS) - {
         "thinking_token_budget",
         "suffix",
     }
-    assert possible - supported(server) == {"cache_salt", "prompt_logprobs"}
+    assert possible - supported(server) == {"cache_salt", "logprob_token_ids", "prompt_logprobs"}
 
 
 def test_stale_file_stops_on_the_templates_token(server):
@@ -138,6 +138,7 @@ def test_combination_that_it_cannot_apply_is_refused(server, fields, param):
     assert (served.status_code, served.headers["x-endturn-ignored"]) == (200, param)
 
 
+@pytest.mark.slow
 def test_default_gives_way_to_a_penalty_that_it_cannot_go_with(tiny_gguf):
     flags = ["--llama-server", find_tool("llama-server")]
     flags += ["--sampling-defaults", '{"repetition_penalty": 1.1}']

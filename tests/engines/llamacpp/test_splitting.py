@@ -15,6 +15,7 @@ from tests.support.tools import find_tool
 TEXT = "They'll say (twice):\n\n    x = 1234\n\nf(x)\n\nself.name"
 
 
+@pytest.mark.slow
 def test_unknown_name_gets_the_rule_that_llamacpp_has_for_it(tiny_checkpoint, tmp_path):
     def ids_under(name):
         path = convert(tiny_checkpoint, tmp_path / f"{name}.gguf", splitting=name)

@@ -1,5 +1,6 @@
 """Rows that join and leave a running batch generate what each would have generated alone."""
 
+import pytest
 from transformers import AutoModelForCausalLM
 
 from endturn.core.params import GenerationParams
@@ -17,6 +18,7 @@ SHAPE = {
 }
 
 
+@pytest.mark.slow
 def test_real_model_equals_generate(reference):
     assert_equals_generate(SMOL, reference, [3, 40, 1, 12], TransformersSettings("float32"))
 

@@ -27,7 +27,9 @@ def configure(folder, *flags):
 
 
 def capabilities(config):
-    llm = SimpleNamespace(vllm_config=config, model_config=config.model_config, tokenizer=None)
+    llm = SimpleNamespace(
+        vllm_config=config, model_config=config.model_config, tokenizer=None, renderer=None
+    )
     return capabilities_of(llm, ())
 
 

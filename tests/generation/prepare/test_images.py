@@ -168,6 +168,7 @@ def test_images_that_cannot_fit_are_refused_before_they_are_all_scaled():
     assert most - before < 2**30
 
 
+@pytest.mark.slow
 def test_image_that_comes_again_is_decoded_once_for_each_salt(seeing):
     def hits():
         return seeing.metric("endturn_cache_hits_total", cache="images")

@@ -31,6 +31,7 @@ def test_parameter_takes_effect_or_is_refused(server, name):
 
 
 @pytest.mark.parametrize("engine", BOTH_ENGINES)
+@pytest.mark.slow
 def test_add_special_tokens_takes_effect_and_chat_has_one_bos(tmp_path, engine):
     with Server(models.add_bos(models.write_tiny(tmp_path)), engine=engine) as server:
         check_effect(server, "add_special_tokens")

@@ -133,6 +133,7 @@ def test_no_suggestion_is_far_off_or_invalid_on_the_route(transformers_server, n
     assert error["message"] == f"{name}: unknown parameter."
 
 
+@pytest.mark.slow
 def test_new_field_is_logged_once_and_counted_under_a_bounded_label(tiny_checkpoint):
     with Server(tiny_checkpoint) as server:
         for _ in range(3):

@@ -74,7 +74,8 @@ def over_messages(objections, **fields):
     edits = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
     fields |= {"messages": [ASK, answer, ASK], "context_management": edits}
     body = validate(MessagesBody, fields, objections)
-    return asyncio.run(body.context_edits.apply(body.to_chat(objections), None, objections)).chat
+    edited = body.context_edits.apply(body.to_chat(objections), None, None, objections)
+    return asyncio.run(edited).chat
 
 
 def over_responses(objections, context="all_turns", **fields):
