@@ -161,7 +161,11 @@ class RequestMiddleware:
         }
         # JSON's escapes keep a caller's text from forging a line.
         line = to_json({k: v for k, v in fields.items() if v is not None}, ensure_ascii=True)
-        request_log.log(level, line.decode())
+        # Unlike `log`, this does not search the stack for a caller that is always this line.
+        name = request_log.name
+        request_log.handle(
+            request_log.makeRecord(name, level, __file__, 0, line.decode(), (), None)
+        )
 
     def _worth_logging(self, context: RequestContext) -> list[str]:
         """Pick the ignored fields to log. Under "auto" that is only new ones, as agents repeat."""
