@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from endturn.core.errors import RequestError, SetupError
 from endturn.dialects.responses.stored import unpack
-from endturn.store.database import FILE_NAME, Database
+from endturn.store.database import FILE_NAME, REMOVALS_PER_WRITE, Database
 from endturn.store.files import FileStore
 from endturn.store.responses import Events, NoRoomError, Record, ResponseStore, StoredItem
 from tests.store.queries import is_empty, one
@@ -106,6 +106,39 @@ def test_empty_files_are_bounded_and_evict_no_response(location):
         assert await store.response(b"quiet", "kept")
 
     with closing((store := opened(location, 200_000)).database):
+        asyncio.run(run(store))
+
+
+@pytest.mark.parametrize("limit", [{"max_age": 0}, {"max_bytes": 0}], ids=str)
+def test_other_writes_run_while_a_backlog_is_removed(location, limit):
+    def count(db):
+        return db.exec_driver_sql("SELECT count(*) FROM responses").scalar()
+
+    async def run(store):
+        for i in range(backlog := 2 * REMOVALS_PER_WRITE + 1):
+            await store.add(b"", record(str(i), []))
+        trimming, counts = asyncio.create_task(replace(store, **limit).trim()), set()
+        while not trimming.done():
+            counts.add(await store.database.write(count))
+        await trimming
+        assert counts - {0, backlog}
+        assert await is_empty(store)
+
+    with closing((store := opened(location)).database):
+        asyncio.run(run(store))
+
+
+def test_full_store_removes_expired_responses_before_any_other(location):
+    async def run(store):
+        await store.add(b"gone", record("expired", [b"e" * 40_000]))
+        await store.add(b"busy", record("kept", [b"k" * 90_000]))
+        age = "UPDATE responses SET stored_at = 1 WHERE id = 'expired'"
+        await store.database.write(lambda db: db.exec_driver_sql(age).rowcount)
+        await store.add(b"busy", record("new", [b"n" * 80_000]))
+        assert await store.response(b"busy", "kept")
+        assert await one(store, "SELECT count(*) FROM responses") == 2
+
+    with closing((store := replace(opened(location, 200_000), max_age=3600)).database):
         asyncio.run(run(store))
 
 

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from endturn.core.chunk import Chunk, join_chunks
 from endturn.core.concurrency import cancel_all
-from endturn.core.errors import RequestError
+from endturn.core.errors import NotFoundError, RequestError
 from endturn.core.reply import Reply, Sink
 from endturn.dialects.base import named_event
 from endturn.dialects.responses.stored import as_read
@@ -157,7 +157,7 @@ class ResumedStream(Response):
             if not data:
                 await asyncio.sleep(_TICK_SECONDS)
         if not (stored := await self._store.response(context.owner, self._response_id)):
-            raise RequestError("response_id", "it has been deleted.", code="response_not_found")
+            raise NotFoundError("response_id", "it has been deleted.", code="response_not_found")
         response = await asyncio.to_thread(as_read, stored.json, stored.status)
         # A process that died may have sent events that it never stored.
         has_seen_end = number < first and response["status"] != "failed"

@@ -104,8 +104,7 @@ class Contents:
             db.execute(contents.delete().filter_by(file=file_id))
             return False
 
-        while await self._database.write(step):
-            pass
+        await self._database.write_in_steps(step)
 
     async def trim(self) -> None:
         """Erase every content that has no file and is not held."""

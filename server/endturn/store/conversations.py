@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from endturn.core.errors import NotFoundError, shorten
-from endturn.store.database import Database, now
+from endturn.store.database import REMOVALS_PER_WRITE, Database, now
 from endturn.store.files import FileStore
 from endturn.store.tables import conversation_items, conversations
 from endturn.store.texts import in_slices, read_text, read_up_to, write_text, write_texts
@@ -180,7 +180,7 @@ class ConversationStore:
 
     async def trim(self) -> None:
         """Remove the conversations that have expired."""
-        await self.database.write(self._expire)
+        await self.database.write_in_steps(self._expire)
 
     def _find(
         self, db: Connection, owner: bytes, conversation_id: str, param: str = "conversation_id"
@@ -199,10 +199,13 @@ class ConversationStore:
     def _check_room(self, db: Connection, owner: bytes, param: str, size: int) -> None:
         self.files.check_room(db, owner, param, max(size, 1))
 
-    def _expire(self, db: Connection) -> None:
+    def _expire(self, db: Connection) -> bool:
+        """Remove some expired conversations, and return whether there were any."""
         has_expired = conversations.c.written_at <= now(db) - self.max_age
-        for conversation_id in db.scalars(sa.select(conversations.c.id).where(has_expired)).all():
+        query = sa.select(conversations.c.id).where(has_expired).limit(REMOVALS_PER_WRITE)
+        for conversation_id in (expired := db.scalars(query).all()):
             _remove(db, conversation_id)
+        return bool(expired)
 
 
 def _size(items: Sequence[NewItem]) -> int:

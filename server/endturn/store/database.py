@@ -19,6 +19,9 @@ from endturn.store.sqlite import FILE_NAME, SQLite
 
 __all__ = ["FILE_NAME", "Database", "StoreError", "StoreUnavailableError", "now", "store_failed"]
 
+# After a long stop, a whole store can have expired. Removing it in one write would block the rest.
+REMOVALS_PER_WRITE = 50
+
 T = TypeVar("T")
 Job = Callable[[sa.Connection], T]
 
@@ -81,6 +84,11 @@ class Database:
     async def write(self, job: Job[T]) -> T:
         """Run the job and commit. Every process can read the changes once this returns."""
         return await self._run(self._writer, "write", job)
+
+    async def write_in_steps(self, step: Job[bool]) -> None:
+        """Run the step as a write until it returns False. Other writes run in between."""
+        while await self.write(step):
+            pass
 
     def transact(self, mode: Mode, job: Job[T]) -> T:
         """Run the job on this thread, while no other runs. It may raise any of `failures`."""

@@ -20,7 +20,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from endturn.core.errors import RequestError
-from endturn.store.database import Database, now
+from endturn.store.database import REMOVALS_PER_WRITE, Database, now
 from endturn.store.owners import item_digest
 from endturn.store.tables import items, response_events, responses, usage
 from endturn.store.texts import in_slices, read_text, read_texts, write_text, write_texts
@@ -41,8 +41,10 @@ _KNOWN_ITEMS = sa.select(items.c.digest, items.c.number).where(
     items.c.digest.in_(sa.bindparam("digests", expanding=True))
 )
 _LAST_ITEM = sa.select(sa.func.coalesce(sa.func.max(items.c.number), 0))
-_EXPIRED = sa.select(responses.c.id, responses.c.last_item).where(
-    responses.c.stored_at <= sa.bindparam("since")
+_EXPIRED = (
+    sa.select(responses.c.id, responses.c.last_item)
+    .where(responses.c.stored_at <= sa.bindparam("since"))
+    .limit(REMOVALS_PER_WRITE)
 )
 _USAGE = sa.select(usage.c.bytes, usage.c.owner).where(usage.c.kind == "responses")
 _OLDEST = sa.text("""
@@ -121,7 +123,7 @@ class ResponseStore:
 
         def job(db: Connection) -> None:
             _insert(db, owner, record)
-            self._trim(db, sparing=record.id, refusing=owner)
+            self._make_room(db, sparing=record.id, refusing=owner)
 
         await self.database.write(job)
 
@@ -131,7 +133,7 @@ class ResponseStore:
         def job(db: Connection) -> None:
             lease_until = now(db) + _LEASE_SECONDS
             _insert(db, owner, record, "queued", lease_until, 0 if has_events else None)
-            self._trim(db, refusing=owner)
+            self._make_room(db, refusing=owner)
 
         await self.database.write(job)
 
@@ -167,7 +169,7 @@ class ResponseStore:
             _insert(db, owner, record, status, None, row.event_bytes)
             if also and row.status in RUNNING:
                 also(db)
-            self._trim(db, sparing=record.id)
+            self._make_room(db, sparing=record.id)
             return status
 
         return await self.database.write(job)
@@ -259,7 +261,7 @@ class ResponseStore:
             return found
 
         # Items have no timestamp, so they expire only with their responses.
-        await self.database.write(self._expire)
+        await self.database.write_in_steps(self._expire)
         return await self.database.read(job)
 
     async def delete(self, owner: bytes, response_id: str) -> bool:
@@ -272,7 +274,10 @@ class ResponseStore:
 
     async def trim(self) -> None:
         """Remove responses that are past the age limit or the size limit."""
-        await self.database.write(self._trim)
+        await self.database.write_in_steps(self._expire)
+        await self.database.write_in_steps(
+            lambda db: all(self._evict(db) for _ in range(REMOVALS_PER_WRITE))
+        )
 
     def _find(self, db: Connection, owner: bytes, response_id: str) -> Any:
         values = {"id": response_id, "owner": owner, "since": now(db) - self.max_age}
@@ -289,25 +294,34 @@ class ResponseStore:
         is_settled = self.database.seconds_since_outage > _LEASE_SECONDS
         return now(db) if is_settled else 1  # A response with no lease counts as 0.
 
-    def _expire(self, db: Connection) -> None:
-        for row in db.execute(_EXPIRED, {"since": now(db) - self.max_age}).all():
+    def _expire(self, db: Connection) -> bool:
+        """Remove some expired responses, and return whether there were any."""
+        rows = db.execute(_EXPIRED, {"since": now(db) - self.max_age}).all()
+        for row in rows:
             _remove(db, *row)
+        return bool(rows)
 
-    def _trim(self, db: Connection, sparing: str = "", refusing: bytes | None = None) -> None:
-        """Evict responses that have ended. Raise if `refusing` would then still use the most."""
-        self._expire(db)
-        while True:
-            used = {owner: size for size, owner in db.execute(_USAGE).all() if size > 0}
-            if sum(used.values()) <= self.max_bytes:
-                return
-            largest = max(used, key=used.__getitem__)
-            values = {"owner": largest, "sparing": sparing, "now": self._lease_clock(db)}
-            if oldest := db.execute(_OLDEST, values).first():
-                _remove(db, *oldest)
-            elif len(used) > 1 and largest == refusing:
-                raise NoRoomError
-            else:
-                return
+    def _make_room(self, db: Connection, sparing: str = "", refusing: bytes | None = None) -> None:
+        while self._evict(db, sparing, refusing):
+            pass
+
+    def _evict(self, db: Connection, sparing: str = "", refusing: bytes | None = None) -> bool:
+        """If the store is too full, remove what has expired, or else one response that has ended.
+
+        Return whether anything was removed. Raise if nothing can be, and `refusing` uses the most.
+        """
+        used = {owner: size for size, owner in db.execute(_USAGE).all() if size > 0}
+        if sum(used.values()) <= self.max_bytes:
+            return False
+        if self._expire(db):
+            return True
+        largest = max(used, key=used.__getitem__)
+        values = {"owner": largest, "sparing": sparing, "now": self._lease_clock(db)}
+        if oldest := db.execute(_OLDEST, values).first():
+            _remove(db, *oldest)
+        elif len(used) > 1 and largest == refusing:
+            raise NoRoomError
+        return bool(oldest)
 
 
 def _set_status(response_id: str, status: str) -> sa.Update:

@@ -162,8 +162,7 @@ class ResultStore:
             return bool(group)
 
         for batch_id in await self._database.read(lambda db: db.scalars(ended).all()):
-            while await self._database.write(partial(step, batch_id=batch_id)):
-                pass
+            await self._database.write_in_steps(partial(step, batch_id=batch_id))
 
 
 def _group(db: Connection, batch_id: str, *conditions: sa.ColumnElement[bool]) -> list[Any]:
