@@ -20,6 +20,12 @@ def text_of(reply):
     return json.loads(reply)["choices"][0]["text"]
 
 
+def raw_request(server, headers, body=BODY):
+    headers = {**headers, **server.headers, "Content-Length": len(body)}
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + body
+
+
 @pytest.mark.parametrize("body", [BODY, [BODY[:9], BODY[9:]]], ids=["whole", "chunked"])
 def test_offer_of_an_upgrade_is_declined_and_the_body_kept(guarded, body):
     url = httpx.URL(guarded.url)
@@ -31,14 +37,20 @@ def test_offer_of_an_upgrade_is_declined_and_the_body_kept(guarded, body):
 
 
 def test_upgrade_offered_in_one_packet_with_the_body_and_another_request(guarded):
-    def request(headers):
-        headers = {**headers, **guarded.headers, "Content-Length": len(BODY)}
-        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        return f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + BODY
-
+    last = H2C | {"Connection": "upgrade, close"}
     with guarded.connect() as link:
-        link.sendall(request(H2C) + request(H2C | {"Connection": "upgrade, close"}))
+        link.sendall(raw_request(guarded, H2C) + raw_request(guarded, last))
         assert link.makefile("rb").read().count(b'"Red fox') == 2
+
+
+def test_stream_that_is_pipelined_behind_a_whole_reply_has_one_head_before_its_events(guarded):
+    streamed = json.dumps(json.loads(BODY) | {"stream": True}).encode()
+    last = raw_request(guarded, {"Connection": "close"}, streamed)
+    with guarded.connect() as link:
+        link.sendall(raw_request(guarded, {}) + last)
+        _, whole, stream = link.makefile("rb").read().split(b"HTTP/1.1 200 OK")
+    assert text_of(whole.partition(b"\r\n\r\n")[2]).startswith("Red fox")
+    assert b"Red fox" in stream
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "GZIP", "x-gzip"])
@@ -68,15 +80,13 @@ def test_body_that_cannot_be_inflated_is_refused(guarded, encoding, content, exp
 @pytest.mark.slow
 def test_reader_that_is_slower_than_the_model_gets_its_whole_stream(guarded):
     body = json.dumps(long_stream(300) | {"n": 16, "logprobs": 20}).encode()
-    headers = {**guarded.headers, "Connection": "close", "Content-Length": len(body)}
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     url, data = httpx.URL(guarded.url), b""
     with socket.socket() as link:
         # The buffers of a distant link.
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
         link.connect((url.host, url.port))
-        link.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + body)
+        link.sendall(raw_request(guarded, {"Connection": "close"}, body))
         for _ in range(300):
             data += link.recv(2048)
             time.sleep(0.05)

@@ -30,6 +30,9 @@ class _NoConnection:
     def when_lost(self, callback: Callable[[], None]) -> None:
         """Do nothing, since a batch's line has no connection to lose."""
 
+    def hold_head(self) -> None:
+        """Do nothing, since a batch's line is written to no socket."""
+
 
 class BatchClient:
     """Sends lines as requests, so that they have the same limits, refusals, metrics and log."""

@@ -211,6 +211,7 @@ class GenerationRoute(Response):
 
 async def _send_json(context: RequestContext, body: bytes) -> None:
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    context.connection.hold_head()
     await context.send({"type": "http.response.start", "status": 200, "headers": headers})
     await context.send({"type": "http.response.body", "body": body})
 

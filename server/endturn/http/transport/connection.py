@@ -20,6 +20,20 @@ _MIN_BODY_BYTES_PER_SECOND = 256
 _OFFER_UPGRADE = (b"connection", b"proxy-connection")
 
 
+class _HeldHead:
+    """Stands in for one reply's transport, and keeps its head until its body is written."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._write, self.close = transport.write, transport.close
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._write(self._head + data)
+        else:
+            self._head = data
+
+
 class Connection(HttpToolsProtocol):
     """uvicorn's HTTP protocol, extended to drop clients that send or read too slowly."""
 
@@ -48,6 +62,11 @@ class Connection(HttpToolsProtocol):
         if not self.transport.is_closing():
             self._streamed += len(data)
             self.transport.write(data)
+
+    def hold_head(self) -> None:
+        """Send the reply's head with its body, to save a system call. The body must be whole."""
+        if not self.pipeline:  # Otherwise `cycle` belongs to a later request.
+            self.cycle.transport = _HeldHead(self.transport)  # type: ignore[assignment]
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
