@@ -186,7 +186,7 @@ def test_kv_transfer_params_go_in_and_come_back(deployed, route, prompt, stream)
     reply = deployed.http.post(f"/v1/{route}", json=body)
     texts = [text for text in events(reply) if text != "[DONE]"] if stream else [reply.text]
     bodies = [each.get("response", each) for each in map(json.loads, texts)]
-    returned = [each["kv_transfer_params"] for each in bodies if "kv_transfer_params" in each]
+    returned = [each["kv_transfer_params"] for each in bodies if each.get("kv_transfer_params")]
     assert [each["received"] for each in returned] == [TO_PREFILL]
 
 
