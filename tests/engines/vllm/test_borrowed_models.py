@@ -199,5 +199,7 @@ def test_pause_of_one_model_refuses_its_requests_alone(server):
         reply = server.http.post(path, json={"model": "vectors", "input": "Hi"})
         assert refusal(reply) == (503, "engine_paused", None)
     assert post(server, "/classify", input="Hi")["data"]
-    server.http.post("/resume?model=vectors").raise_for_status()
-    assert post(server, "/v1/embeddings", input="Hi")["data"]
+    for _ in range(20):  # A request right after the reply to /resume must not lose a race.
+        server.http.post("/pause?model=vectors").raise_for_status()
+        server.http.post("/resume?model=vectors").raise_for_status()
+        assert post(server, "/v1/embeddings", input="Hi")["data"]

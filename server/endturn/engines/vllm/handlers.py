@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator, Callable, Collection
-from contextlib import AsyncExitStack, aclosing, nullcontext
+from contextlib import AsyncExitStack, aclosing
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -79,15 +79,24 @@ class VllmHandlers:
         return fields
 
     async def run(self, call: Call, send: Send) -> None:
-        route = call.route
-        if route.task:
+        if call.route.task:
             self._pause.check()
-        is_control = route.is_for_operators
-        async with self._pause.during(route, self._llm) if is_control else nullcontext():
-            await self._exchange(call, send)
+        await (self._control if call.route.is_for_operators else self._exchange)(call, send)
+
+    async def _control(self, call: Call, send: Send) -> None:
+        """Run an operator's call. Its reply is sent last, so the next request sees its effects."""
+        route, reply = call.route, list[Message]()
+
+        async def keep(message: Message) -> None:
+            reply.append(message)
+
+        async with self._pause.during(route, self._llm):
+            await self._exchange(call, keep)
         keeps_cache = _KEEPS_CACHE.intersection(parse_qsl(call.query.decode("latin-1").lower()))
         if self._balancer and route.clears_cache and not keeps_cache:
             self._balancer.forget()
+        for message in reply:
+            await send(message)
 
     async def _built(self) -> tuple[ModuleType, Any]:
         self._building = self._building or asyncio.ensure_future(asyncio.to_thread(self._build))
