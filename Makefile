@@ -62,6 +62,9 @@ test:
 test-slow: install $(FAST_VLLM) $(REFERENCES)/.done .venv-clients/.done .venv-router/.done \
 		$(AGENTS)/node_modules llama-server
 	$(INSTALL) .venv -e '.[slow]'
+	set -e; for venv in $(PYTHONS:%=.venv-%) $(dir $(FAST_VLLM)); do \
+		$(INSTALL) $$venv -e '.[postgres]'; \
+	done
 	scripts/install_tools.sh postgresql 'nginx>=1.30' prometheus docker-compose
 	$(PYTEST) -m slow -o pythonpath=". $$(echo $(REFERENCES)/lib/*/site-packages)"
 ifeq ($(FAST_VLLM),.venv-cpu/.done)
