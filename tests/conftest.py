@@ -33,6 +33,7 @@ _GROUP_OF_FIXTURE = {
     "granite_vllm_server": "granite",
 }
 _FOLDERS_WITH_SERVERS = ("tests/engines/llamacpp/", "tests/upstreams/")
+_running_servers = []
 
 
 def pytest_addoption(parser):
@@ -70,6 +71,27 @@ def pytest_collection_modifyitems(items):
         groups = [group for fixture, group in _GROUP_OF_FIXTURE.items() if fixture in uses]
         group = next(iter([*groups, *filter(file.startswith, _FOLDERS_WITH_SERVERS), file]))
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    if isinstance(value := (yield), Server) and fixturedef.scope == "session":
+        _running_servers.append((fixturedef, request))
+    return value
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Stop the shared servers after a group of slow tests, since the next needs their memory."""
+    is_grouped = nextitem and hasattr(item.config, "workerinput")
+    if is_grouped and item.get_closest_marker("slow") and _group(item) != _group(nextitem):
+        while _running_servers:
+            fixturedef, request = _running_servers.pop()
+            fixturedef.finish(request)
+
+
+def _group(item):
+    return item.get_closest_marker("xdist_group").args
 
 
 @pytest.fixture(scope="session")
