@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import shutil
+import tempfile
 import threading
 import weakref
 from contextlib import aclosing
@@ -185,7 +186,10 @@ def test_swaps_leave_no_process_thread_file_or_memory(tiny_checkpoint, request, 
 def vllm_report(tiny_checkpoint):
     require_vllm()
     options = {"model": tiny_checkpoint, "engine": "vllm", "dtype": "float32", "max_model_len": 256}
-    return run_module("tests.support.vllm_swaps", options | {"engine_flags": ["--enforce-eager"]})
+    options["engine_flags"] = ["--enforce-eager"]
+    # The scenario counts the sockets in the temporary folder, where other tests have theirs too.
+    with tempfile.TemporaryDirectory() as folder:
+        return run_module("tests.support.vllm_swaps", options, TMPDIR=folder)
 
 
 @pytest.mark.slow
