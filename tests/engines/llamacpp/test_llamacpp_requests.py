@@ -10,7 +10,7 @@ import torch
 from endturn.backends.local import supported_over
 from endturn.engines.transformers.engine import PARAMS
 from tests.support.effects import EFFECTS, check_effect, supported
-from tests.support.field_cases import run_field_cases
+from tests.support.field_cases import check_field_cases
 from tests.support.models import CAT, DOG, END_OF_TEXT, END_OF_TURN, force
 from tests.support.server import Server
 from tests.support.shared import needs_shared
@@ -32,8 +32,13 @@ def token_ids(server, *prompt, **fields):
 @needs_shared
 @pytest.mark.parametrize("name", ["stopping", "requests", "stale-checkpoint"])
 def test_field_cases_hold(server, name):
-    result = run_field_cases(server, name)
-    assert result.returncode == 0, result.stdout
+    check_field_cases(server, name)
+
+
+def test_seed_repeats_an_answer_whether_or_not_its_prompt_was_cached(server):
+    hot = {"temperature": 2, "max_tokens": 24, "seed": 11}
+    prompt = "Nobody has asked before about the lighthouse keeper, who"
+    assert token_ids(server, prompt, **hot) == token_ids(server, prompt, **hot)
 
 
 # That parameter needs a tokenizer that adds tokens, and is tested on a SentencePiece file.

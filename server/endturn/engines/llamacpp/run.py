@@ -21,6 +21,7 @@ from endturn.engines.llamacpp.process import LlamaServer
 from endturn.engines.llamacpp.sampling import to_request, tokens_until_change
 from endturn.engines.llamacpp.slots import Slot
 from endturn.engines.llamacpp.token_filter import TokenFilter
+from endturn.engines.logits import is_greedy
 from endturn.engines.mailbox import Mailbox
 
 # Tokens generated after a rejected one are wasted, so a filtered request asks for at most this
@@ -92,6 +93,9 @@ class SequenceRun:
         if slot := self.slot:
             is_ours = slot.scope == self.sequence.routing.cache_scope
             request |= {"id_slot": slot.number, "cache_prompt": is_ours}
+        if self.sequence.seed is not None and not (self._answer or is_greedy(self.sequence.params)):
+            # A cached prompt gives slightly different logits, and so the seed would draw otherwise.
+            request["cache_prompt"] = False
         return to_json(request)
 
     def _emit(self, event: dict[str, Any]) -> None:
