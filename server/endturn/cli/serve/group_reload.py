@@ -52,15 +52,16 @@ def reloading_group(tracker: ConfigTracker, size: int) -> Iterator[list[Link]]:
     hangups, hang_up = Pipe(duplex=False)
 
     def run() -> None:
-        while askers := wait([hangups, *(link.reports for link in ours)]):
-            waiting = [link.reports for link in ours if link.reports in askers]
-            for pipe in waiting:
-                pipe.recv()
-            while hangups.poll():
-                hangups.recv()
-            report = _reload(tracker, ours)
-            for pipe in waiting:
-                pipe.send(report)
+        with suppress(EOFError, OSError):  # The pipes close as the server stops.
+            while askers := wait([hangups, *(link.reports for link in ours)]):
+                waiting = [link.reports for link in ours if link.reports in askers]
+                for pipe in waiting:
+                    pipe.recv()
+                while hangups.poll():
+                    hangups.recv()
+                report = _reload(tracker, ours)
+                for pipe in waiting:
+                    pipe.send(report)
 
     def on_hangup() -> None:
         if not hangups.poll():  # One that waits is enough, and a full pipe would block.
