@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from prometheus_client import REGISTRY
 from endturn.core.errors import RequestError, SetupError
 from endturn.launch.backend import open_model
 from endturn.launch.options import ModelOptions
-from tests.support.swaps import Stalls, answer, serving, settled_holdings
+from tests.support.swaps import Stalls, answer, holdings, serving
 
 
 def _descendants():
@@ -38,6 +39,13 @@ def _metrics():
 def _shared_memory(processes):
     maps = [each.path for process in processes for each in process.memory_maps()]
     return [path for path in maps if path.startswith("/dev/shm/psm_")]
+
+
+async def _collected():
+    """Wait for the collection that follows a close. An earlier one would find the model in use."""
+    await asyncio.sleep(2)
+    while any(thread.name == "endturn-collect" for thread in threading.enumerate()):
+        await asyncio.sleep(0.1)
 
 
 async def _outcome(job):
@@ -72,7 +80,8 @@ async def _main(options):
         sockets = set(Path(tempfile.gettempdir()).rglob("*"))
 
         async def note(name, processes, memory=(), **facts):
-            report[name] = await settled_holdings() | facts
+            await _collected()
+            report[name] = holdings() | facts
             report[name] |= {
                 "survivors": [
                     p.pid for p in processes if p.is_running() and p.status() != "zombie"
