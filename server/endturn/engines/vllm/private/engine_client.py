@@ -12,7 +12,7 @@ _WAIT_SECONDS = 1
 
 def check() -> None:
     expect_parameters(AsyncLLM._run_output_handler, "self")
-    expect_attributes(AsyncLLM, "engine_core")
+    expect_attributes(AsyncLLM, "engine_core", "output_handler")
     expect_attributes(BackgroundResources, "ctx")
 
 
@@ -22,8 +22,14 @@ def read_outputs(llm: AsyncLLM) -> None:
 
 
 def end_socket_threads(llm: AsyncLLM) -> None:
-    """Call this after `shutdown`, which leaves these threads to the garbage collector."""
-    # This waits until the event loop has closed the sockets, and that loop may have stopped.
+    """End the threads that `shutdown` leaves to the garbage collector. Call this off the loop."""
+    if llm.output_handler is not None and (loop := llm.output_handler.get_loop()).is_running():
+        # `shutdown` has asked the loop to close the sockets. If their context ended first, the
+        # loop would log an error for each.
+        closed = threading.Event()
+        loop.call_soon_threadsafe(closed.set)
+        closed.wait(_WAIT_SECONDS)
+    # This waits for every socket to close, and a loop that has stopped closes none.
     ending = threading.Thread(target=llm.engine_core.resources.ctx.term, daemon=True)
     ending.start()
     ending.join(_WAIT_SECONDS)
