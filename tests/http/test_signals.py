@@ -2,29 +2,18 @@
 
 import signal
 import subprocess
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.http.load import outcome_of
-from tests.support.faults import completion, none_left, running
+from tests.support.faults import completion, none_left, running, signal_all
 from tests.support.gguf import serve_gguf
 from tests.support.server import ENDTURN, ENGINE_FLAGS, Server, environment, free_port, wait_until
 
 PATIENT = ("--shutdown-timeout", 300)
 # With this, the model runs in a worker process, as it does on several GPUs.
 WITH_A_WORKER = ("--distributed-executor-backend", "mp")
-
-
-def signal_all(process, signum):
-    """Signal a process and all its descendants, and return those."""
-    root = psutil.Process(process.pid)
-    descendants = root.children(recursive=True)
-    for each in (root, *descendants):
-        with suppress(psutil.NoSuchProcess):
-            each.send_signal(signum)
-    return descendants
 
 
 def is_draining(server):

@@ -1,7 +1,7 @@
 """Ways to keep a server busy, break its engine and see what it leaves behind."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -24,6 +24,16 @@ def running(server, *requests):
         replies = [pool.submit(server.http.post, path, json=body) for path, body in requests]
         wait_until(lambda: server.metric("endturn_requests_running") == len(requests), "all run")
         yield replies
+
+
+def signal_all(process, signum):
+    """Signal a process and all its descendants, and return those."""
+    root = psutil.Process(process.pid)
+    descendants = root.children(recursive=True)
+    for each in (root, *descendants):
+        with suppress(psutil.NoSuchProcess):
+            each.send_signal(signum)
+    return descendants
 
 
 def none_left(processes):

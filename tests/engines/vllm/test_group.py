@@ -1,12 +1,13 @@
 """Two front-end processes on one port and one engine."""
 
+import signal
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.http.load import long_stream, outcome_of, run_all
-from tests.support.faults import break_engine, completion, none_left, running
+from tests.support.faults import break_engine, completion, none_left, running, signal_all
 from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.slow
@@ -16,7 +17,6 @@ pytestmark = pytest.mark.slow
 def group(tiny_checkpoint):
     flags = ["--api-server-count", 2, "--stall-timeout", 8, "--shutdown-timeout", 120]
     with Server(tiny_checkpoint, *flags, engine="vllm", env={"OMP_NUM_THREADS": "1"}) as server:
-        wait_until(lambda: len(front_ends(server)) == 2, "both listen")
         yield server
 
 
@@ -55,6 +55,29 @@ def test_socket_files_last_for_a_front_end_that_starts_late_and_go_at_the_end(gr
     group.process.terminate()
     assert group.process.wait(timeout=60) == 0
     assert not any(path.exists() for path in paths)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
+def test_signal_drains_one_front_end_while_the_other_still_starts(
+    tiny_checkpoint, tmp_path, signum
+):
+    plugin, held = tmp_path / "hold.py", tmp_path / "held"
+    plugin.write_text(
+        "import multiprocessing, pathlib, time\n"
+        "if multiprocessing.current_process().name == 'ApiServer_1':\n"
+        f"    pathlib.Path('{held}').touch()\n"
+        "    time.sleep(600)\n"
+    )
+    flags = ["--api-server-count", 2, "--shutdown-timeout", 120]
+    with Server(
+        tiny_checkpoint, *flags, "--reasoning-parser-plugin", plugin, engine="vllm"
+    ) as group:
+        wait_until(held.exists, "the second front end is held in its start")
+        with running(group, completion(30)) as [reply]:
+            processes = signal_all(group.process, signum)
+            assert outcome_of(reply.result().text) == (" cat" * 30, "length")
+        assert (group.process.wait(timeout=60), none_left(processes)) == (0, True)
+        assert "Traceback" not in group.log
 
 
 def test_response_stored_by_one_front_end_is_continued_by_the_other(group):

@@ -1,6 +1,7 @@
 """Run the server: in this process, as a group of front ends around one vLLM engine, or headless."""
 
 import logging
+import signal
 import socket
 import sys
 from contextlib import closing, nullcontext
@@ -122,6 +123,8 @@ class ServerRunner:
     def _run_member(self, links: list[Link], listener: socket.socket, member: "Member") -> None:
         collect_rarely()  # This is a new interpreter.
         set_up_logging(self.log_settings)
+        # The parent would take the exit code of a KeyboardInterrupt for a failed start.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         runner = replace(self, models=(replace(self.models[0], engine="vllm"),))
         try:
             code = runner._run_one(listener, links[member.index], member)

@@ -102,7 +102,7 @@ def _supervise(
     for signum in STOP_SIGNALS:
         signal.signal(signum, on_signal)
     while running := [member for member in members if member.is_alive()]:
-        if any(member.exitcode for member in members) or not engine_is_alive():
+        if any(map(_has_failed, members)) or not engine_is_alive():
             break
         # The coordinator loads no plugin, so a signal to the process group ends it. Sequences
         # that are running do not need it.
@@ -111,7 +111,7 @@ def _supervise(
         if len(running) < len(members) and not draining:  # One was told to stop, so all do.
             drain()
         wait([member.sentinel for member in running], timeout=_POLL_SECONDS)
-    if not running and not any(member.exitcode for member in members):
+    if not running and not any(map(_has_failed, members)):
         return True
 
     log.error("A process of the group has failed. Exiting.")
@@ -120,6 +120,11 @@ def _supervise(
     for member in members:
         member.join(max(deadline - time.monotonic(), 0))
     return False
+
+
+def _has_failed(member: BaseProcess) -> bool:
+    # A stop signal kills only a member that is still starting, and that one has no requests.
+    return bool(member.exitcode and -member.exitcode not in STOP_SIGNALS)
 
 
 def _signal_all(members: Sequence[BaseProcess], signum: int) -> None:
